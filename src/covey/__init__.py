@@ -1,0 +1,96 @@
+"""Federated learning and analytics from short typed programs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import CoveyError, CoveyWarning
+
+if TYPE_CHECKING:
+    from covey import algorithms, data, models, types
+    from covey._calling import federated
+    from covey.algorithms import Algorithm
+    from covey.language import (
+        CLIENTS,
+        SERVER,
+        Value,
+        aggregate,
+        batches,
+        broadcast,
+        eval,
+        key,
+        map,
+        max,
+        mean,
+        min,
+        python,
+        reduce,
+        require,
+        secure_sum,
+        select,
+        sequence_map,
+        sequence_sum,
+        sum,
+        value,
+        zip,
+    )
+    from covey.runtime.job import Job
+    from covey.runtime.rounds import Run
+    from covey.simulator.simulation import simulate
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Algorithm",
+    "CoveyError",
+    "CoveyWarning",
+    "Job",
+    "Run",
+    "Value",
+    "aggregate",
+    "algorithms",
+    "batches",
+    "broadcast",
+    "data",
+    "eval",
+    "federated",
+    "key",
+    "map",
+    "max",
+    "mean",
+    "min",
+    "models",
+    "python",
+    "reduce",
+    "require",
+    "secure_sum",
+    "select",
+    "sequence_map",
+    "sequence_sum",
+    "simulate",
+    "sum",
+    "types",
+    "value",
+    "zip",
+]
+
+# Names are imported on first use, so that `covey --help` and `covey.types` do not wait for JAX.
+_SUBPACKAGES = ("algorithms", "data", "models", "types")
+_HOMES = {
+    "Algorithm": "algorithms",
+    "Job": "runtime.job",
+    "Run": "runtime.rounds",
+    "federated": "_calling",
+    "simulate": "simulator.simulation",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'covey' has no attribute {name!r}", name=name)
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"covey.{name}")
+        return getattr(importlib.import_module(f"covey.{_HOMES.get(name, 'language')}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

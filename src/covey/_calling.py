@@ -1,0 +1,138 @@
+"""Programs as Python functions: calling one simulates it."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, overload
+
+from covey.compiler import compile_program
+from covey.errors import CoveyError, mistake, warn, whole_number
+from covey.ir import randomness
+from covey.ir.interpreter import interpret
+from covey.ir.outcome import Outcome, reason_for, refuse_if_all_crashed
+from covey.ir.printer import show
+from covey.ir.program import Program
+from covey.language import context
+from covey.language.body_tracing import name_of
+from covey.language.python_bodies import as_type
+from covey.language.tracing import call, trace
+from covey.runtime.arguments import read_arguments, shape_result
+from covey.runtime.inference import infer_type
+from covey.simulator.engine import Simulator
+from covey.types import Function, Type
+
+
+class FederatedFunction:
+    """What `@federated` makes. Call it with data, or from another program; print it to read it."""
+
+    def __init__(self, function: Callable[..., Any], program: Program | None) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._program = function, program
+        self._simulators: dict[Program, Simulator] = {}
+        self._traced: dict[tuple[Type, ...], Program] = {}
+        self._seed, self._eager = 0, False
+        self._clients: int | None = None
+
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            name = name_of(self._function)
+            raise mistake(
+                f"`{name}` declares no types",
+                f'Give it some, as in cv.federated("{{float32}}@CLIENTS")({name}).',
+            )
+        return self._program
+
+    @property
+    def type(self) -> Function:
+        return self.program.type
+
+    def using(
+        self, *, seed: int | None = None, clients: int | None = None, eager: bool | None = None
+    ) -> "FederatedFunction":
+        """This program with another seed for its random draws, a number of clients, or eager.
+
+        Eager mode runs local code slowly, as plain Python, so that `print` and a debugger work.
+        """
+        other = copy.copy(self)
+        other._seed = self._seed if seed is None else whole_number("seed", seed, 0)
+        other._clients = self._clients if clients is None else whole_number("clients", clients, 0)
+        other._eager = self._eager if eager is None else eager
+        return other
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if context.is_tracing() and self._program is None:
+            return self._function(*args, **kwargs)
+        args = self._positional(args, kwargs)
+        if context.is_tracing():
+            return call(self.program, args)
+        program = self._program or self._trace_for(args)
+        inputs, names = read_arguments(program, args, self._clients)
+        outcome = self._run(program, inputs, len(names))
+        _report_failures(outcome, names)
+        counted = [position not in outcome.left_out for position in range(len(names))]
+        return shape_result(program.result, outcome.outputs, counted)
+
+    def __str__(self) -> str:
+        return repr(self) if self._program is None else show(self._program)
+
+    def __repr__(self) -> str:
+        type = "with no declared types" if self._program is None else self.type
+        return f"<program {name_of(self._function)} {type}>"
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        name = name_of(self._function)
+        try:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+        except TypeError as error:
+            raise mistake(f"cannot call `{name}`: {error}") from None
+        count = len(self._program.parameters.fields) if self._program else len(bound.args)
+        if bound.kwargs or len(bound.args) > count:
+            raise mistake(f"cannot call `{name}`: only its first {count} arguments are data")
+        bound.apply_defaults()
+        if len(bound.args) < count:
+            raise mistake(f"cannot call `{name}`: it takes {count} arguments")
+        return bound.args[:count]
+
+    def _trace_for(self, args: tuple[Any, ...]) -> Program:
+        names = [*inspect.signature(self._function).parameters, *["..."] * len(args)]
+        types = tuple(map(infer_type, args, names))
+        if types not in self._traced:
+            self._traced[types] = trace(self._function, types)
+        return self._traced[types]
+
+    def _run(self, program: Program, inputs: list[Any], clients: int) -> Outcome:
+        seed = randomness.root_seed(self._seed)
+        if self._eager:
+            return interpret(program, inputs, range(clients), seed, eager=True)
+        if program not in self._simulators:
+            self._simulators[program] = Simulator(compile_program(program))
+        return self._simulators[program](inputs, range(clients), seed)
+
+
+@overload
+def federated(function: Callable[..., Any], /) -> FederatedFunction: ...
+@overload
+def federated(*types: str | Type) -> Callable[[Callable[..., Any]], FederatedFunction]: ...
+def federated(*types: Any) -> Any:
+    """Make a function into a program. Give a type for each parameter, as text or as an object.
+
+    Used bare, as `@federated`, the function is traced for the types that each call gives it.
+    """
+    if len(types) == 1 and callable(types[0]):
+        takes_nothing = not inspect.signature(types[0]).parameters
+        return FederatedFunction(types[0], trace(types[0], []) if takes_nothing else None)
+    parameters = [as_type(type) for type in types]
+    return lambda function: FederatedFunction(function, trace(function, parameters))
+
+
+def _report_failures(outcome: Outcome, names: list[str]) -> None:
+    refuse_if_all_crashed(outcome, names)
+    notes = [f"client {names[p]}: {reason_for(e)}" for p, e in sorted(outcome.left_out.items())]
+    heading = f"{len(notes)} of {len(names)} clients were left out"
+    summary = "\n  ".join([heading, *notes[:5]]) if notes else ""
+    if outcome.void:
+        raise CoveyError(f"{outcome.void}\n  {summary}".strip())
+    if summary:
+        warn(summary)

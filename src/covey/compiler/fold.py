@@ -1,0 +1,75 @@
+"""All the aggregations of an exchange as one, in map-reduce form."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from covey.compiler.plan import Exchange
+from covey.ir import intrinsics as op
+from covey.ir.bodies import PortableBody
+from covey.ir.program import Equation
+from covey.ir.trees import Array
+from covey.types.analysis import tensors
+
+Arrays = Sequence[Array]
+Flat = Callable[..., Arrays]
+
+
+@dataclass(frozen=True)
+class _Part:
+    equation: Equation
+    zero: Flat
+    accumulate: Flat
+    merge: Flat
+    report: Flat
+
+
+class Fold:
+    """Zero, accumulate, merge and report, over a total that is a list with a part an aggregation.
+
+    Clients may be accumulated in any groups, and the groups merged as any tree. The methods are
+    for JAX to trace, in full precision.
+    """
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._uploads = exchange.aggregated
+        self._parts = list(map(_part, exchange.aggregations))
+
+    def zero(self) -> list[Arrays]:
+        return [list(part.zero()) for part in self._parts]
+
+    def accumulate(self, total: list[Arrays], upload: Arrays) -> list[Arrays]:
+        """Add one client, whose upload holds the exchange's `aggregated` variables."""
+        values = dict(zip(self._uploads, upload, strict=True))
+        return [
+            list(part.accumulate(*arrays, *(values[var] for var in part.equation.reads)))
+            for part, arrays in self._each(total)
+        ]
+
+    def merge(self, first: list[Arrays], second: list[Arrays]) -> list[Arrays]:
+        return [list(p.merge(*a, *b)) for (p, a), b in zip(self._each(first), second, strict=True)]
+
+    def report(self, total: list[Arrays]) -> list[Array]:
+        """The results of all the aggregations, in order."""
+        return list(itertools.chain.from_iterable(p.report(*a) for p, a in self._each(total)))
+
+    def _each(self, total: list[Arrays]) -> Iterator[tuple[_Part, Arrays]]:
+        return zip(self._parts, total, strict=True)
+
+
+def _part(equation: Equation) -> _Part:
+    if equation.intrinsic is not op.SECURE_SUM:
+        bodies = [body.stage for body in equation.bodies if isinstance(body, PortableBody)]
+        return _Part(equation, *bodies)
+    shapes = [tensors(var.type)[0].fixed_shape for var in equation.results]
+
+    def add(*arrays: Array) -> Arrays:
+        sums = [a + b.astype(np.int64) for a, b in zip(arrays, arrays[len(shapes) :], strict=False)]
+        if not equation.settings["modular"]:
+            return sums
+        return [x % (bound + 1) for x, bound in zip(sums, equation.settings["bounds"], strict=True)]
+
+    return _Part(equation, lambda: [jnp.zeros(s, np.int64) for s in shapes], add, add, lambda *x: x)

@@ -1,0 +1,90 @@
+"""A population of clients with their rows."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey import types
+from covey.data.columns import read_columns
+from covey.data.table import Table
+from covey.errors import CoveyError, mistake
+from covey.ir import trees
+from covey.types import CLIENTS, Federated, Type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clients:
+    """Named clients, each with rows of type `row`. `clients[i]` gives one's arrays, read-only."""
+
+    row: Type
+    names: Sequence[str]
+    table: Table
+
+    @property
+    def type(self) -> Federated:
+        """The type that a program sees."""
+        return Federated(types.Sequence(self.row), CLIENTS)
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many rows each client has."""
+        return np.diff(self.table.bounds)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, client: int | str) -> Any:
+        """A client's arrays, by its position or its name."""
+        try:
+            index = (
+                self.names.index(client) if isinstance(client, str) else range(len(self))[client]
+            )
+        except (ValueError, IndexError):
+            raise mistake(f"there is no client {client!r} among these {len(self)}") from None
+        return trees.unflatten(self.row, self.table.rows(index).columns)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        sizes = self.sizes
+        return f"{len(self)} clients with {sizes.min()} to {sizes.max()} rows of {self.row}"
+
+
+def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
+    """Clients from a list of their data, such as `[(x0, y0), (x1, y1)]`, or a dict of it by name."""
+    if not isinstance(clients, Iterable):
+        raise mistake("from_clients takes a list with each client's data, or a dict of it by name")
+    named = list(clients.items() if isinstance(clients, Mapping) else enumerate(clients))
+    names = [str(name) for name, _ in named]
+    if not names or len(set(names)) < len(names):
+        raise mistake("from_clients needs at least one client, and a different name for each")
+    read = [read_columns(data, f"the data of client {name}") for name, data in named]
+    # An empty list has no dtype or shape of its own, so a client with rows sets the type.
+    first = max(range(len(read)), key=lambda i: len(read[i][1][0]) > 0)
+    row, model = read[first]
+    parties = []
+    for name, (type, columns) in zip(names, read, strict=True):
+        try:
+            parties.append(_aligned(trees.unflatten(type, columns), row, model))
+        except CoveyError as error:
+            raise mistake(
+                f"the rows of client {name} are not like those of client {names[first]}",
+                str(error),
+                "All clients need the same fields, dtypes and row shapes. Convert with .astype.",
+            ) from None
+    return Clients(row, names, Table.joining(parties))
+
+
+def _aligned(data: Any, row: Type, model: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """The columns of `data` in the order of `row`'s fields."""
+    columns = []
+    for (column, wanted, path), example in zip(trees.flatten(data, row), model, strict=True):
+        found = types.Tensor(trees.tensor_type(column, path).dtype, column.shape[1:])
+        if len(column) and (reason := wanted.refusal(found, path)):
+            raise CoveyError(reason)
+        columns.append(column if len(column) else example[:0])
+    return columns

@@ -1,0 +1,123 @@
+"""Ways to share rows out. Each picks one owner for every row, so none is lost or repeated."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.data.clients import Clients
+from covey.data.columns import read_columns
+from covey.data.table import Table
+from covey.errors import mistake, whole_number
+from covey.types import Type
+
+MAX_CLIENTS = 10_000_000
+
+
+def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
+    """Deal the rows out at random, so that the clients' sizes differ by at most one."""
+    row, columns = read_columns(data)
+    rows, clients = len(columns[0]), whole_number("clients", clients)
+    if clients > rows:
+        raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
+    return _numbered(row, columns, _generator(seed).permutation(rows) % clients, clients)
+
+
+def dirichlet(
+    data: Any, clients: int, alpha: float, *, seed: int = 0, labels: Any = None
+) -> Clients:
+    """Share each class out in proportions drawn from a Dirichlet distribution.
+
+    The smaller `alpha`, the fewer classes each client has, and some may get no rows at all.
+    `labels` defaults to the second of `(x, y)`.
+    """
+    row, columns = read_columns(data)
+    clients, rng = whole_number("clients", clients), _generator(seed)
+    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+        raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
+    if clients > MAX_CLIENTS:
+        raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
+    # Beyond these the draws no longer change, but would underflow or overflow.
+    concentration = np.full(clients, np.clip(float(alpha), 1e-30, 1e30))
+    classes = _classes(data, labels, len(columns[0]))
+    owners = np.empty(len(classes), np.int64)
+    for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
+        edges = rng.dirichlet(concentration).cumsum()
+        # Evenly spaced points at a random offset give each client its share to within one row.
+        points = (rng.permutation(len(members)) + rng.random()) / max(len(members), 1)
+        owners[members] = np.searchsorted(edges[:-1], points * edges[-1], side="right")
+    return _numbered(row, columns, owners, clients)
+
+
+def shards(
+    data: Any, clients: int, per_client: int = 2, *, seed: int = 0, labels: Any = None
+) -> Clients:
+    """Sort the rows by label, cut them into equal shards, and deal `per_client` to each client."""
+    row, columns = read_columns(data)
+    rows, clients, rng = len(columns[0]), whole_number("clients", clients), _generator(seed)
+    count = clients * whole_number("per_client", per_client)
+    if count > rows:
+        raise mistake(f"cannot cut {rows} rows into {count} shards", "Use fewer clients or shards.")
+    order = np.lexsort((rng.permutation(rows), _classes(data, labels, rows)))
+    owners = np.empty(rows, np.int64)
+    owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
+    return _numbered(row, columns, owners, clients)
+
+
+def by_key(data: Any, key: Any) -> Clients:
+    """A client for each distinct key, named after it.
+
+    `key` holds a value for each row, or names the column of a dict that does. That column is not
+    given to the clients.
+    """
+    if isinstance(key, str):
+        if not isinstance(data, Mapping) or key not in data:
+            known = f"Its columns are {list(data)}." if isinstance(data, Mapping) else ""
+            advice = "Name a column of a dict, or give an array with a key for each row."
+            raise mistake(f"the data has no column {key!r}", known, advice)
+        data, key = {name: part for name, part in data.items() if name != key}, data[key]
+    row, columns = read_columns(data)
+    names, owners = np.unique(_one_a_row(key, len(columns[0]), "key"), return_inverse=True)
+    if not len(names):
+        raise mistake("the data has no rows, so there are no clients")
+    return Clients(row, list(map(str, names)), Table.sharing(columns, owners, len(names)))
+
+
+def _generator(seed: int) -> np.random.Generator:
+    return np.random.default_rng(whole_number("seed", seed, least=0))
+
+
+def _numbered(row: Type, columns: Sequence[Any], owners: NDArray[Any], count: int) -> Clients:
+    return Clients(row, list(map(str, range(count))), Table.sharing(columns, owners, count))
+
+
+def _classes(data: Any, labels: Any, rows: int) -> NDArray[np.intp]:
+    """Each row's class, numbered from 0."""
+    if labels is None:
+        if not isinstance(data, tuple) or len(data) != 2:
+            raise mistake("cannot tell which column holds the labels", "Pass (x, y), or labels=.")
+        labels = data[1]
+    labels = _one_a_row(labels, rows, "label")
+    if labels.dtype.kind == "f" and (labels != np.round(labels)).any():
+        raise mistake(
+            "the labels are not classes, since some are not whole numbers",
+            "Sort them into bins, and pass those as labels=.",
+        )
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _one_a_row(values: Any, rows: int, what: str) -> NDArray[Any]:
+    array = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
+    if array.shape not in ((rows,), (rows, 1)):
+        raise mistake(
+            f"expected one {what} for each of {rows} rows, but got an array of shape {array.shape}",
+            "For one-hot labels, pass labels=y.argmax(1)." if what == "label" else "",
+        )
+    array = array.reshape(rows)
+    missing = np.flatnonzero((array != array) | np.equal(array.astype(object), np.array(None)))
+    if len(missing):
+        raise mistake(f"row {missing[0]} has no {what}", "Fill it in, or drop the row.")
+    return np.array(array.tolist()) if array.dtype == object else array

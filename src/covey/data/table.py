@@ -1,0 +1,90 @@
+"""Rows in memory: columns in which each party's rows lie together."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.ir.precision import full_precision
+from covey.ir.trees import Array
+
+_ALIGNMENT = 64  # at which XLA's CPU runtime reads a NumPy array in place
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Party `i` holds the rows from `bounds[i]` up to `bounds[i + 1]` of every column."""
+
+    columns: tuple[NDArray[Any], ...]
+    bounds: NDArray[np.int64]
+
+    @classmethod
+    def joining(cls, parties: Sequence[Sequence[NDArray[Any]]]) -> "Table":
+        """A table of the parties' columns, one party after another."""
+        sizes = [len(columns[0]) for columns in parties]
+        joined = [
+            np.concatenate(parts, out=_empty(sum(sizes), max(parts, key=lambda x: x.itemsize)))
+            for parts in zip(*parties, strict=True)
+        ]
+        return cls(tuple(joined), np.cumsum([0, *sizes]))
+
+    @classmethod
+    def sharing(cls, columns: Sequence[NDArray[Any]], owners: NDArray[Any], count: int) -> "Table":
+        """A table in which row `i` of `columns` belongs to party `owners[i]`."""
+        order = np.argsort(owners, kind="stable")
+        # "clip" has nothing to clip here; the default mode would make one more copy.
+        taken = [np.take(x, order, 0, _empty(len(order), x), "clip") for x in columns]
+        return cls(tuple(taken), np.cumsum([0, *np.bincount(owners, minlength=count)]))
+
+    def __post_init__(self) -> None:
+        for column in self.columns:
+            column.flags.writeable = False
+
+    def rows(self, party: int) -> "Rows":
+        return Rows(self, self._bounds[party], self._bounds[party + 1])
+
+    @functools.cached_property
+    def _bounds(self) -> list[int]:
+        return self.bounds.tolist()  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def distinct_sizes(self) -> NDArray[np.int64]:
+        """How many rows the parties have, ascending and without repeats."""
+        return np.unique(np.diff(self.bounds))
+
+    @functools.cached_property
+    def on_device(self) -> list[Array]:
+        with full_precision():
+            return [jax.device_put(column) for column in self.columns]
+
+
+@dataclass(slots=True)
+class Rows:
+    """One party's part of a table, as a sequence whose elements are flat tuples."""
+
+    table: Table
+    start: int
+    stop: int
+
+    @property
+    def columns(self) -> list[NDArray[Any]]:
+        return [column[self.start : self.stop] for column in self.table.columns]
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def __iter__(self) -> Iterator[tuple[Array, ...]]:
+        return zip(*self.columns, strict=True)
+
+
+def _empty(rows: int, like: NDArray[Any]) -> NDArray[Any]:
+    shape, dtype = (rows, *like.shape[1:]), like.dtype.newbyteorder("=")
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    return memory[offset : offset + size].view(dtype).reshape(shape)

@@ -1,0 +1,63 @@
+"""Errors and warnings, and finding the line of the user's code that they are about."""
+
+import inspect
+import operator
+import os
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+_LIBRARIES = (
+    os.path.dirname(__file__) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    "<frozen ",
+)
+
+
+class CoveyError(Exception):
+    """Every error that covey raises on purpose."""
+
+
+class CoveyWarning(UserWarning):
+    """A result was computed, but not from exactly what was given."""
+
+
+def user_line(error: BaseException | None = None) -> str:
+    """The innermost line of user code, as `file:line`, in `error`'s traceback or on the stack."""
+    raised = list(traceback.walk_tb(error.__traceback__))[::-1] if error else []
+    found = _first_of_user(raised) or _first_of_user(traceback.walk_stack(inspect.currentframe()))
+    if found is None:
+        return ""
+    file, line = found
+    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+
+
+def mistake(what: str, *advice: str, at: str | None = None) -> CoveyError:
+    """An error that gives the user's line, what went wrong, and then the cause and the way out."""
+    at = user_line() if at is None else at
+    lines = [f"{at}: {what}" if at else what, *"\n".join(filter(None, advice)).splitlines()]
+    return CoveyError("\n  ".join(lines))
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    found = _first_of_user(traceback.walk_stack(inspect.currentframe()))
+    warnings.warn_explicit(message, CoveyWarning, *(found or ("covey", 0)))
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as an int, refused unless it is a whole number of at least `least`."""
+    integral = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not integral or value < least:
+        raise mistake(f"`{name}` must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
+    for frame, line in frames:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return frame.f_code.co_filename, line
+    return None

@@ -1,0 +1,1 @@
+"""Programs: equations, intrinsics, local bodies, a checker, a printer and an interpreter."""

@@ -1,0 +1,166 @@
+"""Local code: functions from a flat list of tensors to another, which know no placement."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from covey import types
+from covey.errors import mistake
+from covey.ir import trees
+from covey.ir.convolutions import evaluate_with_fast_convolutions
+from covey.ir.precision import full_precision
+from covey.ir.trees import Array
+from covey.types import Struct, Tensor, Type
+from covey.types.analysis import leaves, tensors
+
+PLATFORMS = ("cpu", "cuda")
+
+
+@dataclass(frozen=True, eq=False)
+class PortableBody:
+    """A function traced by JAX, which runs as a StableHLO export.
+
+    `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode.
+    """
+
+    name: str
+    jaxpr: ClosedJaxpr
+    wide: bool
+    function: Callable[..., Sequence[Array]]
+
+    @functools.cached_property
+    def takes(self) -> tuple[Tensor, ...]:
+        return tuple(map(trees.tensor_type, self.jaxpr.in_avals))
+
+    @functools.cached_property
+    def gives(self) -> tuple[Tensor, ...]:
+        return tuple(map(trees.tensor_type, self.jaxpr.out_avals))
+
+    @functools.cached_property
+    def exported(self) -> jax.export.Exported:
+        def body(*arrays: Array) -> list[Array]:
+            return evaluate_with_fast_convolutions(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
+
+        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
+        with jax.enable_x64(self.wide):
+            return jax.export.export(jax.jit(body), platforms=PLATFORMS)(*shapes)
+
+    def stage(self, *arrays: Array) -> Sequence[Array]:
+        """Call the body from inside a function that JAX is tracing in full precision."""
+        for array, type in zip(arrays, self.takes, strict=True):
+            if any(
+                a == 0 and b is None for a, b in zip(array.shape, type.shape or (), strict=True)
+            ):
+                return self.eagerly(*arrays)  # an export's unknown sizes cannot be zero
+        exported = self.exported
+        try:
+            return exported.call(*arrays)  # type: ignore[no-any-return]
+        except ValueError as error:
+            given = ", ".join(str(trees.tensor_type(array)) for array in arrays)
+            raise mistake(
+                f"`{self.name}` cannot take {given}",
+                "It combines these arrays in a way that needs their unknown sizes to be equal.",
+                at="",
+            ) from error
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Sequence[Array]]:
+        return jax.jit(self.stage)
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        with full_precision():
+            return self._compiled(*arrays)
+
+    def eagerly(self, *arrays: Array) -> Sequence[Array]:
+        """Run the Python function itself."""
+        with jax.enable_x64(self.wide):
+            results = self.function(*map(jnp.asarray, arrays))
+            return [jnp.asarray(r, t.numpy) for r, t in zip(results, self.gives, strict=True)]
+
+    def needs(self, outputs: Sequence[bool]) -> list[bool]:
+        """Which inputs the chosen outputs depend on. One of unknown size may lend its size."""
+        _, used = dce_jaxpr(self.jaxpr.jaxpr, list(outputs))
+        return [use or t.fixed_shape is None for use, t in zip(used, self.takes, strict=True)]
+
+    def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "PortableBody":
+        """This body with only the chosen inputs and outputs."""
+        if all(inputs) and all(outputs):
+            return self
+        jaxpr, _ = dce_jaxpr(self.jaxpr.jaxpr, list(outputs), instantiate=list(inputs))
+
+        def function(*arrays: Array) -> list[Array]:
+            given = iter(arrays)
+            padded = [
+                next(given) if kept else jnp.zeros(aval.shape, aval.dtype)
+                for kept, aval in zip(inputs, self.jaxpr.in_avals, strict=True)
+            ]
+            return list(compress(self.function(*padded), outputs))
+
+        return PortableBody(self.name, ClosedJaxpr(jaxpr, self.jaxpr.consts), self.wide, function)
+
+    def passes_through(self) -> dict[int, int]:
+        """For each output that is simply an input, the position of that input."""
+        inputs = {id(var): i for i, var in enumerate(self.jaxpr.jaxpr.invars)}
+        outputs = enumerate(map(id, self.jaxpr.jaxpr.outvars))
+        return {position: inputs[var] for position, var in outputs if var in inputs}
+
+    def operations(self) -> Iterator[JaxprEqn]:
+        """The array operations in the body, those inside calls and loops included."""
+        pending: list[Jaxpr] = [self.jaxpr.jaxpr]
+        while pending:
+            for equation in pending.pop().eqns:
+                inner = list(jaxprs_in_params(equation.params))
+                pending += inner
+                if not inner:
+                    yield equation
+
+
+@dataclass(frozen=True, eq=False)
+class PythonBody:
+    """Any Python function, with declared types. It gets copies, and its result is checked."""
+
+    name: str
+    parameters: Struct
+    result: Type
+    function: Callable[..., Any]
+
+    @property
+    def takes(self) -> tuple[Type, ...]:
+        return tuple(leaf for _, leaf in leaves(self.parameters))
+
+    @property
+    def gives(self) -> tuple[Tensor, ...]:
+        return tuple(tensors(self.result))
+
+    def __call__(self, *values: Any) -> Sequence[Array]:
+        copies = [_copy(value, type) for value, type in zip(values, self.takes, strict=True)]
+        with jax.enable_x64(False):
+            result = self.function(*trees.unflatten(self.parameters, copies))
+        parts = zip(trees.flatten(result, self.result, "result"), self.gives, strict=True)
+        return [np.array(trees.to_array(part, type, path)) for (part, _, path), type in parts]
+
+    eagerly = __call__
+
+    def needs(self, outputs: Sequence[bool]) -> list[bool]:
+        return [True] * len(self.takes)
+
+
+def _copy(value: Any, type: Type) -> Any:
+    if isinstance(type, types.Sequence):
+        return [trees.unflatten(type.element, _copies(element)) for element in value]
+    return _copies([value])[0]
+
+
+def _copies(arrays: Iterable[Array]) -> list[Any]:
+    return [np.array(array)[()] for array in arrays]
+
+
+Body = PortableBody | PythonBody

@@ -1,0 +1,124 @@
+"""Convolutions rewritten so that a CPU runs them quickly. Other platforms keep the original.
+
+XLA's CPU convolution is slow for few channels, and slower still inside a compiled loop, where
+it leaves the layouts of gradient convolutions as they come.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+
+from covey.ir.trees import Array
+
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_MAX_BANDED_WIDTH = 512  # width times channels, above which the band's zeros cost too much
+
+
+def evaluate_with_fast_convolutions(
+    jaxpr: Jaxpr, consts: Sequence[Array], arrays: Sequence[Array]
+) -> list[Array]:
+    """Evaluate `jaxpr`, which must need no further differentiation."""
+    values: dict[Var, Array] = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arrays], strict=True)
+    )
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        operands = list(map(read, equation.invars))
+        if primitive is lax.conv_general_dilated_p:
+            results = [_convolution(*operands, **params)]
+        elif primitive.name in _CALLS and any(map(_convolves, jaxprs_in_params(params))):
+            inner = params.get("jaxpr") or params["call_jaxpr"]
+            inner = inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
+            results = evaluate_with_fast_convolutions(inner.jaxpr, inner.consts, operands)
+        else:
+            with equation.ctx.manager:
+                result = primitive.bind(*operands, **primitive.get_bind_params(params))
+            results = result if primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _convolves(jaxpr: Jaxpr) -> bool:
+    return any(
+        e.primitive is lax.conv_general_dilated_p
+        or any(map(_convolves, jaxprs_in_params(e.params)))
+        for e in jaxpr.eqns
+    )
+
+
+def _convolution(x: Array, kernel: Array, **params: Any) -> Array:
+    original = functools.partial(lax.conv_general_dilated_p.bind, **params)
+    return lax.platform_dependent(
+        x, kernel, cpu=functools.partial(_on_cpu, params), default=original
+    )
+
+
+def _on_cpu(params: dict[str, Any], x: Array, kernel: Array) -> Array:
+    """The convolution with channels last, as a matrix product where that is quicker."""
+    (n, c, *spatial), (o, i, *window), (out_n, out_c, *out_spatial) = params["dimension_numbers"]
+    x, kernel = x.transpose(n, *spatial, c), kernel.transpose(*window, i, o)
+    middle = tuple(range(1, x.ndim - 1))
+    channels_last = (0, x.ndim - 1, *middle)
+    layout = lax.ConvDimensionNumbers(
+        channels_last, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), channels_last
+    )
+    result = _banded(x, kernel, params)
+    if result is None:
+        result = lax.conv_general_dilated_p.bind(
+            x, kernel, **params | {"dimension_numbers": layout}
+        )
+    return result.transpose(np.argsort([out_n, *out_spatial, out_c]))
+
+
+def _banded(x: Array, kernel: Array, params: dict[str, Any]) -> Array | None:
+    """A 2-D convolution as one matrix product over whole image rows, or None if it is unsuited.
+
+    The kernel is spread along the width into a banded matrix. Where the kernel is larger than the
+    output, as in the gradient of weights, the product comes first and its bands are added up.
+    """
+    plain = params["feature_group_count"] == params["batch_group_count"] == 1
+    if x.ndim != 4 or not plain or params["preferred_element_type"] not in (None, x.dtype):
+        return None
+    (n, height, width, c), (rows, columns, _, o) = x.shape, kernel.shape
+    sizes = (height, width, rows, columns, o)
+    if x.dtype not in (np.float32, np.float64) or not all(isinstance(s, int) and s for s in sizes):
+        return None
+    (top, bottom), (left, right) = params["padding"]
+    stride, gap, spread = params["window_strides"], params["rhs_dilation"], params["lhs_dilation"]
+    out_rows = ((height - 1) * spread[0] + top + bottom - (rows - 1) * gap[0]) // stride[0] + 1
+    out_columns = ((width - 1) * spread[1] + left + right - (columns - 1) * gap[1]) // stride[1] + 1
+    small_kernel = isinstance(c, int) and (not isinstance(n, int) or rows <= out_rows)
+    channels = c if small_kernel else n
+    if not isinstance(channels, int) or min(out_rows, out_columns, channels) < 1:
+        return None
+    if width * channels > _MAX_BANDED_WIDTH or min(columns, out_columns) == 1:
+        return None
+
+    tap, column, out_column = np.ogrid[:columns, :width, :out_columns]
+    meets = (column * spread[1] + left == tap * gap[1] + out_column * stride[1]).astype(x.dtype)
+    x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), (top, bottom, spread[0] - 1), (0, 0, 0), (0, 0, 0)])
+    if small_kernel:
+        band = jnp.einsum("kwv,hkco->hwcvo", meets, kernel).reshape(rows * width * c, -1)
+        product = _strips(x, rows, gap[0], out_rows, stride[0]) @ band
+        return product.reshape(n, out_rows, out_columns, o)
+    strips = _strips(x.transpose(3, 1, 2, 0), out_rows, stride[0], rows, gap[0])
+    product = strips.T @ kernel.transpose(2, 0, 1, 3).reshape(c * rows, columns * o)
+    return jnp.einsum("kwv,hwnko->nhvo", meets, product.reshape(out_rows, width, n, columns, o))
+
+
+def _strips(images: Array, depth: int, gap: int, count: int, step: int) -> Array:
+    """A matrix whose rows are `count` strips of each image, each `depth` image rows deep."""
+    n, height, width, channels = images.shape
+    images = images.reshape(n, height, width * channels)
+    span = (count - 1) * step + 1
+    shifted = [lax.slice_in_dim(images, i * gap, i * gap + span, step, 1) for i in range(depth)]
+    return jnp.concatenate(shifted, axis=-1).reshape(n * count, depth * width * channels)

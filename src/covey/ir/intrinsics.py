@@ -1,0 +1,97 @@
+"""The operations that programs are made of, each with its generic signatures."""
+
+import enum
+from dataclasses import dataclass
+
+from covey.types import Type, parse
+from covey.types.analysis import ALL_INTEGERS, ALL_REAL, AVERAGEABLE, SUMMABLE, Demand
+
+
+class Route(enum.Enum):
+    """Which way an operation moves values."""
+
+    LOCAL = enum.auto()
+    DOWN = enum.auto()
+    UP = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic:
+    """An operation.
+
+    A signature's parameter lists the equation's bodies and then its groups of operands, each
+    group as a flat struct. `demands` apply to the first group.
+    """
+
+    name: str
+    route: Route
+    signatures: tuple[Type, ...]
+    demands: tuple[Demand, ...]
+    settings: frozenset[str]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+INTRINSICS: dict[str, Intrinsic] = {}
+
+
+def _declare(
+    name: str,
+    route: Route,
+    *signatures: str,
+    demands: tuple[Demand, ...] = (),
+    settings: tuple[str, ...] = (),
+) -> Intrinsic:
+    """Declare an intrinsic. `@P` in a signature stands for either placement."""
+    texts = {s.replace("@P", f"@{p}"): None for s in signatures for p in ("CLIENTS", "SERVER")}
+    INTRINSICS[name] = Intrinsic(
+        name, route, tuple(map(parse, texts)), demands, frozenset(settings)
+    )
+    return INTRINSICS[name]
+
+
+MAP = _declare("map", Route.LOCAL, "(<(T -> U),{T}@P> -> {U}@P)", "(<(T -> U),T@P> -> U@P)")
+KEY = _declare("key", Route.LOCAL, "(<> -> {<uint32[2]>}@P)", settings=("draw",))
+REQUIRE = _declare("require", Route.LOCAL, "(<{<bool>}@P> -> <>@P)", settings=("reason",))
+
+# No signature can say that B is T with one more leading dimension, so the checker does.
+BATCHES = _declare(
+    "batches", Route.LOCAL, "(<{<T*>}@P> -> {<B*>}@P)", settings=("size", "epochs", "draw")
+)
+SEQUENCE_MAP = _declare("sequence_map", Route.LOCAL, "(<(<T,C> -> U),{<T*>}@P,{C}@P> -> {<U*>}@P)")
+REDUCE = _declare("reduce", Route.LOCAL, "(<(<U,T,C> -> U),{U}@P,{<T*>}@P,{C}@P> -> {U}@P)")
+
+BROADCAST = _declare("broadcast", Route.DOWN, "(<T@SERVER> -> T@CLIENTS)")
+# Likewise U is T with its leading dimension cut to the number of keys.
+SELECT = _declare("select", Route.DOWN, "(<T@SERVER,{<int32[?]>}@CLIENTS> -> {U}@CLIENTS)")
+
+_REDUCTION = "(<{T}@CLIENTS> -> T@SERVER)"
+SUM = _declare("sum", Route.UP, _REDUCTION, demands=(SUMMABLE,))
+MIN = _declare("min", Route.UP, _REDUCTION, demands=(ALL_REAL, SUMMABLE))
+MAX = _declare("max", Route.UP, _REDUCTION, demands=(ALL_REAL, SUMMABLE))
+MEAN = _declare(
+    "mean",
+    Route.UP,
+    _REDUCTION,
+    "(<{T}@CLIENTS,{<W>}@CLIENTS> -> T@SERVER)",
+    demands=(AVERAGEABLE, SUMMABLE),
+)
+# U is T in int64.
+SECURE_SUM = _declare(
+    "secure_sum",
+    Route.UP,
+    "(<{T}@CLIENTS> -> U@SERVER)",
+    demands=(ALL_INTEGERS, SUMMABLE),
+    settings=("bounds", "modular"),
+)
+# `label` is the operation that the user wrote, which lowering may have turned into this one.
+AGGREGATE = _declare(
+    "aggregate",
+    Route.UP,
+    "(<(<> -> A),(<A,T> -> A),(<A,A> -> A),(A -> R),{T}@CLIENTS> -> R@SERVER)",
+    settings=("label",),
+)
+
+# Each result of these depends on the matching operand in the first group, and on no other there.
+ELEMENTWISE = frozenset({BROADCAST, SELECT, SUM, MIN, MAX, MEAN, SECURE_SUM})

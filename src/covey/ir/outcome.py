@@ -1,0 +1,46 @@
+"""What running a program comes to, wherever it ran."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey.errors import CoveyError, mistake, user_line
+from covey.ir.program import Equation
+
+
+class Unmet(CoveyError):
+    """A requirement was not met. It leaves a client out; at the server it voids the run."""
+
+    @classmethod
+    def at(cls, equation: Equation, reason: str) -> "Unmet":
+        return cls(f"{equation.source}: {reason}" if equation.source else reason)
+
+
+@dataclass
+class Outcome:
+    """The outputs of a program, and the clients that it left out, by position in the cohort.
+
+    An output at the clients is a list with an item for each client, None for one left out. When
+    the server met a requirement that failed, `void` says which, and there are no outputs.
+    """
+
+    outputs: list[Any] = field(default_factory=list)
+    left_out: dict[int, Exception] = field(default_factory=dict)
+    void: Unmet | None = None
+    bytes_down: int = 0
+    bytes_up: int = 0
+
+
+def reason_for(error: Exception) -> str:
+    """One line or so on why a client was left out."""
+    if isinstance(error, CoveyError):
+        return str(error)
+    return f"{user_line(error)}: its code raised {error!r}"
+
+
+def refuse_if_all_crashed(outcome: Outcome, names: Sequence[str]) -> None:
+    """When the code fails at every client, the code is at fault and not one client's data."""
+    crashes = {p: e for p, e in outcome.left_out.items() if not isinstance(e, Unmet)}
+    if names and len(crashes) == len(names):
+        what = f"every client failed, client {names[0]} with this"
+        raise mistake(what, reason_for(crashes[0])) from crashes[0]

@@ -1,0 +1,96 @@
+"""A program: inputs, a flat list of equations, and outputs.
+
+A variable holds one tensor or one sequence at one placement. Structs exist only in a program's
+type, so zipping, unzipping and selecting a field cost no equation.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from covey.ir.bodies import Body
+from covey.ir.intrinsics import Intrinsic
+from covey.types import Federated, Function, Placement, Struct, Type
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Var:
+    """A variable. It is an object, and gets a name only when it is printed."""
+
+    type: Federated
+
+
+Group = tuple[Var, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Equation:
+    """One use of an intrinsic. `placement` is that of its results; `source` is the user's line."""
+
+    intrinsic: Intrinsic
+    placement: Placement
+    operands: tuple[Group, ...]
+    results: Group
+    bodies: tuple[Body, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    source: str = ""
+
+    @property
+    def reads(self) -> Iterator[Var]:
+        return itertools.chain.from_iterable(self.operands)
+
+    @property
+    def is_random(self) -> bool:
+        return self.settings.get("draw") is not None
+
+    def reading(self, renamed: Mapping[Var, Var]) -> "Equation":
+        """This equation with some of its operands replaced."""
+        if not any(var in renamed for var in self.reads):
+            return self
+        groups = tuple(tuple(renamed.get(var, var) for var in group) for group in self.operands)
+        return replace(self, operands=groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`inputs` and `outputs` are the leaves of `parameters` and of `result`, in order."""
+
+    name: str
+    parameters: Struct
+    result: Type
+    inputs: Group
+    equations: tuple[Equation, ...]
+    outputs: Group
+
+    @property
+    def type(self) -> Function:
+        parts = self.parameters.parts
+        if len(parts) > 1:
+            return Function(self.parameters, self.result)
+        return Function(parts[0] if parts else None, self.result)
+
+
+class Builder:
+    """Equations in the making."""
+
+    def __init__(self, first_draw: int = 0) -> None:
+        self.equations: list[Equation] = []
+        self.draws = itertools.count(first_draw)
+
+    def inline(self, program: Program, inputs: Iterable[Var], source: str | None = None) -> Group:
+        """Copy `program` in and return its outputs. Each copy of a random draw is a new draw."""
+        renamed = dict(zip(program.inputs, inputs, strict=True))
+        for equation in program.equations:
+            results = tuple(Var(var.type) for var in equation.results)
+            renamed.update(zip(equation.results, results, strict=True))
+            draw = {"draw": next(self.draws)} if equation.is_random else {}
+            self.equations.append(
+                replace(
+                    equation.reading(renamed),
+                    results=results,
+                    settings={**equation.settings, **draw},
+                    source=equation.source if source is None else source,
+                )
+            )
+        return tuple(renamed[var] for var in program.outputs)

@@ -1,0 +1,207 @@
+"""Turning a user's function into a portable body, and explaining when that cannot be done."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import InconclusiveDimensionOperation
+
+from covey import types
+from covey.errors import CoveyError, mistake, user_line
+from covey.ir import trees
+from covey.ir.bodies import PortableBody
+from covey.ir.precision import is_wide
+from covey.ir.trees import Array
+from covey.language import context
+from covey.language.values import Value
+from covey.types import Struct, Tensor, Type
+from covey.types.analysis import leaves, tensors, with_leaves
+from covey.types.kinds import subject
+
+Shapes = list[jax.ShapeDtypeStruct]
+
+_PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."
+_NARROWED = "Explicitly requested dtype"  # how JAX's warning begins
+
+
+def trace_body(
+    function: Callable[..., Any],
+    parameters: Sequence[Type],
+    name: str,
+    *,
+    like: Type | None = None,
+    batch: int | None = None,
+    wide: bool = False,
+) -> tuple[PortableBody, Type]:
+    """Trace `function`, and return its body and the type of its result.
+
+    With `like`, the result's fields are put in that type's order. `batch` is the position of a
+    parameter whose leading unknown sizes are known to be equal.
+    """
+    everything = Struct.of(parameters)
+    _check_parameters(everything, name)
+    result_type: Type = Struct()
+
+    def flat(*arrays: Array) -> list[Array]:
+        nonlocal result_type
+        with context.inside("local code"):
+            result = function(*trees.unflatten(everything, arrays))
+        result_type, results = _describe_result(result, like, name)
+        return results
+
+    wide = wide or is_wide(tensors(everything))
+    *earlier, last = _candidate_shapes(parameters, batch)
+    for shapes in earlier:
+        try:
+            return _trace(flat, shapes, wide, name), result_type
+        except Exception:  # perhaps it needs some of the unknown sizes to be equal
+            continue
+    try:
+        return _trace(flat, last, wide, name), result_type
+    except CoveyError:
+        raise
+    except Exception as error:
+        given = ", ".join(map(str, parameters)) or "no arguments"
+        raise mistake(
+            f"`{name}` failed on {given if len(given) < 300 else given[:300] + '...'}",
+            *_explain(error),
+            at=user_line(error),
+        ) from error
+
+
+def name_of(function: Any) -> str:
+    if not callable(function) or isinstance(function, Value):
+        raise mistake(
+            f"expected a function, but got {function!r:.80}",
+            "The function comes first, as in cv.map(function, value).",
+        )
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> PortableBody:
+    """Trace in JAX's usual 32-bit mode unless that would narrow something."""
+    try:
+        with jax.enable_x64(wide), warnings.catch_warnings():
+            warnings.filterwarnings("error", _NARROWED)
+            jaxpr = jax.make_jaxpr(flat)(*shapes)
+    except (UserWarning, OverflowError):
+        if wide:
+            raise
+        return _trace(flat, shapes, True, name)
+    body = PortableBody(name, jaxpr, wide, flat)
+    if jaxpr.effects or any("callback" in e.primitive.name for e in body.operations()):
+        raise mistake(
+            f"`{name}` calls back into Python, as jax.debug.print does, so it cannot be exported",
+            f"Use a plain print and run with eager=True, {_PYTHON_BODY}",
+        )
+    return body
+
+
+def _check_parameters(parameters: Struct, name: str) -> None:
+    for number, parameter in enumerate(parameters.parts, 1):
+        for path, leaf in leaves(parameter):
+            if isinstance(leaf, types.Sequence):
+                advice = f"Go through a sequence with cv.reduce or cv.sequence_map, {_PYTHON_BODY}"
+            elif isinstance(leaf, Tensor) and (leaf.dtype == "str" or leaf.shape is None):
+                advice = f"JAX needs numbers, and a known rank. Change the type, {_PYTHON_BODY}"
+            else:
+                continue
+            what = f"`{name}` cannot take {parameter} as argument {number}"
+            raise mistake(what, f"{subject(path)} is {leaf}.", advice)
+
+
+def _candidate_shapes(parameters: Sequence[Type], batch: int | None) -> list[Shapes]:
+    """Symbolic shapes to try: unknown sizes all distinct, equal within an argument, all equal."""
+    candidates: dict[tuple[Any, ...], Shapes] = {}
+    scope = jax.export.SymbolicScope()
+    for tied in range(3):
+        symbols: dict[tuple[int, ...], Any] = {}
+        shapes = []
+        for position, parameter in enumerate(parameters):
+            for leaf, tensor in enumerate(tensors(parameter)):
+                sizes: list[Any] = list(tensor.shape or ())
+                for axis in (axis for axis, size in enumerate(sizes) if size is None):
+                    shared = max(tied, position == batch and axis == 0)
+                    identity = (axis, position, leaf)[: 3 - shared]
+                    (symbol,) = jax.export.symbolic_shape(f"n{len(symbols)}", scope=scope)
+                    sizes[axis] = symbols.setdefault(identity, symbol)
+                shapes.append(jax.ShapeDtypeStruct(tuple(sizes), tensor.numpy))
+        candidates[tuple(str(shape.shape) for shape in shapes)] = shapes
+        if not symbols:
+            break
+    return list(candidates.values())
+
+
+def _describe_result(result: Any, like: Type | None, name: str) -> tuple[Type, list[Array]]:
+    try:
+        if like is None:
+            shell, parts = trees.split(result)
+            paths = [path for path, _ in leaves(shell)]
+        else:
+            found = list(trees.flatten(result, like))
+            shell, parts, paths = like, [part for part, _, _ in found], [p for _, _, p in found]
+        arrays = list(map(_as_array, parts, paths))
+    except CoveyError as error:
+        raise mistake(f"`{name}` cannot return this", str(error)) from None
+    return with_leaves(shell, map(trees.tensor_type, arrays)), arrays
+
+
+def _as_array(part: Any, path: str) -> Array:
+    if isinstance(part, Value):
+        raise CoveyError(f"{subject(path)} is federated. Pass it in as an argument instead.")
+    if jax.export.is_symbolic_dim(part):
+        return jnp.asarray(part).astype(np.int32)
+    type = trees.tensor_type(part, path)
+    if type.dtype == "str":
+        raise CoveyError(f"{subject(path)} is text. Return numbers, {_PYTHON_BODY}")
+    return jnp.asarray(part, type.numpy)
+
+
+def closes_over_large_integers(function: Any) -> bool:
+    """Whether `function` names a NumPy integer that JAX would wrap round in 32-bit mode."""
+    if not inspect.isfunction(function):
+        return False
+    try:
+        names = inspect.getclosurevars(function)
+    except ValueError:  # a variable of the enclosing function is not assigned yet
+        return False
+    return any(
+        isinstance(x, np.ndarray | np.integer)
+        and x.dtype.kind in "iu"
+        and is_wide(x)
+        and bool((x != x.astype(np.int32)).any())
+        for x in (*names.nonlocals.values(), *names.globals.values())
+    )
+
+
+def _explain(error: Exception) -> list[str]:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return [
+            "It branches on an array, whose value is not known while it is traced.",
+            f"Use jnp.where or jax.lax.cond, {_PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return [
+            "It indexes with a mask, so the size of the result would depend on the data.",
+            f"Use jnp.where(mask, x, 0) or x.mean(where=mask), {_PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.JAXTypeError):
+        return [
+            "It gives an array to NumPy or to Python, but only JAX can see inside a traced one.",
+            f"Use jax.numpy in place of numpy, math and float(), {_PYTHON_BODY}",
+        ]
+    if isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error):
+        return [
+            cause,
+            "A size written `?`, such as that of a batch, is not known while tracing.",
+            f"Write x.shape[0] in place of len(x) and do not branch on it, {_PYTHON_BODY}",
+        ]
+    return [cause, "Local code runs on arrays of these types. Check its shapes and its arguments."]

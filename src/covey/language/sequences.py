@@ -1,0 +1,89 @@
+"""Operations on a sequence, such as a client's rows. The runtime owns the loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from covey.errors import mistake, whole_number
+from covey.ir import intrinsics as op
+from covey.ir import trees
+from covey.ir.checker import batch_of
+from covey.language import context, local, totals
+from covey.language.functions import make_body, make_step
+from covey.language.operands import apply_locally, common_placement, gather
+from covey.language.values import Value, member_of, placement_of, vars_of
+from covey.types import Sequence, Type
+from covey.types.analysis import SUMMABLE, tensors
+
+
+def batches(rows: Value, size: int | None, *, epochs: int = 1, shuffle: bool = False) -> Value:
+    """Stack `rows` into batches of `size`, or into one if it is None, `epochs` times over.
+
+    An epoch's last batch may be short, and no batch is empty. `shuffle` draws a new order for each
+    party, round and epoch.
+    """
+    row = _element(rows, "batch")
+    if any(tensor.fixed_shape is None for tensor in tensors(row)) or not tensors(row):
+        raise mistake(
+            f"cannot batch {rows.type}",
+            "Only rows of one known shape can be stacked. Is it batched already?",
+            "If not, pad the rows to one shape with cv.sequence_map.",
+        )
+    return apply_locally(
+        op.BATCHES,
+        [vars_of(rows)],
+        Sequence(batch_of(row)),
+        placement_of(rows),
+        size=None if size is None else whole_number("size", size),
+        epochs=whole_number("epochs", epochs),
+        draw=next(context.builder().draws) if shuffle else None,
+    )
+
+
+def reduce(step: Callable[..., Any], initial: Any, sequence: Value, *args: Any) -> Value:
+    """Start from `initial`, and take `state = step(state, element, *args)` for each element."""
+    element = _element(sequence, "reduce")
+    at = common_placement((initial, sequence, args), "reduce")
+    body, initial, state, operands = make_step(step, initial, element, args, at, batch=1)
+    groups = [vars_of(gather(initial, at)), vars_of(gather(sequence, at)), operands]
+    return apply_locally(op.REDUCE, groups, state, at, [body])
+
+
+def sequence_map(function: Callable[..., Any], sequence: Value, *args: Any) -> Value:
+    """The sequence of `function(element, *args)`."""
+    element = _element(sequence, "map over")
+    at = common_placement((sequence, args), "compute on")
+    body, result, operands = make_body(function, [element], args, at, batch=0)
+    groups = [vars_of(gather(sequence, at)), operands]
+    return apply_locally(op.SEQUENCE_MAP, groups, Sequence(result), at, [body])
+
+
+def sequence_sum(sequence: Value) -> Value:
+    """Add up the elements of a sequence, at the party that holds it."""
+    element = _element(sequence, "add up")
+    if reason := SUMMABLE.refusal(element):
+        raise mistake(f"cannot add up {sequence.type}", reason.replace("cv.map", "cv.sequence_map"))
+    types = tensors(element)
+
+    def add(total: Any, item: Any) -> Any:
+        return totals.add(total, [part for part, _, _ in trees.flatten(item, element)])
+
+    def finish(total: Any) -> Any:
+        results, fits = totals.finish(total, types)
+        return trees.unflatten(element, results), fits
+
+    result, fits = local.map(finish, reduce(add, totals.zeros(types), sequence))
+    local.require(fits, "the total in cv.sequence_sum is not finite, or overflows its dtype")
+    return result
+
+
+def _element(sequence: Any, verb: str) -> Type:
+    context.builder()
+    member = member_of(sequence) if isinstance(sequence, Value) else None
+    if not isinstance(member, Sequence):
+        given = sequence.type if isinstance(sequence, Value) else f"a {type(sequence).__name__}"
+        raise mistake(
+            f"cannot {verb} {given}",
+            "This needs a sequence, whose type ends in *, such as {float32*}@CLIENTS.",
+            "For an array, use cv.map. The order in cv.reduce is step, initial, sequence.",
+        )
+    return member.element

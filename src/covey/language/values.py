@@ -1,0 +1,177 @@
+"""What a program's Python code handles while it is traced: a type, and no data."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from covey.errors import CoveyError, mistake
+from covey.ir import trees
+from covey.ir.program import Group
+from covey.language import context
+from covey.types import Federated, Placement, Sequence, Struct, Tensor, Type
+from covey.types.analysis import leaves
+
+
+def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callable[..., "Value"]:
+    """An operator that applies `function` to every tensor. A lone tensor spreads over a struct."""
+
+    def spread(*operands: Any) -> Any:
+        structs = [x for x in operands if trees.open_node(x) is not None]
+        like = structs[0] if structs else 0
+        return jax.tree.map(function, *(jax.tree.broadcast(x, like) for x in operands))
+
+    spread.__name__ = function.__name__
+
+    def method(*operands: Any) -> "Value":
+        return _map(spread, *(operands[::-1] if flipped else operands))
+
+    return method
+
+
+def _map(function: Callable[..., Any], *operands: Any) -> "Value":
+    from covey.language.local import map  # which is written in terms of values
+
+    return map(function, *operands)
+
+
+class Value:
+    """A value inside a program. Index it or unpack it to get at its fields, or do arithmetic."""
+
+    __array_ufunc__ = None  # makes NumPy's operators defer to ours
+
+    def __init__(self, type: Type, vars: Group) -> None:
+        self.type = type
+        self._vars = vars
+        self._builder = context.builder()
+
+    def __getitem__(self, field: Any) -> "Value":
+        member = member_of(self)
+        if isinstance(member, Sequence):
+            self._refuse_sequence("index")
+        if not isinstance(member, Struct):
+            if isinstance(member, Tensor) and member.shape == ():
+                self._refuse_clients("index")
+            return _map(operator.getitem, self, field)
+        if isinstance(field, str) and field in member.names:
+            return self._fields()[member.names.index(field)]
+        if isinstance(field, int) and -len(member.names) <= field < len(member.names):
+            return self._fields()[field]
+        raise mistake(f"{self.type} has no field {field!r}")
+
+    def __getattr__(self, name: str) -> "Value":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        member = member_of(self)
+        if isinstance(member, Struct) and name in member.names:
+            return self[name]
+        raise _NoSuchAttribute(
+            mistake(
+                f"{self.type} has no field `{name}`",
+                f"For an array's own methods, use local code: cv.map(lambda x: x.{name}..., value).",
+                "Across clients, use cv.sum, cv.mean, cv.min or cv.max.",
+            )
+        )
+
+    def __iter__(self) -> Iterator["Value"]:
+        member = member_of(self)
+        if isinstance(member, Sequence):
+            self._refuse_sequence("loop over")
+        if not isinstance(member, Struct):
+            self._refuse_clients("loop over")
+        return iter(self._fields())
+
+    def __len__(self) -> int:
+        member = member_of(self)
+        if isinstance(member, Struct):
+            return len(member.fields)
+        raise mistake(
+            f"cannot take the length of {self.type}",
+            "Lengths, and the number of clients, are not known until the program runs.",
+            "Count clients with cv.sum(cv.value(1, cv.CLIENTS)), and rows with cv.reduce.",
+        )
+
+    def __bool__(self) -> NoReturn:
+        raise mistake(
+            f"cannot branch on {self.type}",
+            "A program is traced once, before there is any data, so `if` and `while` cannot see it.",
+            "Choose with jnp.where inside cv.map, or state a condition with cv.require.",
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        context.builder()
+        raise mistake(
+            f"cannot use {self.type} as an array or a number",
+            "It stands for data that is not here yet.",
+            "Compute on it with cv.map(function, value), or return it from the program.",
+        )
+
+    __float__ = __int__ = __index__ = __array__
+
+    def __repr__(self) -> str:
+        return f"Value({self.type})"
+
+    def _fields(self) -> list["Value"]:
+        remaining = iter(vars_of(self))
+        placement, fields = placement_of(self), []
+        for part in member_of(self).parts:
+            vars = tuple(next(remaining) for _ in leaves(part))
+            placed = part if placement is None else self.type.with_parts([part])
+            fields.append(Value(placed, vars))
+        return fields
+
+    def _refuse_sequence(self, verb: str) -> NoReturn:
+        raise mistake(
+            f"cannot {verb} {self.type}",
+            "A sequence is read only when the program runs.",
+            "Use cv.reduce(step, initial, sequence) or cv.sequence_map.",
+        )
+
+    def _refuse_clients(self, verb: str) -> NoReturn:
+        raise mistake(
+            f"cannot {verb} {self.type}",
+            "A program treats all clients alike, and sees the entries of arrays only in local code.",
+            "Use cv.map for what each party does, and cv.sum or cv.mean to combine clients.",
+        )
+
+    __add__, __radd__ = _elementwise(jnp.add), _elementwise(jnp.add, True)
+    __sub__, __rsub__ = _elementwise(jnp.subtract), _elementwise(jnp.subtract, True)
+    __mul__, __rmul__ = _elementwise(jnp.multiply), _elementwise(jnp.multiply, True)
+    __truediv__, __rtruediv__ = _elementwise(jnp.divide), _elementwise(jnp.divide, True)
+    __floordiv__ = _elementwise(jnp.floor_divide)
+    __rfloordiv__ = _elementwise(jnp.floor_divide, True)
+    __mod__, __rmod__ = _elementwise(jnp.mod), _elementwise(jnp.mod, True)
+    __pow__, __rpow__ = _elementwise(jnp.power), _elementwise(jnp.power, True)
+    __matmul__, __rmatmul__ = _elementwise(jnp.matmul), _elementwise(jnp.matmul, True)
+    __and__, __or__ = _elementwise(jnp.bitwise_and), _elementwise(jnp.bitwise_or)
+    __neg__, __abs__ = _elementwise(jnp.negative), _elementwise(jnp.abs)
+    __invert__ = _elementwise(jnp.invert)
+    __lt__, __le__ = _elementwise(jnp.less), _elementwise(jnp.less_equal)
+    __gt__, __ge__ = _elementwise(jnp.greater), _elementwise(jnp.greater_equal)
+    __eq__ = _elementwise(jnp.equal)  # type: ignore[assignment]
+    __ne__ = _elementwise(jnp.not_equal)  # type: ignore[assignment]
+
+
+class _NoSuchAttribute(CoveyError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works on values."""
+
+
+def member_of(value: Value) -> Type:
+    return value.type.member if isinstance(value.type, Federated) else value.type
+
+
+def placement_of(value: Value) -> Placement | None:
+    """Where `value` is, or None if it is unplaced and may be used anywhere."""
+    return value.type.placement if isinstance(value.type, Federated) else None
+
+
+def vars_of(value: Value) -> Group:
+    """The variables that hold `value`, which must belong to the program being traced."""
+    if value._builder is not context.builder():
+        raise mistake(
+            f"this {value.type} belongs to another program",
+            "Pass it in as an argument, or return it from the program that made it.",
+        )
+    return value._vars

@@ -1,0 +1,55 @@
+"""Models written in JAX."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey.errors import CoveyError, mistake
+from covey.ir import trees
+from covey.ir.trees import Array
+from covey.models.model import Model
+from covey.types.analysis import AVERAGEABLE
+
+
+def from_jax(
+    params: Any, apply: Callable[..., Any], loss: Callable[..., Any], *, buffers: Any = None
+) -> Model:
+    """A model from a pytree of parameters, `apply(params, x)` and `loss(outputs, y)`.
+
+    The loss gives one number for each example, or their mean. With `buffers`, the model is
+    `apply(params, buffers, x, key, training) -> (outputs, buffers)`, and its weights are the pair
+    `(params, buffers)`.
+    """
+    if not callable(apply) or not callable(loss):
+        raise mistake("from_jax takes parameters, then apply(params, x), then loss(outputs, y)")
+    params = _copied(params, "parameters")
+    if reason := AVERAGEABLE.refusal(trees.describe(params, trees.tensor_type)[0]):
+        advice = "Parameters are floats. Put counters and tables in buffers=."
+        raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
+    if buffers is None:
+        return Model(params, (), lambda p, b, x, *_: (apply(p, x), b), loss, lambda p, b: p)
+
+    def with_buffers(params: Any, buffers: Any, x: Any, key: Array, training: bool) -> Any:
+        result = apply(params, buffers, x, key, training)
+        structure = jax.tree.structure(buffers)
+        if not isinstance(result, tuple) or list(map(jax.tree.structure, result[1:])) != [
+            structure
+        ]:
+            raise mistake(
+                "with buffers=, apply must return (outputs, buffers)",
+                "The buffers that it returns must have the fields of those that it was given.",
+            )
+        return result
+
+    return Model(params, _copied(buffers, "buffers"), with_buffers, loss, lambda p, b: (p, b))
+
+
+def _copied(tree: Any, what: str) -> Any:
+    try:
+        type, parts = trees.describe(tree, trees.tensor_type)
+    except CoveyError as error:
+        advice = "Give arrays, nested in dicts, lists, tuples or any pytree."
+        raise mistake(f"cannot use these {what}", str(error), advice) from None
+    return trees.unflatten(type, (np.array(x, trees.tensor_type(x).numpy) for x in parts))

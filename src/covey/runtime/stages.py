@@ -1,0 +1,133 @@
+"""Running one stage for one party, with loops stepped from Python."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey.compiler.plan import Stage
+from covey.data.table import Rows
+from covey.ir import intrinsics as op
+from covey.ir import randomness
+from covey.ir.bodies import PortableBody
+from covey.ir.outcome import Unmet
+from covey.ir.precision import full_precision
+from covey.ir.program import Equation, Var
+from covey.ir.randomness import Seeds
+from covey.ir.trees import Array
+
+Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
+_Step = Callable[[Values, Seeds], None]
+
+_MAX_FUSED = 256  # XLA's compile time grows faster than its input
+
+
+class StageRunner:
+    """A stage, ready to run. Consecutive portable maps are fused into one compiled call."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._steps: list[_Step] = []
+        last_read = {var: e for e in stage.equations for var in e.reads}
+        outputs = set(stage.outputs)
+        for fusable, run in itertools.groupby(stage.equations, _is_fusable):
+            equations = list(run)
+            if not fusable:
+                self._steps += map(_single, equations)
+                continue
+            for start in range(0, len(equations), _MAX_FUSED):
+                self._steps.append(
+                    _fused(equations[start : start + _MAX_FUSED], last_read, outputs)
+                )
+
+    def __call__(self, inputs: Mapping[Var, Any], seed: Seeds) -> Values:
+        """The stage's outputs. Raises `Unmet` for the first requirement that fails."""
+        values = {var: inputs[var] for var in self._stage.inputs}
+        with full_precision():
+            for step in self._steps:
+                step(values, seed)
+        return {var: values[var] for var in self._stage.outputs}
+
+
+def _is_fusable(equation: Equation) -> bool:
+    is_map = equation.intrinsic is op.MAP and isinstance(equation.bodies[0], PortableBody)
+    return is_map or equation.intrinsic is op.REQUIRE
+
+
+def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: set[Var]) -> _Step:
+    inside = set(equations)
+    made = {var: None for equation in equations for var in equation.results}
+    takes = list(dict.fromkeys(v for e in equations for v in e.reads if v not in made))
+    gives = [
+        var for var in made if var in outputs or last_read.get(var, equations[0]) not in inside
+    ]
+    requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
+
+    @jax.jit
+    def compiled(*arrays: Array) -> tuple[list[Array], list[Array]]:
+        values = dict(zip(takes, arrays, strict=True))
+        for equation in equations:
+            for body in equation.bodies:
+                assert isinstance(body, PortableBody)
+                results = body.stage(*(values[var] for var in equation.reads))
+                values.update(zip(equation.results, results, strict=True))
+        return [values[var] for var in gives], [values[e.operands[0][0]] for e in requirements]
+
+    def step(values: Values, seed: Seeds) -> None:
+        results, conditions = compiled(*(values[var] for var in takes))
+        for equation, holds in zip(requirements, conditions, strict=True):
+            if not holds:
+                raise Unmet.at(equation, equation.settings["reason"])
+        values.update(zip(gives, results, strict=True))
+
+    return step
+
+
+def _single(equation: Equation) -> _Step:
+    def step(values: Values, seed: Seeds) -> None:
+        groups = [[values[var] for var in group] for group in equation.operands]
+        values.update(zip(equation.results, _evaluate(equation, groups, seed), strict=True))
+
+    return step
+
+
+def _evaluate(equation: Equation, groups: list[list[Any]], seed: Seeds) -> Sequence[Any]:
+    if equation.intrinsic is op.KEY:
+        return [randomness.keys(seed, equation.settings["draw"])]
+    if equation.intrinsic is op.BATCHES:
+        return [_Batches(groups[0][0], seed, **equation.settings)]
+    (body,) = equation.bodies
+    if equation.intrinsic is op.MAP:
+        return body(*groups[0])
+    if equation.intrinsic is op.SEQUENCE_MAP:
+        (sequence,), args = groups
+        return [[tuple(body(*element, *args)) for element in sequence]]
+    state: Sequence[Array]
+    state, (sequence,), args = groups
+    for element in sequence:  # waiting keeps JAX from queueing up a copy of every batch
+        state = jax.block_until_ready(body(*state, *element, *args))
+    return state
+
+
+@dataclass(frozen=True)
+class _Batches:
+    rows: Iterable[tuple[Array, ...]]
+    seed: Seeds
+    size: int | None
+    epochs: int
+    draw: int | None
+
+    def __iter__(self) -> Iterator[tuple[Array, ...]]:
+        if isinstance(self.rows, Rows):
+            columns = self.rows.columns
+        else:
+            columns = [np.stack(column) for column in zip(*self.rows, strict=True)]
+        count = len(columns[0]) if columns else 0
+        size = self.size or max(count, 1)
+        order = randomness.row_order(self.seed, count, self.epochs, self.draw)
+        for epoch in order.reshape(self.epochs, count):
+            for start in range(0, count, size):
+                yield tuple(column[epoch[start : start + size]] for column in columns)

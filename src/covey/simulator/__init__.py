@@ -1,0 +1,1 @@
+"""Running plans on this machine, with every client's data at hand."""

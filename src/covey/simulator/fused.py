@@ -1,0 +1,296 @@
+"""A chunk of clients as one compiled loop, which is where the simulator's speed comes from.
+
+Rows stay in their table, and each batch is gathered by row number. Counts of clients and of steps
+are data, so only the size of a short last batch needs code of its own.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from covey import types
+from covey.compiler.fold import Arrays, Fold
+from covey.compiler.plan import Exchange
+from covey.data.table import Rows, Table
+from covey.ir import intrinsics as op
+from covey.ir import randomness
+from covey.ir.bodies import PortableBody
+from covey.ir.outcome import Unmet
+from covey.ir.precision import full_precision
+from covey.ir.program import Equation, Var
+from covey.ir.trees import Array
+from covey.simulator.chunks import MAX_CHUNK_ROWS, ChunkResult
+from covey.simulator.holdings import Holdings
+from covey.types.analysis import tensors
+
+_MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
+
+ChunkRunner = Callable[[Sequence[int]], ChunkResult]
+
+
+def can_fuse(exchange: Exchange) -> bool:
+    """Whether the task is all portable code, and its loops and outputs have fixed shapes."""
+    task = exchange.task
+    states = [var for e in task.equations if e.intrinsic is op.REDUCE for var in e.results]
+    return (
+        all(isinstance(body, PortableBody) for e in task.equations for body in e.bodies)
+        and all(
+            e.operands[0][0] in task.inputs for e in task.equations if e.intrinsic is op.BATCHES
+        )
+        and not any(map(_is_sequence, exchange.remembered))
+        and all(tensors(v.type)[0].fixed_shape is not None for v in (*states, *exchange.remembered))
+    )
+
+
+class FusedTask:
+    def __init__(self, exchange: Exchange) -> None:
+        equations = exchange.task.equations
+        self._exchange, self._fold = exchange, Fold(exchange)
+        self._sequences = [var for var in exchange.reads if _is_sequence(var)]
+        self._keys = [e for e in equations if e.intrinsic is op.KEY]
+        self._batchings = [e for e in equations if e.intrinsic is op.BATCHES]
+        self._requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
+        self._compiled: dict[Any, tuple[Callable[..., Any], int]] = {}
+
+    def prepare(
+        self, holdings: Holdings, positions: Sequence[int], capacity: int
+    ) -> ChunkRunner | None:
+        """A function that runs a chunk of these clients, or None if their values are ragged."""
+        reads = [var for var in self._exchange.reads if not _is_sequence(var)]
+        shared = [var for var in reads if var in holdings.shared]
+        own = [var for var in reads if var not in holdings.shared]
+        tables = [_table_of(holdings, var, positions) for var in self._sequences]
+        if any(len({holdings.own[v][p].shape for p in positions}) > 1 for v in own):
+            return None
+        found = {var: table for var, table in zip(self._sequences, tables, strict=True) if table}
+        if len(found) < len(tables):
+            return None
+        batchings = tuple(_Batching.of(e, found[e.operands[0][0]]) for e in self._batchings)
+        if any(len(batching.short) > _MAX_BATCH_SIZES for batching in batchings):
+            return None
+
+        with full_precision():
+            common = jax.device_put([holdings.shared[var] for var in shared])
+        common = common, [table.on_device for table in found.values()]
+
+        def arguments(chunk: Sequence[int]) -> Any:
+            return (*common, *self._pack(holdings, chunk, own, batchings, capacity))
+
+        example = arguments(positions[:1])
+        identity = batchings, tuple(x.shape for x in jax.tree.leaves(example))
+        if identity not in self._compiled:
+            self._compiled[identity] = self._compile(shared, own, batchings, example)
+        compiled, bytes_each = self._compiled[identity]
+
+        def run(chunk: Sequence[int]) -> ChunkResult:
+            with full_precision():
+                total, failures, outputs = compiled(*arguments(chunk))
+            return self._unpack(chunk, total, np.asarray(failures), outputs, bytes_each)
+
+        return run
+
+    def _pack(
+        self,
+        holdings: Holdings,
+        chunk: Sequence[int],
+        own: list[Var],
+        batchings: tuple["_Batching", ...],
+        capacity: int,
+    ) -> tuple[Any, ...]:
+        """A chunk's own arguments, each padded to a size that is the same for every chunk."""
+        seeds = holdings.seeds[chunk]
+        stacked = [np.stack([holdings.own[var][p] for p in chunk]) for var in own]
+        stacked += [randomness.keys(seeds, e.settings["draw"]) for e in self._keys]
+        spans = {
+            var: np.array([(r.start, len(r)) for r in map(holdings.own[var].__getitem__, chunk)])
+            for var in self._sequences
+        }
+        orders = []
+        for equation, batching in zip(self._batchings, batchings, strict=True):
+            starts, counts = spans[equation.operands[0][0]].T
+            lengths = counts * batching.epochs
+            order = randomness.row_order(seeds, counts, batching.epochs, equation.settings["draw"])
+            order = (order + np.repeat(starts, lengths)).astype(batching.index_dtype)
+            firsts = np.cumsum(lengths) - lengths
+            orders.append((_padded(order, batching.capacity), _padded(firsts, capacity)))
+        return (
+            [_padded(array, capacity) for array in stacked],
+            [_padded(span, capacity) for span in spans.values()],
+            orders,
+            np.int64(len(chunk)),
+            np.zeros(capacity, np.int32),
+        )
+
+    def _unpack(
+        self, chunk: Sequence[int], total: Any, failures: Array, outputs: Arrays, bytes_each: int
+    ) -> ChunkResult:
+        result = ChunkResult(total)
+        for i in np.flatnonzero(failures):
+            equation = self._requirements[failures[i] - 1]
+            result.left_out[chunk[i]] = Unmet.at(equation, equation.settings["reason"])
+        result.bytes_up = bytes_each * (len(chunk) - len(result.left_out))
+        for var, stack in zip(self._exchange.remembered, map(np.asarray, outputs), strict=True):
+            for i, position in enumerate(chunk):
+                result.outputs.setdefault(position, {})[var] = np.array(stack[i])
+        return result
+
+    def _compile(
+        self, shared: list[Var], own: list[Var], batchings: tuple["_Batching", ...], example: Any
+    ) -> tuple[Callable[..., Any], int]:
+        """The loop over a chunk, and the bytes that it sees each client upload."""
+        exchange, bytes_each = self._exchange, 0
+        stacked_vars = [*own, *(e.results[0] for e in self._keys)]
+
+        def loop(*arguments: Any) -> Any:
+            common, tables, stacked, spans, orders, count, no_failures = arguments
+
+            def one_client(i: Array, carry: Any) -> Any:
+                nonlocal bytes_each
+                total, failures, outputs = carry
+                values = dict(zip(shared, common, strict=True))
+                values |= {var: x[i] for var, x in zip(stacked_vars, stacked, strict=True)}
+                for var, columns, span in zip(self._sequences, tables, spans, strict=True):
+                    values[var] = _View(columns, span[i, 0], span[i, 1])
+                for e, batching, (order, firsts) in zip(
+                    self._batchings, batchings, orders, strict=True
+                ):
+                    rows = values[e.operands[0][0]]
+                    values[e.results[0]] = replace(
+                        rows, start=firsts[i], order=order, batching=batching
+                    )
+                for equation in exchange.task.equations:
+                    _evaluate(equation, values)
+                bytes_each = sum(values[v].size * values[v].dtype.itemsize for v in exchange.up)
+
+                failure = jnp.int32(0)
+                for number, e in reversed(list(enumerate(self._requirements, 1))):
+                    failure = jnp.where(values[e.operands[0][0]], failure, number)
+                added = self._fold.accumulate(total, [values[var] for var in exchange.aggregated])
+                total = jax.tree.map(functools.partial(jnp.where, failure == 0), added, total)
+                kept = zip(outputs, exchange.remembered, strict=True)
+                outputs = [stack.at[i].set(values[var]) for stack, var in kept]
+                return total, failures.at[i].set(failure), outputs
+
+            blanks = [
+                jnp.zeros((len(no_failures), *(t.fixed_shape or ())), t.numpy)
+                for var in exchange.remembered
+                for t in tensors(var.type)
+            ]
+            return lax.fori_loop(0, count, one_client, (self._fold.zero(), no_failures, blanks))
+
+        with full_precision():
+            return jax.jit(loop).lower(*example).compile(), bytes_each
+
+
+@dataclass(frozen=True)
+class _Batching:
+    """The batch sizes that a table's parties need: `size` if any has a `full` one, and `short`."""
+
+    size: int
+    epochs: int
+    full: bool
+    short: tuple[int, ...]
+    capacity: int
+    index_dtype: Any
+
+    @classmethod
+    def of(cls, equation: Equation, table: Table) -> "_Batching":
+        largest, epochs = int(table.distinct_sizes[-1]), equation.settings["epochs"]
+        size = equation.settings["size"] or largest + 1
+        short = tuple(sorted(set((table.distinct_sizes % size).tolist()) - {0}))
+        capacity = (MAX_CHUNK_ROWS + largest) * epochs
+        index_dtype = np.int32 if table.bounds[-1] < 2**31 else np.int64
+        return cls(size, epochs, size <= largest, short, capacity, index_dtype)
+
+
+@dataclass(frozen=True)
+class _View:
+    """A client's sequence inside the loop: `count` rows, or batches of them taken from `order`.
+
+    `start` is a position in `order` if there is one, and in the columns otherwise.
+    """
+
+    columns: Arrays
+    start: Array
+    count: Array
+    order: Array = None
+    batching: _Batching | None = None
+    maps: tuple[Callable[[Arrays], Arrays], ...] = ()
+
+    def reduce(self, step: Callable[[Arrays, Arrays], Arrays], state: Arrays) -> Arrays:
+        def take(rows: Array, state: Arrays) -> Arrays:
+            element: Arrays = [_take(column, rows) for column in self.columns]
+            for function in self.maps:
+                element = function(element)
+            return list(step(state, element))
+
+        batching = self.batching
+        if not len(self.columns[0]):
+            return state
+        if batching is None:
+            return lax.fori_loop(self.start, self.start + self.count, take, list(state))
+        whole, rest = lax.div(self.count, batching.size), lax.rem(self.count, batching.size)
+
+        def epoch(number: Array, state: Arrays) -> Arrays:
+            def batch(size: int, i: Array, state: Arrays) -> Arrays:
+                first = self.start + number * self.count + i * batching.size
+                rows = lax.dynamic_slice_in_dim(
+                    self.order, first, size, allow_negative_indices=False
+                )
+                return take(rows, state)
+
+            if batching.full:
+                state = lax.fori_loop(0, whole, functools.partial(batch, batching.size), state)
+            for (
+                size
+            ) in batching.short:  # a loop of one step or none updates in place; a branch copies
+                end = whole + (rest == size)
+                state = lax.fori_loop(whole, end, functools.partial(batch, size), state)
+            return state
+
+        if batching.epochs == 1:
+            return epoch(0, list(state))
+        return lax.fori_loop(0, batching.epochs, epoch, list(state))
+
+
+def _evaluate(equation: Equation, values: dict[Var, Any]) -> None:
+    """Evaluate an equation that has a body. The others were settled before the loop."""
+    for body in equation.bodies:
+        assert isinstance(body, PortableBody)
+        call = body.stage
+        *others, args = [[values[var] for var in group] for group in equation.operands]
+        if equation.intrinsic is op.MAP:
+            results = call(*args)
+        elif equation.intrinsic is op.SEQUENCE_MAP:
+            ((view,),) = others
+            results = [replace(view, maps=(*view.maps, lambda item: call(*item, *args)))]  # noqa: B023
+        else:
+            initial, (view,) = others
+            results = view.reduce(lambda state, item: call(*state, *item, *args), initial)  # noqa: B023
+        values.update(zip(equation.results, results, strict=True))
+
+
+def _take(column: Array, rows: Array) -> Array:
+    return column.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _is_sequence(var: Var) -> bool:
+    return isinstance(var.type.member, types.Sequence)
+
+
+def _table_of(holdings: Holdings, var: Var, positions: Sequence[int]) -> Table | None:
+    """The table that holds every client's sequence, if one does."""
+    first = holdings.own[var][positions[0]] if var in holdings.own else None
+    return first.table if isinstance(first, Rows) else None
+
+
+def _padded(array: Array, length: int) -> Array:
+    padded = np.zeros((length, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded

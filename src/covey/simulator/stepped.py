@@ -1,0 +1,38 @@
+"""A chunk of clients run one by one, as a site runs them. This can run any task."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from covey.compiler.fold import Fold
+from covey.compiler.plan import Exchange
+from covey.ir.precision import full_precision
+from covey.runtime.stages import StageRunner
+from covey.simulator.chunks import ChunkResult
+from covey.simulator.holdings import Holdings
+
+
+class SteppedTask:
+    def __init__(self, exchange: Exchange) -> None:
+        fold = Fold(exchange)
+        self._exchange = exchange
+        self._stage = StageRunner(exchange.task)
+        self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
+
+    def __call__(self, holdings: Holdings, chunk: Sequence[int]) -> ChunkResult:
+        exchange = self._exchange
+        with full_precision():
+            result = ChunkResult(self._zero())
+            for position in chunk:
+                try:
+                    values = holdings.at(position, exchange.reads)
+                    values |= self._stage(values, holdings.seeds[position])
+                    upload = [values[var] for var in exchange.aggregated]
+                    result.total = jax.block_until_ready(self._accumulate(result.total, upload))
+                except Exception as error:
+                    result.left_out[position] = error
+                    continue
+                result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
+                result.outputs[position] = {var: values[var] for var in exchange.remembered}
+        return result
