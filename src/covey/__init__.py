@@ -7,7 +7,7 @@ from covey.errors import CoveyError, CoveyWarning
 
 if TYPE_CHECKING:
     from covey import algorithms, data, models, types
-    from covey._calling import federated
+    from covey._calling import explain, federated
     from covey.algorithms import Algorithm
     from covey.language import (
         CLIENTS,
@@ -52,6 +52,7 @@ __all__ = [
     "broadcast",
     "data",
     "eval",
+    "explain",
     "federated",
     "key",
     "map",
@@ -79,6 +80,7 @@ _HOMES = {
     "Algorithm": "algorithms",
     "Job": "runtime.job",
     "Run": "runtime.rounds",
+    "explain": "_calling",
     "federated": "_calling",
     "simulate": "simulator.simulation",
 }

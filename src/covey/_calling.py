@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from covey.compiler import compile_program
+from covey.compiler.explaining import describe
 from covey.errors import CoveyError, mistake, warn, whole_number
 from covey.ir import randomness
 from covey.ir.interpreter import interpret
@@ -19,6 +20,7 @@ from covey.language.python_bodies import as_type
 from covey.language.tracing import call, trace
 from covey.runtime.arguments import read_arguments, shape_result
 from covey.runtime.inference import infer_type
+from covey.runtime.job import Job
 from covey.simulator.engine import Simulator
 from covey.types import Function, Type
 
@@ -125,6 +127,15 @@ def federated(*types: Any) -> Any:
         return FederatedFunction(types[0], trace(types[0], []) if takes_nothing else None)
     parameters = [as_type(type) for type in types]
     return lambda function: FederatedFunction(function, trace(function, parameters))
+
+
+def explain(subject: FederatedFunction | Job) -> str:
+    """In plain words, the stages of a program or of a job's round, and what travels each way."""
+    if isinstance(subject, Job):
+        return describe(subject.plan)
+    if not isinstance(subject, FederatedFunction):
+        raise mistake("explain takes a cv.Job, or a function decorated with @cv.federated")
+    return describe(compile_program(subject.program))
 
 
 def _report_failures(outcome: Outcome, names: list[str]) -> None:

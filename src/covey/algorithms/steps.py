@@ -9,7 +9,7 @@ import optax
 from covey import language as cv
 from covey.errors import mistake
 from covey.ir.precision import precision_of
-from covey.ir.trees import Array
+from covey.ir.trees import Array, is_key
 from covey.language import Value
 from covey.models.model import Model, rows_in
 
@@ -30,46 +30,38 @@ class Optimizer:
             return self._optimizer.init(jax.tree.map(jnp.asarray, params))
 
     def step(self, params: Any, state: Any, gradient: Any, **extra: Any) -> tuple[Any, Any]:
-        """New parameters and state. `extra` is for optimizers that want the loss as well."""
+        """New parameters and state. Optax's line searches and Polyak steps read `extra`."""
         with precision_of(params):
             updates, new = self._optimizer.update(gradient, state, params, grad=gradient, **extra)
             return optax.apply_updates(params, updates), in_dtypes_of(state, new)
 
 
 def train(model: Model, optimizer: Optimizer, weights: Value, batches: Value) -> Value:
-    """Train from `weights`, a step a batch. Gives `params`, `buffers`, mean `loss` and `rows` seen."""
+    """Take a step a batch from `weights`. Gives `params`, `buffers`, mean `loss` and `rows`."""
 
     def start(weights: Any, key: Array) -> Any:
         state = optimizer.init(weights["params"])
-        return {**weights, "optimizer": state, "key": key}
+        return {**weights, "optimizer": state, "key": key, "loss": 0.0, "rows": 0}
 
-    def step(progress: Any, batch: Any) -> Any:
-        state, total, rows = progress
+    def step(state: Any, batch: Any) -> Any:
         key, next_key = jax.random.split(state["key"])
 
         def objective(params: Any) -> tuple[Array, Any]:
             return model.loss(params, state["buffers"], batch, key)
 
         (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(state["params"])
-        params, optimizer_state = optimizer.step(
-            state["params"], state["optimizer"], gradient, **_loss_arguments(loss, objective)
-        )
-        buffers = in_dtypes_of(state["buffers"], buffers)
-        state = {
-            "params": params,
-            "buffers": buffers,
-            "optimizer": optimizer_state,
-            "key": next_key,
-        }
-        size = jnp.asarray(rows_in(batch)).astype(rows.dtype)
-        return state, total + loss.astype(total.dtype) * size, rows + size
+        extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
+        params, moments = optimizer.step(state["params"], state["optimizer"], gradient, **extra)
+        rows = rows_in(batch)
+        stepped = {"params": params, "buffers": buffers, "optimizer": moments, "key": next_key}
+        totals = {"loss": state["loss"] + loss * rows, "rows": state["rows"] + rows}
+        return in_dtypes_of(state, stepped | totals)
 
-    def finish(state: Any, total: Array, rows: Array) -> Any:
-        loss = total / jnp.maximum(rows, 1)
-        return {"params": state["params"], "buffers": state["buffers"], "loss": loss, "rows": rows}
+    def finish(state: Any) -> Any:
+        loss = state["loss"] / jnp.maximum(state["rows"], 1)
+        return {name: state[name] for name in ("params", "buffers", "rows")} | {"loss": loss}
 
-    first = cv.map(lambda *args: (start(*args), 0.0, 0), weights, cv.key(cv.CLIENTS))
-    return cv.map(finish, *cv.reduce(step, first, batches))
+    return cv.map(finish, cv.reduce(step, cv.map(start, weights, cv.key(cv.CLIENTS)), batches))
 
 
 def combine_buffers(buffers: Value, weight: Value) -> Value:
@@ -92,16 +84,10 @@ def combine_buffers(buffers: Value, weight: Value) -> Value:
 
 def in_dtypes_of(old: Any, new: Any) -> Any:
     def cast(old: Array, new: Array) -> Array:
-        is_key = jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key)
-        return new if is_key else jnp.asarray(new).astype(old.dtype)
+        return new if is_key(old) else jnp.asarray(new).astype(old.dtype)
 
     return jax.tree.map(cast, old, new)
 
 
 def _is_float(array: Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
-
-
-def _loss_arguments(loss: Array, objective: Any) -> dict[str, Any]:
-    """What Optax's line searches, Polyak steps and plateau schedules ask for."""
-    return {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}

@@ -55,7 +55,7 @@ class Clients:
 
 
 def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
-    """Clients from a list of their data, such as `[(x0, y0), (x1, y1)]`, or a dict of it by name."""
+    """Clients from a list of their data, such as `[(x0, y0), (x1, y1)]`, or a dict by name."""
     if not isinstance(clients, Iterable):
         raise mistake("from_clients takes a list with each client's data, or a dict of it by name")
     named = list(clients.items() if isinstance(clients, Mapping) else enumerate(clients))

@@ -14,8 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from covey import types
 from covey.errors import mistake
-from covey.ir import trees
-from covey.ir.convolutions import evaluate_with_fast_convolutions
+from covey.ir import cpu_forms, trees
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
 from covey.types import Struct, Tensor, Type
@@ -47,7 +46,7 @@ class PortableBody:
     @functools.cached_property
     def exported(self) -> jax.export.Exported:
         def body(*arrays: Array) -> list[Array]:
-            return evaluate_with_fast_convolutions(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
+            return cpu_forms.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
 
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
         with jax.enable_x64(self.wide):

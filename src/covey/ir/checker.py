@@ -1,5 +1,6 @@
 """The checker, which derives every type of a program again from its intrinsics' signatures."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -199,7 +200,7 @@ def _body_types(equation: Equation, groups: list[Federated]) -> list[Function]:
     def typed(body: Body, *splits: int) -> Function:
         takes = [_flat(t) for t in body.takes]
         cuts = [0, *splits, len(takes)]
-        parts = [Struct.of(takes[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+        parts = [Struct.of(takes[a:b]) for a, b in itertools.pairwise(cuts)]
         return Function(Struct.of(parts) if splits else parts[0], Struct.of(body.gives))
 
     def width(group: int) -> int:

@@ -1,68 +1,21 @@
-"""Convolutions rewritten so that a CPU runs them quickly. Other platforms keep the original.
+"""Convolutions as a CPU runs them quickly.
 
 XLA's CPU convolution is slow for few channels, and slower still inside a compiled loop, where
 it leaves the layouts of gradient convolutions as they come.
 """
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
 from covey.ir.trees import Array
 
-_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _MAX_BANDED_WIDTH = 512  # width times channels, above which the band's zeros cost too much
 
 
-def evaluate_with_fast_convolutions(
-    jaxpr: Jaxpr, consts: Sequence[Array], arrays: Sequence[Array]
-) -> list[Array]:
-    """Evaluate `jaxpr`, which must need no further differentiation."""
-    values: dict[Var, Array] = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arrays], strict=True)
-    )
-
-    def read(atom: Any) -> Array:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        primitive, params = equation.primitive, equation.params
-        operands = list(map(read, equation.invars))
-        if primitive is lax.conv_general_dilated_p:
-            results = [_convolution(*operands, **params)]
-        elif primitive.name in _CALLS and any(map(_convolves, jaxprs_in_params(params))):
-            inner = params.get("jaxpr") or params["call_jaxpr"]
-            inner = inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
-            results = evaluate_with_fast_convolutions(inner.jaxpr, inner.consts, operands)
-        else:
-            with equation.ctx.manager:
-                result = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results = result if primitive.multiple_results else [result]
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _convolves(jaxpr: Jaxpr) -> bool:
-    return any(
-        e.primitive is lax.conv_general_dilated_p
-        or any(map(_convolves, jaxprs_in_params(e.params)))
-        for e in jaxpr.eqns
-    )
-
-
-def _convolution(x: Array, kernel: Array, **params: Any) -> Array:
-    original = functools.partial(lax.conv_general_dilated_p.bind, **params)
-    return lax.platform_dependent(
-        x, kernel, cpu=functools.partial(_on_cpu, params), default=original
-    )
-
-
-def _on_cpu(params: dict[str, Any], x: Array, kernel: Array) -> Array:
+def convolution(x: Array, kernel: Array, **params: Any) -> Array:
     """The convolution with channels last, as a matrix product where that is quicker."""
     (n, c, *spatial), (o, i, *window), (out_n, out_c, *out_spatial) = params["dimension_numbers"]
     x, kernel = x.transpose(n, *spatial, c), kernel.transpose(*window, i, o)

@@ -22,15 +22,21 @@ def open_node(value: Any) -> tuple[list[tuple[str | None, Any]], Callable[[list[
     if type(value) is dict:  # JAX would sort the keys
         keys = list(value)
         return [(str(k), v) for k, v in value.items()], lambda xs: dict(zip(keys, xs, strict=True))
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         impl = jax.random.key_impl(value)
         data = jax.random.key_data(value)
         return [("key_data", data)], lambda xs: jax.random.wrap_key_data(xs[0], impl=impl)
     if not jax.tree_util.is_tree_node(type(value)):
         return None
     outermost = iter([False])
+    node: Any
     children, node = jax.tree.flatten_with_path(value, is_leaf=lambda _: next(outermost, True))
     return [(_name(path[0]), child) for path, child in children], node.unflatten
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is a typed JAX random key, which travels as its raw data."""
+    return isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _name(key: Any) -> str | None:

@@ -41,7 +41,7 @@ def builder() -> Builder:
     if scope == "local code":
         raise mistake(
             "a federated value or operation was used inside local code",
-            "A function given to cv.map or cv.reduce runs at one party, and sees only its arguments.",
+            "A function given to cv.map or cv.reduce runs at one party, on its arguments alone.",
             "Pass the value in as an argument, and use jax.numpy on it.",
         )
     return scope

@@ -26,7 +26,7 @@ def select(table: Any, keys: Value, *, private: bool = False) -> Value:
     """Give each client `table[keys]`: its own rows of every array in the server's table.
 
     The keys go up in one exchange, and only those rows come down in the next. With `private`, the
-    server learns no key, because it sends the whole table. A key out of range leaves its client out.
+    server learns no key, because it sends the whole table. A bad key leaves its client out.
     """
     table, keys = _at_server(table, "select from"), local.zip(keys)
     wanted, rows = member_of(keys), _rows(member_of(table))

@@ -70,7 +70,7 @@ class Value:
         raise _NoSuchAttribute(
             mistake(
                 f"{self.type} has no field `{name}`",
-                f"For an array's own methods, use local code: cv.map(lambda x: x.{name}..., value).",
+                f"An array's methods work in local code: cv.map(lambda x: x.{name}..., value).",
                 "Across clients, use cv.sum, cv.mean, cv.min or cv.max.",
             )
         )
@@ -96,7 +96,7 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise mistake(
             f"cannot branch on {self.type}",
-            "A program is traced once, before there is any data, so `if` and `while` cannot see it.",
+            "A program is traced once, before there is data, so `if` and `while` cannot see it.",
             "Choose with jnp.where inside cv.map, or state a condition with cv.require.",
         )
 
@@ -132,7 +132,7 @@ class Value:
     def _refuse_clients(self, verb: str) -> NoReturn:
         raise mistake(
             f"cannot {verb} {self.type}",
-            "A program treats all clients alike, and sees the entries of arrays only in local code.",
+            "A program treats all clients alike, and sees inside arrays only in local code.",
             "Use cv.map for what each party does, and cv.sum or cv.mean to combine clients.",
         )
 

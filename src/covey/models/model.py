@@ -57,8 +57,9 @@ def rows_in(batch: Any) -> Any:
 
 def _pair(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple) or len(batch) != 2:
+        found, _ = trees.describe(batch, trees.tensor_type)
         raise mistake(
-            f"a model trains on pairs (x, y), but a batch is {trees.describe(batch, trees.tensor_type)[0]}",
+            f"a model trains on pairs (x, y), but a batch is {found}",
             "Give the data as a tuple (x, y). Either of the two may be a dict of arrays.",
         )
     return batch

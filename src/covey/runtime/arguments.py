@@ -20,7 +20,7 @@ from covey.types.kinds import subject
 def read_arguments(
     program: Program, args: Sequence[Any], clients: int | None
 ) -> tuple[list[Any], list[str]]:
-    """A value for each of the program's inputs (a list, for one at the clients), and their names."""
+    """A value for each input (a list, for one at the clients), and the clients' names."""
     parts = []
     for (name, type), arg in zip(program.parameters.fields, args, strict=True):
         what = f"`{program.name}` takes {type} as `{name}`"

@@ -12,7 +12,7 @@ from covey.types.analysis import leaves, with_leaves
 
 
 def infer_type(argument: Any, name: str) -> Federated:
-    """A list is at the clients, with `?` for each size on which they differ; the rest is at the server."""
+    """A list is at the clients, with `?` where their sizes differ. All else is at the server."""
     if isinstance(argument, Clients):
         return argument.type
     try:

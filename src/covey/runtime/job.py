@@ -1,6 +1,7 @@
 """A job: an algorithm, its data, and how long and with whom to run it."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ class Job:
         if algorithm.model and not (type(algorithm.state) is dict and "params" in algorithm.state):
             raise mistake('an algorithm with a model needs a dict with "params" as its state')
         state, client_state = Federated(self.state_type, SERVER), self.client_state_type
-        self.program = trace(self._round, [state, Federated(client_state, CLIENTS), clients.type])
+        traced = trace(self._round, [state, Federated(client_state, CLIENTS), clients.type])
+        self.program = replace(traced, name="one round")
         self.plan = compile_program(self.program)
         self.evaluation = None
         if test is not None:

@@ -6,7 +6,7 @@ are data, so only the size of a short last batch needs code of its own.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -23,13 +23,16 @@ from covey.ir import randomness
 from covey.ir.bodies import PortableBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Equation, Var
+from covey.ir.program import Var
 from covey.ir.trees import Array
-from covey.simulator.chunks import MAX_CHUNK_ROWS, ChunkResult
+from covey.simulator.chunks import ChunkResult
 from covey.simulator.holdings import Holdings
+from covey.simulator.loops import Batching, View, evaluate
 from covey.types.analysis import tensors
 
 _MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
+# Chunks keep the cores busy already, so XLA need not split small loops among threads as well.
+_XLA_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 ChunkRunner = Callable[[Sequence[int]], ChunkResult]
 
@@ -71,7 +74,7 @@ class FusedTask:
         found = {var: table for var, table in zip(self._sequences, tables, strict=True) if table}
         if len(found) < len(tables):
             return None
-        batchings = tuple(_Batching.of(e, found[e.operands[0][0]]) for e in self._batchings)
+        batchings = tuple(Batching.of(e, found[e.operands[0][0]]) for e in self._batchings)
         if any(len(batching.short) > _MAX_BATCH_SIZES for batching in batchings):
             return None
 
@@ -100,7 +103,7 @@ class FusedTask:
         holdings: Holdings,
         chunk: Sequence[int],
         own: list[Var],
-        batchings: tuple["_Batching", ...],
+        batchings: tuple[Batching, ...],
         capacity: int,
     ) -> tuple[Any, ...]:
         """A chunk's own arguments, each padded to a size that is the same for every chunk."""
@@ -131,7 +134,7 @@ class FusedTask:
         self, chunk: Sequence[int], total: Any, failures: Array, outputs: Arrays, bytes_each: int
     ) -> ChunkResult:
         result = ChunkResult(total)
-        for i in np.flatnonzero(failures):
+        for i in np.flatnonzero(failures).tolist():
             equation = self._requirements[failures[i] - 1]
             result.left_out[chunk[i]] = Unmet.at(equation, equation.settings["reason"])
         result.bytes_up = bytes_each * (len(chunk) - len(result.left_out))
@@ -141,7 +144,7 @@ class FusedTask:
         return result
 
     def _compile(
-        self, shared: list[Var], own: list[Var], batchings: tuple["_Batching", ...], example: Any
+        self, shared: list[Var], own: list[Var], batchings: tuple[Batching, ...], example: Any
     ) -> tuple[Callable[..., Any], int]:
         """The loop over a chunk, and the bytes that it sees each client upload."""
         exchange, bytes_each = self._exchange, 0
@@ -156,7 +159,7 @@ class FusedTask:
                 values = dict(zip(shared, common, strict=True))
                 values |= {var: x[i] for var, x in zip(stacked_vars, stacked, strict=True)}
                 for var, columns, span in zip(self._sequences, tables, spans, strict=True):
-                    values[var] = _View(columns, span[i, 0], span[i, 1])
+                    values[var] = View(columns, span[i, 0], span[i, 1])
                 for e, batching, (order, firsts) in zip(
                     self._batchings, batchings, orders, strict=True
                 ):
@@ -165,7 +168,7 @@ class FusedTask:
                         rows, start=firsts[i], order=order, batching=batching
                     )
                 for equation in exchange.task.equations:
-                    _evaluate(equation, values)
+                    evaluate(equation, values)
                 bytes_each = sum(values[v].size * values[v].dtype.itemsize for v in exchange.up)
 
                 failure = jnp.int32(0)
@@ -185,99 +188,7 @@ class FusedTask:
             return lax.fori_loop(0, count, one_client, (self._fold.zero(), no_failures, blanks))
 
         with full_precision():
-            return jax.jit(loop).lower(*example).compile(), bytes_each
-
-
-@dataclass(frozen=True)
-class _Batching:
-    """The batch sizes that a table's parties need: `size` if any has a `full` one, and `short`."""
-
-    size: int
-    epochs: int
-    full: bool
-    short: tuple[int, ...]
-    capacity: int
-    index_dtype: Any
-
-    @classmethod
-    def of(cls, equation: Equation, table: Table) -> "_Batching":
-        largest, epochs = int(table.distinct_sizes[-1]), equation.settings["epochs"]
-        size = equation.settings["size"] or largest + 1
-        short = tuple(sorted(set((table.distinct_sizes % size).tolist()) - {0}))
-        capacity = (MAX_CHUNK_ROWS + largest) * epochs
-        index_dtype = np.int32 if table.bounds[-1] < 2**31 else np.int64
-        return cls(size, epochs, size <= largest, short, capacity, index_dtype)
-
-
-@dataclass(frozen=True)
-class _View:
-    """A client's sequence inside the loop: `count` rows, or batches of them taken from `order`.
-
-    `start` is a position in `order` if there is one, and in the columns otherwise.
-    """
-
-    columns: Arrays
-    start: Array
-    count: Array
-    order: Array = None
-    batching: _Batching | None = None
-    maps: tuple[Callable[[Arrays], Arrays], ...] = ()
-
-    def reduce(self, step: Callable[[Arrays, Arrays], Arrays], state: Arrays) -> Arrays:
-        def take(rows: Array, state: Arrays) -> Arrays:
-            element: Arrays = [_take(column, rows) for column in self.columns]
-            for function in self.maps:
-                element = function(element)
-            return list(step(state, element))
-
-        batching = self.batching
-        if not len(self.columns[0]):
-            return state
-        if batching is None:
-            return lax.fori_loop(self.start, self.start + self.count, take, list(state))
-        whole, rest = lax.div(self.count, batching.size), lax.rem(self.count, batching.size)
-
-        def epoch(number: Array, state: Arrays) -> Arrays:
-            def batch(size: int, i: Array, state: Arrays) -> Arrays:
-                first = self.start + number * self.count + i * batching.size
-                rows = lax.dynamic_slice_in_dim(
-                    self.order, first, size, allow_negative_indices=False
-                )
-                return take(rows, state)
-
-            if batching.full:
-                state = lax.fori_loop(0, whole, functools.partial(batch, batching.size), state)
-            for (
-                size
-            ) in batching.short:  # a loop of one step or none updates in place; a branch copies
-                end = whole + (rest == size)
-                state = lax.fori_loop(whole, end, functools.partial(batch, size), state)
-            return state
-
-        if batching.epochs == 1:
-            return epoch(0, list(state))
-        return lax.fori_loop(0, batching.epochs, epoch, list(state))
-
-
-def _evaluate(equation: Equation, values: dict[Var, Any]) -> None:
-    """Evaluate an equation that has a body. The others were settled before the loop."""
-    for body in equation.bodies:
-        assert isinstance(body, PortableBody)
-        call = body.stage
-        *others, args = [[values[var] for var in group] for group in equation.operands]
-        if equation.intrinsic is op.MAP:
-            results = call(*args)
-        elif equation.intrinsic is op.SEQUENCE_MAP:
-            ((view,),) = others
-            results = [replace(view, maps=(*view.maps, lambda item: call(*item, *args)))]  # noqa: B023
-        else:
-            initial, (view,) = others
-            results = view.reduce(lambda state, item: call(*state, *item, *args), initial)  # noqa: B023
-        values.update(zip(equation.results, results, strict=True))
-
-
-def _take(column: Array, rows: Array) -> Array:
-    return column.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return jax.jit(loop).lower(*example).compile(_XLA_OPTIONS), bytes_each
 
 
 def _is_sequence(var: Var) -> bool:

@@ -1,0 +1,86 @@
+"""Time a round of FedAvg in covey, pfl and Flower, one after another, and print a table.
+
+Each peer is tried at several settings and shown at its best. A shared machine's speed drifts, so
+every measurement but Flower's is repeated in turn and the median is kept.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+CORES = os.cpu_count()
+TARGETS = {"linear": (15, 150), "mlp": (5, 20), "cnn": (1.3, 1.3)}  # times pfl, times Flower
+
+
+def settings(peers, isolate):
+    """The command for each framework at each of its settings."""
+    torchrun = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
+    threads = [["--threads", str(count)] for count in sorted({1, CORES})]
+    return {
+        "covey": [[sys.executable, "with_covey.py", "--rounds", "12"]],
+        "pfl": [[peers, "with_pfl.py", *option] for option in threads],
+        "pfl processes": [[isolate, peers, *torchrun, str(CORES), "with_pfl.py"]],
+        "Flower": [
+            [isolate, peers, "with_flower.py", "--rounds", "4", *option] for option in threads
+        ],
+    }
+
+
+def measure(command, workload):
+    environment = os.environ | {"PYTHONPATH": str(HERE)}
+    done = subprocess.run(
+        [*command, workload], cwd=HERE, env=environment, capture_output=True, text=True
+    )
+    for line in done.stdout.splitlines():
+        if line.startswith("RESULT"):
+            return json.loads(line.removeprefix("RESULT"))
+    sys.exit(f"{' '.join(command)} {workload} gave no result:\n{done.stderr[-3000:]}")
+
+
+def row(workload, commands, repeats):
+    runs = {}
+    for repeat in range(repeats):
+        for name, options in commands.items():
+            for number, command in enumerate(options if name != "Flower" or not repeat else []):
+                runs.setdefault(name, {}).setdefault(number, []).append(measure(command, workload))
+    best = {
+        name: min(statistics.median(r["round"] for r in rs) for rs in options.values())
+        for name, options in runs.items()
+    }
+    first = statistics.median(r["first"] for r in runs["covey"][0])
+    ours = best.pop("covey")
+    cells = [workload, f"{ours * 1e3:,.0f}"]
+    for name, seconds in best.items():
+        ratio, target = seconds / ours, TARGETS[WORKLOADS[workload].model][name == "Flower"]
+        cells.append(f"{seconds * 1e3:,.0f} ({ratio:.1f}x{'' if ratio >= target else ', missed'})")
+    return [*cells, f"{first:.1f} s"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--peers", required=True, help="a Python with pfl and Flower installed")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--isolate",
+        default=HERE / "offline",
+        help="a wrapper that leaves a command no network but loopback",
+    )
+    args = parser.parse_args()
+    commands = settings(os.path.abspath(args.peers), os.path.abspath(args.isolate))
+    print("Milliseconds a round, and how many times faster covey is.\n")
+    print("| workload | covey | pfl, one process | pfl, a process a core | Flower | first round |")
+    print("| --- " * 6 + "|")
+    for workload in args.workloads:
+        print(f"| {' | '.join(row(workload, commands, args.repeats))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Showing a run as it goes: a live bar on a terminal, and a line a round anywhere else."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+Record = dict[str, Any]
+
+_NOT_METRICS = {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out"}
+
+
+@contextmanager
+def show_progress(rounds: int) -> Iterator[Callable[[Record], None]]:
+    """Gives the function to call with each round's line of the history."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        if not sys.stdout.isatty():
+            yield lambda r: print(f"round {r['round']}/{rounds}  {_summary(r)}", flush=True)
+            return
+        summary = TextColumn("{task.description}", markup=False)
+        with Progress(
+            BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), summary
+        ) as bar:
+            task = bar.add_task("compiling", total=rounds)
+            yield lambda r: bar.update(task, completed=r["round"], description=_summary(r))
+
+
+def _summary(record: Record) -> str:
+    parts = [
+        f"{name} {value:.4g}"
+        for name, value in record.items()
+        if name not in _NOT_METRICS and isinstance(value, int | float)
+    ]
+    if record["left_out"]:
+        parts.append(f"{record['left_out']} left out")
+    if "skipped" in record:
+        parts.append("skipped")
+    return "  ".join(parts)

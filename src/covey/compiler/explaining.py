@@ -1,0 +1,118 @@
+"""A plan in plain words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from covey import types
+from covey.compiler.plan import Exchange, Plan, Stage
+from covey.ir import intrinsics as op
+from covey.ir.bodies import PortableBody
+from covey.ir.program import Equation, Var
+from covey.types.analysis import tensors
+
+_TYPES_SHOWN = 6
+
+
+def describe(plan: Plan) -> str:
+    """Each stage, where it runs, and what travels between the server and each client."""
+    count = len(plan.exchanges)
+    lines = [f"{plan.program.name}: {_some(count, 'exchange')} between the server and the clients"]
+    lines += _stage("The server starts", plan.opening)
+    for number, exchange in enumerate(plan.exchanges, 1):
+        lines += ["", f"Exchange {number}", *(f"  {line}" for line in _exchange(exchange))]
+    down = [var for exchange in plan.exchanges for var in exchange.down]
+    up = [var for exchange in plan.exchanges for var in exchange.up]
+    lines += ["", f"In all, each client receives {_size(down)} and sends {_size(up)}."]
+    return "\n".join(lines)
+
+
+def _exchange(exchange: Exchange) -> Iterator[str]:
+    yield f"The server sends each client {_size(exchange.down)}."
+    for equation in exchange.downloads:
+        yield f"  {_label(equation)}: {_listed(equation.results)}"
+    yield from _stage("Each client works", exchange.task)
+    yield f"Each client sends the server {_size(exchange.up)}."
+    for equation in exchange.aggregations:
+        yield f"  for {_label(equation)}: {_listed(equation.reads)}"
+    if exchange.requests:
+        yield f"  as keys for a select: {_listed(exchange.requests)}"
+    if any(equation.intrinsic is op.SECURE_SUM for equation in exchange.aggregations):
+        yield "  The simulator adds up secure sums in the clear, with no masking."
+    if exchange.remembered:
+        yield f"Each client keeps {_listed(exchange.remembered)}."
+    yield from _stage("The server works", exchange.server)
+
+
+def _stage(heading: str, stage: Stage) -> Iterator[str]:
+    if not stage.equations:
+        return
+    bodies = [b for e in stage.equations for b in e.bodies if isinstance(b, PortableBody)]
+    operations = sum(1 for body in bodies for _ in body.operations())
+    stored = sum(constant.size for body in bodies for constant in body.jaxpr.consts)
+    given = sum(_numbers(var) for var in stage.inputs)
+    yield (
+        f"{heading}: {_some(operations, 'array operation')}, with {_some(given, 'parameter')} of "
+        f"known size given and {stored:,} stored in the code."
+    )
+    conditions = {e.operands[0][0] for e in stage.equations if e.intrinsic is op.REQUIRE}
+    shown = [e for e in stage.equations if not (e.results and conditions.issuperset(e.results))]
+    for line, times in Counter(map(_step, shown)).items():
+        yield f"  {line}" + (f", {times} times" if times > 1 else "")
+
+
+def _step(equation: Equation) -> str:
+    intrinsic, settings = equation.intrinsic, equation.settings
+    if intrinsic is op.KEY:
+        what = "draws a random key"
+    elif intrinsic is op.REQUIRE:
+        what = "is left out if" if equation.placement is types.CLIENTS else "may stop with:"
+        what += f" {settings['reason']}"
+    elif intrinsic is op.BATCHES:
+        what = (
+            f"takes {'shuffled ' * equation.is_random}batches of {settings['size'] or 'all'} rows"
+        )
+        what += f" for {_some(settings['epochs'], 'epoch')}"
+    else:
+        (body,) = equation.bodies
+        what = f"runs {'' if isinstance(body, PortableBody) else 'the Python function '}{body.name}"
+        what += "" if intrinsic is op.MAP else " on each element of a sequence"
+    return what + _where(equation)
+
+
+def _label(equation: Equation) -> str:
+    return f"cv.{equation.settings.get('label', equation.intrinsic)}{_where(equation)}"
+
+
+def _where(equation: Equation) -> str:
+    return f" ({equation.source})" if equation.source else ""
+
+
+def _listed(vars: Iterable[Var]) -> str:
+    members = [str(var.type.member) for var in vars]
+    more = len(members) - _TYPES_SHOWN
+    return (
+        ", ".join(members[:_TYPES_SHOWN]) + (f" and {more} more" if more > 0 else "") or "nothing"
+    )
+
+
+def _size(vars: Iterable[Var]) -> str:
+    sizes = [(var, _bytes(var)) for var in vars]
+    if not sizes:
+        return "nothing"
+    known = _some(sum(size or 0 for _, size in sizes), "byte")
+    unknown = [var for var, size in sizes if size is None]
+    return f"{known} plus {_listed(unknown)}, whose size depends on the data" if unknown else known
+
+
+def _bytes(var: Var) -> int | None:
+    member = var.type.member
+    return member.nbytes if isinstance(member, types.Tensor) else None
+
+
+def _numbers(var: Var) -> int:
+    return 0 if _bytes(var) is None else math.prod(tensors(var.type)[0].fixed_shape or ())
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
