@@ -18,7 +18,7 @@ from covey.ir.bodies import PortableBody
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import context
-from covey.language.values import Value
+from covey.language.values import Value, explaining_misuse
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves, tensors, with_leaves
 from covey.types.kinds import subject
@@ -49,7 +49,7 @@ def trace_body(
 
     def flat(*arrays: Array) -> list[Array]:
         nonlocal result_type
-        with context.inside("local code"):
+        with context.inside("local code"), explaining_misuse():
             result = function(*trees.unflatten(everything, arrays))
         result_type, results = _describe_result(result, like, name)
         return results

@@ -12,7 +12,7 @@ from covey.ir.program import Builder, Program, Var
 from covey.language import context
 from covey.language.body_tracing import name_of
 from covey.language.operands import common_placement, conform, gather
-from covey.language.values import Value, vars_of
+from covey.language.values import Value, explaining_misuse, vars_of
 from covey.types import SERVER, Federated, Struct, Tensor, Type, contains_only
 from covey.types.analysis import leaves, with_leaves
 
@@ -28,7 +28,7 @@ def trace(function: Callable[..., Any], parameters: Sequence[Type]) -> Program:
         )
     builder = Builder()
     inputs = tuple(map(Var, placed(named)))
-    with context.inside(builder):
+    with context.inside(builder), explaining_misuse():
         remaining = iter(inputs)
         returned = function(*(_values(parameter, remaining) for parameter in parameters))
         if returned is None:

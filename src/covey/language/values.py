@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from covey.errors import CoveyError, mistake
+from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
 from covey.ir.program import Group
 from covey.language import context
@@ -39,8 +40,6 @@ def _map(function: Callable[..., Any], *operands: Any) -> "Value":
 
 class Value:
     """A value inside a program. Index it or unpack it to get at its fields, or do arithmetic."""
-
-    __array_ufunc__ = None  # makes NumPy's operators defer to ours
 
     def __init__(self, type: Type, vars: Group) -> None:
         self.type = type
@@ -102,11 +101,13 @@ class Value:
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         context.builder()
-        raise mistake(
-            f"cannot use {self.type} as an array or a number",
-            "It stands for data that is not here yet.",
-            "Compute on it with cv.map(function, value), or return it from the program.",
-        )
+        raise not_an_array(str(self.type))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
+        """NumPy's elementwise functions and operators, as in `array * value`."""
+        if method != "__call__" or options or not hasattr(jnp, ufunc.__name__):
+            self.__array__()
+        return _elementwise(getattr(jnp, ufunc.__name__))(*operands)
 
     __float__ = __int__ = __index__ = __array__
 
@@ -152,6 +153,26 @@ class Value:
     __gt__, __ge__ = _elementwise(jnp.greater), _elementwise(jnp.greater_equal)
     __eq__ = _elementwise(jnp.equal)  # type: ignore[assignment]
     __ne__ = _elementwise(jnp.not_equal)  # type: ignore[assignment]
+
+
+def not_an_array(what: str, at: str | None = None) -> CoveyError:
+    return mistake(
+        f"cannot use {what} as an array or a number",
+        "It stands for data that is not here yet.",
+        "Hand it to local code as an argument, with cv.map(function, value), or return it.",
+        at=at,
+    )
+
+
+@contextmanager
+def explaining_misuse() -> Iterator[None]:
+    """Explain the error that JAX raises, without asking us, when it is handed a value."""
+    try:
+        yield
+    except TypeError as error:
+        if f"{Value.__module__}.Value" not in str(error):
+            raise
+        raise not_an_array("a federated value", user_line(error)) from error
 
 
 class _NoSuchAttribute(CoveyError, AttributeError):

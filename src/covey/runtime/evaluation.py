@@ -103,6 +103,10 @@ def _accuracy(is_right: Callable[[Array, Array], Array]) -> _Score:
 
 def _prefers_label(model: Model, outputs: Array, y: Array, both: int) -> Array:
     """Whether the true one of two classes has the lower loss, from logits or probabilities."""
-    loss = jax.vmap(lambda output, label: jnp.mean(model.losses(output[None], label[None])))
+
+    @jax.vmap
+    def loss(output: Array, label: Array) -> Array:
+        return jnp.mean(model.losses(output[None], label[None]))
+
     right, wrong = loss(outputs, y), loss(outputs, (both - y.astype(int)).astype(y.dtype))
     return (right < wrong) | ((right == wrong) & (y.reshape(-1) != 1))

@@ -1,5 +1,6 @@
 """Running one stage for one party, with loops stepped from Python."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,7 +67,8 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
     ]
     requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
 
-    @jax.jit
+    # With the device named, JAX does not compile again when NumPy inputs turn into its own.
+    @functools.partial(jax.jit, in_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
     def compiled(*arrays: Array) -> tuple[list[Array], list[Array]]:
         values = dict(zip(takes, arrays, strict=True))
         for equation in equations:

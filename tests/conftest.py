@@ -1,0 +1,34 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import covey as cv
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def vectors():
+    """Reads a file of expected values that other systems produced."""
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{SHARED} is absent")
+    return lambda name: json.loads((SHARED / "vectors" / name).read_text(encoding="utf-8"))
+
+
+@pytest.fixture(params=["simulator", "interpreter"])
+def program(request):
+    """Like cv.federated, but for the engine under test."""
+    eager = request.param == "interpreter"
+    return lambda *types: lambda function: cv.federated(*types)(function).using(eager=eager)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import covey as cv
+
+
+def numbered(rows, classes=10):
+    return np.arange(rows), np.arange(rows) % classes
+
+
+def assert_each_row_once(clients, rows):
+    ids, labels = map(np.concatenate, zip(*clients, strict=True))
+    assert sorted(ids) == list(range(rows))
+    assert (labels == ids % 10).all()
+
+
+@given(st.integers(0, 300), st.integers(1, 400), st.floats(5e-324, 1e308), st.integers(0, 2**70))
+def test_dirichlet_gives_each_row_to_one_client_at_any_alpha(rows, count, alpha, seed):
+    clients = cv.data.dirichlet(numbered(rows), count, alpha, seed=seed)
+    assert len(clients) == count
+    assert_each_row_once(clients, rows)
+
+
+@given(st.integers(60, 300), st.integers(1, 20), st.integers(1, 3))
+def test_iid_and_shards_give_each_row_to_one_client_and_even_sizes(rows, count, per_client):
+    even, sharded = (
+        cv.data.iid(numbered(rows), count),
+        cv.data.shards(numbered(rows), count, per_client),
+    )
+    assert_each_row_once(even, rows)
+    assert_each_row_once(sharded, rows)
+    assert np.ptp(even.sizes) <= 1
+    assert np.ptp(sharded.sizes) <= per_client
+
+
+@pytest.mark.parametrize("alpha", [1e-9, 0.1, 1.0, 100.0])
+def test_dirichlet_shares_have_the_variance_of_the_distribution(alpha):
+    clients = cv.data.dirichlet(numbered(400_000, classes=400), 5, alpha)
+    shares = np.array([np.bincount(y, minlength=400) for _, y in clients]) / 1000
+    assert shares.var() == pytest.approx(0.2 * 0.8 / (5 * alpha + 1), rel=0.15)
+
+
+def test_two_shards_hold_at_most_two_classes():
+    assert {len(set(y)) for _, y in cv.data.shards(numbered(6000), 100)} == {1, 2}
+
+
+def test_a_split_depends_on_its_seed_alone():
+    first, again, other = (cv.data.iid(np.arange(99), 3, seed=s)[0].tolist() for s in (1, 1, 2))
+    assert first == again != other
+
+
+def test_by_key_names_the_clients_and_drops_the_column():
+    clients = cv.data.by_key({"site": ["b", "a", "b"], "age": [30, 40, 50]}, "site")
+    assert list(clients.names) == ["a", "b"]
+    assert {name: column.tolist() for name, column in clients["b"].items()} == {"age": [30, 50]}
+    assert cv.data.by_key(np.arange(3), [10, 9, 10]).sizes.tolist() == [1, 2]
+
+
+def test_from_clients_takes_names_empty_clients_and_fields_in_any_order():
+    x = np.ones((2, 3), ">f4")
+    data = {"none": {"x": [], "y": []}, "n": {"x": x, "y": [1, 2]}, "s": {"y": [3], "x": x[:1]}}
+    clients = cv.data.from_clients(data)
+    assert str(clients.type) == "{<x=float32[3],y=int64>*}@CLIENTS"
+    assert [client["y"].tolist() for client in clients] == [[], [1, 2], [3]]
+    assert clients["s"]["x"].tolist() == [[1, 1, 1]]
+
+
+def test_clients_do_not_change_with_the_arrays_that_they_came_from():
+    x = np.zeros(4)
+    clients = cv.data.from_clients([x])
+    x += 1
+    assert not clients[0].any()
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: cv.data.iid(numbered(3), 4), "3 rows to 4 clients"),
+        (lambda: cv.data.iid(numbered(3), 0), "`clients` must be a whole number"),
+        (lambda: cv.data.iid((np.ones(3), np.ones(2)), 1), "Field `1` has 2 rows"),
+        (lambda: cv.data.iid([np.ones((3, 2)), np.ones(3)], 1), "in a tuple"),
+        (lambda: cv.data.iid(np.array([1, None]), 1), "dtype object"),
+        (lambda: cv.data.iid(np.ma.masked_equal([1, 2], 1), 1), "masked"),
+        (lambda: cv.data.shards(numbered(3), 2), "3 rows into 4 shards"),
+        (lambda: cv.data.dirichlet(numbered(3), 2, 0), "above 0"),
+        (lambda: cv.data.dirichlet(numbered(3), 2, float("nan")), "above 0"),
+        (lambda: cv.data.dirichlet(np.ones(3), 2, 1), "labels="),
+        (lambda: cv.data.dirichlet((np.ones(3), np.eye(3)), 2, 1), "one-hot"),
+        (lambda: cv.data.dirichlet(([1, 2], [0.5, 1]), 2, 1), "not classes"),
+        (lambda: cv.data.by_key({"a": [1]}, "b"), r"columns are \['a'\]"),
+        (lambda: cv.data.by_key([1, 2], ["a", None]), "row 1 has no key"),
+        (lambda: cv.data.by_key([1, 2], ["a", float("nan")]), "row 1 has no key"),
+        (lambda: cv.data.from_clients([]), "at least one client"),
+        (lambda: cv.data.from_clients([[1], [1.5]]), "client 1 are not like"),
+        (lambda: cv.data.from_clients([np.ones((1, 2)), np.ones((1, 3))]), r"float64\[3\]"),
+    ],
+)
+def test_refusals(action, message):
+    with pytest.raises(cv.CoveyError, match=message):
+        action()
