@@ -17,9 +17,12 @@ TYPES = (
 )
 mean_of_two = cv.federated("{float32[2]}@CLIENTS")(cv.mean)
 
-# fmt: off
 MISTAKES = {
-    "no broadcast": (lambda x, s, r, q: cv.map(jnp.add, x, s), "no party holds both", "cv.broadcast"),
+    "no broadcast": (
+        lambda x, s, r, q: cv.map(jnp.add, x, s),
+        "no party holds both",
+        "cv.broadcast",
+    ),
     "ragged sum": (lambda x, s, r, q: cv.sum(r), "Field `ids` is int32[?]", "Pad"),
     "branch on a value": (lambda x, s, r, q: x if s > 0 else -x, "cannot branch", "jnp.where"),
     "branch in a body": (lambda x, s, r, q: cv.map(lambda v: v or 1, x), "branches", "lax.cond"),
@@ -39,15 +42,22 @@ MISTAKES = {
     "loop over rows": (lambda x, s, r, q: list(q), "only when the program runs", "cv.reduce"),
     "reduce an array": (lambda x, s, r, q: cv.reduce(jnp.add, 0, x), "a sequence", "cv.map"),
     "state changes": (lambda x, s, r, q: cv.reduce(jnp.add, x, q), "is float32[3]", "Start from"),
-    "shapes": (lambda x, s, r, q: cv.sequence_map(lambda v: v @ v[1:], q), "(3,) and (2,)", "shapes"),
+    "shapes": (
+        lambda x, s, r, q: cv.sequence_map(lambda v: v @ v[1:], q),
+        "(3,) and (2,)",
+        "shapes",
+    ),
     "len of a batch": (lambda x, s, r, q: cv.map(lambda v: len(v), r.ids), "not known", "shape[0]"),
     "mask": (lambda x, s, r, q: cv.map(lambda v: v[v > 0], r.ids), "mask", "jnp.where"),
-    "debug print": (lambda x, s, r, q: cv.map(lambda v: jax.debug.print("{}", v), x), "Python", "eager"),
+    "debug print": (
+        lambda x, s, r, q: cv.map(lambda v: jax.debug.print("{}", v), x),
+        "Python",
+        "eager",
+    ),
     "function last": (lambda x, s, r, q: cv.map(x, jnp.exp), "expected a function", "comes first"),
     "wrong argument": (lambda x, s, r, q: mean_of_two(x), "is float32, where", "float32[2]"),
     "wrong placement": (lambda x, s, r, q: mean_of_two(s), "at the server", "cv.broadcast"),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("name", MISTAKES)

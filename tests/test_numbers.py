@@ -73,6 +73,7 @@ def test_a_sum_may_pass_through_a_large_value(program):
     [
         ([np.nan, 0], 1, "not finite"),
         ([np.inf, 0], 1, "not finite"),
+        ([np.inf, 0], 0, "not finite"),
         ([9, 9], -1, "negative"),
         ([9, 9], np.nan, "weight"),
     ],
@@ -115,6 +116,18 @@ def test_a_client_left_out_later_still_counted_earlier(program):
 
     with pytest.warns(cv.CoveyWarning, match="client 1"):
         assert inverse_distances([0, 2, 4]) == (2, 1, [0, None, 4])
+
+
+@pytest.mark.parametrize(("late", "early"), [(0, 1), (1, 0)])
+def test_a_mean_checks_a_client_in_its_own_exchange(program, late, early):
+    @program("{<float32,float32>}@CLIENTS")
+    def twice(pair):
+        count = cv.sum(cv.value(1.0, cv.CLIENTS))
+        given = {early: pair[early], late: pair[late] * cv.broadcast(count / count)}
+        return count, cv.mean(given[0], given[1])
+
+    with pytest.warns(cv.CoveyWarning, match="2 of 3"):
+        assert twice([(5, 1), (np.nan, 1), (7, -1)]) == (3, 5)
 
 
 def test_weights_of_zero(program):

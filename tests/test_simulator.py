@@ -1,4 +1,4 @@
-"""What the simulator promises beyond the right answer: the same bits, few compilations, flat memory."""
+"""The simulator's further promises: the same bits, few compilations and flat memory."""
 
 import asyncio
 import subprocess

@@ -14,6 +14,7 @@ from covey.ir.intrinsics import Intrinsic
 from covey.ir.trees import Array
 from covey.language import Value, totals
 from covey.language.aggregation import aggregate_as
+from covey.language.local import guard
 from covey.types import Tensor
 from covey.types.analysis import tensors
 from covey.types.kinds import INTEGERS
@@ -45,9 +46,9 @@ def _mean(values: Value, weight: Value | None = None) -> Value:
     def is_weight(weight: Array) -> Array:
         return jnp.isfinite(weight) & (weight >= 0)
 
-    _require_finite(values, op.MEAN)
+    _require_finite(values, op.MEAN, weight)
     if weight is not None:
-        cv.require(cv.map(is_weight, weight[0]), reasons.BAD_WEIGHT)
+        guard(cv.map(is_weight, weight[0]), reasons.BAD_WEIGHT, values)
     zero = totals.zeros(types), np.float64(0)
     (result, fits), weighed = aggregate_as(
         "mean", (values, weight), zero, accumulate, totals.merge, report
@@ -79,16 +80,17 @@ def _extreme(intrinsic: Intrinsic, values: Value) -> Value:
 
     types = tensors(values.type)
     if not all(type.dtype in INTEGERS for type in types):
-        cv.require(cv.map(has_no_nan, values), reasons.not_a_number(intrinsic))
+        guard(cv.map(has_no_nan, values), reasons.not_a_number(intrinsic), values)
     zero = list(map(neutral, types)), False
     result, anyone = aggregate_as(intrinsic.name, values, zero, accumulate, merge, lambda x: x)
     cv.require(anyone, reasons.no_clients(intrinsic))
     return result
 
 
-def _require_finite(values: Value, intrinsic: Intrinsic) -> None:
+def _require_finite(values: Value, intrinsic: Intrinsic, weight: Value | None = None) -> None:
     if not all(type.dtype in INTEGERS for type in tensors(values.type)):
-        cv.require(cv.map(totals.all_finite, values), reasons.not_finite(intrinsic))
+        finite = cv.map(totals.all_finite, values)
+        guard(finite, reasons.not_finite(intrinsic), (values, weight), spoils_total=True)
 
 
 def screen_secure_sum(values: Value, bounds: tuple[int, ...], modular: bool) -> tuple[()]:

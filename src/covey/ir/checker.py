@@ -171,7 +171,7 @@ def _check_settings(equation: Equation) -> None:
             optional = equation.intrinsic is op.BATCHES and name != "epochs"
             valid = counts(value, int(name != "draw")) or (optional and value is None)
         else:
-            valid = isinstance(value, bool if name == "modular" else str)
+            valid = isinstance(value, str if name in ("reason", "label") else bool)
         if not valid:
             raise CoveyError(f"`{name}` cannot be {value!r}.")
 

@@ -53,7 +53,11 @@ def _declare(
 
 MAP = _declare("map", Route.LOCAL, "(<(T -> U),{T}@P> -> {U}@P)", "(<(T -> U),T@P> -> U@P)")
 KEY = _declare("key", Route.LOCAL, "(<> -> {<uint32[2]>}@P)", settings=("draw",))
-REQUIRE = _declare("require", Route.LOCAL, "(<{<bool>}@P> -> <>@P)", settings=("reason",))
+# The check waits for its second group, so that it stands in the exchange of the aggregation that
+# it guards. `spoils_total` says that a client who fails it would make that total non-finite.
+REQUIRE = _declare(
+    "require", Route.LOCAL, "(<{<bool>}@P,{T}@P> -> <>@P)", settings=("reason", "spoils_total")
+)
 
 # No signature can say that B is T with one more leading dimension, so the checker does.
 BATCHES = _declare(

@@ -64,8 +64,14 @@ def require(condition: Value, reason: str) -> None:
             f"cv.require takes one bool and a reason, not {condition.type} and {reason!r}",
             "Reduce an array of conditions with cv.map(jnp.all, conditions).",
         )
-    placement = placement_of(condition)
-    apply_locally(op.REQUIRE, [vars_of(condition)], Struct(), placement, reason=reason)
+    guard(condition, reason, ())
+
+
+def guard(condition: Value, reason: str, guarded: Any, spoils_total: bool = False) -> None:
+    """`require`, in the exchange in which `guarded` is ready."""
+    at = placement_of(condition)
+    groups = [vars_of(condition), vars_of(gather(guarded, at))]
+    apply_locally(op.REQUIRE, groups, Struct(), at, reason=reason, spoils_total=spoils_total)
 
 
 def _map_at(function: Callable[..., Any], args: Sequence[Any], at: Placement | None) -> Value:

@@ -57,12 +57,6 @@ def finish(totals: list[Any], types: Sequence[Tensor]) -> tuple[list[Array], Arr
 
 
 def all_finite(arrays: Sequence[Array]) -> Array:
-    """Whether no entry is NaN or infinite. Sums show that far sooner than a test of each entry."""
-    inexact = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
-    if not inexact:
-        return jnp.array(True)
-    return jax.lax.cond(
-        jnp.isfinite(sum(x.sum() for x in inexact)),
-        lambda: True,
-        lambda: sum((x * 0).sum() for x in inexact) == 0,  # perhaps only the sum overflowed
-    )
+    """Whether no entry is NaN or infinite. XLA adds floats far faster than it combines flags."""
+    zeros = [(x * 0).sum() for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+    return jnp.asarray(sum(zeros) == 0)

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 from covey.compiler.fold import Arrays
 from covey.ir.program import Var
 
-MAX_CHUNK_ROWS = 2048  # a chunk ends once it has this many
+MAX_CHUNK_ROWS = 2048  # a chunk takes no further client once it has this many
 _MAX_CHUNK_CLIENTS = 64
 _MAX_CHUNK_BYTES = 2**26  # of what its clients hold beside their rows
-_CHUNKS = 12  # so many at least, to keep the cores busy
+_CHUNKS = 8  # about so many at least: more would suit more cores, but each has a cost
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ def cut(positions: Sequence[int], rows: Sequence[int], capacity: int) -> list[li
     """Chunks of about equal work, the largest clients first so that none holds up the end."""
     target = min((sum(rows) + len(rows)) / _CHUNKS, MAX_CHUNK_ROWS)
     chunks: list[list[int]] = []
-    work = target
+    work = 0
     for size, position in sorted(zip(rows, positions, strict=True), key=lambda pair: -pair[0]):
-        if work >= target or len(chunks[-1]) == capacity:
+        if not chunks or work + size / 2 >= target or len(chunks[-1]) == capacity:
             chunks.append([])
             work = 0
         chunks[-1].append(position)

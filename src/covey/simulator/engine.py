@@ -84,7 +84,9 @@ class _Task:
         held = [v for v in (*own, *self.exchange.remembered) if isinstance(v.type.member, Tensor)]
         bytes_each = sum(tensors(var.type)[0].nbytes or 0 for var in held)
         capacity = chunks.chunk_capacity(len(holdings.seeds), bytes_each)
-        work = (self._fused and self._fused.prepare(holdings, positions, capacity)) or stepped
+        work = (
+            self._fused.prepare(holdings, positions, capacity, stepped) if self._fused else stepped
+        )
         parts = chunks.cut(positions, rows, capacity)
         if any(isinstance(b, PythonBody) for e in self.exchange.task.equations for b in e.bodies):
             return map(work, parts)  # a user's function may not be safe to run twice at once

@@ -31,8 +31,11 @@ from covey.simulator.loops import Batching, View, evaluate
 from covey.types.analysis import tensors
 
 _MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
-# Chunks keep the cores busy already, so XLA need not split small loops among threads as well.
-_XLA_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_XLA_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # chunks keep the cores busy already
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # updates more weights in place
+    "xla_cpu_prefer_vector_width": 512,  # where the processor has such registers
+}
 
 ChunkRunner = Callable[[Sequence[int]], ChunkResult]
 
@@ -58,25 +61,28 @@ class FusedTask:
         self._sequences = [var for var in exchange.reads if _is_sequence(var)]
         self._keys = [e for e in equations if e.intrinsic is op.KEY]
         self._batchings = [e for e in equations if e.intrinsic is op.BATCHES]
-        self._requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
+        requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
+        # Testing each update for NaN costs a tenth of a round, so the chunk's total is tested.
+        self._requirements = [e for e in requirements if not e.settings["spoils_total"]]
+        self._tests_total = len(self._requirements) < len(requirements)
         self._compiled: dict[Any, tuple[Callable[..., Any], int]] = {}
 
     def prepare(
-        self, holdings: Holdings, positions: Sequence[int], capacity: int
-    ) -> ChunkRunner | None:
-        """A function that runs a chunk of these clients, or None if their values are ragged."""
+        self, holdings: Holdings, positions: Sequence[int], capacity: int, stepped: ChunkRunner
+    ) -> ChunkRunner:
+        """A function that runs a chunk of these clients, or leaves it to `stepped` if it cannot."""
         reads = [var for var in self._exchange.reads if not _is_sequence(var)]
         shared = [var for var in reads if var in holdings.shared]
         own = [var for var in reads if var not in holdings.shared]
         tables = [_table_of(holdings, var, positions) for var in self._sequences]
         if any(len({holdings.own[v][p].shape for p in positions}) > 1 for v in own):
-            return None
+            return stepped
         found = {var: table for var, table in zip(self._sequences, tables, strict=True) if table}
         if len(found) < len(tables):
-            return None
+            return stepped
         batchings = tuple(Batching.of(e, found[e.operands[0][0]]) for e in self._batchings)
         if any(len(batching.short) > _MAX_BATCH_SIZES for batching in batchings):
-            return None
+            return stepped
 
         with full_precision():
             common = jax.device_put([holdings.shared[var] for var in shared])
@@ -94,7 +100,10 @@ class FusedTask:
         def run(chunk: Sequence[int]) -> ChunkResult:
             with full_precision():
                 total, failures, outputs = compiled(*arguments(chunk))
-            return self._unpack(chunk, total, np.asarray(failures), outputs, bytes_each)
+            failures = np.asarray(failures)
+            if self._tests_total and not _is_finite(total):
+                return stepped(chunk)  # which finds out who is to blame
+            return self._unpack(chunk, total, failures, outputs, bytes_each)
 
         return run
 
@@ -189,6 +198,10 @@ class FusedTask:
 
         with full_precision():
             return jax.jit(loop).lower(*example).compile(_XLA_OPTIONS), bytes_each
+
+
+def _is_finite(total: list[Arrays]) -> bool:
+    return all(np.isfinite(np.asarray(array)).all() for part in total for array in part)
 
 
 def _is_sequence(var: Var) -> bool:

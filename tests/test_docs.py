@@ -1,0 +1,28 @@
+"""The manual's code runs, and the tests that it names exist."""
+
+import re
+
+import pytest
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_code_runs_and_prints_what_its_comments_say(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "manual"}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out.splitlines()
+        for expected in re.findall(r"^\s*print\(.*\)  # (.*)$", code, re.MULTILINE):
+            assert expected in printed
+
+
+def test_the_tests_that_the_compiler_page_names_exist():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/compiler.md").read_text()))
+    code = "".join(path.read_text() for path in (ROOT / "tests").glob("*.py"))
+    assert len(named) > 15
+    assert named - set(re.findall(r"def (test_\w+)", code)) == set()
