@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, CoveyWarning
 
 if TYPE_CHECKING:
-    from covey import algorithms, data, models, types
-    from covey._calling import explain, federated
+    from covey import algorithms, data, models, types, wire
+    from covey._calling import explain, federated, load_program
     from covey.algorithms import Algorithm
     from covey.language import (
         CLIENTS,
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         zip,
     )
     from covey.runtime.job import Job
-    from covey.runtime.rounds import Run
+    from covey.runtime.run import Run, open_run
     from covey.simulator.simulation import simulate
 
 __all__ = [
@@ -55,11 +55,13 @@ __all__ = [
     "explain",
     "federated",
     "key",
+    "load_program",
     "map",
     "max",
     "mean",
     "min",
     "models",
+    "open_run",
     "python",
     "reduce",
     "require",
@@ -71,17 +73,20 @@ __all__ = [
     "sum",
     "types",
     "value",
+    "wire",
     "zip",
 ]
 
 # Names are imported on first use, so that `covey --help` and `covey.types` do not wait for JAX.
-_SUBPACKAGES = ("algorithms", "data", "models", "types")
+_SUBPACKAGES = ("algorithms", "data", "models", "types", "wire")
 _HOMES = {
     "Algorithm": "algorithms",
     "Job": "runtime.job",
-    "Run": "runtime.rounds",
+    "Run": "runtime.run",
     "explain": "_calling",
     "federated": "_calling",
+    "load_program": "_calling",
+    "open_run": "runtime.run",
     "simulate": "simulator.simulation",
 }
 

@@ -3,10 +3,12 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
-from covey.compiler import compile_program
+from covey import wire
+from covey.compiler import compile_program, normalise
 from covey.compiler.explaining import describe
 from covey.errors import CoveyError, mistake, warn, whole_number
 from covey.ir import randomness
@@ -14,9 +16,10 @@ from covey.ir.interpreter import interpret
 from covey.ir.outcome import Outcome, reason_for, refuse_if_all_crashed
 from covey.ir.printer import show
 from covey.ir.program import Program
+from covey.ir.storage import content_hash, with_python
 from covey.language import context
 from covey.language.body_tracing import name_of
-from covey.language.python_bodies import as_type
+from covey.language.python_bodies import PythonFunction, as_type
 from covey.language.tracing import call, trace
 from covey.runtime.arguments import read_arguments, shape_result
 from covey.runtime.inference import infer_type
@@ -49,6 +52,15 @@ class FederatedFunction:
     @property
     def type(self) -> Function:
         return self.program.type
+
+    @property
+    def hash(self) -> str:
+        """A SHA-256 of what the program does. Saving, loading or moving its source keeps it."""
+        return content_hash(normalise(self.program))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program to a file that `cv.load_program` reads with none of its source."""
+        wire.dump(normalise(self.program), path)
 
     def using(
         self, *, seed: int | None = None, clients: int | None = None, eager: bool | None = None
@@ -127,6 +139,33 @@ def federated(*types: Any) -> Any:
         return FederatedFunction(types[0], trace(types[0], []) if takes_nothing else None)
     parameters = [as_type(type) for type in types]
     return lambda function: FederatedFunction(function, trace(function, parameters))
+
+
+def load_program(
+    path: str | os.PathLike[str], python: Iterable[PythonFunction] = ()
+) -> FederatedFunction:
+    """Read and check a saved program. `python` supplies its Python bodies, if it has any."""
+    program, functions = wire.load(path), list(python)
+    if not isinstance(program, Program):
+        raise mistake(f"{path} holds a {type(program).__name__}, not a program")
+    if not all(isinstance(function, PythonFunction) for function in functions):
+        raise mistake("python= takes functions that are decorated with @cv.python")
+    program = with_python(program, {f.body.name: f.body for f in functions})
+    return FederatedFunction(_stand_in(program), program)
+
+
+def _stand_in(program: Program) -> Callable[..., Any]:
+    """A function with the name and the parameters of the one that `program` was traced from."""
+
+    def function(*args: Any) -> Any:
+        return call(program, args)
+
+    names = [name or f"_{i}" for i, name in enumerate(program.parameters.names)]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    vars(function)["__signature__"] = signature
+    function.__name__ = program.name
+    return function
 
 
 def explain(subject: FederatedFunction | Job) -> str:

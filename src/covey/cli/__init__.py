@@ -8,7 +8,7 @@ import typer
 
 import covey as cv
 from covey.cli.jobs import load_job
-from covey.cli.progress import show_progress
+from covey.cli.progress import show_progress, summary
 
 app = typer.Typer(
     help="Federated learning and analytics.",
@@ -23,19 +23,26 @@ JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A Python file that
 @app.command()
 def simulate(
     job_file: JobFile,
-    out: Annotated[Path | None, typer.Option(help="A folder for the history and model.")] = None,
-    workers: Annotated[
-        int | None, typer.Option(help="Threads. One for each core if unset.")
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder. The same one resumes.")
     ] = None,
+    workers: Annotated[int | None, typer.Option(help="Threads. One a core if unset.")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write events.")] = False,
 ) -> None:
     """Run a job on this machine."""
-    job = load_job(job_file)
-    with show_progress(job.rounds) as on_round:
-        run = cv.simulate(job, out, workers=workers, on_round=on_round)
+    try:
+        job = load_job(job_file)
+        with show_progress(job.rounds) as on_round:
+            run = cv.simulate(job, out, workers=workers, on_round=on_round, tensorboard=tensorboard)
+    except KeyboardInterrupt:
+        advice = "Run the same command to go on." if out else "With --out, a run can be resumed."
+        print(f"\nStopped. {advice}", file=sys.stderr)
+        raise typer.Exit(130) from None
     if all("skipped" in record for record in run.history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
-    if out:
-        print(f"The history and the model are in {out}")
+    where = f" The history and the model are in {out}" if out else ""
+    early = " with no better loss in sight" * (len(run.history) < job.rounds)
+    print(f"Finished{early} at round {len(run.history)}: {summary(run.history[-1])}.{where}")
 
 
 @app.command()
@@ -48,4 +55,4 @@ def main() -> None:
     try:
         app()
     except cv.CoveyError as error:
-        sys.exit(f"error: {error}")
+        sys.exit("\n  ".join([f"error: {error}", *getattr(error, "__notes__", [])]))

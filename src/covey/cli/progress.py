@@ -21,17 +21,15 @@ def show_progress(rounds: int) -> Iterator[Callable[[Record], None]]:
             f"warning: {message}", file=sys.stderr
         )
         if not sys.stdout.isatty():
-            yield lambda r: print(f"round {r['round']}/{rounds}  {_summary(r)}", flush=True)
+            yield lambda r: print(f"round {r['round']}/{rounds}  {summary(r)}", flush=True)
             return
-        summary = TextColumn("{task.description}", markup=False)
-        with Progress(
-            BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), summary
-        ) as bar:
+        text = TextColumn("{task.description}", markup=False)
+        with Progress(BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), text) as bar:
             task = bar.add_task("compiling", total=rounds)
-            yield lambda r: bar.update(task, completed=r["round"], description=_summary(r))
+            yield lambda r: bar.update(task, completed=r["round"], description=summary(r))
 
 
-def _summary(record: Record) -> str:
+def summary(record: Record) -> str:
     parts = [
         f"{name} {value:.4g}"
         for name, value in record.items()

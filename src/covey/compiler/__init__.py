@@ -1,17 +1,39 @@
 """From a program to a plan."""
 
-from covey.compiler.lowering import lower
+from typing import Any
+
+from covey import wire
+from covey.compiler.lowering import RUNTIME, lower
 from covey.compiler.plan import Plan
 from covey.compiler.pruning import prune
 from covey.compiler.sharing import share
 from covey.compiler.splitting import split
+from covey.errors import CoveyError
 from covey.ir.checker import check
 from covey.ir.program import Program
 from covey.ir.schedule import schedule
+from covey.ir.storage import decompose, rebuild
+
+
+def normalise(program: Program) -> Program:
+    return prune(share(program))
 
 
 def compile_program(program: Program) -> Plan:
     """Normalise, lower, check and split `program`."""
-    lowered = prune(share(lower(prune(share(program)))))
+    lowered = normalise(lower(normalise(program)))
     check(lowered)
     return split(lowered, schedule(lowered))
+
+
+def _rebuild_plan(simple: Any) -> Plan:
+    """A plan is stored as its program and split again, so its stages cannot disagree with that."""
+    program = rebuild(simple)
+    if not RUNTIME.issuperset(equation.intrinsic for equation in program.equations):
+        raise CoveyError("Its program has not been lowered.")
+    return split(program, schedule(program))
+
+
+wire.register(
+    wire.Decomposer(Plan, "covey.plan", lambda plan: decompose(plan.program), _rebuild_plan)
+)

@@ -48,7 +48,7 @@ def _stage(heading: str, stage: Stage) -> Iterator[str]:
     if not stage.equations:
         return
     bodies = [b for e in stage.equations for b in e.bodies if isinstance(b, PortableBody)]
-    operations = sum(1 for body in bodies for _ in body.operations())
+    operations = sum(body.count_operations() for body in bodies)
     stored = sum(constant.size for body in bodies for constant in body.jaxpr.consts)
     given = sum(_numbers(var) for var in stage.inputs)
     yield (

@@ -28,12 +28,14 @@ class PortableBody:
     """A function traced by JAX, which runs as a StableHLO export.
 
     `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode.
+    A body that was loaded keeps the bytes that it was `stored` as, and only calls that export.
     """
 
     name: str
     jaxpr: ClosedJaxpr
     wide: bool
     function: Callable[..., Sequence[Array]]
+    stored: bytes | None = None
 
     @functools.cached_property
     def takes(self) -> tuple[Tensor, ...]:
@@ -110,6 +112,15 @@ class PortableBody:
         inputs = {id(var): i for i, var in enumerate(self.jaxpr.jaxpr.invars)}
         outputs = enumerate(map(id, self.jaxpr.jaxpr.outvars))
         return {position: inputs[var] for position, var in outputs if var in inputs}
+
+    def count_operations(self) -> int:
+        """A loaded body is counted in StableHLO, which has more for the same work."""
+        return sum(
+            e.params["exported"].mlir_module().count(" = stablehlo.")
+            if "exported" in e.params
+            else 1
+            for e in self.operations()
+        )
 
     def operations(self) -> Iterator[JaxprEqn]:
         """The array operations in the body, those inside calls and loops included."""

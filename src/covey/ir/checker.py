@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.errors import CoveyError, mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import Body
+from covey.ir.bodies import Body, PortableBody
 from covey.ir.printer import show
 from covey.ir.program import Equation, Group, Program, Var
 from covey.types import (
@@ -44,6 +44,9 @@ def check(program: Program) -> None:
                 _check_types(equation)
                 proven.add(shape)
             _check_settings(equation)
+            portable = all(isinstance(body, PortableBody) for body in equation.bodies)
+            if equation.intrinsic is op.AGGREGATE and not portable:
+                raise CoveyError("An aggregate cannot run a Python body.")
             if equation.is_random:
                 _define([equation.settings["draw"]], draws, "A random draw")
         index += 1

@@ -1,34 +1,122 @@
-"""The run folder."""
+"""The run folder, which a crash at any moment leaves fit to resume.
 
+A round is committed when its checkpoint takes the place of the last. The models and the line of the
+history follow, and can all be made again from that checkpoint.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import filelock
 import msgspec
-import numpy as np
-import safetensors.numpy
 
-from covey.errors import mistake
-from covey.ir import trees
-from covey.types.analysis import leaves
+from covey import wire
+from covey.errors import CoveyError, mistake
+from covey.runtime.checkpoint import Checkpoint, Record, model_file
+from covey.runtime.settings import FORMAT, Settings, require_same_job
+from covey.wire import files
+
+SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
+LATEST, BEST = "model.safetensors", "best.safetensors"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+
+    def read(self) -> tuple[Checkpoint, list[Record]] | None:
+        """The last checkpoint and the history up to it, or None if no round has been committed."""
+        with files.explaining(self.path):
+            lines = self._read(HISTORY).split(b"\n")[:-1]  # what follows the last one is torn
+            if not (self.path / CHECKPOINT).exists():
+                if lines or (self.path / LATEST).exists() or (self.path / BEST).exists():
+                    raise self._damaged(f"It has results, but no {CHECKPOINT}.")
+                return None
+        self._settings()
+        checkpoint = wire.load(self.path / CHECKPOINT)
+        if not isinstance(checkpoint, Checkpoint) or checkpoint.format != FORMAT:
+            raise self._damaged(f"{CHECKPOINT} is not a checkpoint in format {FORMAT}.")
+        earlier = checkpoint.record["round"] - 1
+        if len(lines) < earlier:  # perhaps a live run went on since the history was read
+            lines = self._read(HISTORY).split(b"\n")[:-1]
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            (path / "history.jsonl").touch(exist_ok=False)
-        except OSError as error:
-            raise mistake(
-                f"cannot start a run in {path}: {error}", "Choose a new folder."
-            ) from None
+            history = [msgspec.json.decode(line, type=Record) for line in lines[:earlier]]
+        except msgspec.DecodeError as error:
+            raise self._damaged(f"A line of {HISTORY} cannot be read: {error}") from None
+        if [record.get("round") for record in history] != list(range(1, earlier + 1)):
+            raise self._damaged(f"{HISTORY} does not hold rounds 1 to {earlier}, in order.")
+        return checkpoint, [*history, checkpoint.record]
 
-    def add(self, record: dict[str, Any]) -> None:
-        with (self._path / "history.jsonl").open("ab") as history:
-            history.write(msgspec.json.encode(record) + b"\n")
+    @contextmanager
+    def claimed(self, settings: Settings) -> Iterator[tuple[Checkpoint, list[Record]] | None]:
+        """Hold the folder for a job, finish what a crash left undone, and give `read`'s result."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with files.explaining(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                advice = "Wait for it to end, or use another folder."
+                raise mistake(f"another run is writing to {self.path}", advice) from None
+        try:
+            found = self.read()
+            if found:
+                require_same_job(self._settings(), settings, str(self.path))
+                if len(found[1]) > settings.rounds:
+                    what = f"{self.path} already has {len(found[1])} rounds"
+                    raise mistake(what, "Ask for at least so many, or read it with cv.open_run.")
+            elif (self.path / SETTINGS).exists():
+                self._settings()  # which refuses another program's file of that name
+            self._restore(settings, found)
+            yield found
+        finally:
+            lock.release()
 
-    def save_model(self, weights: Any) -> None:
-        type, arrays = trees.describe(weights, trees.tensor_type)
-        names = [path or "weights" for path, _ in leaves(type)]
-        named = dict(zip(names, map(np.asarray, arrays), strict=True))
-        safetensors.numpy.save_file(named, self._path / "model.safetensors")
+    def commit(self, checkpoint: Checkpoint) -> None:
+        wire.dump(checkpoint, self.path / CHECKPOINT)
+        self._write_models(checkpoint)
+        with files.explaining(self.path / HISTORY), (self.path / HISTORY).open("ab") as history:
+            history.write(_lines([checkpoint.record]))
+            history.flush()
+            os.fsync(history.fileno())
+
+    def _restore(self, settings: Settings, found: tuple[Checkpoint, list[Record]] | None) -> None:
+        with files.explaining(self.path):
+            files.remove_partial_files(self.path)
+        self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
+        if found:
+            self._write_models(found[0])
+        self._write(HISTORY, _lines(found[1] if found else []))
+
+    def _write_models(self, checkpoint: Checkpoint) -> None:
+        model = model_file(checkpoint)
+        for name in (LATEST, BEST) if checkpoint.is_best else (LATEST,):
+            self._write(name, model)
+
+    def _settings(self) -> Settings:
+        try:
+            fields = msgspec.json.decode(self._read(SETTINGS), type=Record)
+            if isinstance(version := fields.get("format"), int) and version > FORMAT:
+                raise mistake(f"{self.path} has format {version}, and needs a newer covey")
+            return msgspec.convert(fields, Settings)
+        except msgspec.DecodeError as error:
+            raise self._damaged(f"{SETTINGS} is missing or cannot be read: {error}") from None
+
+    def _read(self, name: str) -> bytes:
+        path = self.path / name
+        with files.explaining(path):
+            return path.read_bytes() if path.exists() else b""
+
+    def _write(self, name: str, content: bytes) -> None:
+        with files.replacing(self.path / name) as file:
+            file.write(content)
+
+    def _damaged(self, cause: str) -> CoveyError:
+        what = f"{self.path} is not a whole run folder, and is left as it is"
+        return mistake(what, cause, "Restore it from a copy, or use another folder.")
+
+
+def _lines(records: list[Record]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(records)

@@ -19,7 +19,7 @@ from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
 from covey.runtime.evaluation import Evaluation
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
-from covey.types.analysis import ALL_REAL, tensors
+from covey.types.analysis import ALL_REAL, leaves, tensors
 
 # What the round loop itself writes in a line of the history.
 RESERVED = frozenset(
@@ -30,6 +30,7 @@ RESERVED = frozenset(
 class Job:
     """`rounds` rounds of `algorithm`, each with `cohort` clients drawn at random, or with all.
 
+    With `patience`, it stops once so many rounds in a row have not lowered the best loss.
     Building a job traces and compiles its round, so mistakes show before anything runs.
     """
 
@@ -42,6 +43,7 @@ class Job:
         cohort: int | None = None,
         seed: int = 0,
         test: Any = None,
+        patience: int | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise mistake("a job takes an algorithm first", "Make one with cv.algorithms.fedavg.")
@@ -72,6 +74,11 @@ class Job:
             if algorithm.model is None:
                 raise mistake("test data needs a model", "Give the algorithm one, with model=.")
             self.evaluation = Evaluation(algorithm.model, self.state_type, test)
+        self.patience = None if patience is None else whole_number("patience", patience)
+        metrics = dict(leaves(self.program.result.parts[-1]))
+        if patience and test is None and "train_loss" not in metrics:
+            advice = "Give the job test data, or have the round report `train_loss`."
+            raise mistake("`patience` needs a loss to watch", advice)
 
     def round_seed(self, round: int) -> Seeds:
         return randomness.derive(randomness.root_seed(self.seed), round)

@@ -3,69 +3,111 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import jax
+import msgspec
 import numpy as np
 
-from covey.errors import warn
+from covey.errors import mistake, warn
 from covey.ir import randomness, trees
 from covey.ir.outcome import Outcome, reason_for
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
+from covey.runtime.checkpoint import Checkpoint, Record, plain
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
+from covey.runtime.run import Best, Run
+from covey.runtime.settings import FORMAT, settings_of
+from covey.runtime.tensorboard import writing_events
 from covey.types.analysis import leaves
 
-Record = dict[str, Any]
+Callback = Callable[[Record], Any]
 
 _NAMES_SHOWN = 10
 
 
 class Population(Protocol):
-    """The clients, with their data and their state."""
+    """The clients and their data. `states` has the state of each whose state has advanced."""
+
+    states: dict[int, list[Array]]
 
     def run_round(self, state: list[Array], cohort: Sequence[int], seed: Seeds) -> Outcome:
         """Run the job's round. The outputs are the server's: its new state, then the metrics."""
 
 
-@dataclass(frozen=True, repr=False)
-class Run:
-    """A dict for each round, the model's weights in its own form, and the server's whole state."""
-
-    history: list[Record]
-    weights: Any
-    state: Any
-
-    def __repr__(self) -> str:
-        return f"Run of {len(self.history)} rounds, ending with {self.history[-1]}"
-
-
-def run_rounds(
+def run_job(
     job: Job,
     population: Population,
     folder: RunFolder | None,
-    on_round: Callable[[Record], Any] | None,
+    on_round: Callback | None,
+    tensorboard: bool,
 ) -> Run:
-    state, history = job.initial_state, []
-    told: set[str] = set()
-    for number in range(1, job.rounds + 1):
-        state, record = _one_round(job, population, state, number)
-        history.append(record)
-        if folder:
-            folder.add(record)
-        _warn_once(record, told)
-        if on_round:
-            on_round(record)
-    final = trees.unflatten(job.state_type, map(np.array, state))
-    model = job.algorithm.model
-    weights = (
-        model.weights(final["params"], final.get("buffers", model.buffers)) if model else final
-    )
-    if folder:
-        folder.save_model(weights)
-    return Run(history, weights, final)
+    """Run the rounds that `folder` does not hold yet."""
+    loop = _Loop(job, population, folder)
+    callbacks = [on_round] if on_round else []
+    if folder is None:
+        if tensorboard:
+            raise mistake("TensorBoard output needs a folder", "Give one, with out= or --out.")
+        return loop.run(callbacks)
+    with folder.claimed(settings_of(job)) as found, ExitStack() as stack:
+        if found:
+            loop.resume(*found)
+        if tensorboard:
+            events = writing_events(folder.path / "tensorboard", loop.history)
+            callbacks.insert(0, stack.enter_context(events))
+        try:
+            return loop.run(callbacks)
+        except BaseException as error:
+            error.add_note(
+                f"Every finished round is saved. To go on, run the same job into {folder.path}."
+            )
+            raise
+
+
+class _Loop:
+    def __init__(self, job: Job, population: Population, folder: RunFolder | None) -> None:
+        self._job, self._population, self._folder = job, population, folder
+        self._state, self._best = job.initial_state, Best()
+        self.history: list[Record] = []
+
+    def resume(self, checkpoint: Checkpoint, history: list[Record]) -> None:
+        parts = trees.flatten(checkpoint.state, self._job.state_type)
+        self._state = [np.array(array) for array, _, _ in parts]
+        self._population.states = jax.tree.map(np.array, checkpoint.client_states)
+        self.history = history
+        for record in history:
+            self._best.see(record)
+
+    def run(self, callbacks: list[Callback]) -> Run:
+        job, told = self._job, set[str]()
+        for number in range(len(self.history) + 1, job.rounds + 1):
+            if job.patience and number - 1 - self._best.round >= job.patience:
+                break
+            self._state, record = _one_round(job, self._population, self._state, number)
+            self._commit(record)
+            _warn_once(record, told)
+            answers = [callback(dict(record)) for callback in callbacks]
+            if any(answer is True or answer is np.True_ for answer in answers):
+                break
+        return Run(self.history, *self._weights_and_state(np.array))
+
+    def _commit(self, record: Record) -> None:
+        self._best.see(record)
+        if self._folder:
+            weights, state = plain(self._weights_and_state(np.asarray))
+            states = {c: list(map(np.asarray, s)) for c, s in self._population.states.items()}
+            is_best = self._best.round == record["round"]
+            self._folder.commit(Checkpoint(FORMAT, record, is_best, state, weights, states))
+        self.history.append(record)
+
+    def _weights_and_state(self, convert: Callable[[Array], Array]) -> tuple[Any, Any]:
+        state = trees.unflatten(self._job.state_type, map(convert, self._state))
+        model = self._job.algorithm.model
+        if model is None:
+            return state, state
+        return model.weights(state["params"], state.get("buffers", model.buffers)), state
 
 
 def _one_round(
@@ -100,7 +142,7 @@ def _one_round(
         record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
     if outcome.void:
         record["skipped"] = str(outcome.void)
-    return state, record
+    return state, msgspec.json.decode(msgspec.json.encode(record))  # as a resumed run reads it
 
 
 def _warn_once(record: Record, told: set[str]) -> None:

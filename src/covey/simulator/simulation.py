@@ -2,9 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 from covey.errors import mistake
 from covey.ir.interpreter import interpret
@@ -13,7 +11,8 @@ from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
-from covey.runtime.rounds import Record, Run, run_rounds
+from covey.runtime.rounds import Callback, run_job
+from covey.runtime.run import Run
 from covey.simulator.engine import Engine, Simulator
 
 
@@ -22,25 +21,27 @@ def simulate(
     out: str | os.PathLike[str] | None = None,
     *,
     workers: int | None = None,
-    on_round: Callable[[Record], Any] | None = None,
+    on_round: Callback | None = None,
+    tensorboard: bool = False,
     eager: bool = False,
 ) -> Run:
     """Run `job` on this machine, on `workers` threads or one for each core.
 
-    `on_round` is called with each round's line of the history. `eager` runs local code slowly, as
-    plain Python, so that `print` and a debugger work inside it.
+    Each round is saved in the folder `out`, and the same job with the same `out` resumes.
+    `on_round` is called with each new line of the history, and ends the run by returning True.
+    `eager` runs local code slowly, as plain Python, so that `print` and a debugger work in it.
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
     eagerly = functools.partial(interpret, job.program, eager=True)
     population = _Population(job, eagerly if eager else Simulator(job.plan, workers))
-    return run_rounds(job, population, None if out is None else RunFolder(Path(out)), on_round)
+    return run_job(job, population, None if out is None else RunFolder(out), on_round, tensorboard)
 
 
 class _Population:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine = job, engine
-        self.states: dict[int, list[Array]] = {}  # of the clients whose state has advanced
+        self.states: dict[int, list[Array]] = {}
 
     def run_round(self, state: list[Array], cohort: Sequence[int], seed: Seeds) -> Outcome:
         job = self._job

@@ -1,0 +1,80 @@
+"""The record of what a run is a run of, and telling whether a job is the same one."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from covey.errors import mistake, warn
+from covey.ir import intrinsics as op
+from covey.ir.storage import content_hash
+from covey.runtime.job import Job
+
+FORMAT = 1  # of the whole folder, the history included
+
+_IN_WORDS = {
+    "data": "the clients' names or rows",
+    "test_data": "the test data",
+    "first_state": "the first weights or state",
+    "program": "the round's code: the model, the loss, an optimizer or one of their settings",
+}
+
+
+class Settings(msgspec.Struct):
+    """`job` holds all that decides a round's result. How many rounds there are may change."""
+
+    format: int
+    rounds: int
+    patience: int | None
+    job: dict[str, Any]
+    versions: dict[str, str]
+
+
+def settings_of(job: Job) -> Settings:
+    clients, equations = job.clients, job.program.equations
+    batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
+    identity = {
+        "seed": str(job.seed),  # which may be too large for a JSON number
+        "clients": len(clients),
+        "cohort": job.cohort,
+        "batch_size": [batching["size"] for batching in batchings],
+        "epochs": [batching["epochs"] for batching in batchings],
+        "data": _digest([np.array(clients.names), clients.table.bounds, *clients.table.columns]),
+        "test_data": job.evaluation and _digest(job.evaluation.rows.columns),
+        "first_state": _digest([*job.initial_state, *job.initial_client_state]),
+        "program": content_hash(job.plan.program),
+    }
+    packages = ("covey", "jax", "jaxlib", "numpy", "optax")
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    versions["python"] = platform.python_version()
+    return Settings(FORMAT, job.rounds, job.patience, identity, versions)
+
+
+def require_same_job(stored: Settings, new: Settings, where: str) -> None:
+    """Refuse a different job, with each thing that differs."""
+    differing = [name for name, value in new.job.items() if stored.job.get(name) != value]
+    if stored.versions != new.versions and set(differing) <= {"program"}:
+        # Other versions trace the same Python to other code, so the hash tells nothing.
+        unchecked = ", and its code cannot be compared with this job's" * bool(differing)
+        warn(f"the run in {where} was made with other versions, {stored.versions}{unchecked}")
+    elif differing:
+        raise mistake(
+            f"{where} holds a run of a different job, which is left as it is. These differ:",
+            *(
+                f"- {_IN_WORDS.get(name) or f'{name}: {stored.job.get(name)}, now {new.job[name]}'}"
+                for name in differing
+            ),
+            "Use another folder, or put the job back as it was.",
+        )
+
+
+def _digest(arrays: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,36 @@
+"""A run's history as TensorBoard events."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from covey.errors import mistake
+from covey.runtime.checkpoint import Record
+from covey.wire import files
+
+
+@contextmanager
+def writing_events(folder: Path, history: list[Record]) -> Iterator[Callable[[Record], None]]:
+    """Write `history` in place of any earlier events, and give the function for further rounds."""
+    try:
+        from tensorboard.summary import Writer
+    except ImportError:
+        advice = "In covey's folder, run: pip install '.[tensorboard]'"
+        raise mistake("TensorBoard output needs the `tensorboard` extra", advice) from None
+
+    def add(record: Record) -> None:
+        for name, value in record.items():
+            if name != "round" and isinstance(value, int | float):
+                writer.add_scalar(name, float(value), record["round"])
+        writer.flush()
+
+    with files.explaining(folder):
+        for old in folder.glob("events.out.tfevents.*"):
+            old.unlink()
+        writer = Writer(str(folder))
+    try:
+        for record in history:
+            add(record)
+        yield add
+    finally:
+        writer.close()

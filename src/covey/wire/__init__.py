@@ -1,0 +1,7 @@
+"""Values to bytes and back, in a format that cannot execute code."""
+
+from covey.wire import flare
+from covey.wire.messages import dump, dumps, load, loads
+from covey.wire.registry import Decomposer, Secret, register
+
+__all__ = ["Decomposer", "Secret", "dump", "dumps", "flare", "load", "loads", "register"]

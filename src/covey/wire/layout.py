@@ -1,0 +1,63 @@
+"""The constants of the format, which docs/formats.md describes."""
+
+import enum
+import struct
+from typing import Any
+
+import numpy as np
+
+from covey.types import Tensor
+
+MAGIC = b"\x89covey"
+VERSION = 1
+PREFIX = struct.Struct("<6sHQQ")  # magic, version, bytes of the header, bytes of the body
+CHECKSUM_SIZE = 8
+ALIGNMENT = 64
+
+MAX_HEADER = 2**26
+MAX_VALUES = 2**23
+MAX_DEPTH = 100
+MAX_BYTES = 2**40  # the default for a whole message that is read
+INLINE = 2**12  # longer text and bytes lie in the body
+
+
+class Form(enum.IntEnum):
+    """Extension codes. But for SCALAR and INTEGER, one stands first in a list of its details."""
+
+    SCALAR = 0
+    INTEGER = 1
+    TAGGED = 2
+    DICT = 3
+    ARRAY = 4
+    BYTES = 5
+    TEXT = 6
+    STRINGS = 7
+
+
+# A dtype's code is its position here, plus BIG_ENDIAN if it is.
+DTYPES: list[np.dtype[Any]] = [
+    Tensor(name).numpy
+    for name in [
+        "bool",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "complex64",
+        "complex128",
+        "str",
+    ]
+]
+BIG_ENDIAN = 0x80
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,172 @@
+"""Whole messages: a prefix, a header, a body of arrays and a checksum, in memory or in files."""
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from covey.errors import CoveyError, mistake
+from covey.wire import files, layout
+from covey.wire.decoding import decode
+from covey.wire.encoding import Encoded
+from covey.wire.registry import register
+from covey.wire.standard import STANDARD
+
+File = str | os.PathLike[str] | BinaryIO
+
+_BLOCK = 2**18  # small enough to be still in the cache when it is hashed
+
+register(*STANDARD)
+
+
+def dumps(value: Any) -> memoryview:
+    """`value` as a message, in a read-only buffer."""
+    encoded = Encoded(value)
+    _, size = _extent(len(encoded.header), encoded.body_size)
+    memory = np.empty(size + layout.ALIGNMENT, np.uint8)
+    start = position = -memory.ctypes.data % layout.ALIGNMENT
+    for block in _blocks(encoded):
+        memory.data[position : position + len(block)] = block
+        position += len(block)
+    return memory[start:position].data.toreadonly()
+
+
+def loads(data: Any) -> Any:
+    """The value in a bytes-like message. Its arrays are read-only views of `data`."""
+    with _refusing("the message"):
+        try:
+            view = memoryview(data).cast("B").toreadonly()
+        except TypeError:
+            raise CoveyError(f"It is a {type(data).__name__}, not contiguous bytes.") from None
+        _check_size(len(view), _read_prefix(view[: layout.PREFIX.size], 2**65)[-1])
+        return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
+
+
+def dump(value: Any, file: File) -> None:
+    """Write `value` a block at a time, to a binary stream or in place of the file at a path."""
+    if isinstance(file, str | os.PathLike):
+        with files.replacing(Path(file)) as stream:
+            return dump(value, stream)
+    for block in _blocks(Encoded(value)):
+        while block:  # an unbuffered stream may take only a part
+            block = block[file.write(block) :]
+    return None
+
+
+def load(file: File, *, max_bytes: int = layout.MAX_BYTES) -> Any:
+    """Read the file at a path, or the next message in a binary stream.
+
+    A file's arrays are mapped, and take memory only as they are used.
+    """
+    if not isinstance(file, str | os.PathLike):
+        with _refusing("the stream"):
+            view = _read_stream(file, max_bytes)
+            return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
+    with files.explaining(Path(file)), open(file, "rb") as stream, _refusing(os.fspath(file)):
+        *_, size = _read_prefix(stream.read(layout.PREFIX.size), max_bytes)
+        _check_size(os.fstat(stream.fileno()).st_size, size)
+        stream.seek(0)
+        checksum = xxhash.xxh3_64()
+        for start in range(0, end := size - layout.CHECKSUM_SIZE, _BLOCK):
+            checksum.update(stream.read(min(_BLOCK, end - start)))
+        view = memoryview(mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ))
+        return _decode(view, checksum.digest())
+
+
+def _extent(header: int, body: int) -> tuple[int, int]:
+    """Where the body starts, and the size of the whole message."""
+    start = layout.PREFIX.size + header
+    start = layout.aligned(start) if body else start
+    return start, start + body + layout.CHECKSUM_SIZE
+
+
+def _blocks(encoded: Encoded) -> Iterator[memoryview]:
+    checksum = xxhash.xxh3_64()
+    for block in _content(encoded):
+        yield memoryview(block)
+        checksum.update(block)
+    yield memoryview(checksum.digest())
+
+
+def _content(encoded: Encoded) -> Iterator[Any]:
+    sizes = len(encoded.header), encoded.body_size
+    head = layout.PREFIX.pack(layout.MAGIC, layout.VERSION, *sizes) + encoded.header
+    yield head.ljust(_extent(*sizes)[0], b"\0")
+    position = 0
+    for offset, array in encoded.arrays:
+        yield bytes(offset - position)
+        yield from _bytes_of(array)
+        position = offset + array.nbytes
+
+
+def _bytes_of(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    """The array in row-major order, copied a block at a time if it does not lie so already."""
+    if array.flags.c_contiguous or array.nbytes <= _BLOCK or array.size == 1:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        yield from (data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+    elif len(array) == 1:
+        yield from _bytes_of(array[0])
+    else:
+        rows = max(1, _BLOCK * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            yield from _bytes_of(array[start : start + rows])
+
+
+def _read_prefix(prefix: bytes | memoryview, max_bytes: int) -> tuple[int, int, int]:
+    """The size of the header, the start of the body, and the size of the whole message."""
+    if prefix[: len(layout.MAGIC)] != layout.MAGIC[: len(prefix)]:
+        raise CoveyError("It is not in covey's format.")
+    if len(prefix) < layout.PREFIX.size:
+        raise CoveyError("It is cut short." if prefix else "It is empty.")
+    _, version, header, body = layout.PREFIX.unpack(prefix)
+    if version != layout.VERSION:
+        advice = "It is damaged, or needs a newer covey."
+        raise CoveyError(f"Its format has version {version}, not {layout.VERSION}. {advice}")
+    start, size = _extent(header, body)
+    if header > layout.MAX_HEADER:
+        raise CoveyError(f"Its header claims {header:,} bytes, over {layout.MAX_HEADER:,}.")
+    if size > max_bytes:
+        raise CoveyError(f"It claims {size:,} bytes, over the limit of {max_bytes:,}.")
+    return header, start, size
+
+
+def _check_size(found: int, claimed: int) -> None:
+    if found != claimed:
+        fault = "It is cut short" if found < claimed else "Other data follows it"
+        raise CoveyError(f"{fault}: there are {found:,} bytes, and it claims {claimed:,}.")
+
+
+def _read_stream(stream: BinaryIO, max_bytes: int) -> memoryview:
+    """One message. Memory grows with what arrives, never with what the prefix claims."""
+    data = bytearray()
+
+    def fill(size: int) -> None:
+        while len(data) < size and (block := stream.read(min(_BLOCK, size - len(data)))):
+            data.extend(block)
+
+    fill(layout.PREFIX.size)
+    *_, size = _read_prefix(bytes(data), max_bytes)
+    fill(size)
+    _check_size(len(data), size)
+    return memoryview(data).toreadonly()
+
+
+def _decode(view: memoryview, checksum: bytes) -> Any:
+    if view[-layout.CHECKSUM_SIZE :] != checksum:
+        raise CoveyError("It is damaged: its checksum does not match.")
+    header, start, _ = _read_prefix(view[: layout.PREFIX.size], len(view))
+    return decode(view[layout.PREFIX.size :][:header], view[start : -layout.CHECKSUM_SIZE])
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except CoveyError as error:
+        raise mistake(f"cannot read {what}", str(error)) from error.__cause__

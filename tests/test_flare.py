@@ -1,0 +1,73 @@
+import collections
+import datetime
+import io
+import struct
+
+import msgspec
+import numpy as np
+import pytest
+from test_wire import assert_identical
+
+from covey import CoveyError
+from covey.wire import flare
+
+
+def expected(value):
+    """What a vector's JSON notation stands for, with FLARE's classes as plain values."""
+    if isinstance(value, list):
+        return list(map(expected, value))
+    if not isinstance(value, dict):
+        return value
+    fields = {name: expected(part) for name, part in value.items() if name != "$"}
+    readers = {
+        "bytes": lambda hex: bytes.fromhex(hex),
+        "dict": lambda items: dict(items),
+        "tuple": lambda items: tuple(items),
+        "set": lambda items: set(items),
+        "OrderedDict": lambda items: collections.OrderedDict(items),
+        "datetime": lambda iso: datetime.datetime.fromisoformat(iso),
+        "ndarray": lambda dtype, shape, flat: np.array(flat, dtype).reshape(shape),
+        "scalar": lambda dtype, value: np.dtype(dtype).type(value),
+        "enum": lambda type, name: name,
+        "Shareable": lambda content: content,
+        "Client": lambda attributes: attributes,
+    }
+    return readers.get(value.get("$"), dict)(**fields)
+
+
+def test_everything_that_flare_wrote_is_read(vectors, tmp_path):
+    cases = vectors("fobs.json")["cases"]
+    assert len(cases) == 16
+    for case in cases:
+        (tmp_path / "saved").write_bytes(bytes.fromhex(case["hex"]))
+        assert_identical(flare.load(tmp_path / "saved"), expected(case["value"]))
+
+
+def test_a_cut_message_is_refused(vectors):
+    for case in vectors("fobs.json")["cases"]:
+        data = bytes.fromhex(case["hex"])
+        for end in range(0, len(data), 7):
+            with pytest.raises(CoveyError):
+                flare.loads(data[:end])
+
+
+def npy(descr, shape):
+    stream = io.BytesIO()
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return {"type": "native", "data": stream.getvalue() + bytes(8)}
+
+
+@pytest.mark.parametrize(
+    ("name", "payload", "message"),
+    [
+        ("marker.Marker", {}, "not in the table"),
+        ("numpy.ndarray", npy("|O", (1,)), "OBJECT"),
+        ("numpy.ndarray", npy("<f4", (10**12,)), "smaller than requested"),
+        ("numpy.ndarray", {"type": "ref", "data": "id"}, "only a reference"),
+    ],
+)
+def test_what_is_outside_the_table_or_the_file_is_refused(name, payload, message):
+    main = msgspec.msgpack.encode({"__fobs_type__": name, "__fobs_data__": payload})
+    with pytest.raises(CoveyError, match=message):
+        flare.loads(struct.pack(">BBQ", 100, 0, len(main)) + main)

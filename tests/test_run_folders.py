@@ -1,0 +1,202 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import safetensors.numpy
+from helpers import ROOT, assert_same_bits, classification, clients_of, linear_model, without_times
+from resumable import make_job
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import covey as cv
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    cv.simulate(make_job(), folder)
+    return folder
+
+
+def history_in(folder):
+    return list(map(json.loads, (folder / "history.jsonl").read_text().splitlines()))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_same_run(folder, expected):
+    assert without_times(history_in(folder)) == without_times(history_in(expected))
+    assert contents(folder).keys() == contents(expected).keys()
+    assert_same_bits(cv.open_run(folder).state, cv.open_run(expected).state)
+    for name in ("model.safetensors", "best.safetensors"):
+        assert_same_bits(*(safetensors.numpy.load_file(f / name) for f in (folder, expected)))
+
+
+def with_fault(folder, fault, number):
+    command = [sys.executable, ROOT / "tests/resumable.py", folder, fault, str(number)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_run_resumes_to_more_rounds_with_the_same_bits(tmp_path, unbroken):
+    cv.simulate(make_job(rounds=4), tmp_path)
+    seen = []
+    run = cv.simulate(make_job(), tmp_path, workers=1, on_round=lambda r: seen.append(r["round"]))
+    assert seen == [5, 6, 7, 8, 9, 10]
+    assert run.history == history_in(tmp_path)
+    assert_same_run(tmp_path, unbroken)
+    assert_same_bits(run.state, cv.simulate(make_job()).state)
+    assert cv.simulate(make_job(), tmp_path, on_round=pytest.fail).history == run.history
+
+
+def test_a_kill_at_any_step_of_saving_loses_only_the_round_in_progress(tmp_path, unbroken):
+    """Operations 3 to 15 cover the start of a folder and the whole of its first commit."""
+    job = make_job()
+    for number in [*range(3, 16), 22, 40]:
+        folder = tmp_path / str(number)
+        assert with_fault(folder, "kill", number).returncode == -signal.SIGKILL
+        shown = history_in(folder) if (folder / "history.jsonl").exists() else []
+        assert cv.simulate(job, folder).history[: len(shown)] == shown
+        assert_same_run(folder, unbroken)
+    assert len(shown) > 2
+
+
+@pytest.mark.parametrize("limit", [100, 800, 1250])
+def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit):
+    """The limits stop the settings, the first checkpoint, and a late line of the history."""
+    assert "CoveyError: cannot use" in with_fault(tmp_path, "full", limit).stderr
+    cv.simulate(make_job(), tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "- seed: 0, now 1"),
+        ({"cohort": 3}, "- cohort: 2, now 3"),
+        ({"rows": 21}, "- the clients' names or rows"),
+        ({"start": 1.0}, "- the first weights"),
+        ({"noise": 0.2}, "- the round's code"),
+    ],
+)
+def test_a_different_job_is_refused_and_nothing_is_overwritten(unbroken, change, message):
+    before = contents(unbroken)
+    with pytest.raises(cv.CoveyError, match=f"These differ:\n  {message}.*\n  Use another"):
+        cv.simulate(make_job(**change), unbroken)
+    assert contents(unbroken) == before
+
+
+def test_fewer_rounds_than_are_done_are_refused(unbroken):
+    with pytest.raises(cv.CoveyError, match="already has 10 rounds"):
+        cv.simulate(make_job(rounds=9), unbroken)
+
+
+def test_other_versions_resume_with_a_warning(tmp_path, unbroken):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    settings = json.loads((tmp_path / "run.json").read_text())
+    settings["versions"]["jax"], settings["job"]["program"] = "0.1", "another hash"
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    with pytest.warns(cv.CoveyWarning, match="its code cannot be compared"):
+        assert len(cv.simulate(make_job(rounds=11), tmp_path).history) == 11
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("checkpoint.covey", None, "no checkpoint.covey"),
+        ("checkpoint.covey", lambda data: data[:-20] + bytes(20), "checksum"),
+        ("history.jsonl", lambda data: data[: len(data) // 2], "does not hold rounds 1 to 9"),
+        ("history.jsonl", lambda data: b"x" + data, "cannot be read"),
+        ("run.json", None, "run.json is missing"),
+        ("run.json", lambda data: b'{"format": 2}', "needs a newer covey"),
+    ],
+)
+def test_a_damaged_folder_is_refused_and_left_alone(tmp_path, unbroken, name, change, message):
+    shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    before = contents(tmp_path)
+    with pytest.raises(cv.CoveyError, match=message):
+        cv.simulate(make_job(), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_two_processes_cannot_share_a_folder_but_one_may_watch(tmp_path):
+    def intrude(record):
+        assert "another run is writing" in with_fault(tmp_path, "kill", 0).stderr
+        assert cv.open_run(tmp_path).history == history_in(tmp_path) == [record]
+        return True
+
+    assert len(cv.simulate(make_job(), tmp_path, on_round=intrude).history) == 1
+
+
+def test_ctrl_c_stops_cleanly_and_says_how_to_go_on(tmp_path):
+    job = "from resumable import make_job\njob = make_job(rounds=10**6)"
+    (tmp_path / "job.py").write_text(f"import sys\nsys.path.append({str(ROOT / 'tests')!r})\n{job}")
+    command = [sys.executable, "-m", "covey", "simulate", tmp_path / "job.py", "--out", tmp_path]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        assert process.stdout.readline().startswith("round 1/")
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.strip()) == (130, "Stopped. Run the same command to go on.")
+    rounds = len(cv.open_run(tmp_path).history) + 1
+    assert_same_bits(
+        cv.simulate(make_job(rounds), tmp_path).state, cv.simulate(make_job(rounds)).state
+    )
+
+
+def test_a_run_opens_with_no_job_and_holds_no_export(tmp_path):
+    params = [{"w": jnp.ones((5, 3), jnp.bfloat16)}]
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    model = cv.models.from_jax(params, lambda p, x: x @ p[0]["w"], loss)
+    algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), server_optimizer=optax.adam(0.1))
+    run = cv.simulate(cv.Job(algorithm, clients_of(4), rounds=2), tmp_path)
+    opened = cv.open_run(tmp_path)
+    assert opened.history == run.history
+    assert_same_bits(opened.weights, run.weights)
+    assert_same_bits(
+        safetensors.numpy.load_file(tmp_path / "model.safetensors")["0.w"], run.weights[0]["w"]
+    )
+    assert opened.state["optimizer"][0]["count"] == 2
+    assert not any(b"StableHLO" in data for data in contents(tmp_path).values())
+
+
+def test_early_stopping_keeps_the_best_model_and_survives_a_resume(tmp_path):
+    x, y = classification(200, seed=9)
+    algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.5))
+
+    def job(
+        rounds, **options
+    ):  # the test labels are partly wrong, so their loss falls and then rises
+        test = x, np.where(np.arange(200) % 3, y, 0)
+        return cv.Job(algorithm, clients_of(30), rounds, test=test, **options)
+
+    losses = [record["test_loss"] for record in cv.simulate(job(30)).history]
+    best = 1 + int(np.argmin(losses))
+    cv.simulate(job(best + 1), tmp_path)
+    run = cv.simulate(job(30, patience=3), tmp_path)
+    assert (1 < run.best_round == best, len(run.history)) == (True, best + 3)
+    saved = safetensors.numpy.load_file(tmp_path / "best.safetensors")
+    assert_same_bits(saved, cv.simulate(job(best)).weights)
+
+
+def test_tensorboard_gets_each_round_once(tmp_path):
+    cv.simulate(make_job(rounds=2), tmp_path, tensorboard=True)
+    run = cv.simulate(make_job(rounds=4), tmp_path, tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("visits")
+    assert [(e.step, *e.tensor_proto.float_val) for e in events] == [
+        (record["round"], record["visits"]) for record in run.history
+    ]
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    with pytest.raises(cv.CoveyError, match=r"pip install '\.\[tensorboard\]'"):
+        cv.simulate(make_job(), tmp_path, tensorboard=True)
