@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark benchmark-wire fuzz
 
 demo: .venv/installed
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
@@ -17,6 +17,15 @@ lint: .venv/installed
 
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/simulator/run.py --peers .venv-peers/bin/python $(ARGS)
+
+benchmark-wire: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/wire.py .venv-peers/bin/python
+	$(BIN)/python benchmarks/checkpoints.py
+
+fuzz: .venv/installed
+	$(BIN)/pip install --quiet atheris
+	for target in message header flare type; do \
+	  $(BIN)/python tests/fuzz.py $$target -max_total_time=$(or $(SECONDS_EACH),60) || exit; done
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -56,6 +57,14 @@ def test_by_key_names_the_clients_and_drops_the_column():
     assert list(clients.names) == ["a", "b"]
     assert {name: column.tolist() for name, column in clients["b"].items()} == {"age": [30, 50]}
     assert cv.data.by_key(np.arange(3), [10, 9, 10]).sizes.tolist() == [1, 2]
+
+
+def test_data_frames_are_split_by_a_column_and_matched_by_their_headers():
+    frame = pd.DataFrame({"age": [30, 40], "site": ["n", "s"], "dose": [1, 2]})
+    x, y = cv.data.by_key((frame, [0, 1]), "site")["s"]
+    assert (x.tolist(), y.tolist()) == ([[40, 2]], [1])
+    clients = cv.data.from_clients([frame[["age", "dose"]], frame[["dose", "age"]]])
+    assert clients[1].tolist() == [[30, 1], [40, 2]]
 
 
 def test_from_clients_takes_names_empty_clients_and_fields_in_any_order():

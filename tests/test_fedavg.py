@@ -117,6 +117,18 @@ def test_a_client_with_a_non_finite_update_is_left_out_and_counted(bad):
     assert list(record["reasons"].values()) == [["1"]]
 
 
+def test_a_step_of_the_server_that_is_not_finite_is_skipped_and_blamed_on_it():
+    job = cv.Job(*pulled_to([0], server_optimizer=optax.adam(0.1, eps=0)), rounds=2)
+    with pytest.warns(cv.CoveyWarning, match="the server's own step"):
+        assert cv.simulate(job).weights == 0
+
+
+def test_labels_of_minus_one_are_not_taken_for_a_class_in_silence():
+    x, y = classification(9)
+    with pytest.warns(cv.CoveyWarning, match="labels are -1"):
+        job_of(linear_model(), (x, y - 1))
+
+
 def test_float64_weights_keep_their_precision():
     weights = cv.simulate(cv.Job(*pulled_to([1 + 2e-12], [1], dtype="float64"), rounds=1)).weights
     assert (weights.dtype, weights) == ("float64", pytest.approx(1 + 1e-12, abs=1e-15))
@@ -171,11 +183,14 @@ def test_a_recurrent_model_with_dropout_stays_float32_beside_int64_labels():
         (lambda: fedavg(linear_model(), optax.sgd(1), batch_size=0), "`batch_size` must be"),
         (lambda: cv.models.from_jax({"n": 1}, linear, linear), "Field `n` is int32"),
         (lambda: cv.models.from_jax({"f": len}, linear, linear), "Field `f` is a builtin"),
-        (lambda: job_of(linear_model(features=4), classification(3)), r"helpers.py:\d+: `step`"),
+        (lambda: cv.models.from_jax(1.0, linear, linear, buffers=()), "key, training"),
+        (lambda: job_of(linear_model(features=4), classification(3)), r"helpers.py:\d+: the model"),
         (lambda: job_of(linear_model(), classification(3)[0]), r"pairs \(x, y\)"),
         (
             lambda: job_of(
-                cv.models.from_jax(np.ones((5, 1)), lambda w, x: x @ w, lambda o, y: (o - y) ** 2),
+                cv.models.from_jax(
+                    np.ones((5, 1)), lambda w, x: x @ w, lambda o, y: jnp.mean((o - y) ** 2)
+                ),
                 classification(3),
             ),
             r"broadcast to \(n, n\)",

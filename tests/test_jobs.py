@@ -1,5 +1,7 @@
+import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import assert_close, classification, clients_of, linear, linear_model
 from sklearn import metrics
@@ -24,7 +26,9 @@ def test_client_state_stays_with_its_client(eager):
     for number in range(1, 9):
         visits[job.sample(number)] += 1
         expected.append(visits[job.sample(number)].sum())
-    assert [record["visits"] for record in cv.simulate(job, eager=eager).history] == expected
+    run = cv.simulate(job, eager=eager)
+    assert [record["visits"] for record in run.history] == expected
+    assert run.client_states == {str(client): n for client, n in enumerate(visits) if n}
 
 
 def test_client_state_advances_only_when_the_client_counted():
@@ -87,6 +91,65 @@ def test_binary_accuracy_uses_the_threshold_that_the_loss_implies(loss, low, thr
     model = cv.models.from_jax(linear_model(classes=1).params, linear, loss)
     record, outputs = last_record(model, (x, np.where(y, 1, low).astype("float32")[:, None]))
     assert record["test_accuracy"] == metrics.accuracy_score(y, outputs > threshold)
+
+
+def test_dicts_and_frames_mean_the_same_in_training_and_in_testing():
+    def apply(params, x):
+        h = jnp.concatenate(list(x.values()), axis=1)
+        for layer in params.values():
+            h = h @ layer
+        return h
+
+    rng, (x, y) = np.random.default_rng(0), classification(40, features=3)
+    params = {name: rng.normal(size=(3, 3)).astype("float32") for name in ("input", "hidden")}
+    model = cv.models.from_jax(params, apply, optax.softmax_cross_entropy_with_integer_labels)
+    frame = pd.DataFrame(x[:, 1:], columns=["b", "c"])
+    clients = cv.data.from_clients([({"z": x[:, :1], "a": frame}, y)])
+    test = {"a": frame[["c", "b"]], "z": x[:, :1]}, y
+    algorithm = cv.algorithms.fedavg(model, optax.sgd(0.0), batch_size=None)
+    (record,) = cv.simulate(cv.Job(algorithm, clients, 1, test=test)).history
+    expected = model.losses(x @ params["input"] @ params["hidden"], y).mean()
+    assert_close((record["train_loss"], record["test_loss"]), (expected, expected))
+    with pytest.raises(cv.CoveyError, match=r"not like the clients'\n.*columns \['b'\]"):
+        cv.Job(algorithm, clients, 1, test=({"a": frame[["b"]], "z": x[:, :1]}, y))
+
+
+def test_padding_is_left_out_of_the_accuracy():
+    x, y = classification(60)
+    x, padded = x.reshape(20, 3, 5), np.where(np.arange(60) % 2, y, -100).reshape(20, 3)
+
+    def loss(outputs, y):
+        return optax.softmax_cross_entropy_with_integer_labels(outputs, y.clip(0)) * (y >= 0)
+
+    record, logits = last_record(
+        cv.models.from_jax(linear_model().params, linear, loss), (x, padded)
+    )
+    assert record["test_accuracy"] == (logits.argmax(-1) == padded)[padded >= 0].mean()
+
+
+def test_a_test_loss_that_is_not_finite_is_reported():
+    x, y = classification(9)
+    job = cv.Job(
+        cv.algorithms.fedavg(linear_model(), optax.sgd(0.1)), clients_of(4), 1, test=(x, y + 1)
+    )
+    with pytest.warns(cv.CoveyWarning, match="label out of range"):
+        assert cv.simulate(job).history[0]["test_loss"] is None
+
+
+def test_code_that_fails_at_a_lone_client_ends_the_run_only_if_it_fails_at_all():
+    @cv.python("int64*", returns="float32")
+    def average(rows):
+        return sum(rows) / len(rows)
+
+    def job(*data):
+        algorithm = cv.Algorithm(lambda s, rows: (cv.mean(cv.map(average, rows)), {}), 0.0)
+        clients = cv.data.from_clients([np.array(rows, "int64") for rows in data])
+        return cv.Job(algorithm, clients, rounds=8, cohort=1)
+
+    with pytest.warns(cv.CoveyWarning):
+        assert cv.simulate(job([], [2])).state == 2
+    with pytest.raises(cv.CoveyError, match=r"every client failed(.|\n)*ZeroDivisionError"):
+        cv.simulate(job([]))
 
 
 def test_regression_gets_r2():

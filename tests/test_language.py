@@ -64,9 +64,9 @@ def test_zip_unzip_and_fields(program):
 
     @program("{<b=float32,a=int32>}@CLIENTS")
     def fields(v):
-        b, a = v
+        b, a = v.b, v.a
         point = cv.map(Point, b, v["a"])
-        return cv.sum(point), cv.sum(cv.zip({"x": point.items, "y": [a, v[-1]]}))
+        return cv.sum(point), cv.sum(cv.zip({"x": point.items, "y": [a, point[-1]]}))
 
     point, nested = fields([{"a": 1, "b": 2.5}, (0.5, 2)])
     assert (point, type(point), nested) == ((3, 3), Point, {"x": 3, "y": [3, 3]})
@@ -79,6 +79,19 @@ def test_arithmetic_spreads_over_structs(program):
 
     v, n, halves = arithmetic([(4, [2, 6]), (3, [3, 9])], [2, 3])
     assert (v["a"], v["b"].tolist(), n, halves) == (11, [7, 25], 1, 2.5)
+
+
+def test_dicts_keep_their_order_and_can_be_extended(program):
+    @program("<total=float32,count=float32>@SERVER")
+    def extended(v):
+        doubled = v + {"count": v.count, "total": v.total}
+        return doubled, {**doubled, "count": 0}, v | {"has": "total" in v}
+
+    assert [list(d.items()) for d in extended((30, 2))] == [
+        [("total", 60), ("count", 4)],
+        [("total", 60), ("count", 0)],
+        [("total", 30), ("count", 2), ("has", True)],
+    ]
 
 
 def test_numpy_arrays_and_functions_work_on_values(program):
@@ -251,12 +264,12 @@ def test_eager_mode_lets_print_see_values(capsys):
     assert capsys.readouterr().out == "saw 4\nsaw 5\n"
 
 
-def test_a_body_keeps_the_values_that_it_closed_over():
-    @cv.federated("{float32[?]}@CLIENTS")
+def test_a_body_keeps_the_values_that_it_closed_over(program):
+    @program("{float32[?]}@CLIENTS")
     def counts(x):
-        return [cv.sum(cv.map(lambda v: (v > limit).sum(), x)) for limit in (0, 2)]  # noqa: B023
+        return [cv.sum(cv.map(lambda v: v.sum() + limit, x)) for limit in (0, 2)]  # noqa: B023
 
-    assert counts([[1, 3], [], [1]]) == [3, 1]
+    assert counts([[1, 3], [], [1]]) == [5, 11]
 
 
 def test_client_data_can_be_passed_to_a_program(program):

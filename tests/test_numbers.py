@@ -19,14 +19,14 @@ def test_64_bit_values_keep_every_bit(program):
     assert mean == pytest.approx(1 + 2e-12, abs=1e-15)
 
 
-LARGE = np.array([BIG])
+LARGE = {"ids": np.array([BIG])}
 
 
 @pytest.mark.parametrize(
     "widen",
     [
         lambda x: x.astype("int64") * BIG,
-        lambda x: (x * LARGE)[0],
+        lambda x: (x * LARGE["ids"])[0],
         lambda x: jnp.int64(x) + BIG - 1,
         lambda x: BIG,
         lambda x: np.int64(BIG),
@@ -34,6 +34,10 @@ LARGE = np.array([BIG])
 )
 def test_32_bit_code_that_reaches_for_64_bits_gets_them(program, widen):
     assert program("{int32}@CLIENTS")(lambda x: cv.sum(cv.map(widen, x)))([1]) == BIG
+
+
+def test_operators_do_not_wrap_a_large_python_integer(program):
+    assert program("{int32}@CLIENTS")(lambda x: (x * BIG, x > 2**32))([1]) == ([BIG], [False])
 
 
 def test_32_bit_code_keeps_the_defaults_of_jax():

@@ -34,7 +34,8 @@ def contents(folder):
 def assert_same_run(folder, expected):
     assert without_times(history_in(folder)) == without_times(history_in(expected))
     assert contents(folder).keys() == contents(expected).keys()
-    assert_same_bits(cv.open_run(folder).state, cv.open_run(expected).state)
+    runs = cv.open_run(folder), cv.open_run(expected)
+    assert_same_bits(*((run.state, run.client_states) for run in runs))
     for name in ("model.safetensors", "best.safetensors"):
         assert_same_bits(*(safetensors.numpy.load_file(f / name) for f in (folder, expected)))
 
@@ -166,6 +167,16 @@ def test_a_run_opens_with_no_job_and_holds_no_export(tmp_path):
     )
     assert opened.state["optimizer"][0]["count"] == 2
     assert not any(b"StableHLO" in data for data in contents(tmp_path).values())
+
+
+def test_the_saved_model_holds_arrays_of_any_layout_and_name(tmp_path):
+    transposed = cv.python("float32[2,2]", returns="float32[2,2]")(np.transpose)
+    state = {"a.b": np.float32([[1, 2], [3, 4]]), "a": {"b": 5}, "note": "text"}
+    algorithm = cv.Algorithm(lambda s, rows: (s | {"a.b": cv.map(transposed, s["a.b"])}, {}), state)
+    cv.simulate(cv.Job(algorithm, clients_of(1), rounds=1), tmp_path)
+    saved = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert {name: x.tolist() for name, x in saved.items()} == {"a.b": [[1, 3], [2, 4]], "a.b_": 5}
+    assert cv.open_run(tmp_path).state["note"] == "text"
 
 
 def test_early_stopping_keeps_the_best_model_and_survives_a_resume(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from covey import wire
 from covey.compiler import compile_program, normalise
-from covey.compiler.explaining import describe
+from covey.compiler.explaining import in_words
 from covey.errors import CoveyError, mistake, warn, whole_number
 from covey.ir import randomness
 from covey.ir.interpreter import interpret
@@ -21,8 +21,8 @@ from covey.language import context
 from covey.language.body_tracing import name_of
 from covey.language.python_bodies import PythonFunction, as_type
 from covey.language.tracing import call, trace
+from covey.runtime.argument_types import infer_type
 from covey.runtime.arguments import read_arguments, shape_result
-from covey.runtime.inference import infer_type
 from covey.runtime.job import Job
 from covey.simulator.engine import Simulator
 from covey.types import Function, Type
@@ -171,10 +171,10 @@ def _stand_in(program: Program) -> Callable[..., Any]:
 def explain(subject: FederatedFunction | Job) -> str:
     """In plain words, the stages of a program or of a job's round, and what travels each way."""
     if isinstance(subject, Job):
-        return describe(subject.plan)
+        return in_words(subject.plan)
     if not isinstance(subject, FederatedFunction):
         raise mistake("explain takes a cv.Job, or a function decorated with @cv.federated")
-    return describe(compile_program(subject.program))
+    return in_words(compile_program(subject.program))
 
 
 def _report_failures(outcome: Outcome, names: list[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 _LIBRARIES = (
     os.path.dirname(__file__) + os.sep,
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib", "scripts")),
     "<frozen ",
 )
 
@@ -56,8 +56,13 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def is_users(frame: FrameType) -> bool:
+    """Whether `frame` runs code that is neither covey's nor an installed library's."""
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
     for frame, line in frames:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if is_users(frame):
             return frame.f_code.co_filename, line
     return None

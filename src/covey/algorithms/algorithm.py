@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from covey.errors import mistake
 from covey.models import Model
 
 
@@ -25,3 +26,11 @@ class Algorithm:
     _: KW_ONLY
     client_state: Any = None
     model: Model | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.round):
+            raise mistake("an algorithm takes its round, which is a function, and then its state")
+        if self.model is not None and not isinstance(self.model, Model):
+            raise mistake("`model` must be a covey model", "Make one with cv.models.from_jax.")
+        if self.model and not (type(self.state) is dict and "params" in self.state):
+            raise mistake('an algorithm with a model needs a dict with "params" as its state')

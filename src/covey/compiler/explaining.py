@@ -14,7 +14,7 @@ from covey.types.analysis import tensors
 _TYPES_SHOWN = 6
 
 
-def describe(plan: Plan) -> str:
+def in_words(plan: Plan) -> str:
     """Each stage, where it runs, and what travels between the server and each client."""
     count = len(plan.exchanges)
     lines = [f"{plan.program.name}: {_some(count, 'exchange')} between the server and the clients"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import types
-from covey.data.columns import read_columns
+from covey.data.columns import Headers, read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
@@ -22,6 +22,7 @@ class Clients:
     row: Type
     names: Sequence[str]
     table: Table
+    headers: Headers
 
     @property
     def type(self) -> Federated:
@@ -64,27 +65,18 @@ def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
         raise mistake("from_clients needs at least one client, and a different name for each")
     read = [read_columns(data, f"the data of client {name}") for name, data in named]
     # An empty list has no dtype or shape of its own, so a client with rows sets the type.
-    first = max(range(len(read)), key=lambda i: len(read[i][1][0]) > 0)
-    row, model = read[first]
-    parties = []
-    for name, (type, columns) in zip(names, read, strict=True):
+    first = max(range(len(read)), key=lambda i: len(read[i]) > 0)
+    model, parties = read[first], []
+    for name, columns in zip(names, read, strict=True):
         try:
-            parties.append(_aligned(trees.unflatten(type, columns), row, model))
+            ordered = columns.in_order_of(model.row, model.headers)
+            if len(ordered) and (reason := model.row.refusal(ordered.row)):
+                raise CoveyError(reason)
         except CoveyError as error:
             raise mistake(
                 f"the rows of client {name} are not like those of client {names[first]}",
                 str(error),
                 "All clients need the same fields, dtypes and row shapes. Convert with .astype.",
             ) from None
-    return Clients(row, names, Table.joining(parties))
-
-
-def _aligned(data: Any, row: Type, model: list[NDArray[Any]]) -> list[NDArray[Any]]:
-    """The columns of `data` in the order of `row`'s fields."""
-    columns = []
-    for (column, wanted, path), example in zip(trees.flatten(data, row), model, strict=True):
-        found = types.Tensor(trees.tensor_type(column, path).dtype, column.shape[1:])
-        if len(column) and (reason := wanted.refusal(found, path)):
-            raise CoveyError(reason)
-        columns.append(column if len(column) else example[:0])
-    return columns
+        parties.append(ordered.arrays if len(ordered) else [x[:0] for x in model.arrays])
+    return Clients(model.row, names, Table.joining(parties), model.headers)

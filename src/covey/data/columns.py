@@ -1,6 +1,7 @@
 """Reading what users hand over as rows: an array, or tuples and dicts of arrays of one length."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,40 +13,84 @@ from covey.types import Tensor, Type
 from covey.types.analysis import leaves, with_leaves
 from covey.types.kinds import subject
 
+Headers = dict[str, list[Any]]  # by path, the column names of each array that was a data frame
 
-def read_columns(data: Any, what: str = "the data") -> tuple[Type, list[NDArray[Any]]]:
-    """The type of one row of `data`, and its columns. Tuples and dicts nest; lists hold rows."""
+
+@dataclass(frozen=True)
+class Columns:
+    """`arrays` are the leaves of `row`, each with one more leading dimension."""
+
+    row: Type
+    arrays: list[NDArray[Any]]
+    headers: Headers
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def in_order_of(self, row: Type, headers: Headers) -> "Columns":
+        """These columns with their fields, and any data frame's columns, ordered as another's."""
+        arrays = []
+        for array, _, path in trees.flatten(trees.unflatten(self.row, self.arrays), row):
+            found = trees.tensor_type(array, path)
+            mine, theirs = self.headers.get(path), headers.get(path)
+            if mine and theirs and mine != theirs:
+                if set(mine) != set(theirs) or len(set(mine)) < len(mine):
+                    raise CoveyError(f"{subject(path)} has the columns {mine}, and not {theirs}.")
+                array = array[:, list(map(mine.index, theirs))]
+            arrays.append((array, Tensor(found.dtype, array.shape[1:])))
+        return Columns(with_leaves(row, (t for _, t in arrays)), [x for x, _ in arrays], headers)
+
+
+def read_columns(data: Any, what: str = "the data") -> Columns:
+    """Tuples and dicts nest. Anything else, a list too, is one array of rows."""
     try:
-        type, columns = trees.describe(_as_arrays(data), trees.tensor_type)
-        paths = [path for path, _ in leaves(type)]
-        if not columns:
+        shell, parts = trees.split(_wrapped(data))
+        paths = [path for path, _ in leaves(shell)]
+        arrays = [_as_array(part.data, path) for part, path in zip(parts, paths, strict=True)]
+        if not arrays:
             raise CoveyError("It holds no array.")
-        for path, column in zip(paths, columns, strict=True):
-            if column.ndim == 0:
-                raise CoveyError(f"{subject(path)} is a single value, not an array of rows.")
-            if len(column) != len(columns[0]):
+        for path, array in zip(paths, arrays, strict=True):
+            if len(array) != len(arrays[0]):
                 raise CoveyError(
-                    f"{subject(path)} has {len(column)} rows, but field `{paths[0]}` has "
-                    f"{len(columns[0])}."
+                    f"{subject(path)} has {len(array)} rows, but field `{paths[0]}` has "
+                    f"{len(arrays[0])}."
                 )
+        rows = [
+            Tensor(trees.tensor_type(array, path).dtype, array.shape[1:])
+            for array, path in zip(arrays, paths, strict=True)
+        ]
     except CoveyError as error:
         advice = "Give arrays with a row for each example, in a tuple such as (x, y) or in a dict."
         raise mistake(f"cannot read {what}", str(error), advice) from None
-    rows = [Tensor(trees.tensor_type(x).dtype, x.shape[1:]) for x in columns]
-    return with_leaves(type, rows), columns
+    frames = zip(paths, (part.data for part in parts), strict=True)
+    headers = {path: list(frame.columns) for path, frame in frames if hasattr(frame, "columns")}
+    return Columns(with_leaves(shell, rows), arrays, headers)
 
 
-def _as_arrays(data: Any) -> Any:
+@dataclass(frozen=True)
+class _Leaf:
+    data: Any
+
+
+def _wrapped(data: Any) -> Any:
+    """`data` with its lists hidden, so that they are not taken for nesting."""
     if isinstance(data, Mapping):
-        return {name: _as_arrays(part) for name, part in data.items()}
+        return {name: _wrapped(part) for name, part in data.items()}
     if isinstance(data, tuple):
-        parts = map(_as_arrays, data)
+        parts = map(_wrapped, data)
         return data._make(parts) if hasattr(data, "_make") else tuple(parts)
-    if np.ma.is_masked(data):
-        raise CoveyError("It has masked entries. Fill them in, or drop their rows.")
+    return _Leaf(data)
+
+
+def _as_array(data: Any, path: str) -> NDArray[Any]:
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise CoveyError(f"{subject(path)} has masked entries. Fill them in, or drop their rows.")
     try:
         array = np.asarray(data)
     except ValueError:
-        raise CoveyError("It holds a list whose items differ in shape.") from None
+        raise CoveyError(f"{subject(path)} is a list whose items differ in shape.") from None
+    if array.ndim == 0:
+        advice = " Make it dense with .toarray()." * hasattr(data, "toarray")
+        raise CoveyError(f"{subject(path)} is a {type(data).__name__}, not rows.{advice}")
     is_text = array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat)
     return np.array(array.tolist(), str) if is_text else array

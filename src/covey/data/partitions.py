@@ -2,28 +2,27 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey.data.clients import Clients
-from covey.data.columns import read_columns
+from covey.data.columns import Columns, read_columns
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
-from covey.types import Type
 
 MAX_CLIENTS = 10_000_000
 
 
 def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
     """Deal the rows out at random, so that the clients' sizes differ by at most one."""
-    row, columns = read_columns(data)
-    rows, clients = len(columns[0]), whole_number("clients", clients)
+    columns = read_columns(data)
+    rows, clients = len(columns), whole_number("clients", clients)
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
-    return _numbered(row, columns, _generator(seed).permutation(rows) % clients, clients)
+    return _dealt(columns, _generator(seed).permutation(rows) % clients, range(clients))
 
 
 def dirichlet(
@@ -34,7 +33,7 @@ def dirichlet(
     The smaller `alpha`, the fewer classes each client has, and some may get no rows at all.
     `labels` defaults to the second of `(x, y)`.
     """
-    row, columns = read_columns(data)
+    columns = read_columns(data)
     clients, rng = whole_number("clients", clients), _generator(seed)
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
@@ -42,56 +41,68 @@ def dirichlet(
         raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
     # Beyond these the draws no longer change, but would underflow or overflow.
     concentration = np.full(clients, np.clip(float(alpha), 1e-30, 1e30))
-    classes = _classes(data, labels, len(columns[0]))
+    classes = _classes(data, labels, len(columns))
     owners = np.empty(len(classes), np.int64)
     for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
         edges = rng.dirichlet(concentration).cumsum()
         # Evenly spaced points at a random offset give each client its share to within one row.
         points = (rng.permutation(len(members)) + rng.random()) / max(len(members), 1)
         owners[members] = np.searchsorted(edges[:-1], points * edges[-1], side="right")
-    return _numbered(row, columns, owners, clients)
+    return _dealt(columns, owners, range(clients))
 
 
 def shards(
     data: Any, clients: int, per_client: int = 2, *, seed: int = 0, labels: Any = None
 ) -> Clients:
     """Sort the rows by label, cut them into equal shards, and deal `per_client` to each client."""
-    row, columns = read_columns(data)
-    rows, clients, rng = len(columns[0]), whole_number("clients", clients), _generator(seed)
+    columns = read_columns(data)
+    rows, clients, rng = len(columns), whole_number("clients", clients), _generator(seed)
     count = clients * whole_number("per_client", per_client)
     if count > rows:
         raise mistake(f"cannot cut {rows} rows into {count} shards", "Use fewer clients or shards.")
     order = np.lexsort((rng.permutation(rows), _classes(data, labels, rows)))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
-    return _numbered(row, columns, owners, clients)
+    return _dealt(columns, owners, range(clients))
 
 
 def by_key(data: Any, key: Any) -> Clients:
     """A client for each distinct key, named after it.
 
-    `key` holds a value for each row, or names the column of a dict that does. That column is not
-    given to the clients.
+    `key` holds a value for each row, or names a column that does, in a dict or a data frame that is
+    the data or its `x`. That column is not given to the clients.
     """
     if isinstance(key, str):
-        if not isinstance(data, Mapping) or key not in data:
-            known = f"Its columns are {list(data)}." if isinstance(data, Mapping) else ""
-            advice = "Name a column of a dict, or give an array with a key for each row."
-            raise mistake(f"the data has no column {key!r}", known, advice)
-        data, key = {name: part for name, part in data.items() if name != key}, data[key]
-    row, columns = read_columns(data)
-    names, owners = np.unique(_one_a_row(key, len(columns[0]), "key"), return_inverse=True)
+        data, key = _without_column(data, key)
+    columns = read_columns(data)
+    names, owners = np.unique(_one_a_row(key, len(columns), "key"), return_inverse=True)
     if not len(names):
         raise mistake("the data has no rows, so there are no clients")
-    return Clients(row, list(map(str, names)), Table.sharing(columns, owners, len(names)))
+    return _dealt(columns, owners, names)
 
 
 def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, least=0))
 
 
-def _numbered(row: Type, columns: Sequence[Any], owners: NDArray[Any], count: int) -> Clients:
-    return Clients(row, list(map(str, range(count))), Table.sharing(columns, owners, count))
+def _dealt(columns: Columns, owners: NDArray[Any], names: Iterable[Any]) -> Clients:
+    texts = list(map(str, names))
+    table = Table.dealing(columns.arrays, owners, len(texts))
+    return Clients(columns.row, texts, table, columns.headers)
+
+
+def _without_column(data: Any, name: str) -> tuple[Any, Any]:
+    if isinstance(data, tuple) and len(data) == 2:
+        x, column = _without_column(data[0], name)
+        return (x, data[1]), column
+    known = list(data if isinstance(data, Mapping) else getattr(data, "columns", []))
+    if name not in known:
+        advice = (
+            "Name a column of a dict or a data frame, or give an array with a key for each row."
+        )
+        raise mistake(f"the data has no column {name!r}", f"Its columns are {known}.", advice)
+    rest = [other for other in known if other != name]
+    return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], data[name]
 
 
 def _classes(data: Any, labels: Any, rows: int) -> NDArray[np.intp]:

@@ -34,7 +34,7 @@ class Table:
         return cls(tuple(joined), np.cumsum([0, *sizes]))
 
     @classmethod
-    def sharing(cls, columns: Sequence[NDArray[Any]], owners: NDArray[Any], count: int) -> "Table":
+    def dealing(cls, columns: Sequence[NDArray[Any]], owners: NDArray[Any], count: int) -> "Table":
         """A table in which row `i` of `columns` belongs to party `owners[i]`."""
         order = np.argsort(owners, kind="stable")
         # "clip" has nothing to clip here; the default mode would make one more copy.

@@ -15,6 +15,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from covey import types
 from covey.errors import mistake
 from covey.ir import cpu_forms, trees
+from covey.ir.conversion import to_array
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
 from covey.types import Struct, Tensor, Type
@@ -119,18 +120,19 @@ class PortableBody:
             e.params["exported"].mlir_module().count(" = stablehlo.")
             if "exported" in e.params
             else 1
-            for e in self.operations()
+            for e in operations_in(self.jaxpr.jaxpr)
         )
 
-    def operations(self) -> Iterator[JaxprEqn]:
-        """The array operations in the body, those inside calls and loops included."""
-        pending: list[Jaxpr] = [self.jaxpr.jaxpr]
-        while pending:
-            for equation in pending.pop().eqns:
-                inner = list(jaxprs_in_params(equation.params))
-                pending += inner
-                if not inner:
-                    yield equation
+
+def operations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """The array operations in `jaxpr`, those inside calls and loops included."""
+    pending = [jaxpr]
+    while pending:
+        for equation in pending.pop().eqns:
+            inner = list(jaxprs_in_params(equation.params))
+            pending += inner
+            if not inner:
+                yield equation
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +157,7 @@ class PythonBody:
         with jax.enable_x64(False):
             result = self.function(*trees.unflatten(self.parameters, copies))
         parts = zip(trees.flatten(result, self.result, "result"), self.gives, strict=True)
-        return [np.array(trees.to_array(part, type, path)) for (part, _, path), type in parts]
+        return [np.array(to_array(part, type, path)) for (part, _, path), type in parts]
 
     eagerly = __call__
 

@@ -8,6 +8,9 @@ import jax
 from covey.types import Tensor
 
 WIDE = frozenset({"int64", "uint64", "float64", "complex128"})
+WHY_64_BITS = (
+    "Local code that is given any 64-bit value, such as int64 labels, makes new floats float64."
+)
 
 
 def is_wide(*trees: Any) -> bool:

@@ -1,14 +1,15 @@
 """Nested Python values, and the flat lists of arrays that programs work on."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from covey.errors import CoveyError, warn
+from covey.errors import CoveyError
 from covey.types import Federated, Struct, Tensor, Type
-from covey.types.kinds import COMPLEX, DTYPES, FLOATS, INTEGERS, subject
+from covey.types.kinds import DTYPES, subject
 from covey.types.notation import MAX_DEPTH
 
 Array = Any  # a NumPy array, a JAX array or a JAX tracer
@@ -17,11 +18,27 @@ _ANY_LEAF = Tensor("bool")
 _PYTHON_DTYPES = {bool: "bool", int: "int32", float: "float32", complex: "complex64", str: "str"}
 
 
+@dataclass(frozen=True)
+class _Dict:
+    keys: tuple[Any, ...]
+
+    def __call__(self, values: list[Any]) -> dict[Any, Any]:
+        return dict(zip(self.keys, values, strict=True))
+
+
+def is_dict(type: Type) -> bool:
+    """Whether a value of `type` is a plain dict in Python."""
+    if not isinstance(type, Struct):
+        return False
+    if type.container is None:
+        return bool(type.fields) and None not in type.names
+    return isinstance(type.container, _Dict)
+
+
 def open_node(value: Any) -> tuple[list[tuple[str | None, Any]], Callable[[list[Any]], Any]] | None:
     """The named children of a container and the way to rebuild it, or None for a leaf."""
     if type(value) is dict:  # JAX would sort the keys
-        keys = list(value)
-        return [(str(k), v) for k, v in value.items()], lambda xs: dict(zip(keys, xs, strict=True))
+        return [(str(k), v) for k, v in value.items()], _Dict(tuple(value))
     if is_key(value):
         impl = jax.random.key_impl(value)
         data = jax.random.key_data(value)
@@ -130,49 +147,16 @@ def unflatten(type: Type, leaves: Iterable[Any]) -> Any:
     return build(type)
 
 
+def in_order_of(like: Any, value: Any) -> Any:
+    """`value` in the containers of `like`. This undoes JAX's sorting of dicts."""
+    shell, _ = split(like)
+    return unflatten(shell, (part for part, _, _ in flatten(value, shell)))
+
+
 def assemble(type: Struct, children: list[Any]) -> Any:
     """The Python container for `type` that holds `children`."""
     if type.container is not None:
         return type.container(children)
-    if children and None not in type.names:
+    if is_dict(type):
         return dict(zip(type.names, children, strict=True))
     return tuple(children)
-
-
-def to_array(value: Any, type: Tensor, path: str = "") -> Array:
-    """`value` as a NumPy array of `type`, refused if that would change what it means."""
-    try:
-        given = np.asarray(value)
-    except ValueError:
-        raise CoveyError(f"{subject(path)} is ragged, where {type} is expected.") from None
-    if given.dtype == object:
-        raise CoveyError(f"{subject(path)} is {value!r:.60}, where {type} is expected.")
-    found = tensor_type(given, path)
-    if not type.accepts(Tensor(type.dtype, found.shape)) or (
-        given.size and found.dtype not in _convertible_to(type.dtype)
-    ):
-        raise CoveyError(f"{subject(path)} is {found}, where {type} is expected.")
-    with np.errstate(over="ignore", invalid="ignore"):
-        array = given.astype(type.numpy, copy=False)
-        if found.dtype == type.dtype or not given.size:
-            return array
-        if type.dtype in INTEGERS | {"bool"}:
-            lost = array != given
-        else:
-            lost = np.isfinite(given) & ~np.isfinite(array)
-        if lost.any():
-            raise CoveyError(f"{subject(path)} holds {given[lost][0]}, which {type.dtype} cannot.")
-        if hasattr(value, "dtype") and not np.array_equal(
-            array.astype(given.dtype), given, equal_nan=True
-        ):
-            warn(
-                f"{subject(path)} is {found.dtype} and was rounded to {type.dtype}. "
-                f"Declare it as {found.dtype}, or convert it with .astype."
-            )
-    return array
-
-
-def _convertible_to(dtype: str) -> frozenset[str]:
-    if dtype == "str":
-        return frozenset({"str"})
-    return INTEGERS | FLOATS | {"bool"} | (COMPLEX if dtype in COMPLEX else frozenset())

@@ -1,7 +1,7 @@
 """Turning a user's function into a portable body, and explaining when that cannot be done."""
 
 import functools
-import inspect
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,24 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import InconclusiveDimensionOperation
 
 from covey import types
-from covey.errors import CoveyError, mistake, user_line
+from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import PortableBody, operations_in
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import context
-from covey.language.values import Value, explaining_misuse
+from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure, refusing_equal_sizes
+from covey.language.values import Value
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves, tensors, with_leaves
 from covey.types.kinds import subject
 
 Shapes = list[jax.ShapeDtypeStruct]
-
-_PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."
-_NARROWED = "Explicitly requested dtype"  # how JAX's warning begins
 
 
 def trace_body(
@@ -46,10 +43,12 @@ def trace_body(
     everything = Struct.of(parameters)
     _check_parameters(everything, name)
     result_type: Type = Struct()
+    given = ", ".join(map(str, parameters)) or "no arguments"
+    what = f"`{name}` failed on {textwrap.shorten(given, 300, placeholder='its arguments')}"
 
     def flat(*arrays: Array) -> list[Array]:
         nonlocal result_type
-        with context.inside("local code"), explaining_misuse():
+        with context.inside("local code"), explaining_failure(what), refusing_equal_sizes():
             result = function(*trees.unflatten(everything, arrays))
         result_type, results = _describe_result(result, like, name)
         return results
@@ -59,19 +58,9 @@ def trace_body(
     for shapes in earlier:
         try:
             return _trace(flat, shapes, wide, name), result_type
-        except Exception:  # perhaps it needs some of the unknown sizes to be equal
+        except CoveyError:  # perhaps it needs some of the unknown sizes to be equal
             continue
-    try:
-        return _trace(flat, last, wide, name), result_type
-    except CoveyError:
-        raise
-    except Exception as error:
-        given = ", ".join(map(str, parameters)) or "no arguments"
-        raise mistake(
-            f"`{name}` failed on {given if len(given) < 300 else given[:300] + '...'}",
-            *_explain(error),
-            at=user_line(error),
-        ) from error
+    return _trace(flat, last, wide, name), result_type
 
 
 def name_of(function: Any) -> str:
@@ -89,17 +78,17 @@ def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: s
     """Trace in JAX's usual 32-bit mode unless that would narrow something."""
     try:
         with jax.enable_x64(wide), warnings.catch_warnings():
-            warnings.filterwarnings("error", _NARROWED)
+            warnings.filterwarnings("error", NARROWED)
             jaxpr = jax.make_jaxpr(flat)(*shapes)
-    except (UserWarning, OverflowError):
+    except UserWarning:
         if wide:
             raise
         return _trace(flat, shapes, True, name)
     body = PortableBody(name, jaxpr, wide, flat)
-    if jaxpr.effects or any("callback" in e.primitive.name for e in body.operations()):
+    if jaxpr.effects or any("callback" in e.primitive.name for e in operations_in(jaxpr.jaxpr)):
         raise mistake(
             f"`{name}` calls back into Python, as jax.debug.print does, so it cannot be exported",
-            f"Use a plain print and run with eager=True, {_PYTHON_BODY}",
+            f"Use a plain print and run with eager=True, {PYTHON_BODY}",
         )
     return body
 
@@ -108,9 +97,9 @@ def _check_parameters(parameters: Struct, name: str) -> None:
     for number, parameter in enumerate(parameters.parts, 1):
         for path, leaf in leaves(parameter):
             if isinstance(leaf, types.Sequence):
-                advice = f"Go through a sequence with cv.reduce or cv.sequence_map, {_PYTHON_BODY}"
+                advice = f"Go through a sequence with cv.reduce or cv.sequence_map, {PYTHON_BODY}"
             elif isinstance(leaf, Tensor) and (leaf.dtype == "str" or leaf.shape is None):
-                advice = f"JAX needs numbers, and a known rank. Change the type, {_PYTHON_BODY}"
+                advice = f"JAX needs numbers, and a known rank. Change the type, {PYTHON_BODY}"
             else:
                 continue
             what = f"`{name}` cannot take {parameter} as argument {number}"
@@ -160,48 +149,5 @@ def _as_array(part: Any, path: str) -> Array:
         return jnp.asarray(part).astype(np.int32)
     type = trees.tensor_type(part, path)
     if type.dtype == "str":
-        raise CoveyError(f"{subject(path)} is text. Return numbers, {_PYTHON_BODY}")
+        raise CoveyError(f"{subject(path)} is text. Return numbers, {PYTHON_BODY}")
     return jnp.asarray(part, type.numpy)
-
-
-def closes_over_large_integers(function: Any) -> bool:
-    """Whether `function` names a NumPy integer that JAX would wrap round in 32-bit mode."""
-    if not inspect.isfunction(function):
-        return False
-    try:
-        names = inspect.getclosurevars(function)
-    except ValueError:  # a variable of the enclosing function is not assigned yet
-        return False
-    return any(
-        isinstance(x, np.ndarray | np.integer)
-        and x.dtype.kind in "iu"
-        and is_wide(x)
-        and bool((x != x.astype(np.int32)).any())
-        for x in (*names.nonlocals.values(), *names.globals.values())
-    )
-
-
-def _explain(error: Exception) -> list[str]:
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if isinstance(error, jax.errors.TracerBoolConversionError):
-        return [
-            "It branches on an array, whose value is not known while it is traced.",
-            f"Use jnp.where or jax.lax.cond, {_PYTHON_BODY}",
-        ]
-    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
-        return [
-            "It indexes with a mask, so the size of the result would depend on the data.",
-            f"Use jnp.where(mask, x, 0) or x.mean(where=mask), {_PYTHON_BODY}",
-        ]
-    if isinstance(error, jax.errors.JAXTypeError):
-        return [
-            "It gives an array to NumPy or to Python, but only JAX can see inside a traced one.",
-            f"Use jax.numpy in place of numpy, math and float(), {_PYTHON_BODY}",
-        ]
-    if isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error):
-        return [
-            cause,
-            "A size written `?`, such as that of a batch, is not known while tracing.",
-            f"Write x.shape[0] in place of len(x) and do not branch on it, {_PYTHON_BODY}",
-        ]
-    return [cause, "Local code runs on arrays of these types. Check its shapes and its arguments."]

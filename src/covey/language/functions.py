@@ -8,9 +8,11 @@ import numpy as np
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.bodies import Body
-from covey.ir.precision import is_wide
+from covey.ir.conversion import to_array
+from covey.ir.precision import WHY_64_BITS, is_wide
 from covey.ir.program import Group
-from covey.language.body_tracing import closes_over_large_integers, name_of, trace_body
+from covey.language.body_tracing import name_of, trace_body
+from covey.language.closures import frozen, names_large_integers
 from covey.language.operands import conform, gather
 from covey.language.python_bodies import PythonFunction
 from covey.language.values import Value, member_of, vars_of
@@ -38,11 +40,12 @@ def make_body(
     shell, found = trees.split(tuple(args))
     operands = gather(tuple(leaf for leaf in found if isinstance(leaf, Value)), placement)
     template = [_OPERAND if isinstance(leaf, Value) else leaf for leaf in found]
+    as_it_is_now = frozen(function)
 
     def with_constants(*given: Any) -> Any:
         rest = iter(given[len(leading) :])
         filled = [next(rest) if leaf is _OPERAND else leaf for leaf in template]
-        return function(*given[: len(leading)], *trees.unflatten(shell, filled))
+        return as_it_is_now(*given[: len(leading)], *trees.unflatten(shell, filled))
 
     body, result = trace_body(
         with_constants,
@@ -50,7 +53,7 @@ def make_body(
         name_of(function),
         like=like,
         batch=batch,
-        wide=is_wide(template) or closes_over_large_integers(function),
+        wide=is_wide(template) or names_large_integers(function),
     )
     return body, result, vars_of(operands)
 
@@ -85,6 +88,7 @@ def make_step(
         raise mistake(
             f"`{name_of(step)}` must return a state of the type that it was given",
             reason,
+            WHY_64_BITS * ("float64" in reason),
             "Start from a value of the type that it returns, or convert that with .astype.",
         )
     return body, initial, state, operands
@@ -109,7 +113,7 @@ def _adapted(initial: Any, result: Type) -> Any:
     for leaf in found:
         parts = [next(wanted) for _ in tensors(_type_of(leaf))]
         if type(leaf) in (int, float) and parts[0].fixed_shape is not None:
-            number = trees.to_array(leaf, Tensor(parts[0].dtype))
+            number = to_array(leaf, Tensor(parts[0].dtype))
             leaf = np.broadcast_to(number, parts[0].fixed_shape)
         adapted.append(leaf)
     return trees.unflatten(shell, adapted)

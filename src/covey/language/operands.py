@@ -10,8 +10,9 @@ from covey.errors import CoveyError, mistake
 from covey.ir import intrinsics as op
 from covey.ir import trees
 from covey.ir.bodies import Body
+from covey.ir.conversion import to_array
 from covey.ir.intrinsics import Intrinsic
-from covey.ir.precision import is_wide
+from covey.ir.precision import WHY_64_BITS, is_wide
 from covey.ir.program import Group
 from covey.language import context
 from covey.language.body_tracing import trace_body
@@ -57,12 +58,12 @@ def conform(tree: Any, type: Type, placement: Placement | None, what: str) -> Va
             if not isinstance(part, Value):
                 if not isinstance(leaf, Tensor):
                     raise CoveyError(f"{subject(path)} is a constant, where {leaf} is expected.")
-                part = trees.to_array(part, leaf, path)
+                part = to_array(part, leaf, path)
             elif reason := leaf.refusal(member_of(part), path):
                 raise CoveyError(reason)
             parts.append(part)
     except CoveyError as error:
-        raise mistake(what, str(error)) from None
+        raise mistake(what, str(error), WHY_64_BITS * ("is float64" in str(error))) from None
     whole = gather(parts, placement)
     return Value(type if placement is None else whole.type.with_parts([type]), vars_of(whole))
 
@@ -86,7 +87,7 @@ def constant_body(constant: Any) -> tuple[Body, Type]:
     """A body of no arguments that returns `constant`, and its type."""
     try:
         type, parts = trees.describe(constant, trees.tensor_type)
-        arrays = [trees.to_array(part, trees.tensor_type(part)).copy() for part in parts]
+        arrays = [to_array(part, trees.tensor_type(part)).copy() for part in parts]
     except CoveyError as error:
         raise mistake("cannot use this as a constant", str(error)) from None
 
@@ -120,7 +121,7 @@ def _unzipped(tree: Any) -> Any:
         member = member_of(leaf) if isinstance(leaf, Value) else None
         if not isinstance(member, Struct):
             return leaf
-        return trees.assemble(Struct(member.fields), list(map(unzip, leaf)))
+        return trees.assemble(Struct(member.fields), list(map(unzip, leaf._unzip())))
 
     shell, found = trees.split(tree)
     return trees.unflatten(shell, map(unzip, found))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
@@ -20,14 +20,22 @@ def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callabl
     """An operator that applies `function` to every tensor. A lone tensor spreads over a struct."""
 
     def spread(*operands: Any) -> Any:
-        structs = [x for x in operands if trees.open_node(x) is not None]
-        like = structs[0] if structs else 0
-        return jax.tree.map(function, *(jax.tree.broadcast(x, like) for x in operands))
+        nodes = list(map(trees.open_node, operands))
+        if (first := next(filter(None, nodes), None)) is None:
+            return function(*operands)
+        shell = Struct(tuple((name, Struct()) for name, _ in first[0]))
+        fields = [
+            trees.fields(x, shell, "") if node else [x] * len(shell.fields)
+            for x, node in zip(operands, nodes, strict=True)
+        ]
+        return first[1]([spread(*parts) for parts in zip(*fields, strict=True)])
 
     spread.__name__ = function.__name__
 
     def method(*operands: Any) -> "Value":
-        return _map(spread, *(operands[::-1] if flipped else operands))
+        # JAX would wrap a large Python integer round to the dtype of the other operand.
+        exact = [np.int64(x) if type(x) is int and 2**31 <= abs(x) < 2**63 else x for x in operands]
+        return _map(spread, *(exact[::-1] if flipped else exact))
 
     return method
 
@@ -54,10 +62,14 @@ class Value:
             if isinstance(member, Tensor) and member.shape == ():
                 self._refuse_clients("index")
             return _map(operator.getitem, self, field)
-        if isinstance(field, str) and field in member.names:
-            return self._fields()[member.names.index(field)]
-        if isinstance(field, int) and -len(member.names) <= field < len(member.names):
-            return self._fields()[field]
+        if isinstance(field, str | int) and str(field) in member.names:
+            return self._unzip()[member.names.index(str(field))]
+        if (
+            isinstance(field, int)
+            and not trees.is_dict(member)
+            and -len(member.names) <= field < len(member.names)
+        ):
+            return self._unzip()[field]
         raise mistake(f"{self.type} has no field {field!r}")
 
     def __getattr__(self, name: str) -> "Value":
@@ -80,7 +92,35 @@ class Value:
             self._refuse_sequence("loop over")
         if not isinstance(member, Struct):
             self._refuse_clients("loop over")
-        return iter(self._fields())
+        if trees.is_dict(member):
+            raise mistake(
+                f"cannot unpack {self.type}",
+                "It is a dict, and JAX may put a dict's fields in another order.",
+                'Take its fields by name, as in value["name"] or value.name.',
+            )
+        return iter(self._unzip())
+
+    def keys(self) -> list[str]:
+        """The names of the fields, so that `{**value, "name": other}` works."""
+        member = member_of(self)
+        return [name for name in getattr(member, "names", ()) if name is not None]
+
+    def __contains__(self, name: str) -> bool:
+        if not isinstance(member_of(self), Struct):
+            self._refuse_clients("search")
+        return name in self.keys()
+
+    def __setitem__(self, field: Any, value: Any) -> NoReturn:
+        raise mistake("a value cannot be changed", 'Make a new one, as in {**old, "name": new}.')
+
+    def __or__(self, other: Any) -> Any:
+        """Joins dicts, as in Python. For anything else it is elementwise."""
+        if trees.is_dict(member_of(self)):
+            return {**self, **other}
+        return _elementwise(jnp.bitwise_or)(self, other)
+
+    def __format__(self, spec: str) -> str:
+        return self.__array__() if spec else repr(self)
 
     def __len__(self) -> int:
         member = member_of(self)
@@ -109,12 +149,12 @@ class Value:
             self.__array__()
         return _elementwise(getattr(jnp, ufunc.__name__))(*operands)
 
-    __float__ = __int__ = __index__ = __array__
+    __float__ = __int__ = __index__ = __round__ = __array__
 
     def __repr__(self) -> str:
         return f"Value({self.type})"
 
-    def _fields(self) -> list["Value"]:
+    def _unzip(self) -> list["Value"]:
         remaining = iter(vars_of(self))
         placement, fields = placement_of(self), []
         for part in member_of(self).parts:
@@ -146,7 +186,7 @@ class Value:
     __mod__, __rmod__ = _elementwise(jnp.mod), _elementwise(jnp.mod, True)
     __pow__, __rpow__ = _elementwise(jnp.power), _elementwise(jnp.power, True)
     __matmul__, __rmatmul__ = _elementwise(jnp.matmul), _elementwise(jnp.matmul, True)
-    __and__, __or__ = _elementwise(jnp.bitwise_and), _elementwise(jnp.bitwise_or)
+    __and__ = _elementwise(jnp.bitwise_and)
     __neg__, __abs__ = _elementwise(jnp.negative), _elementwise(jnp.abs)
     __invert__ = _elementwise(jnp.invert)
     __lt__, __le__ = _elementwise(jnp.less), _elementwise(jnp.less_equal)

@@ -1,5 +1,6 @@
 """Models written in JAX."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,13 @@ def from_jax(
     """
     if not callable(apply) or not callable(loss):
         raise mistake("from_jax takes parameters, then apply(params, x), then loss(outputs, y)")
+    try:
+        inspect.signature(apply).bind(*range(2 if buffers is None else 5))
+    except TypeError:
+        raise mistake(
+            "`apply` takes (params, x), or with buffers= (params, buffers, x, key, training)",
+            "For a key and the training mode with no buffers, pass buffers=().",
+        ) from None
     params = _copied(params, "parameters")
     if reason := AVERAGEABLE.refusal(trees.describe(params, trees.tensor_type)[0]):
         advice = "Parameters are floats. Put counters and tables in buffers=."
@@ -50,6 +58,6 @@ def _copied(tree: Any, what: str) -> Any:
     try:
         type, parts = trees.describe(tree, trees.tensor_type)
     except CoveyError as error:
-        advice = "Give arrays, nested in dicts, lists, tuples or any pytree."
+        advice = "Give a pytree of arrays. Split an Equinox module with eqx.partition."
         raise mistake(f"cannot use these {what}", str(error), advice) from None
     return trees.unflatten(type, (np.array(x, trees.tensor_type(x).numpy) for x in parts))

@@ -10,6 +10,7 @@ from covey.data import Clients
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
+from covey.ir.conversion import to_array
 from covey.ir.program import Program
 from covey.language.tracing import placed_parts
 from covey.types import CLIENTS, Federated, Struct, Tensor, Type
@@ -121,7 +122,7 @@ def _read_members(members: list[Any], type: Type, path: str, labels: list[str]) 
 def _read_leaf(value: Any, type: Type, path: str) -> Any:
     """An array; or for a sequence a tuple of its columns, or if those are ragged its elements."""
     if isinstance(type, Tensor):
-        return trees.to_array(value, type, path)
+        return to_array(value, type, path)
     (element,) = type.parts
     shapes = [tensor.fixed_shape for tensor in tensors(element)]
     stackable = bool(shapes) and None not in shapes
@@ -151,7 +152,7 @@ def _read_columns(parts: Iterable[tuple[Any, Type, str]]) -> tuple[Any, ...]:
         shape = tensor.fixed_shape or ()
         empty = isinstance(value, list) and not value
         given = np.empty((0, *shape), tensor.numpy) if empty else value
-        columns.append(trees.to_array(given, Tensor(tensor.dtype, (None, *shape)), path))
+        columns.append(to_array(given, Tensor(tensor.dtype, (None, *shape)), path))
     if len({len(column) for column in columns}) > 1:
         raise CoveyError(f"Its columns differ in length: {[len(column) for column in columns]}.")
     return tuple(columns)

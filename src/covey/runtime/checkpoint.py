@@ -28,7 +28,8 @@ class Checkpoint:
     is_best: bool
     state: Any
     weights: Any
-    client_states: dict[int, list[Array]]
+    client_state_type: str
+    client_states: dict[str, list[Array]]
 
 
 wire.register(wire.Decomposer(Checkpoint, "covey.checkpoint"))

@@ -18,7 +18,7 @@ from covey.ir.trees import Array
 from covey.runtime.checkpoint import Checkpoint, Record, plain
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
-from covey.runtime.run import Best, Run
+from covey.runtime.run import Best, Run, nested_states
 from covey.runtime.settings import FORMAT, settings_of
 from covey.runtime.tensorboard import writing_events
 from covey.types.analysis import leaves
@@ -75,7 +75,9 @@ class _Loop:
     def resume(self, checkpoint: Checkpoint, history: list[Record]) -> None:
         parts = trees.flatten(checkpoint.state, self._job.state_type)
         self._state = [np.array(array) for array, _, _ in parts]
-        self._population.states = jax.tree.map(np.array, checkpoint.client_states)
+        number = {name: i for i, name in enumerate(self._job.clients.names)}
+        saved = checkpoint.client_states.items()
+        self._population.states = {number[name]: list(map(np.array, s)) for name, s in saved}
         self.history = history
         for record in history:
             self._best.see(record)
@@ -91,16 +93,21 @@ class _Loop:
             answers = [callback(dict(record)) for callback in callbacks]
             if any(answer is True or answer is np.True_ for answer in answers):
                 break
-        return Run(self.history, *self._weights_and_state(np.array))
+        states = nested_states(job.client_state_type, self._client_states())
+        return Run(self.history, *self._weights_and_state(np.array), states)
 
     def _commit(self, record: Record) -> None:
         self._best.see(record)
         if self._folder:
             weights, state = plain(self._weights_and_state(np.asarray))
-            states = {c: list(map(np.asarray, s)) for c, s in self._population.states.items()}
+            clients = str(self._job.client_state_type), self._client_states()
             is_best = self._best.round == record["round"]
-            self._folder.commit(Checkpoint(FORMAT, record, is_best, state, weights, states))
+            self._folder.commit(Checkpoint(FORMAT, record, is_best, state, weights, *clients))
         self.history.append(record)
+
+    def _client_states(self) -> dict[str, list[Array]]:
+        names, states = self._job.clients.names, self._population.states
+        return {names[client]: list(map(np.asarray, states[client])) for client in sorted(states)}
 
     def _weights_and_state(self, convert: Callable[[Array], Array]) -> tuple[Any, Any]:
         state = trees.unflatten(self._job.state_type, map(convert, self._state))
@@ -153,6 +160,8 @@ def _warn_once(record: Record, told: set[str]) -> None:
     }
     if "skipped" in record:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
+    if record.get("test_loss", 0) is None:
+        notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
     for reason in notes.keys() - told:
         warn(f"{notes[reason]}: {reason}")
     told.update(notes)

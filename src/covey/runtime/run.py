@@ -4,21 +4,27 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from covey.errors import mistake
+from covey.ir import trees
+from covey.ir.trees import Array
 from covey.runtime.checkpoint import Record
 from covey.runtime.folder import RunFolder
+from covey.types import Type, parse
 
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A dict for each round, the model's weights in its own form, and the server's whole state."""
+    """A dict for each round, the model's weights in its own form, and the server's whole state.
+
+    `client_states` holds, by name, the state of each client whose state has advanced.
+    """
 
     history: list[Record]
     weights: Any
     state: Any
+    client_states: dict[str, Any]
 
     @property
     def best_round(self) -> int | None:
@@ -53,4 +59,11 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     if found is None:
         raise mistake(f"{folder} holds no finished round of a run")
     checkpoint, history = found
-    return Run(history, *jax.tree.map(np.array, (checkpoint.weights, checkpoint.state)))
+    shell, arrays = trees.split((checkpoint.weights, checkpoint.state))
+    weights, state = trees.unflatten(shell, map(np.array, arrays))
+    states = nested_states(parse(checkpoint.client_state_type), checkpoint.client_states)
+    return Run(history, weights, state, states)
+
+
+def nested_states(type: Type, states: dict[str, list[Array]]) -> dict[str, Any]:
+    return {name: trees.unflatten(type, map(np.array, state)) for name, state in states.items()}

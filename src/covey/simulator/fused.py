@@ -27,7 +27,7 @@ from covey.ir.program import Var
 from covey.ir.trees import Array
 from covey.simulator.chunks import ChunkResult
 from covey.simulator.holdings import Holdings
-from covey.simulator.loops import Batching, View, evaluate
+from covey.simulator.loops import Batching, View, run_equation
 from covey.types.analysis import tensors
 
 _MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
@@ -177,7 +177,7 @@ class FusedTask:
                         rows, start=firsts[i], order=order, batching=batching
                     )
                 for equation in exchange.task.equations:
-                    evaluate(equation, values)
+                    run_equation(equation, values)
                 bytes_each = sum(values[v].size * values[v].dtype.itemsize for v in exchange.up)
 
                 failure = jnp.int32(0)

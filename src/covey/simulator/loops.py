@@ -88,7 +88,7 @@ class View:
         return list(lax.fori_loop(0, batching.epochs, epoch, list(state)))
 
 
-def evaluate(equation: Equation, values: dict[Var, Any]) -> None:
+def run_equation(equation: Equation, values: dict[Var, Any]) -> None:
     """Evaluate an equation that has a body. The others were settled before the loop."""
     if not equation.bodies:
         return

@@ -48,7 +48,8 @@ class _Population:
         states = [self.states.get(client, job.initial_client_state) for client in cohort]
         rows = list(map(job.clients.table.rows, cohort))
         outcome = self._engine([*state, *zip(*states, strict=True), rows], cohort, seed)
-        refuse_if_all_crashed(outcome, [job.clients.names[client] for client in cohort])
+        if len(cohort) >= min(len(job.clients), 3):  # one or two may just have bad data
+            refuse_if_all_crashed(outcome, [job.clients.names[client] for client in cohort])
         at_clients = slice(len(state), len(state) + len(job.initial_client_state))
         for position, values in enumerate(zip(*outcome.outputs[at_clients], strict=True)):
             if position not in outcome.left_out:

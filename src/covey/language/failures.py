@@ -1,0 +1,81 @@
+"""Explaining why JAX could not trace a user's function."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend.core import InconclusiveDimensionOperation
+
+from covey.errors import CoveyError, is_users, mistake, user_line
+from covey.language.values import explaining_misuse
+
+PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."
+NARROWED = "Explicitly requested dtype"  # how JAX's warning begins
+
+
+@contextmanager
+def explaining_failure(what: str) -> Iterator[None]:
+    """Give any error in the user's function its line, its cause and a way out."""
+    try:
+        with explaining_misuse():
+            yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        if NARROWED in str(error):  # which makes the caller trace again, in 64-bit mode
+            raise
+        raise mistake(what, *_explain(error), at=user_line(error)) from error
+
+
+@contextmanager
+def refusing_equal_sizes() -> Iterator[None]:
+    """Make `size == 10` an error in the user's code. For an unknown size, JAX just says False."""
+    size_class: Any = type(jax.export.symbolic_shape("n")[0])
+    original = size_class.__eq__
+
+    def equal(size: Any, other: Any) -> Any:
+        answer = original(size, other)
+        possible = isinstance(other, size_class) or (isinstance(other, int) and other > 0)
+        if not answer and possible and is_users(sys._getframe(1)):
+            raise InconclusiveDimensionOperation(f"cannot tell whether {size} == {other}")
+        return answer
+
+    size_class.__eq__ = equal
+    try:
+        yield
+    finally:
+        size_class.__eq__ = original
+
+
+def _explain(error: Exception) -> list[str]:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return [
+            "It branches on an array, whose value is not known while it is traced.",
+            f"Use jnp.where or jax.lax.cond, {PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return [
+            "It indexes with a mask, so the size of the result would depend on the data.",
+            f"Use jnp.where(mask, x, 0) or x.mean(where=mask), {PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.JAXTypeError):
+        return [
+            "It gives an array to NumPy or to Python, but only JAX can see inside a traced one.",
+            f"Use jax.numpy in place of numpy, math and float(), {PYTHON_BODY}",
+        ]
+    if isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error):
+        return [
+            cause,
+            "A size written `?`, such as that of a batch, is not known while tracing.",
+            "Write x.shape[0] for len(x), and compare it as jnp.asarray(x.shape[0]) == 1,",
+            PYTHON_BODY,
+        ]
+    if isinstance(error, OverflowError):
+        return [
+            "It uses a Python integer that does not fit in 32 bits.",
+            'Convert the array with .astype("int64") first, or write the number as a float.',
+        ]
+    return [cause, "Local code runs on arrays of these types. Check its shapes and its arguments."]
