@@ -26,7 +26,7 @@ def main():
     saving = [end - start - own for start, end, own in zip(ends, ends[1:], rounds, strict=False)]
     own, extra = statistics.median(rounds), statistics.median(saving)
     print(
-        f"\nA round takes {own * 1e3:.0f} ms, and saving it {extra * 1e3:.1f} ms ({extra / own:.1%})."
+        f"\nA round takes {own * 1e3:.0f} ms, saving it {extra * 1e3:.1f} ms ({extra / own:.1%})."
     )
 
 

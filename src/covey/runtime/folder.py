@@ -92,8 +92,9 @@ class RunFolder:
 
     def _write_models(self, checkpoint: Checkpoint) -> None:
         model = model_file(checkpoint)
-        for name in (LATEST, BEST) if checkpoint.is_best else (LATEST,):
-            self._write(name, model)
+        self._write(LATEST, model, sync=False)  # which the last checkpoint can always make again
+        if checkpoint.is_best:
+            self._write(BEST, model)
 
     def _settings(self) -> Settings:
         try:
@@ -109,8 +110,8 @@ class RunFolder:
         with files.explaining(path):
             return path.read_bytes() if path.exists() else b""
 
-    def _write(self, name: str, content: bytes) -> None:
-        with files.replacing(self.path / name) as file:
+    def _write(self, name: str, content: bytes, sync: bool = True) -> None:
+        with files.replacing(self.path / name, sync) as file:
             file.write(content)
 
     def _damaged(self, cause: str) -> CoveyError:

@@ -11,14 +11,16 @@ from covey.errors import CoveyError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is written and on the disk."""
+def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is written and, with `sync`, on the disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
     try:
         with explaining(path), partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
+        with explaining(path):
             partial.replace(path)
     finally:
         with suppress(OSError):
