@@ -19,12 +19,11 @@ with atheris.instrument_imports(include=["covey"]):
 import datetime
 import decimal
 import io
-import struct
 import uuid
 import zoneinfo
 
-import msgspec
 import numpy as np
+from test_flare import message_of
 from test_wire_damage import sealed
 
 VALUES = [
@@ -33,11 +32,6 @@ VALUES = [
     [datetime.datetime(2024, 1, 2, tzinfo=zoneinfo.ZoneInfo("UTC")), datetime.UTC],
     [decimal.Decimal(1), uuid.UUID(int=1), datetime.timedelta(1), b"x" * 4096, "y" * 4096],
 ]
-
-
-def fobs(name, payload):
-    main = msgspec.msgpack.encode({"__fobs_type__": name, "__fobs_data__": payload})
-    return struct.pack(">BBQ", 100, 0, len(main)) + main
 
 
 def npy():
@@ -57,7 +51,10 @@ def read_type(data):
 TARGETS = {
     "message": (lambda data: wire.load(io.BytesIO(data)), [wire.dumps(value) for value in VALUES]),
     "header": (read_header, [encoding.Encoded(value).header for value in VALUES]),
-    "flare": (wire.flare.loads, [fobs("numpy.ndarray", npy()), fobs("tuple", [1, {"a": 2.0}])]),
+    "flare": (
+        wire.flare.loads,
+        [message_of("numpy.ndarray", npy()), message_of("tuple", [1, {"a": 2.0}])],
+    ),
     "type": (read_type, [b'({<a=int32[?,2],"b c"=str[...]>*}@CLIENTS -> <T@SERVER,placement>)']),
 }
 

@@ -44,7 +44,7 @@ if __name__ == "__main__":
     job, seen = make_job(), []
 
     def kill_at_the_chosen_operation(event, args):
-        if event in ("open", "os.rename") and str(args[0]).startswith(folder):
+        if event in ("open", "os.link", "os.rename") and str(args[0]).startswith(folder):
             seen.append(event)
             if len(seen) == number:
                 os.kill(os.getpid(), signal.SIGKILL)

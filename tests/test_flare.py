@@ -3,9 +3,11 @@ import datetime
 import io
 import struct
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import pytest
+import safetensors.numpy
 from test_wire import assert_identical
 
 from covey import CoveyError
@@ -51,6 +53,18 @@ def test_a_cut_message_is_refused(vectors):
                 flare.loads(data[:end])
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "float32", "int64", "uint8", "bool"])
+def test_a_pytorch_tensor_becomes_an_array(dtype):
+    array = np.eye(2).astype(dtype)
+    payload = {"type": "native", "data": safetensors.numpy.save({"t": array})}
+    assert_identical(flare.loads(message_of("torch.Tensor", payload)), array)
+
+
+def message_of(name, payload):
+    main = msgspec.msgpack.encode({"__fobs_type__": name, "__fobs_data__": payload})
+    return struct.pack(">BBQ", 100, 0, len(main)) + main
+
+
 def npy(descr, shape):
     stream = io.BytesIO()
     header = {"descr": descr, "fortran_order": False, "shape": shape}
@@ -68,6 +82,5 @@ def npy(descr, shape):
     ],
 )
 def test_what_is_outside_the_table_or_the_file_is_refused(name, payload, message):
-    main = msgspec.msgpack.encode({"__fobs_type__": name, "__fobs_data__": payload})
     with pytest.raises(CoveyError, match=message):
-        flare.loads(struct.pack(">BBQ", 100, 0, len(main)) + main)
+        flare.loads(message_of(name, payload))

@@ -103,8 +103,34 @@ def test_other_versions_resume_with_a_warning(tmp_path, unbroken):
     settings = json.loads((tmp_path / "run.json").read_text())
     settings["versions"]["jax"], settings["job"]["program"] = "0.1", "another hash"
     (tmp_path / "run.json").write_text(json.dumps(settings))
-    with pytest.warns(cv.CoveyWarning, match="its code cannot be compared"):
+    with pytest.warns(cv.CoveyWarning, match="jax 0.1, so its code cannot be compared"):
         assert len(cv.simulate(make_job(rounds=11), tmp_path).history) == 11
+    settings = json.loads((tmp_path / "run.json").read_text())
+    assert [(e["through_round"], e["program"]) for e in settings["earlier"]] == [
+        (10, "another hash")
+    ]
+    settings["versions"]["python"] = "3.11.0"  # which does not change what is traced
+    (tmp_path / "run.json").write_text(json.dumps(settings))
+    with pytest.raises(cv.CoveyError, match="the round's code"):
+        cv.simulate(make_job(rounds=12, noise=0.2), tmp_path)
+
+
+def test_another_way_of_scoring_is_another_job(tmp_path):
+    def job(scale):
+        model = cv.models.from_jax(1.0, lambda w, x: scale * w * x, optax.l2_loss)
+        algorithm = cv.Algorithm(lambda s, rows: (s, {}), {"params": 1.0}, model=model)
+        return cv.Job(algorithm, cv.data.iid(([2.0], [3.0]), 1), rounds=1, test=([2.0], [3.0]))
+
+    cv.simulate(job(1), tmp_path)
+    with pytest.raises(cv.CoveyError, match="the code that scores the model"):
+        cv.simulate(job(2), tmp_path)
+
+
+def test_files_of_others_are_not_overwritten(tmp_path):
+    (tmp_path / "history.jsonl").write_text("mine")
+    with pytest.raises(cv.CoveyError, match="left as it is"):
+        cv.simulate(make_job(), tmp_path)
+    assert (tmp_path / "history.jsonl").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -201,7 +227,7 @@ def test_early_stopping_keeps_the_best_model_and_survives_a_resume(tmp_path):
 def test_tensorboard_gets_each_round_once(tmp_path):
     cv.simulate(make_job(rounds=2), tmp_path, tensorboard=True)
     run = cv.simulate(make_job(rounds=4), tmp_path, tensorboard=True)
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("visits")
+    events = EventAccumulator(str(tmp_path / "tensorboard/covey")).Reload().Tensors("visits")
     assert [(e.step, *e.tensor_proto.float_val) for e in events] == [
         (record["round"], record["visits"]) for record in run.history
     ]

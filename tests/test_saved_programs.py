@@ -38,7 +38,10 @@ def test_a_program_runs_without_its_source_and_its_hash_ignores_where_that_lay(t
             [sys.executable, script, f"{script}.covey"], text=True
         ).strip()
 
-    first, moved = save("a/one.py", SOURCE), save("elsewhere/two.py", "\n" * 9 + SOURCE)
+    first, moved = (
+        save("a/one.py", SOURCE),
+        save("elsewhere/two.py", "\n" * 9 + SOURCE.replace("above", "over")),
+    )
     assert first == moved != save("a/other.py", SOURCE.replace("r > t", "r >= t"))
     saved = (tmp_path / "a/one.py.covey").read_bytes()
     assert str(tmp_path).encode() not in saved

@@ -119,6 +119,7 @@ def test_any_value_comes_back_as_it_went_in(value):
         [dtype.type(1) for dtype in layout.DTYPES] + [np.str_("")],
         [np.ones((2, 0, 3), dtype) for dtype in layout.DTYPES],
         [np.arange(6).astype(dtype)[::-2] for dtype in layout.DTYPES],
+        np.arange(2, dtype="q"),
         np.array([["a", "日本"]], np.dtypes.StringDType()),
         np.arange(600_000, dtype=">f4").reshape(2, 1, 300_000).T[::3],
         np.arange(600_000).reshape(1, 2, -1)[..., ::2],
@@ -161,6 +162,61 @@ def test_a_stream_holds_message_after_message_and_may_move_a_byte_at_a_time():
     wire.dump("next", stream)
     stream.seek(0)
     assert (wire.load(stream).tolist(), wire.load(stream)) == ([0, 1, 2], "next")
+    with pytest.raises(EOFError):
+        wire.load(stream)
+
+
+def test_a_writer_that_returns_nothing_gets_the_message_once():
+    blocks = []
+    wire.dump(1, argparse.Namespace(write=blocks.append))
+    assert b"".join(blocks) == wire.dumps(1)
+
+
+def test_a_file_keeps_its_mode_and_its_links_and_loaded_arrays_keep_their_values(tmp_path):
+    target, link = tmp_path / "target", tmp_path / "link"
+    target.touch(0o600)
+    link.symlink_to(target)
+    wire.dump(np.ones(3), link)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+    loaded = wire.load(target)
+    target.write_bytes(b"")
+    assert loaded.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda: wire.dump("path", {"swapped": 1}),
+        lambda: wire.dump(1, io.StringIO()),
+        lambda: wire.dump(1, "."),
+        lambda: wire.load(bytes(wire.dumps(1))),
+        lambda: wire.loads("text"),
+    ],
+)
+def test_wrong_arguments(action):
+    with pytest.raises(CoveyError):
+        action()
+
+
+def test_a_named_tuple_is_rebuilt_without_its_constructor():
+    class Twice(Pair):
+        def __new__(cls, left):
+            return super().__new__(cls, 2 * left)
+
+    wire.register(wire.Decomposer(Twice, "test.twice"))
+    assert wire.loads(wire.dumps(Twice(1))) == (2, 0)
+
+
+def test_decomposers_that_differ_only_in_what_they_close_over_clash():
+    class Scaled(float):
+        pass
+
+    def scaled_by(factor):
+        return wire.Decomposer(Scaled, "test.scaled", lambda x: x * factor, Scaled)
+
+    wire.register(scaled_by(1), scaled_by(1))
+    with pytest.raises(CoveyError, match="already registered"):
+        wire.register(scaled_by(100))
 
 
 def test_a_file_beyond_2_gib_is_written_and_read_in_little_memory(tmp_path):

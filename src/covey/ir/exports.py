@@ -33,6 +33,8 @@ def import_body(name: str, data: bytes, jax_version: str) -> PortableBody:
         with full_precision():
             jaxpr = jax.make_jaxpr(exported.call)(*shapes)
     except Exception as error:
+        if jax_version == jax.__version__:
+            raise CoveyError(f"The code of `{name}` is not a valid export.") from error
         raise CoveyError(
             f"The code of `{name}` was exported by JAX {jax_version}, and JAX {jax.__version__} "
             "cannot load it.\nAn export loads for about six months, and not in a JAX that is more "

@@ -23,7 +23,6 @@ FORMAT = 1
 
 
 class _Portable(msgspec.Struct, tag="portable", forbid_unknown_fields=True):
-    name: str
     export: bytes
 
 
@@ -60,6 +59,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
     jax: str
     name: str
     sources: list[str]
+    body_names: list[str]
     content: _Content
 
 
@@ -70,7 +70,8 @@ def content_hash(program: Program) -> str:
 
 def decompose(program: Program) -> Any:
     sources = [PurePath(equation.source).name for equation in program.equations]
-    stored = _Stored(FORMAT, jax.__version__, program.name, sources, _content(program))
+    names = [body.name for body in _bodies(program)]
+    stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, _content(program))
     return msgspec.to_builtins(stored, builtin_types=[bytes])
 
 
@@ -82,7 +83,8 @@ def rebuild(simple: Any) -> Program:
         )
     stored = msgspec.convert(simple, _Stored, builtin_types=[bytes])
     content, type_of = stored.content, functools.cache(parse)
-    bodies = {i: _body(body, stored.jax) for i, body in enumerate(content.bodies)}
+    named = enumerate(zip(content.bodies, stored.body_names, strict=True))
+    bodies = {i: _body(body, name, stored.jax) for i, (body, name) in named}
     vars: dict[int, Var] = {}
 
     def define(types: list[str]) -> Group:
@@ -135,7 +137,7 @@ def with_python(program: Program, given: Mapping[str, PythonBody]) -> Program:
 
 def _content(program: Program) -> _Content:
     numbers: dict[Var, int] = {}
-    bodies: dict[Body, int] = {}
+    bodies = {body: number for number, body in enumerate(_bodies(program))}
 
     def define(group: Group) -> list[str]:
         numbers.update({var: number for number, var in enumerate(group, len(numbers))})
@@ -148,13 +150,13 @@ def _content(program: Program) -> _Content:
             e.placement,
             [[numbers[var] for var in group] for group in e.operands],
             define(e.results),
-            [bodies.setdefault(body, len(bodies)) for body in e.bodies],
+            [bodies[body] for body in e.bodies],
             dict(e.settings),
         )
         for e in program.equations
     ]
     code = [
-        _Portable(body.name, export_bytes(body))
+        _Portable(export_bytes(body))
         if isinstance(body, PortableBody)
         else _Python(body.name, str(body.parameters), str(body.result))
         for body in bodies
@@ -163,9 +165,13 @@ def _content(program: Program) -> _Content:
     return _Content(str(program.parameters), str(program.result), inputs, code, equations, outputs)
 
 
-def _body(stored: _Portable | _Python, jax_version: str) -> Body:
+def _bodies(program: Program) -> list[Body]:
+    return list(dict.fromkeys(body for e in program.equations for body in e.bodies))
+
+
+def _body(stored: _Portable | _Python, name: str, jax_version: str) -> Body:
     if isinstance(stored, _Portable):
-        return import_body(stored.name, stored.export, jax_version)
+        return import_body(name, stored.export, jax_version)
 
     def absent(*args: Any) -> None:
         raise CoveyError(f"the Python body `{stored.name}` was stored only by name")

@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from covey import wire
 from covey.ir import trees
 from covey.ir.trees import Array
-from covey.types.analysis import leaves
 
 Record = dict[str, Any]
-
-_NOT_IN_SAFETENSORS = ("str", "complex128")
 
 
 @dataclass(frozen=True)
@@ -21,6 +17,7 @@ class Checkpoint:
     """`record` is the round's line of the history, and `state` the server's, optimizer included.
 
     The sampler has no state: the seed and the round's number decide each cohort.
+    `client_states` has an array for each leaf of the type, with a row for each of `clients`.
     """
 
     format: int
@@ -29,7 +26,14 @@ class Checkpoint:
     state: Any
     weights: Any
     client_state_type: str
-    client_states: dict[str, list[Array]]
+    clients: list[str]
+    client_states: list[Array]
+
+    def states_by_client(self) -> dict[str, list[Array]]:
+        return {
+            name: [np.array(x[i]) for x in self.client_states]
+            for i, name in enumerate(self.clients)
+        }
 
 
 wire.register(wire.Decomposer(Checkpoint, "covey.checkpoint"))
@@ -47,17 +51,3 @@ def plain(tree: Any) -> Any:
     if names and None not in names:
         return dict(zip(names, children, strict=True))
     return children if type(tree) is list else tuple(children)
-
-
-def model_file(checkpoint: Checkpoint) -> bytes:
-    """The weights as safetensors, each array named by its path, as in `layers.0.w`."""
-    type, arrays = trees.describe(checkpoint.weights, trees.tensor_type)
-    named: dict[str, Array] = {}
-    for (path, _), array in zip(leaves(type), arrays, strict=True):
-        name = path or "weights"
-        while name in named:  # a key may hold a dot itself
-            name += "_"
-        if trees.tensor_type(array).dtype not in _NOT_IN_SAFETENSORS:
-            named[name] = np.asarray(array, order="C")
-    metadata = {"covey_format": str(checkpoint.format), "round": str(checkpoint.record["round"])}
-    return bytes(safetensors.numpy.save(named, metadata))

@@ -36,11 +36,11 @@ class Evaluation:
         self._score = choose_score(model, outputs, trees.unflatten(columns.row, columns.arrays)[1])
         self.names = ["test_loss", self._score.name] if self._score else ["test_loss"]
         parameters = [Federated(type, SERVER) for type in (state, types.Sequence(columns.row))]
-        self._plan = compile_program(trace(self._totals, parameters))
-        self._runner = StageRunner(self._plan.opening)
+        self.plan = compile_program(trace(self._totals, parameters))
+        self._runner = StageRunner(self.plan.opening)
 
     def __call__(self, state: list[Array], seed: Seeds) -> dict[str, float]:
-        program = self._plan.program
+        program = self.plan.program
         values: Values = dict(zip(program.inputs, [*state, self.rows], strict=True))
         values |= self._runner(values, seed)
         loss, score = (float(values[var]) for var in program.outputs)

@@ -14,8 +14,9 @@ import msgspec
 
 from covey import wire
 from covey.errors import CoveyError, mistake
-from covey.runtime.checkpoint import Checkpoint, Record, model_file
-from covey.runtime.settings import FORMAT, Settings, require_same_job
+from covey.runtime.checkpoint import Checkpoint, Record
+from covey.runtime.model_file import model_file
+from covey.runtime.settings import FORMAT, Settings, continued
 from covey.wire import files
 
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
@@ -24,7 +25,11 @@ LATEST, BEST = "model.safetensors", "best.safetensors"
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        if "://" in os.fspath(path):
+            raise mistake(f"{path} is a URL", "A run folder is a path on this machine.")
+        self.path = Path(path).expanduser().absolute()
+        if self.path.is_file():
+            raise mistake(f"{self.path} is a file, not a folder")
 
     def read(self) -> tuple[Checkpoint, list[Record]] | None:
         """The last checkpoint and the history up to it, or None if no round has been committed."""
@@ -63,12 +68,12 @@ class RunFolder:
         try:
             found = self.read()
             if found:
-                require_same_job(self._settings(), settings, str(self.path))
+                settings = continued(self._settings(), settings, len(found[1]), str(self.path))
                 if len(found[1]) > settings.rounds:
                     what = f"{self.path} already has {len(found[1])} rounds"
                     raise mistake(what, "Ask for at least so many, or read it with cv.open_run.")
-            elif (self.path / SETTINGS).exists():
-                self._settings()  # which refuses another program's file of that name
+            elif (self.path / SETTINGS).exists() or self._read(HISTORY):
+                self._settings()  # which refuses another program's files of those names
             self._restore(settings, found)
             yield found
         finally:
@@ -92,9 +97,13 @@ class RunFolder:
 
     def _write_models(self, checkpoint: Checkpoint) -> None:
         model = model_file(checkpoint)
-        self._write(LATEST, model, sync=False)  # which the last checkpoint can always make again
+        # The last checkpoint can always make the latest model again, but not an earlier best one.
+        self._write(LATEST, model, sync=checkpoint.is_best)
         if checkpoint.is_best:
-            self._write(BEST, model)
+            try:
+                files.replace_with_link(self.path / BEST, self.path / LATEST)
+            except CoveyError:  # some file systems have no links
+                self._write(BEST, model)
 
     def _settings(self) -> Settings:
         try:

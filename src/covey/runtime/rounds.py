@@ -1,31 +1,27 @@
 """The round loop, which is the same wherever the clients are."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
 import jax
-import msgspec
 import numpy as np
 
-from covey.errors import mistake, warn
+from covey.errors import mistake
 from covey.ir import randomness, trees
-from covey.ir.outcome import Outcome, reason_for
+from covey.ir.outcome import Outcome
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.checkpoint import Checkpoint, Record, plain
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
+from covey.runtime.records import record_of, warn_once
 from covey.runtime.run import Best, Run, nested_states
 from covey.runtime.settings import FORMAT, settings_of
 from covey.runtime.tensorboard import writing_events
-from covey.types.analysis import leaves
 
 Callback = Callable[[Record], Any]
-
-_NAMES_SHOWN = 10
 
 
 class Population(Protocol):
@@ -45,6 +41,8 @@ def run_job(
     tensorboard: bool,
 ) -> Run:
     """Run the rounds that `folder` does not hold yet."""
+    if on_round is not None and not callable(on_round):
+        raise mistake(f"`on_round` must be one function, not a {type(on_round).__name__}")
     loop = _Loop(job, population, folder)
     callbacks = [on_round] if on_round else []
     if folder is None:
@@ -55,7 +53,7 @@ def run_job(
         if found:
             loop.resume(*found)
         if tensorboard:
-            events = writing_events(folder.path / "tensorboard", loop.history)
+            events = writing_events(folder.path / "tensorboard" / "covey", loop.history)
             callbacks.insert(0, stack.enter_context(events))
         try:
             return loop.run(callbacks)
@@ -76,8 +74,8 @@ class _Loop:
         parts = trees.flatten(checkpoint.state, self._job.state_type)
         self._state = [np.array(array) for array, _, _ in parts]
         number = {name: i for i, name in enumerate(self._job.clients.names)}
-        saved = checkpoint.client_states.items()
-        self._population.states = {number[name]: list(map(np.array, s)) for name, s in saved}
+        saved = checkpoint.states_by_client().items()
+        self._population.states = {number[name]: state for name, state in saved}
         self.history = history
         for record in history:
             self._best.see(record)
@@ -89,7 +87,7 @@ class _Loop:
                 break
             self._state, record = _one_round(job, self._population, self._state, number)
             self._commit(record)
-            _warn_once(record, told)
+            warn_once(record, told)
             answers = [callback(dict(record)) for callback in callbacks]
             if any(answer is True or answer is np.True_ for answer in answers):
                 break
@@ -100,14 +98,16 @@ class _Loop:
         self._best.see(record)
         if self._folder:
             weights, state = plain(self._weights_and_state(np.asarray))
-            clients = str(self._job.client_state_type), self._client_states()
+            states = self._client_states()
+            stacked = [np.stack(leaf) for leaf in zip(*states.values(), strict=True)]
+            clients = str(self._job.client_state_type), list(states), stacked
             is_best = self._best.round == record["round"]
             self._folder.commit(Checkpoint(FORMAT, record, is_best, state, weights, *clients))
         self.history.append(record)
 
     def _client_states(self) -> dict[str, list[Array]]:
         names, states = self._job.clients.names, self._population.states
-        return {names[client]: list(map(np.asarray, states[client])) for client in sorted(states)}
+        return {names[client]: states[client] for client in sorted(states)}
 
     def _weights_and_state(self, convert: Callable[[Array], Array]) -> tuple[Any, Any]:
         state = trees.unflatten(self._job.state_type, map(convert, self._state))
@@ -123,45 +123,8 @@ def _one_round(
     start = time.perf_counter()
     cohort, seed = job.sample(number).tolist(), job.round_seed(number)
     outcome = population.run_round(state, cohort, seed)
-    metrics_type = job.program.result.parts[-1]
-    if outcome.void:
-        metrics = trees.unflatten(metrics_type, [None] * len(leaves(metrics_type)))
-    else:
-        state, measured = outcome.outputs[: len(state)], outcome.outputs[len(state) :]
-        metrics = trees.unflatten(metrics_type, (np.asarray(x).tolist() for x in measured))
+    if not outcome.void:
+        state = outcome.outputs[: len(state)]
     tested = job.evaluation(state, randomness.server_seed(seed)) if job.evaluation else {}
     jax.block_until_ready(state)
-    record = {
-        "round": number,
-        "seconds": time.perf_counter() - start,
-        "clients": len(cohort) - len(outcome.left_out),
-        "train_loss": None,
-        **dict(metrics),
-        **tested,
-        "bytes_up": outcome.bytes_up,
-        "bytes_down": outcome.bytes_down,
-        "left_out": len(outcome.left_out),
-    }
-    if outcome.left_out:
-        names = defaultdict(list)
-        for position, error in sorted(outcome.left_out.items()):
-            names[reason_for(error)].append(job.clients.names[cohort[position]])
-        record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
-    if outcome.void:
-        record["skipped"] = str(outcome.void)
-    return state, msgspec.json.decode(msgspec.json.encode(record))  # as a resumed run reads it
-
-
-def _warn_once(record: Record, told: set[str]) -> None:
-    """Say that something went wrong the first time it does. The history has every time."""
-    notes = {
-        reason: f"round {record['round']} left out client {names[0]}"
-        for reason, names in record.get("reasons", {}).items()
-    }
-    if "skipped" in record:
-        notes[record["skipped"]] = f"round {record['round']} changed nothing"
-    if record.get("test_loss", 0) is None:
-        notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
-    for reason in notes.keys() - told:
-        warn(f"{notes[reason]}: {reason}")
-    told.update(notes)
+    return state, record_of(job, number, cohort, outcome, tested, time.perf_counter() - start)

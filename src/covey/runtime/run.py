@@ -57,13 +57,14 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     """
     found = RunFolder(folder).read()
     if found is None:
-        raise mistake(f"{folder} holds no finished round of a run")
+        fault = "holds no finished round of a run" if os.path.exists(folder) else "does not exist"
+        raise mistake(f"{folder} {fault}")
     checkpoint, history = found
     shell, arrays = trees.split((checkpoint.weights, checkpoint.state))
     weights, state = trees.unflatten(shell, map(np.array, arrays))
-    states = nested_states(parse(checkpoint.client_state_type), checkpoint.client_states)
+    states = nested_states(parse(checkpoint.client_state_type), checkpoint.states_by_client())
     return Run(history, weights, state, states)
 
 
 def nested_states(type: Type, states: dict[str, list[Array]]) -> dict[str, Any]:
-    return {name: trees.unflatten(type, map(np.array, state)) for name, state in states.items()}
+    return {name: trees.unflatten(type, map(np.asarray, state)) for name, state in states.items()}

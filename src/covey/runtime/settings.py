@@ -21,17 +21,24 @@ _IN_WORDS = {
     "test_data": "the test data",
     "first_state": "the first weights or state",
     "program": "the round's code: the model, the loss, an optimizer or one of their settings",
+    "test_program": "the code that scores the model",
 }
+_CODE = ("program", "test_program")
+_TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
 
 
 class Settings(msgspec.Struct):
-    """`job` holds all that decides a round's result. How many rounds there are may change."""
+    """`job` holds all that decides a round's result. How many rounds there are may change.
+
+    `earlier` has the versions and the code that made the first rounds, where those were others.
+    """
 
     format: int
     rounds: int
     patience: int | None
     job: dict[str, Any]
     versions: dict[str, str]
+    earlier: list[dict[str, Any]] = []
 
 
 def settings_of(job: Job) -> Settings:
@@ -47,21 +54,19 @@ def settings_of(job: Job) -> Settings:
         "test_data": job.evaluation and _digest(job.evaluation.rows.columns),
         "first_state": _digest([*job.initial_state, *job.initial_client_state]),
         "program": content_hash(job.plan.program),
+        "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
     }
-    packages = ("covey", "jax", "jaxlib", "numpy", "optax")
+    packages = (*_TRACERS, "numpy")
     versions = {name: importlib.metadata.version(name) for name in packages}
     versions["python"] = platform.python_version()
     return Settings(FORMAT, job.rounds, job.patience, identity, versions)
 
 
-def require_same_job(stored: Settings, new: Settings, where: str) -> None:
-    """Refuse a different job, with each thing that differs."""
+def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Settings:
+    """The settings for going on after `rounds`. A different job is refused, with what differs."""
     differing = [name for name, value in new.job.items() if stored.job.get(name) != value]
-    if stored.versions != new.versions and set(differing) <= {"program"}:
-        # Other versions trace the same Python to other code, so the hash tells nothing.
-        unchecked = ", and its code cannot be compared with this job's" * bool(differing)
-        warn(f"the run in {where} was made with other versions, {stored.versions}{unchecked}")
-    elif differing:
+    changed = [name for name, now in new.versions.items() if stored.versions.get(name) != now]
+    if differing and not (set(differing) <= set(_CODE) and set(changed) & set(_TRACERS)):
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
             *(
@@ -70,6 +75,14 @@ def require_same_job(stored: Settings, new: Settings, where: str) -> None:
             ),
             "Use another folder, or put the job back as it was.",
         )
+    if not changed:
+        return msgspec.structs.replace(new, earlier=stored.earlier)
+    versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
+    unchecked = ", so its code cannot be compared with this job's" * bool(differing)
+    warn(f"the run in {where} was made with {versions}{unchecked}")
+    past = {"through_round": rounds, "versions": stored.versions}
+    past |= {name: stored.job.get(name) for name in _CODE}
+    return msgspec.structs.replace(new, earlier=[*stored.earlier, past])
 
 
 def _digest(arrays: Iterable[Any]) -> str:

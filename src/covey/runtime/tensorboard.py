@@ -19,10 +19,11 @@ def writing_events(folder: Path, history: list[Record]) -> Iterator[Callable[[Re
         raise mistake("TensorBoard output needs the `tensorboard` extra", advice) from None
 
     def add(record: Record) -> None:
-        for name, value in record.items():
-            if name != "round" and isinstance(value, int | float):
-                writer.add_scalar(name, float(value), record["round"])
-        writer.flush()
+        with files.explaining(folder):
+            for name, value in record.items():
+                if name != "round" and isinstance(value, int | float):
+                    writer.add_scalar(name, float(value), record["round"])
+            writer.flush()
 
     with files.explaining(folder):
         for old in folder.glob("events.out.tfevents.*"):
@@ -33,4 +34,5 @@ def writing_events(folder: Path, history: list[Record]) -> Iterator[Callable[[Re
             add(record)
         yield add
     finally:
-        writer.close()
+        with files.explaining(folder):
+            writer.close()

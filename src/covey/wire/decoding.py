@@ -15,6 +15,8 @@ from covey.wire.layout import Form
 from covey.wire.standard import join_items
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_OURS = "Use cv.open_run or cv.load_program. For a plan, first import covey.compiler."
+_THEIRS = "If you trust the type, register it with covey.wire.register before reading."
 
 
 def decode(header: memoryview, body: memoryview) -> Any:
@@ -75,7 +77,7 @@ class _Decoder:
         if (entry := registry.by_tag.get(tag)) is None:
             raise CoveyError(
                 f"It holds a value tagged {tag!r:.220}, and no type is registered under that tag.\n"
-                "If you trust the type, register it with covey.wire.register before reading."
+                + (_OURS if tag.startswith("covey.") else _THEIRS)
             )
         (parts,) = self._each([payload], depth)
         try:

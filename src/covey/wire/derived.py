@@ -18,7 +18,7 @@ def derive(cls: Any) -> Pair | None:
     if issubclass(cls, enum.Enum):
         return (lambda member: member.name), cls.__members__.__getitem__
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return cls._asdict, lambda fields: cls(**fields)
+        return _items_of, functools.partial(_from_items, cls)
     is_also_data = any(base.__module__ == "builtins" for base in cls.__mro__[:-1])
     if dataclasses.is_dataclass(cls) and not is_also_data:
         return _fields_of, functools.partial(_from_fields, cls)
@@ -26,8 +26,25 @@ def derive(cls: Any) -> Pair | None:
 
 
 def _fields_of(instance: Any) -> dict[str, Any]:
-    fields = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
-    for name in getattr(instance, "__dict__", {}).keys() - fields.keys():
+    return _whole(
+        instance, {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance)}
+    )
+
+
+def _items_of(instance: Any) -> dict[str, Any]:
+    return _whole(instance, instance._asdict())
+
+
+def _from_items(cls: Any, given: dict[str, Any]) -> Any:
+    items = cls._field_defaults | given
+    if items.keys() != set(cls._fields):
+        raise CoveyError(f"Its fields are not {', '.join(cls._fields)}.")
+    return cls._make(items[name] for name in cls._fields)
+
+
+def _whole(instance: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields`, if they are all that `instance` holds."""
+    for name in getattr(instance, "__dict__", {}).keys() - {*fields, "__orig_class__"}:
         if not isinstance(getattr(type(instance), name, None), functools.cached_property):
             raise CoveyError(f"Its attribute `{name}` is not a field, and would be lost.")
     return fields

@@ -12,6 +12,7 @@ from covey.wire import layout, registry
 from covey.wire.layout import Form
 from covey.wire.standard import split_items
 
+_SCALARS = frozenset(dtype.type for dtype in layout.DTYPES)
 _MARKS = {form: Ext(form.value, b"") for form in Form}
 
 
@@ -59,12 +60,18 @@ class Encoded:
             ]
         if kind is np.ndarray:
             return self._array(value)
-        if isinstance(value, np.generic) and kind is value.dtype.type:
+        if kind in _SCALARS:
             content = value.encode() if isinstance(value, str) else value.tobytes()
             return Ext(Form.SCALAR.value, bytes([_code(value.dtype)]) + content)
         if (entry := registry.by_type.get(kind)) is None:
             raise CoveyError(_refusal(value))
-        (payload,) = self._each([None], [entry.decompose(value)])
+        try:
+            parts = entry.decompose(value)
+        except CoveyError:
+            raise
+        except Exception as error:
+            raise CoveyError(f"Its decomposer raised {error!r}.") from error
+        (payload,) = self._each([None], [parts])
         return [_MARKS[Form.TAGGED], entry.declared.tag, payload]
 
     def _each(self, steps: Any, values: Any) -> list[Any]:
@@ -105,7 +112,7 @@ _TOO_MANY = (
 
 def _code(dtype: np.dtype[Any]) -> int:
     for code, known in enumerate(layout.DTYPES):
-        if dtype.type is known.type and dtype.metadata is None:
+        if (dtype.type is known.type or dtype == known) and dtype.metadata is None:
             return code | layout.BIG_ENDIAN * (dtype.str[0] == ">")
     raise CoveyError(f"Its dtype, {dtype}, is not one of covey's. Convert it with .astype.")
 
@@ -115,7 +122,9 @@ def _refusal(value: Any) -> str:
         return "It is a Secret. Leave it out, or call .reveal() if it is really meant to go."
     name = f"{type(value).__module__}.{type(value).__qualname__}"
     if hasattr(value, "__array__"):
-        return f"It is a {name}, and would not come back as one. Convert it with numpy.asarray."
+        return (
+            f"It is a {name}, and would not come back as one. Write plain arrays (numpy.asarray)."
+        )
     return (
         f"It is a {name}, which is not registered. Convert it to plain values, or call "
         f'wire.register(wire.Decomposer({type(value).__name__}, "a.stable.tag", ...)).'

@@ -1,6 +1,7 @@
 """Writing a file so that it is always either whole or as it was."""
 
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,14 +14,32 @@ from covey.errors import CoveyError
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is written and, with `sync`, on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
+    path = path.resolve()  # so that a symbolic link stays one
+    with _beside(path) as partial, partial.open("wb") as file:
+        if path.exists():
+            shutil.copymode(path, partial)
+        yield file
+        file.flush()
+        if sync:
+            os.fsync(file.fileno())
+
+
+def replace_with_link(path: Path, original: Path) -> None:
+    """Make `path` a second name for the file `original`, which saves writing it again."""
+    with _beside(path) as partial:
+        partial.hardlink_to(original)
+
+
+@contextmanager
+def _beside(path: Path) -> Iterator[Path]:
+    if path.exists() and not path.is_file():
+        raise CoveyError(f"cannot replace {path}, which is not a plain file. Give an open stream.")
+    partial = path.with_name(
+        f".{path.name}.{os.getpid()}-{threading.get_native_id()}.covey-partial"
+    )
     try:
-        with explaining(path), partial.open("wb") as file:
-            yield file
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
         with explaining(path):
+            yield partial
             partial.replace(path)
     finally:
         with suppress(OSError):
@@ -29,7 +48,7 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
 
 def remove_partial_files(folder: Path) -> None:
     """Remove what killed writers left in a folder that nobody is writing to."""
-    for path in folder.glob(".*.partial"):
+    for path in folder.glob(".*.covey-partial"):
         path.unlink()
 
 

@@ -7,6 +7,7 @@ import datetime
 import io
 import math
 import os
+import re
 import struct
 import uuid
 from collections import OrderedDict
@@ -16,14 +17,23 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from covey.errors import CoveyError, mistake
+from covey.types.kinds import DTYPES, Tensor
 from covey.wire import files, layout
 
 _SECTION = struct.Struct(">BBQ")  # marker, handler, length
 _MAIN, _TEXT, _BYTES, _FILE = 100, 101, 102, 103
 _TYPE, _DATA = "__fobs_type__", "__fobs_data__"
+_TENSOR_KINDS = {
+    "BOOL": "bool",
+    "I": "int",
+    "U": "uint",
+    "F": "float",
+    "BF": "bfloat",
+    "C": "complex",
+}
 _REFERENCE = "nvflare.fuel.utils.fobs.datum.DatumRef"
 
 
@@ -41,7 +51,11 @@ def loads(data: bytes) -> Any:
         msgspec.msgpack.decode(main, type=msgspec.Raw)
         return _value(msgspec.msgpack.decode(main), large, 0)
     except Exception as error:  # three libraries parse parts of it, each with errors of its own
-        cause = str(error) if isinstance(error, CoveyError) else f"It is malformed: {error!r:.200}"
+        cause = (
+            str(error)
+            if isinstance(error, CoveyError)
+            else f"It is malformed, or has a tuple as a key: {error!r:.200}"
+        )
         raise mistake("cannot read this as a FLARE (FOBS) message", cause) from error
 
 
@@ -103,6 +117,16 @@ def _array(payload: Any) -> Any:
     return flat.reshape(shape, order="F" if column_major else "C")
 
 
+def _tensor(payload: Any) -> Any:
+    ((_, tensor),) = safetensors.deserialize(_content(payload))
+    kind, bits = re.fullmatch(r"([A-Z]*)(.*)", tensor["dtype"]).groups()  # type: ignore[union-attr]
+    if (name := _TENSOR_KINDS.get(kind, "?") + bits) not in DTYPES:
+        raise CoveyError(
+            f"It holds a tensor of dtype {tensor['dtype']}, which covey does not have."
+        )
+    return np.frombuffer(tensor["data"], Tensor(name).numpy).reshape(tensor["shape"])
+
+
 def _record(*names: str) -> Callable[[Any], dict[str, Any]]:
     return lambda values: dict(zip(names, values, strict=True))
 
@@ -123,7 +147,7 @@ _TYPES: dict[str, Callable[[Any], Any]] = {
     "numpy.float64": lambda number: np.float64(float(number)),
     "numpy.int32": lambda number: np.int32(int(number)),
     "numpy.int64": lambda number: np.int64(int(number)),
-    "torch.Tensor": lambda payload: safetensors.numpy.load(_content(payload))["t"],
+    "torch.Tensor": _tensor,
     "nvflare.apis.analytix.AnalyticsDataType": str,
     "nvflare.apis.client.Client": _attributes,
     "nvflare.apis.dxo.DXO": _record("kind", "meta", "data"),

@@ -1,5 +1,6 @@
 """Whole messages: a prefix, a header, a body of arrays and a checksum, in memory or in files."""
 
+import io
 import mmap
 import os
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from covey.wire.standard import STANDARD
 File = str | os.PathLike[str] | BinaryIO
 
 _BLOCK = 2**18  # small enough to be still in the cache when it is hashed
+_MAX_UNMAPPED = 2**26
 
 register(*STANDARD)
 
@@ -29,12 +31,11 @@ def dumps(value: Any) -> memoryview:
     """`value` as a message, in a read-only buffer."""
     encoded = Encoded(value)
     _, size = _extent(len(encoded.header), encoded.body_size)
-    memory = np.empty(size + layout.ALIGNMENT, np.uint8)
-    start = position = -memory.ctypes.data % layout.ALIGNMENT
+    memory, position = _aligned_memory(size), 0
     for block in _blocks(encoded):
-        memory.data[position : position + len(block)] = block
+        memory[position : position + len(block)] = block
         position += len(block)
-    return memory[start:position].data.toreadonly()
+    return memory.toreadonly()
 
 
 def loads(data: Any) -> Any:
@@ -45,7 +46,7 @@ def loads(data: Any) -> Any:
         except TypeError:
             raise CoveyError(f"It is a {type(data).__name__}, not contiguous bytes.") from None
         _check_size(len(view), _read_prefix(view[: layout.PREFIX.size], 2**65)[-1])
-        return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
+        return _decode_whole(view)
 
 
 def dump(value: Any, file: File) -> None:
@@ -53,30 +54,53 @@ def dump(value: Any, file: File) -> None:
     if isinstance(file, str | os.PathLike):
         with files.replacing(Path(file)) as stream:
             return dump(value, stream)
+    _require_stream(file, "write", "wire.dump(value, file)")
     for block in _blocks(Encoded(value)):
-        while block:  # an unbuffered stream may take only a part
-            block = block[file.write(block) :]
+        while block:  # an unbuffered stream may take only a part, and a plain writer says nothing
+            written: int | None = file.write(block)
+            if written is None and isinstance(file, io.RawIOBase):
+                raise mistake("cannot write to a stream that does not block")
+            block = block[len(block) if written is None else written :]
     return None
 
 
 def load(file: File, *, max_bytes: int = layout.MAX_BYTES) -> Any:
     """Read the file at a path, or the next message in a binary stream.
 
-    A file's arrays are mapped, and take memory only as they are used.
+    A file over 64 MiB is mapped, so it must not be overwritten in place while its arrays live.
+    At the end of a stream, the error is also an EOFError.
     """
     if not isinstance(file, str | os.PathLike):
+        _require_stream(file, "read", "wire.load(file), or wire.loads(data) for bytes")
         with _refusing("the stream"):
             view = _read_stream(file, max_bytes)
-            return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
+            return _decode_whole(view)
     with files.explaining(Path(file)), open(file, "rb") as stream, _refusing(os.fspath(file)):
         *_, size = _read_prefix(stream.read(layout.PREFIX.size), max_bytes)
         _check_size(os.fstat(stream.fileno()).st_size, size)
         stream.seek(0)
+        if size <= _MAX_UNMAPPED:
+            stream.readinto(memory := _aligned_memory(size))
+            return _decode_whole(memory.toreadonly())
         checksum = xxhash.xxh3_64()
         for start in range(0, end := size - layout.CHECKSUM_SIZE, _BLOCK):
             checksum.update(stream.read(min(_BLOCK, end - start)))
         view = memoryview(mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ))
         return _decode(view, checksum.digest())
+
+
+class _EndOfStream(CoveyError, EOFError):
+    pass
+
+
+def _require_stream(file: Any, method: str, usage: str) -> None:
+    if not hasattr(file, method) or isinstance(file, io.TextIOBase):
+        raise mistake(f"expected a path or a binary stream, not {file!r:.60}", f"Write {usage}.")
+
+
+def _aligned_memory(size: int) -> memoryview:
+    memory = np.empty(size + layout.ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % layout.ALIGNMENT :][:size].data
 
 
 def _extent(header: int, body: int) -> tuple[int, int]:
@@ -151,10 +175,16 @@ def _read_stream(stream: BinaryIO, max_bytes: int) -> memoryview:
             data.extend(block)
 
     fill(layout.PREFIX.size)
+    if not data:
+        raise _EndOfStream("cannot read the stream: it has no further message")
     *_, size = _read_prefix(bytes(data), max_bytes)
     fill(size)
     _check_size(len(data), size)
     return memoryview(data).toreadonly()
+
+
+def _decode_whole(view: memoryview) -> Any:
+    return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
 
 
 def _decode(view: memoryview, checksum: bytes) -> Any:
@@ -168,5 +198,7 @@ def _decode(view: memoryview, checksum: bytes) -> Any:
 def _refusing(what: str) -> Iterator[None]:
     try:
         yield
+    except _EndOfStream:
+        raise
     except CoveyError as error:
         raise mistake(f"cannot read {what}", str(error)) from error.__cause__

@@ -2,11 +2,12 @@
 
 import builtins
 import importlib
+import inspect
 import pkgutil
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, NoReturn, TypeVar, final
 
 from covey.errors import CoveyError, mistake
@@ -115,13 +116,22 @@ def _entry(decomposer: Decomposer) -> Entry:
     return Entry(decomposer, *derived)
 
 
-def _identity(decomposer: Decomposer) -> tuple[Any, ...]:
-    """What stays the same when a notebook runs a class and its decomposer a second time."""
+def _identity(decomposer: Decomposer) -> Any:
+    return _essence((decomposer.type, decomposer.tag, decomposer.decompose, decomposer.rebuild), 8)
 
-    def code(function: Any) -> Any:
-        if not hasattr(function, "__code__"):
-            return getattr(function, "__qualname__", None) or repr(function)
-        return function.__code__.co_code, function.__code__.co_names, function.__code__.co_consts
 
-    cls, functions = decomposer.type, (decomposer.decompose, decomposer.rebuild)
-    return cls.__module__, cls.__qualname__, decomposer.tag, *map(code, functions)
+def _essence(value: Any, depth: int) -> Any:
+    """What stays the same when a notebook runs the definition of `value` a second time."""
+    if isinstance(value, MethodType):
+        value = value.__func__
+    if isinstance(value, FunctionType):
+        value = (
+            value.__code__,
+            value.__defaults__,
+            *inspect.getclosurevars(value).nonlocals.values(),
+        )
+    elif isinstance(value, CodeType):
+        value = value.co_code, value.co_names, *value.co_consts
+    if isinstance(value, tuple):
+        return [_essence(part, depth - 1) for part in value] if depth else None
+    return repr(value)
