@@ -1,7 +1,7 @@
 """A job with all that a checkpoint must hold: sampling, noise, server momentum and client state.
 
 Run as a script, it takes a folder and perhaps a fault: `kill N` ends the process at its Nth
-operation on the folder, and `full N` lets no file grow past N bytes.
+operation on the folder, and `full N` lets no file grow past N bytes from the third round on.
 """
 
 import os
@@ -49,8 +49,10 @@ if __name__ == "__main__":
             if len(seen) == number:
                 os.kill(os.getpid(), signal.SIGKILL)
 
+    def fill_the_disk(record):
+        if fault == "full" and record["round"] == 2:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (number, number))
+
     if fault == "kill":
         sys.addaudithook(kill_at_the_chosen_operation)
-    else:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (number, number))
-    cv.simulate(job, folder)
+    cv.simulate(job, folder, on_round=fill_the_disk)

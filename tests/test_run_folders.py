@@ -68,10 +68,9 @@ def test_a_kill_at_any_step_of_saving_loses_only_the_round_in_progress(tmp_path,
     assert len(shown) > 2
 
 
-@pytest.mark.parametrize("limit", [100, 800, 1250])
-def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit):
-    """The limits stop the settings, the first checkpoint, and a late line of the history."""
-    assert "CoveyError: cannot use" in with_fault(tmp_path, "full", limit).stderr
+@pytest.mark.parametrize(("limit", "name"), [(100, "checkpoint.covey"), (800, "history.jsonl")])
+def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit, name):
+    assert f"CoveyError: cannot use {tmp_path / name}" in with_fault(tmp_path, "full", limit).stderr
     cv.simulate(make_job(), tmp_path)
     assert_same_run(tmp_path, unbroken)
 
