@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint benchmark benchmark-wire fuzz
 
-demo: .venv/installed
+demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
 
 test: .venv/installed
@@ -27,8 +27,12 @@ fuzz: .venv/installed
 	for target in message header flare type; do \
 	  $(BIN)/python tests/fuzz.py $$target -max_total_time=$(or $(SECONDS_EACH),60) || exit; done
 
-.venv/installed: pyproject.toml
+.venv/examples: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[examples]"
+	touch $@
+
+.venv/installed: .venv/examples
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
