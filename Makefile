@@ -33,6 +33,7 @@ fuzz: .venv/installed
 	touch $@
 
 .venv/installed: .venv/examples
+	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 

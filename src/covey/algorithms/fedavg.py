@@ -29,7 +29,9 @@ def fedavg(
 ) -> Algorithm:
     """FedAvg. A client's optimizer starts afresh each round; `batch_size=None` is all its rows."""
     if not isinstance(model, Model):
-        raise mistake("fedavg takes a model first", "Make one with cv.models.from_jax.")
+        raise mistake(
+            "fedavg takes a model first", "Make one with cv.models.from_torch or from_jax."
+        )
     whole_number("batch_size", 1 if batch_size is None else batch_size)
     whole_number("epochs", epochs)
     client = Optimizer(optimizer, "optimizer")

@@ -1,6 +1,7 @@
 """Models: weights, and the functions that turn them and a batch into a loss."""
 
 from covey.models.from_jax import from_jax
+from covey.models.from_torch import from_torch
 from covey.models.model import Model
 
-__all__ = ["Model", "from_jax"]
+__all__ = ["Model", "from_jax", "from_torch"]

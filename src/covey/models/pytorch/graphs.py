@@ -1,0 +1,160 @@
+"""Exporting a PyTorch module to its core operators, and evaluating that graph in JAX."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree
+
+from covey.errors import mistake, user_line
+from covey.ir.trees import Array
+from covey.models.pytorch.gradients import mark_stopped_gradients, refuse_own_backward
+from covey.models.pytorch.operators import OPERATORS, RANDOM
+
+_EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
+_IGNORED = ("_assert_", "sym_constrain_range")  # checks on sizes, which the types make already
+_NOT_ABOUT_VALUES = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
+
+
+class _Function(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, outputs: Any, y: Any) -> Any:
+        return self.function(outputs, y)
+
+
+def as_module(loss: Callable[..., Any]) -> Any:
+    return _Function(loss)
+
+
+class Converted:
+    """A module in one mode as a JAX function, exported for each type of input that it meets."""
+
+    def __init__(self, module: Any, training: bool) -> None:
+        self._module, self._training = module, training
+        self._exported: dict[Any, Any] = {}
+
+    def __call__(
+        self, weights: Mapping[str, Array], args: Any, kwargs: Any, key: Array
+    ) -> tuple[Any, dict[str, Array]]:
+        """The outputs, and the buffers that changed. What `weights` lacks is the module's own."""
+        inputs, nesting = _pytree.tree_flatten((tuple(args), dict(kwargs)))
+        identity = nesting, *((x.shape[1:], x.ndim, x.dtype) for x in inputs)
+        if identity not in self._exported:
+            self._exported[identity] = self._export(inputs, nesting)
+        program = self._exported[identity]
+
+        given, own = iter(inputs), {**program.state_dict, **program.constants}
+        arrays = [
+            next(given)
+            if spec.kind is InputKind.USER_INPUT
+            else jnp.asarray(
+                weights[spec.target] if spec.target in weights else _array(own[spec.target])
+            )
+            for spec in program.graph_signature.input_specs
+        ]
+        outputs, changed = [], {}
+        results = _evaluate(program.graph, arrays, key)
+        for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                outputs.append(result)
+            elif spec.kind is OutputKind.BUFFER_MUTATION:
+                changed[spec.target] = result
+            elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
+                raise mistake(f"the module changes its parameter `{spec.target}` as it runs")
+        return _pytree.tree_unflatten(outputs, program.call_spec.out_spec), changed
+
+    def _export(self, inputs: list[Array], nesting: Any) -> Any:
+        examples, sizes = [], torch.export.ShapesCollection()
+        for x in inputs:
+            example = torch.from_numpy(np.zeros((_EXAMPLE_ROWS, *x.shape[1:])[: x.ndim], x.dtype))
+            if x.ndim:
+                sizes[example] = {0: torch.export.Dim.DYNAMIC}
+            examples.append(example)
+        args, kwargs = _pytree.tree_unflatten(examples, nesting)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\.|copyreg|contextlib")
+                module = self._module.train(self._training)
+                program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
+                mark_stopped_gradients(program.graph_module)
+                program = program.run_decompositions()
+                outputs = _tried(module, examples, nesting)
+        except Exception as error:
+            given = ", ".join(f"{x.dtype}{['n', *x.shape[1:]]}" for x in inputs).replace("'", "")
+            raise mistake(
+                f"PyTorch cannot export this for {given}",
+                f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
+                "It must run on these types for any n, with no .data and no branch on a value.",
+                at=user_line(error),
+            ) from error
+        refuse_own_backward(outputs)
+        calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+        if missing := sorted({str(target) for target in calls if _operator(target) is None}):
+            raise mistake(
+                f"cannot convert the PyTorch operator {', nor '.join(missing)}",
+                "Write that part with other operators, or write the model in JAX.",
+            )
+        return program
+
+
+def _tried(module: Any, examples: list[Any], nesting: Any) -> Any:
+    """The outputs of a copy of `module`, with autograd's record of how they were made."""
+    inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in examples]
+    args, kwargs = _pytree.tree_unflatten(inputs, nesting)
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        return copy.deepcopy(module)(*args, **kwargs)
+
+
+def _operator(target: Any) -> Callable[..., Any] | None:
+    if not isinstance(target, torch._ops.OpOverload):  # getitem, and arithmetic on sizes
+        return target if getattr(target, "__module__", "") == "_operator" else None
+    name = target.overloadpacket.__name__
+    if name.startswith(_IGNORED):
+        return lambda *args, **kwargs: None
+    return OPERATORS.get(target.__name__) or OPERATORS.get(name) or RANDOM.get(name)
+
+
+def _evaluate(graph: Any, arrays: list[Array], key: Array) -> list[Array]:
+    inputs, draws = iter(arrays), itertools.count()
+    values: dict[Any, Any] = {}
+    for node in graph.nodes:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "placeholder":
+            values[node] = next(inputs)
+        elif node.op == "output":
+            return list(args[0])
+        else:
+            function = _operator(node.target)
+            assert function is not None
+            kwargs = {k: v for k, v in kwargs.items() if k not in _NOT_ABOUT_VALUES}
+            expected = node.meta.get("val")
+            if kwargs.pop("dtype", None) and isinstance(args[0], jax.Array):
+                args = (_in_dtype(args[0], expected), *args[1:])  # as in sum(x, dtype=...)
+            if function in RANDOM.values():
+                args = (jax.random.fold_in(key, next(draws)), *args)
+            values[node] = _in_dtype(function(*args, **kwargs), expected)
+    raise AssertionError("a graph ends with its output")
+
+
+def _in_dtype(result: Any, expected: Any) -> Any:
+    """`result` in the dtype that PyTorch gives it. Indices are as wide as JAX's mode allows."""
+    if result is None or not isinstance(expected, torch.Tensor | tuple | list):
+        return result
+    if isinstance(expected, torch.Tensor):
+        dtype = str(expected.dtype).removeprefix("torch.")
+        return jnp.asarray(result).astype(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
+    return [_in_dtype(part, like) for part, like in zip(result, expected, strict=False)]
+
+
+def _array(tensor: Any) -> Array:
+    return tensor.detach().numpy()

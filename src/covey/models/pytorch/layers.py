@@ -1,0 +1,170 @@
+"""PyTorch's operators for convolution, pooling, normalisation and embedding, in JAX.
+
+Where an operator has further results, such as indices or saved statistics that only PyTorch's own
+backward pass reads, they are left out.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from covey.ir.trees import Array
+
+
+def convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> Array:
+    rank = x.ndim - 2
+    stride, padding, dilation = (_each(rank, sizes) for sizes in (stride, padding, dilation))
+    if transposed:
+        inputs, outputs, *window = weight.shape
+        weight = weight.reshape(groups, inputs // groups, outputs, *window).swapaxes(1, 2)
+        weight = jnp.flip(weight.reshape(groups * outputs, -1, *window), range(2, x.ndim))
+        edges = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
+        pads = [(e, e + more) for e, more in zip(edges, _each(rank, output_padding), strict=True)]
+        y = lax.conv_general_dilated(x, weight, [1] * rank, pads, stride, dilation, None, groups)
+    else:
+        pads = [(p, p) for p in padding]
+        y = lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
+    return _affine(y, None, _by_channel(bias, y))
+
+
+def max_pool(
+    x: Array, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> tuple[Array]:
+    if set(_each(2, dilation)) != {1}:
+        raise NotImplementedError("JAX cannot differentiate max pooling with a dilation")
+    return (lax.reduce_window(x, -np.inf, lax.max, *_windows(x, size, stride, padding, ceil)),)
+
+
+def average_pool(
+    x: Array,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Array:
+    window, strides, pads = _windows(x, size, stride, padding, ceil)
+    sums = lax.reduce_window(x, 0.0, lax.add, window, strides, pads)
+    if divisor:
+        return sums / divisor
+    counts = []
+    for axis in (-2, -1):
+        edge = pads[axis][0]
+        starts = np.arange(sums.shape[axis]) * strides[axis] - edge
+        low, high = -edge * count_padding, x.shape[axis] + edge * count_padding
+        counts.append(np.minimum(starts + window[axis], high) - np.maximum(starts, low))
+    return sums / np.outer(*counts).astype(x.dtype)
+
+
+def adaptive_average_pool(x: Array, size: Any) -> Array:
+    def averaging(length: int, cells: int) -> Array:
+        cell, position = np.ogrid[:cells, :length]
+        inside = (position >= cell * length // cells) & (
+            position < -(-(cell + 1) * length // cells)
+        )
+        return (inside / inside.sum(1, keepdims=True)).astype(x.dtype)
+
+    rows, columns = map(averaging, x.shape[-2:], size)
+    return jnp.einsum("...hw,ih,jw->...ij", x, rows, columns)
+
+
+def batch_norm_training(
+    x: Array,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Any, ...]:
+    """A batch with one value a channel, which PyTorch refuses, leaves the variance as it is."""
+    if not training:
+        return *batch_norm(x, weight, bias, mean, var, momentum, eps), None, None, mean, var
+    axes = (0, *range(2, x.ndim))
+    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    batch_mean, batch_var = x.mean(axes), x.var(axes)
+    (y,) = batch_norm(x, weight, bias, batch_mean, batch_var, momentum, eps)
+    if mean is None:
+        return (y,)
+    unbiased = jnp.where(count > 1, batch_var * count / jnp.maximum(count - 1, 1), var)
+    moved = (old + momentum * (new - old) for old, new in ((mean, batch_mean), (var, unbiased)))
+    return y, None, None, *map(lax.stop_gradient, moved)
+
+
+def batch_norm_without_statistics(x: Array, weight: Any, bias: Any, *settings: Any) -> Any:
+    return batch_norm_training(x, weight, bias, None, None, *settings)
+
+
+def batch_norm(
+    x: Array, weight: Any, bias: Any, mean: Array, var: Array, momentum: float, eps: float
+) -> tuple[Array]:
+    y = (x - _by_channel(mean, x)) * _by_channel(lax.rsqrt(var + eps), x)
+    return (_affine(y, _by_channel(weight, x), _by_channel(bias, x)),)
+
+
+def layer_norm(x: Array, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Array]:
+    return (_affine(_standardised(x, len(shape), eps), weight, bias),)
+
+
+def group_norm(
+    x: Array, weight: Any, bias: Any, rows: Any, channels: int, area: int, groups: int, eps: float
+) -> tuple[Array]:
+    y = _standardised(x.reshape(rows, groups, channels // groups * area), 1, eps).reshape(x.shape)
+    return (_affine(y, _by_channel(weight, x), _by_channel(bias, x)),)
+
+
+def embedding(
+    table: Array, ids: Array, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Array:
+    """An id out of range, for which PyTorch raises, gives NaN."""
+    if by_frequency:
+        raise NotImplementedError("an embedding cannot scale its gradient by frequency")
+    rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
+    if padding < 0:
+        return rows
+    return jnp.where((ids == padding)[..., None], lax.stop_gradient(rows), rows)
+
+
+def _windows(x: Array, size: Any, stride: Any, padding: Any, ceil: bool) -> tuple[Any, Any, Any]:
+    """The window, strides and padding of 2-D pooling, for every axis of `x`."""
+    size, stride, padding = _each(2, size), _each(2, stride or size), _each(2, padding)
+    pads = []
+    for length, k, s, p in zip(x.shape[-2:], size, stride, padding, strict=True):
+        steps = (length + 2 * p - k + (s - 1) * ceil) // s
+        steps -= steps * s >= length + p  # a window must start inside the image
+        pads.append((p, max(steps * s + k - length - p, 0)))
+    leading = x.ndim - 2
+    return (1,) * leading + size, (1,) * leading + stride, [(0, 0)] * leading + pads
+
+
+def _each(rank: int, sizes: Any) -> tuple[int, ...]:
+    return tuple(np.broadcast_to(sizes, rank).tolist())
+
+
+def _by_channel(values: Array | None, like: Array) -> Array | None:
+    return None if values is None else values.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def _standardised(x: Array, axes: int, eps: float) -> Array:
+    last = tuple(range(-axes, 0))
+    return (x - x.mean(last, keepdims=True)) * lax.rsqrt(x.var(last, keepdims=True) + eps)
+
+
+def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias

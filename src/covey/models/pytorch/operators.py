@@ -1,0 +1,225 @@
+"""PyTorch's core operators in JAX, by name, or by name and overload where those differ.
+
+Each takes PyTorch's arguments. At a kink, each has PyTorch's gradient.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from covey.ir.trees import Array
+from covey.models.pytorch import layers
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(x: Array, dim: Any = None, keepdim: bool = False, **options: Any) -> Array:
+        everything = dim is None or dim == [] or x.ndim == 0
+        axis = None if everything else dim if isinstance(dim, int) else tuple(dim)
+        return function(x, axis=axis, keepdims=keepdim, **options)
+
+    return reduce
+
+
+def _extreme(position: Callable[..., Array]) -> Callable[..., Any]:
+    def along(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+        index = position(x, axis=dim, keepdims=True)
+        found = jnp.take_along_axis(x, index, dim), index
+        return found if keepdim else (found[0].squeeze(dim), index.squeeze(dim))
+
+    return along
+
+
+def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
+    return _reduction(jnp.var)(x, dim, keepdim, ddof=1 if correction is None else correction)
+
+
+def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
+    if not 0 < order < np.inf:
+        raise NotImplementedError(f"a norm of order {order} cannot be converted")
+    total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, dim, keepdim)
+    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+
+
+def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return jnp.floor_divide(x, y)
+    return jnp.trunc(jnp.divide(x, y)) if rounding_mode else jnp.divide(x, y)
+
+
+def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
+    x = x if min is None else jnp.where(x < min, min, x)
+    return x if max is None else jnp.where(x > max, max, x)
+
+
+def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
+    below = alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale)
+    return scale * jnp.where(x > 0, x, below)
+
+
+def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
+    return *[slice(None)] * (dim % x.ndim), index
+
+
+def _span(start: Any = None, end: Any = None, step: int = 1) -> slice:
+    to_the_end = isinstance(end, int) and end >= 2**62
+    return slice(start or None, None if to_the_end else end, None if step == 1 else step)
+
+
+def _expand(x: Array, sizes: Any) -> Array:
+    own = (1,) * (len(sizes) - x.ndim) + x.shape
+    return jnp.broadcast_to(x, [a if b == -1 else b for a, b in zip(own, sizes, strict=True)])
+
+
+def _squeeze(x: Array, dim: Any = None) -> Array:
+    axes = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return x.squeeze([axis for axis in axes if x.ndim and x.shape[axis] == 1])
+
+
+def _split(x: Array, sizes: Any, dim: int = 0) -> list[Array]:
+    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [lax.slice_in_dim(x, start, end, axis=dim) for start, end in edges]
+
+
+def _pad(x: Array, pad: Any, value: float = 0) -> Array:
+    pairs = [(pad[i], pad[i + 1], 0) for i in range(0, len(pad), 2)][::-1]
+    return lax.pad(x, x.dtype.type(value), [(0, 0, 0)] * (x.ndim - len(pairs)) + pairs)
+
+
+def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    """An index out of range, for which PyTorch raises, gives NaN."""
+    limits = [x.shape[i] if i == dim % x.ndim else size for i, size in enumerate(index.shape)]
+    index = jnp.where(index < 0, x.shape[dim], index)
+    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="fill")
+
+
+def _index(x: Array, indices: Any) -> Array:
+    return x.at[tuple(slice(None) if i is None else i for i in indices)].get(mode="fill")
+
+
+def _add_product(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
+    return _times(beta, bias) + _times(alpha, a @ b)
+
+
+def _times(factor: Any, x: Array) -> Array:
+    return x if factor == 1 else factor * x
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+def _dropout(key: Array, x: Array, p: float, train: bool | None) -> tuple[Array]:
+    if train is False:
+        return (x,)
+    kept = jax.random.bernoulli(key, np.float32(1 - p), x.shape)
+    return (jnp.where(kept, x / (1 - p or 1), 0),)
+
+
+_SAME_IN_JAX = (
+    "ceil cos exp expm1 floor isinf isnan log log10 log1p log2 logical_and logical_not logical_or "
+    "bitwise_and bitwise_not bitwise_or maximum minimum remainder round sign sin sqrt tanh where"
+)
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(jnp, name) for name in _SAME_IN_JAX.split()},
+    **dict.fromkeys(("alias", "clone", "_to_copy", "lift_fresh_copy"), _same),
+    "stop_gradient": lax.stop_gradient,
+    # Elementwise
+    "abs": lambda x: x * jnp.sign(x),
+    "neg": jnp.negative,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / jnp.sqrt(x),
+    "erf": lax.erf,
+    "add": lambda x, y, alpha=1: jnp.add(x, _times(alpha, y)),
+    "sub": lambda x, y, alpha=1: jnp.subtract(x, _times(alpha, y)),
+    "mul": jnp.multiply,
+    "div": _divide,
+    "pow": jnp.power,
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "clamp": _clamp,
+    # Activations
+    "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "elu": _elu,
+    "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
+    "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    # Reductions
+    "sum": _reduction(jnp.sum),
+    "mean": _reduction(jnp.mean),
+    "amax": _reduction(jnp.max),
+    "amin": _reduction(jnp.min),
+    "max.default": jnp.max,
+    "min.default": jnp.min,
+    "max.dim": _extreme(jnp.argmax),
+    "min.dim": _extreme(jnp.argmin),
+    "argmax": _reduction(jnp.argmax),
+    "argmin": _reduction(jnp.argmin),
+    "any": _reduction(jnp.any),
+    "var.correction": _variance,
+    "linalg_vector_norm": _norm,
+    "cumsum": jnp.cumsum,
+    # Shapes and indexing
+    "sym_size": lambda x, dim: x.shape[dim],
+    "sym_numel": lambda x: x.size,
+    "view.default": jnp.reshape,
+    "permute": jnp.transpose,
+    "expand": _expand,
+    "squeeze": _squeeze,
+    "unsqueeze": jnp.expand_dims,
+    "repeat": jnp.tile,
+    "flip": jnp.flip,
+    "cat": lambda parts, dim=0: jnp.concatenate([x for x in parts if x.shape != (0,)], dim),
+    "split_with_sizes": _split,
+    "constant_pad_nd": _pad,
+    "copy": lambda x, source, _=False: jnp.broadcast_to(source, x.shape),
+    "select": lambda x, dim, index: x[_along(x, dim, index)],
+    "slice": lambda x, dim=0, *span: x[_along(x, dim, _span(*span))],
+    "select_scatter": lambda x, y, dim, index: x.at[_along(x, dim, index)].set(y),
+    "slice_scatter": lambda x, y, dim=0, *span: x.at[_along(x, dim, _span(*span))].set(y),
+    "index_select": lambda x, dim, index: jnp.take(x, index, dim),
+    "index.Tensor": _index,
+    "gather": _gather,
+    # New tensors
+    "arange": jnp.arange,
+    "empty": jnp.zeros,
+    "full": jnp.full,
+    "full_like": lambda x, value: jnp.full(x.shape, value),
+    "scalar_tensor": jnp.asarray,
+    # Layers
+    "mm": jnp.matmul,
+    "bmm": jnp.matmul,
+    "addmm": _add_product,
+    "embedding": layers.embedding,
+    "convolution": layers.convolution,
+    "max_pool2d_with_indices": layers.max_pool,
+    "avg_pool2d": layers.average_pool,
+    "_adaptive_avg_pool2d": layers.adaptive_average_pool,
+    "_native_batch_norm_legit_functional": layers.batch_norm_training,
+    "_native_batch_norm_legit_no_training": layers.batch_norm,
+    "_native_batch_norm_legit.no_stats": layers.batch_norm_without_statistics,
+    "native_layer_norm": layers.layer_norm,
+    "native_group_norm": layers.group_norm,
+}
+
+# These take a key first.
+RANDOM: dict[str, Callable[..., Any]] = {
+    "native_dropout": _dropout,
+    "bernoulli": lambda key, x, p=None: jax.random.bernoulli(key, x if p is None else p, x.shape),
+    "rand": lambda key, shape: jax.random.uniform(key, shape, np.float32),
+    "randn": lambda key, shape: jax.random.normal(key, shape, np.float32),
+    "rand_like": lambda key, x: jax.random.uniform(key, x.shape, x.dtype),
+    "randn_like": lambda key, x: jax.random.normal(key, x.shape, x.dtype),
+}

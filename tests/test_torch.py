@@ -1,0 +1,314 @@
+"""Converted modules against PyTorch itself: outputs, gradients and updated buffers."""
+
+import copy
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, classification
+from torch import nn
+
+import covey as cv
+from covey.types import SERVER, Federated, Tensor
+
+
+class Apply(nn.Module):
+    """`function(x * scale, *layers)`, so that even a bare function has a gradient to compare."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return self.function(x * self.scale if x.is_floating_point() else x, *self.layers)
+
+
+def noise(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("float32")
+
+
+def assert_agrees(module, x, loss=lambda outputs, y: outputs.sin().mean(), y=None, training=True):
+    """Run the model as exported code, whose batch size is unknown, and PyTorch beside it."""
+    y = np.zeros(len(x), "float32") if y is None else y
+    model = cv.models.from_torch(module, loss)
+
+    def measure(batch):
+        def forward(params):
+            value, *rest = model.forward(params, model.buffers, batch, jax.random.key(0), training)
+            return value, rest
+
+        return jax.value_and_grad(forward, has_aux=True)(model.params)
+
+    types = [Federated(Tensor(a.dtype.name, (None, *a.shape[1:])), SERVER) for a in (x, y)]
+    (value, (outputs, buffers)), gradients = cv.federated(*types)(lambda *b: cv.map(measure, b))(
+        x, y
+    )
+
+    expected = module.train(training)(torch.from_numpy(x))
+    expected_value = loss(expected, torch.from_numpy(y)).mean()
+    expected_value.backward()
+    assert outputs.dtype == expected.detach().numpy().dtype
+    assert_close((value, outputs), (expected_value.item(), expected.detach().numpy()), 1e-4)
+    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    assert_close(
+        gradients, {n: 0 if p.grad is None else p.grad.numpy() for n, p in trained.items()}, 1e-4
+    )
+    assert_close(buffers, {name: module.state_dict()[name].numpy() for name in buffers}, 1e-4)
+
+
+def assigned(x):
+    y = torch.zeros_like(x)
+    y[:, 1], y[:, 2:] = x[:, 0], x[:, :2]
+    return y
+
+
+FUNCTIONS = {
+    "unary": lambda x: x.exp() + x.expm1() + x.cos() + x.tanh() - x.erf() + x.sign() * -x.abs(),
+    "positive": lambda x: sum(
+        f(x * x + 1) for f in (torch.log, torch.log2, torch.log10, torch.log1p)
+    ),
+    "roots": lambda x: (y := x * x + 1).sqrt() + y.rsqrt() + y.reciprocal() + y**1.5 + 2**x,
+    "rounding": lambda x: (
+        x * (x.floor() + x.ceil() + x.round() + x % 2 + x.div(0.7, rounding_mode="floor"))
+    ),
+    "binary": lambda x: (
+        torch.add(x, x.flip(1), alpha=2) / torch.sub(9, x.div(0.3, rounding_mode="trunc") ** 2 + 10)
+    ),
+    "logic": lambda x: (
+        x * (((x > 0) & (x <= 1) | ~(x >= -1)).logical_or(x == 0).logical_and(x != 2))
+    ),
+    "tests": lambda x: torch.where(
+        x.isnan() | x.isinf() | (x < 0).any(1, True).logical_not(), 1, x
+    ),
+    "extremes": lambda x: x.maximum(x.flip(2)) + x.minimum(-x) + x.clamp(-0.5, 1) + x.clamp(min=0),
+    "rectifiers": lambda x: (
+        F.relu(x) + F.leaky_relu(x, 0.2) + F.relu6(x) + F.hardtanh(x) + F.selu(x)
+    ),
+    "smooth": lambda x: (
+        F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.softplus(x) + F.elu(x)
+    ),
+    "softmax": lambda x: x.softmax(1) + x.log_softmax(-1) + x.logsumexp(2, keepdim=True),
+    "sums": lambda x: (
+        x.sum((1, 2)) + x.mean() + x.var(1).sum(1) + x.std((1, 2)) + x.cumsum(1)[:, 2, 0]
+    ),
+    "maxima": lambda x: (
+        x.amax(1) + x.amin(1) + x.max(1)[0] * x.argmax(1) + x.min(1)[0] * x.argmin(1)
+    ),
+    "overall": lambda x: x * x.max() + x.min() + x.numel() / x.size(0) + F.normalize(x, dim=2),
+    "shapes": lambda x: x.permute(0, 2, 1).reshape(x.size(0), 1, -1).repeat(1, 1, 2).squeeze(1),
+    "joins": lambda x: torch.cat([*x.split([1, 3], 1)[::-1], x[:, :1].expand(-1, 2, -1)], 1),
+    "slices": lambda x: F.pad(x[:, 1::2, -3:], (1, 2, 0, -1), value=0.5) + x[:, -1, :1, None],
+    "indices": lambda x: (
+        x[:, [2, 0]]
+        + x.index_select(1, torch.tensor([3, 3]))
+        + x.gather(1, x[:, :2].long() * 0 + 1)
+    ),
+    "assignment": assigned,
+    "new tensors": lambda x: x + torch.arange(5) + torch.ones(x.size(0), 1, 5) + x.double().float(),
+    "detached": lambda x: x * x.detach(),
+    "no gradient": lambda x: x * torch.no_grad()(torch.exp)(x),
+    "products": lambda x: x @ x.transpose(1, 2) + torch.einsum("bij,bkj->bik", x, x).tril(),
+    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_operators(name):
+    assert_agrees(Apply(FUNCTIONS[name]), noise(4, 4, 5))
+
+
+def test_gradients_at_kinks():
+    def kinks(x, layer):
+        y = layer(x)
+        return y.abs() + F.relu(y) + F.leaky_relu(y) + y.clamp(0, 1) + F.relu6(y) + F.elu(y, 2)
+
+    layer = nn.Linear(2, 2)
+    nn.init.zeros_(layer.bias)
+    assert_agrees(Apply(kinks, layer), np.zeros((3, 2), "float32"))
+
+
+def residual(x, convolution, norm, last):
+    return last(F.adaptive_avg_pool2d(F.relu(x + norm(convolution(x))), 1).flatten(1))
+
+
+IMAGES, SEQUENCES = (5, 4, 7, 8), (5, 6, 4)
+LAYERS = {
+    "mlp": (lambda: nn.Sequential(nn.Linear(4, 20), nn.ReLU(), nn.Linear(20, 3, False)), (5, 4)),
+    "conv": (lambda: nn.Conv2d(4, 6, (3, 2), (2, 1), 1, (1, 2), groups=2), IMAGES),
+    "conv 1d": (lambda: nn.Conv1d(6, 2, 3, padding="same"), SEQUENCES),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), IMAGES),
+    "max pool": (
+        lambda: Apply(lambda x: F.max_pool2d(F.max_pool2d(x, 3, 2, 1, ceil_mode=True), 2)),
+        IMAGES,
+    ),
+    "average pool": (lambda: Apply(lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)), IMAGES),
+    "unpadded average": (lambda: Apply(lambda x: F.avg_pool2d(x, 3, 1, 1, False, False)), IMAGES),
+    "adaptive pool": (lambda: Apply(lambda x: F.adaptive_avg_pool2d(x, (3, 5))), IMAGES),
+    "batch norm": (lambda: nn.BatchNorm1d(4, momentum=0.3), (5, 4)),
+    "no statistics": (lambda: nn.BatchNorm2d(4, track_running_stats=False), IMAGES),
+    "other norms": (
+        lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.Tanh(), nn.LayerNorm([7, 8])),
+        IMAGES,
+    ),
+    "residual": (
+        lambda: Apply(residual, nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Linear(4, 2)),
+        IMAGES,
+    ),
+    "lstm": (lambda: Apply(lambda x, m: m(x)[0], nn.LSTM(4, 3, 2, batch_first=True)), SEQUENCES),
+    "gru": (
+        lambda: Apply(lambda x, m: m(x)[0], nn.GRU(4, 3, batch_first=True, bidirectional=True)),
+        SEQUENCES,
+    ),
+    "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), SEQUENCES),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name):
+    torch.manual_seed(0)
+    build, shape = LAYERS[name]
+    assert_agrees(build(), noise(*shape))
+
+
+@pytest.mark.parametrize("name", ["residual", "transformer"])
+def test_evaluation_mode(name):
+    torch.manual_seed(0)
+    build, shape = LAYERS[name]
+    module = build()
+    module(torch.from_numpy(noise(*shape)) + 1)  # which moves any running statistics
+    assert_agrees(nn.Sequential(module, nn.Dropout()), noise(*shape), training=False)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [
+        (F.cross_entropy, np.array([0, 2, -100, 1])),
+        (
+            nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), label_smoothing=0.1),
+            np.array([0, 2, 2, 1]),
+        ),
+        (nn.CrossEntropyLoss(reduction="none"), np.array([0, 2, 2, 1])),
+        (lambda outputs, y: F.nll_loss(outputs.log_softmax(1), y), np.array([0, 2, 2, 1])),
+        (F.mse_loss, noise(4, 3)),
+        (F.l1_loss, noise(4, 3)),
+        (F.huber_loss, noise(4, 3)),
+        (F.binary_cross_entropy_with_logits, np.eye(4, 3, dtype="float32")),
+        (
+            lambda outputs, y: F.binary_cross_entropy(outputs.sigmoid(), y),
+            np.eye(4, 3, dtype="float32"),
+        ),
+    ],
+)
+def test_losses(loss, y):
+    torch.manual_seed(0)
+    assert_agrees(nn.Linear(2, 3), noise(4, 2), loss, y)
+
+
+def language_model():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 4), nn.Linear(4, 7))
+    module[2].weight = module[0].weight
+    module[1].requires_grad_(False)
+    return module
+
+
+def test_embeddings_with_tied_and_frozen_weights():
+    assert_agrees(language_model(), np.array([[0, 3, 3], [6, 1, 0]]))
+    model = cv.models.from_torch(language_model(), F.cross_entropy)
+    assert list(model.params) == ["0.weight", "2.bias"]
+    language_model().load_state_dict(model.weights(model.params, model.buffers), strict=True)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.25), nn.Dropout1d(0.25)])
+def test_dropout_is_unbiased_and_follows_the_key(layer):
+    model = cv.models.from_torch(
+        Apply(lambda x, m: torch.stack([m(x), m(x)], 1), layer), F.mse_loss
+    )
+    x = jax.numpy.ones((100, 100, 2))
+    first, again, other = (
+        model.apply(model.params, {}, x, jax.random.key(k), True)[0] for k in (0, 0, 1)
+    )
+    assert np.unique(first).tolist() == pytest.approx([0, 4 / 3])
+    assert first.mean() == pytest.approx(1, abs=0.02)
+    assert ((first == again).all(), (first == other).all(), (first[:, 0] == first[:, 1]).all()) == (
+        1,
+        0,
+        0,
+    )
+
+
+def test_fedavg_gives_what_a_pytorch_loop_gives(tmp_path):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    data, test = [classification(n, seed=n) for n in (6, 11)], classification(30)
+    model = cv.models.from_torch(module, F.cross_entropy)
+    algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), batch_size=4, shuffle=False)
+    run = cv.simulate(cv.Job(algorithm, cv.data.from_clients(data), 1, test=test), tmp_path)
+
+    trained = []
+    for x, y in data:
+        local = copy.deepcopy(module)
+        optimizer = torch.optim.SGD(local.parameters(), 0.1)
+        for xs, ys in zip(torch.from_numpy(x).split(4), torch.from_numpy(y).split(4), strict=True):
+            optimizer.zero_grad()
+            F.cross_entropy(local(xs), ys).backward()
+            optimizer.step()
+        trained.append(local.state_dict())
+    expected = {name: (6 * trained[0][name] + 11 * trained[1][name]) / 17 for name in trained[0]}
+    expected["1.num_batches_tracked"] = torch.tensor(3)  # the greatest of the clients' counts
+    torch.testing.assert_close(dict(run.weights), expected, atol=1e-4, rtol=1e-4)
+
+    module.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"), strict=True)
+    right = module.eval()(torch.from_numpy(test[0])).argmax(1).numpy() == test[1]
+    assert run.history[0]["test_accuracy"] == right.mean()
+
+
+def test_a_last_batch_of_one_row_and_inputs_by_name():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3))
+
+        def forward(self, a, b):
+            return self.layers(a - 2 * b)
+
+    (x, y), model = classification(1), cv.models.from_torch(Two(), F.cross_entropy)
+    clients = cv.data.from_clients([({"b": x, "a": 5 * x}, y)])
+    weights = cv.simulate(cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.1)), clients, 1)).weights
+    assert_close(weights["layers.0.running_mean"], 0.3 * x[0])
+    assert weights["layers.0.running_var"].tolist() == [1] * 5
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.sort()[0], r"cannot convert the PyTorch operator aten\.sort"),
+        (lambda x: x if x.sum() > 0 else -x, r"test_torch.py:\d+: PyTorch cannot export"),
+        (lambda x: Reverse.apply(x), "cannot convert ReverseBackward"),
+        (lambda x: x * x.data, "cannot export"),
+        (lambda x: x.view(3, 5), r"cannot export this for float32\[n, 5\]"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(function, message):
+    algorithm = cv.algorithms.fedavg(
+        cv.models.from_torch(Apply(function), F.cross_entropy), optax.sgd(1)
+    )
+    with pytest.raises(cv.CoveyError, match=message):
+        cv.Job(algorithm, cv.data.from_clients([classification(4)]), rounds=1)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(cv.CoveyError, match=r"pip install '\.\[torch\]'"):
+        cv.models.from_torch(None, None)
