@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
-
-_ALIGNMENT = 64  # at which XLA's CPU runtime reads a NumPy array in place
+from covey.wire.layout import aligned_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +83,4 @@ class Rows:
 
 def _empty(rows: int, like: NDArray[Any]) -> NDArray[Any]:
     shape, dtype = (rows, *like.shape[1:]), like.dtype.newbyteorder("=")
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -memory.ctypes.data % _ALIGNMENT
-    return memory[offset : offset + size].view(dtype).reshape(shape)
+    return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)

@@ -85,6 +85,11 @@ def split(value: Any) -> tuple[Type, list[Any]]:
     return describe(value, lambda leaf, path: _ANY_LEAF)
 
 
+def type_of(value: Any) -> Type:
+    """The type of nested arrays and numbers."""
+    return describe(value, tensor_type)[0]
+
+
 def tensor_type(value: Any, path: str = "") -> Tensor:
     """The type of an array. Python numbers are 32 bits wide, but for integers that need 64."""
     if type(value) in _PYTHON_DTYPES:

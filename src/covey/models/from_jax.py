@@ -33,7 +33,7 @@ def from_jax(
             "For a key and the training mode with no buffers, pass buffers=().",
         ) from None
     params = _copied(params, "parameters")
-    if reason := AVERAGEABLE.refusal(trees.describe(params, trees.tensor_type)[0]):
+    if reason := AVERAGEABLE.refusal(trees.type_of(params)):
         advice = "Parameters are floats. Put counters and tables in buffers=."
         raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
     if buffers is None:

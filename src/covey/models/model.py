@@ -12,7 +12,7 @@ from covey.ir import trees
 from covey.ir.bodies import operations_in
 from covey.ir.checker import batch_of
 from covey.ir.precision import precision_of, summed_in
-from covey.ir.trees import Array
+from covey.ir.trees import Array, type_of
 from covey.language.body_tracing import trace_body
 from covey.language.failures import explaining_failure
 from covey.types import Tensor, Type
@@ -44,14 +44,14 @@ class Model:
         x, y = _pair(batch)
         params = trees.in_order_of(self.params, params)
         buffers = trees.in_order_of(self.buffers, buffers)
-        with explaining_failure(f"the model failed on a batch of {_type_of(batch)}"):
+        with explaining_failure(f"the model failed on a batch of {type_of(batch)}"):
             # Labels are usually int64, which must not make the user's jnp.zeros(...) float64.
             with precision_of(params, buffers, x):
                 outputs, updated = self.apply(params, buffers, x, key, training)
             losses = jnp.asarray(self.losses(outputs, y))
         if losses.shape[:1] not in ((), (rows_in(batch),)) or self._crosses_rows(outputs, y):
             raise mistake(
-                f"the loss of outputs {_type_of(outputs)} and labels {_type_of(y)} is not one "
+                f"the loss of outputs {type_of(outputs)} and labels {type_of(y)} is not one "
                 "number for each example",
                 "Outputs of shape (n, 1) and labels of shape (n,) broadcast to (n, n).",
                 "Give them the same shape, for example with outputs[:, 0].",
@@ -66,8 +66,8 @@ class Model:
 
         types = [
             batch_of(row),
-            _type_of(self.params),
-            _type_of(self.buffers),
+            type_of(self.params),
+            type_of(self.buffers),
             Tensor("uint32", (2,)),
         ]
         return trace_body(outputs, types, "apply", batch=0)[1]
@@ -88,14 +88,10 @@ def rows_in(batch: Any) -> Any:
     return jax.tree.leaves(batch)[0].shape[0]
 
 
-def _type_of(tree: Any) -> Type:
-    return trees.describe(tree, trees.tensor_type)[0]
-
-
 def _pair(batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, tuple) or len(batch) != 2:
         raise mistake(
-            f"a model trains on pairs (x, y), but a batch is {_type_of(batch)}",
+            f"a model trains on pairs (x, y), but a batch is {type_of(batch)}",
             "Give the data as a tuple (x, y). Either of the two may be a dict of arrays.",
         )
     return batch

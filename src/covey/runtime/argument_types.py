@@ -32,7 +32,7 @@ def infer_type(argument: Any, name: str) -> Federated:
 
 
 def _member_type(value: Any) -> Type:
-    return trees.describe(_lists_as_arrays(value), trees.tensor_type)[0]
+    return trees.type_of(_lists_as_arrays(value))
 
 
 def _lists_as_arrays(value: Any) -> Any:

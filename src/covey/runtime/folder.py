@@ -34,9 +34,9 @@ class RunFolder:
     def read(self) -> tuple[Checkpoint, list[Record]] | None:
         """The last checkpoint and the history up to it, or None if no round has been committed."""
         with files.explaining(self.path):
-            lines = self._read(HISTORY).split(b"\n")[:-1]  # what follows the last one is torn
             if not (self.path / CHECKPOINT).exists():
-                if lines or (self.path / LATEST).exists() or (self.path / BEST).exists():
+                has_model = (self.path / LATEST).exists() or (self.path / BEST).exists()
+                if has_model or b"\n" in self._read(HISTORY):
                     raise self._damaged(f"It has results, but no {CHECKPOINT}.")
                 return None
         self._settings()
@@ -44,8 +44,8 @@ class RunFolder:
         if not isinstance(checkpoint, Checkpoint) or checkpoint.format != FORMAT:
             raise self._damaged(f"{CHECKPOINT} is not a checkpoint in format {FORMAT}.")
         earlier = checkpoint.record["round"] - 1
-        if len(lines) < earlier:  # perhaps a live run went on since the history was read
-            lines = self._read(HISTORY).split(b"\n")[:-1]
+        # A live run only adds lines, so by now the history has all that precede the checkpoint.
+        lines = self._read(HISTORY).split(b"\n")[:-1]  # what follows the last one is torn
         try:
             history = [msgspec.json.decode(line, type=Record) for line in lines[:earlier]]
         except msgspec.DecodeError as error:

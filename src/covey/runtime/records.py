@@ -39,9 +39,8 @@ def record_of(
         record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
     if outcome.void:
         record["skipped"] = str(outcome.void)
-    return msgspec.json.decode(
-        msgspec.json.encode(record), type=Record
-    )  # as a resumed run reads it
+    # Through JSON, so that it is as a resumed run reads it.
+    return msgspec.json.decode(msgspec.json.encode(record), type=Record)
 
 
 def warn_once(record: Record, told: set[str]) -> None:

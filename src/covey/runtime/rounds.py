@@ -67,7 +67,7 @@ def run_job(
 class _Loop:
     def __init__(self, job: Job, population: Population, folder: RunFolder | None) -> None:
         self._job, self._population, self._folder = job, population, folder
-        self._state, self._best = job.initial_state, Best()
+        self._state, self._best = job.initial_state, Best([])
         self.history: list[Record] = []
 
     def resume(self, checkpoint: Checkpoint, history: list[Record]) -> None:
@@ -76,9 +76,7 @@ class _Loop:
         number = {name: i for i, name in enumerate(self._job.clients.names)}
         saved = checkpoint.states_by_client().items()
         self._population.states = {number[name]: state for name, state in saved}
-        self.history = history
-        for record in history:
-            self._best.see(record)
+        self.history, self._best = history, Best(history)
 
     def run(self, callbacks: list[Callback]) -> Run:
         job, told = self._job, set[str]()

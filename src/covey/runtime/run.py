@@ -29,10 +29,7 @@ class Run:
     @property
     def best_round(self) -> int | None:
         """The round with the lowest test loss, or with no test data the lowest training loss."""
-        best = Best()
-        for record in self.history:
-            best.see(record)
-        return best.round or None
+        return Best(self.history).round or None
 
     def __repr__(self) -> str:
         return f"Run of {len(self.history)} rounds, ending with {self.history[-1]}"
@@ -41,8 +38,10 @@ class Run:
 class Best:
     """The best of the rounds seen so far, or round 0."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: list[Record]) -> None:
         self.round, self._loss = 0, np.inf
+        for record in history:
+            self.see(record)
 
     def see(self, record: Record) -> None:
         loss = record.get("test_loss", record["train_loss"])

@@ -76,9 +76,8 @@ class View:
 
             if batching.full:
                 state = lax.fori_loop(0, whole, functools.partial(batch, batching.size), state)
-            for (
-                size
-            ) in batching.short:  # a loop of one step or none updates in place; a branch copies
+            # A loop of one step or none updates in place, where a branch would copy.
+            for size in batching.short:
                 end = whole + (rest == size)
                 state = lax.fori_loop(whole, end, functools.partial(batch, size), state)
             return state

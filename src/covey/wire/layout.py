@@ -5,6 +5,7 @@ import struct
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from covey.types import Tensor
 
@@ -12,7 +13,7 @@ MAGIC = b"\x89covey"
 VERSION = 1
 PREFIX = struct.Struct("<6sHQQ")  # magic, version, bytes of the header, bytes of the body
 CHECKSUM_SIZE = 8
-ALIGNMENT = 64
+ALIGNMENT = 64  # at which XLA's CPU runtime reads a NumPy array in place
 
 MAX_HEADER = 2**26
 MAX_VALUES = 2**23
@@ -57,6 +58,12 @@ DTYPES: list[np.dtype[Any]] = [
     ]
 ]
 BIG_ENDIAN = 0x80
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    """Uninitialised memory that starts at a multiple of the alignment."""
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
 def aligned(size: int) -> int:

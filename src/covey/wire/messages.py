@@ -31,7 +31,7 @@ def dumps(value: Any) -> memoryview:
     """`value` as a message, in a read-only buffer."""
     encoded = Encoded(value)
     _, size = _extent(len(encoded.header), encoded.body_size)
-    memory, position = _aligned_memory(size), 0
+    memory, position = layout.aligned_bytes(size).data, 0
     for block in _blocks(encoded):
         memory[position : position + len(block)] = block
         position += len(block)
@@ -80,7 +80,7 @@ def load(file: File, *, max_bytes: int = layout.MAX_BYTES) -> Any:
         _check_size(os.fstat(stream.fileno()).st_size, size)
         stream.seek(0)
         if size <= _MAX_UNMAPPED:
-            stream.readinto(memory := _aligned_memory(size))
+            stream.readinto(memory := layout.aligned_bytes(size).data)
             return _decode_whole(memory.toreadonly())
         checksum = xxhash.xxh3_64()
         for start in range(0, end := size - layout.CHECKSUM_SIZE, _BLOCK):
@@ -96,11 +96,6 @@ class _EndOfStream(CoveyError, EOFError):
 def _require_stream(file: Any, method: str, usage: str) -> None:
     if not hasattr(file, method) or isinstance(file, io.TextIOBase):
         raise mistake(f"expected a path or a binary stream, not {file!r:.60}", f"Write {usage}.")
-
-
-def _aligned_memory(size: int) -> memoryview:
-    memory = np.empty(size + layout.ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % layout.ALIGNMENT :][:size].data
 
 
 def _extent(header: int, body: int) -> tuple[int, int]:
