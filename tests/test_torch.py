@@ -297,6 +297,9 @@ class Reverse(torch.autograd.Function):
         (lambda x: x if x.sum() > 0 else -x, r"test_torch.py:\d+: PyTorch cannot export"),
         (lambda x: Reverse.apply(x), "cannot convert ReverseBackward"),
         (lambda x: x * x.data, "cannot export"),
+        (lambda x: F.max_pool2d(x[:, None, None], (1, 2), dilation=2).flatten(1), "dilation=1"),
+        (lambda x: F.embedding(x.long(), x[:1].T, scale_grad_by_freq=True)[..., 0], "by_freq"),
+        (lambda x: F.normalize(x, p=float("inf")), "norm of order inf"),
         (lambda x: x.view(3, 5), r"cannot export this for float32\[n, 5\]"),
     ],
 )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.errors import mistake
 from covey.ir.trees import Array
 
 
@@ -44,7 +45,10 @@ def max_pool(
     x: Array, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
 ) -> tuple[Array]:
     if set(_each(2, dilation)) != {1}:
-        raise NotImplementedError("JAX cannot differentiate max pooling with a dilation")
+        raise mistake(
+            "cannot convert max pooling with a dilation",
+            "JAX cannot differentiate it. Use dilation=1.",
+        )
     return (lax.reduce_window(x, -np.inf, lax.max, *_windows(x, size, stride, padding, ceil)),)
 
 
@@ -133,7 +137,9 @@ def embedding(
 ) -> Array:
     """An id out of range, for which PyTorch raises, gives NaN."""
     if by_frequency:
-        raise NotImplementedError("an embedding cannot scale its gradient by frequency")
+        raise mistake(
+            "cannot convert an embedding with scale_grad_by_freq", "Turn that option off."
+        )
     rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
     if padding < 0:
         return rows

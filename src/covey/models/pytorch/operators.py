@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.errors import mistake
 from covey.ir.trees import Array
 from covey.models.pytorch import layers
 
@@ -40,7 +41,10 @@ def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool =
 
 def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
     if not 0 < order < np.inf:
-        raise NotImplementedError(f"a norm of order {order} cannot be converted")
+        raise mistake(
+            f"cannot convert a norm of order {order}",
+            "Use a finite order above 0, or write it out, as in x.abs().amax().",
+        )
     total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, dim, keepdim)
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 
