@@ -1,29 +1,13 @@
-"""The 784-200-200-10 network of McMahan et al. (2017) on Fashion-MNIST (Xiao et al. 2017).
+"""The 784-200-200-10 network of McMahan et al. (2017) on Fashion-MNIST, for `covey simulate`."""
 
-The images come from Debian's package `dataset-fashion-mnist`, or from the folder that the variable
-FASHION_MNIST names. Run with `covey simulate`.
-"""
-
-import gzip
 import itertools
-import os
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+from fashion_images import load
 
 import covey as cv
-
-FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
-
-
-def load(part):
-    def read(name, header):
-        return np.frombuffer(gzip.decompress((FOLDER / name).read_bytes()), np.uint8, offset=header)
-
-    images = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 784)
-    return images / np.float32(255), read(f"{part}-labels-idx1-ubyte.gz", 8).astype("int32")
 
 
 def apply(layers, x):
@@ -31,9 +15,6 @@ def apply(layers, x):
         x = jax.nn.relu(x @ layer["w"] + layer["b"])
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
-
-if not FOLDER.is_dir():
-    raise SystemExit(f"{FOLDER} is missing. Run: apt-get install dataset-fashion-mnist")
 
 rng = np.random.default_rng(0)
 layers = [

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 FEATURES, CLASSES, RATE = 784, 10, 0.05
+CHARACTERS, LENGTH = 65, 80
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class Workload:
         return np.random.default_rng(0).permutation(sizes)
 
     def data(self):
-        """One (x, y) pair a client, labelled by a linear rule so that the loss can fall."""
+        """One (x, y) pair a client, labelled by a simple rule so that the loss can fall."""
         rng = np.random.default_rng(0)
         sizes = self.sizes()
-        x = rng.standard_normal((sizes.sum(), FEATURES), np.float32)
-        y = (x @ rng.standard_normal((FEATURES, CLASSES))).argmax(1)
+        if self.model == "lstm":
+            x = rng.integers(CHARACTERS, size=(sizes.sum(), LENGTH))
+            y = (x + 1) % CHARACTERS
+        else:
+            x = rng.standard_normal((sizes.sum(), FEATURES), np.float32)
+            y = (x @ rng.standard_normal((FEATURES, CLASSES))).argmax(1)
         cuts = sizes.cumsum()[:-1]
         return list(zip(np.split(x, cuts), np.split(y, cuts), strict=True))
 
@@ -44,7 +49,7 @@ WORKLOADS = {
         ("mlp", 100, 60, 10),
         ("cnn", 10, 640, 32),
     ]
-}
+} | {"resnet": Workload("resnet", 10, 128, 32, False), "lstm": Workload("lstm", 20, 40, 10, False)}
 
 
 def arguments():

@@ -26,12 +26,19 @@ def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
 
 
 def dirichlet(
-    data: Any, clients: int, alpha: float, *, seed: int = 0, labels: Any = None
+    data: Any,
+    clients: int,
+    alpha: float,
+    *,
+    seed: int = 0,
+    labels: Any = None,
+    balanced: bool = False,
 ) -> Clients:
     """Share each class out in proportions drawn from a Dirichlet distribution.
 
     The smaller `alpha`, the fewer classes each client has, and some may get no rows at all.
-    `labels` defaults to the second of `(x, y)`.
+    `labels` defaults to the second of `(x, y)`. With `balanced`, as in NIID-Bench, a client that
+    holds its even share of all rows gets nothing of the remaining classes.
     """
     columns = read_columns(data)
     clients, rng = whole_number("clients", clients), _generator(seed)
@@ -40,14 +47,18 @@ def dirichlet(
     if clients > MAX_CLIENTS:
         raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
     # Beyond these the draws no longer change, but would underflow or overflow.
-    concentration = np.full(clients, np.clip(float(alpha), 1e-30, 1e30))
+    concentration = np.clip(float(alpha), 1e-30, 1e30)
     classes = _classes(data, labels, len(columns))
-    owners = np.empty(len(classes), np.int64)
+    owners, held = np.empty(len(classes), np.int64), np.zeros(clients, np.int64)
+    takers = np.arange(clients)
     for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
-        edges = rng.dirichlet(concentration).cumsum()
+        edges = rng.dirichlet(np.full(len(takers), concentration)).cumsum()
         # Evenly spaced points at a random offset give each client its share to within one row.
         points = (rng.permutation(len(members)) + rng.random()) / max(len(members), 1)
-        owners[members] = np.searchsorted(edges[:-1], points * edges[-1], side="right")
+        owners[members] = takers[np.searchsorted(edges[:-1], points * edges[-1], side="right")]
+        if balanced:
+            held += np.bincount(owners[members], minlength=clients)
+            takers = np.flatnonzero(held * clients < len(classes))
     return _dealt(columns, owners, range(clients))
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.ir.products import VECTOR
 from covey.ir.trees import Array
 
-_MAX_BANDED_WIDTH = 512  # width times channels, above which the band's zeros cost too much
+_MAX_BANDED_WORK = 10_000  # products for each pixel, above which the band's zeros cost too much
 
 
 def convolution(x: Array, kernel: Array, **params: Any) -> Array:
@@ -26,10 +27,25 @@ def convolution(x: Array, kernel: Array, **params: Any) -> Array:
     )
     result = _banded(x, kernel, params)
     if result is None:
-        result = lax.conv_general_dilated_p.bind(
-            x, kernel, **params | {"dimension_numbers": layout}
-        )
+        result = _paired(x, kernel, params | {"dimension_numbers": layout})
     return result.transpose(np.argsort([out_n, *out_spatial, out_c]))
+
+
+def _paired(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
+    """The convolution, two neighbouring pixels at a time if one has too few output channels."""
+    bind = lax.conv_general_dilated_p.bind
+    width, columns, o = x.shape[-2], kernel.shape[-3], kernel.shape[-1]
+    plain = x.ndim == 4 and all(isinstance(size, int) for size in (width, *kernel.shape))
+    steps = (params[name][-1] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    if not plain or {*steps, params["feature_group_count"], params["batch_group_count"]} != {1}:
+        return bind(x, kernel, **params)
+    out_columns = width + sum(params["padding"][1]) - columns + 1
+    if o > VECTOR or out_columns % 2 or out_columns < 2 or columns == 1:
+        return bind(x, kernel, **params)
+    shifted = [jnp.pad(kernel, [(0, 0), (i, 1 - i), (0, 0), (0, 0)]) for i in range(2)]
+    strides = params["window_strides"][0], 2
+    pairs = bind(x, jnp.concatenate(shifted, -1), **params | {"window_strides": strides})
+    return pairs.reshape(*pairs.shape[:2], out_columns, o)
 
 
 def _banded(x: Array, kernel: Array, params: dict[str, Any]) -> Array | None:
@@ -53,7 +69,8 @@ def _banded(x: Array, kernel: Array, params: dict[str, Any]) -> Array | None:
     channels = c if small_kernel else n
     if not isinstance(channels, int) or min(out_rows, out_columns, channels) < 1:
         return None
-    if width * channels > _MAX_BANDED_WIDTH or min(columns, out_columns) == 1:
+    work = (rows if small_kernel else out_rows) * width * channels * o
+    if work > _MAX_BANDED_WORK or min(columns, out_columns) == 1:
         return None
 
     tap, column, out_column = np.ogrid[:columns, :width, :out_columns]
@@ -64,7 +81,8 @@ def _banded(x: Array, kernel: Array, params: dict[str, Any]) -> Array | None:
         product = _strips(x, rows, gap[0], out_rows, stride[0]) @ band
         return product.reshape(n, out_rows, out_columns, o)
     strips = _strips(x.transpose(3, 1, 2, 0), out_rows, stride[0], rows, gap[0])
-    product = strips.T @ kernel.transpose(2, 0, 1, 3).reshape(c * rows, columns * o)
+    flat = kernel.transpose(2, 0, 1, 3).reshape(c * rows, columns * o)
+    product = lax.optimization_barrier(strips.T) @ flat
     return jnp.einsum("kwv,hwnko->nhvo", meets, product.reshape(out_rows, width, n, columns, o))
 
 

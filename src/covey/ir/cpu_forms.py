@@ -11,10 +11,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from covey.ir.convolutions import convolution
+from covey.ir.products import has_faster_form, product_over_rows
 from covey.ir.trees import Array
 
 _CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
-_VECTOR = 16  # float32 numbers in a CPU's widest register
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
@@ -58,25 +58,11 @@ def _form_of(equation: JaxprEqn) -> Callable[..., Array] | None:
     shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
     if primitive is lax.conv_general_dilated_p:
         return convolution
-    if primitive is lax.dot_general_p and _is_narrow_outer_product(shapes, params):
-        return _narrow_outer_product
+    if primitive is lax.dot_general_p and has_faster_form(shapes, params):
+        return product_over_rows
     if primitive is lax.select_and_scatter_add_p and _is_tiled_maximum(shapes[1], params):
         return _pooling_gradient
     return None
-
-
-def _is_narrow_outer_product(shapes: list[Any], params: dict[str, Any]) -> bool:
-    """Whether this is the gradient of the weights of a layer with few inputs or outputs."""
-    widths = [shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)]
-    transposed = params["dimension_numbers"] == (((0,), (0,)), ((), ()))
-    return transposed and len(widths) == 2 and min(widths) < _VECTOR <= max(widths)
-
-
-def _narrow_outer_product(a: Array, b: Array, **params: Any) -> Array:
-    """The product with its long side last, which is much faster. The barrier keeps it so."""
-    if a.shape[1] < b.shape[1]:
-        return lax.optimization_barrier(lax.dot_general_p.bind(a, b, **params))
-    return _narrow_outer_product(b, a, **params).T
 
 
 def _is_tiled_maximum(shape: Any, params: dict[str, Any]) -> bool:
@@ -85,7 +71,7 @@ def _is_tiled_maximum(shape: Any, params: dict[str, Any]) -> bool:
     return (
         params["select_prim"] is lax.ge_p
         and window == params["window_strides"]
-        and math.prod(window) <= 256  # so many ranks are exact in every float type
+        and math.prod(window) <= 27  # each entry has code of its own
         and not any(map(any, params["padding"]))
         and all(
             w == 1 or (isinstance(n, int) and n % w == 0)
@@ -98,9 +84,15 @@ def _pooling_gradient(gradient: Array, x: Array, window_dimensions: Any, **_: An
     """Send each window's gradient to its first greatest entry, with no scatter."""
     pairs = list(zip(gradient.shape, window_dimensions, strict=True))
     tiles = x.reshape([size for pair in pairs for size in pair])
-    within = tuple(range(1, tiles.ndim, 2))
-    ranks = np.arange(math.prod(window_dimensions), 0, -1).astype(x.dtype)
+    entries = [
+        tiles[tuple(part for i in place for part in (slice(None), i))]
+        for place in np.ndindex(window_dimensions)
+    ]
+    greatest, first = entries[0], jnp.zeros_like(gradient)
+    for rank, entry in enumerate(entries[1:], 1):
+        greatest, first = jnp.maximum(greatest, entry), jnp.where(entry > greatest, rank, first)
+    ranks = np.arange(len(entries)).astype(x.dtype)
     ranks = ranks.reshape([size for _, width in pairs for size in (1, width)])
-    candidates = jnp.where(tiles < tiles.max(within, keepdims=True), 0, ranks)
-    first = ranks == candidates.max(within, keepdims=True)
-    return jnp.where(first, jnp.expand_dims(gradient, within), 0).reshape(x.shape)
+    within = tuple(range(1, tiles.ndim, 2))
+    chosen = ranks == jnp.expand_dims(first, within)
+    return jnp.where(chosen, jnp.expand_dims(gradient, within), 0).reshape(x.shape)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,10 +17,12 @@ from torch.utils import _pytree
 from covey.errors import mistake, user_line
 from covey.ir.trees import Array
 from covey.models.pytorch.gradients import mark_stopped_gradients, refuse_own_backward
+from covey.models.pytorch.layers import channels_first, channels_last
 from covey.models.pytorch.operators import OPERATORS, RANDOM
 
 _EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
 _IGNORED = ("_assert_", "sym_constrain_range")  # checks on sizes, which the types make already
+_IMAGE_LAYERS = ("convolution", "max_pool2d", "batch_norm", "group_norm")
 _NOT_ABOUT_VALUES = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
 
 
@@ -87,7 +90,7 @@ class Converted:
                 module = self._module.train(self._training)
                 program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
                 mark_stopped_gradients(program.graph_module)
-                program = program.run_decompositions()
+                program = program.run_decompositions(_decompositions())
                 outputs = _tried(module, examples, nesting)
         except Exception as error:
             given = ", ".join(f"{x.dtype}{['n', *x.shape[1:]]}" for x in inputs).replace("'", "")
@@ -107,6 +110,15 @@ class Converted:
         return program
 
 
+def _decompositions() -> Any:
+    """PyTorch's own, but for loops, and for a loss whose pieces have no curvature at zero."""
+    table, aten = torch.export.default_decompositions(), torch.ops.aten
+    loops = [loop.input for loop in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
+    for kept in (*loops, aten.linear.default, aten.binary_cross_entropy_with_logits.default):
+        table.pop(kept)
+    return table
+
+
 def _tried(module: Any, examples: list[Any], nesting: Any) -> Any:
     """The outputs of a copy of `module`, with autograd's record of how they were made."""
     inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in examples]
@@ -121,29 +133,62 @@ def _operator(target: Any) -> Callable[..., Any] | None:
     name = target.overloadpacket.__name__
     if name.startswith(_IGNORED):
         return lambda *args, **kwargs: None
-    return OPERATORS.get(target.__name__) or OPERATORS.get(name) or RANDOM.get(name)
+    known = OPERATORS | RANDOM
+    return known.get(target.__name__) or known.get(name)
 
 
 def _evaluate(graph: Any, arrays: list[Array], key: Array) -> list[Array]:
+    """Images are held with their channels last, and so is all that is computed pixel by pixel."""
     inputs, draws = iter(arrays), itertools.count()
     values: dict[Any, Any] = {}
+    images: set[Any] = set()
+
+    def read(node: Any) -> Any:
+        return channels_first(values[node]) if node in images else values[node]
+
+    def read_as_image(node: Any) -> Any:
+        if node in images or not getattr(values[node], "ndim", 0):
+            return values[node]
+        return channels_last(jnp.array(values[node], ndmin=4))
+
     for node in graph.nodes:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        by_pixel = _is_pointwise(node) and not images.isdisjoint(node.all_input_nodes)
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), read_as_image if by_pixel else read
+        )
+        if node.op == "output":
+            return list(args[0])
         if node.op == "placeholder":
             values[node] = next(inputs)
-        elif node.op == "output":
-            return list(args[0])
-        else:
-            function = _operator(node.target)
-            assert function is not None
-            kwargs = {k: v for k, v in kwargs.items() if k not in _NOT_ABOUT_VALUES}
-            expected = node.meta.get("val")
-            if kwargs.pop("dtype", None) and isinstance(args[0], jax.Array):
-                args = (_in_dtype(args[0], expected), *args[1:])  # as in sum(x, dtype=...)
-            if function in RANDOM.values():
-                args = (jax.random.fold_in(key, next(draws)), *args)
-            values[node] = _in_dtype(function(*args, **kwargs), expected)
+            continue
+        function = _operator(node.target)
+        assert function is not None
+        kwargs = {k: v for k, v in kwargs.items() if k not in _NOT_ABOUT_VALUES}
+        expected = node.meta.get("val")
+        if kwargs.pop("dtype", None) and isinstance(args[0], jax.Array):
+            args = (_in_dtype(args[0], expected), *args[1:])  # as in sum(x, dtype=...)
+        if function in RANDOM.values():
+            args = (jax.random.fold_in(key, next(draws)), *args)
+        values[node] = _in_dtype(function(*args, **kwargs), expected)
+        if by_pixel:
+            images.add(node)
+        elif _makes_images(node):
+            values[node] = channels_last(values[node])
+            images.add(node)
     raise AssertionError("a graph ends with its output")
+
+
+def _is_image(node: Any) -> bool:
+    return bool(getattr(node.meta.get("val"), "ndim", 0) == 4)
+
+
+def _is_pointwise(node: Any) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and _is_image(node)
+
+
+def _makes_images(node: Any) -> bool:
+    maker = node.args[0] if node.target is operator.getitem else node
+    return _is_image(node) and any(name in str(maker.target) for name in _IMAGE_LAYERS)
 
 
 def _in_dtype(result: Any, expected: Any) -> Any:

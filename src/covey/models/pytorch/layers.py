@@ -4,15 +4,22 @@ Where an operator has further results, such as indices or saved statistics that 
 backward pass reads, they are left out.
 """
 
+import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from covey.errors import mistake
 from covey.ir.trees import Array
+
+
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    rows = x.reshape(-1, x.shape[-1]) @ weight.T
+    return _affine(rows, None, bias).reshape(*x.shape[:-1], *weight.shape[:-1])
 
 
 def convolution(
@@ -26,7 +33,9 @@ def convolution(
     output_padding: Any,
     groups: int,
 ) -> Array:
-    rank = x.ndim - 2
+    x, rank = channels_last(x), x.ndim - 2
+    layout = (0, rank + 1, *range(1, rank + 1))
+    axes = lax.ConvDimensionNumbers(layout, tuple(range(x.ndim)), layout)
     stride, padding, dilation = (_each(rank, sizes) for sizes in (stride, padding, dilation))
     if transposed:
         inputs, outputs, *window = weight.shape
@@ -34,11 +43,11 @@ def convolution(
         weight = jnp.flip(weight.reshape(groups * outputs, -1, *window), range(2, x.ndim))
         edges = [d * (k - 1) - p for d, k, p in zip(dilation, window, padding, strict=True)]
         pads = [(e, e + more) for e, more in zip(edges, _each(rank, output_padding), strict=True)]
-        y = lax.conv_general_dilated(x, weight, [1] * rank, pads, stride, dilation, None, groups)
+        y = lax.conv_general_dilated(x, weight, [1] * rank, pads, stride, dilation, axes, groups)
     else:
         pads = [(p, p) for p in padding]
-        y = lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
-    return _affine(y, None, _by_channel(bias, y))
+        y = lax.conv_general_dilated(x, weight, stride, pads, None, dilation, axes, groups)
+    return channels_first(_affine(y, None, bias))
 
 
 def max_pool(
@@ -49,7 +58,8 @@ def max_pool(
             "cannot convert max pooling with a dilation",
             "JAX cannot differentiate it. Use dilation=1.",
         )
-    return (lax.reduce_window(x, -np.inf, lax.max, *_windows(x, size, stride, padding, ceil)),)
+    windows = [(w[0], *w[2:], w[1]) for w in _windows(x, size, stride, padding, ceil)]
+    return (channels_first(lax.reduce_window(channels_last(x), -np.inf, lax.max, *windows)),)
 
 
 def average_pool(
@@ -99,10 +109,10 @@ def batch_norm_training(
     """A batch with one value a channel, which PyTorch refuses, leaves the variance as it is."""
     if not training:
         return *batch_norm(x, weight, bias, mean, var, momentum, eps), None, None, mean, var
-    axes = (0, *range(2, x.ndim))
-    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
-    batch_mean, batch_var = x.mean(axes), x.var(axes)
-    (y,) = batch_norm(x, weight, bias, batch_mean, batch_var, momentum, eps)
+    x = channels_last(x)
+    count = jnp.asarray(math.prod(x.shape[:-1])).astype(x.dtype)
+    y, batch_mean, batch_var = _standardised_batch(x, eps)
+    y = channels_first(_affine(y, weight, bias))
     if mean is None:
         return (y,)
     unbiased = jnp.where(count > 1, batch_var * count / jnp.maximum(count - 1, 1), var)
@@ -117,8 +127,8 @@ def batch_norm_without_statistics(x: Array, weight: Any, bias: Any, *settings: A
 def batch_norm(
     x: Array, weight: Any, bias: Any, mean: Array, var: Array, momentum: float, eps: float
 ) -> tuple[Array]:
-    y = (x - _by_channel(mean, x)) * _by_channel(lax.rsqrt(var + eps), x)
-    return (_affine(y, _by_channel(weight, x), _by_channel(bias, x)),)
+    y = (channels_last(x) - mean) * lax.rsqrt(var + eps)
+    return (channels_first(_affine(y, weight, bias)),)
 
 
 def layer_norm(x: Array, shape: Any, weight: Any, bias: Any, eps: float) -> tuple[Array]:
@@ -128,8 +138,14 @@ def layer_norm(x: Array, shape: Any, weight: Any, bias: Any, eps: float) -> tupl
 def group_norm(
     x: Array, weight: Any, bias: Any, rows: Any, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Array]:
-    y = _standardised(x.reshape(rows, groups, channels // groups * area), 1, eps).reshape(x.shape)
-    return (_affine(y, _by_channel(weight, x), _by_channel(bias, x)),)
+    def group_mean(x: Array) -> Array:
+        means = x.mean(range(1, x.ndim - 1)).reshape(rows, groups, -1).mean(2)
+        return jnp.expand_dims(means.repeat(channels // groups, 1), range(1, x.ndim - 1))
+
+    x = channels_last(x)
+    centred = x - group_mean(x)
+    y = centred * lax.rsqrt(group_mean(centred * centred) + eps)
+    return (channels_first(_affine(y, weight, bias)),)
 
 
 def embedding(
@@ -162,8 +178,33 @@ def _each(rank: int, sizes: Any) -> tuple[int, ...]:
     return tuple(np.broadcast_to(sizes, rank).tolist())
 
 
-def _by_channel(values: Array | None, like: Array) -> Array | None:
-    return None if values is None else values.reshape(-1, *[1] * (like.ndim - 2))
+def channels_last(x: Array) -> Array:
+    """The layout in which XLA is fast. It drops a move there and back between two layers."""
+    return jnp.moveaxis(x, 1, -1)
+
+
+def channels_first(x: Array) -> Array:
+    return jnp.moveaxis(x, -1, 1)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardised_batch(x: Array, eps: float) -> tuple[Array, Array, Array]:
+    """Its derivative is written out, which takes fewer passes over `x` than JAX's own."""
+    mean = _by_channel(x)
+    var = _by_channel(jnp.square(x - mean))
+    return (x - mean) * lax.rsqrt(var + eps), mean, var
+
+
+@_standardised_batch.defjvp
+def _standardised_batch_jvp(eps: float, primals: Any, tangents: Any) -> Any:
+    y, mean, var = _standardised_batch(primals[0], eps)
+    change = tangents[0] * lax.rsqrt(var + eps)
+    change = change - _by_channel(change) - y * _by_channel(change * y)
+    return (y, mean, var), (change, jnp.zeros_like(mean), jnp.zeros_like(var))
+
+
+def _by_channel(x: Array) -> Array:
+    return x.mean(range(x.ndim - 1))
 
 
 def _standardised(x: Array, axes: int, eps: float) -> Array:

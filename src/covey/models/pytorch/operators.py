@@ -3,6 +3,7 @@
 Each takes PyTorch's arguments. At a kink, each has PyTorch's gradient.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from jax import lax
 
 from covey.errors import mistake
 from covey.ir.trees import Array
-from covey.models.pytorch import layers
+from covey.models.pytorch import layers, recurrent
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -113,6 +114,15 @@ def _times(factor: Any, x: Array) -> Array:
     return x if factor == 1 else factor * x
 
 
+def _loss_from_logits(
+    x: Array, y: Array, weight: Any = None, pos_weight: Any = None, reduction: int = 1
+) -> Array:
+    positive = y if pos_weight is None else y * pos_weight
+    losses = positive * jax.nn.softplus(-x) + (1 - y) * jax.nn.softplus(x)
+    losses = losses if weight is None else losses * weight
+    return (_same, jnp.mean, jnp.sum)[reduction](losses)
+
+
 def _same(x: Array) -> Array:
     return x
 
@@ -206,6 +216,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "mm": jnp.matmul,
     "bmm": jnp.matmul,
     "addmm": _add_product,
+    "linear": layers.linear,
     "embedding": layers.embedding,
     "convolution": layers.convolution,
     "max_pool2d_with_indices": layers.max_pool,
@@ -216,6 +227,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit.no_stats": layers.batch_norm_without_statistics,
     "native_layer_norm": layers.layer_norm,
     "native_group_norm": layers.group_norm,
+    "binary_cross_entropy_with_logits": _loss_from_logits,
 }
 
 # These take a key first.
@@ -226,4 +238,8 @@ RANDOM: dict[str, Callable[..., Any]] = {
     "randn": lambda key, shape: jax.random.normal(key, shape, np.float32),
     "rand_like": lambda key, x: jax.random.uniform(key, x.shape, x.dtype),
     "randn_like": lambda key, x: jax.random.normal(key, x.shape, x.dtype),
+    "lstm.input": functools.partial(recurrent.recurrent, recurrent.lstm_cell),
+    "gru.input": functools.partial(recurrent.recurrent, recurrent.gru_cell),
+    "rnn_tanh.input": functools.partial(recurrent.recurrent, recurrent.plain_cell(jnp.tanh)),
+    "rnn_relu.input": functools.partial(recurrent.recurrent, recurrent.plain_cell(jax.nn.relu)),
 }
