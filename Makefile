@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark benchmark-wire fuzz
+.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire fuzz
 
 demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
@@ -17,6 +17,9 @@ lint: .venv/installed
 
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/simulator/run.py --peers .venv-peers/bin/python $(ARGS)
+
+benchmark-pytorch: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/simulator/run_pytorch.py --peers .venv-peers/bin/python $(ARGS)
 
 benchmark-wire: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/wire.py .venv-peers/bin/python

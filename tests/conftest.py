@@ -20,11 +20,17 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 @pytest.fixture(scope="session")
-def vectors():
-    """Reads a file of expected values that other systems produced."""
+def shared():
+    """The folder of outside data."""
     if not SHARED.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{SHARED} is absent")
-    return lambda name: json.loads((SHARED / "vectors" / name).read_text(encoding="utf-8"))
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def vectors(shared):
+    """Reads a file of expected values that other systems produced."""
+    return lambda name: json.loads((shared / "vectors" / name).read_text(encoding="utf-8"))
 
 
 @pytest.fixture(params=["simulator", "interpreter"])

@@ -37,7 +37,9 @@ def noise(placement):
 
 
 def batched(v):
-    v.batches = cv.batches(v.rows, 1 + v.number(3), epochs=1 + v.number(2), shuffle=v.number(2))
+    size, length = 1 + v.number(3), 1 + v.number(4)
+    length = {"epochs": length} if length < 3 else {"steps": length}
+    v.batches = cv.batches(v.rows, size, shuffle=v.number(2), **length)
     return v.batches
 
 

@@ -43,6 +43,8 @@ def noise(*shape):
         ((2, 4, 5, 2), (3, 3, 2, 2), (1, 1), ((2, 2), (1, 2)), {"lhs_dilation": (2, 2)}),
         ((2, 6, 6, 4), (3, 3, 2, 6), (1, 1), "SAME", {"feature_group_count": 2}),
         ((2, 6, 6, 100), (3, 3, 100, 2), (1, 1), "SAME", {}),
+        ((2, 5, 8, 40), (3, 2, 40, 16), (2, 1), ((1, 0), (2, -1)), {}),  # two pixels at a time
+        ((2, 6, 8, 40), (3, 3, 40, 20), (1, 1), "SAME", {}),
         ((2, 5, 5, 2), (5, 5, 2, 3), (1, 1), "VALID", {}),
         ((2, 3, 11), (4, 3, 2), (2,), "SAME", {"dimension_numbers": None}),
     ],
@@ -68,3 +70,7 @@ def test_pooling_sends_the_gradient_of_a_tie_to_the_first_entry(window):
 @pytest.mark.parametrize("shape", [(20, 3), (3, 20)])
 def test_narrow_layers(shape):
     assert_same_as_jax(jnp.matmul, noise(5, shape[0]), noise(*shape))
+
+
+def test_layers_over_sequences():
+    assert_same_as_jax(lambda x, w: x.reshape(-1, 24) @ w, noise(3, 9, 24), noise(24, 17))

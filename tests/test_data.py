@@ -109,3 +109,22 @@ def test_clients_do_not_change_with_the_arrays_that_they_came_from():
 def test_refusals(action, message):
     with pytest.raises(cv.CoveyError, match=message):
         action()
+
+
+def test_a_balanced_dirichlet_split_passes_over_clients_that_have_their_share():
+    labels = np.arange(4000) % 20
+    clients = cv.data.dirichlet((labels, labels), 5, 0.1, balanced=True)
+    assert clients.sizes.sum() == 4000
+    for _, y in clients:
+        assert (y < y.max()).sum() < 800  # what it held before its last class
+    assert cv.data.dirichlet((labels, labels), 5, 0.1).sizes.max() > 1000
+
+
+def test_split_holds_out_a_share_of_each_client():
+    rows = np.split(np.arange(63), [0, 1, 3, 13])
+    train, test = cv.data.from_clients(rows).split(0.3, seed=1)
+    assert (test.sizes.tolist(), test.names) == ([0, 0, 1, 3, 15], train.names)
+    assert [sorted([*a, *b]) for a, b in zip(train, test, strict=True)] == list(map(list, rows))
+    assert test[4].tolist() != cv.data.from_clients(rows).split(0.3)[1][4].tolist()
+    with pytest.raises(cv.CoveyError, match="between 0 and 1"):
+        train.split(20)

@@ -290,3 +290,18 @@ def test_linear_algebra_is_portable(program):
         return cv.map(jnp.linalg.solve, cv.sum(a), np.ones(2, "float32"))
 
     assert solve([np.eye(2, dtype="float32")] * 2).tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [(2, [0, 11111, 21212, 22122, 22222]), (None, [0, 11111, 33333, 55555, 0])],
+)
+def test_a_number_of_steps_goes_through_the_rows_as_often_as_it_takes(program, size, expected):
+    clients = cv.data.from_clients([np.arange(n) for n in (0, 1, 3, 5, 20 * bool(size))])
+
+    @program(clients.type)
+    def sizes(rows):
+        batches = cv.batches(rows, size, steps=5, shuffle=True)
+        return cv.reduce(lambda digits, batch: 10 * digits + batch.shape[0], 0, batches)
+
+    assert sizes(clients) == expected

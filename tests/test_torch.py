@@ -36,7 +36,7 @@ def noise(*shape):
 def assert_agrees(module, x, loss=lambda outputs, y: outputs.sin().mean(), y=None, training=True):
     """Run the model as exported code, whose batch size is unknown, and PyTorch beside it."""
     y = np.zeros(len(x), "float32") if y is None else y
-    model = cv.models.from_torch(module, loss)
+    model = cv.models.from_torch(module, loss, native=False)
 
     def measure(batch):
         def forward(params):
@@ -137,6 +137,12 @@ def residual(x, convolution, norm, last):
     return last(F.adaptive_avg_pool2d(F.relu(x + norm(convolution(x))), 1).flatten(1))
 
 
+def gated(x, convolution):
+    y = convolution(x)
+    y = y * y.mean((2, 3), True).sigmoid() + torch.arange(8) + x[0, :, :1, :1]
+    return torch.where(x > 0, y, y.flip(3)).clamp(min=x.amin())
+
+
 IMAGES, SEQUENCES = (5, 4, 7, 8), (5, 6, 4)
 LAYERS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(4, 20), nn.ReLU(), nn.Linear(20, 3, False)), (5, 4)),
@@ -165,6 +171,15 @@ LAYERS = {
         lambda: Apply(lambda x, m: m(x)[0], nn.GRU(4, 3, batch_first=True, bidirectional=True)),
         SEQUENCES,
     ),
+    "plain rnns": (
+        lambda: Apply(
+            lambda x, a, b: b(a(x.transpose(0, 1))[0])[1][0],
+            nn.RNN(4, 3, bias=False),
+            nn.RNN(3, 2, nonlinearity="relu"),
+        ),
+        SEQUENCES,
+    ),
+    "by pixel": (lambda: Apply(gated, nn.Conv2d(4, 4, 1)), IMAGES),
     "transformer": (lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), SEQUENCES),
 }
 
@@ -200,6 +215,10 @@ def test_evaluation_mode(name):
         (F.huber_loss, noise(4, 3)),
         (F.binary_cross_entropy_with_logits, np.eye(4, 3, dtype="float32")),
         (
+            nn.BCEWithLogitsLoss(torch.rand(3), reduction="sum", pos_weight=torch.rand(3)),
+            np.eye(4, 3, dtype="float32"),
+        ),
+        (
             lambda outputs, y: F.binary_cross_entropy(outputs.sigmoid(), y),
             np.eye(4, 3, dtype="float32"),
         ),
@@ -228,11 +247,11 @@ def test_embeddings_with_tied_and_frozen_weights():
 @pytest.mark.parametrize("layer", [nn.Dropout(0.25), nn.Dropout1d(0.25)])
 def test_dropout_is_unbiased_and_follows_the_key(layer):
     model = cv.models.from_torch(
-        Apply(lambda x, m: torch.stack([m(x), m(x)], 1), layer), F.mse_loss
+        Apply(lambda x, m: torch.stack([m(x), m(x)], 1), layer), lambda outputs, y: outputs.mean()
     )
     x = jax.numpy.ones((100, 100, 2))
     first, again, other = (
-        model.apply(model.params, {}, x, jax.random.key(k), True)[0] for k in (0, 0, 1)
+        model.forward(model.params, {}, (x, x), jax.random.key(k), True)[1] for k in (0, 0, 1)
     )
     assert np.unique(first).tolist() == pytest.approx([0, 4 / 3])
     assert first.mean() == pytest.approx(1, abs=0.02)
@@ -243,11 +262,25 @@ def test_dropout_is_unbiased_and_follows_the_key(layer):
     )
 
 
-def test_fedavg_gives_what_a_pytorch_loop_gives(tmp_path):
+def test_dropout_between_recurrent_layers_follows_the_key_and_the_mode():
+    module = Apply(lambda x, m: m(x)[0], nn.GRU(4, 3, 2, dropout=0.5, batch_first=True))
+    model, x = cv.models.from_torch(module, lambda outputs, y: outputs.mean()), noise(5, 2, 4)
+    trained, tested = (
+        {
+            float(model.forward(model.params, {}, (x, x), jax.random.key(k), mode)[0])
+            for k in (0, 0, 1)
+        }
+        for mode in (True, False)
+    )
+    assert (len(trained), len(tested)) == (2, 1)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_fedavg_gives_what_a_pytorch_loop_gives(native, tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
     data, test = [classification(n, seed=n) for n in (6, 11)], classification(30)
-    model = cv.models.from_torch(module, F.cross_entropy)
+    model = cv.models.from_torch(module, F.cross_entropy, native=native)
     algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), batch_size=4, shuffle=False)
     run = cv.simulate(cv.Job(algorithm, cv.data.from_clients(data), 1, test=test), tmp_path)
 
@@ -285,33 +318,45 @@ def test_a_last_batch_of_one_row_and_inputs_by_name():
     assert weights["layers.0.running_var"].tolist() == [1] * 5
 
 
-class Reverse(torch.autograd.Function):
-    forward = staticmethod(lambda context, x: x.clone())
-    backward = staticmethod(lambda context, gradient: -gradient)
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: x.sort()[0], r"cannot convert the PyTorch operator aten\.sort"),
-        (lambda x: x if x.sum() > 0 else -x, r"test_torch.py:\d+: PyTorch cannot export"),
-        (lambda x: Reverse.apply(x), "cannot convert ReverseBackward"),
-        (lambda x: x * x.data, "cannot export"),
-        (lambda x: F.max_pool2d(x[:, None, None], (1, 2), dilation=2).flatten(1), "dilation=1"),
-        (lambda x: F.embedding(x.long(), x[:1].T, scale_grad_by_freq=True)[..., 0], "by_freq"),
-        (lambda x: F.normalize(x, p=float("inf")), "norm of order inf"),
-        (lambda x: x.view(3, 5), r"cannot export this for float32\[n, 5\]"),
-    ],
-)
-def test_what_cannot_be_converted_is_named(function, message):
-    algorithm = cv.algorithms.fedavg(
-        cv.models.from_torch(Apply(function), F.cross_entropy), optax.sgd(1)
+@pytest.mark.parametrize("native", [False, True])
+def test_buffers_are_averaged_and_never_stepped_by_the_server(native):
+    """Cases 1 and 2. With a momentum of 1, a client returns its own batch's statistics."""
+    module = nn.Sequential(nn.BatchNorm1d(1, momentum=1.0), nn.Linear(1, 1))
+    module[0].running_var.fill_(0.05)
+    rows = [np.float32([-1, 1]) * 0.005**0.5, 4 + np.float32([-1, 1] * 3) * (0.05 / 6) ** 0.5]
+    clients = cv.data.from_clients([(x[:, None], x[:, None]) for x in rows])
+    model = cv.models.from_torch(module, F.mse_loss, native=native)
+    algorithm = cv.algorithms.fedadam(model, optax.sgd(0.1), server_rate=0.1)
+    module.load_state_dict(
+        weights := cv.simulate(cv.Job(algorithm, clients, 1)).weights, strict=True
     )
-    with pytest.raises(cv.CoveyError, match=message):
-        cv.Job(algorithm, cv.data.from_clients([classification(4)]), rounds=1)
+    assert_close((weights["0.running_mean"], weights["0.running_var"]), (3, 0.01))
+    torch.testing.assert_close(weights["0.num_batches_tracked"], torch.tensor(1))
+
+
+def test_bfloat16_weights_come_back_as_such(tmp_path):
+    (x, y), module = classification(8), nn.Linear(5, 3).bfloat16()
+    clients = cv.data.from_clients([(torch.from_numpy(x).bfloat16(), y)])
+    algorithm = cv.algorithms.fedavg(cv.models.from_torch(module, F.cross_entropy), optax.sgd(0.5))
+    run = cv.simulate(cv.Job(algorithm, clients, 3), tmp_path)
+    assert run.history[-1]["train_loss"] < run.history[0]["train_loss"]
+    torch.testing.assert_close(
+        safetensors.torch.load_file(tmp_path / "model.safetensors"), run.weights
+    )
+    assert run.weights["weight"].dtype is torch.bfloat16
 
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(cv.CoveyError, match=r"pip install '\.\[torch\]'"):
         cv.models.from_torch(None, None)
+
+
+def test_newton_sees_the_curvature_of_a_logistic_loss_at_zero():
+    module = nn.Linear(1, 1)
+    torch.nn.utils.vector_to_parameters(torch.zeros(2), module.parameters())
+    clients = cv.data.from_clients(
+        [(np.zeros((4, 1), "float32"), np.float32([[1], [1], [1], [0]]))]
+    )
+    algorithm = cv.algorithms.newton(cv.models.from_torch(module, nn.BCEWithLogitsLoss()))
+    assert_close(cv.simulate(cv.Job(algorithm, clients, 1)).weights["bias"], 1)

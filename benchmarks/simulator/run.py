@@ -44,28 +44,39 @@ def measure(command, workload):
     sys.exit(f"{' '.join(command)} {workload} gave no result:\n{done.stderr[-3000:]}")
 
 
-def row(workload, commands, repeats):
+def times(workload, commands, repeats):
+    """Each framework's seconds a round at its best setting, and covey's to its first round."""
     runs = {}
     for repeat in range(repeats):
-        for name, options in commands.items():
-            for number, command in enumerate(options if name != "Flower" or not repeat else []):
+        for name, variants in commands.items():
+            for number, command in enumerate(variants if name != "Flower" or not repeat else []):
                 runs.setdefault(name, {}).setdefault(number, []).append(measure(command, workload))
     best = {
-        name: min(statistics.median(r["round"] for r in rs) for rs in options.values())
-        for name, options in runs.items()
+        name: min(statistics.median(r["round"] for r in rs) for rs in variants.values())
+        for name, variants in runs.items()
     }
-    first = statistics.median(r["first"] for r in runs["covey"][0])
+    return best, statistics.median(r["first"] for r in runs["covey"][0])
+
+
+def cell(seconds, ours, target):
+    """A peer's milliseconds, and how many times faster covey is."""
+    ratio = seconds / ours
+    return f"{seconds * 1e3:,.0f} ({ratio:.1f}x{'' if ratio >= target else ', missed'})"
+
+
+def row(workload, commands, repeats):
+    best, first = times(workload, commands, repeats)
     ours = best.pop("covey")
     cells = [workload, f"{ours * 1e3:,.0f}"]
     for name, seconds in best.items():
-        ratio, target = seconds / ours, TARGETS[WORKLOADS[workload].model][name == "Flower"]
-        cells.append(f"{seconds * 1e3:,.0f} ({ratio:.1f}x{'' if ratio >= target else ', missed'})")
+        cells.append(cell(seconds, ours, TARGETS[WORKLOADS[workload].model][name == "Flower"]))
     return [*cells, f"{first:.1f} s"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+def options(description, workloads):
+    """The command line, and each framework's commands."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workloads", nargs="*", default=workloads)
     parser.add_argument("--peers", required=True, help="a Python with pfl and Flower installed")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
@@ -74,7 +85,11 @@ def main():
         help="a wrapper that leaves a command no network but loopback",
     )
     args = parser.parse_args()
-    commands = settings(os.path.abspath(args.peers), os.path.abspath(args.isolate))
+    return args, settings(os.path.abspath(args.peers), os.path.abspath(args.isolate))
+
+
+def main():
+    args, commands = options(__doc__, [n for n, w in WORKLOADS.items() if w.model in TARGETS])
     print("Milliseconds a round, and how many times faster covey is.\n")
     print("| workload | covey | pfl, one process | pfl, a process a core | Flower | first round |")
     print("| --- " * 6 + "|")

@@ -1,4 +1,4 @@
-"""One workload in covey, through its public API, with models as a JAX user writes them."""
+"""One workload in covey, through its public API, with the model in JAX or in PyTorch."""
 
 import itertools
 import time
@@ -41,13 +41,21 @@ def apply(params, x):
     return x @ last_w + last_b
 
 
+def from_pytorch(native):
+    import torch_models
+    from torch.nn.functional import cross_entropy
+
+    return lambda name: cv.models.from_torch(torch_models.build(name), cross_entropy, native=native)
+
+
 def main():
     args = arguments()
     workload = WORKLOADS[args.workload]
     data = workload.data()
+    make = build if args.model == "jax" else from_pytorch(args.model == "native" or None)
     start = time.perf_counter()
     algorithm = cv.algorithms.fedavg(
-        build(workload.model), optax.sgd(RATE), batch_size=workload.batch
+        make(workload.model), optax.sgd(RATE), batch_size=workload.batch
     )
     job = cv.Job(algorithm, cv.data.from_clients(data), rounds=args.rounds)
     ends = []

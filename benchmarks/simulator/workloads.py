@@ -58,6 +58,7 @@ def arguments():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--model", choices=["jax", "pytorch", "native"], default="jax")
     return parser.parse_args()
 
 

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     )
     from covey.runtime.job import Job
     from covey.runtime.run import Run, open_run
+    from covey.simulator.evaluating import evaluate
     from covey.simulator.simulation import simulate
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "broadcast",
     "data",
     "eval",
+    "evaluate",
     "explain",
     "federated",
     "key",
@@ -83,6 +85,7 @@ _HOMES = {
     "Algorithm": "algorithms",
     "Job": "runtime.job",
     "Run": "runtime.run",
+    "evaluate": "simulator.evaluating",
     "explain": "_calling",
     "federated": "_calling",
     "load_program": "_calling",

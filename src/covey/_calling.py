@@ -10,10 +10,10 @@ from typing import Any, overload
 from covey import wire
 from covey.compiler import compile_program, normalise
 from covey.compiler.explaining import in_words
-from covey.errors import CoveyError, mistake, warn, whole_number
+from covey.errors import mistake, whole_number
 from covey.ir import randomness
 from covey.ir.interpreter import interpret
-from covey.ir.outcome import Outcome, reason_for, refuse_if_all_crashed
+from covey.ir.outcome import Outcome, warn_of_failures
 from covey.ir.printer import show
 from covey.ir.program import Program
 from covey.ir.storage import content_hash, with_python
@@ -84,7 +84,7 @@ class FederatedFunction:
         program = self._program or self._trace_for(args)
         inputs, names = read_arguments(program, args, self._clients)
         outcome = self._run(program, inputs, len(names))
-        _report_failures(outcome, names)
+        warn_of_failures(outcome, names)
         counted = [position not in outcome.left_out for position in range(len(names))]
         return shape_result(program.result, outcome.outputs, counted)
 
@@ -175,14 +175,3 @@ def explain(subject: FederatedFunction | Job) -> str:
     if not isinstance(subject, FederatedFunction):
         raise mistake("explain takes a cv.Job, or a function decorated with @cv.federated")
     return in_words(compile_program(subject.program))
-
-
-def _report_failures(outcome: Outcome, names: list[str]) -> None:
-    refuse_if_all_crashed(outcome, names)
-    notes = [f"client {names[p]}: {reason_for(e)}" for p, e in sorted(outcome.left_out.items())]
-    heading = f"{len(notes)} of {len(names)} clients were left out"
-    summary = "\n  ".join([heading, *notes[:5]]) if notes else ""
-    if outcome.void:
-        raise CoveyError(f"{outcome.void}\n  {summary}".strip())
-    if summary:
-        warn(summary)

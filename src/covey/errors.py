@@ -1,6 +1,8 @@
 """Errors and warnings, and finding the line of the user's code that they are about."""
 
 import inspect
+import math
+import numbers
 import operator
 import os
 import sysconfig
@@ -54,6 +56,14 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not integral or value < least:
         raise mistake(f"`{name}` must be a whole number of at least {least}, not {value!r}")
     return operator.index(value)
+
+
+def number_in(name: str, value: Any, least: float, below: float = math.inf) -> float:
+    """`value` as a float, refused unless it is at least `least` and less than `below`."""
+    if not isinstance(value, numbers.Real) or not least <= float(value) < below:
+        limit = f" and below {below}" * (below < math.inf)
+        raise mistake(f"`{name}` must be a number of at least {least}{limit}, not {value!r}")
+    return float(value)
 
 
 def is_users(frame: FrameType) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from covey.errors import mistake
-from covey.models import Model
+from covey.models.model import Model, checked_model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,7 +18,10 @@ class Algorithm:
     returns all three. A client's state advances only in a round in which the client counted.
 
     With `model`, the state is a dict that holds the model's "params", and its "buffers" if those
-    change. The job can then be given test data.
+    change. The job can then be given test data. Where clients have weights of their own,
+    `own_weights(weights, client_state)` is the local code that gives them, in such a dict.
+
+    A round with the keyword argument `population` is given the number of clients in the job.
     """
 
     round: Callable[..., Any]
@@ -26,11 +29,18 @@ class Algorithm:
     _: KW_ONLY
     client_state: Any = None
     model: Model | None = None
+    own_weights: Callable[[Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.round):
             raise mistake("an algorithm takes its round, which is a function, and then its state")
-        if self.model is not None and not isinstance(self.model, Model):
-            raise mistake("`model` must be a covey model", "Make one with cv.models.from_jax.")
+        if self.model is not None:
+            checked_model(self.model)
         if self.model and not (type(self.state) is dict and "params" in self.state):
             raise mistake('an algorithm with a model needs a dict with "params" as its state')
+
+    def weights_in(self, state: Any) -> dict[str, Any]:
+        """The model's `params` and `buffers` in a state, or in a program's value for one."""
+        assert self.model
+        buffers = state["buffers"] if "buffers" in self.state else self.model.buffers
+        return {"params": state["params"], "buffers": buffers}

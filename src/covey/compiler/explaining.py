@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from covey import types
 from covey.compiler.plan import Exchange, Plan, Stage
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
 from covey.types.analysis import tensors
 
@@ -47,7 +47,7 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
 def _stage(heading: str, stage: Stage) -> Iterator[str]:
     if not stage.equations:
         return
-    bodies = [b for e in stage.equations for b in e.bodies if isinstance(b, PortableBody)]
+    bodies = [b for e in stage.equations for b in e.bodies if isinstance(b, TracedBody)]
     operations = sum(body.count_operations() for body in bodies)
     stored = sum(constant.size for body in bodies for constant in body.jaxpr.consts)
     given = sum(_numbers(var) for var in stage.inputs)
@@ -72,11 +72,14 @@ def _step(equation: Equation) -> str:
         what = (
             f"takes {'shuffled ' * equation.is_random}batches of {settings['size'] or 'all'} rows"
         )
-        what += f" for {_some(settings['epochs'], 'epoch')}"
+        length = (settings["steps"], "step") if settings["steps"] else (settings["epochs"], "epoch")
+        what += f" for {_some(*length)}"
     else:
         (body,) = equation.bodies
-        what = f"runs {'' if isinstance(body, PortableBody) else 'the Python function '}{body.name}"
+        what = f"runs {'' if isinstance(body, TracedBody) else 'the Python function '}{body.name}"
         what += "" if intrinsic is op.MAP else " on each element of a sequence"
+        if isinstance(body, TracedBody) and body.calls:
+            what += f", which calls {body.calls[0].name} and is not portable"
     return what + _where(equation)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.compiler.plan import Exchange
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation
 from covey.ir.trees import Array
 from covey.types.analysis import tensors
@@ -62,7 +62,7 @@ class Fold:
 
 def _part(equation: Equation) -> _Part:
     if equation.intrinsic is not op.SECURE_SUM:
-        bodies = [body.stage for body in equation.bodies if isinstance(body, PortableBody)]
+        bodies = [body.stage for body in equation.bodies if isinstance(body, TracedBody)]
         return _Part(equation, *bodies)
     shapes = [tensors(var.type)[0].fixed_shape for var in equation.results]
 

@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any
 
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Group, Program
 
 Mask = list[bool]
@@ -28,7 +28,7 @@ def _narrowed(equation: Equation, used: Mask) -> Equation:
     """`equation` with only the `used` results, and the operands that those need."""
     if equation.intrinsic in op.ELEMENTWISE:
         return _elementwise(equation, used)
-    bodies = [body for body in equation.bodies if isinstance(body, PortableBody)]
+    bodies = [body for body in equation.bodies if isinstance(body, TracedBody)]
     return _WITH_BODIES[equation.intrinsic](equation, used, *bodies) if bodies else equation
 
 
@@ -42,12 +42,12 @@ def _elementwise(equation: Equation, used: Mask) -> Equation:
     return _with(replace(equation, settings=settings), [_only(values, used), *others], used)
 
 
-def _map(equation: Equation, used: Mask, body: PortableBody) -> Equation:
+def _map(equation: Equation, used: Mask, body: TracedBody) -> Equation:
     needs = body.needs(used)
     return _with(equation, [_only(equation.operands[0], needs)], used, body.pruned(needs, used))
 
 
-def _sequence_map(equation: Equation, used: Mask, body: PortableBody) -> Equation:
+def _sequence_map(equation: Equation, used: Mask, body: TracedBody) -> Equation:
     sequence, args = equation.operands
     element, outputs = [True] * (len(body.takes) - len(args)), [True] * len(body.gives)
     needs = body.needs(outputs)[len(element) :]
@@ -55,7 +55,7 @@ def _sequence_map(equation: Equation, used: Mask, body: PortableBody) -> Equatio
     return _with(equation, [sequence, _only(args, needs)], used, pruned)
 
 
-def _reduce(equation: Equation, used: Mask, step: PortableBody) -> Equation:
+def _reduce(equation: Equation, used: Mask, step: TracedBody) -> Equation:
     initial, sequence, args = equation.operands
     state = _fixed_point(used, lambda mask: step.needs(mask)[: len(initial)])
     element = [True] * (len(step.takes) - len(initial) - len(args))
@@ -64,7 +64,7 @@ def _reduce(equation: Equation, used: Mask, step: PortableBody) -> Equation:
     return _with(equation, operands, state, step.pruned(state + element + needs, state))
 
 
-def _aggregate(equation: Equation, used: Mask, *bodies: PortableBody) -> Equation:
+def _aggregate(equation: Equation, used: Mask, *bodies: TracedBody) -> Equation:
     zero, accumulate, merge, report = bodies
     width = len(zero.gives)
 
@@ -93,7 +93,7 @@ _WITH_BODIES: dict[op.Intrinsic, Callable[..., Equation]] = {
 }
 
 
-def _with(equation: Equation, operands: list[Group], used: Mask, *bodies: PortableBody) -> Equation:
+def _with(equation: Equation, operands: list[Group], used: Mask, *bodies: TracedBody) -> Equation:
     results = _only(equation.results, used)
     return replace(equation, operands=tuple(operands), results=results, bodies=bodies)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 
 
@@ -28,14 +28,14 @@ def share(program: Program) -> Program:
 
 def _passed_through(equation: Equation) -> dict[int, Var]:
     """The results of a map that are simply its operands."""
-    if equation.intrinsic is op.MAP and isinstance(body := equation.bodies[0], PortableBody):
+    if equation.intrinsic is op.MAP and isinstance(body := equation.bodies[0], TracedBody):
         return {out: equation.operands[0][i] for out, i in body.passes_through().items()}
     return {}
 
 
 def _identities(equation: Equation) -> list[Any]:
     """For each result, something that equals another's only if the two always hold one value."""
-    if equation.is_random or not all(isinstance(b, PortableBody) for b in equation.bodies):
+    if equation.is_random or not all(isinstance(b, TracedBody) for b in equation.bodies):
         return []  # a Python body may draw random numbers of its own
     what = (equation.intrinsic, equation.placement, equation.bodies, *equation.settings.items())
     if equation.intrinsic in op.ELEMENTWISE and not equation.settings:

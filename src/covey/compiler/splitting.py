@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from covey.compiler.plan import Exchange, Plan, Stage
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 from covey.ir.schedule import Phase, Schedule
 from covey.types import CLIENTS, SERVER, Placement, same_placement
@@ -69,7 +69,7 @@ def _rebuild_views(
         e.results[0]: e
         for e in program.equations
         if e.intrinsic in (op.BATCHES, op.SEQUENCE_MAP)
-        and all(isinstance(body, PortableBody) for body in e.bodies)
+        and all(isinstance(body, TracedBody) for body in e.bodies)
     }
     position = {equation: i for i, equation in enumerate(program.equations)}
     for number in range(1, count):

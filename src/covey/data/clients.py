@@ -1,7 +1,8 @@
 """A population of clients with their rows."""
 
+import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from covey import types
 from covey.data.columns import Headers, read_columns
 from covey.data.table import Table
-from covey.errors import CoveyError, mistake
+from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import trees
 from covey.types import CLIENTS, Federated, Type
 
@@ -33,6 +34,24 @@ class Clients:
     def sizes(self) -> NDArray[np.int64]:
         """How many rows each client has."""
         return np.diff(self.table.bounds)
+
+    def split(self, share: float, *, seed: int = 0) -> tuple["Clients", "Clients"]:
+        """The same clients twice: without a random `share` of each one's rows, and with only those.
+
+        The share is rounded to whole rows, and a client's last row is never held out.
+        """
+        if not isinstance(share, numbers.Real) or not 0 < share < 1:
+            raise mistake(f"`share` must lie between 0 and 1, not {share!r}")
+        rng, sizes = np.random.default_rng(whole_number("seed", seed, least=0)), self.sizes
+        owners = np.repeat(np.arange(len(self)), sizes)
+        ranks = np.lexsort((rng.random(len(owners)), owners)) - self.table.bounds[owners]
+        held = ranks < np.minimum(np.floor(sizes * share + 0.5), sizes - 1)[owners]
+
+        def part(kept: NDArray[np.bool]) -> Clients:
+            columns = [column[kept] for column in self.table.columns]
+            return replace(self, table=Table.dealing(columns, owners[kept], len(self)))
+
+        return part(~held), part(held)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.data.foreign import opened
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.types import Tensor, Type
@@ -27,10 +28,13 @@ class Columns:
     def __len__(self) -> int:
         return len(self.arrays[0])
 
+    def nested(self) -> Any:
+        return trees.unflatten(self.row, self.arrays)
+
     def in_order_of(self, row: Type, headers: Headers) -> "Columns":
         """These columns with their fields, and any data frame's columns, ordered as another's."""
         arrays = []
-        for array, _, path in trees.flatten(trees.unflatten(self.row, self.arrays), row):
+        for array, _, path in trees.flatten(self.nested(), row):
             found = trees.tensor_type(array, path)
             mine, theirs = self.headers.get(path), headers.get(path)
             if mine and theirs and mine != theirs:
@@ -74,6 +78,7 @@ class _Leaf:
 
 def _wrapped(data: Any) -> Any:
     """`data` with its lists hidden, so that they are not taken for nesting."""
+    data = opened(data)
     if isinstance(data, Mapping):
         return {name: _wrapped(part) for name, part in data.items()}
     if isinstance(data, tuple):
@@ -86,11 +91,13 @@ def _as_array(data: Any, path: str) -> NDArray[Any]:
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise CoveyError(f"{subject(path)} has masked entries. Fill them in, or drop their rows.")
     try:
-        array = np.asarray(data)
+        array = np.asarray(list(map(opened, data)) if isinstance(data, list) else data)
     except ValueError:
         raise CoveyError(f"{subject(path)} is a list whose items differ in shape.") from None
     if array.ndim == 0:
         advice = " Make it dense with .toarray()." * hasattr(data, "toarray")
         raise CoveyError(f"{subject(path)} is a {type(data).__name__}, not rows.{advice}")
+    if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list):
+        raise CoveyError(f"{subject(path)} has rows that differ in shape. Pad them to one.")
     is_text = array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat)
     return np.array(array.tolist(), str) if is_text else array

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from covey.data.clients import Clients
 from covey.data.columns import Columns, read_columns
+from covey.data.foreign import opened
+from covey.data.labels import inputs_and_labels
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
 
@@ -37,7 +39,7 @@ def dirichlet(
     """Share each class out in proportions drawn from a Dirichlet distribution.
 
     The smaller `alpha`, the fewer classes each client has, and some may get no rows at all.
-    `labels` defaults to the second of `(x, y)`. With `balanced`, as in NIID-Bench, a client that
+    `labels` defaults to the `y` of `(x, y)`. With `balanced`, as in NIID-Bench, a client that
     holds its even share of all rows gets nothing of the remaining classes.
     """
     columns = read_columns(data)
@@ -48,7 +50,7 @@ def dirichlet(
         raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
     # Beyond these the draws no longer change, but would underflow or overflow.
     concentration = np.clip(float(alpha), 1e-30, 1e30)
-    classes = _classes(data, labels, len(columns))
+    classes = _classes(columns, labels)
     owners, held = np.empty(len(classes), np.int64), np.zeros(clients, np.int64)
     takers = np.arange(clients)
     for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
@@ -71,7 +73,7 @@ def shards(
     count = clients * whole_number("per_client", per_client)
     if count > rows:
         raise mistake(f"cannot cut {rows} rows into {count} shards", "Use fewer clients or shards.")
-    order = np.lexsort((rng.permutation(rows), _classes(data, labels, rows)))
+    order = np.lexsort((rng.permutation(rows), _classes(columns, labels)))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
     return _dealt(columns, owners, range(clients))
@@ -103,6 +105,7 @@ def _dealt(columns: Columns, owners: NDArray[Any], names: Iterable[Any]) -> Clie
 
 
 def _without_column(data: Any, name: str) -> tuple[Any, Any]:
+    data = opened(data)
     if isinstance(data, tuple) and len(data) == 2:
         x, column = _without_column(data[0], name)
         return (x, data[1]), column
@@ -116,13 +119,13 @@ def _without_column(data: Any, name: str) -> tuple[Any, Any]:
     return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], data[name]
 
 
-def _classes(data: Any, labels: Any, rows: int) -> NDArray[np.intp]:
+def _classes(columns: Columns, labels: Any) -> NDArray[np.intp]:
     """Each row's class, numbered from 0."""
     if labels is None:
-        if not isinstance(data, tuple) or len(data) != 2:
+        if (pair := inputs_and_labels(columns.nested())) is None:
             raise mistake("cannot tell which column holds the labels", "Pass (x, y), or labels=.")
-        labels = data[1]
-    labels = _one_a_row(labels, rows, "label")
+        labels = pair[1]
+    labels = _one_a_row(labels, len(columns), "label")
     if labels.dtype.kind == "f" and (labels != np.round(labels)).any():
         raise mistake(
             "the labels are not classes, since some are not whole numbers",
@@ -132,6 +135,7 @@ def _classes(data: Any, labels: Any, rows: int) -> NDArray[np.intp]:
 
 
 def _one_a_row(values: Any, rows: int, what: str) -> NDArray[Any]:
+    values = opened(values)
     array = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
     if array.shape not in ((rows,), (rows, 1)):
         raise mistake(

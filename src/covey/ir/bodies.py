@@ -15,6 +15,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from covey import types
 from covey.errors import mistake
 from covey.ir import cpu_forms, trees
+from covey.ir.callbacks import Call, call_of
 from covey.ir.conversion import to_array
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
@@ -25,8 +26,8 @@ PLATFORMS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True, eq=False)
-class PortableBody:
-    """A function traced by JAX, which runs as a StableHLO export.
+class TracedBody:
+    """A function traced by JAX. Unless it `calls` Python, it is portable, and runs as an export.
 
     `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode.
     A body that was loaded keeps the bytes that it was `stored` as, and only calls that export.
@@ -47,6 +48,10 @@ class PortableBody:
         return tuple(map(trees.tensor_type, self.jaxpr.out_avals))
 
     @functools.cached_property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(filter(None, map(call_of, operations_in(self.jaxpr.jaxpr))))
+
+    @functools.cached_property
     def exported(self) -> jax.export.Exported:
         def body(*arrays: Array) -> list[Array]:
             return cpu_forms.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
@@ -57,6 +62,8 @@ class PortableBody:
 
     def stage(self, *arrays: Array) -> Sequence[Array]:
         """Call the body from inside a function that JAX is tracing in full precision."""
+        if self.calls:
+            return self.eagerly(*arrays)
         for array, type in zip(arrays, self.takes, strict=True):
             if any(
                 a == 0 and b is None for a, b in zip(array.shape, type.shape or (), strict=True)
@@ -92,7 +99,7 @@ class PortableBody:
         _, used = dce_jaxpr(self.jaxpr.jaxpr, list(outputs))
         return [use or t.fixed_shape is None for use, t in zip(used, self.takes, strict=True)]
 
-    def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "PortableBody":
+    def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "TracedBody":
         """This body with only the chosen inputs and outputs."""
         if all(inputs) and all(outputs):
             return self
@@ -106,7 +113,7 @@ class PortableBody:
             ]
             return list(compress(self.function(*padded), outputs))
 
-        return PortableBody(self.name, ClosedJaxpr(jaxpr, self.jaxpr.consts), self.wide, function)
+        return TracedBody(self.name, ClosedJaxpr(jaxpr, self.jaxpr.consts), self.wide, function)
 
     def passes_through(self) -> dict[int, int]:
         """For each output that is simply an input, the position of that input."""
@@ -175,4 +182,4 @@ def _copies(arrays: Iterable[Array]) -> list[Any]:
     return [np.array(array)[()] for array in arrays]
 
 
-Body = PortableBody | PythonBody
+Body = TracedBody | PythonBody

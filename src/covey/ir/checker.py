@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.errors import CoveyError, mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import Body, PortableBody
+from covey.ir.bodies import Body, TracedBody
 from covey.ir.printer import show
 from covey.ir.program import Equation, Group, Program, Var
 from covey.types import (
@@ -44,7 +44,7 @@ def check(program: Program) -> None:
                 _check_types(equation)
                 proven.add(shape)
             _check_settings(equation)
-            portable = all(isinstance(body, PortableBody) for body in equation.bodies)
+            portable = all(isinstance(body, TracedBody) for body in equation.bodies)
             if equation.intrinsic is op.AGGREGATE and not portable:
                 raise CoveyError("An aggregate cannot run a Python body.")
             if equation.is_random:
@@ -170,7 +170,7 @@ def _check_settings(equation: Equation) -> None:
             limit = MAX_MODULUS if settings["modular"] else MAX_BOUND + 1
             valid = isinstance(value, tuple) and len(value) == len(equation.results)
             valid = valid and all(counts(bound, 0, limit) for bound in value)
-        elif name in ("draw", "size", "epochs"):
+        elif name in ("draw", "size", "epochs", "steps"):
             optional = equation.intrinsic is op.BATCHES and name != "epochs"
             valid = counts(value, int(name != "draw")) or (optional and value is None)
         else:

@@ -9,11 +9,11 @@ from jaxlib.mlir.dialects import stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 from covey.errors import CoveyError
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.precision import full_precision
 
 
-def export_bytes(body: PortableBody) -> bytes:
+def export_bytes(body: TracedBody) -> bytes:
     """The body's export, with no trace of the files that its source lay in."""
     if body.stored is not None:
         return body.stored
@@ -24,7 +24,7 @@ def export_bytes(body: PortableBody) -> bytes:
     return bytes(dataclasses.replace(body.exported, mlir_module_serialized=stripped).serialize())
 
 
-def import_body(name: str, data: bytes, jax_version: str) -> PortableBody:
+def import_body(name: str, data: bytes, jax_version: str) -> TracedBody:
     """The body that `export_bytes` wrote, under the version of JAX that is named."""
     try:
         exported = jax.export.deserialize(bytearray(data))
@@ -40,7 +40,7 @@ def import_body(name: str, data: bytes, jax_version: str) -> PortableBody:
             "cannot load it.\nAn export loads for about six months, and not in a JAX that is more "
             "than three weeks older.\nUse one version of JAX, or save the program again."
         ) from error
-    return PortableBody(name, jaxpr, True, exported.call, data)
+    return TracedBody(name, jaxpr, True, exported.call, data)
 
 
 def _portable(module: mlir.ir.Module) -> bytes:

@@ -13,7 +13,9 @@ import numpy as np
 
 from covey.ir import intrinsics as op
 from covey.ir import randomness, reasons
+from covey.ir.batching import row_order
 from covey.ir.bodies import Body
+from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Equation, Program, Var
 from covey.ir.randomness import Seeds
@@ -81,7 +83,7 @@ class _Run:
                     else:
                         _screen(equation, values)
             except Exception as error:
-                self.left_out[position] = error
+                self.left_out[position] = cause_of(error)
                 del self.clients[position]
         if phase is Phase.UP:
             for equation in equations:
@@ -138,14 +140,13 @@ def _store(values: Values, equation: Equation, results: list[Any]) -> None:
 
 
 def _batches(
-    rows: list[Any], seed: Seeds, size: int | None, epochs: int, draw: int | None
+    rows: list[Any], seed: Seeds, size: int | None, epochs: int, steps: int | None, draw: int | None
 ) -> list[Any]:
-    batches = []
-    for order in np.split(randomness.row_order(seed, len(rows), epochs, draw), epochs):
+    batches, epochs = [], steps or epochs  # every epoch has a batch at least
+    for order in np.split(row_order(seed, len(rows), np.array([epochs]), draw), epochs):
         for start in range(0, len(rows), size or max(len(rows), 1)):
-            chosen = [rows[row] for row in order[start : size and start + size]]
-            batches.append(tuple(np.stack(column) for column in zip(*chosen, strict=True)))
-    return batches
+            batches.append([rows[row] for row in order[start : size and start + size]])
+    return [tuple(map(np.stack, zip(*chosen, strict=True))) for chosen in batches[:steps]]
 
 
 def _screen(equation: Equation, values: Values) -> None:

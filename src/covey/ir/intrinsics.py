@@ -60,8 +60,9 @@ REQUIRE = _declare(
 )
 
 # No signature can say that B is T with one more leading dimension, so the checker does.
+# With `steps` there are that many batches, from as many epochs as it takes, and `epochs` is 1.
 BATCHES = _declare(
-    "batches", Route.LOCAL, "(<{<T*>}@P> -> {<B*>}@P)", settings=("size", "epochs", "draw")
+    "batches", Route.LOCAL, "(<{<T*>}@P> -> {<B*>}@P)", settings=("size", "epochs", "steps", "draw")
 )
 SEQUENCE_MAP = _declare("sequence_map", Route.LOCAL, "(<(<T,C> -> U),{<T*>}@P,{C}@P> -> {<U*>}@P)")
 REDUCE = _declare("reduce", Route.LOCAL, "(<(<U,T,C> -> U),{U}@P,{<T*>}@P,{C}@P> -> {U}@P)")

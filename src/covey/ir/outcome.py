@@ -1,10 +1,12 @@
 """What running a program comes to, wherever it ran."""
 
+import itertools
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey.errors import CoveyError, mistake, user_line
+from covey.errors import CoveyError, is_users, mistake, user_line, warn
 from covey.ir.program import Equation
 
 
@@ -38,9 +40,36 @@ def reason_for(error: Exception) -> str:
     return f"{user_line(error)}: its code raised {error!r}"
 
 
+def traceback_of(error: Exception) -> str:
+    """The traceback from the user's outermost line on, or nothing if covey raised on purpose."""
+    while isinstance(error, CoveyError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    frames = list(traceback.walk_tb(error.__traceback__))
+    frames = list(itertools.dropwhile(lambda entry: not is_users(entry[0]), frames))
+    if isinstance(error, CoveyError) or not frames:
+        return ""
+    lines = traceback.StackSummary.extract(iter(frames)).format()
+    heading = "Traceback (most recent call last):\n"
+    return "".join([heading, *lines, *traceback.format_exception_only(error)]).rstrip()
+
+
+def warn_of_failures(outcome: Outcome, names: Sequence[str]) -> None:
+    """Name the first few clients that were left out. A void run is an error."""
+    refuse_if_all_crashed(outcome, names)
+    failures = sorted(outcome.left_out.items())
+    notes = [f"client {names[position]}: {reason_for(error)}" for position, error in failures[:5]]
+    notes += traceback_of(failures[0][1]).splitlines() if failures else []
+    heading = f"{len(failures)} of {len(names)} clients were left out"
+    summary = "\n  ".join([heading, *notes]) if notes else ""
+    if outcome.void:
+        raise CoveyError(f"{outcome.void}\n  {summary}".strip())
+    if summary:
+        warn(summary)
+
+
 def refuse_if_all_crashed(outcome: Outcome, names: Sequence[str]) -> None:
     """When the code fails at every client, the code is at fault and not one client's data."""
     crashes = {p: e for p, e in outcome.left_out.items() if not isinstance(e, Unmet)}
     if names and len(crashes) == len(names):
         what = f"every client failed, client {names[0]} with this"
-        raise mistake(what, reason_for(crashes[0])) from crashes[0]
+        raise mistake(what, reason_for(crashes[0]), traceback_of(crashes[0])) from crashes[0]

@@ -39,15 +39,3 @@ def keys(seeds: Seeds, draw: int) -> NDArray[np.uint32]:
     """A JAX key for each party's seed, along a new last axis."""
     bits = derive(seeds, draw)
     return np.stack([bits >> np.uint64(32), bits & np.uint64(2**32 - 1)], -1).astype(np.uint32)
-
-
-def row_order(seeds: Seeds, counts: Any, epochs: int, draw: int | None) -> NDArray[np.int64]:
-    """Row numbers for every epoch of every party, end to end; shuffled unless `draw` is None."""
-    lengths = np.repeat(counts, epochs)
-    starts = np.repeat(np.cumsum(lengths) - lengths, lengths)
-    rows: NDArray[np.int64] = np.arange(lengths.sum()) - starts
-    if draw is None:
-        return rows
-    epoch_seeds = derive(derive(seeds, draw).reshape(-1, 1), np.arange(epochs))
-    ranks = derive(np.repeat(epoch_seeds.ravel(), lengths), rows)
-    return rows[np.lexsort((ranks, starts))]

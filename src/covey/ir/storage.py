@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
@@ -9,10 +10,11 @@ from typing import Any
 
 import jax
 import msgspec
+import numpy as np
 
 from covey import wire
 from covey.errors import CoveyError, mistake
-from covey.ir.bodies import Body, PortableBody, PythonBody
+from covey.ir.bodies import Body, PythonBody, TracedBody
 from covey.ir.checker import check
 from covey.ir.exports import export_bytes, import_body
 from covey.ir.intrinsics import INTRINSICS
@@ -69,6 +71,10 @@ def content_hash(program: Program) -> str:
 
 
 def decompose(program: Program) -> Any:
+    for body in _bodies(program):
+        if isinstance(body, TracedBody) and body.calls:
+            what = f"cannot save `{program.name}`, because it runs {body.calls[0].name}"
+            raise mistake(what, "Only a model in JAX, or one that covey converts, is portable.")
     sources = [PurePath(equation.source).name for equation in program.equations]
     names = [body.name for body in _bodies(program)]
     stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, _content(program))
@@ -120,7 +126,7 @@ def with_python(program: Program, given: Mapping[str, PythonBody]) -> Program:
     """`program` with each of its Python bodies taken, by name, from `given`."""
 
     def supplied(body: Body) -> Body:
-        if isinstance(body, PortableBody):
+        if isinstance(body, TracedBody):
             return body
         found = given.get(body.name)
         if found is None or (found.parameters, found.result) != (body.parameters, body.result):
@@ -155,14 +161,19 @@ def _content(program: Program) -> _Content:
         )
         for e in program.equations
     ]
-    code = [
-        _Portable(export_bytes(body))
-        if isinstance(body, PortableBody)
-        else _Python(body.name, str(body.parameters), str(body.result))
-        for body in bodies
-    ]
+    code = list(map(_code, bodies))
     outputs = [numbers[var] for var in program.outputs]
     return _Content(str(program.parameters), str(program.result), inputs, code, equations, outputs)
+
+
+def _code(body: Body) -> _Portable | _Python:
+    if isinstance(body, PythonBody):
+        return _Python(body.name, str(body.parameters), str(body.result))
+    if not body.calls:
+        return _Portable(export_bytes(body))
+    # It has no export, and is only ever hashed. Its text holds the addresses of some objects.
+    text = re.sub(r"0x[0-9a-f]+", "", body.jaxpr.pretty_print(use_color=False))
+    return _Portable(b"".join([text.encode(), *(np.array(x).tobytes() for x in body.jaxpr.consts)]))
 
 
 def _bodies(program: Program) -> list[Body]:

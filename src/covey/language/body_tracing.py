@@ -13,11 +13,12 @@ import numpy as np
 from covey import types
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import PortableBody, operations_in
+from covey.ir.bodies import TracedBody, operations_in
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import context
-from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure, refusing_equal_sizes
+from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure
+from covey.language.unknown_sizes import counting_unknown_sizes, refusing_equal_sizes
 from covey.language.values import Value
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves, tensors, with_leaves
@@ -34,7 +35,7 @@ def trace_body(
     like: Type | None = None,
     batch: int | None = None,
     wide: bool = False,
-) -> tuple[PortableBody, Type]:
+) -> tuple[TracedBody, Type]:
     """Trace `function`, and return its body and the type of its result.
 
     With `like`, the result's fields are put in that type's order. `batch` is the position of a
@@ -48,7 +49,12 @@ def trace_body(
 
     def flat(*arrays: Array) -> list[Array]:
         nonlocal result_type
-        with context.inside("local code"), explaining_failure(what), refusing_equal_sizes():
+        with (
+            context.inside("local code"),
+            explaining_failure(what),
+            refusing_equal_sizes(),
+            counting_unknown_sizes(),
+        ):
             result = function(*trees.unflatten(everything, arrays))
         result_type, results = _describe_result(result, like, name)
         return results
@@ -74,7 +80,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> PortableBody:
+def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> TracedBody:
     """Trace in JAX's usual 32-bit mode unless that would narrow something."""
     try:
         with jax.enable_x64(wide), warnings.catch_warnings():
@@ -84,8 +90,9 @@ def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: s
         if wide:
             raise
         return _trace(flat, shapes, True, name)
-    body = PortableBody(name, jaxpr, wide, flat)
-    if jaxpr.effects or any("callback" in e.primitive.name for e in operations_in(jaxpr.jaxpr)):
+    body = TracedBody(name, jaxpr, wide, flat)
+    callbacks = sum("callback" in e.primitive.name for e in operations_in(jaxpr.jaxpr))
+    if jaxpr.effects or callbacks > len(body.calls):
         raise mistake(
             f"`{name}` calls back into Python, as jax.debug.print does, so it cannot be exported",
             f"Use a plain print and run with eager=True, {PYTHON_BODY}",

@@ -1,14 +1,13 @@
 """Explaining why JAX could not trace a user's function."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from covey.errors import CoveyError, is_users, mistake, user_line
+from covey.errors import CoveyError, mistake, user_line
+from covey.ir.callbacks import cause_of
 from covey.language.values import explaining_misuse
 
 PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."
@@ -26,27 +25,8 @@ def explaining_failure(what: str) -> Iterator[None]:
     except Exception as error:
         if NARROWED in str(error):  # which makes the caller trace again, in 64-bit mode
             raise
-        raise mistake(what, *_explain(error), at=user_line(error)) from error
-
-
-@contextmanager
-def refusing_equal_sizes() -> Iterator[None]:
-    """Make `size == 10` an error in the user's code. For an unknown size, JAX just says False."""
-    size_class: Any = type(jax.export.symbolic_shape("n")[0])
-    original = size_class.__eq__
-
-    def equal(size: Any, other: Any) -> Any:
-        answer = original(size, other)
-        possible = isinstance(other, size_class) or (isinstance(other, int) and other > 0)
-        if not answer and possible and is_users(sys._getframe(1)):
-            raise InconclusiveDimensionOperation(f"cannot tell whether {size} == {other}")
-        return answer
-
-    size_class.__eq__ = equal
-    try:
-        yield
-    finally:
-        size_class.__eq__ = original
+        cause = cause_of(error)
+        raise mistake(what, *_explain(cause), at=user_line(cause)) from cause
 
 
 def _explain(error: Exception) -> list[str]:

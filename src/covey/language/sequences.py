@@ -15,11 +15,19 @@ from covey.types import Sequence, Type
 from covey.types.analysis import SUMMABLE, tensors
 
 
-def batches(rows: Value, size: int | None, *, epochs: int = 1, shuffle: bool = False) -> Value:
+def batches(
+    rows: Value,
+    size: int | None,
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    shuffle: bool = False,
+) -> Value:
     """Stack `rows` into batches of `size`, or into one if it is None, `epochs` times over.
 
-    An epoch's last batch may be short, and no batch is empty. `shuffle` draws a new order for each
-    party, round and epoch.
+    With `steps` in place of `epochs`, it goes through the rows as often as it takes to give so many
+    batches. An epoch's last batch may be short, and no batch is empty. `shuffle` draws a new order
+    for each party, round and epoch.
     """
     row = _element(rows, "batch")
     if any(tensor.fixed_shape is None for tensor in tensors(row)) or not tensors(row):
@@ -34,9 +42,19 @@ def batches(rows: Value, size: int | None, *, epochs: int = 1, shuffle: bool = F
         Sequence(batch_of(row)),
         placement_of(rows),
         size=None if size is None else whole_number("size", size),
-        epochs=whole_number("epochs", epochs),
+        **length_of_training(epochs, steps),
         draw=next(context.builder().draws) if shuffle else None,
     )
+
+
+def length_of_training(epochs: Any, steps: Any) -> dict[str, Any]:
+    """The two settings, checked."""
+    if epochs is not None and steps is not None:
+        raise mistake("give either epochs= or steps=, and not both")
+    return {
+        "epochs": 1 if epochs is None else whole_number("epochs", epochs),
+        "steps": None if steps is None else whole_number("steps", steps),
+    }
 
 
 def reduce(step: Callable[..., Any], initial: Any, sequence: Value, *args: Any) -> Value:

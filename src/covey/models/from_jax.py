@@ -10,7 +10,7 @@ import numpy as np
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.trees import Array
-from covey.models.model import Model
+from covey.models.model import Model, composed
 from covey.types.analysis import AVERAGEABLE
 
 
@@ -37,11 +37,12 @@ def from_jax(
         advice = "Parameters are floats. Put counters and tables in buffers=."
         raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
     if buffers is None:
-        return Model(params, (), lambda p, b, x, *_: (apply(p, x), b), loss, lambda p, b: p)
+        run = composed(lambda p, b, x, *_: (apply(p, x), b), loss)
+        return Model(params, (), run, loss, lambda p, b: p)
 
     def with_buffers(params: Any, buffers: Any, x: Any, key: Array, training: bool) -> Any:
+        structure = jax.tree.structure(buffers)  # first, since Equinox's state is good for one use
         result = apply(params, buffers, x, key, training)
-        structure = jax.tree.structure(buffers)
         if not isinstance(result, tuple) or list(map(jax.tree.structure, result[1:])) != [
             structure
         ]:
@@ -51,7 +52,8 @@ def from_jax(
             )
         return result
 
-    return Model(params, _copied(buffers, "buffers"), with_buffers, loss, lambda p, b: (p, b))
+    run = composed(with_buffers, loss)
+    return Model(params, _copied(buffers, "buffers"), run, loss, lambda p, b: (p, b))
 
 
 def _copied(tree: Any, what: str) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.algorithms import Algorithm
+from covey.data import Clients
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.program import Program
@@ -35,18 +36,20 @@ def read_state(state: Any, name: str) -> tuple[Type, list[Array]]:
     ]
 
 
-def trace_round(algorithm: Algorithm, state: Type, client_state: Type, rows: Type) -> Program:
+def trace_round(algorithm: Algorithm, state: Type, client_state: Type, clients: Clients) -> Program:
     """The program from (state, client_state, rows) to (state, client_state, metrics)."""
     stateful = algorithm.client_state is not None
     names = "state, client_state" if stateful else "state"
 
     def one_round(server: Value, own: Value, rows: Value) -> Any:
         args = (server, own, rows) if stateful else (server, rows)
+        signature = inspect.signature(algorithm.round)
+        facts = {"population": len(clients)} if "population" in signature.parameters else {}
         try:
-            inspect.signature(algorithm.round).bind(*args)
+            signature.bind(*args, **facts)
         except TypeError:
             raise mistake(f"this algorithm's round must be a function of ({names}, rows)") from None
-        result = algorithm.round(*args)
+        result = algorithm.round(*args, **facts)
         if not isinstance(result, tuple) or len(result) != len(args):
             raise mistake(f"a round must return ({names}, metrics)", "The metrics may be {}.")
         server = _next_state(result[0], state, SERVER, "state")
@@ -56,7 +59,7 @@ def trace_round(algorithm: Algorithm, state: Type, client_state: Type, rows: Typ
         own = _next_state(result[1], client_state, CLIENTS, "client_state") if stateful else own
         return server, own, _metrics(result[-1])
 
-    parameters = [Federated(state, SERVER), Federated(client_state, CLIENTS), rows]
+    parameters = [Federated(state, SERVER), Federated(client_state, CLIENTS), clients.type]
     return replace(trace(one_round, parameters), name="one round")
 
 

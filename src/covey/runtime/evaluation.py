@@ -1,76 +1,185 @@
-"""Scoring a model on test data that the server holds."""
+"""Scoring a job's model: on test data that the server holds, or on each client's own."""
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from covey import language as cv
 from covey import types
+from covey.algorithms import Algorithm, Training
 from covey.compiler import compile_program
 from covey.data import Clients
 from covey.data.columns import Columns, read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
-from covey.ir import trees
+from covey.ir import randomness, trees
+from covey.ir.callbacks import cause_of
+from covey.ir.outcome import Outcome, warn_of_failures
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import trace
-from covey.models.model import Model, rows_in
-from covey.runtime.scores import choose_score
+from covey.runtime.scoring import Metrics, Scoring
 from covey.runtime.stages import StageRunner, Values
-from covey.types import SERVER, Federated, Tensor, Type
+from covey.types import CLIENTS, SERVER, Federated, Tensor, Type
 from covey.types.analysis import tensors, with_leaves
 
-_BATCH = 500
+_BATCH_AT_SERVER = 500
+_BATCH_AT_CLIENTS = 16  # each size up to this may need compiling
+
+Scores = dict[str, float | None]
 
 
+@dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Gives `test_loss`, and `test_accuracy` or `test_r2` where outputs and labels allow one."""
+    """Scores by name: of all rows together, the clients' mean, and the mean of their worst tenth.
 
-    def __init__(self, model: Model, state: Type, clients: Clients, test: Any) -> None:
-        columns = _read_test(test, clients)
-        self.rows = Table.joining([columns.arrays]).rows(0)
-        self._model = model
-        outputs = model.output_type(columns.row)
-        self._score = choose_score(model, outputs, trees.unflatten(columns.row, columns.arrays)[1])
-        self.names = ["test_loss", self._score.name] if self._score else ["test_loss"]
-        parameters = [Federated(type, SERVER) for type in (state, types.Sequence(columns.row))]
-        self.plan = compile_program(trace(self._totals, parameters))
+    `clients` has the scores and the `rows` of each client that has any. An undefined score is None.
+    """
+
+    pooled: Scores
+    mean: Scores
+    worst_decile: Scores
+    clients: dict[str, Scores]
+
+    def __repr__(self) -> str:
+        table = {"pooled": self.pooled, "mean": self.mean, "worst decile": self.worst_decile}
+        lines = [f"{f'{len(self.clients)} clients':14}" + "".join(f"{n:>12}" for n in self.pooled)]
+        for title, scores in table.items():
+            cells = (f"{'-' if x is None else f'{x:.4g}':>12}" for x in scores.values())
+            lines.append(f"{title:14}" + "".join(cells))
+        return "\n".join(lines)
+
+
+class AtServer:
+    def __init__(
+        self, algorithm: Algorithm, state: Type, like: Clients, test: Any, metrics: Metrics | None
+    ) -> None:
+        columns = read_columns(test, "the test data")
+        table = Table.joining([columns.arrays])
+        self.test = _checked(Clients(columns.row, ["server"], table, columns.headers), like)
+        self._scoring = scoring = _scoring(algorithm, self.test, metrics)
+        self.names = [f"test_{name}" for name in scoring.names]
+
+        def totals(state: Value, rows: Value) -> Value:
+            return scoring.totals(algorithm.weights_in(state), rows, _BATCH_AT_SERVER)
+
+        parameters = [Federated(type, SERVER) for type in (state, types.Sequence(self.test.row))]
+        self.plan = compile_program(trace(totals, parameters))
         self._runner = StageRunner(self.plan.opening)
 
     def __call__(self, state: list[Array], seed: Seeds) -> dict[str, float]:
         program = self.plan.program
-        values: Values = dict(zip(program.inputs, [*state, self.rows], strict=True))
-        values |= self._runner(values, seed)
-        loss, score = (float(values[var]) for var in program.outputs)
-        scores = {self._score.name: self._score.finish(score)} if self._score else {}
-        return {"test_loss": loss / len(self.rows)} | scores
-
-    def _totals(self, state: Value, rows: Value) -> Value:
-        def step(totals: Any, batch: Any, state: Any, key: Array) -> Any:
-            buffers = state.get("buffers", self._model.buffers)
-            loss, outputs, _ = self._model.forward(state["params"], buffers, batch, key, False)
-            score = self._score.total(outputs, batch[1]) if self._score else 0
-            return totals[0] + loss * rows_in(batch), totals[1] + score
-
-        zero = np.float64(0)
-        return cv.reduce(step, (zero, zero), cv.batches(rows, _BATCH), state, cv.key(SERVER))
+        values: Values = dict(zip(program.inputs, [*state, self.test.table.rows(0)], strict=True))
+        try:
+            values |= self._runner(values, randomness.server_seed(seed))
+            totals = [np.asarray(values[var]) for var in program.outputs]
+        except Exception as error:
+            raise cause_of(error) from None
+        scores = self._scoring.of_party(trees.unflatten(program.result, totals))
+        return dict(zip(self.names, scores.values(), strict=True))
 
 
-def _read_test(test: Any, clients: Clients) -> Columns:
-    """The test rows, whose fields and shapes must be those of the clients' rows."""
-    if isinstance(test, Clients):
-        raise mistake("test data stays at the server", "Give it as (x, y), not split into clients.")
-    columns = read_columns(test, "the test data")
-    if not len(columns):
+class AtClients:
+    """Each client scores its own weights, after training them with `fine_tune` if that is given.
+
+    The plan takes the server's state, the clients' states, their test rows and any training rows.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        states: tuple[Type, Type],
+        like: Clients,
+        test: Clients,
+        metrics: Metrics | None,
+        fine_tune: Training | None = None,
+    ) -> None:
+        self.test = _checked(test, like)
+        self._scoring = scoring = _scoring(algorithm, self.test, metrics)
+        kinds = ("", "_mean", "_worst_decile")
+        self.names = [f"test_{name}{kind}" for kind in kinds for name in scoring.names]
+
+        def totals(state: Value, own: Value, rows: Value, *train: Value) -> Value:
+            weights = cv.broadcast(algorithm.weights_in(state))
+            if algorithm.own_weights:
+                weights = cv.map(algorithm.own_weights, weights, own)
+            if fine_tune:
+                weights = fine_tune.train(weights | {"round": 1}, train[0])
+            return scoring.totals(weights, rows, _BATCH_AT_CLIENTS)
+
+        placed = map(Federated, states, (SERVER, CLIENTS))
+        parameters = [*placed, self.test.type, *[like.type] * bool(fine_tune)]
+        self.plan = compile_program(trace(totals, parameters))
+
+    def summary(self, outcome: Outcome) -> Evaluation:
+        warn_of_failures(outcome, self.test.names)
+        scoring, result = self._scoring, self.plan.program.result
+        totals = {
+            self.test.names[position]: trees.unflatten(result, arrays)
+            for position, arrays in enumerate(zip(*outcome.outputs, strict=True))
+            if position not in outcome.left_out and self.test.sizes[position]
+        }
+        if not totals:
+            raise mistake("no client with test rows could be scored")
+        each = {name: scoring.of_party(party) for name, party in totals.items()}
+        columns = {name: np.array([s[name] for s in each.values()]) for name in scoring.names}
+        worst = {}
+        for name, column in columns.items():
+            known = (
+                name in scoring.built_in[1:]
+            )  # which way a user's metric is better, we are not told
+            ranks = column if known else -np.nan_to_num(columns["loss"], nan=np.inf)
+            order = np.argsort(ranks[_counts(name, column)], kind="stable")
+            worst[name] = _mean(column[_counts(name, column)][order[: math.ceil(len(order) / 10)]])
+        return Evaluation(
+            _defined(scoring.pooled(list(totals.values()))),
+            _defined({name: _mean(x[_counts(name, x)]) for name, x in columns.items()}),
+            _defined(worst),
+            {name: _defined(s) | {"rows": int(totals[name]["rows"])} for name, s in each.items()},
+        )
+
+    def for_history(self, outcome: Outcome) -> Scores:
+        found = self.summary(outcome)
+        values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
+        return dict(zip(self.names, values, strict=True))
+
+
+def _counts(name: str, column: Array) -> Array:
+    """A client whose score is undefined is passed over. A loss of NaN is a fault, and shows."""
+    return ~np.isnan(column) | (name == "loss")
+
+
+def _mean(values: Array) -> float:
+    return float(values.mean()) if len(values) else math.nan
+
+
+def _defined(scores: Mapping[str, float]) -> Scores:
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
+
+
+def _scoring(algorithm: Algorithm, test: Clients, metrics: Metrics | None) -> Scoring:
+    if algorithm.model is None:
+        raise mistake("test data needs a model", "Give the algorithm one, with model=.")
+    if not test.sizes.any():
         raise mistake("the test data has no rows", "Leave test= out to train without it.")
+    return Scoring(algorithm.model, test, metrics)
+
+
+def _checked(test: Clients, like: Clients) -> Clients:
+    """`test` in the order of the training rows, whose fields and shapes it must have."""
     try:
-        columns = columns.in_order_of(clients.row, clients.headers)
-        pairs = zip(tensors(columns.row), tensors(clients.row), strict=True)
-        wanted = with_leaves(clients.row, (Tensor(a.dtype, b.shape) for a, b in pairs))
-        if reason := wanted.refusal(columns.row):
+        given = Columns(test.row, list(test.table.columns), test.headers)
+        columns = given.in_order_of(like.row, like.headers)
+        pairs = zip(tensors(columns.row), tensors(like.row), strict=True)
+        wanted = with_leaves(like.row, (Tensor(a.dtype, b.shape) for a, b in pairs))
+        if len(columns) and (reason := wanted.refusal(columns.row)):
             raise CoveyError(reason)
     except CoveyError as error:
         raise mistake("the test data's rows are not like the clients'", str(error)) from None
-    return columns
+    return Clients(
+        columns.row, test.names, Table(tuple(columns.arrays), test.table.bounds), like.headers
+    )

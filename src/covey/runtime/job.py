@@ -8,18 +8,23 @@ from numpy.typing import NDArray
 from covey.algorithms import Algorithm
 from covey.compiler import compile_program
 from covey.data import Clients
-from covey.errors import mistake, whole_number
+from covey.errors import mistake, warn, whole_number
 from covey.ir import randomness
 from covey.ir.randomness import Seeds
 from covey.runtime.contract import read_state, trace_round
-from covey.runtime.evaluation import Evaluation
+from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.sampling import Cohort, Sampler
 from covey.runtime.scores import warn_of_negative_classes
+from covey.runtime.scoring import Metrics
 from covey.types.analysis import leaves
 
 
 class Job:
     """`rounds` rounds of `algorithm`, each with `cohort` clients drawn at random, or with all.
 
+    `cohort` may also list names, or be a function from the round to names. With
+    `sampling="poisson"` it is the expected size. Each chosen client fails to answer with the
+    probability `dropouts`. `test` is rows at the server, or clients that each score their own.
     With `patience`, it stops once so many rounds in a row have not lowered the best loss.
     Building a job traces and compiles its round, so mistakes show before anything runs.
     """
@@ -30,9 +35,12 @@ class Job:
         clients: Clients,
         rounds: int,
         *,
-        cohort: int | None = None,
+        cohort: Cohort = None,
+        sampling: str = "fixed",
+        dropouts: float = 0.0,
         seed: int = 0,
         test: Any = None,
+        metrics: Metrics | None = None,
         patience: int | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
@@ -40,33 +48,24 @@ class Job:
         if not isinstance(clients, Clients):
             advice = "Make them with cv.data.from_clients, cv.data.iid or cv.data.dirichlet."
             raise mistake(f"a job takes clients second, not a {type(clients).__name__}", advice)
-        self.algorithm, self.clients = algorithm, clients
+        self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
         self.rounds = whole_number("rounds", rounds)
         self.seed = whole_number("seed", seed, least=0)
-        self.cohort = len(clients) if cohort is None else whole_number("cohort", cohort)
-        if self.cohort > len(clients):
-            raise mistake(
-                f"cannot draw a cohort of {cohort} from {len(clients)} clients",
-                "Lower `cohort`, or leave it out to use every client in every round.",
-            )
+        self.sampler = Sampler(clients.names, cohort, sampling, dropouts)
         self.state_type, self.initial_state = read_state(algorithm.state, "state")
         self.client_state_type, self.initial_client_state = read_state(
             algorithm.client_state, "client_state"
         )
-        self.program = trace_round(algorithm, self.state_type, self.client_state_type, clients.type)
+        self.program = trace_round(algorithm, self.state_type, self.client_state_type, clients)
         self.plan = compile_program(self.program)
-        metrics = dict(leaves(self.program.result.parts[-1]))
-        self.evaluation = None
+        reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
             warn_of_negative_classes(algorithm.model, clients)
-        if test is not None:
-            if algorithm.model is None:
-                raise mistake("test data needs a model", "Give the algorithm one, with model=.")
-            self.evaluation = Evaluation(algorithm.model, self.state_type, clients, test)
-            if taken := metrics.keys() & self.evaluation.names:
-                raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
+        self.evaluation = self._evaluation(test)
+        if self.evaluation and (taken := reported.keys() & self.evaluation.names):
+            raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
         self.patience = None if patience is None else whole_number("patience", patience)
-        if patience and test is None and "train_loss" not in metrics:
+        if patience and test is None and "train_loss" not in reported:
             advice = "Give the job test data, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
@@ -74,6 +73,20 @@ class Job:
         return randomness.derive(randomness.root_seed(self.seed), round)
 
     def sample(self, round: int) -> NDArray[np.int64]:
-        """The positions of a round's clients, which depend on the seed and the round alone."""
-        rng = np.random.default_rng(int(self.round_seed(round)))
-        return np.sort(rng.choice(len(self.clients), self.cohort, replace=False))
+        """The positions of the clients that are chosen for a round."""
+        return self.sampler.chosen(round, self.round_seed(round))
+
+    def _evaluation(self, test: Any) -> AtServer | AtClients | None:
+        if test is None:
+            if self.metrics:
+                raise mistake("`metrics` are computed on test data", "Give some, with test=.")
+            return None
+        if isinstance(test, Clients):
+            states = self.state_type, self.client_state_type
+            return AtClients(self.algorithm, states, self.clients, test, self.metrics)
+        if self.algorithm.own_weights:
+            warn(
+                "test= scores the server's weights, but here each client has weights of its own. "
+                "To score those, give the test data as clients, as clients.split(0.2) does."
+            )
+        return AtServer(self.algorithm, self.state_type, self.clients, test, self.metrics)

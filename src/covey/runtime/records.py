@@ -5,9 +5,8 @@ from collections import defaultdict
 import msgspec
 import numpy as np
 
-from covey.errors import warn
 from covey.ir import trees
-from covey.ir.outcome import Outcome, reason_for
+from covey.ir.outcome import Outcome, reason_for, traceback_of
 from covey.runtime.checkpoint import Record
 from covey.runtime.job import Job
 from covey.types.analysis import leaves
@@ -16,7 +15,13 @@ _NAMES_SHOWN = 10
 
 
 def record_of(
-    job: Job, number: int, cohort: list[int], outcome: Outcome, tested: Record, seconds: float
+    job: Job,
+    number: int,
+    cohort: list[int],
+    dropped: list[int],
+    outcome: Outcome,
+    tested: Record,
+    seconds: float,
 ) -> Record:
     metrics_type = job.program.result.parts[-1]
     measured = [np.asarray(x).tolist() for x in outcome.outputs[len(job.initial_state) :]]
@@ -30,12 +35,14 @@ def record_of(
         **tested,
         "bytes_up": outcome.bytes_up,
         "bytes_down": outcome.bytes_down,
-        "left_out": len(outcome.left_out),
+        "left_out": len(outcome.left_out) + len(dropped),
     }
-    if outcome.left_out:
+    if record["left_out"]:
         names = defaultdict(list)
         for position, error in sorted(outcome.left_out.items()):
             names[reason_for(error)].append(job.clients.names[cohort[position]])
+        for client in dropped:
+            names["it dropped out, as the job's `dropouts` asks"].append(job.clients.names[client])
         record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
     if outcome.void:
         record["skipped"] = str(outcome.void)
@@ -43,16 +50,18 @@ def record_of(
     return msgspec.json.decode(msgspec.json.encode(record), type=Record)
 
 
-def warn_once(record: Record, told: set[str]) -> None:
-    """Say that something went wrong the first time it does. The history has every time."""
+def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
+    """What went wrong for the first time, which is added to `told`. The history has every time."""
+    failures = {reason_for(error): error for _, error in sorted(outcome.left_out.items())[::-1]}
     notes = {
-        reason: f"round {record['round']} left out client {names[0]}"
-        for reason, names in record.get("reasons", {}).items()
+        reason: f"round {record['round']} left out client {record['reasons'][reason][0]}"
+        for reason in failures
     }
     if "skipped" in record:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
     if record.get("test_loss", 0) is None:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
-    for reason in notes.keys() - told:
-        warn(f"{notes[reason]}: {reason}")
-    told.update(notes)
+    new = {reason: note for reason, note in notes.items() if reason not in told}
+    told.update(new)
+    traces = {reason: traceback_of(failures[reason]) for reason in new.keys() & failures.keys()}
+    return [f"{note}: {reason}\n{traces.get(reason, '')}".rstrip() for reason, note in new.items()]

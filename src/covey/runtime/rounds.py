@@ -1,5 +1,6 @@
 """The round loop, which is the same wherever the clients are."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -8,15 +9,17 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from covey.errors import mistake
-from covey.ir import randomness, trees
+from covey.errors import mistake, warn
+from covey.ir import trees
 from covey.ir.outcome import Outcome
+from covey.ir.precision import full_precision
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.checkpoint import Checkpoint, Record, plain
+from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
-from covey.runtime.records import record_of, warn_once
+from covey.runtime.records import news, record_of
 from covey.runtime.run import Best, Run, nested_states
 from covey.runtime.settings import FORMAT, settings_of
 from covey.runtime.tensorboard import writing_events
@@ -31,6 +34,9 @@ class Population(Protocol):
 
     def run_round(self, state: list[Array], cohort: Sequence[int], seed: Seeds) -> Outcome:
         """Run the job's round. The outputs are the server's: its new state, then the metrics."""
+
+    def run_test(self, state: list[Array], seed: Seeds) -> Outcome:
+        """Run the plan of the job's evaluation at its test clients."""
 
 
 def run_job(
@@ -83,14 +89,18 @@ class _Loop:
         for number in range(len(self.history) + 1, job.rounds + 1):
             if job.patience and number - 1 - self._best.round >= job.patience:
                 break
-            self._state, record = _one_round(job, self._population, self._state, number)
+            self._state, record, notes = _one_round(
+                job, self._population, self._state, number, told
+            )
             self._commit(record)
-            warn_once(record, told)
+            for note in notes:
+                warn(note)
             answers = [callback(dict(record)) for callback in callbacks]
             if any(answer is True or answer is np.True_ for answer in answers):
                 break
         states = nested_states(job.client_state_type, self._client_states())
-        return Run(self.history, *self._weights_and_state(np.array), states)
+        weights, state = self._weights_and_state(np.array)
+        return Run(self.history, weights, state, states, functools.partial(_own_weights, job))
 
     def _commit(self, record: Record) -> None:
         self._best.see(record)
@@ -109,20 +119,43 @@ class _Loop:
 
     def _weights_and_state(self, convert: Callable[[Array], Array]) -> tuple[Any, Any]:
         state = trees.unflatten(self._job.state_type, map(convert, self._state))
-        model = self._job.algorithm.model
-        if model is None:
+        algorithm = self._job.algorithm
+        if algorithm.model is None:
             return state, state
-        return model.weights(state["params"], state.get("buffers", model.buffers)), state
+        return algorithm.model.weights(*algorithm.weights_in(state).values()), state
+
+
+def _own_weights(job: Job, run: Run, client: str) -> Any:
+    algorithm = job.algorithm
+    job.clients[client]  # which refuses a name that is no client's
+    if not (algorithm.model and algorithm.own_weights):
+        return run.weights
+    first = trees.unflatten(job.client_state_type, job.initial_client_state)
+    with full_precision():
+        own = algorithm.own_weights(
+            algorithm.weights_in(run.state), run.client_states.get(client, first)
+        )
+    shell, arrays = trees.split(trees.in_order_of(algorithm.weights_in(run.state), own))
+    return algorithm.model.weights(*trees.unflatten(shell, map(np.array, arrays)).values())
 
 
 def _one_round(
-    job: Job, population: Population, state: list[Array], number: int
-) -> tuple[list[Array], Record]:
+    job: Job, population: Population, state: list[Array], number: int, told: set[str]
+) -> tuple[list[Array], Record, list[str]]:
+    """The new state, the round's line of the history, and warnings that were not `told` yet."""
     start = time.perf_counter()
-    cohort, seed = job.sample(number).tolist(), job.round_seed(number)
+    chosen, seed = job.sample(number), job.round_seed(number)
+    stay = job.sampler.stay(len(chosen), seed)
+    cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
     outcome = population.run_round(state, cohort, seed)
     if not outcome.void:
         state = outcome.outputs[: len(state)]
-    tested = job.evaluation(state, randomness.server_seed(seed)) if job.evaluation else {}
+    tested: Record = {}
+    if isinstance(job.evaluation, AtClients):
+        tested = job.evaluation.for_history(population.run_test(state, seed))
+    elif job.evaluation:
+        tested = job.evaluation(state, seed)
     jax.block_until_ready(state)
-    return state, record_of(job, number, cohort, outcome, tested, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    record = record_of(job, number, cohort, dropped, outcome, tested, seconds)
+    return state, record, news(record, outcome, told)

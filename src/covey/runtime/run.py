@@ -1,6 +1,7 @@
 """A run's results."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,14 @@ class Run:
     weights: Any
     state: Any
     client_states: dict[str, Any]
+    _own_weights: Callable[["Run", str], Any] | None = None
+
+    def weights_of(self, client: str) -> Any:
+        """The weights that a client ends with. They differ from `weights` under FedBN or Ditto."""
+        if self._own_weights is None:
+            advice = "cv.simulate(job, folder) gives the same run with its job, and trains no more."
+            raise mistake("only its job knows how to put a client's weights together", advice)
+        return self._own_weights(self, str(client))
 
     @property
     def best_round(self) -> int | None:

@@ -1,15 +1,14 @@
 """The score that suits a model's outputs and the labels: accuracy, R², or none."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from covey.data import Clients
+from covey.data.labels import inputs_and_labels
 from covey.errors import warn
 from covey.ir import trees
 from covey.ir.trees import Array
@@ -19,9 +18,11 @@ from covey.types import Tensor, Type
 
 @dataclass(frozen=True)
 class Score:
+    """`totals` of a batch's outputs and labels can be added up over batches, and over parties."""
+
     name: str
-    total: Callable[[Array, Array], Array]  # of a batch, from its outputs and labels
-    finish: Callable[[float], float]  # from the total of all batches
+    totals: Callable[[Array, Array], tuple[Array, ...]]
+    finish: Callable[..., float]
 
 
 def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
@@ -29,58 +30,86 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
         return None
     output_shape, label_shape = _beyond_rows(outputs.shape), _beyond_rows(labels.shape)
     values = np.unique(labels).astype(float)
-    if output_shape and output_shape[:-1] == label_shape and (values == values // 1).all():
-        counted = (labels >= 0).sum() if label_shape else len(labels)  # the rest is padding
-        return _accuracy(lambda outputs, y: outputs.argmax(-1).reshape(y.shape) == y, counted)
+    if output_shape and (values == values // 1).all():
+        # Classes lie along the last axis, or along the second as PyTorch's losses have them.
+        axes = [-1] * (output_shape[:-1] == label_shape) + [1] * (output_shape[1:] == label_shape)
+        if axes:
+            axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
+            return _accuracy(
+                lambda outputs, y: (
+                    outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape) == y
+                ),
+                padded=bool(label_shape),
+            )
     if output_shape != label_shape:
         return None
     if label_shape and np.isin(values, (0, 1)).all():
-        if not (labels.sum(-1) == 1).all():
-            return None
-        return _accuracy(
-            lambda outputs, y: outputs.argmax(-1) == y.argmax(-1), labels.sum(dtype=int)
-        )
-    for low in (0, -1):
-        if not label_shape and np.isin(values, (low, 1)).all():
-            return _accuracy(functools.partial(_prefers_label, model, both=low + 1), len(labels))
-    spread = float(labels.var(0, dtype=float).sum()) * len(labels)
-    return Score(
-        "test_r2",
-        lambda outputs, y: jnp.square(outputs.reshape(y.shape).astype(float) - y).sum(),
-        lambda error: 1 - error / spread if spread else float("nan"),
-    )
+        one_hot = (labels.sum(-1) == 1).all()
+        return _accuracy(lambda outputs, y: outputs.argmax(-1) == y.argmax(-1)) if one_hot else None
+    if not label_shape and (np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all()):
+        middle = 0.5 * (-1 not in values and _takes_probabilities(model, outputs, labels))
+        return _accuracy(lambda outputs, y: (outputs.reshape(y.shape) > middle) == (y == 1))
+    return _r2(labels.mean(0, dtype=float))
 
 
 def warn_of_negative_classes(model: Model, clients: Clients) -> None:
     """JAX reads class -1 as the last class, so labels of -1 and 1 train quietly and wrongly."""
-    data = trees.unflatten(clients.row, clients.table.columns)
-    labels = data[1] if isinstance(data, tuple) and len(data) == 2 else None
+    labels = labels_of(clients)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or labels.ndim > 1:
         return
-    if labels.min(initial=0) < 0:
+    if labels.min(initial=0) < 0 and not model.trainer:
         outputs = model.output_type(clients.row)
         if isinstance(outputs, Tensor) and _beyond_rows(outputs.shape):
             warn(f"some labels are {labels.min()}, but classes are numbered from 0")
+
+
+def labels_of(clients: Clients) -> Any:
+    pair = inputs_and_labels(trees.unflatten(clients.row, clients.table.columns))
+    return pair and pair[1]
 
 
 def _beyond_rows(shape: Any) -> list[Any]:
     return [size for size in shape[1:] if size != 1]
 
 
-def _accuracy(is_right: Callable[[Array, Array], Array], labels: int) -> Score:
-    return Score(
-        "test_accuracy",
-        lambda outputs, y: is_right(outputs, y).sum(dtype=float),
-        lambda right: right / int(labels) if labels else float("nan"),
-    )
+def _two_of(batch: Tensor) -> tuple[Any, ...]:
+    return 2, *(batch.shape or ())[1:]
 
 
-def _prefers_label(model: Model, outputs: Array, y: Array, both: int) -> Array:
-    """Whether the true one of two classes has the lower loss, from logits or probabilities."""
+def _accuracy(is_right: Callable[[Array, Array], Array], padded: bool = False) -> Score:
+    def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
+        right = is_right(outputs, y)
+        return right.sum(), (y >= 0).sum() if padded else jnp.asarray(right.size)
 
-    @jax.vmap
-    def loss(output: Array, label: Array) -> Array:
-        return jnp.mean(model.losses(output[None], label[None]))
+    return Score("accuracy", totals, lambda right, count: right / count if count else np.nan)
 
-    right, wrong = loss(outputs, y), loss(outputs, (both - y.astype(int)).astype(y.dtype))
-    return (right < wrong) | ((right == wrong) & (y.reshape(-1) != 1))
+
+def _r2(center: Array) -> Score:
+    """Labels are measured from about their mean, so that their spread loses no digits."""
+
+    def totals(outputs: Array, y: Array) -> tuple[Array, ...]:
+        y = y.astype(np.float64)
+        error = jnp.square(outputs.reshape(y.shape) - y).sum()
+        return error, jnp.square(y - center).sum(), (y - center).sum(0), jnp.asarray(y.shape[0])
+
+    def finish(error: float, squares: float, sums: Array, rows: float) -> float:
+        spread = squares - np.square(sums).sum() / rows
+        return 1 - error / spread if spread > 1e-12 * squares else np.nan
+
+    return Score("r2", totals, finish)
+
+
+def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:
+    """Whether outputs of about 0 and 1 are right for the labels 0 and 1, which logits are not."""
+    near = np.array([1e-6, 1 - 1e-6], outputs.numpy).reshape(_two_of(outputs))
+    y = np.array([0, 1], labels.dtype).reshape(2, *labels.shape[1:])
+    return not np.mean(model.losses(near, y)) > 1e-3
+
+
+def _class_axis(model: Model, outputs: Tensor, labels: Any) -> int:
+    """For a sequence as long as there are classes: the axis along which the loss looks for them."""
+    y = np.zeros((2, *labels.shape[1:]), labels.dtype)
+    last = np.full(_two_of(outputs), 0.1, outputs.numpy)
+    last[..., 0] = 0.9
+    losses = [np.mean(model.losses(guess, y)) for guess in (last, last.swapaxes(1, -1).copy())]
+    return -1 if losses[0] <= losses[1] else 1

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from covey.data import Clients
 from covey.errors import mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.storage import content_hash
@@ -47,11 +48,12 @@ def settings_of(job: Job) -> Settings:
     identity = {
         "seed": str(job.seed),  # which may be too large for a JSON number
         "clients": len(clients),
-        "cohort": job.cohort,
+        **job.sampler.settings,
         "batch_size": [batching["size"] for batching in batchings],
         "epochs": [batching["epochs"] for batching in batchings],
-        "data": _digest([np.array(clients.names), clients.table.bounds, *clients.table.columns]),
-        "test_data": job.evaluation and _digest(job.evaluation.rows.columns),
+        "steps": [batching["steps"] for batching in batchings],
+        "data": _digest_of(clients),
+        "test_data": job.evaluation and _digest_of(job.evaluation.test),
         "first_state": _digest([*job.initial_state, *job.initial_client_state]),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
@@ -83,6 +85,10 @@ def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Setti
     past = {"through_round": rounds, "versions": stored.versions}
     past |= {name: stored.job.get(name) for name in _CODE}
     return msgspec.structs.replace(new, earlier=[*stored.earlier, past])
+
+
+def _digest_of(clients: Clients) -> str:
+    return _digest([np.array(clients.names), clients.table.bounds, *clients.table.columns])
 
 
 def _digest(arrays: Iterable[Any]) -> str:

@@ -13,7 +13,8 @@ from covey.compiler.plan import Stage
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.bodies import PortableBody
+from covey.ir.batching import epochs_for, row_order
+from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Var
@@ -54,7 +55,7 @@ class StageRunner:
 
 
 def _is_fusable(equation: Equation) -> bool:
-    is_map = equation.intrinsic is op.MAP and isinstance(equation.bodies[0], PortableBody)
+    is_map = equation.intrinsic is op.MAP and isinstance(equation.bodies[0], TracedBody)
     return is_map or equation.intrinsic is op.REQUIRE
 
 
@@ -73,7 +74,7 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
         values = dict(zip(takes, arrays, strict=True))
         for equation in equations:
             for body in equation.bodies:
-                assert isinstance(body, PortableBody)
+                assert isinstance(body, TracedBody)
                 results = body.stage(*(values[var] for var in equation.reads))
                 values.update(zip(equation.results, results, strict=True))
         return [values[var] for var in gives], [values[e.operands[0][0]] for e in requirements]
@@ -120,6 +121,7 @@ class _Batches:
     seed: Seeds
     size: int | None
     epochs: int
+    steps: int | None
     draw: int | None
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
@@ -129,7 +131,8 @@ class _Batches:
             columns = [np.stack(column) for column in zip(*self.rows, strict=True)]
         count = len(columns[0]) if columns else 0
         size = self.size or max(count, 1)
-        order = randomness.row_order(self.seed, count, self.epochs, self.draw)
-        for epoch in order.reshape(self.epochs, count):
-            for start in range(0, count, size):
-                yield tuple(column[epoch[start : start + size]] for column in columns)
+        epochs = epochs_for(count, size, self.epochs, self.steps)
+        order = row_order(self.seed, count, epochs, self.draw).reshape(epochs[0], count)
+        batches = (epoch[i : i + size] for epoch in order for i in range(0, count, size))
+        for rows in itertools.islice(batches, self.steps):
+            yield tuple(column[rows] for column in columns)

@@ -17,6 +17,7 @@ from covey.errors import whole_number
 from covey.ir import intrinsics as op
 from covey.ir import randomness
 from covey.ir.bodies import PythonBody
+from covey.ir.callbacks import sharing_cores
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
@@ -106,14 +107,14 @@ class _Cohort:
         self._download(task.exchange, server, positions)
         total = None
         outputs: dict[Var, dict[int, Any]] = {var: {} for var in task.exchange.remembered}
-        for result in task.run(holdings, positions):
-            with full_precision():
+        with sharing_cores(len(positions)), full_precision():
+            for result in task.run(holdings, positions):
                 total = result.total if total is None else task.merge(total, result.total)
-            outcome.left_out |= result.left_out
-            outcome.bytes_up += result.bytes_up
-            for position, values in result.outputs.items():
-                for var, value in values.items():
-                    outputs[var][position] = value
+                outcome.left_out |= result.left_out
+                outcome.bytes_up += result.bytes_up
+                for position, values in result.outputs.items():
+                    for var, value in values.items():
+                        outputs[var][position] = value
         holdings.own |= outputs
         holdings.keep_only((*task.exchange.kept, *task.exchange.requests))
         assert total is not None

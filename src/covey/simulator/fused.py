@@ -20,7 +20,9 @@ from covey.compiler.plan import Exchange
 from covey.data.table import Rows, Table
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.bodies import PortableBody
+from covey.ir.batching import epochs_for, row_order
+from covey.ir.bodies import TracedBody
+from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
@@ -41,11 +43,11 @@ ChunkRunner = Callable[[Sequence[int]], ChunkResult]
 
 
 def can_fuse(exchange: Exchange) -> bool:
-    """Whether the task is all portable code, and its loops and outputs have fixed shapes."""
+    """Whether the task is all traced code, and its loops and outputs have fixed shapes."""
     task = exchange.task
     states = [var for e in task.equations if e.intrinsic is op.REDUCE for var in e.results]
     return (
-        all(isinstance(body, PortableBody) for e in task.equations for body in e.bodies)
+        all(isinstance(body, TracedBody) for e in task.equations for body in e.bodies)
         and all(
             e.operands[0][0] in task.inputs for e in task.equations if e.intrinsic is op.BATCHES
         )
@@ -80,7 +82,9 @@ class FusedTask:
         found = {var: table for var, table in zip(self._sequences, tables, strict=True) if table}
         if len(found) < len(tables):
             return stepped
-        batchings = tuple(Batching.of(e, found[e.operands[0][0]]) for e in self._batchings)
+        batchings = tuple(
+            Batching.of(e, found[e.operands[0][0]], capacity) for e in self._batchings
+        )
         if any(len(batching.short) > _MAX_BATCH_SIZES for batching in batchings):
             return stepped
 
@@ -98,8 +102,13 @@ class FusedTask:
         compiled, bytes_each = self._compiled[identity]
 
         def run(chunk: Sequence[int]) -> ChunkResult:
-            with full_precision():
-                total, failures, outputs = compiled(*arguments(chunk))
+            try:
+                with full_precision():
+                    total, failures, outputs = jax.block_until_ready(compiled(*arguments(chunk)))
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if cause_of(error) is error:
+                    raise
+                return stepped(chunk)  # a model in Python raised, at some client
             failures = np.asarray(failures)
             if self._tests_total and not _is_finite(total):
                 return stepped(chunk)  # which finds out who is to blame
@@ -126,8 +135,9 @@ class FusedTask:
         orders = []
         for equation, batching in zip(self._batchings, batchings, strict=True):
             starts, counts = spans[equation.operands[0][0]].T
-            lengths = counts * batching.epochs
-            order = randomness.row_order(seeds, counts, batching.epochs, equation.settings["draw"])
+            epochs = epochs_for(counts, batching.size, batching.epochs, batching.steps)
+            lengths = counts * epochs
+            order = row_order(seeds, counts, epochs, equation.settings["draw"])
             order = (order + np.repeat(starts, lengths)).astype(batching.index_dtype)
             firsts = np.cumsum(lengths) - lengths
             orders.append((_padded(order, batching.capacity), _padded(firsts, capacity)))

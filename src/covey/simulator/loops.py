@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from covey.compiler.fold import Arrays
 from covey.data.table import Table
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PortableBody
+from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
 from covey.ir.trees import Array
 from covey.simulator.chunks import MAX_CHUNK_ROWS
@@ -23,19 +24,22 @@ class Batching:
 
     size: int
     epochs: int
+    steps: int | None
     full: bool
     short: tuple[int, ...]
     capacity: int
     index_dtype: Any
 
     @classmethod
-    def of(cls, equation: Equation, table: Table) -> "Batching":
-        largest, epochs = int(table.distinct_sizes[-1]), equation.settings["epochs"]
+    def of(cls, equation: Equation, table: Table, clients: int) -> "Batching":
+        """`capacity` is how many row numbers a chunk of at most so many `clients` can need."""
+        epochs, steps = equation.settings["epochs"], equation.settings["steps"]
+        largest = int(table.distinct_sizes[-1])
         size = equation.settings["size"] or largest + 1
         short = tuple(sorted(set((table.distinct_sizes % size).tolist()) - {0}))
-        capacity = (MAX_CHUNK_ROWS + largest) * epochs
+        capacity = (MAX_CHUNK_ROWS + largest) * epochs + clients * (steps or 0) * min(size, largest)
         index_dtype = np.int32 if table.bounds[-1] < 2**31 else np.int64
-        return cls(size, epochs, size <= largest, short, capacity, index_dtype)
+        return cls(size, epochs, steps, size <= largest, short, capacity, index_dtype)
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class View:
         if batching is None:
             return list(lax.fori_loop(self.start, self.start + self.count, take, list(state)))
         whole, rest = lax.div(self.count, batching.size), lax.rem(self.count, batching.size)
+        each = jnp.maximum(whole + (rest > 0), 1)  # batches in an epoch
 
         def epoch(number: Array, state: Arrays) -> Arrays:
             def batch(size: int, i: Array, state: Arrays) -> Arrays:
@@ -74,17 +79,20 @@ class View:
                 )
                 return take(rows, state)
 
+            left = each if batching.steps is None else batching.steps - number * each
             if batching.full:
-                state = lax.fori_loop(0, whole, functools.partial(batch, batching.size), state)
+                end = whole if batching.steps is None else lax.min(whole, left)
+                state = lax.fori_loop(0, end, functools.partial(batch, batching.size), state)
             # A loop of one step or none updates in place, where a branch would copy.
             for size in batching.short:
-                end = whole + (rest == size)
+                end = whole + ((rest == size) & (left > whole))
                 state = lax.fori_loop(whole, end, functools.partial(batch, size), state)
             return state
 
-        if batching.epochs == 1:
+        if batching.epochs == 1 and batching.steps is None:
             return epoch(0, list(state))
-        return list(lax.fori_loop(0, batching.epochs, epoch, list(state)))
+        epochs = batching.epochs if batching.steps is None else -(-batching.steps // each)
+        return list(lax.fori_loop(0, epochs, epoch, list(state)))
 
 
 def run_equation(equation: Equation, values: dict[Var, Any]) -> None:
@@ -92,7 +100,7 @@ def run_equation(equation: Equation, values: dict[Var, Any]) -> None:
     if not equation.bodies:
         return
     (body,) = equation.bodies
-    assert isinstance(body, PortableBody)
+    assert isinstance(body, TracedBody)
     *others, args = [[values[var] for var in group] for group in equation.operands]
     if equation.intrinsic is op.MAP:
         results = body.stage(*args)

@@ -7,6 +7,7 @@ import numpy as np
 
 from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
+from covey.ir.callbacks import cause_of
 from covey.ir.precision import full_precision
 from covey.runtime.stages import StageRunner
 from covey.simulator.chunks import ChunkResult
@@ -29,10 +30,11 @@ class SteppedTask:
                     values = holdings.at(position, exchange.reads)
                     values |= self._stage(values, holdings.seeds[position])
                     upload = [values[var] for var in exchange.aggregated]
+                    kept = jax.block_until_ready([values[var] for var in exchange.remembered])
                     result.total = jax.block_until_ready(self._accumulate(result.total, upload))
                 except Exception as error:
-                    result.left_out[position] = error
+                    result.left_out[position] = cause_of(error)
                     continue
                 result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
-                result.outputs[position] = {var: values[var] for var in exchange.remembered}
+                result.outputs[position] = dict(zip(exchange.remembered, kept, strict=True))
         return result

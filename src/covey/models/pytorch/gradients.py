@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from covey.errors import mistake
+from covey.models.pytorch import Unconvertible
 
 torch.library.define("covey::stop_gradient", "(Tensor x) -> Tensor")
 torch.library.impl("covey::stop_gradient", "default", torch.clone)
@@ -36,16 +36,13 @@ def _stopped(graph: Any, node: Any) -> Any:
 
 
 def refuse_own_backward(outputs: Any) -> None:
-    """An export holds only the forward half of a `torch.autograd.Function`."""
+    """An export holds only the forward half of a `torch.autograd.Function` or a backward hook."""
     pending = [getattr(x, "grad_fn", None) for x in _pytree.tree_leaves(outputs)]
     seen = set()
     while pending:
         if (step := pending.pop()) is None or step in seen:
             continue
         if isinstance(step, torch.autograd.function.BackwardCFunction):
-            raise mistake(
-                f"cannot convert {type(step).__name__}, a backward pass of the module's own",
-                "Write it with .detach(), as in x + (f(x) - x).detach().",
-            )
+            raise Unconvertible(f"{type(step).__name__}, a backward pass of the module's own")
         seen.add(step)
         pending += [earlier for earlier, _ in step.next_functions]

@@ -1,10 +1,14 @@
 """Exporting a PyTorch module to its core operators, and evaluating that graph in JAX."""
 
+import contextlib
 import copy
+import io
 import itertools
+import logging
 import operator
+import random
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +18,10 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
-from covey.errors import mistake, user_line
+from covey.data.foreign import from_tensor, to_tensor
+from covey.errors import user_line
 from covey.ir.trees import Array
+from covey.models.pytorch import Unconvertible
 from covey.models.pytorch.gradients import mark_stopped_gradients, refuse_own_backward
 from covey.models.pytorch.layers import channels_first, channels_last
 from covey.models.pytorch.operators import OPERATORS, RANDOM
@@ -61,7 +67,7 @@ class Converted:
             next(given)
             if spec.kind is InputKind.USER_INPUT
             else jnp.asarray(
-                weights[spec.target] if spec.target in weights else _array(own[spec.target])
+                weights[spec.target] if spec.target in weights else from_tensor(own[spec.target])
             )
             for spec in program.graph_signature.input_specs
         ]
@@ -73,41 +79,56 @@ class Converted:
             elif spec.kind is OutputKind.BUFFER_MUTATION:
                 changed[spec.target] = result
             elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
-                raise mistake(f"the module changes its parameter `{spec.target}` as it runs")
+                raise Unconvertible(f"a change to the parameter `{spec.target}`")
         return _pytree.tree_unflatten(outputs, program.call_spec.out_spec), changed
 
     def _export(self, inputs: list[Array], nesting: Any) -> Any:
         examples, sizes = [], torch.export.ShapesCollection()
         for x in inputs:
-            example = torch.from_numpy(np.zeros((_EXAMPLE_ROWS, *x.shape[1:])[: x.ndim], x.dtype))
+            example = to_tensor(np.zeros((_EXAMPLE_ROWS, *x.shape[1:])[: x.ndim], x.dtype))
             if x.ndim:
                 sizes[example] = {0: torch.export.Dim.DYNAMIC}
             examples.append(example)
         args, kwargs = _pytree.tree_unflatten(examples, nesting)
+        generators = _python_generators()
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"torch\.|copyreg|contextlib")
                 module = self._module.train(self._training)
-                program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
+                with _quietly():
+                    program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
                 mark_stopped_gradients(program.graph_module)
                 program = program.run_decompositions(_decompositions())
                 outputs = _tried(module, examples, nesting)
         except Exception as error:
-            given = ", ".join(f"{x.dtype}{['n', *x.shape[1:]]}" for x in inputs).replace("'", "")
-            raise mistake(
-                f"PyTorch cannot export this for {given}",
-                f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
-                "It must run on these types for any n, with no .data and no branch on a value.",
-                at=user_line(error),
-            ) from error
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.100}"
+            where = user_line(error)
+            raise Unconvertible(f"what torch.export stops at in {where} ({cause})") from error
         refuse_own_backward(outputs)
+        if _python_generators() != generators:
+            raise Unconvertible("a draw from Python's or NumPy's random numbers")
         calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
         if missing := sorted({str(target) for target in calls if _operator(target) is None}):
-            raise mistake(
-                f"cannot convert the PyTorch operator {', nor '.join(missing)}",
-                "Write that part with other operators, or write the model in JAX.",
-            )
+            raise Unconvertible(f"the PyTorch operator {', nor '.join(missing)}")
         return program
+
+
+def _python_generators() -> Any:
+    """Their states. An export would repeat the first draw for ever."""
+    _, bits, *rest = np.random.get_state()
+    return random.getstate(), np.array(bits).tobytes(), rest
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch logs and prints pages of graph when an export fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _decompositions() -> Any:
@@ -199,7 +220,3 @@ def _in_dtype(result: Any, expected: Any) -> Any:
         dtype = str(expected.dtype).removeprefix("torch.")
         return jnp.asarray(result).astype(jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
     return [_in_dtype(part, like) for part, like in zip(result, expected, strict=False)]
-
-
-def _array(tensor: Any) -> Array:
-    return tensor.detach().numpy()

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from covey.errors import mistake
 from covey.ir.trees import Array
+from covey.models.pytorch import Unconvertible
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -54,10 +54,7 @@ def max_pool(
     x: Array, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
 ) -> tuple[Array]:
     if set(_each(2, dilation)) != {1}:
-        raise mistake(
-            "cannot convert max pooling with a dilation",
-            "JAX cannot differentiate it. Use dilation=1.",
-        )
+        raise Unconvertible("max pooling with a dilation")  # which JAX cannot differentiate
     windows = [(w[0], *w[2:], w[1]) for w in _windows(x, size, stride, padding, ceil)]
     return (channels_first(lax.reduce_window(channels_last(x), -np.inf, lax.max, *windows)),)
 
@@ -153,9 +150,7 @@ def embedding(
 ) -> Array:
     """An id out of range, for which PyTorch raises, gives NaN."""
     if by_frequency:
-        raise mistake(
-            "cannot convert an embedding with scale_grad_by_freq", "Turn that option off."
-        )
+        raise Unconvertible("an embedding with scale_grad_by_freq")
     rows = table.at[ids].get(mode="fill", wrap_negative_indices=False)
     if padding < 0:
         return rows

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from covey.errors import mistake
 from covey.ir.trees import Array
-from covey.models.pytorch import layers, recurrent
+from covey.models.pytorch import Unconvertible, layers, recurrent
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -42,10 +41,7 @@ def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool =
 
 def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
     if not 0 < order < np.inf:
-        raise mistake(
-            f"cannot convert a norm of order {order}",
-            "Use a finite order above 0, or write it out, as in x.abs().amax().",
-        )
+        raise Unconvertible(f"a norm of order {order}")
     total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, dim, keepdim)
     return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
 

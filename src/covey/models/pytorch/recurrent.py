@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from covey.errors import CoveyError
 from covey.ir.trees import Array
+from covey.models.pytorch import Unconvertible
 from covey.models.pytorch.layers import linear
 
 State = tuple[Array, ...]  # the hidden state comes first
@@ -56,7 +56,7 @@ def recurrent(
     """The last layer's outputs, and then each part of the final state, as PyTorch gives them."""
     each, directions = 2 + 2 * has_biases, 1 + bidirectional
     if len(weights) != each * layers * directions:
-        raise CoveyError("an LSTM with proj_size")
+        raise Unconvertible("an LSTM with proj_size")
     first = first if isinstance(first, list | tuple) else [first]
     x, finals = x.swapaxes(0, 1) if batch_first else x, list[State]()
     for layer in range(layers):

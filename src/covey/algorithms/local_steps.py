@@ -1,0 +1,110 @@
+"""A client's training in one round: steps of an optimizer, or the user's own function.
+
+Both start from `params`, `buffers` and `round`, and call `correct(gradient, params, context)` on
+each gradient. Both give new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
+`gradient`, the mean over the steps of the gradients before their correction.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey import language as cv
+from covey.algorithms.optimizers import Optimizer, in_dtypes_of
+from covey.errors import CoveyError, mistake
+from covey.ir.trees import Array, type_of
+from covey.language import Value
+from covey.language.values import member_of
+from covey.models.from_python import Trainer
+from covey.models.model import Model, rows_in
+
+Correction = Callable[[Any, Any, Any], Any]
+
+
+def with_optimizer(
+    model: Model,
+    optimizer: Callable[[Array], Optimizer],
+    start: Value,
+    batches: Value,
+    correct: Correction | None,
+    context: Any,
+) -> Value:
+    def begin(start: Any, key: Array) -> Any:
+        params = start["params"]
+        moments = optimizer(start["round"]).init(params)
+        weights = {"params": params, "buffers": start["buffers"], "optimizer": moments, "key": key}
+        gradient = jax.tree.map(jnp.zeros_like, params)
+        return weights | {"gradient": gradient, "loss": 0.0, "rows": 0, "steps": 0}
+
+    def step(state: Any, batch: Any, round: Array, context: Any) -> Any:
+        params, (key, next_key) = state["params"], jax.random.split(state["key"])
+
+        def objective(params: Any) -> tuple[Array, Any]:
+            return model.loss(params, state["buffers"], batch, key)
+
+        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(params)
+        corrected = correct(gradient, params, context) if correct else gradient
+        extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
+        params, moments = optimizer(round).step(params, state["optimizer"], corrected, **extra)
+        rows = rows_in(batch)
+        added = {"gradient": gradient, "loss": loss * rows, "rows": rows, "steps": 1}
+        totals = {
+            name: jax.tree.map(lambda a, b: a + b, state[name], added[name]) for name in added
+        }
+        stepped = {"params": params, "buffers": buffers, "optimizer": moments, "key": next_key}
+        return in_dtypes_of(state, stepped | totals)
+
+    def end(state: Any) -> Any:
+        steps, rows = (jnp.maximum(state[name], 1) for name in ("steps", "rows"))
+        return {name: state[name] for name in ("params", "buffers", "rows", "steps")} | {
+            "gradient": jax.tree.map(lambda total: total / steps, state["gradient"]),
+            "metrics": {"loss": state["loss"] / rows},
+        }
+
+    first = cv.map(begin, start, cv.key(cv.CLIENTS))
+    return cv.map(end, cv.reduce(step, first, batches, start["round"], context))
+
+
+def with_function(
+    trainer: Trainer, start: Value, batches: Value, correct: Correction | None, context: Any
+) -> Value:
+    """`batches` holds all of the client's rows as one batch, or nothing."""
+    if correct and not trainer.takes("correct"):
+        raise mistake(
+            f"this algorithm works on each gradient, but `{trainer.name}` keeps those to itself",
+            "Give it the argument `correct`, and step with correct(gradients, weights).",
+        )
+
+    def untrained(start: Any) -> Any:
+        gradient = jax.tree.map(np.zeros_like, start["params"])
+        metrics = dict.fromkeys(trainer.metrics, 0.0)
+        weights = {"params": start["params"], "buffers": start["buffers"]}
+        return weights | {"rows": 0, "steps": 0, "gradient": gradient, "metrics": metrics}
+
+    def train(start: Any, batches: list[Any], key: Array, context: Any) -> Any:
+        result = untrained(start)
+
+        def corrected(gradient: Any, params: Any) -> Any:
+            if correct is None:
+                return gradient
+            result["steps"] += 1
+            result["gradient"] = jax.tree.map(np.add, result["gradient"], gradient)
+            return correct(gradient, params, context)
+
+        for data in batches:
+            trained = trainer(start, data, int(key[1]) >> 1, corrected)
+            if correct and not (steps := result["steps"]):
+                raise CoveyError(f"`{trainer.name}` never called `correct`, which this needs")
+            if correct:
+                result["gradient"] = jax.tree.map(lambda total: total / steps, result["gradient"])
+            result |= trained | {"rows": rows_in(data)}
+        return result
+
+    arguments = start, batches, cv.key(cv.CLIENTS), context
+    result = type_of(untrained({"params": trainer.form.params, "buffers": trainer.form.buffers}))
+    declare = cv.python(*member_of(cv.zip(arguments)).parts, returns=result)
+    train.__name__ = trainer.name
+    return cv.map(declare(train), *arguments)

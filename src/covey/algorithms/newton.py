@@ -1,0 +1,67 @@
+"""Newton's method on the cohort's pooled rows, for logistic regression and other convex models.
+
+    each client k:  the gradient g_k and the Hessian H_k of its mean loss over its n_k rows
+    the server:     g, H = their means by n_k;   w = w - rate (H + l2 I)⁺ (g + l2 w)
+
+For logistic regression this is iteratively reweighted least squares, spread over sites as in GLORE
+(Wu et al. 2012). The pseudo-inverse lets columns be constant or repeat one another.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from covey import language as cv
+from covey.algorithms.algorithm import Algorithm
+from covey.errors import mistake, number_in
+from covey.ir.trees import Array
+from covey.language import Value
+from covey.models.model import Model, checked_model, rows_in
+
+MAX_PARAMETERS = 4096  # each client sends their square
+
+
+def newton(model: Model, *, l2: float = 0.0, rate: float = 1.0) -> Algorithm:
+    """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps."""
+    l2, rate = number_in("l2", l2, 0), number_in("rate", rate, 0)
+    size = sum(p.size for p in jax.tree.leaves(checked_model(model).params))
+    if size > MAX_PARAMETERS or model.trainer:
+        raise mistake(
+            f"newton needs a JAX or PyTorch model of at most {MAX_PARAMETERS:,} parameters",
+            "Use fedavg for any other.",
+        )
+
+    def add(totals: Any, batch: Any, params: Any, key: Array) -> Any:
+        w, unravel = ravel_pytree(params)
+
+        def loss(w: Array) -> Array:
+            mean = model.forward(unravel(w), model.buffers, batch, key, training=False)[0]
+            return mean * rows_in(batch)
+
+        terms = *jax.value_and_grad(loss)(w), jax.hessian(loss)(w)
+        return jax.tree.map(jnp.add, totals[0], terms), totals[1] + rows_in(batch)
+
+    def means(totals: Any, count: Array) -> Any:
+        return jax.tree.map(lambda total: total / jnp.maximum(count, 1), totals)
+
+    def step(params: Any, gradient: Array, hessian: Array) -> Any:
+        w, unravel = ravel_pytree(params)
+        hessian += l2 * jnp.eye(size, dtype=w.dtype)
+        # With a diagonal of ones, no column is dropped as noise only because of its unit.
+        scale = jnp.where(hessian.diagonal() > 0, hessian.diagonal(), 1) ** -0.5
+        cutoff = 10 * float(np.finfo(w.dtype).eps)
+        inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, cutoff, hermitian=True)
+        return unravel(
+            (w - rate * scale * (inverse @ (scale * (gradient + l2 * w)))).astype(w.dtype)
+        )
+
+    def one_round(state: Value, rows: Value) -> Any:
+        params, zero = cv.broadcast(state.params), ((0.0, 0.0, 0.0), 0)
+        totals, count = cv.reduce(add, zero, cv.batches(rows, 32), params, cv.key(cv.CLIENTS))
+        loss, gradient, hessian = cv.mean(cv.map(means, totals, count), count)
+        return {"params": cv.map(step, state.params, gradient, hessian)}, {"train_loss": loss}
+
+    return Algorithm(one_round, {"params": model.params}, model=model)

@@ -1,0 +1,170 @@
+"""The parts of a round that training algorithms share, so that each says only how it differs."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from covey import language as cv
+from covey.algorithms.algorithm import Algorithm
+from covey.algorithms.local_steps import Correction, with_function, with_optimizer
+from covey.algorithms.optimizers import Optimizer, Scheduled, by_round, in_dtypes_of
+from covey.errors import mistake, whole_number
+from covey.ir.precision import precision_of
+from covey.language import Value
+from covey.language.sequences import length_of_training
+from covey.models.model import Model, checked_model
+from covey.models.names import matching, names_in, picked, replaced
+
+_GROUPS = ("params", "buffers")
+
+
+class ClientOptions(TypedDict, total=False):
+    batch_size: int | None
+    epochs: int
+    steps: int
+    shuffle: bool
+    local: Iterable[str]
+    local_buffers: bool
+
+
+class Options(ClientOptions, total=False):
+    server_optimizer: optax.GradientTransformation | None
+
+
+class Training:
+    """How clients train a model, which weights they keep, and how the server takes a step.
+
+    `optimizer` is an Optax optimizer, or a function from the round's number to one. It starts
+    afresh each round. The weights that `local` names, and with `local_buffers` all buffers, stay
+    at each client and never travel.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Scheduled | None = None,
+        *,
+        batch_size: int | None = 32,
+        epochs: int | None = None,
+        steps: int | None = None,
+        shuffle: bool = True,
+        local: Iterable[str] = (),
+        local_buffers: bool = False,
+        server_optimizer: optax.GradientTransformation | None = None,
+    ) -> None:
+        self.model = checked_model(model)
+        whole_number("batch_size", 1 if batch_size is None else batch_size)
+        length_of_training(epochs, steps)
+        if model.trainer and (optimizer, batch_size, epochs, steps) != (None, 32, None, None):
+            raise mistake(
+                f"`{model.trainer.name}` takes its own steps",
+                "Leave out the optimizer, batch_size, epochs and steps, and set them in there.",
+            )
+        self.optimizer = None if model.trainer else by_round(optimizer)
+        size, shuffle = (None, False) if model.trainer else (batch_size, shuffle)
+        self._batching: Any = {"size": size, "epochs": epochs, "steps": steps, "shuffle": shuffle}
+        self._server = Optimizer(server_optimizer or optax.sgd(1.0), "server_optimizer")
+
+        self._first = {"params": model.params, "buffers": model.buffers}
+        names = {group: names_in(self._first[group]) for group in _GROUPS}
+        kept = matching(local, [*names["params"], *names["buffers"]], "local")
+        self._kept = {"params": kept, "buffers": set(names["buffers"]) if local_buffers else kept}
+        self._shared = {group: set(names[group]) - self._kept[group] for group in _GROUPS}
+
+    def algorithm(
+        self,
+        round: Callable[..., Any],
+        state: dict[str, Any] | None = None,
+        client_state: dict[str, Any] | None = None,
+    ) -> Algorithm:
+        """The algorithm whose `round(state, client_state, rows)` has these further fields."""
+        own = self._to_keep(self._first)
+        keeps = bool(jax.tree.leaves(own))
+        return Algorithm(
+            round,
+            self._first
+            | {"optimizer": self._server.init(self.model.params), "round": 1}
+            | (state or {}),
+            client_state=own | (client_state or {}),
+            model=self.model,
+            own_weights=self._with_kept if keeps else None,
+        )
+
+    def receive(self, state: Value, own: Value) -> Value:
+        """At each client, the `params` and `buffers` to start from, and the `round`."""
+
+        def start(shared: Any, round: Any, own: Any) -> Any:
+            both = {g: replaced(self._first[g], shared[g] | own["local"][g]) for g in _GROUPS}
+            return both | {"round": round}
+
+        shared = cv.map(lambda s: {g: picked(s[g], self._shared[g]) for g in _GROUPS}, state)
+        return cv.map(start, *cv.broadcast((shared, state["round"])), own)
+
+    def train(
+        self, start: Any, rows: Value, correct: Correction | None = None, context: Any = ()
+    ) -> Value:
+        """Train from `start`, stepping with `correct(gradient, params, context)` if it is given.
+
+        The result has `params`, `buffers`, `metrics`, the counts `rows` and `steps`, and
+        `gradient`: the mean over the steps of the gradients before their correction.
+        """
+        start, batches = cv.zip(start), cv.batches(rows, **self._batching)
+        if self.model.trainer:
+            return with_function(self.model.trainer, start, batches, correct, context)
+        assert self.optimizer
+        return with_optimizer(self.model, self.optimizer, start, batches, correct, context)
+
+    def shared(self, params: Value) -> Value:
+        """A value in the form of the parameters, with zeros for those that clients keep."""
+        return cv.map(lambda p: self._filled(picked(p, self._shared["params"])), params)
+
+    def mean(self, params: Value, weight: Value) -> Value:
+        """The mean of values in the form of the parameters. Those that clients keep are zeros."""
+        sent = cv.map(lambda p: picked(p, self._shared["params"]), params)
+        return cv.map(self._filled, cv.mean(sent, weight))
+
+    def finish(
+        self, state: Value, own: Value, trained: Value, gradient: Value
+    ) -> tuple[Value, Any, dict[str, Value]]:
+        """A round's result, after the server's optimizer has stepped against `gradient`.
+
+        Float buffers become the clients' mean by rows, and all others their maximum.
+        """
+
+        def apart(buffers: Any) -> Any:
+            sent = picked(buffers, self._shared["buffers"])
+            floats = {n: x for n, x in sent.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+            return floats, {n: x * 1 for n, x in sent.items() if n not in floats}
+
+        def update(state: Any, gradient: Any, loss: Any, floats: Any, others: Any) -> Any:
+            old, moments = state["params"], state["optimizer"]
+            params, moments = self._server.step(old, moments, gradient, value=loss)
+            buffers = replaced(state["buffers"], floats | others)
+            return state | {
+                "params": replaced(old, picked(params, self._shared["params"])),
+                "buffers": in_dtypes_of(state["buffers"], buffers),
+                "optimizer": moments,
+                "round": state["round"] + 1,
+            }
+
+        floats, others = cv.map(apart, trained.buffers)
+        floats, means = cv.mean((floats, trained.metrics), trained.rows)
+        metrics = {**means}
+        return (
+            cv.map(update, state, gradient, metrics.get("loss"), floats, cv.max(others)),
+            {**own, **cv.map(self._to_keep, trained)},
+            {f"train_{name}": value for name, value in metrics.items()},
+        )
+
+    def _to_keep(self, weights: Any) -> dict[str, Any]:
+        return {"local": {group: picked(weights[group], self._kept[group]) for group in _GROUPS}}
+
+    def _with_kept(self, weights: Any, own: Any) -> Any:
+        return {group: replaced(weights[group], own["local"][group]) for group in _GROUPS}
+
+    def _filled(self, shared: Any) -> Any:
+        with precision_of(self.model.params):
+            return replaced(jax.tree.map(jnp.zeros_like, self.model.params), shared)

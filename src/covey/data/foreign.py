@@ -1,0 +1,88 @@
+"""PyTorch's and Hugging Face's data sets as arrays. Neither library is imported unless in use."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from covey.errors import CoveyError
+from covey.ir.trees import in_order_of
+
+_ROWS_AT_ONCE = 1024
+
+
+def opened(data: Any) -> Any:
+    """A tensor as an array, a data set as a tuple or a dict of arrays, and all else as it is."""
+    if _is(data, "torch", "Tensor"):
+        return from_tensor(data)
+    if _is(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise CoveyError(f"It has the splits {list(data)}. Choose one.")
+    if _is(data, "datasets", "IterableDataset"):
+        raise CoveyError("It is a stream. Load it without streaming=True.")
+    if _is(data, "datasets", "Dataset"):
+        columns = data.format["columns"]
+        return dict((data if data.format["type"] else data.with_format("numpy", columns))[:])
+    if _is(data, "torch.utils.data", "DataLoader"):
+        raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
+    if _is(data, "torch.utils.data", "Dataset"):
+        return _read_through(data)
+    return data
+
+
+def from_tensor(tensor: Any) -> Any:
+    """A tensor's values in NumPy, with no copy if it is on the CPU."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Any) -> Any:
+    """A tensor with a copy of an array's values."""
+    torch, array = sys.modules["torch"], np.array(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def is_tensor(value: Any) -> bool:
+    return _is(value, "torch", "Tensor")
+
+
+def _is(value: Any, module: str, *classes: str) -> bool:
+    """A user's own module may have the library's name, and none of its classes."""
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
+
+
+def _read_through(dataset: Any) -> Any:
+    import torch
+
+    def stacked(rows: list[Any]) -> Any:
+        first = rows[0]
+        if isinstance(first, Mapping):
+            return {name: stacked([row[name] for row in rows]) for name in first}
+        if isinstance(first, tuple) or (isinstance(first, list) and any(map(np.ndim, first))):
+            return tuple(stacked(list(column)) for column in zip(*rows, strict=True))
+        if hasattr(first, "getpixel"):
+            raise CoveyError("Its items hold PIL images. Give it the transform ToTensor().")
+        if len({np.shape(row) for row in rows}) > 1:
+            raise CoveyError("Its items differ in shape. Pad or resize them to one.")
+        array = np.array(list(map(opened, rows)))
+        is_plain = array.dtype == float and not hasattr(first, "dtype")
+        return array.astype(np.float32) if is_plain else array
+
+    if isinstance(dataset, torch.utils.data.TensorDataset):
+        return dataset.tensors
+    loader = torch.utils.data.DataLoader(
+        dataset, _ROWS_AT_ONCE, collate_fn=stacked, generator=torch.Generator()
+    )
+    if not (parts := list(loader)):
+        raise CoveyError("It has no items, so nothing tells its shapes. Leave that client out.")
+    try:
+        joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    except ValueError:
+        raise CoveyError("Its items differ in shape. Pad or resize them to one.") from None
+    return in_order_of(parts[0], joined)

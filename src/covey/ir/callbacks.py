@@ -1,0 +1,85 @@
+"""Calls from traced code back into Python, by which a model that JAX cannot trace takes part.
+
+Code with such a call compiles and runs like any other, but only in the process that traced it.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import JaxprEqn
+
+from covey.errors import CoveyError, mistake
+from covey.ir.trees import Array
+
+_raised: dict[int, BaseException] = {}  # XLA passes on an exception's text alone
+_MARK = "covey call failed: "
+_side_by_side = [1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call:
+    """`function` takes read-only NumPy arrays, which it must not keep, and gives a list of arrays.
+
+    `fingerprint` stands for what the function does, in a program's hash.
+    """
+
+    name: str
+    fingerprint: str
+    function: Callable[..., Sequence[Array]]
+
+    def bind(self, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
+        if jax.default_backend() != "cpu":
+            advice = "Set the environment variable JAX_PLATFORMS=cpu."
+            raise mistake(f"{self.name} runs only while JAX is on the CPU", advice)
+        return list(buffer_callback(self, list(results))(*arrays))
+
+    def __call__(self, context: Any, targets: list[Any], *buffers: Any) -> None:
+        try:
+            results = self.function(*map(np.asarray, buffers))
+            for target, result in zip(map(np.asarray, targets), results, strict=True):
+                if target.shape != result.shape:
+                    raise CoveyError(
+                        f"{self.name} gave an array of shape {result.shape} in place of "
+                        f"{target.shape}. Shapes may depend on the batch's size, not on its values."
+                    )
+                target[...] = result
+        except BaseException as error:
+            _raised[id(error)] = error
+            raise RuntimeError(f"{_MARK}{id(error)} {error!r}") from None
+
+    def __repr__(self) -> str:
+        return f"{self.name} {self.fingerprint}"
+
+
+def call_of(equation: JaxprEqn) -> Call | None:
+    callback = equation.params.get("callback")
+    return callback if isinstance(callback, Call) else None
+
+
+def cause_of(error: Exception) -> Exception:
+    """What a call raised, if that is what made XLA raise `error`."""
+    found = re.search(_MARK + r"(\d+)", str(error))
+    cause = _raised.pop(int(found[1]), error) if found else error
+    if not isinstance(cause, Exception):  # such as Ctrl-C
+        raise cause
+    return cause
+
+
+@contextmanager
+def sharing_cores(parties: int) -> Iterator[None]:
+    """Tell calls how many parties may run at once. XLA makes them on threads of its own."""
+    _side_by_side[0] = max(parties, 1)
+    try:
+        yield
+    finally:
+        _side_by_side[0] = 1
+
+
+def share_of(cores: int) -> int:
+    return max(1, cores // _side_by_side[0])

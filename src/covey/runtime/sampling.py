@@ -1,0 +1,75 @@
+"""Who takes part in a round. That depends on the job's seed and the round alone."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.errors import mistake, number_in, whole_number
+from covey.ir import randomness
+from covey.ir.randomness import Seeds
+
+Cohort = int | Iterable[str] | Callable[[int], Iterable[str]] | None
+
+_DROPOUTS = 2  # the label of their seed; 0 and 1 are the server's and the clients'
+
+
+class Sampler:
+    def __init__(
+        self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float
+    ) -> None:
+        self._names, self._dropouts = names, number_in("dropouts", dropouts, 0, 1)
+        self._by_name = callable(cohort) or isinstance(cohort, Iterable)
+        if sampling not in ("fixed", "poisson"):
+            raise mistake(f'`sampling` is "fixed" or "poisson", not {sampling!r}')
+        if sampling == "poisson" and (self._by_name or cohort is None):
+            raise mistake("Poisson sampling needs the expected number of clients as `cohort`")
+        self._poisson, self._cohort = sampling == "poisson", cohort
+        if self._by_name:
+            self._positions = {name: position for position, name in enumerate(names)}
+            if not callable(cohort):
+                self._cohort = [names[position] for position in self._named(cohort)]
+            if not len(self.chosen(1, np.zeros((), np.uint64))) and not callable(cohort):
+                raise mistake("`cohort` names no client")
+            return
+        self._size = self._cohort = len(names) if cohort is None else whole_number("cohort", cohort)
+        if self._size > len(names):
+            raise mistake(
+                f"cannot draw a cohort of {cohort} from {len(names)} clients",
+                "Lower `cohort`, or leave it out to use every client in every round.",
+            )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "cohort": "a function" if callable(self._cohort) else self._cohort,
+            "sampling": "poisson" if self._poisson else "fixed",
+            "dropouts": self._dropouts,
+        }
+
+    def chosen(self, round: int, seed: Seeds) -> NDArray[np.int64]:
+        """The positions of the round's clients, ascending."""
+        if self._by_name:
+            return self._named(self._cohort(round) if callable(self._cohort) else self._cohort)
+        rng, everyone = np.random.default_rng(int(seed)), len(self._names)
+        # A binomial count of uniform choices is the same as a coin for each client.
+        size = rng.binomial(everyone, self._size / everyone) if self._poisson else self._size
+        return np.sort(rng.choice(everyone, size, replace=False))
+
+    def stay(self, count: int, seed: Seeds) -> NDArray[np.bool]:
+        """For each of so many chosen clients, whether it answers."""
+        rng = np.random.default_rng(int(randomness.derive(seed, _DROPOUTS)))
+        return rng.random(count) >= self._dropouts
+
+    def _named(self, names: Any) -> NDArray[np.int64]:
+        if not isinstance(names, Iterable):
+            raise mistake(f"a function given as `cohort` must return names, not {names!r:.40}")
+        texts = [names] if isinstance(names, str) else list(map(str, names))
+        for name in texts:
+            if name not in self._positions:
+                some = ", ".join(self._names[:5]) + ", ..." * (len(self._names) > 5)
+                raise mistake(f"`cohort` names {name!r}, who is no client", f"They are {some}.")
+        if len(set(texts)) < len(texts):
+            raise mistake("`cohort` names a client twice")
+        return np.sort(np.array([self._positions[name] for name in texts], np.int64))

@@ -1,0 +1,101 @@
+"""Scoring weights on one party's rows, as totals that can be pooled over parties."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey import language as cv
+from covey.data import Clients
+from covey.errors import CoveyError, mistake
+from covey.ir import trees
+from covey.ir.trees import Array
+from covey.language import Value
+from covey.language.values import member_of, placement_of
+from covey.models.model import Model, rows_in, split_batch
+from covey.runtime.scores import choose_score, labels_of
+
+Metrics = Mapping[str, Callable[[Any, Any], Any]]
+
+_RESERVED = ("loss", "rows")
+
+
+class Scoring:
+    """Gives `loss`, `accuracy` or `r2` where the labels allow one, and the user's metrics."""
+
+    def __init__(self, model: Model, test: Clients, metrics: Metrics | None) -> None:
+        metrics = {} if metrics is None else metrics
+        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+            raise mistake("`metrics` must be a dict of functions, each metric(outputs, y)")
+        if taken := metrics.keys() & _RESERVED:
+            raise mistake(f"`{min(taken)}` is reported already", "Give the metric another name.")
+        self._model, self._metrics = model, {str(name): f for name, f in metrics.items()}
+        score = choose_score(model, model.output_type(test.row), labels_of(test))
+        self._score = score if score and score.name not in metrics else None
+        self.built_in = ["loss", self._score.name] if self._score else ["loss"]
+        self.names = [*self.built_in, *self._metrics]
+
+    def totals(self, weights: Any, rows: Value, batch_size: int) -> Value:
+        """In a program, the totals of `weights` on `rows`, wherever those are."""
+
+        def measure(batch: Any, weights: Any, key: Array, zero: Array) -> Any:
+            params, buffers = weights["params"], weights["buffers"]
+            loss, outputs, _ = self._model.forward(params, buffers, batch, key, training=False)
+            y, count = split_batch(batch)[1], zero + rows_in(batch)
+            score = self._score.totals(outputs, y) if self._score else ()
+            sums = {"loss": loss * count, "rows": count, "score": tuple(zero + x for x in score)}
+            return sums, (outputs, y) if self._metrics else ()
+
+        def add(totals: Any, measured: Any) -> Any:
+            return jax.tree.map(lambda a, b: a + b, totals, measured[0])
+
+        key = cv.key(placement_of(rows) or cv.SERVER)
+        measured = cv.sequence_map(
+            measure, cv.batches(rows, batch_size), weights, key, np.float64(0)
+        )
+        sums = member_of(measured).parts[0].parts[0]
+        totals = cv.reduce(add, trees.unflatten(sums, itertools.repeat(0.0)), measured)
+        if not self._metrics:
+            return totals
+        returns = trees.type_of({name: np.zeros(2) for name in self._metrics})
+        metrics = cv.python(member_of(measured), returns=returns)(self._own_metrics)
+        return cv.zip(totals | {"own": cv.map(metrics, measured)})
+
+    def of_party(self, totals: Any) -> dict[str, float]:
+        """The scores of one party that has rows."""
+        own = {name: float(totals["own"][name][0]) for name in self._metrics}
+        return self._finished(totals) | own
+
+    def pooled(self, parties: list[Any]) -> dict[str, float]:
+        """The scores of all rows together. A metric that gives one number a party has none."""
+        scores = self._finished(jax.tree.map(lambda *parts: np.sum(parts, 0), *parties))
+        for name in self._metrics:
+            means, counts = np.array([party["own"][name] for party in parties]).T
+            scores[name] = float(np.average(means, weights=counts)) if counts.all() else np.nan
+        return scores
+
+    def _finished(self, totals: Any) -> dict[str, float]:
+        scores = {"loss": float(totals["loss"]) / float(totals["rows"])}
+        if self._score:
+            scores[self._score.name] = float(self._score.finish(*map(np.asarray, totals["score"])))
+        return scores
+
+    def _own_metrics(self, measured: list[Any]) -> dict[str, Array]:
+        """Each metric's mean, and how many numbers that is of, or 0 if the metric gave just one."""
+        if not measured:
+            return {name: np.zeros(2) for name in self._metrics}
+        results = {}
+        for name, metric in self._metrics.items():
+            outputs, y = jax.tree.map(
+                lambda *parts: np.concatenate(parts), *(m[1] for m in measured)
+            )
+            values = np.asarray(metric(outputs, y))
+            if values.dtype.kind not in "biuf" or values.shape == (rows_in(y),) * 2 != np.shape(y):
+                raise CoveyError(
+                    f"the metric `{name}` gave {values.dtype}{list(values.shape)}, and not one "
+                    "number or numbers for each example. Shapes (n, 1) and (n,) give (n, n)."
+                )
+            results[name] = np.array([values.mean(dtype=float), values.size * bool(values.ndim)])
+        return results

@@ -1,0 +1,72 @@
+"""Scoring a finished run across clients."""
+
+from covey.algorithms import Training
+from covey.data import Clients
+from covey.errors import CoveyError, mistake
+from covey.ir import trees
+from covey.ir.conversion import to_array
+from covey.ir.trees import Array
+from covey.runtime.evaluation import AtClients, Evaluation
+from covey.runtime.job import Job
+from covey.runtime.run import Run
+from covey.runtime.scoring import Metrics
+from covey.simulator.engine import Simulator
+from covey.simulator.population import client_inputs
+from covey.types import Type
+from covey.types.analysis import tensors
+
+
+def evaluate(
+    job: Job,
+    run: Run,
+    test: Clients,
+    *,
+    metrics: Metrics | None = None,
+    fine_tune: Training | None = None,
+    train: Clients | None = None,
+    workers: int | None = None,
+) -> Evaluation:
+    """Score the last weights of `run`, a run of `job`, on the rows of each client in `test`.
+
+    A client with weights of its own, as under FedBN or Ditto, uses those. With `fine_tune`, it
+    first trains them on its rows in `train`, or in the job's clients. Clients are matched by name.
+    """
+    if not (isinstance(job, Job) and isinstance(run, Run) and isinstance(test, Clients)):
+        advice = "Make test clients with clients.split(0.2), or with cv.data.from_clients."
+        raise mistake("evaluate takes a job, its run, and the clients to test on", advice)
+    if fine_tune is None and train is not None:
+        raise mistake("`train` holds the rows for `fine_tune`, which is not given")
+    if fine_tune is not None and not isinstance(fine_tune, Training):
+        advice = "Make one with cv.algorithms.Training(model, optimizer, epochs=1)."
+        raise mistake("`fine_tune` must say how clients train", advice)
+    train = job.clients if train is None else train
+    if not isinstance(train, Clients) or (train.row, train.headers) != (
+        job.clients.row,
+        job.clients.headers,
+    ):
+        raise mistake(f"`train` must be clients with the job's rows, {job.clients.row}")
+    types = job.state_type, job.client_state_type
+    metrics = job.metrics if metrics is None else metrics
+    scoring = AtClients(job.algorithm, types, job.clients, test, metrics, fine_tune)
+
+    states = {name: _arrays(own, job.client_state_type) for name, own in run.client_states.items()}
+    own = [states.get(name, job.initial_client_state) for name in test.names]
+    inputs = client_inputs(job, own, scoring.test, range(len(test)))
+    if fine_tune:
+        position = {name: i for i, name in enumerate(train.names)}
+        if strangers := [name for name in test.names if name not in position]:
+            advice = "Give its training rows with train=."
+            raise mistake(f"client {strangers[0]} has no rows to fine-tune on", advice)
+        inputs.append([train.table.rows(position[name]) for name in test.names])
+    state, seed = _arrays(run.state, job.state_type), job.round_seed(0)
+    return scoring.summary(
+        Simulator(scoring.plan, workers)([*state, *inputs], range(len(test)), seed)
+    )
+
+
+def _arrays(state: object, type: Type) -> list[Array]:
+    try:
+        parts = zip(trees.flatten(state, type), tensors(type), strict=True)
+        return [to_array(part, tensor, path) for (part, _, path), tensor in parts]
+    except CoveyError as error:
+        raise mistake("this run is not one of this job", str(error)) from None

@@ -1,0 +1,164 @@
+"""Modules that run in PyTorch itself."""
+
+import random
+
+import jax
+import optax
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_close, assert_same_bits, classification, clients_of
+from torch import nn
+
+import covey as cv
+
+
+class Then(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.function = nn.Linear(5, 3), function
+
+    def forward(self, x):
+        return self.function(self.layer(x))
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: -gradient)
+
+
+def job_of(module, clients, loss=F.cross_entropy, native=True, batch_size=4, **options):
+    model = cv.models.from_torch(module, loss, native=native)
+    algorithm = cv.algorithms.fedavg(model, optax.sgd(0.5), batch_size=batch_size)
+    return cv.Job(algorithm, clients, **{"rounds": 1} | options)
+
+
+def hooked():
+    layer = nn.Tanh()
+    layer.register_full_backward_hook(lambda layer, inputs, outputs: (2 * inputs[0],))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.sort()[0], r"the PyTorch operator aten\.sort"),
+        (lambda x: x if x.sum() > 0 else -x, r"what torch.export stops at in .*test_native.py:\d+"),
+        (lambda x: Reverse.apply(x), "ReverseBackward"),
+        (lambda x: x * x.data, "what torch.export stops at"),
+        (lambda x: x + F.max_pool2d(x[:, None, None], (1, 2), dilation=2)[:, 0, 0], "max pooling"),
+        (lambda x: F.normalize(x, p=float("inf")), "a norm of order inf"),
+        (lambda x: x * (random.random() < 2), "a draw from Python's"),
+        (hooked(), ""),
+    ],
+)
+def test_what_cannot_be_converted_trains_natively_and_one_line_says_why(function, cause, capfd):
+    module, (x, y) = Then(function), classification(4)
+    with pytest.warns(cv.CoveyWarning, match=f"cannot convert {cause}") as caught:
+        job = job_of(module, cv.data.from_clients([(x, y)]), native=None, test=(x, y))
+    (warning,) = caught
+    assert "\n" not in str(warning.message)
+    assert capfd.readouterr() == ("", "")
+    run = cv.simulate(job)
+
+    F.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+    torch.optim.SGD(module.parameters(), 0.5).step()
+    torch.testing.assert_close(run.weights, module.state_dict())
+    loss = F.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(y))
+    assert_close(run.history[0]["test_loss"], loss.item())
+
+
+def test_native_false_makes_it_an_error():
+    with pytest.raises(cv.CoveyError, match=r"cannot convert the PyTorch operator aten\.sort"):
+        job_of(Then(lambda x: x.sort()[0]), clients_of(4), native=False)
+
+
+def test_corrected_gradients_and_kept_weights_agree_with_the_converted_module():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    module[0].bias.requires_grad_(False)
+
+    def train(native):
+        model = cv.models.from_torch(module, F.cross_entropy, native=native)
+        algorithm = cv.algorithms.scaffold(model, optax.sgd(0.1, 0.5), batch_size=4, local="1")
+        return cv.simulate(cv.Job(algorithm, clients_of(4, 8, 12), 3)).weights_of("1")
+
+    torch.testing.assert_close(train(True), train(False))
+
+
+def test_dropout_follows_the_seed_for_any_number_of_workers_and_resumes(tmp_path):
+    module, clients = Then(nn.Dropout()), clients_of(*[8] * 12)
+    before = torch.get_rng_state()
+    first = cv.simulate(job_of(module, clients, rounds=2), workers=1).state
+    cv.simulate(job_of(module, clients), tmp_path)
+    assert_same_bits(
+        cv.simulate(job_of(module, clients, rounds=2), tmp_path, workers=4).state, first
+    )
+    assert torch.equal(before, torch.get_rng_state())
+    with pytest.raises(cv.CoveyError, match="the round's code"):
+        cv.simulate(job_of(Then(nn.Dropout(0.1)), clients, rounds=3), tmp_path)
+    model, batch = cv.models.from_torch(module, F.cross_entropy, native=True), classification(9)
+    losses = {float(model.loss(model.params, {}, batch, jax.random.key(k))[0]) for k in (0, 0, 1)}
+    assert len(losses) == 2
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_client_at_which_the_module_raises_is_left_out_with_its_traceback(eager):
+    def picky(x):
+        if len(x) == 1:
+            raise KeyError("age")
+        return x
+
+    expected = r"left out client 2: (.|\n)*KeyError.*'age'(.|\n)*Traceback(.|\n)*in picky"
+    with pytest.warns(cv.CoveyWarning, match=expected):
+        run = cv.simulate(job_of(Then(picky), clients_of(4, 4, 5)), eager=eager)
+    torch.testing.assert_close(
+        run.weights, cv.simulate(job_of(Then(picky), clients_of(4, 4))).weights
+    )
+
+
+def test_batch_norm_takes_a_last_batch_of_one_row():
+    run = cv.simulate(job_of(Then(nn.BatchNorm1d(3)), clients_of(5), rounds=2))
+    assert run.weights["function.num_batches_tracked"] == 2  # the full batches alone
+
+
+def test_a_native_job_says_so_and_cannot_be_saved():
+    job = job_of(Then(nn.Tanh()), clients_of(4))
+    assert "calls PyTorch and is not portable" in cv.explain(job)
+    with pytest.raises(cv.CoveyError, match="because it runs PyTorch"):
+        cv.wire.dumps(job.program)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+@pytest.mark.parametrize("native", [None, True])
+@pytest.mark.parametrize(
+    ("function", "loss", "message"),
+    [
+        (
+            lambda x: x.view(3, 3),
+            F.cross_entropy,
+            r"test_native.py:\d+: the model failed on a trial",
+        ),
+        (Counting(), F.cross_entropy, "changes `function.calls`"),
+        (lambda x: x[:, :1], lambda outputs, y: (outputs - y).square().mean(), r"to \(n, n\)"),
+    ],
+)
+def test_a_fault_of_the_module_is_an_error_and_no_fallback(function, loss, message, native):
+    with pytest.raises(cv.CoveyError, match=message):
+        job_of(Then(function), clients_of(4), loss, native)
+
+
+def test_a_gradient_that_pytorch_does_not_give_is_refused():
+    model = cv.models.from_torch(Then(nn.Tanh()), F.cross_entropy, native=True)
+    batch = classification(3)
+    with pytest.raises(cv.CoveyError, match="has one derivative"):
+        jax.grad(lambda params: model.forward(params, {}, batch, None, True)[1].sum())(model.params)
