@@ -37,7 +37,8 @@ def from_tensor(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+    is_plain = tensor.is_cpu and not tensor.requires_grad
+    return tensor.numpy(force=not is_plain)  # forcing costs time even where it does nothing
 
 
 def to_tensor(array: Any) -> Any:

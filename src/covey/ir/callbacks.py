@@ -4,7 +4,7 @@ Code with such a call compiles and runs like any other, but only in the process 
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,8 @@ from jax.extend.core import JaxprEqn
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 
+Write = Callable[[Iterable[Array]], None]
+
 _raised: dict[int, BaseException] = {}  # XLA passes on an exception's text alone
 _MARK = "covey call failed: "
 _side_by_side = [1]
@@ -24,14 +26,14 @@ _side_by_side = [1]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call:
-    """`function` takes read-only NumPy arrays, which it must not keep, and gives a list of arrays.
+    """`function(arrays, write)` writes its results. It may neither change nor keep the arrays.
 
     `fingerprint` stands for what the function does, in a program's hash.
     """
 
     name: str
     fingerprint: str
-    function: Callable[..., Sequence[Array]]
+    function: Callable[[list[Array], Write], None]
 
     def bind(self, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
         if jax.default_backend() != "cpu":
@@ -40,8 +42,7 @@ class Call:
         return list(buffer_callback(self, list(results))(*arrays))
 
     def __call__(self, context: Any, targets: list[Any], *buffers: Any) -> None:
-        try:
-            results = self.function(*map(np.asarray, buffers))
+        def write(results: Iterable[Array]) -> None:
             for target, result in zip(map(np.asarray, targets), results, strict=True):
                 if target.shape != result.shape:
                     raise CoveyError(
@@ -49,6 +50,9 @@ class Call:
                         f"{target.shape}. Shapes may depend on the batch's size, not on its values."
                     )
                 target[...] = result
+
+        try:
+            self.function(list(map(np.asarray, buffers)), write)
         except BaseException as error:
             _raised[id(error)] = error
             raise RuntimeError(f"{_MARK}{id(error)} {error!r}") from None

@@ -173,11 +173,11 @@ class _Scoring:
             self._outputs[identity] = Outputs(lambda x: self._predicted(*first, x), x)
         outputs, (shell, arrays) = self._outputs[identity], trees.split((params, buffers, x, y))
 
-        def score(*arrays: Array) -> list[Array]:
+        def score(arrays: list[Array], write: callbacks.Write) -> None:
             *given, labels = trees.unflatten(shell, arrays)
             with self._lock:
                 predicted = self._predicted(*given)
-                return [np.mean(self.losses(predicted, labels)), *trees.split(predicted)[1]]
+                write([np.mean(self.losses(predicted, labels)), *trees.split(predicted)[1]])
 
         shapes = [jax.ShapeDtypeStruct((), np.float32), *outputs.shapes(rows_in(y))]
         loss, *results = callbacks.Call(f"`{name_of(self._predict)}`", "", score).bind(

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 import xxhash
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from covey.data.foreign import from_tensor, to_tensor
 from covey.errors import mistake
 from covey.ir import callbacks, trees
+from covey.ir.callbacks import Write
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array
 from covey.models.model import not_one_for_each_example, rows_in
-from covey.models.pytorch.arguments import plain, spread
+from covey.models.pytorch.arguments import plain
+from covey.models.pytorch.replica import Replica
 from covey.models.pytorch.weights import Weights, changes_a_constant
 from covey.models.trials import Outputs, row_types
 
@@ -33,7 +34,7 @@ class Native:
 
     def __init__(self, module: Any, loss: Callable[..., Any], weights: Weights) -> None:
         self._module, self._loss, self._weights = module, loss, weights
-        self._idle: list[_Replica] = []
+        self._idle: list[Replica] = []
         self._outputs: dict[Any, Outputs] = {}
         self._is_random = False
         self._cores = torch.get_num_threads()
@@ -50,22 +51,27 @@ class Native:
         identity = row_types((x, y)), training
         if identity not in self._outputs:
             self._outputs[identity] = Outputs(functools.partial(self._try, training), (x, y))
-        outputs = self._outputs[identity]
-        names, (shell, data) = list(params), trees.split((x, y))
-        seed = np.zeros(2, np.uint32) if key is None else jax.random.key_data(key)
-        shapes = [*outputs.shapes(rows_in(y)), *map(jax.ShapeDtypeStruct.like, buffers.values())]
+        outputs, (shell, data) = self._outputs[identity], trees.split((x, y))
+        weights = [*params.values(), *buffers.values()]
+        seed = jax.random.key_data(key) if self._is_random else np.zeros(2, np.uint32)
+        loss, *others = outputs.shapes(rows_in(y))
+        shapes = [loss, *map(jax.ShapeDtypeStruct.like, weights)]
+        count = len(params)
 
         def call(gradients: bool, params: list[Array], rest: list[Array]) -> list[Array]:
+            """The loss, then the gradients or else the outputs, and then the new buffers."""
             step = functools.partial(self._step, shell, training, gradients)
-            more = list(map(jax.ShapeDtypeStruct.like, params)) * gradients
+            results = shapes if gradients else [loss, *others, *shapes[1 + count :]]
             fingerprint = f"{self._fingerprint} {training}"
-            return callbacks.Call("PyTorch", fingerprint, step).bind(shapes + more, *params, *rest)
+            return callbacks.Call("PyTorch", fingerprint, step).bind(results, *params, *rest)
 
         def with_gradients(params: Any, rest: Any) -> tuple[list[Array], list[Array]]:
             if any(array.perturbed for array in rest):
                 raise _only_the_loss()
-            results = call(True, *custom_vjp_primal_tree_values((params, rest)))
-            return results[: len(shapes)], results[len(shapes) :]
+            arrays = custom_vjp_primal_tree_values((params, rest))
+            value, *results = call(True, *arrays)
+            given = call(False, *arrays)[1 : 1 + len(others)]  # made only if something reads them
+            return [value, *given, *results[count:]], results[:count]
 
         def pull_back(gradients: list[Array], cotangents: list[Array]) -> Any:
             if not all(isinstance(other, SymbolicZero) for other in cotangents[1:]):
@@ -74,9 +80,9 @@ class Native:
 
         run = jax.custom_vjp(functools.partial(call, False))
         run.defvjp(with_gradients, pull_back, symbolic_zeros=True)
-        results = iter(run(list(map(params.get, names)), [*buffers.values(), seed, *data]))
-        loss, given = trees.unflatten(outputs.type, results)
-        return loss, given, dict(zip(buffers, results, strict=True))
+        results = iter(run(weights[:count], [*weights[count:], seed, *data]))
+        value, given = trees.unflatten(outputs.type, results)
+        return value, given, dict(zip(buffers, results, strict=True))
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -88,7 +94,9 @@ class Native:
             digest.update(from_tensor(tensor).tobytes())
         return digest.hexdigest()
 
-    def _step(self, shell: Any, training: bool, gradients: bool, *arrays: Array) -> list[Array]:
+    def _step(
+        self, shell: Any, training: bool, gradients: bool, arrays: list[Array], write: Write
+    ) -> None:
         if torch.get_num_threads() != (threads := callbacks.share_of(self._cores)):
             torch.set_num_threads(threads)  # which holds for this thread alone
         count = len(self._weights.params) + len(self._weights.buffers)
@@ -97,20 +105,18 @@ class Native:
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = _Replica(self._module, self._loss, self._weights)
+            replica = Replica(self._module, self._loss, self._weights)
         replica.load(arrays[:count], training)
         with torch.set_grad_enabled(gradients):
             with _seeded(seed) if self._is_random else contextlib.nullcontext():
-                results = trees.split(replica.forward(batch))[1]
-            tensors = [*results, *(buffer.clone() for buffer in replica.buffers())]
-            if gradients:
-                tensors += replica.gradients(results[0])
+                loss, outputs = replica.forward(batch, len(data[0]))
+            middle = replica.gradients(loss) if gradients else trees.split(plain(outputs))[1]
+        write(map(from_tensor, (loss, *middle, *replica.buffers())))
         self._idle.append(replica)
-        return list(map(from_tensor, tensors))
 
     def _try(self, training: bool, batch: Any) -> Any:
         """Run once, and learn whether the module draws random numbers or changes a constant."""
-        replica = _Replica(copy.deepcopy(self._module), self._loss, self._weights)
+        replica = Replica(copy.deepcopy(self._module), self._loss, self._weights)
         module = replica.module.train(training)
         held = [*module.named_parameters(), *module.named_buffers()]
         before = {name: x.detach().clone() for name, x in held if name not in self._weights.buffers}
@@ -119,58 +125,15 @@ class Native:
             warnings.filterwarnings("ignore", "Using a target size")
             state = torch.get_rng_state()
             batch = trees.unflatten(shell, map(to_tensor, arrays))
-            loss, outputs = replica.forward(batch)
+            loss, outputs = replica.forward(batch, len(arrays[0]))
             if _crosses_rows(self._loss, outputs, batch[1]):
                 raise not_one_for_each_example("these outputs and labels")
             self._is_random |= not torch.equal(state, torch.get_rng_state())
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if name in before and not torch.equal(tensor, before[name]):
                 raise changes_a_constant(name)
-        shell, results = trees.split((loss, outputs))
+        shell, results = trees.split((loss, plain(outputs)))
         return trees.unflatten(shell, map(from_tensor, results))
-
-
-class _Replica:
-    """A copy of a module, which shares the frozen parameters of the original."""
-
-    def __init__(self, module: Any, loss: Callable[..., Any], weights: Weights) -> None:
-        frozen = {id(p): p for p in module.parameters() if not p.requires_grad}
-        self.module, self._loss = copy.deepcopy(module, frozen), loss
-        self._params = list(map(self.module.get_parameter, weights.params))
-        # A module may put a new tensor in a buffer's place, so they are looked up each time.
-        places = [name.rpartition(".") for name in weights.buffers]
-        self._buffers = [(self.module.get_submodule(owner), name) for owner, _, name in places]
-        self._training: bool | None = None
-
-    def buffers(self) -> list[Any]:
-        return [getattr(owner, name) for owner, name in self._buffers]
-
-    def load(self, arrays: Any, training: bool) -> None:
-        for tensor, array in zip((*self._params, *self.buffers()), arrays, strict=True):
-            from_tensor(tensor)[...] = array
-        if training != self._training:
-            self._training = self.module.train(training) and training
-
-    def forward(self, batch: Any) -> tuple[Any, Any]:
-        """The mean loss and the outputs."""
-        (args, kwargs), y, rows = spread(batch[0]), batch[1], rows_in(batch)
-        with contextlib.ExitStack() as hooks:
-            if rows == 1 and self._training:
-                self._training = None
-                for layer in self.module.modules():
-                    if isinstance(layer, _BatchNorm) and layer.training:
-                        hooks.enter_context(layer.register_forward_pre_hook(_spare_single_value))
-            outputs = self.module(*args, **kwargs)
-        loss = self._loss(outputs, y)
-        return loss.mean() if loss.ndim else loss, plain(outputs)
-
-    def gradients(self, loss: Any) -> list[Any]:
-        if loss.requires_grad:
-            loss.backward()
-        found = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in self._params]
-        for parameter in self._params:
-            parameter.grad = None
-        return found
 
 
 def _crosses_rows(loss: Callable[..., Any], outputs: Any, y: Any) -> bool:
@@ -182,11 +145,6 @@ def _crosses_rows(loss: Callable[..., Any], outputs: Any, y: Any) -> bool:
         for values, x in (([0.2, 0.7], outputs), ([0, 1], y))
     )
     return bool(torch.isclose(loss(outputs, y).mean(), loss(outputs, y.flip(0)).mean()))
-
-
-def _spare_single_value(layer: Any, args: Any) -> None:
-    """BatchNorm refuses to train on one value a channel, as a short last batch may have."""
-    layer.train(args[0].numel() > layer.num_features)
 
 
 @contextlib.contextmanager
