@@ -7,7 +7,7 @@ demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

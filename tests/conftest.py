@@ -1,5 +1,6 @@
 import json
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Most of the suite's time is spent compiling tiny programs, so XLA is told to hurry and to keep its
+# results for this process and its children. `XLA_FLAGS= make test` tests the optimised code.
+CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_unconfigure():
+    CACHE.cleanup()
 
 
 @pytest.fixture(scope="session")

@@ -231,6 +231,8 @@ def test_the_contract(name, tmp_path):
         ),
         (lambda: algorithms.fedavg(shifted(), HALF, local=["head"]), "fits no weight\n.*bn.shift"),
         (lambda: algorithms.fedbn(point(), HALF), "no BatchNorm layer"),
+        (lambda: algorithms.fedbn(shifted(), HALF, local_buffers=False), "keeps buffers"),
+        (lambda: run(algorithms.fednova(point(), optax.polyak_sgd()), labelled([1])), "alone"),
         (lambda: algorithms.fedprox(point(), HALF, mu=-1), "`mu` must be"),
         (lambda: algorithms.fedadam(point(), HALF, b2=1), "`b2` must be"),
         (lambda: algorithms.newton(linear_model(features=2000)), "at most 4,096"),

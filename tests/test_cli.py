@@ -31,7 +31,8 @@ def job_file(tmp_path):
     return tmp_path / "job.py"
 
 
-def test_the_digits_example_learns(tmp_path):
+def test_the_digits_example_learns(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # so that it is compiled as for a user
     done = covey("simulate", ROOT / "examples/digits.py", "--out", tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     history = list(map(json.loads, (tmp_path / "history.jsonl").read_text().splitlines()))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch
 from helpers import assert_close, classification, linear, linear_model
 from sklearn import metrics
 
@@ -99,14 +100,39 @@ def test_the_classes_of_a_sequence_may_lie_along_either_axis(length, axis):
     assert record["test_accuracy"] == (linear(params, x).argmax(1) == y).mean()
 
 
-def test_a_metric_that_fails_at_one_client_leaves_it_out_and_says_so():
+def test_a_metric_that_fails_at_one_client_is_undefined_there_and_says_so():
     clients = cv.data.from_clients([classification(n) for n in (2, 3)])
     job = cv.Job(frozen(linear_model()), clients, 1)
     run = cv.simulate(job)
-    with pytest.warns(cv.CoveyWarning, match="client 0: .*IndexError"):
+    with pytest.warns(cv.CoveyWarning, match=r"`third` is undefined at some clients\n.*IndexError"):
         found = cv.evaluate(job, run, clients, metrics={"third": lambda outputs, y: y[2]})
-    assert list(found.clients) == ["1"]
+    assert [scores["third"] for scores in found.clients.values()] == [None, found.mean["third"]]
+    assert found.pooled["loss"] == cv.evaluate(job, run, clients).pooled["loss"]
+    with pytest.raises(cv.CoveyError, match="the metric `tenth` failed"):
+        cv.evaluate(job, run, clients, metrics={"tenth": lambda outputs, y: y[9]})
     with pytest.raises(cv.CoveyError, match=r"give \(n, n\)"):
         cv.evaluate(job, run, clients, metrics={"off": lambda outputs, y: outputs[:, :1] - y})
     with pytest.raises(cv.CoveyError, match="not one of this job"):
         cv.evaluate(cv.Job(frozen(linear_model(classes=4)), clients, 1), run, clients)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_class_weights_and_ignored_labels_pool_as_in_pytorch(native):
+    class Named(torch.nn.Linear):
+        def forward(self, x):
+            return {"logits": super().forward(x)}
+
+    def loss(outputs, y):
+        weights = torch.tensor([1.0, 1, 9])
+        return torch.nn.functional.cross_entropy(outputs["logits"], y, weights, ignore_index=0)
+
+    (x, y), module = map(torch.from_numpy, classification(64)), Named(5, 3)
+    x, y = x[y.argsort()], y.sort()[0]  # so that whole batches are ignored
+    y[:16] = 0
+    clients = cv.data.from_clients([(x[:16], y[:16]), (x[16:], y[16:])])
+    algorithm = frozen(cv.models.from_torch(module, loss, native=native))
+    (record,) = cv.simulate(cv.Job(algorithm, clients, 1, cohort=["1"], test=clients)).history
+    right = (module(x)["logits"].argmax(1) == y)[y > 0].float().mean()
+    assert_close(
+        (record["test_loss"], record["test_accuracy"]), (loss(module(x), y).item(), right.item())
+    )

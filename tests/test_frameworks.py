@@ -35,6 +35,12 @@ class Stream(IterableDataset):
         return zip(X, Y.tolist(), strict=True)
 
 
+class Halved(TensorDataset):
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x / 2, y
+
+
 def tensors():
     return torch.from_numpy(X).requires_grad_(), torch.from_numpy(Y)
 
@@ -48,6 +54,7 @@ FORMS = {
     "lists of tensors": lambda: tuple(map(list, tensors())),
     "dict": lambda: dict(zip("xy", tensors(), strict=True)),
     "TensorDataset": lambda: TensorDataset(*tensors()),
+    "its subclass": lambda: Halved(tensors()[0] * 2, tensors()[1]),
     "Subset": lambda: Subset(TensorDataset(*tensors()), range(len(Y))),
     "Dataset": lambda: Items(lambda i: [torch.from_numpy(X[i]), int(Y[i])]),
     "Dataset of dicts": lambda: Items(lambda i: {"labels": Y[i], "pixels": X[i].tolist()}),
@@ -68,7 +75,7 @@ def test_a_hugging_face_data_set_trains_and_tests_as_it_is():
         algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1), batch_size=250)
         return without_times(cv.simulate(cv.Job(algorithm, clients, 1, test=test)).history)
 
-    owner = np.arange(len(Y)) % 2
+    owner = 1.7e9 + np.arange(len(Y)) % 2
     by_column = cv.data.by_key(table().add_column("owner", owner), "owner")
     assert record(by_column, table()) == record(cv.data.by_key((X, Y), owner), (X, Y))
 

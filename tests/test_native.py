@@ -1,6 +1,7 @@
 """Modules that run in PyTorch itself."""
 
 import random
+from contextlib import nullcontext
 
 import jax
 import optax
@@ -11,6 +12,7 @@ from helpers import assert_close, assert_same_bits, classification, clients_of
 from torch import nn
 
 import covey as cv
+from covey.ir.storage import content_hash
 
 
 class Then(nn.Module):
@@ -44,13 +46,19 @@ def hooked():
     ("function", "cause"),
     [
         (lambda x: x.sort()[0], r"the PyTorch operator aten\.sort"),
-        (lambda x: x if x.sum() > 0 else -x, r"what torch.export stops at in .*test_native.py:\d+"),
+        (
+            lambda x: x if x.sum() > 0 else -x,
+            r"a step that depends on a tensor's value at .*py:\d+",
+        ),
         (lambda x: Reverse.apply(x), "ReverseBackward"),
-        (lambda x: x * x.data, "what torch.export stops at"),
+        (lambda x: x * x.data, "what torch.export stops on"),
         (lambda x: x + F.max_pool2d(x[:, None, None], (1, 2), dilation=2)[:, 0, 0], "max pooling"),
         (lambda x: F.normalize(x, p=float("inf")), "a norm of order inf"),
         (lambda x: x * (random.random() < 2), "a draw from Python's"),
         (hooked(), ""),
+        (lambda x: x.view(len(x), -1), "a fixed batch size, as len"),
+        (lambda x: x * 2 if x.size(0) > 1 else x, "a branch on the size of the batch"),
+        (lambda x: x * 2 if x.size(0) < 4 else x, "a branch on the size of the batch"),
     ],
 )
 def test_what_cannot_be_converted_trains_natively_and_one_line_says_why(function, cause, capfd):
@@ -98,6 +106,8 @@ def test_dropout_follows_the_seed_for_any_number_of_workers_and_resumes(tmp_path
     assert torch.equal(before, torch.get_rng_state())
     with pytest.raises(cv.CoveyError, match="the round's code"):
         cv.simulate(job_of(Then(nn.Dropout(0.1)), clients, rounds=3), tmp_path)
+    losses = nn.CrossEntropyLoss(), nn.CrossEntropyLoss(label_smoothing=0.5)
+    assert len({content_hash(job_of(module, clients, loss).program) for loss in losses}) == 2
     model, batch = cv.models.from_torch(module, F.cross_entropy, native=True), classification(9)
     losses = {float(model.loss(model.params, {}, batch, jax.random.key(k))[0]) for k in (0, 0, 1)}
     assert len(losses) == 2
@@ -162,3 +172,54 @@ def test_a_gradient_that_pytorch_does_not_give_is_refused():
     batch = classification(3)
     with pytest.raises(cv.CoveyError, match="has one derivative"):
         jax.grad(lambda params: model.forward(params, {}, batch, None, True)[1].sum())(model.params)
+
+
+class Roundabout(nn.Module):
+    """Its layers are reached through a lambda and a hook, and one is reparametrised."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        with pytest.warns(FutureWarning):
+            self.a, self.b = nn.utils.weight_norm(nn.Linear(5, 3)), nn.Linear(5, 3)
+        self.shortcut = lambda x: self.b(x)
+        self.a.register_forward_hook(lambda layer, args, outputs: setattr(self, "kept", outputs))
+
+    def forward(self, x):
+        return self.a(x).tanh() + self.kept + self.shortcut(x)
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+def test_functions_that_name_the_module_reach_the_copy_that_is_trained(penalty):
+    module, (x, y) = Roundabout(), classification(4)
+
+    def penalised(outputs, y):
+        squares = sum(p.square().sum() for p in module.parameters())
+        return F.cross_entropy(outputs, y) + squares + module.kept.mean()
+
+    loss = penalised if penalty else F.cross_entropy
+    with pytest.warns(cv.CoveyWarning, match="reads the module") if penalty else nullcontext():
+        run = cv.simulate(job_of(module, cv.data.from_clients([(x, y)]), loss, native=None))
+    assert module.b.weight.grad is None
+    loss(module(torch.from_numpy(x)), torch.from_numpy(y)).backward()
+    torch.optim.SGD(module.parameters(), 0.5).step()
+    torch.testing.assert_close(run.weights, module.state_dict())
+
+
+def test_a_parameter_outside_the_module_is_refused():
+    outside = nn.Linear(3, 3)
+    with pytest.raises(cv.CoveyError, match="no parameter of this module"):
+        job_of(Then(lambda x: outside(x)), clients_of(4), native=None)
+
+
+def test_no_attribute_passes_from_one_client_to_the_next():
+    class Remembering(Then):
+        def forward(self, x):
+            outputs = self.layer(x) + getattr(self, "last", 0)
+            self.last = outputs.detach()[0]
+            return outputs
+
+    runs = [
+        cv.simulate(job_of(m, clients_of(4, 4, 4))) for m in (Remembering(None), Then(torch.clone))
+    ]
+    assert_same_bits(*(run.state for run in runs))

@@ -156,6 +156,7 @@ def test_a_client_s_exception_shows_the_client_and_the_traceback():
         (lambda w, data: (w, {"loss": 0}), algorithms.fedprox, "the argument `correct`"),
         (lambda w, data, correct: (w, {"loss": 0}), algorithms.scaffold, "never called `correct`"),
         (lambda w, data: w, lambda model: algorithms.fedavg(model, epochs=2), "its own steps"),
+        (lambda w, data: w, lambda model: algorithms.fedsgd(model, optax.sgd(1)), "Use fedavg"),
         (lambda w, data: w, algorithms.newton, "JAX or PyTorch model"),
     ],
 )

@@ -31,7 +31,10 @@ def fedbn(
             "this model has no BatchNorm layer that covey can recognise",
             "Name the layers that clients keep with local=, or use fedavg.",
         )
+    if not options.setdefault("local_buffers", True):
+        raise mistake(
+            "fedbn keeps buffers at the clients", "To share them, use fedavg with local=."
+        )
     local = options.get("local", ())
     options["local"] = [*([local] if isinstance(local, str) else local), *map(glob.escape, found)]
-    options["local_buffers"] = True
     return fedavg(model, optimizer, **options)

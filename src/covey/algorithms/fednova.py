@@ -21,6 +21,7 @@ from covey import language as cv
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.optimizers import Scheduled
 from covey.algorithms.training import Options, Training
+from covey.errors import mistake
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.models.model import Model
@@ -43,7 +44,11 @@ def fednova(
             return carry[0] - ravel_pytree(moved)[0], state
 
         first = ravel_pytree(origin)[0], optimizer.init(origin)
-        return jax.lax.fori_loop(0, steps, step, first)[0].max()
+        try:
+            return jax.lax.fori_loop(0, steps, step, first)[0].max()
+        except TypeError as error:
+            what = "fednova needs an optimizer that steps by the gradient alone"
+            raise mistake(what, "Use optax.sgd, with or without momentum.") from error
 
     def scaled(change: Any, by: Array) -> Any:
         return jax.tree.map(lambda x: (x * by).astype(x.dtype), change)

@@ -10,14 +10,17 @@ import optax
 
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.training import Training
+from covey.errors import mistake
 from covey.language import Value
-from covey.models.model import Model
+from covey.models.model import Model, checked_model
 
 
 def fedsgd(
     model: Model, optimizer: optax.GradientTransformation, *, local_buffers: bool = False
 ) -> Algorithm:
     """FedSGD. `optimizer` is the server's, and a client's rows make one batch."""
+    if checked_model(model).trainer:
+        raise mistake("fedsgd needs gradients, and this model takes its own steps", "Use fedavg.")
     training = Training(
         model,
         optax.set_to_zero(),

@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from covey import language as cv
@@ -86,7 +87,7 @@ class Training:
         return Algorithm(
             round,
             self._first
-            | {"optimizer": self._server.init(self.model.params), "round": 1}
+            | {"optimizer": self._server.init(self.model.params), "round": np.int32(1)}
             | (state or {}),
             client_state=own | (client_state or {}),
             model=self.model,

@@ -32,6 +32,12 @@ def opened(data: Any) -> Any:
     return data
 
 
+def exact_column(data: Any, name: str) -> Any:
+    """A column of a Hugging Face data set with its floats at full width, or else None."""
+    has_it = _is(data, "datasets", "Dataset") and name in data.column_names
+    return data.with_format(None, [name])[:][name] if has_it else None
+
+
 def from_tensor(tensor: Any) -> Any:
     """A tensor's values in NumPy, with no copy if it is on the CPU."""
     torch = sys.modules["torch"]
@@ -75,7 +81,7 @@ def _read_through(dataset: Any) -> Any:
         is_plain = array.dtype == float and not hasattr(first, "dtype")
         return array.astype(np.float32) if is_plain else array
 
-    if isinstance(dataset, torch.utils.data.TensorDataset):
+    if type(dataset) is torch.utils.data.TensorDataset:  # a subclass may transform its items
         return dataset.tensors
     loader = torch.utils.data.DataLoader(
         dataset, _ROWS_AT_ONCE, collate_fn=stacked, generator=torch.Generator()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from covey.data.clients import Clients
 from covey.data.columns import Columns, read_columns
-from covey.data.foreign import opened
+from covey.data.foreign import exact_column, opened
 from covey.data.labels import inputs_and_labels
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
@@ -105,7 +105,7 @@ def _dealt(columns: Columns, owners: NDArray[Any], names: Iterable[Any]) -> Clie
 
 
 def _without_column(data: Any, name: str) -> tuple[Any, Any]:
-    data = opened(data)
+    exact, data = exact_column(data, name), opened(data)
     if isinstance(data, tuple) and len(data) == 2:
         x, column = _without_column(data[0], name)
         return (x, data[1]), column
@@ -116,7 +116,8 @@ def _without_column(data: Any, name: str) -> tuple[Any, Any]:
         )
         raise mistake(f"the data has no column {name!r}", f"Its columns are {known}.", advice)
     rest = [other for other in known if other != name]
-    return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], data[name]
+    key = data[name] if exact is None else exact
+    return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], key
 
 
 def _classes(columns: Columns, labels: Any) -> NDArray[np.intp]:

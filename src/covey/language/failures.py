@@ -53,6 +53,11 @@ def _explain(error: Exception) -> list[str]:
             "Write x.shape[0] for len(x), and compare it as jnp.asarray(x.shape[0]) == 1,",
             PYTHON_BODY,
         ]
+    if "Buffer callbacks do not support" in cause:
+        return [
+            "Like newton, it needs a derivative that a model running in Python does not give.",
+            "Use a model in JAX, or a PyTorch module that covey can convert.",
+        ]
     if isinstance(error, OverflowError):
         return [
             "It uses a Python integer that does not fit in 32 bits.",

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
@@ -29,26 +30,24 @@ def refusing_equal_sizes() -> Iterator[None]:
             raise InconclusiveDimensionOperation(f"cannot tell whether {size} == {other}")
         return answer
 
-    size_class.__eq__ = equal
-    try:
+    with patch.object(size_class, "__eq__", equal):
         yield
-    finally:
-        size_class.__eq__ = original
 
 
 @contextmanager
 def counting_unknown_sizes() -> Iterator[None]:
     """Let `pmean` work over a batch of unknown size, as Equinox's BatchNorm needs it to."""
-    module: Any = lax
-    original = module._const
+    make_constant: Any = lax._const
+    bind: Any = jax.lax.psum_p.bind
 
     def constant(example: Any, value: Any) -> Any:
         if jax.export.is_symbolic_dim(value):
             return jnp.asarray(value).astype(jnp.result_type(example))
-        return original(example, value)
+        return make_constant(example, value)
 
-    module._const = constant
-    try:
+    def total(x: Any, *, axes: Any, **params: Any) -> Any:
+        by_position = all(isinstance(axis, int) for axis in axes)  # as vmap leaves them
+        return jax.lax.reduce_sum(x, axes) if by_position else bind(x, axes=axes, **params)
+
+    with patch.object(lax, "_const", constant), patch.object(jax.lax.psum_p, "bind", total):
         yield
-    finally:
-        module._const = original

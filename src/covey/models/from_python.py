@@ -1,25 +1,21 @@
 """Models that train themselves, in a Python function of the user's own."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
-from covey.data.foreign import from_tensor, is_tensor, to_tensor
 from covey.errors import CoveyError, mistake
-from covey.ir import callbacks, trees
-from covey.ir.conversion import to_array
+from covey.ir import trees
 from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
-from covey.models.model import Model, rows_in
-from covey.models.names import matching, names_in
-from covey.models.trials import Outputs, row_types
+from covey.models.forms import Form, as_numpy
+from covey.models.model import Model
+from covey.models.names import names_in
+from covey.models.predictions import Predictions
 
-_STATISTICS = ("running_mean", "running_var")
 _EXTRAS = ("seed", "round", "correct")
 
 
@@ -45,54 +41,10 @@ def from_python(
             "from_python takes weights, then train(weights, data)",
             "For test data, give it both predict= and loss=.",
         )
-    form = _Form(weights, buffers)
+    form = Form(weights, buffers)
     trainer = Trainer(train, form, (metrics,) if isinstance(metrics, str) else tuple(metrics))
-    scoring = _Scoring(form, predict, loss)
-    return Model(form.params, form.buffers, scoring, scoring.losses, form.weights, trainer)
-
-
-class _Form:
-    """The user's own form of the weights, and covey's: dicts of parameters and buffers by name."""
-
-    def __init__(self, weights: Any, buffers: Iterable[str]) -> None:
-        self._shell, parts = trees.split(weights)
-        self._in_tensors = any(map(is_tensor, parts))
-        try:
-            self._arrays = dict(zip(names_in(weights), map(_copy, parts), strict=True))
-            trees.type_of(self._arrays)
-        except CoveyError as error:
-            advice = "Give arrays or tensors in dicts, lists and tuples, such as a state_dict()."
-            raise mistake("cannot use these weights", str(error), advice) from None
-        named = matching(buffers, list(self._arrays), "buffers")
-        self.params = {
-            name: x
-            for name, x in self._arrays.items()
-            if jax.numpy.issubdtype(x.dtype, np.floating)
-            and not (name in named or name.endswith(_STATISTICS))
-        }
-        self.buffers = {name: x for name, x in self._arrays.items() if name not in self.params}
-        if not self.params:
-            raise mistake("these weights hold no floats to train")
-
-    def weights(self, params: Any, buffers: Any) -> Any:
-        arrays = {**params, **buffers}
-        return trees.unflatten(self._shell, (self.outward(arrays[name]) for name in self._arrays))
-
-    def outward(self, array: Array) -> Any:
-        return to_tensor(array) if self._in_tensors and array.dtype.kind != "U" else np.array(array)
-
-    def read(self, weights: Any) -> dict[str, Any]:
-        """Weights that the user's function returned, as `params` and `buffers`."""
-        parts = zip(self._arrays, trees.flatten(weights, self._shell, "weights"), strict=True)
-        arrays = {name: self.inward(name, part) for name, (part, _, _) in parts}
-        groups = {"params": self.params, "buffers": self.buffers}
-        return {group: {name: arrays[name] for name in names} for group, names in groups.items()}
-
-    def inward(self, name: str, value: Any) -> Array:
-        array, like = _copy(value), self._arrays[name]
-        if array.dtype.kind == "f" and name in self.params:
-            array = array.astype(like.dtype)
-        return to_array(array, trees.tensor_type(like), name)
+    scoring = Predictions(form, predict, loss)
+    return Model(form.params, form.buffers, scoring, scoring.losses, form.weights, trainer=trainer)
 
 
 @dataclass(frozen=True)
@@ -100,7 +52,7 @@ class Trainer:
     """The user's training function, called with covey's forms of weights, data and results."""
 
     function: Callable[..., Any]
-    form: _Form
+    form: Form
     metrics: tuple[str, ...]
 
     @property
@@ -138,7 +90,7 @@ class Trainer:
                 f"`{self.name}` reports {list(result[1])}, but from_python was told "
                 f"metrics={list(self.metrics)}"
             )
-        metrics = {name: _copy(result[1][name]).item() for name in self.metrics}
+        metrics = {name: as_numpy(result[1][name]).item() for name in self.metrics}
         return form.read(result[0]) | {"metrics": metrics}
 
     def _parameters(self, tree: Any) -> dict[str, Array]:
@@ -150,47 +102,3 @@ class Trainer:
             name: self.form.inward(name, found[name]) if name in found else np.zeros_like(like)
             for name, like in self.form.params.items()
         }
-
-
-class _Scoring:
-    """A model's `run`, from the user's `predict` and `loss`, which are called one at a time."""
-
-    def __init__(self, form: _Form, predict: Any, loss: Any) -> None:
-        self._form, self._predict, self._loss = form, predict, loss
-        self._outputs: dict[Any, Outputs] = {}
-        self._lock = threading.Lock()
-
-    def losses(self, outputs: Any, y: Any) -> Array:
-        return _copy(self._loss(*jax.tree.map(self._form.outward, (outputs, y))))
-
-    def __call__(
-        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> tuple[Array, Any, Any]:
-        if self._predict is None:
-            raise mistake("this model cannot be scored", "Give from_python predict= and loss=.")
-        if (identity := row_types(x)) not in self._outputs:
-            first = self._form.params, self._form.buffers
-            self._outputs[identity] = Outputs(lambda x: self._predicted(*first, x), x)
-        outputs, (shell, arrays) = self._outputs[identity], trees.split((params, buffers, x, y))
-
-        def score(arrays: list[Array], write: callbacks.Write) -> None:
-            *given, labels = trees.unflatten(shell, arrays)
-            with self._lock:
-                predicted = self._predicted(*given)
-                write([np.mean(self.losses(predicted, labels)), *trees.split(predicted)[1]])
-
-        shapes = [jax.ShapeDtypeStruct((), np.float32), *outputs.shapes(rows_in(y))]
-        loss, *results = callbacks.Call(f"`{name_of(self._predict)}`", "", score).bind(
-            shapes, *arrays
-        )
-        return loss, trees.unflatten(outputs.type, results), buffers
-
-    def _predicted(self, params: Any, buffers: Any, x: Any) -> Any:
-        shell, arrays = trees.split(x)
-        x = trees.unflatten(shell, map(self._form.outward, arrays))
-        shell, parts = trees.split(self._predict(self._form.weights(params, buffers), x))
-        return trees.unflatten(shell, map(_copy, parts))
-
-
-def _copy(value: Any) -> Array:
-    return np.array(from_tensor(value) if is_tensor(value) else value)

@@ -1,8 +1,10 @@
 """Models written in PyTorch, turned into portable JAX code where that can be done."""
 
-import copy
+import contextlib
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from covey.data.foreign import from_tensor, to_tensor
 from covey.errors import CoveyError, mistake, warn
@@ -11,6 +13,7 @@ from covey.language.failures import NARROWED
 from covey.models.model import Model, composed
 from covey.models.pytorch import Unconvertible
 from covey.models.pytorch.arguments import plain, spread
+from covey.models.trials import TrialFailed
 
 
 def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = None) -> Model:
@@ -25,7 +28,9 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
     except ImportError:
         advice = "In covey's folder, run: pip install '.[torch]'"
         raise mistake("from_torch needs the `torch` extra", advice) from None
+    from covey.models.pytorch.copies import copied
     from covey.models.pytorch.graphs import Converted, as_module
+    from covey.models.pytorch.inspection import Inspection
     from covey.models.pytorch.native import Native
     from covey.models.pytorch.weights import Weights, changes_a_constant
 
@@ -34,13 +39,16 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
             "from_torch takes a torch.nn.Module, and then a loss",
             "A loss is a function such as F.cross_entropy, or an instance: nn.MSELoss().",
         )
-    if isinstance(loss, torch.nn.Module) and any(p.requires_grad for p in loss.parameters()):
-        raise mistake("the loss has parameters, which nothing trains", "Move them to the module.")
-    hooked = [name for name, p in module.named_parameters() if p._backward_hooks]
-    if hooked:  # which a copy of the module would lose
-        advice = "Remove it, and mask or scale gradients in the optimizer or in forward."
-        raise mistake(f"the parameter `{hooked[0]}` has a hook on its gradient", advice)
-    module = copy.deepcopy(module).cpu()
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks:  # which a copy of the module would lose
+            advice = "Remove it, and mask or scale gradients in the optimizer or in forward."
+            raise mistake(f"the parameter `{name}` has a hook on its gradient", advice)
+    for name, layer in module.named_modules():
+        if module.training and not layer.training and hasattr(layer, "running_mean"):
+            warn(f"`{name}` is in evaluation mode, but covey trains with module.train()")
+            break
+    module, loss = copied(module, loss)
+    module.cpu()
     weights = Weights(module)
     forward = {mode: Converted(module, mode) for mode in (True, False)}
     losses = Converted(as_module(loss), training=False)
@@ -54,26 +62,34 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
         return outputs, buffers | {weights.stored_as[name]: x for name, x in changed.items()}
 
     converted = composed(apply, lambda outputs, y: losses({}, (outputs, y), {}, None)[0])
-    run = _Choice(converted, Native(module, loss, weights), native)
-    return Model(
-        weights.params,
-        weights.buffers,
-        run,
-        lambda outputs, y: from_tensor(loss(to_tensor(outputs), to_tensor(y))),
-        weights.state_dict,
-    )
+    seen = Inspection(module, loss, weights)
+    run = _Choice(converted, Native(module, loss, weights, seen), seen, native)
+
+    def in_pytorch(outputs: Any, y: Array) -> Array:
+        with torch.no_grad():
+            return from_tensor(loss(*jax.tree.map(to_tensor, (outputs, y))))
+
+    return Model(weights.params, weights.buffers, run, in_pytorch, weights.state_dict, seen.weigh)
 
 
 class _Choice:
-    """A model's `run`: the converted one until that fails, which shows only when it is traced."""
+    """A model's `run`. Whether it can be converted shows only when it is traced, mode by mode."""
 
-    def __init__(self, converted: Any, in_pytorch: Any, native: bool | None) -> None:
-        self._converted, self._in_pytorch, self._native = converted, in_pytorch, native
+    def __init__(self, converted: Any, in_pytorch: Any, seen: Any, native: bool | None) -> None:
+        self._converted, self._in_pytorch, self._seen = converted, in_pytorch, seen
+        self._native, self._native_modes = native, set[bool]()
 
-    def __call__(self, *args: Any) -> Any:
-        if self._native:
+    def __call__(
+        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
+    ) -> Any:
+        args = params, buffers, x, y, key, training
+        if self._native or training in self._native_modes:
             return self._in_pytorch(*args)
+        with contextlib.suppress(TrialFailed):  # conversion needs no trial
+            self._seen.outputs(x, y, training)
         try:
+            if self._seen.loss_reads_module:
+                raise Unconvertible("a loss that reads the module beside its outputs")
             losses, outputs, buffers = self._converted(*args)
             return losses, plain(outputs), buffers
         except CoveyError:
@@ -86,6 +102,7 @@ class _Choice:
             cause = f"cannot convert {error if known else repr(error)}".partition("\n")[0]
             if self._native is False:
                 raise mistake(cause, "Without native=False, it runs in PyTorch itself.") from error
-        warn(f"{cause}, so the module runs in PyTorch itself, which is slower and not portable")
-        self._native = True
+        if not self._native_modes:
+            warn(f"{cause}, so the module runs in PyTorch itself, which is not portable")
+        self._native_modes.add(training)
         return result

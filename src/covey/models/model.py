@@ -30,7 +30,8 @@ class Model:
 
     `run(params, buffers, x, y, key, training)` gives the losses, the outputs and new buffers.
     `losses(outputs, y)` works on real arrays, and `weights(params, buffers)` puts weights in the
-    form that the user gave them. A model with a `trainer` takes its own steps.
+    form that the user gave them. `weigh(y)` gives each label's weight in the loss, where that is
+    known to be no plain mean over rows. A model with a `trainer` takes its own steps.
     """
 
     params: Any
@@ -38,6 +39,7 @@ class Model:
     run: Forward
     losses: Callable[[Any, Any], Array]
     weights: Callable[[Any, Any], Any]
+    weigh: Callable[[Array], Array | None] = lambda y: None
     trainer: "Trainer | None" = None
 
     def loss(self, params: Any, buffers: Any, batch: Any, key: Array) -> tuple[Array, Any]:

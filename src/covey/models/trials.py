@@ -13,6 +13,10 @@ from covey.types import Type
 from covey.types.analysis import tensors
 
 
+class TrialFailed(CoveyError):
+    """The model itself raised."""
+
+
 class Outputs:
     """What `function` gives for data like `data`, from trials on two and three rows of ones."""
 
@@ -45,9 +49,10 @@ def _trial(function: Callable[[Any], Any], data: Any, rows: int) -> Type:
     except CoveyError:
         raise
     except Exception as error:
-        raise mistake(
+        failure = mistake(
             f"the model failed on a trial batch of ones, {trees.type_of(batch)}",
             f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}",
             "It must take any number of such rows. In PyTorch, give float32 inputs, int64 classes.",
             at=user_line(error),
-        ) from error
+        )
+        raise TrialFailed(failure) from error

@@ -80,6 +80,7 @@ class AtServer:
         except Exception as error:
             raise cause_of(error) from None
         scores = self._scoring.of_party(trees.unflatten(program.result, totals))
+        self._scoring.explain_gaps([scores])
         return dict(zip(self.names, scores.values(), strict=True))
 
 
@@ -121,18 +122,18 @@ class AtClients:
         totals = {
             self.test.names[position]: trees.unflatten(result, arrays)
             for position, arrays in enumerate(zip(*outcome.outputs, strict=True))
-            if position not in outcome.left_out and self.test.sizes[position]
+            if position not in outcome.left_out
         }
+        totals = {name: party for name, party in totals.items() if party["weight"]}
         if not totals:
-            raise mistake("no client with test rows could be scored")
+            raise mistake("no client with labelled test rows could be scored")
         each = {name: scoring.of_party(party) for name, party in totals.items()}
+        scoring.explain_gaps(list(each.values()))
         columns = {name: np.array([s[name] for s in each.values()]) for name in scoring.names}
         worst = {}
         for name, column in columns.items():
-            known = (
-                name in scoring.built_in[1:]
-            )  # which way a user's metric is better, we are not told
-            ranks = column if known else -np.nan_to_num(columns["loss"], nan=np.inf)
+            by_loss = -np.nan_to_num(columns["loss"], nan=np.inf)
+            ranks = column if name in scoring.higher_is_better else by_loss
             order = np.argsort(ranks[_counts(name, column)], kind="stable")
             worst[name] = _mean(column[_counts(name, column)][order[: math.ceil(len(order) / 10)]])
         return Evaluation(

@@ -1,7 +1,7 @@
 """The score that suits a model's outputs and the labels: accuracy, R², or none."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from covey.errors import warn
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.models import Model
-from covey.types import Tensor, Type
+from covey.types import Struct, Tensor, Type
+
+_IGNORED = -100  # PyTorch's mark for a row with no label
 
 
 @dataclass(frozen=True)
@@ -26,21 +28,29 @@ class Score:
 
 
 def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
+    """Of outputs in a dict, it scores `logits`."""
+    if isinstance(outputs, Struct) and "logits" in outputs.names:
+        inner = replace(model, losses=lambda logits, y: model.losses({"logits": logits}, y))
+        score = choose_score(inner, outputs.parts[outputs.names.index("logits")], labels)
+        if score is None:
+            return None
+        return replace(score, totals=lambda outputs, y: score.totals(outputs["logits"], y))
     if not isinstance(outputs, Tensor) or not isinstance(labels, np.ndarray):
         return None
     output_shape, label_shape = _beyond_rows(outputs.shape), _beyond_rows(labels.shape)
     values = np.unique(labels).astype(float)
-    if output_shape and (values == values // 1).all():
-        # Classes lie along the last axis, or along the second as PyTorch's losses have them.
-        axes = [-1] * (output_shape[:-1] == label_shape) + [1] * (output_shape[1:] == label_shape)
-        if axes:
-            axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
-            return _accuracy(
-                lambda outputs, y: (
-                    outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape) == y
-                ),
-                padded=bool(label_shape),
-            )
+    # Classes lie along the last axis, or along the second as PyTorch's losses have them.
+    axes = [-1] * (output_shape[:-1] == label_shape) + [1] * (output_shape[1:] == label_shape)
+    if output_shape and axes and (values == values // 1).all():
+        axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
+
+        def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
+            weights = model.weigh(y)
+            counts = (y >= 0) if weights is None else (y >= 0) & (weights > 0)
+            guesses = outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape)
+            return (counts & (guesses == y)).sum(), counts.sum()
+
+        return Score("accuracy", totals, _share)
     if output_shape != label_shape:
         return None
     if label_shape and np.isin(values, (0, 1)).all():
@@ -57,10 +67,10 @@ def warn_of_negative_classes(model: Model, clients: Clients) -> None:
     labels = labels_of(clients)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or labels.ndim > 1:
         return
-    if labels.min(initial=0) < 0 and not model.trainer:
+    if (lowest := labels.min(initial=0, where=labels != _IGNORED)) < 0 and not model.trainer:
         outputs = model.output_type(clients.row)
         if isinstance(outputs, Tensor) and _beyond_rows(outputs.shape):
-            warn(f"some labels are {labels.min()}, but classes are numbered from 0")
+            warn(f"some labels are {lowest}, but classes are numbered from 0")
 
 
 def labels_of(clients: Clients) -> Any:
@@ -76,12 +86,16 @@ def _two_of(batch: Tensor) -> tuple[Any, ...]:
     return 2, *(batch.shape or ())[1:]
 
 
-def _accuracy(is_right: Callable[[Array, Array], Array], padded: bool = False) -> Score:
+def _accuracy(is_right: Callable[[Array, Array], Array]) -> Score:
     def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
         right = is_right(outputs, y)
-        return right.sum(), (y >= 0).sum() if padded else jnp.asarray(right.size)
+        return right.sum(), jnp.asarray(right.size)
 
-    return Score("accuracy", totals, lambda right, count: right / count if count else np.nan)
+    return Score("accuracy", totals, _share)
+
+
+def _share(right: float, count: float) -> float:
+    return right / count if count else np.nan
 
 
 def _r2(center: Array) -> Score:
@@ -103,13 +117,21 @@ def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:
     """Whether outputs of about 0 and 1 are right for the labels 0 and 1, which logits are not."""
     near = np.array([1e-6, 1 - 1e-6], outputs.numpy).reshape(_two_of(outputs))
     y = np.array([0, 1], labels.dtype).reshape(2, *labels.shape[1:])
-    return not np.mean(model.losses(near, y)) > 1e-3
+    return _loss_of(model, near, y) < 1e-3
+
+
+def _loss_of(model: Model, outputs: Array, y: Array) -> float:
+    """Infinite if the loss needs more than these outputs, such as other fields or the module."""
+    try:
+        return float(np.mean(model.losses(outputs, y)))
+    except (AttributeError, KeyError):
+        return np.inf
 
 
 def _class_axis(model: Model, outputs: Tensor, labels: Any) -> int:
     """For a sequence as long as there are classes: the axis along which the loss looks for them."""
-    y = np.zeros((2, *labels.shape[1:]), labels.dtype)
+    y = np.ones((2, *labels.shape[1:]), labels.dtype)  # class 0 is often ignored
     last = np.full(_two_of(outputs), 0.1, outputs.numpy)
-    last[..., 0] = 0.9
-    losses = [np.mean(model.losses(guess, y)) for guess in (last, last.swapaxes(1, -1).copy())]
+    last[..., 1] = 0.9
+    losses = [_loss_of(model, guess, y) for guess in (last, last.swapaxes(1, -1).copy())]
     return -1 if losses[0] <= losses[1] else 1

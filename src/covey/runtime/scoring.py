@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
 from covey.data import Clients
-from covey.errors import CoveyError, mistake
+from covey.errors import CoveyError, mistake, warn
 from covey.ir import trees
+from covey.ir.outcome import reason_for, traceback_of
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of, placement_of
@@ -34,8 +36,10 @@ class Scoring:
         self._model, self._metrics = model, {str(name): f for name, f in metrics.items()}
         score = choose_score(model, model.output_type(test.row), labels_of(test))
         self._score = score if score and score.name not in metrics else None
-        self.built_in = ["loss", self._score.name] if self._score else ["loss"]
-        self.names = [*self.built_in, *self._metrics]
+        self.higher_is_better = [self._score.name] if self._score else []
+        self.names = ["loss", *self.higher_is_better, *self._metrics]
+        self._raised: dict[str, Exception] = {}
+        self._told: set[str] = set()
 
     def totals(self, weights: Any, rows: Value, batch_size: int) -> Value:
         """In a program, the totals of `weights` on `rows`, wherever those are."""
@@ -45,7 +49,14 @@ class Scoring:
             loss, outputs, _ = self._model.forward(params, buffers, batch, key, training=False)
             y, count = split_batch(batch)[1], zero + rows_in(batch)
             score = self._score.totals(outputs, y) if self._score else ()
-            sums = {"loss": loss * count, "rows": count, "score": tuple(zero + x for x in score)}
+            by_label = self._model.weigh(y)
+            weight = count if by_label is None else zero + by_label.sum()
+            sums: dict[str, Any] = {
+                "loss": jnp.where(weight == 0, 0, loss * weight),
+                "weight": weight,
+                "rows": count,
+            }
+            sums |= {"score": tuple(zero + x for x in score)}
             return sums, (outputs, y) if self._metrics else ()
 
         def add(totals: Any, measured: Any) -> Any:
@@ -76,8 +87,19 @@ class Scoring:
             scores[name] = float(np.average(means, weights=counts)) if counts.all() else np.nan
         return scores
 
+    def explain_gaps(self, parties: list[dict[str, float]]) -> None:
+        """Say once that a metric raised. If it gave a number nowhere, that is an error."""
+        while self._raised:
+            name, error = self._raised.popitem()
+            cause = reason_for(error), traceback_of(error)
+            if all(np.isnan(scores[name]) for scores in parties):
+                raise mistake(f"the metric `{name}` failed", *cause) from error
+            if name not in self._told:
+                self._told.add(name)
+                warn("\n".join([f"`{name}` is undefined at some clients", *cause]))
+
     def _finished(self, totals: Any) -> dict[str, float]:
-        scores = {"loss": float(totals["loss"]) / float(totals["rows"])}
+        scores = {"loss": float(totals["loss"]) / (float(totals["weight"]) or np.nan)}
         if self._score:
             scores[self._score.name] = float(self._score.finish(*map(np.asarray, totals["score"])))
         return scores
@@ -91,8 +113,14 @@ class Scoring:
             outputs, y = jax.tree.map(
                 lambda *parts: np.concatenate(parts), *(m[1] for m in measured)
             )
-            values = np.asarray(metric(outputs, y))
-            if values.dtype.kind not in "biuf" or values.shape == (rows_in(y),) * 2 != np.shape(y):
+            try:
+                values, rows = np.asarray(metric(outputs, y)), rows_in(y)
+            except Exception as error:  # as many do at a client that lacks a class
+                self._raised.setdefault(name, error)
+                results[name] = np.array([np.nan, 0])
+                continue
+            crossed = values.shape == (rows, rows) != np.shape(y) and rows > 1
+            if values.dtype.kind not in "biuf" or values.shape[:1] not in ((), (rows,)) or crossed:
                 raise CoveyError(
                     f"the metric `{name}` gave {values.dtype}{list(values.shape)}, and not one "
                     "number or numbers for each example. Shapes (n, 1) and (n,) give (n, n)."

@@ -6,12 +6,13 @@ from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.conversion import to_array
 from covey.ir.trees import Array
+from covey.models.names import names_in
 from covey.runtime.evaluation import AtClients, Evaluation
 from covey.runtime.job import Job
 from covey.runtime.run import Run
 from covey.runtime.scoring import Metrics
 from covey.simulator.engine import Simulator
-from covey.simulator.population import client_inputs
+from covey.simulator.population import inputs_by_name
 from covey.types import Type
 from covey.types.analysis import tensors
 
@@ -39,6 +40,12 @@ def evaluate(
     if fine_tune is not None and not isinstance(fine_tune, Training):
         advice = "Make one with cv.algorithms.Training(model, optimizer, epochs=1)."
         raise mistake("`fine_tune` must say how clients train", advice)
+    model = job.algorithm.model
+    if fine_tune and model and names_in(fine_tune.model.params) != names_in(model.params):
+        advice = "To tune only some, freeze the rest with optax.selective_transform."
+        raise mistake(
+            "`fine_tune` must train a model with the same parameters as the job's", advice
+        )
     train = job.clients if train is None else train
     if not isinstance(train, Clients) or (train.row, train.headers) != (
         job.clients.row,
@@ -50,8 +57,7 @@ def evaluate(
     scoring = AtClients(job.algorithm, types, job.clients, test, metrics, fine_tune)
 
     states = {name: _arrays(own, job.client_state_type) for name, own in run.client_states.items()}
-    own = [states.get(name, job.initial_client_state) for name in test.names]
-    inputs = client_inputs(job, own, scoring.test, range(len(test)))
+    inputs = inputs_by_name(job, states, scoring.test)
     if fine_tune:
         position = {name: i for i, name in enumerate(train.names)}
         if strangers := [name for name in test.names if name not in position]:

@@ -19,7 +19,7 @@ class SimulatedPopulation:
     def run_round(self, state: list[Array], cohort: Sequence[int], seed: Seeds) -> Outcome:
         job = self._job
         states = [self.states.get(client, job.initial_client_state) for client in cohort]
-        inputs = client_inputs(job, states, job.clients, cohort)
+        inputs = _inputs(job, states, job.clients, cohort)
         outcome = self._training([*state, *inputs], cohort, seed)
         if len(cohort) >= min(len(job.clients), 3):  # one or two may just have bad data
             refuse_if_all_crashed(outcome, [job.clients.names[client] for client in cohort])
@@ -34,13 +34,18 @@ class SimulatedPopulation:
         job = self._job
         assert job.evaluation
         assert self._testing
-        test, everyone = job.evaluation.test, range(len(job.evaluation.test))
-        by_name = {job.clients.names[client]: own for client, own in self.states.items()}
-        states = [by_name.get(name, job.initial_client_state) for name in test.names]
-        return self._testing([*state, *client_inputs(job, states, test, everyone)], everyone, seed)
+        test = job.evaluation.test
+        states = {job.clients.names[client]: own for client, own in self.states.items()}
+        return self._testing([*state, *inputs_by_name(job, states, test)], range(len(test)), seed)
 
 
-def client_inputs(
+def inputs_by_name(job: Job, states: dict[str, list[Array]], clients: Clients) -> list[Any]:
+    """The inputs of all `clients`, each with the state of the job's client of its name."""
+    own = [states.get(name, job.initial_client_state) for name in clients.names]
+    return _inputs(job, own, clients, range(len(clients)))
+
+
+def _inputs(
     job: Job, states: list[list[Array]], clients: Clients, cohort: Iterable[int]
 ) -> list[Any]:
     """A list over the cohort for each array of the clients' state, and then one of their rows."""

@@ -1,5 +1,6 @@
 """Keeping what a module says about gradients, which PyTorch drops as it decomposes a graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,12 +38,16 @@ def _stopped(graph: Any, node: Any) -> Any:
 
 def refuse_own_backward(outputs: Any) -> None:
     """An export holds only the forward half of a `torch.autograd.Function` or a backward hook."""
-    pending = [getattr(x, "grad_fn", None) for x in _pytree.tree_leaves(outputs)]
-    seen = set()
-    while pending:
-        if (step := pending.pop()) is None or step in seen:
-            continue
+    for step in steps_behind(_pytree.tree_leaves(outputs), set()):
         if isinstance(step, torch.autograd.function.BackwardCFunction):
             raise Unconvertible(f"{type(step).__name__}, a backward pass of the module's own")
-        seen.add(step)
-        pending += [earlier for earlier, _ in step.next_functions]
+
+
+def steps_behind(tensors: list[Any], stops: set[Any]) -> Iterator[Any]:
+    """The steps of autograd's way back from `tensors`, short of those in `stops`."""
+    pending, seen = [getattr(x, "grad_fn", None) for x in tensors], {None, *stops}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            yield step
+            seen.add(step)
+            pending += [earlier for earlier, _ in getattr(step, "next_functions", ())]

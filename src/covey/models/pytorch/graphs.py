@@ -1,32 +1,23 @@
-"""Exporting a PyTorch module to its core operators, and evaluating that graph in JAX."""
+"""Evaluating a PyTorch module's graph of core operators in JAX."""
 
-import contextlib
-import copy
-import io
 import itertools
-import logging
 import operator
-import random
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
-from covey.data.foreign import from_tensor, to_tensor
-from covey.errors import user_line
+from covey.data.foreign import from_tensor
 from covey.ir.trees import Array
 from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.gradients import mark_stopped_gradients, refuse_own_backward
+from covey.models.pytorch.exporting import export
 from covey.models.pytorch.layers import channels_first, channels_last
 from covey.models.pytorch.operators import OPERATORS, RANDOM
 
-_EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
 _IGNORED = ("_assert_", "sym_constrain_range")  # checks on sizes, which the types make already
 _IMAGE_LAYERS = ("convolution", "max_pool2d", "batch_norm", "group_norm")
 _NOT_ABOUT_VALUES = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -83,69 +74,11 @@ class Converted:
         return _pytree.tree_unflatten(outputs, program.call_spec.out_spec), changed
 
     def _export(self, inputs: list[Array], nesting: Any) -> Any:
-        examples, sizes = [], torch.export.ShapesCollection()
-        for x in inputs:
-            example = to_tensor(np.zeros((_EXAMPLE_ROWS, *x.shape[1:])[: x.ndim], x.dtype))
-            if x.ndim:
-                sizes[example] = {0: torch.export.Dim.DYNAMIC}
-            examples.append(example)
-        args, kwargs = _pytree.tree_unflatten(examples, nesting)
-        generators = _python_generators()
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module=r"torch\.|copyreg|contextlib")
-                module = self._module.train(self._training)
-                with _quietly():
-                    program = torch.export.export(module, args, kwargs, dynamic_shapes=sizes)
-                mark_stopped_gradients(program.graph_module)
-                program = program.run_decompositions(_decompositions())
-                outputs = _tried(module, examples, nesting)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.100}"
-            where = user_line(error)
-            raise Unconvertible(f"what torch.export stops at in {where} ({cause})") from error
-        refuse_own_backward(outputs)
-        if _python_generators() != generators:
-            raise Unconvertible("a draw from Python's or NumPy's random numbers")
+        program = export(self._module.train(self._training), inputs, nesting)
         calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
         if missing := sorted({str(target) for target in calls if _operator(target) is None}):
             raise Unconvertible(f"the PyTorch operator {', nor '.join(missing)}")
         return program
-
-
-def _python_generators() -> Any:
-    """Their states. An export would repeat the first draw for ever."""
-    _, bits, *rest = np.random.get_state()
-    return random.getstate(), np.array(bits).tobytes(), rest
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """PyTorch logs and prints pages of graph when an export fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
-
-
-def _decompositions() -> Any:
-    """PyTorch's own, but for loops, and for a loss whose pieces have no curvature at zero."""
-    table, aten = torch.export.default_decompositions(), torch.ops.aten
-    loops = [loop.input for loop in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
-    for kept in (*loops, aten.linear.default, aten.binary_cross_entropy_with_logits.default):
-        table.pop(kept)
-    return table
-
-
-def _tried(module: Any, examples: list[Any], nesting: Any) -> Any:
-    """The outputs of a copy of `module`, with autograd's record of how they were made."""
-    inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in examples]
-    args, kwargs = _pytree.tree_unflatten(inputs, nesting)
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        return copy.deepcopy(module)(*args, **kwargs)
 
 
 def _operator(target: Any) -> Callable[..., Any] | None:

@@ -1,11 +1,9 @@
 """A module that runs in PyTorch itself, as a function that JAX can call and differentiate."""
 
 import contextlib
-import copy
 import functools
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,29 +12,29 @@ import torch
 import xxhash
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.data.foreign import from_tensor, is_tensor, to_tensor
 from covey.errors import mistake
 from covey.ir import callbacks, trees
 from covey.ir.callbacks import Write
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array
-from covey.models.model import not_one_for_each_example, rows_in
+from covey.models.model import rows_in
 from covey.models.pytorch.arguments import plain
-from covey.models.pytorch.replica import Replica
-from covey.models.pytorch.weights import Weights, changes_a_constant
-from covey.models.trials import Outputs, row_types
-
-_GENERATOR = threading.Lock()  # PyTorch has one for the whole process
+from covey.models.pytorch.copies import copied
+from covey.models.pytorch.inspection import Inspection
+from covey.models.pytorch.replica import Replica, seeded
+from covey.models.pytorch.weights import Weights
 
 
 class Native:
     """A model's `run`. Clients that run at the same time each get a replica of the module."""
 
-    def __init__(self, module: Any, loss: Callable[..., Any], weights: Weights) -> None:
+    def __init__(
+        self, module: Any, loss: Callable[..., Any], weights: Weights, seen: Inspection
+    ) -> None:
         self._module, self._loss, self._weights = module, loss, weights
         self._idle: list[Replica] = []
-        self._outputs: dict[Any, Outputs] = {}
-        self._is_random = False
+        self._seen = seen
         self._cores = torch.get_num_threads()
 
     def __call__(
@@ -48,12 +46,9 @@ class Native:
     def _bind(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
     ) -> tuple[Array, Any, Any]:
-        identity = row_types((x, y)), training
-        if identity not in self._outputs:
-            self._outputs[identity] = Outputs(functools.partial(self._try, training), (x, y))
-        outputs, (shell, data) = self._outputs[identity], trees.split((x, y))
+        outputs, (shell, data) = self._seen.outputs(x, y, training), trees.split((x, y))
         weights = [*params.values(), *buffers.values()]
-        seed = jax.random.key_data(key) if self._is_random else np.zeros(2, np.uint32)
+        seed = jax.random.key_data(key) if self._seen.is_random else np.zeros(2, np.uint32)
         loss, *others = outputs.shapes(rows_in(y))
         shapes = [loss, *map(jax.ShapeDtypeStruct.like, weights)]
         count = len(params)
@@ -86,77 +81,45 @@ class Native:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        loss = self._loss
-        name = loss if isinstance(loss, torch.nn.Module) else getattr(loss, "__name__", "")
-        digest = xxhash.xxh3_128(f"{self._module} {name}".encode())
-        constants = self._module.state_dict().items()
-        for tensor in (x for name, x in constants if name not in self._weights.stored_as):
-            digest.update(from_tensor(tensor).tobytes())
+        module, loss = self._module, self._loss
+        parts = [module, *module.state_dict(keep_vars=True).values()]
+        if isinstance(loss, torch.nn.Module):
+            settings = [x for x in vars(loss).items() if isinstance(x[1], int | float | str)]
+            parts += [loss, settings, *loss.buffers()]
+        else:
+            parts.append(getattr(loss, "__name__", ""))
+        digest = xxhash.xxh3_128()
+        for part in parts:
+            digest.update(from_tensor(part).tobytes() if is_tensor(part) else str(part).encode())
         return digest.hexdigest()
 
     def _step(
         self, shell: Any, training: bool, gradients: bool, arrays: list[Array], write: Write
     ) -> None:
         if torch.get_num_threads() != (threads := callbacks.share_of(self._cores)):
-            torch.set_num_threads(threads)  # which holds for this thread alone
+            _use_threads(threads, self._cores)
         count = len(self._weights.params) + len(self._weights.buffers)
         seed, *data = arrays[count:]
         batch = trees.unflatten(shell, map(to_tensor, data))
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = Replica(self._module, self._loss, self._weights)
+            replica = Replica(*copied(self._module, self._loss, share_frozen=True), self._weights)
         replica.load(arrays[:count], training)
         with torch.set_grad_enabled(gradients):
-            with _seeded(seed) if self._is_random else contextlib.nullcontext():
+            with seeded(seed) if self._seen.is_random else contextlib.nullcontext():
                 loss, outputs = replica.forward(batch, len(data[0]))
             middle = replica.gradients(loss) if gradients else trees.split(plain(outputs))[1]
         write(map(from_tensor, (loss, *middle, *replica.buffers())))
         self._idle.append(replica)
 
-    def _try(self, training: bool, batch: Any) -> Any:
-        """Run once, and learn whether the module draws random numbers or changes a constant."""
-        replica = Replica(copy.deepcopy(self._module), self._loss, self._weights)
-        module = replica.module.train(training)
-        held = [*module.named_parameters(), *module.named_buffers()]
-        before = {name: x.detach().clone() for name, x in held if name not in self._weights.buffers}
-        shell, arrays = trees.split(batch)
-        with _seeded(np.zeros(2, np.uint32)), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using a target size")
-            state = torch.get_rng_state()
-            batch = trees.unflatten(shell, map(to_tensor, arrays))
-            loss, outputs = replica.forward(batch, len(arrays[0]))
-            if _crosses_rows(self._loss, outputs, batch[1]):
-                raise not_one_for_each_example("these outputs and labels")
-            self._is_random |= not torch.equal(state, torch.get_rng_state())
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            if name in before and not torch.equal(tensor, before[name]):
-                raise changes_a_constant(name)
-        shell, results = trees.split((loss, plain(outputs)))
-        return trees.unflatten(shell, map(from_tensor, results))
 
-
-def _crosses_rows(loss: Callable[..., Any], outputs: Any, y: Any) -> bool:
-    """Whether the loss pairs every output with every label: it then ignores the labels' order."""
-    if {getattr(x, "shape", None) for x in (outputs, y)} != {(2,), (2, 1)}:
-        return False
-    outputs, y = (
-        torch.tensor(values).to(x.dtype).view_as(x)
-        for values, x in (([0.2, 0.7], outputs), ([0, 1], y))
-    )
-    return bool(torch.isclose(loss(outputs, y).mean(), loss(outputs, y.flip(0)).mean()))
-
-
-@contextlib.contextmanager
-def _seeded(key: Array) -> Iterator[None]:
-    generator = torch.default_generator
-    with _GENERATOR:
-        state = generator.get_state()
-        generator.manual_seed(int(key[0]) << 32 | int(key[0] ^ key[1]))
-        try:
-            yield
-        finally:
-            generator.set_state(state)
+def _use_threads(count: int, usual: int) -> None:
+    """Set the count for this thread. PyTorch also makes it that of new threads, which is undone."""
+    torch.set_num_threads(count)
+    undo = threading.Thread(target=torch.set_num_threads, args=[usual])
+    undo.start()
+    undo.join()
 
 
 def _only_the_loss() -> Exception:
