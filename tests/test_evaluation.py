@@ -85,6 +85,8 @@ def test_personal_weights_and_fine_tuning():
     assert errors(tuned) == {"b": 3, "new": 2, "a": 0.5}
     with pytest.raises(cv.CoveyError, match="client new has no rows to fine-tune on"):
         cv.evaluate(job, run, test, fine_tune=tuning)
+    with pytest.raises(cv.CoveyError, match="the same parameters"):
+        cv.evaluate(job, run, test, fine_tune=cv.algorithms.Training(linear_model(), optax.sgd(1)))
 
 
 @pytest.mark.parametrize(("length", "axis"), [(4, 1), (3, 1), (3, 2)])

@@ -56,6 +56,12 @@ def hooked():
         (lambda x: F.normalize(x, p=float("inf")), "a norm of order inf"),
         (lambda x: x * (random.random() < 2), "a draw from Python's"),
         (hooked(), ""),
+        (
+            lambda x: F.embedding((x > 0).long(), x.mean(0)[:, None], scale_grad_by_freq=True)[
+                ..., 0
+            ],
+            "an emb",
+        ),
         (lambda x: x.view(len(x), -1), "a fixed batch size, as len"),
         (lambda x: x * 2 if x.size(0) > 1 else x, "a branch on the size of the batch"),
         (lambda x: x * 2 if x.size(0) < 4 else x, "a branch on the size of the batch"),
@@ -165,6 +171,21 @@ class Counting(nn.Module):
 def test_a_fault_of_the_module_is_an_error_and_no_fallback(function, loss, message, native):
     with pytest.raises(cv.CoveyError, match=message):
         job_of(Then(function), clients_of(4), loss, native)
+
+
+def test_a_module_that_converts_only_for_training_gives_the_same_job_each_time():
+    module, (x, y) = Then(None), classification(4)
+    module.function = lambda x: x if module.training else x.sort()[0]
+    algorithm = cv.algorithms.fedavg(cv.models.from_torch(module, F.cross_entropy), optax.sgd(1))
+    with pytest.warns(cv.CoveyWarning, match="sort"):
+        jobs = [cv.Job(algorithm, clients_of(4), 1, test=(x, y)) for _ in range(2)]
+    assert content_hash(jobs[0].program) == content_hash(jobs[1].program)
+
+
+def test_newton_says_that_it_needs_a_converted_module():
+    model = cv.models.from_torch(nn.Linear(5, 3), F.cross_entropy, native=True)
+    with pytest.raises(cv.CoveyError, match="a PyTorch module that covey can convert"):
+        cv.Job(cv.algorithms.newton(model), clients_of(4), 1)
 
 
 def test_a_gradient_that_pytorch_does_not_give_is_refused():

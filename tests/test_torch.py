@@ -1,6 +1,7 @@
 """Converted modules against PyTorch itself: outputs, gradients and updated buffers."""
 
 import copy
+import subprocess
 import sys
 
 import jax
@@ -360,3 +361,30 @@ def test_newton_sees_the_curvature_of_a_logistic_loss_at_zero():
     )
     algorithm = cv.algorithms.newton(cv.models.from_torch(module, nn.BCEWithLogitsLoss()))
     assert_close(cv.simulate(cv.Job(algorithm, clients, 1)).weights["bias"], 1)
+
+
+def test_a_converted_module_runs_where_there_is_no_pytorch(tmp_path):
+    module = nn.Linear(2, 1)
+    model = cv.models.from_torch(module, lambda outputs, y: outputs.sum())
+
+    @cv.federated("float32[?,2]@SERVER")
+    def slope(x):
+        gradient = jax.grad(model.loss, has_aux=True)
+        return cv.map(lambda x: gradient(model.params, {}, (x, x), None)[0]["weight"], x)
+
+    slope.save(tmp_path / "program")
+    code = (
+        "import sys; sys.modules['torch'] = None; import covey; "
+        "print(covey.load_program(sys.argv[1])([[1.0, 2.0], [3.0, 4.0]]).tolist())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "program"], text=True)
+    assert printed == "[[4.0, 6.0]]\n"
+
+
+def test_settings_that_a_copy_in_training_would_lose_are_named():
+    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).eval())
+    with pytest.warns(cv.CoveyWarning, match="`1` is in evaluation mode"):
+        cv.models.from_torch(module, F.mse_loss)
+    module[0].bias.register_hook(torch.neg)
+    with pytest.raises(cv.CoveyError, match=r"`0\.bias` has a hook"):
+        cv.models.from_torch(module, F.mse_loss)
