@@ -1,5 +1,6 @@
 """Each algorithm against a calculation by hand, and all of them against one contract."""
 
+import copy
 from functools import partial
 
 import jax
@@ -83,6 +84,10 @@ def test_ditto():
     # (2 - 4) + (2 - 1), v_1 has (0 - 0) + (0 - 1), and w = (2.5 + 0.5) / 2.
     result = run(algorithms.ditto(point(), HALF, mu=1), labelled([4], [0], [9]), 2, cohort=[0, 1])
     assert [result.weights, *map(result.weights_of, "012")] == [1.5, 2.5, 0.5, 1.5]
+    twin = copy.deepcopy(result)
+    assert (twin.weights, twin.client_states) == (result.weights, result.client_states)
+    with pytest.raises(cv.CoveyError, match="only its job knows"):
+        twin.weights_of("0")
 
 
 def shifted():

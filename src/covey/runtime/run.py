@@ -40,6 +40,10 @@ class Run:
         """The round with the lowest test loss, or with no test data the lowest training loss."""
         return Best(self.history).round or None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy leaves the job behind, whose code and data are not the run's to carry."""
+        return vars(self) | {"_own_weights": None}
+
     def __repr__(self) -> str:
         return f"Run of {len(self.history)} rounds, ending with {self.history[-1]}"
 
