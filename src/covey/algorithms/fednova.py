@@ -19,7 +19,7 @@ from jax.flatten_util import ravel_pytree
 
 from covey import language as cv
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.optimizers import Scheduled
+from covey.algorithms.optimizers import Scheduled, scaled
 from covey.algorithms.training import Options, Training
 from covey.errors import mistake
 from covey.ir.trees import Array
@@ -49,9 +49,6 @@ def fednova(
         except TypeError as error:
             what = "fednova needs an optimizer that steps by the gradient alone"
             raise mistake(what, "Use optax.sgd, with or without momentum.") from error
-
-    def scaled(change: Any, by: Array) -> Any:
-        return jax.tree.map(lambda x: (x * by).astype(x.dtype), change)
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
         start = training.receive(state, own)

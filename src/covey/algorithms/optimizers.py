@@ -72,6 +72,11 @@ def adaptive(
     )
 
 
+def scaled(tree: Any, by: Array) -> Any:
+    """`tree` times a number, in the dtypes that it has."""
+    return jax.tree.map(lambda x: (x * by).astype(x.dtype), tree)
+
+
 def in_dtypes_of(old: Any, new: Any) -> Any:
     def cast(old: Array, new: Array) -> Array:
         return new if is_key(old) else jnp.asarray(new).astype(old.dtype)

@@ -15,7 +15,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.optimizers import Scheduled
+from covey.algorithms.optimizers import Scheduled, scaled
 from covey.algorithms.training import Options, Training
 from covey.language import Value
 from covey.models.model import Model
@@ -35,8 +35,7 @@ def scaffold(
         trained = training.train(start, rows, shifted, cv.broadcast(state.control) - own.control)
         control, counts = training.shared(trained.gradient), (trained.rows > 0) * 1
         change = training.mean(control - own.control, counts)
-        share = cv.sum(counts) / population
-        moved = cv.map(lambda d, s: jax.tree.map(lambda x: x * s.astype(x.dtype), d), change, share)
+        moved = cv.map(scaled, change, cv.sum(counts) / population)
         gradient = training.mean(start.params - trained.params, counts)
         new, own, metrics = training.finish(state, own, trained, gradient)
         return new | {"control": state.control + moved}, own | {"control": control}, metrics

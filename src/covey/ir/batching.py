@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from covey.ir.randomness import Seeds, derive
 
 
-def epochs_for(counts: Any, size: int | None, epochs: int, steps: int | None) -> NDArray[np.int64]:
+def epochs_for(counts: Any, size: int, epochs: int, steps: int | None) -> NDArray[np.int64]:
     """How many passes each party starts over its rows: `epochs`, or enough for `steps` batches."""
     counts = np.atleast_1d(counts).astype(np.int64)
     if steps is None:
         return np.full(len(counts), epochs)
-    batches = np.maximum(-(-counts // size), 1) if size else np.ones_like(counts)
+    batches = np.maximum(-(-counts // size), 1)
     passes: NDArray[np.int64] = -(-steps // batches)
     return passes
 

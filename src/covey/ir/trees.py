@@ -152,6 +152,12 @@ def unflatten(type: Type, leaves: Iterable[Any]) -> Any:
     return build(type)
 
 
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `function` applied to each leaf. Unlike JAX's map, it keeps a dict's order."""
+    shell, found = split(value)
+    return unflatten(shell, map(function, found))
+
+
 def in_order_of(like: Any, value: Any) -> Any:
     """`value` in the containers of `like`. This undoes JAX's sorting of dicts."""
     shell, _ = split(like)

@@ -123,5 +123,4 @@ def _unzipped(tree: Any) -> Any:
             return leaf
         return trees.assemble(Struct(member.fields), list(map(unzip, leaf._unzip())))
 
-    shell, found = trees.split(tree)
-    return trees.unflatten(shell, map(unzip, found))
+    return trees.mapped(unzip, tree)

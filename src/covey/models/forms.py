@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.data.foreign import from_tensor, is_tensor, to_tensor
+from covey.data.foreign import is_tensor, opened, to_tensor
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.conversion import to_array
 from covey.ir.trees import Array
-from covey.models.names import matching, names_in
+from covey.models.names import by_name, matching
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -23,7 +23,7 @@ class Form:
         self._shell, parts = trees.split(weights)
         self._in_tensors = any(map(is_tensor, parts))
         try:
-            self._arrays = dict(zip(names_in(weights), map(as_numpy, parts), strict=True))
+            self._arrays = {name: as_numpy(x) for name, x in by_name(weights).items()}
             trees.type_of(self._arrays)
         except CoveyError as error:
             advice = "Give arrays or tensors in dicts, lists and tuples, such as a state_dict()."
@@ -61,4 +61,4 @@ class Form:
 
 
 def as_numpy(value: Any) -> Array:
-    return np.array(from_tensor(value) if is_tensor(value) else value)
+    return np.array(opened(value))

@@ -13,7 +13,7 @@ from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
 from covey.models.forms import Form, as_numpy
 from covey.models.model import Model
-from covey.models.names import names_in
+from covey.models.names import by_name, replaced
 from covey.models.predictions import Predictions
 
 _EXTRAS = ("seed", "round", "correct")
@@ -69,18 +69,13 @@ class Trainer:
         form = self.form
 
         def corrected(gradients: Any, weights: Any) -> Any:
-            given = [self._parameters(tree) for tree in (gradients, weights)]
-            new, (shell, parts) = correct(*given), trees.split(gradients)
-            named = zip(names_in(gradients), parts, strict=True)
-            return trees.unflatten(
-                shell, (form.outward(new[n]) if n in new else x for n, x in named)
-            )
+            new = correct(self._parameters(gradients), self._parameters(weights))
+            return replaced(gradients, {name: form.outward(x) for name, x in new.items()})
 
         extras = zip(_EXTRAS, (seed, int(start["round"]), corrected), strict=True)
-        shell, columns = trees.split(data)
         result = self.function(
             form.weights(start["params"], start["buffers"]),
-            trees.unflatten(shell, map(form.outward, columns)),
+            trees.mapped(form.outward, data),
             **{name: value for name, value in extras if self.takes(name)},
         )
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
@@ -95,7 +90,7 @@ class Trainer:
 
     def _parameters(self, tree: Any) -> dict[str, Array]:
         """The parameters among `tree`. One that it lacks, or holds None for, is zero."""
-        found = dict(zip(names_in(tree), trees.split(tree)[1], strict=True))
+        found = by_name(tree)
         if not found.keys() & self.form.params.keys():
             raise CoveyError("`correct` takes gradients and weights in the form of the weights")
         return {

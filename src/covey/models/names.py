@@ -10,14 +10,19 @@ from covey.ir.trees import Array
 from covey.types.analysis import leaves
 
 
-def names_in(tree: Any) -> list[str]:
-    names: dict[str, None] = {}
-    for path, _ in leaves(trees.split(tree)[0]):
+def by_name(tree: Any) -> dict[str, Array]:
+    shell, arrays = trees.split(tree)
+    named: dict[str, Array] = {}
+    for (path, _), array in zip(leaves(shell), arrays, strict=True):
         name = path or "weights"
-        while name in names or name == "__metadata__":  # a key may hold a dot itself
+        while name in named or name == "__metadata__":  # a key may hold a dot itself
             name += "_"
-        names[name] = None
-    return list(names)
+        named[name] = array
+    return named
+
+
+def names_in(tree: Any) -> list[str]:
+    return list(by_name(tree))
 
 
 def matching(patterns: Iterable[str], names: Sequence[str], argument: str) -> set[str]:
@@ -36,8 +41,8 @@ def matching(patterns: Iterable[str], names: Sequence[str], argument: str) -> se
 
 def picked(tree: Any, names: Iterable[str]) -> dict[str, Array]:
     """Those of the arrays in `tree` that have these names."""
-    wanted, arrays = set(names), zip(names_in(tree), trees.split(tree)[1], strict=True)
-    return {name: array for name, array in arrays if name in wanted}
+    wanted = set(names)
+    return {name: array for name, array in by_name(tree).items() if name in wanted}
 
 
 def replaced(tree: Any, arrays: Mapping[str, Array]) -> Any:

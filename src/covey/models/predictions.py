@@ -49,7 +49,5 @@ class Predictions:
         return loss, trees.unflatten(outputs.type, results), buffers
 
     def _predicted(self, params: Any, buffers: Any, x: Any) -> Any:
-        shell, arrays = trees.split(x)
-        x = trees.unflatten(shell, map(self._form.outward, arrays))
-        shell, parts = trees.split(self._predict(self._form.weights(params, buffers), x))
-        return trees.unflatten(shell, map(as_numpy, parts))
+        weights = self._form.weights(params, buffers)
+        return trees.mapped(as_numpy, self._predict(weights, trees.mapped(self._form.outward, x)))

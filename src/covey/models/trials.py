@@ -8,7 +8,6 @@ import numpy as np
 
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
-from covey.ir.trees import Array
 from covey.types import Type
 from covey.types.analysis import tensors
 
@@ -40,9 +39,7 @@ def row_types(data: Any) -> Any:
 
 
 def _trial(function: Callable[[Any], Any], data: Any, rows: int) -> Type:
-    shell, arrays = trees.split(data)
-    ones: list[Array] = [np.ones((rows, *x.shape[1:]), x.dtype) for x in arrays]
-    batch = trees.unflatten(shell, ones)
+    batch = trees.mapped(lambda x: np.ones((rows, *x.shape[1:]), x.dtype), data)
     try:
         with jax.core.eval_context():
             return trees.type_of(function(batch))

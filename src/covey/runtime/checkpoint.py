@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey import wire
-from covey.data.foreign import from_tensor, is_tensor
+from covey.data.foreign import opened
 from covey.ir import trees
 from covey.ir.trees import Array
 
@@ -44,7 +44,7 @@ def plain(tree: Any) -> Any:
     """`tree` in NumPy arrays, dicts, lists and tuples alone."""
     node = trees.open_node(tree)
     if node is None or tree is None:
-        return None if tree is None else np.asarray(from_tensor(tree) if is_tensor(tree) else tree)
+        return None if tree is None else np.asarray(opened(tree))
     names, children = [name for name, _ in node[0]], [plain(child) for _, child in node[0]]
     if type(tree) is dict:
         keys = [key if type(key) is int else str(key) for key in tree]

@@ -130,15 +130,18 @@ class AtClients:
         each = {name: scoring.of_party(party) for name, party in totals.items()}
         scoring.explain_gaps(list(each.values()))
         columns = {name: np.array([s[name] for s in each.values()]) for name in scoring.names}
-        worst = {}
+        by_loss = -np.nan_to_num(columns["loss"], nan=np.inf)
+        mean, worst = {}, {}
         for name, column in columns.items():
-            by_loss = -np.nan_to_num(columns["loss"], nan=np.inf)
+            # An undefined score is passed over. A loss of NaN is a fault, and shows.
+            counts = ~np.isnan(column) | (name == "loss")
             ranks = column if name in scoring.higher_is_better else by_loss
-            order = np.argsort(ranks[_counts(name, column)], kind="stable")
-            worst[name] = _mean(column[_counts(name, column)][order[: math.ceil(len(order) / 10)]])
+            order = np.argsort(ranks[counts], kind="stable")
+            mean[name] = _mean(column[counts])
+            worst[name] = _mean(column[counts][order[: math.ceil(len(order) / 10)]])
         return Evaluation(
             _defined(scoring.pooled(list(totals.values()))),
-            _defined({name: _mean(x[_counts(name, x)]) for name, x in columns.items()}),
+            _defined(mean),
             _defined(worst),
             {name: _defined(s) | {"rows": int(totals[name]["rows"])} for name, s in each.items()},
         )
@@ -147,11 +150,6 @@ class AtClients:
         found = self.summary(outcome)
         values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
         return dict(zip(self.names, values, strict=True))
-
-
-def _counts(name: str, column: Array) -> Array:
-    """A client whose score is undefined is passed over. A loss of NaN is a fault, and shows."""
-    return ~np.isnan(column) | (name == "loss")
 
 
 def _mean(values: Array) -> float:

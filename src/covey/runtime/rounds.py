@@ -131,12 +131,10 @@ def _own_weights(job: Job, run: Run, client: str) -> Any:
     if not (algorithm.model and algorithm.own_weights):
         return run.weights
     first = trees.unflatten(job.client_state_type, job.initial_client_state)
+    shared = algorithm.weights_in(run.state)
     with full_precision():
-        own = algorithm.own_weights(
-            algorithm.weights_in(run.state), run.client_states.get(client, first)
-        )
-    shell, arrays = trees.split(trees.in_order_of(algorithm.weights_in(run.state), own))
-    return algorithm.model.weights(*trees.unflatten(shell, map(np.array, arrays)).values())
+        own = algorithm.own_weights(shared, run.client_states.get(client, first))
+    return algorithm.model.weights(*trees.mapped(np.array, trees.in_order_of(shared, own)).values())
 
 
 def _one_round(

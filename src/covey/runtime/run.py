@@ -72,8 +72,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
         fault = "holds no finished round of a run" if os.path.exists(folder) else "does not exist"
         raise mistake(f"{folder} {fault}")
     checkpoint, history = found
-    shell, arrays = trees.split((checkpoint.weights, checkpoint.state))
-    weights, state = trees.unflatten(shell, map(np.array, arrays))
+    weights, state = trees.mapped(np.array, (checkpoint.weights, checkpoint.state))
     states = nested_states(parse(checkpoint.client_state_type), checkpoint.states_by_client())
     return Run(history, weights, state, states)
 

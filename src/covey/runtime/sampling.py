@@ -28,9 +28,11 @@ class Sampler:
         self._poisson, self._cohort = sampling == "poisson", cohort
         if self._by_name:
             self._positions = {name: position for position, name in enumerate(names)}
-            if not callable(cohort):
-                self._cohort = [names[position] for position in self._named(cohort)]
-            if not len(self.chosen(1, np.zeros((), np.uint64))) and not callable(cohort):
+            if callable(cohort):
+                self._named(cohort(1))  # so that a mistake shows as the job is built
+                return
+            self._cohort = [names[position] for position in self._named(cohort)]
+            if not self._cohort:
                 raise mistake("`cohort` names no client")
             return
         self._size = self._cohort = len(names) if cohort is None else whole_number("cohort", cohort)

@@ -18,6 +18,7 @@ from covey.models.pytorch.exporting import export
 from covey.models.pytorch.layers import channels_first, channels_last
 from covey.models.pytorch.operators import OPERATORS, RANDOM
 
+_KNOWN = OPERATORS | RANDOM
 _IGNORED = ("_assert_", "sym_constrain_range")  # checks on sizes, which the types make already
 _IMAGE_LAYERS = ("convolution", "max_pool2d", "batch_norm", "group_norm")
 _NOT_ABOUT_VALUES = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -87,8 +88,7 @@ def _operator(target: Any) -> Callable[..., Any] | None:
     name = target.overloadpacket.__name__
     if name.startswith(_IGNORED):
         return lambda *args, **kwargs: None
-    known = OPERATORS | RANDOM
-    return known.get(target.__name__) or known.get(name)
+    return _KNOWN.get(target.__name__) or _KNOWN.get(name)
 
 
 def _evaluate(graph: Any, arrays: list[Array], key: Array) -> list[Array]:

@@ -15,7 +15,7 @@ from covey.data.foreign import from_tensor, to_tensor
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.trees import Array
-from covey.models.model import not_one_for_each_example
+from covey.models.model import not_one_for_each_example, rows_in
 from covey.models.pytorch.arguments import plain
 from covey.models.pytorch.copies import copied
 from covey.models.pytorch.gradients import steps_behind
@@ -50,14 +50,14 @@ class Inspection:
 
     def _try(self, training: bool, batch: Any) -> Any:
         replica = Replica(*copied(self._module, self._loss), self._weights)
-        module, (shell, arrays) = replica.module, trees.split(batch)
+        module, rows = replica.module, rows_in(batch)
         replica.load([*self._weights.params.values(), *self._weights.buffers.values()], training)
-        batch, watch = trees.unflatten(shell, map(to_tensor, arrays)), _ClassLosses()
+        batch, watch = trees.mapped(to_tensor, batch), _ClassLosses()
         with seeded(np.zeros(2, np.uint32)), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using a target size")
             state = torch.get_rng_state()
             with watch:
-                loss, outputs = replica.forward(batch, len(arrays[0]))
+                loss, outputs = replica.forward(batch, rows)
             self.is_random |= not torch.equal(state, torch.get_rng_state())
             if _crosses_rows(replica.loss, outputs, batch[1]):
                 raise not_one_for_each_example("these outputs and labels")
@@ -75,8 +75,7 @@ class Inspection:
             constant = name in before and name not in self._weights.buffers
             if constant and not torch.equal(tensor, before[name]):
                 raise changes_a_constant(name)
-        shell, results = trees.split((loss, plain(outputs)))
-        return trees.unflatten(shell, map(from_tensor, results))
+        return trees.mapped(from_tensor, (loss, plain(outputs)))
 
 
 class _ClassLosses(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
