@@ -218,9 +218,9 @@ def test_the_contract(name, tmp_path):
         SimulatedPopulation(job, partial(interpret, job.program), None),
     )
     for number in range(1, 5):
-        state = population.run_round(state, range(4), job.round_seed(number)).outputs[: len(state)]
+        state = population.run_round(number, state, range(4)).outputs[: len(state)]
     assert_close(split(fast.state)[1], state, 2e-4)
-    own = {int(name): split(tree)[1] for name, tree in fast.client_states.items()}
+    own = {name: split(tree)[1] for name, tree in fast.client_states.items()}
     assert_close(own, population.states, 2e-4)
 
 

@@ -1,10 +1,13 @@
 """Reading a job from its file."""
 
-import runpy
-import sys
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 import covey as cv
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A Python file that defines `job`.")]
 
 
 def load_job(path: Path) -> "cv.Job":
@@ -13,8 +16,9 @@ def load_job(path: Path) -> "cv.Job":
         raise cv.CoveyError(f"there is no file {path}")
     if path.suffix.lower() != ".py":
         raise cv.CoveyError(f"{path} is not a Python file; a job is a .py file that defines `job`")
-    sys.path.insert(0, str(path.resolve().parent))  # so that it can import its neighbours
-    job = runpy.run_path(str(path), run_name="covey_job").get("job")
+    from covey.runtime.installed import run_file
+
+    job = run_file(path).get("job")
     if not isinstance(job, cv.Job):
         raise cv.CoveyError(
             f"{path} does not define `job` as a cv.Job\n"

@@ -28,7 +28,11 @@ def compile_program(program: Program) -> Plan:
 
 def _rebuild_plan(simple: Any) -> Plan:
     """A plan is stored as its program and split again, so its stages cannot disagree with that."""
-    program = rebuild(simple)
+    return plan_of(rebuild(simple))
+
+
+def plan_of(program: Program) -> Plan:
+    """The plan of a program that is lowered and checked already."""
     if not RUNTIME.issuperset(equation.intrinsic for equation in program.equations):
         raise CoveyError("Its program has not been lowered.")
     return split(program, schedule(program))

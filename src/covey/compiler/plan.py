@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from covey.ir.intrinsics import REQUIRE
 from covey.ir.program import Equation, Group, Program
 from covey.types import Placement
 
@@ -43,6 +44,10 @@ class Exchange:
         """The outputs of the task that outlive the exchange, apart from aggregates."""
         needed = {*self.kept, *self.requests}
         return tuple(var for var in self.task.outputs if var in needed)
+
+    @cached_property
+    def requirements(self) -> tuple[Equation, ...]:
+        return tuple(e for e in self.task.equations if e.intrinsic is REQUIRE)
 
     @cached_property
     def down(self) -> Group:

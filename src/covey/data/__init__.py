@@ -2,5 +2,6 @@
 
 from covey.data.clients import Clients, from_clients
 from covey.data.partitions import by_key, dirichlet, iid, shards
+from covey.data.sites import at_sites
 
-__all__ = ["Clients", "by_key", "dirichlet", "from_clients", "iid", "shards"]
+__all__ = ["Clients", "at_sites", "by_key", "dirichlet", "from_clients", "iid", "shards"]

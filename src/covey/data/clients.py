@@ -16,6 +16,18 @@ from covey.ir import trees
 from covey.types import CLIENTS, Federated, Type
 
 
+@dataclass(frozen=True)
+class Source:
+    """The name of a data set at real sites, and which sites: by default all that have it.
+
+    Unless `stand_ins`, the rows at hand are only an example of the type.
+    """
+
+    name: str
+    sites: Sequence[str] | None
+    stand_ins: bool
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Clients:
     """Named clients, each with rows of type `row`. `clients[i]` gives one's arrays, read-only."""
@@ -24,6 +36,17 @@ class Clients:
     names: Sequence[str]
     table: Table
     headers: Headers
+    source: Source | None = None
+
+    def at_hand(self) -> Table:
+        """The clients' rows, refused if they are at real sites alone."""
+        if self.source and not self.source.stand_ins:
+            raise mistake(
+                f"the rows of `{self.source.name}` are at the sites, and not on this machine",
+                "Run the job there with `covey jobs submit`. To also run it here, give at_sites "
+                "clients that stand in for them, as like=cv.data.iid(...).",
+            )
+        return self.table
 
     @property
     def type(self) -> Federated:
@@ -33,7 +56,7 @@ class Clients:
     @property
     def sizes(self) -> NDArray[np.int64]:
         """How many rows each client has."""
-        return np.diff(self.table.bounds)
+        return np.diff(self.at_hand().bounds)
 
     def split(self, share: float, *, seed: int = 0) -> tuple["Clients", "Clients"]:
         """The same clients twice: without a random `share` of each one's rows, and with only those.
@@ -42,6 +65,9 @@ class Clients:
         """
         if not isinstance(share, numbers.Real) or not 0 < share < 1:
             raise mistake(f"`share` must lie between 0 and 1, not {share!r}")
+        if self.source:
+            advice = "Have each site name a second data set, and ask for that with at_sites."
+            raise mistake("cannot split rows that are at real sites", advice)
         rng, sizes = np.random.default_rng(whole_number("seed", seed, least=0)), self.sizes
         owners = np.repeat(np.arange(len(self)), sizes)
         ranks = np.lexsort((rng.random(len(owners)), owners)) - self.table.bounds[owners]
@@ -58,18 +84,21 @@ class Clients:
 
     def __getitem__(self, client: int | str) -> Any:
         """A client's arrays, by its position or its name."""
+        table = self.at_hand()
         try:
             index = (
                 self.names.index(client) if isinstance(client, str) else range(len(self))[client]
             )
         except (ValueError, IndexError):
             raise mistake(f"there is no client {client!r} among these {len(self)}") from None
-        return trees.unflatten(self.row, self.table.rows(index).columns)
+        return trees.unflatten(self.row, table.rows(index).columns)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
+        if self.source:
+            return f"the data set `{self.source.name}` at the sites, with rows of {self.row}"
         sizes = self.sizes
         return f"{len(self)} clients with {sizes.min()} to {sizes.max()} rows of {self.row}"
 

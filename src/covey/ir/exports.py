@@ -13,6 +13,10 @@ from covey.ir.bodies import TracedBody
 from covey.ir.precision import full_precision
 
 
+class OtherVersion(CoveyError):
+    """Code that another version of JAX exported, and that this one cannot load."""
+
+
 def export_bytes(body: TracedBody) -> bytes:
     """The body's export, with no trace of the files that its source lay in."""
     if body.stored is not None:
@@ -35,7 +39,7 @@ def import_body(name: str, data: bytes, jax_version: str) -> TracedBody:
     except Exception as error:
         if jax_version == jax.__version__:
             raise CoveyError(f"The code of `{name}` is not a valid export.") from error
-        raise CoveyError(
+        raise OtherVersion(
             f"The code of `{name}` was exported by JAX {jax_version}, and JAX {jax.__version__} "
             "cannot load it.\nAn export loads for about six months, and not in a JAX that is more "
             "than three weeks older.\nUse one version of JAX, or save the program again."

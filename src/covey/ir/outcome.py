@@ -24,6 +24,7 @@ class Outcome:
 
     An output at the clients is a list with an item for each client, None for one left out. When
     the server met a requirement that failed, `void` says which, and there are no outputs.
+    `extras` are clients that were asked beyond the cohort, and take the positions after it.
     """
 
     outputs: list[Any] = field(default_factory=list)
@@ -31,6 +32,7 @@ class Outcome:
     void: Unmet | None = None
     bytes_down: int = 0
     bytes_up: int = 0
+    extras: list[int] = field(default_factory=list)
 
 
 def reason_for(error: Exception) -> str:

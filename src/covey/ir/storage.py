@@ -71,12 +71,12 @@ def content_hash(program: Program) -> str:
 
 
 def decompose(program: Program) -> Any:
-    for body in _bodies(program):
+    for body in bodies_of(program):
         if isinstance(body, TracedBody) and body.calls:
             what = f"cannot save `{program.name}`, because it runs {body.calls[0].name}"
             raise mistake(what, "Only a model in JAX, or one that covey converts, is portable.")
     sources = [PurePath(equation.source).name for equation in program.equations]
-    names = [body.name for body in _bodies(program)]
+    names = [body.name for body in bodies_of(program)]
     stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, _content(program))
     return msgspec.to_builtins(stored, builtin_types=[bytes])
 
@@ -137,13 +137,29 @@ def with_python(program: Program, given: Mapping[str, PythonBody]) -> Program:
             )
         return found
 
-    equations = (replace(e, bodies=tuple(map(supplied, e.bodies))) for e in program.equations)
+    return with_bodies(program, {body: supplied(body) for body in bodies_of(program)})
+
+
+def with_bodies(program: Program, new: Mapping[Body, Body]) -> Program:
+    equations = (
+        replace(e, bodies=tuple(new.get(body, body) for body in e.bodies))
+        for e in program.equations
+    )
     return replace(program, equations=tuple(equations))
+
+
+def by_name(body: Body) -> Body:
+    """`body` as it can be stored. Code that calls Python becomes a name, such as `PyTorch#1f2e`."""
+    if isinstance(body, PythonBody) or not body.calls:
+        return body
+    digest = hashlib.sha256(msgspec.msgpack.encode(_code(body))).hexdigest()[:16]
+    name = f"{body.calls[0].name.strip('`')}#{digest}"
+    return PythonBody(name, Struct.of(body.takes), Struct.of(body.gives), body)
 
 
 def _content(program: Program) -> _Content:
     numbers: dict[Var, int] = {}
-    bodies = {body: number for number, body in enumerate(_bodies(program))}
+    bodies = {body: number for number, body in enumerate(bodies_of(program))}
 
     def define(group: Group) -> list[str]:
         numbers.update({var: number for number, var in enumerate(group, len(numbers))})
@@ -176,7 +192,7 @@ def _code(body: Body) -> _Portable | _Python:
     return _Portable(b"".join([text.encode(), *(np.array(x).tobytes() for x in body.jaxpr.consts)]))
 
 
-def _bodies(program: Program) -> list[Body]:
+def bodies_of(program: Program) -> list[Body]:
     return list(dict.fromkeys(body for e in program.equations for body in e.bodies))
 
 

@@ -39,9 +39,11 @@ class Form:
         if not self.params:
             raise mistake("these weights hold no floats to train")
 
+    def arranged(self, params: Any, buffers: Any) -> Any:
+        return trees.unflatten(self._shell, map({**params, **buffers}.get, self._arrays))
+
     def weights(self, params: Any, buffers: Any) -> Any:
-        arrays = {**params, **buffers}
-        return trees.unflatten(self._shell, (self.outward(arrays[name]) for name in self._arrays))
+        return trees.mapped(self.outward, self.arranged(params, buffers))
 
     def outward(self, array: Array) -> Any:
         return to_tensor(array) if self._in_tensors and array.dtype.kind != "U" else np.array(array)

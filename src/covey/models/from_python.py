@@ -44,7 +44,15 @@ def from_python(
     form = Form(weights, buffers)
     trainer = Trainer(train, form, (metrics,) if isinstance(metrics, str) else tuple(metrics))
     scoring = Predictions(form, predict, loss)
-    return Model(form.params, form.buffers, scoring, scoring.losses, form.weights, trainer=trainer)
+    return Model(
+        form.params,
+        form.buffers,
+        scoring,
+        scoring.losses,
+        form.arranged,
+        form.outward,
+        trainer=trainer,
+    )
 
 
 @dataclass(frozen=True)

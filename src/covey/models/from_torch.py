@@ -69,7 +69,9 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
         with torch.no_grad():
             return from_tensor(loss(*jax.tree.map(to_tensor, (outputs, y))))
 
-    return Model(weights.params, weights.buffers, run, in_pytorch, weights.state_dict, seen.weigh)
+    return Model(
+        weights.params, weights.buffers, run, in_pytorch, weights.arranged, to_tensor, seen.weigh
+    )
 
 
 class _Choice:

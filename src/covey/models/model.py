@@ -29,18 +29,24 @@ class Model:
     """`params` are trained; `buffers`, such as running statistics, are updated by the model itself.
 
     `run(params, buffers, x, y, key, training)` gives the losses, the outputs and new buffers.
-    `losses(outputs, y)` works on real arrays, and `weights(params, buffers)` puts weights in the
-    form that the user gave them. `weigh(y)` gives each label's weight in the loss, where that is
-    known to be no plain mean over rows. A model with a `trainer` takes its own steps.
+    `losses(outputs, y)` works on real arrays. `arranged(params, buffers)` puts arrays, untouched,
+    in the containers that the user gave, and `outward` converts one to the user's framework.
+    `weigh(y)` gives each label's weight in the loss, where that is known to be no plain mean over
+    rows. A model with a `trainer` takes its own steps.
     """
 
     params: Any
     buffers: Any
     run: Forward
     losses: Callable[[Any, Any], Array]
-    weights: Callable[[Any, Any], Any]
+    arranged: Callable[[Any, Any], Any]
+    outward: Callable[[Array], Any] = lambda array: array
     weigh: Callable[[Array], Array | None] = lambda y: None
     trainer: "Trainer | None" = None
+
+    def weights(self, params: Any, buffers: Any) -> Any:
+        """Weights in the form that the user gave them."""
+        return trees.mapped(self.outward, self.arranged(params, buffers))
 
     def loss(self, params: Any, buffers: Any, batch: Any, key: Array) -> tuple[Array, Any]:
         """The mean training loss of a batch, and the new buffers."""

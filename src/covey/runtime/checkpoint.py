@@ -19,6 +19,7 @@ class Checkpoint:
 
     The sampler has no state: the seed and the round's number decide each cohort.
     `client_states` has an array for each leaf of the type, with a row for each of `clients`.
+    Real sites keep their own states. `receipts` has, by site, the task that made the last.
     """
 
     format: int
@@ -29,6 +30,7 @@ class Checkpoint:
     client_state_type: str
     clients: list[str]
     client_states: list[Array]
+    receipts: dict[str, str]
 
     def states_by_client(self) -> dict[str, list[Array]]:
         return {

@@ -44,7 +44,7 @@ def trace_round(algorithm: Algorithm, state: Type, client_state: Type, clients: 
     def one_round(server: Value, own: Value, rows: Value) -> Any:
         args = (server, own, rows) if stateful else (server, rows)
         signature = inspect.signature(algorithm.round)
-        facts = {"population": len(clients)} if "population" in signature.parameters else {}
+        facts = {"population": len(clients) or 1} if "population" in signature.parameters else {}
         try:
             signature.bind(*args, **facts)
         except TypeError:

@@ -1,7 +1,8 @@
 """Scoring a job's model: on test data that the server holds, or on each client's own."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from covey import language as cv
 from covey import types
 from covey.algorithms import Algorithm, Training
 from covey.compiler import compile_program
+from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.data.columns import Columns, read_columns
 from covey.data.table import Table
@@ -24,6 +26,7 @@ from covey.language import Value
 from covey.language.tracing import trace
 from covey.runtime.scoring import Metrics, Scoring
 from covey.runtime.stages import StageRunner, Values
+from covey.runtime.tally import Tally
 from covey.types import CLIENTS, SERVER, Federated, Tensor, Type
 from covey.types.analysis import tensors, with_leaves
 
@@ -54,55 +57,75 @@ class Evaluation:
         return "\n".join(lines)
 
 
+_ExplainGaps = Callable[[list[dict[str, float]]], None]
+
+
+@dataclass(frozen=True, eq=False)
 class AtServer:
-    def __init__(
-        self, algorithm: Algorithm, state: Type, like: Clients, test: Any, metrics: Metrics | None
-    ) -> None:
-        columns = read_columns(test, "the test data")
-        table = Table.joining([columns.arrays])
-        self.test = _checked(Clients(columns.row, ["server"], table, columns.headers), like)
-        self._scoring = scoring = _scoring(algorithm, self.test, metrics)
-        self.names = [f"test_{name}" for name in scoring.names]
+    """The plan takes the server's state and its test rows, which are `table`."""
+
+    plan: Plan
+    tally: Tally
+    table: Table
+    explain_gaps: _ExplainGaps = lambda parties: None
+
+    @classmethod
+    def of(
+        cls, algorithm: Algorithm, state: Type, test: Clients, metrics: Metrics | None
+    ) -> "AtServer":
+        scoring = _scoring(algorithm, test, metrics)
 
         def totals(state: Value, rows: Value) -> Value:
             return scoring.totals(algorithm.weights_in(state), rows, _BATCH_AT_SERVER)
 
-        parameters = [Federated(type, SERVER) for type in (state, types.Sequence(self.test.row))]
-        self.plan = compile_program(trace(totals, parameters))
-        self._runner = StageRunner(self.plan.opening)
+        parameters = [Federated(type, SERVER) for type in (state, types.Sequence(test.row))]
+        plan = compile_program(trace(totals, parameters))
+        return cls(plan, scoring.tally, test.table, scoring.explain_gaps)
+
+    @property
+    def names(self) -> list[str]:
+        return [f"test_{name}" for name in self.tally.names]
+
+    @functools.cached_property
+    def _runner(self) -> StageRunner:
+        return StageRunner(self.plan.opening)
 
     def __call__(self, state: list[Array], seed: Seeds) -> dict[str, float]:
         program = self.plan.program
-        values: Values = dict(zip(program.inputs, [*state, self.test.table.rows(0)], strict=True))
+        values: Values = dict(zip(program.inputs, [*state, self.table.rows(0)], strict=True))
         try:
             values |= self._runner(values, randomness.server_seed(seed))
             totals = [np.asarray(values[var]) for var in program.outputs]
         except Exception as error:
             raise cause_of(error) from None
-        scores = self._scoring.of_party(trees.unflatten(program.result, totals))
-        self._scoring.explain_gaps([scores])
+        scores = self.tally.of_party(trees.unflatten(program.result, totals))
+        self.explain_gaps([scores])
         return dict(zip(self.names, scores.values(), strict=True))
 
 
+@dataclass(frozen=True, eq=False)
 class AtClients:
-    """Each client scores its own weights, after training them with `fine_tune` if that is given.
+    """The plan takes the server's state, the states of `clients`, and their rows.
 
-    The plan takes the server's state, the clients' states, their test rows and any training rows.
+    Each scores its own weights, after training them on further rows if it was made to `fine_tune`.
     """
 
-    def __init__(
-        self,
+    plan: Plan
+    tally: Tally
+    clients: Sequence[str]
+    explain_gaps: _ExplainGaps = lambda parties: None
+
+    @classmethod
+    def of(
+        cls,
         algorithm: Algorithm,
         states: tuple[Type, Type],
         like: Clients,
         test: Clients,
         metrics: Metrics | None,
         fine_tune: Training | None = None,
-    ) -> None:
-        self.test = _checked(test, like)
-        self._scoring = scoring = _scoring(algorithm, self.test, metrics)
-        kinds = ("", "_mean", "_worst_decile")
-        self.names = [f"test_{name}{kind}" for kind in kinds for name in scoring.names]
+    ) -> "AtClients":
+        scoring = _scoring(algorithm, test, metrics)
 
         def totals(state: Value, own: Value, rows: Value, *train: Value) -> Value:
             weights = cv.broadcast(algorithm.weights_in(state))
@@ -113,43 +136,52 @@ class AtClients:
             return scoring.totals(weights, rows, _BATCH_AT_CLIENTS)
 
         placed = map(Federated, states, (SERVER, CLIENTS))
-        parameters = [*placed, self.test.type, *[like.type] * bool(fine_tune)]
-        self.plan = compile_program(trace(totals, parameters))
+        parameters = [*placed, test.type, *[like.type] * bool(fine_tune)]
+        plan = compile_program(trace(totals, parameters))
+        return cls(plan, scoring.tally, test.names, scoring.explain_gaps)
+
+    @property
+    def names(self) -> list[str]:
+        kinds = ("", "_mean", "_worst_decile")
+        return [f"test_{name}{kind}" for kind in kinds for name in self.tally.names]
 
     def summary(self, outcome: Outcome) -> Evaluation:
-        warn_of_failures(outcome, self.test.names)
-        scoring, result = self._scoring, self.plan.program.result
+        warn_of_failures(outcome, self.clients)
+        tally, result = self.tally, self.plan.program.result
         totals = {
-            self.test.names[position]: trees.unflatten(result, arrays)
+            self.clients[position]: trees.unflatten(result, arrays)
             for position, arrays in enumerate(zip(*outcome.outputs, strict=True))
             if position not in outcome.left_out
         }
-        totals = {name: party for name, party in totals.items() if party["weight"]}
+        totals = {name: party for name, party in totals.items() if party["loss"][1]}
         if not totals:
             raise mistake("no client with labelled test rows could be scored")
-        each = {name: scoring.of_party(party) for name, party in totals.items()}
-        scoring.explain_gaps(list(each.values()))
-        columns = {name: np.array([s[name] for s in each.values()]) for name in scoring.names}
+        each = {name: tally.of_party(party) for name, party in totals.items()}
+        self.explain_gaps(list(each.values()))
+        columns = {name: np.array([s[name] for s in each.values()]) for name in tally.names}
         by_loss = -np.nan_to_num(columns["loss"], nan=np.inf)
         mean, worst = {}, {}
         for name, column in columns.items():
             # An undefined score is passed over. A loss of NaN is a fault, and shows.
             counts = ~np.isnan(column) | (name == "loss")
-            ranks = column if name in scoring.higher_is_better else by_loss
+            ranks = column if name in tally.scores else by_loss
             order = np.argsort(ranks[counts], kind="stable")
             mean[name] = _mean(column[counts])
             worst[name] = _mean(column[counts][order[: math.ceil(len(order) / 10)]])
         return Evaluation(
-            _defined(scoring.pooled(list(totals.values()))),
+            _defined(tally.pooled(list(totals.values()))),
             _defined(mean),
             _defined(worst),
             {name: _defined(s) | {"rows": int(totals[name]["rows"])} for name, s in each.items()},
         )
 
     def for_history(self, outcome: Outcome) -> Scores:
+        missing: Scores = {"test_left_out": len(outcome.left_out)} if outcome.left_out else {}
+        if outcome.void:
+            return dict.fromkeys(self.names) | missing
         found = self.summary(outcome)
         values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
-        return dict(zip(self.names, values, strict=True))
+        return dict(zip(self.names, values, strict=True)) | missing
 
 
 def _mean(values: Array) -> float:
@@ -163,13 +195,16 @@ def _defined(scores: Mapping[str, float]) -> Scores:
 def _scoring(algorithm: Algorithm, test: Clients, metrics: Metrics | None) -> Scoring:
     if algorithm.model is None:
         raise mistake("test data needs a model", "Give the algorithm one, with model=.")
-    if not test.sizes.any():
+    if not test.table.bounds[-1]:
         raise mistake("the test data has no rows", "Leave test= out to train without it.")
     return Scoring(algorithm.model, test, metrics)
 
 
-def _checked(test: Clients, like: Clients) -> Clients:
+def read_test_data(test: Any, like: Clients) -> Clients:
     """`test` in the order of the training rows, whose fields and shapes it must have."""
+    if not isinstance(test, Clients):
+        read = read_columns(test, "the test data")
+        test = Clients(read.row, ["server"], Table.joining([read.arrays]), read.headers)
     try:
         given = Columns(test.row, list(test.table.columns), test.headers)
         columns = given.in_order_of(like.row, like.headers)
@@ -179,6 +214,5 @@ def _checked(test: Clients, like: Clients) -> Clients:
             raise CoveyError(reason)
     except CoveyError as error:
         raise mistake("the test data's rows are not like the clients'", str(error)) from None
-    return Clients(
-        columns.row, test.names, Table(tuple(columns.arrays), test.table.bounds), like.headers
-    )
+    table = Table(tuple(columns.arrays), test.table.bounds)
+    return Clients(columns.row, test.names, table, like.headers, test.source)

@@ -15,7 +15,7 @@ import msgspec
 from covey import wire
 from covey.errors import CoveyError, mistake
 from covey.runtime.checkpoint import Checkpoint, Record
-from covey.runtime.model_file import model_file
+from covey.runtime.model_file import write_model
 from covey.runtime.settings import FORMAT, Settings, continued
 from covey.wire import files
 
@@ -96,14 +96,13 @@ class RunFolder:
         self._write(HISTORY, _lines(found[1] if found else []))
 
     def _write_models(self, checkpoint: Checkpoint) -> None:
-        model = model_file(checkpoint)
         # The last checkpoint can always make the latest model again, but not an earlier best one.
-        self._write(LATEST, model, sync=checkpoint.is_best)
+        write_model(checkpoint, self.path / LATEST, sync=checkpoint.is_best)
         if checkpoint.is_best:
             try:
                 files.replace_with_link(self.path / BEST, self.path / LATEST)
             except CoveyError:  # some file systems have no links
-                self._write(BEST, model)
+                write_model(checkpoint, self.path / BEST)
 
     def _settings(self) -> Settings:
         try:
@@ -119,8 +118,8 @@ class RunFolder:
         with files.explaining(path):
             return path.read_bytes() if path.exists() else b""
 
-    def _write(self, name: str, content: bytes, sync: bool = True) -> None:
-        with files.replacing(self.path / name, sync) as file:
+    def _write(self, name: str, content: bytes) -> None:
+        with files.replacing(self.path / name) as file:
             file.write(content)
 
     def _damaged(self, cause: str) -> CoveyError:

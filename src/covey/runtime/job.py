@@ -1,18 +1,17 @@
 """A job: an algorithm, its data, and how long and with whom to run it."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from covey.algorithms import Algorithm
 from covey.compiler import compile_program
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
-from covey.ir import randomness
-from covey.ir.randomness import Seeds
+from covey.ir import trees
 from covey.runtime.contract import read_state, trace_round
-from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.course import Course, layout_of
+from covey.runtime.evaluation import AtClients, AtServer, read_test_data
 from covey.runtime.sampling import Cohort, Sampler
 from covey.runtime.scores import warn_of_negative_classes
 from covey.runtime.scoring import Metrics
@@ -51,7 +50,10 @@ class Job:
         self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
         self.rounds = whole_number("rounds", rounds)
         self.seed = whole_number("seed", seed, least=0)
-        self.sampler = Sampler(clients.names, cohort, sampling, dropouts)
+        self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
+        self._sampling = sampling, dropouts
+        if len(clients):  # real sites may be known only when the job is submitted
+            self.sampler  # noqa: B018
         self.state_type, self.initial_state = read_state(algorithm.state, "state")
         self.client_state_type, self.initial_client_state = read_state(
             algorithm.client_state, "client_state"
@@ -61,7 +63,8 @@ class Job:
         reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
             warn_of_negative_classes(algorithm.model, clients)
-        self.evaluation = self._evaluation(test)
+        self.test = None if test is None else read_test_data(test, clients)
+        self.evaluation = self._evaluation(isinstance(test, Clients))
         if self.evaluation and (taken := reported.keys() & self.evaluation.names):
             raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
         self.patience = None if patience is None else whole_number("patience", patience)
@@ -69,24 +72,43 @@ class Job:
             advice = "Give the job test data, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
-    def round_seed(self, round: int) -> Seeds:
-        return randomness.derive(randomness.root_seed(self.seed), round)
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.clients.names, self._cohort, *self._sampling)
 
-    def sample(self, round: int) -> NDArray[np.int64]:
-        """The positions of the clients that are chosen for a round."""
-        return self.sampler.chosen(round, self.round_seed(round))
+    @functools.cached_property
+    def course(self) -> Course:
+        layout = layout_of(self.algorithm, trees.unflatten(self.state_type, self.initial_state))
+        return Course(
+            self.plan, self.sampler, self.rounds, self.seed, self.patience, layout, self.evaluation
+        )
 
-    def _evaluation(self, test: Any) -> AtServer | AtClients | None:
-        if test is None:
+    def rebuilt(self, algorithm: Algorithm, clients: Clients, test: Clients | None) -> "Job":
+        """This job with another round, other clients, and any other clients to test at."""
+        return Job(
+            algorithm,
+            clients,
+            self.rounds,
+            cohort=self._cohort,
+            sampling=self._sampling[0],
+            dropouts=self._sampling[1],
+            seed=self.seed,
+            test=test if test is not None else self.test and self.test[0],
+            metrics=self.metrics,
+            patience=self.patience,
+        )
+
+    def _evaluation(self, at_clients: bool) -> AtServer | AtClients | None:
+        if self.test is None:
             if self.metrics:
                 raise mistake("`metrics` are computed on test data", "Give some, with test=.")
             return None
-        if isinstance(test, Clients):
+        if at_clients:
             states = self.state_type, self.client_state_type
-            return AtClients(self.algorithm, states, self.clients, test, self.metrics)
+            return AtClients.of(self.algorithm, states, self.clients, self.test, self.metrics)
         if self.algorithm.own_weights:
             warn(
                 "test= scores the server's weights, but here each client has weights of its own. "
                 "To score those, give the test data as clients, as clients.split(0.2) does."
             )
-        return AtServer(self.algorithm, self.state_type, self.clients, test, self.metrics)
+        return AtServer.of(self.algorithm, self.state_type, self.test, self.metrics)

@@ -8,14 +8,14 @@ import numpy as np
 from covey.ir import trees
 from covey.ir.outcome import Outcome, reason_for, traceback_of
 from covey.runtime.checkpoint import Record
-from covey.runtime.job import Job
+from covey.runtime.course import Course
 from covey.types.analysis import leaves
 
 _NAMES_SHOWN = 10
 
 
 def record_of(
-    job: Job,
+    course: Course,
     number: int,
     cohort: list[int],
     dropped: list[int],
@@ -23,8 +23,8 @@ def record_of(
     tested: Record,
     seconds: float,
 ) -> Record:
-    metrics_type = job.program.result.parts[-1]
-    measured = [np.asarray(x).tolist() for x in outcome.outputs[len(job.initial_state) :]]
+    metrics_type = course.plan.program.result.parts[-1]
+    measured = [np.asarray(x).tolist() for x in outcome.outputs[len(leaves(course.state_type)) :]]
     metrics = trees.unflatten(metrics_type, measured or [None] * len(leaves(metrics_type)))
     record = {
         "round": number,
@@ -40,9 +40,9 @@ def record_of(
     if record["left_out"]:
         names = defaultdict(list)
         for position, error in sorted(outcome.left_out.items()):
-            names[reason_for(error)].append(job.clients.names[cohort[position]])
+            names[reason_for(error)].append(course.names[cohort[position]])
         for client in dropped:
-            names["it dropped out, as the job's `dropouts` asks"].append(job.clients.names[client])
+            names["it dropped out, as the job's `dropouts` asks"].append(course.names[client])
         record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
     if outcome.void:
         record["skipped"] = str(outcome.void)
@@ -59,7 +59,7 @@ def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
     }
     if "skipped" in record:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
-    if record.get("test_loss", 0) is None:
+    if record.get("test_loss", 0) is None and "test_left_out" not in record:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
     new = {reason: note for reason, note in notes.items() if reason not in told}
     told.update(new)

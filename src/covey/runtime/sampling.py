@@ -19,7 +19,7 @@ class Sampler:
     def __init__(
         self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float
     ) -> None:
-        self._names, self._dropouts = names, number_in("dropouts", dropouts, 0, 1)
+        self.names, self._dropouts = names, number_in("dropouts", dropouts, 0, 1)
         self._by_name = callable(cohort) or isinstance(cohort, Iterable)
         if sampling not in ("fixed", "poisson"):
             raise mistake(f'`sampling` is "fixed" or "poisson", not {sampling!r}')
@@ -50,11 +50,24 @@ class Sampler:
             "dropouts": self._dropouts,
         }
 
+    def for_rounds(self, rounds: int) -> tuple[Any, str, float]:
+        """The arguments that make this sampler again, a function being a list for each round."""
+        cohort: Any = self._cohort
+        if callable(cohort):
+            cohorts = (self._named(cohort(round)) for round in range(1, rounds + 1))
+            cohort = tuple([self.names[i] for i in positions] for positions in cohorts)
+        return cohort, self.settings["sampling"], self._dropouts
+
+    @property
+    def is_fixed_draw(self) -> bool:
+        """Whether a fixed number is drawn at random, so that any other client would do as well."""
+        return not (self._by_name or self._poisson)
+
     def chosen(self, round: int, seed: Seeds) -> NDArray[np.int64]:
         """The positions of the round's clients, ascending."""
         if self._by_name:
             return self._named(self._cohort(round) if callable(self._cohort) else self._cohort)
-        rng, everyone = np.random.default_rng(int(seed)), len(self._names)
+        rng, everyone = np.random.default_rng(int(seed)), len(self.names)
         # A binomial count of uniform choices is the same as a coin for each client.
         size = rng.binomial(everyone, self._size / everyone) if self._poisson else self._size
         return np.sort(rng.choice(everyone, size, replace=False))
@@ -70,7 +83,7 @@ class Sampler:
         texts = [names] if isinstance(names, str) else list(map(str, names))
         for name in texts:
             if name not in self._positions:
-                some = ", ".join(self._names[:5]) + ", ..." * (len(self._names) > 5)
+                some = ", ".join(self.names[:5]) + ", ..." * (len(self.names) > 5)
                 raise mistake(f"`cohort` names {name!r}, who is no client", f"They are {some}.")
         if len(set(texts)) < len(texts):
             raise mistake("`cohort` names a client twice")

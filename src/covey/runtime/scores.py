@@ -24,7 +24,6 @@ class Score:
 
     name: str
     totals: Callable[[Array, Array], tuple[Array, ...]]
-    finish: Callable[..., float]
 
 
 def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
@@ -50,7 +49,7 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
             guesses = outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape)
             return (counts & (guesses == y)).sum(), counts.sum()
 
-        return Score("accuracy", totals, _share)
+        return Score("accuracy", totals)
     if output_shape != label_shape:
         return None
     if label_shape and np.isin(values, (0, 1)).all():
@@ -91,11 +90,7 @@ def _accuracy(is_right: Callable[[Array, Array], Array]) -> Score:
         right = is_right(outputs, y)
         return right.sum(), jnp.asarray(right.size)
 
-    return Score("accuracy", totals, _share)
-
-
-def _share(right: float, count: float) -> float:
-    return right / count if count else np.nan
+    return Score("accuracy", totals)
 
 
 def _r2(center: Array) -> Score:
@@ -106,11 +101,7 @@ def _r2(center: Array) -> Score:
         error = jnp.square(outputs.reshape(y.shape) - y).sum()
         return error, jnp.square(y - center).sum(), (y - center).sum(0), jnp.asarray(y.shape[0])
 
-    def finish(error: float, squares: float, sums: Array, rows: float) -> float:
-        spread = squares - np.square(sums).sum() / rows
-        return 1 - error / spread if spread > 1e-12 * squares else np.nan
-
-    return Score("r2", totals, finish)
+    return Score("r2", totals)
 
 
 def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:

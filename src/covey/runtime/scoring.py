@@ -18,6 +18,7 @@ from covey.language import Value
 from covey.language.values import member_of, placement_of
 from covey.models.model import Model, rows_in, split_batch
 from covey.runtime.scores import choose_score, labels_of
+from covey.runtime.tally import Tally
 
 Metrics = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -36,8 +37,7 @@ class Scoring:
         self._model, self._metrics = model, {str(name): f for name, f in metrics.items()}
         score = choose_score(model, model.output_type(test.row), labels_of(test))
         self._score = score if score and score.name not in metrics else None
-        self.higher_is_better = [self._score.name] if self._score else []
-        self.names = ["loss", *self.higher_is_better, *self._metrics]
+        self.tally = Tally([self._score.name] if self._score else [], list(self._metrics))
         self._raised: dict[str, Exception] = {}
         self._told: set[str] = set()
 
@@ -48,15 +48,11 @@ class Scoring:
             params, buffers = weights["params"], weights["buffers"]
             loss, outputs, _ = self._model.forward(params, buffers, batch, key, training=False)
             y, count = split_batch(batch)[1], zero + rows_in(batch)
-            score = self._score.totals(outputs, y) if self._score else ()
             by_label = self._model.weigh(y)
             weight = count if by_label is None else zero + by_label.sum()
-            sums: dict[str, Any] = {
-                "loss": jnp.where(weight == 0, 0, loss * weight),
-                "weight": weight,
-                "rows": count,
-            }
-            sums |= {"score": tuple(zero + x for x in score)}
+            sums = {"loss": (jnp.where(weight == 0, 0, loss * weight), weight), "rows": count}
+            if score := self._score:
+                sums[score.name] = tuple(zero + x for x in score.totals(outputs, y))
             return sums, (outputs, y) if self._metrics else ()
 
         def add(totals: Any, measured: Any) -> Any:
@@ -71,21 +67,12 @@ class Scoring:
         if not self._metrics:
             return totals
         returns = trees.type_of({name: np.zeros(2) for name in self._metrics})
-        metrics = cv.python(member_of(measured), returns=returns)(self._own_metrics)
-        return cv.zip(totals | {"own": cv.map(metrics, measured)})
 
-    def of_party(self, totals: Any) -> dict[str, float]:
-        """The scores of one party that has rows."""
-        own = {name: float(totals["own"][name][0]) for name in self._metrics}
-        return self._finished(totals) | own
+        @cv.python(member_of(measured), returns=returns)
+        def metrics(measured: list[Any]) -> dict[str, Array]:
+            return self._own_metrics(measured)
 
-    def pooled(self, parties: list[Any]) -> dict[str, float]:
-        """The scores of all rows together. A metric that gives one number a party has none."""
-        scores = self._finished(jax.tree.map(lambda *parts: np.sum(parts, 0), *parties))
-        for name in self._metrics:
-            means, counts = np.array([party["own"][name] for party in parties]).T
-            scores[name] = float(np.average(means, weights=counts)) if counts.all() else np.nan
-        return scores
+        return cv.zip({**totals, **cv.map(metrics, measured)})
 
     def explain_gaps(self, parties: list[dict[str, float]]) -> None:
         """Say once that a metric raised. If it gave a number nowhere, that is an error."""
@@ -97,12 +84,6 @@ class Scoring:
             if name not in self._told:
                 self._told.add(name)
                 warn("\n".join([f"`{name}` is undefined at some clients", *cause]))
-
-    def _finished(self, totals: Any) -> dict[str, float]:
-        scores = {"loss": float(totals["loss"]) / (float(totals["weight"]) or np.nan)}
-        if self._score:
-            scores[self._score.name] = float(self._score.finish(*map(np.asarray, totals["score"])))
-        return scores
 
     def _own_metrics(self, measured: list[Any]) -> dict[str, Array]:
         """Each metric's mean, and how many numbers that is of, or 0 if the metric gave just one."""

@@ -42,10 +42,11 @@ class Settings(msgspec.Struct):
     earlier: list[dict[str, Any]] = []
 
 
-def settings_of(job: Job) -> Settings:
+def settings_of(job: Job, place: str) -> Settings:
     clients, equations = job.clients, job.program.equations
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
     identity = {
+        "place": place,
         "seed": str(job.seed),  # which may be too large for a JSON number
         "clients": len(clients),
         **job.sampler.settings,
@@ -53,7 +54,7 @@ def settings_of(job: Job) -> Settings:
         "epochs": [batching["epochs"] for batching in batchings],
         "steps": [batching["steps"] for batching in batchings],
         "data": _digest_of(clients),
-        "test_data": job.evaluation and _digest_of(job.evaluation.test),
+        "test_data": None if job.test is None else _digest_of(job.test),
         "first_state": _digest([*job.initial_state, *job.initial_client_state]),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),

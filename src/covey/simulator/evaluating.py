@@ -7,12 +7,12 @@ from covey.ir import trees
 from covey.ir.conversion import to_array
 from covey.ir.trees import Array
 from covey.models.names import names_in
-from covey.runtime.evaluation import AtClients, Evaluation
+from covey.runtime.evaluation import AtClients, Evaluation, read_test_data
 from covey.runtime.job import Job
 from covey.runtime.run import Run
 from covey.runtime.scoring import Metrics
 from covey.simulator.engine import Simulator
-from covey.simulator.population import inputs_by_name
+from covey.simulator.population import inputs_of
 from covey.types import Type
 from covey.types.analysis import tensors
 
@@ -54,17 +54,18 @@ def evaluate(
         raise mistake(f"`train` must be clients with the job's rows, {job.clients.row}")
     types = job.state_type, job.client_state_type
     metrics = job.metrics if metrics is None else metrics
-    scoring = AtClients(job.algorithm, types, job.clients, test, metrics, fine_tune)
+    test = read_test_data(test, job.clients)
+    scoring = AtClients.of(job.algorithm, types, job.clients, test, metrics, fine_tune)
 
     states = {name: _arrays(own, job.client_state_type) for name, own in run.client_states.items()}
-    inputs = inputs_by_name(job, states, scoring.test)
+    inputs = inputs_of(job, states, test, range(len(test)))
     if fine_tune:
         position = {name: i for i, name in enumerate(train.names)}
         if strangers := [name for name in test.names if name not in position]:
             advice = "Give its training rows with train=."
             raise mistake(f"client {strangers[0]} has no rows to fine-tune on", advice)
-        inputs.append([train.table.rows(position[name]) for name in test.names])
-    state, seed = _arrays(run.state, job.state_type), job.round_seed(0)
+        inputs.append([train.at_hand().rows(position[name]) for name in test.names])
+    state, seed = _arrays(run.state, job.state_type), job.course.round_seed(0)
     return scoring.summary(
         Simulator(scoring.plan, workers)([*state, *inputs], range(len(test)), seed)
     )

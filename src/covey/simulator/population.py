@@ -5,7 +5,6 @@ from typing import Any
 
 from covey.data import Clients
 from covey.ir.outcome import Outcome, refuse_if_all_crashed
-from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.job import Job
 from covey.simulator.engine import Engine
@@ -14,40 +13,39 @@ from covey.simulator.engine import Engine
 class SimulatedPopulation:
     def __init__(self, job: Job, training: Engine, testing: Engine | None) -> None:
         self._job, self._training, self._testing = job, training, testing
-        self.states: dict[int, list[Array]] = {}
+        self.states: dict[str, list[Array]] = {}
+        self.receipts: dict[str, str] = {}
 
-    def run_round(self, state: list[Array], cohort: Sequence[int], seed: Seeds) -> Outcome:
+    def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         job = self._job
-        states = [self.states.get(client, job.initial_client_state) for client in cohort]
-        inputs = _inputs(job, states, job.clients, cohort)
-        outcome = self._training([*state, *inputs], cohort, seed)
+        inputs = inputs_of(job, self.states, job.clients, cohort)
+        outcome = self._training([*state, *inputs], cohort, job.course.round_seed(round))
+        names = [job.clients.names[client] for client in cohort]
         if len(cohort) >= min(len(job.clients), 3):  # one or two may just have bad data
-            refuse_if_all_crashed(outcome, [job.clients.names[client] for client in cohort])
+            refuse_if_all_crashed(outcome, names)
         at_clients = slice(len(state), len(state) + len(job.initial_client_state))
         for position, values in enumerate(zip(*outcome.outputs[at_clients], strict=True)):
             if position not in outcome.left_out:
-                self.states[cohort[position]] = list(values)
+                self.states[names[position]] = list(values)
         del outcome.outputs[at_clients]
         return outcome
 
-    def run_test(self, state: list[Array], seed: Seeds) -> Outcome:
+    def run_test(self, round: int, state: list[Array]) -> Outcome:
         job = self._job
-        assert job.evaluation
+        assert job.test
         assert self._testing
-        test = job.evaluation.test
-        states = {job.clients.names[client]: own for client, own in self.states.items()}
-        return self._testing([*state, *inputs_by_name(job, states, test)], range(len(test)), seed)
+        everyone = range(len(job.test))
+        inputs = inputs_of(job, self.states, job.test, everyone)
+        return self._testing([*state, *inputs], everyone, job.course.round_seed(round))
 
 
-def inputs_by_name(job: Job, states: dict[str, list[Array]], clients: Clients) -> list[Any]:
-    """The inputs of all `clients`, each with the state of the job's client of its name."""
-    own = [states.get(name, job.initial_client_state) for name in clients.names]
-    return _inputs(job, own, clients, range(len(clients)))
-
-
-def _inputs(
-    job: Job, states: list[list[Array]], clients: Clients, cohort: Iterable[int]
+def inputs_of(
+    job: Job, states: dict[str, list[Array]], clients: Clients, cohort: Iterable[int]
 ) -> list[Any]:
-    """A list over the cohort for each array of the clients' state, and then one of their rows."""
-    arrays = [[own[i] for own in states] for i in range(len(job.initial_client_state))]
-    return [*arrays, list(map(clients.table.rows, cohort))]
+    """A list over the cohort for each array of the clients' state, and then one of their rows.
+
+    A client has the state of the job's client of its name.
+    """
+    own = [states.get(clients.names[client], job.initial_client_state) for client in cohort]
+    arrays = [[state[i] for state in own] for i in range(len(job.initial_client_state))]
+    return [*arrays, list(map(clients.at_hand().rows, cohort))]

@@ -2,16 +2,22 @@
 
 import functools
 import os
+from typing import Any
+
+import numpy as np
 
 from covey.compiler.plan import Plan
 from covey.errors import mistake
+from covey.ir import trees
 from covey.ir.interpreter import interpret
+from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
-from covey.runtime.rounds import Callback, run_job
-from covey.runtime.run import Run
+from covey.runtime.rounds import Callback, Loop
+from covey.runtime.run import Run, nested_states
+from covey.runtime.settings import settings_of
 from covey.simulator.engine import Engine, Simulator
 from covey.simulator.population import SimulatedPopulation
 
@@ -33,6 +39,13 @@ def simulate(
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
+    if on_round is not None and not callable(on_round):
+        raise mistake(f"`on_round` must be one function, not a {type(on_round).__name__}")
+    if tensorboard and out is None:
+        raise mistake("TensorBoard output needs a folder", "Give one, with out= or --out.")
+    for clients in (job.clients, job.test):
+        if clients is not None:
+            clients.at_hand()
 
     def engine(program: Program, plan: Plan) -> Engine:
         return (
@@ -41,5 +54,29 @@ def simulate(
 
     test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
     engines = engine(job.program, job.plan), engine(test.program, test) if test else None
-    folder = None if out is None else RunFolder(out)
-    return run_job(job, SimulatedPopulation(job, *engines), folder, on_round, tensorboard)
+    population, callbacks = SimulatedPopulation(job, *engines), [on_round] if on_round else []
+    loop = Loop(job.course, job.initial_state, population)
+    if out is None:
+        loop.run(callbacks)
+    else:
+        loop.run_into(RunFolder(out), settings_of(job, "simulation"), callbacks, tensorboard)
+    weights = state = trees.unflatten(job.state_type, map(np.array, loop.state))
+    if model := job.algorithm.model:
+        weights = model.weights(*job.algorithm.weights_in(state).values())
+    states = {
+        name: population.states[name] for name in job.clients.names if name in population.states
+    }
+    own = nested_states(job.client_state_type, states)
+    return Run(loop.history, weights, state, own, functools.partial(_own_weights, job))
+
+
+def _own_weights(job: Job, run: Run, client: str) -> Any:
+    algorithm = job.algorithm
+    job.clients[client]  # which refuses a name that is no client's
+    if not (algorithm.model and algorithm.own_weights):
+        return run.weights
+    first = trees.unflatten(job.client_state_type, job.initial_client_state)
+    shared = algorithm.weights_in(run.state)
+    with full_precision():
+        own = algorithm.own_weights(shared, run.client_states.get(client, first))
+    return algorithm.model.weights(*trees.mapped(np.array, trees.in_order_of(shared, own)).values())

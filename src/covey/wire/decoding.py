@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -19,20 +20,20 @@ _OURS = "Use cv.open_run or cv.load_program. For a plan, first import covey.comp
 _THEIRS = "If you trust the type, register it with covey.wire.register before reading."
 
 
-def decode(header: memoryview, body: memoryview) -> Any:
+def decode(header: memoryview, body: memoryview, tags: Collection[str] | None) -> Any:
     """The value. Its arrays are views of `body`."""
     try:
         msgspec.msgpack.decode(
             header, type=msgspec.Raw
         )  # proves each claimed length, with no memory
-        return _Decoder(body).value(msgspec.msgpack.decode(header), 0)
+        return _Decoder(body, tags).value(msgspec.msgpack.decode(header), 0)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CoveyError(f"Its header is malformed: {error!s:.200}") from error
 
 
 class _Decoder:
-    def __init__(self, body: memoryview) -> None:
-        self._body = body
+    def __init__(self, body: memoryview, tags: Collection[str] | None) -> None:
+        self._body, self._tags = body, tags
         self._unspent = len(body)  # so that no part of it is copied or scanned again and again
         self._values = 0
         self._checked: set[tuple[int, int, str]] = set()
@@ -74,6 +75,8 @@ class _Decoder:
         raise ValueError(f"bad details for {form.name}")
 
     def _tagged(self, tag: str, payload: Any, depth: int) -> Any:
+        if self._tags is not None and tag not in self._tags:
+            raise CoveyError(f"It holds a value tagged {tag!r:.220}, which is not expected here.")
         if (entry := registry.by_tag.get(tag)) is None:
             raise CoveyError(
                 f"It holds a value tagged {tag!r:.220}, and no type is registered under that tag.\n"

@@ -3,7 +3,7 @@
 import io
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,15 +38,18 @@ def dumps(value: Any) -> memoryview:
     return memory.toreadonly()
 
 
-def loads(data: Any) -> Any:
-    """The value in a bytes-like message. Its arrays are read-only views of `data`."""
+def loads(data: Any, *, tags: Collection[str] | None = None) -> Any:
+    """The value in a bytes-like message. Its arrays are read-only views of `data`.
+
+    With `tags`, only the registered types that have those are rebuilt.
+    """
     with _refusing("the message"):
         try:
             view = memoryview(data).cast("B").toreadonly()
         except TypeError:
             raise CoveyError(f"It is a {type(data).__name__}, not contiguous bytes.") from None
         _check_size(len(view), _read_prefix(view[: layout.PREFIX.size], 2**65)[-1])
-        return _decode_whole(view)
+        return _decode_whole(view, tags)
 
 
 def dump(value: Any, file: File) -> None:
@@ -64,7 +67,13 @@ def dump(value: Any, file: File) -> None:
     return None
 
 
-def load(file: File, *, max_bytes: int = layout.MAX_BYTES) -> Any:
+def load(
+    file: File,
+    *,
+    tags: Collection[str] | None = None,
+    max_bytes: int = layout.MAX_BYTES,
+    max_header: int = layout.MAX_HEADER,
+) -> Any:
     """Read the file at a path, or the next message in a binary stream.
 
     A file over 64 MiB is mapped, so it must not be overwritten in place while its arrays live.
@@ -73,20 +82,20 @@ def load(file: File, *, max_bytes: int = layout.MAX_BYTES) -> Any:
     if not isinstance(file, str | os.PathLike):
         _require_stream(file, "read", "wire.load(file), or wire.loads(data) for bytes")
         with _refusing("the stream"):
-            view = _read_stream(file, max_bytes)
-            return _decode_whole(view)
+            view = _read_stream(file, max_bytes, max_header)
+            return _decode_whole(view, tags)
     with files.explaining(Path(file)), open(file, "rb") as stream, _refusing(os.fspath(file)):
-        *_, size = _read_prefix(stream.read(layout.PREFIX.size), max_bytes)
+        *_, size = _read_prefix(stream.read(layout.PREFIX.size), max_bytes, max_header)
         _check_size(os.fstat(stream.fileno()).st_size, size)
         stream.seek(0)
         if size <= _MAX_UNMAPPED:
             stream.readinto(memory := layout.aligned_bytes(size).data)
-            return _decode_whole(memory.toreadonly())
+            return _decode_whole(memory.toreadonly(), tags)
         checksum = xxhash.xxh3_64()
         for start in range(0, end := size - layout.CHECKSUM_SIZE, _BLOCK):
             checksum.update(stream.read(min(_BLOCK, end - start)))
         view = memoryview(mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ))
-        return _decode(view, checksum.digest())
+        return _decode(view, checksum.digest(), tags)
 
 
 class _EndOfStream(CoveyError, EOFError):
@@ -137,7 +146,9 @@ def _bytes_of(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
             yield from _bytes_of(array[start : start + rows])
 
 
-def _read_prefix(prefix: bytes | memoryview, max_bytes: int) -> tuple[int, int, int]:
+def _read_prefix(
+    prefix: bytes | memoryview, max_bytes: int, max_header: int = layout.MAX_HEADER
+) -> tuple[int, int, int]:
     """The size of the header, the start of the body, and the size of the whole message."""
     if prefix[: len(layout.MAGIC)] != layout.MAGIC[: len(prefix)]:
         raise CoveyError("It is not in covey's format.")
@@ -148,8 +159,8 @@ def _read_prefix(prefix: bytes | memoryview, max_bytes: int) -> tuple[int, int, 
         advice = "It is damaged, or needs a newer covey."
         raise CoveyError(f"Its format has version {version}, not {layout.VERSION}. {advice}")
     start, size = _extent(header, body)
-    if header > layout.MAX_HEADER:
-        raise CoveyError(f"Its header claims {header:,} bytes, over {layout.MAX_HEADER:,}.")
+    if header > (limit := min(max_header, layout.MAX_HEADER)):
+        raise CoveyError(f"Its header claims {header:,} bytes, over {limit:,}.")
     if size > max_bytes:
         raise CoveyError(f"It claims {size:,} bytes, over the limit of {max_bytes:,}.")
     return header, start, size
@@ -161,7 +172,7 @@ def _check_size(found: int, claimed: int) -> None:
         raise CoveyError(f"{fault}: there are {found:,} bytes, and it claims {claimed:,}.")
 
 
-def _read_stream(stream: BinaryIO, max_bytes: int) -> memoryview:
+def _read_stream(stream: BinaryIO, max_bytes: int, max_header: int) -> memoryview:
     """One message. Memory grows with what arrives, never with what the prefix claims."""
     data = bytearray()
 
@@ -172,21 +183,21 @@ def _read_stream(stream: BinaryIO, max_bytes: int) -> memoryview:
     fill(layout.PREFIX.size)
     if not data:
         raise _EndOfStream("cannot read the stream: it has no further message")
-    *_, size = _read_prefix(bytes(data), max_bytes)
+    *_, size = _read_prefix(bytes(data), max_bytes, max_header)
     fill(size)
     _check_size(len(data), size)
     return memoryview(data).toreadonly()
 
 
-def _decode_whole(view: memoryview) -> Any:
-    return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]))
+def _decode_whole(view: memoryview, tags: Collection[str] | None) -> Any:
+    return _decode(view, xxhash.xxh3_64_digest(view[: -layout.CHECKSUM_SIZE]), tags)
 
 
-def _decode(view: memoryview, checksum: bytes) -> Any:
+def _decode(view: memoryview, checksum: bytes, tags: Collection[str] | None) -> Any:
     if view[-layout.CHECKSUM_SIZE :] != checksum:
         raise CoveyError("It is damaged: its checksum does not match.")
     header, start, _ = _read_prefix(view[: layout.PREFIX.size], len(view))
-    return decode(view[layout.PREFIX.size :][:header], view[start : -layout.CHECKSUM_SIZE])
+    return decode(view[layout.PREFIX.size :][:header], view[start : -layout.CHECKSUM_SIZE], tags)
 
 
 @contextmanager

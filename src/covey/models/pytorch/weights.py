@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.data.foreign import from_tensor
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 
@@ -34,10 +34,10 @@ class Weights:
         if not self.params:
             raise mistake("this module has no parameter to train", "Is every one frozen?")
 
-    def state_dict(self, params: Any, buffers: Any) -> Any:
+    def arranged(self, params: Any, buffers: Any) -> Any:
         arrays = self.by_every_name(params, buffers)
         return OrderedDict(
-            (name, to_tensor(arrays[name]) if name in arrays else x.detach().clone())
+            (name, arrays[name] if name in arrays else from_tensor(x))
             for name, x in self._original.items()
         )
 

@@ -1,0 +1,54 @@
+"""What the commands for real sites share."""
+
+import asyncio
+import contextlib
+import datetime as dt
+import logging
+import signal
+from collections.abc import Coroutine, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from covey.federation.records import printable
+
+Quorum = Annotated[
+    int | None, typer.Option(help="The fewest sites that make a round.", show_default=False)
+]
+OverSelection = Annotated[
+    float, typer.Option(help="Ask so many times the cohort, and take the first to answer.")
+]
+Deadline = Annotated[float, typer.Option(help="Seconds that sites have for one exchange.")]
+Wait = Annotated[float, typer.Option(help="Seconds without a quorum, after which the job fails.")]
+Member = Annotated[
+    Path,
+    typer.Option("--as", envvar="COVEY_AS", metavar="FOLDER", help="Your key and certificate."),
+]
+
+
+def run_service(service: Coroutine[Any, Any, None]) -> None:
+    """Run with a log on standard error, until Ctrl-C or SIGTERM ends it cleanly."""
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("covey").setLevel(logging.INFO)
+    logging.captureWarnings(True)
+
+    async def until_signalled() -> None:
+        task = asyncio.create_task(service)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    asyncio.run(until_signalled())
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [heading, *([printable(str(cell), 1000) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def when(time: float) -> str:
+    return f"{dt.datetime.fromtimestamp(time):%F %T}"

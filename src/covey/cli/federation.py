@@ -1,0 +1,143 @@
+"""`covey federation`, for the owner of the certificate authority, and `covey enrol`."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.common import print_table
+from covey.errors import CoveyError
+from covey.federation import authority, identity
+from covey.federation.authority import DAYS, Authority
+from covey.federation.certificates import Member, Role, fingerprint
+from covey.site import settings
+
+app = typer.Typer(help="Create a federation, and say who belongs to it.", no_args_is_help=True)
+
+Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
+Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate lasts.")]
+Out = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, help="The port that members dial.")]
+_HOST = "A name or address of the coordinator. Repeat it for more; members dial the first."
+
+
+@app.command()
+def create(
+    folder: Folder,
+    host: Annotated[list[str], typer.Option(help=_HOST)] = ["localhost", "127.0.0.1"],  # noqa: B006
+    port: Port = 8443,
+) -> None:
+    """Make a certificate authority, and folders for the coordinator and its first admin."""
+    made = authority.create(folder, host, port)
+    print(
+        f"Created a federation at {made.members()[0].address}.\n"
+        f"  Its fingerprint, for members to compare: {fingerprint(made.certificate)}\n"
+        f"  {folder / 'authority'} signs certificates. Keep it safe, and off the coordinator.\n"
+        f"  Start the coordinator: covey server {folder / 'coordinator'}\n"
+        f"  Submit jobs:           covey jobs submit JOB --as {folder / 'admin'}"
+    )
+
+
+@app.command()
+def sign(
+    folder: Folder,
+    request: Annotated[Path, typer.Argument(help="The request.pem that `covey enrol` wrote.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Where to write the certificate. Beside the request if unset."),
+    ] = None,
+    role: Annotated[Role, typer.Option(case_sensitive=False)] = Role.SITE,
+    days: Days = DAYS,
+) -> None:
+    """Enrol the member who made a request."""
+    issuer = Authority(folder)
+    _hand_out(
+        issuer, issuer.sign(request, role, days), out or request.with_name(identity.CERTIFICATE)
+    )
+
+
+@app.command()
+def renew(
+    folder: Folder,
+    name: str,
+    out: Out = Path(identity.CERTIFICATE),
+    days: Days = DAYS,
+    host: Annotated[
+        list[str] | None, typer.Option(help=f"For the coordinator alone. {_HOST}")
+    ] = None,
+    port: Port = 8443,
+) -> None:
+    """Make a new certificate for the key that a member has. It then starts its process again."""
+    issuer = Authority(folder)
+    _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
+
+
+@app.command()
+def revoke(
+    folder: Folder,
+    name: str,
+    member: Annotated[
+        Path | None,
+        typer.Option("--as", help="The admin who tells the coordinator. FOLDER/admin if unset."),
+    ] = None,
+) -> None:
+    """Revoke a member's certificates, and tell the coordinator, which cuts it off at once."""
+    from covey.federation.link import Link
+
+    issuer = Authority(folder)
+    issuer.revoke(name)
+
+    async def tell() -> None:
+        async with Link(identity.Identity(member or folder / "admin", Role.ADMIN)) as link:
+            await link.tell("PUT", "/revoked", data=issuer.revocation_list.read_bytes())
+
+    try:
+        asyncio.run(tell())
+    except CoveyError as error:
+        raise CoveyError(
+            f"{name} is revoked here, but the coordinator does not know yet: {error}\n"
+            f"  Run this again, or copy {issuer.revocation_list} to its folder and start it again."
+        ) from None
+    print(f"{name} is revoked, and the coordinator refuses it.")
+
+
+@app.command("list")
+def members(folder: Folder) -> None:
+    """List every certificate that was issued."""
+    issuer = Authority(folder)
+    revoked = issuer.revoked()
+
+    def row(member: Member) -> list[str]:
+        state = "out of date" if member.out_of_date() else "valid"
+        state = "revoked" if member.certificate.serial_number in revoked else state
+        return [member.name, member.role, f"{member.expires:%F}", state]
+
+    print_table(["name", "role", "until", "state"], map(row, issuer.members()))
+
+
+def enrol(
+    folder: Annotated[Path, typer.Argument(help="A new folder for the member's key.")],
+    name: Annotated[
+        str | None, typer.Option(help="The member's name. The folder's if unset.")
+    ] = None,
+    site: Annotated[bool, typer.Option(help="Also write a site.toml to fill in.")] = True,
+) -> None:
+    """Make a private key, which stays here, and a request for the federation's owner to sign."""
+    request = identity.enrol(folder, name or folder.resolve().name)
+    print(
+        f"Send {request} to the federation's owner. "
+        f"Put the {identity.CERTIFICATE} that comes back beside it."
+    )
+    if site and not (path := folder / settings.FILE).exists():
+        path.write_text(settings.TEMPLATE)
+        print(f"Name the site's data and set its policy in {path}. Then: covey preflight {path}")
+
+
+def _hand_out(issuer: Authority, member: Member, path: Path) -> None:
+    path = path / identity.CERTIFICATE if path.is_dir() else path
+    issuer.hand_out(member, path)
+    print(
+        f"Wrote {path} for the {member.role} {member.name}, valid until {member.expires:%F}. "
+        f"It goes beside the member's key, as {identity.CERTIFICATE}."
+    )

@@ -1,0 +1,99 @@
+"""The commands for a site's owner."""
+
+import textwrap
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from covey.cli.common import print_table, run_service, when
+from covey.federation.outcomes import Cause, Report
+from covey.federation.records import printable
+from covey.site.history import History
+from covey.site.settings import read_settings
+
+SiteFile = Annotated[Path, typer.Argument(metavar="SITE", help="The site.toml, or its folder.")]
+JobHash = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or its whole hash.")]
+
+
+def site(file: SiteFile) -> None:
+    """Run a site. It dials out to the coordinator, and runs the jobs that its owner allows."""
+    from covey.site.service import run_site
+
+    run_service(run_site(read_settings(file)))
+
+
+def preflight(file: SiteFile) -> None:
+    """Check a site's certificate, network, clock, versions and data."""
+    from covey.site.preflight import preflight
+
+    all_passed = True
+    for name, passed, found in preflight(read_settings(file)):
+        print(f"{'ok' if passed else 'FAILED':7}{name:13}{found}", flush=True)
+        all_passed &= passed
+    raise typer.Exit(not all_passed)
+
+
+def review(file: SiteFile) -> None:
+    """Show each job that is offered to a site, and what it would send."""
+    with closing(History(read_settings(file).state)) as history:
+        jobs = history.open_jobs()
+    if not jobs:
+        print("No job is offered. Jobs arrive while `covey site` runs.")
+    for job in jobs:
+        print(f"Job {job['id']}, {printable(job['title'])!r}, from {printable(job['submitter'])}")
+        match job["stance"]:
+            case None:
+                verdict = "The site is still checking it."
+            case Cause.DONE:
+                verdict = "It is approved, and within the policy."
+            case Cause.NOT_APPROVED:
+                verdict = (
+                    f"It is within the policy. To let it run: covey approve {file} {job['id']}"
+                )
+            case cause:
+                verdict = (
+                    f"The site refuses it, as {Report(Cause(cause))}.\n{_indented(job['detail'])}"
+                )
+        lines = [f"Its hash is {job['hash']}.", job["words"], verdict]
+        print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
+
+
+def approve(file: SiteFile, job: JobHash) -> None:
+    """Let a job run at a site, as far as the policy allows."""
+    with closing(History(read_settings(file).state)) as history:
+        print(f"Approved {history.decide(job, approved=True)}.")
+
+
+def decline(file: SiteFile, job: JobHash) -> None:
+    """Keep a site out of a job from now on, whatever was approved before."""
+    with closing(History(read_settings(file).state)) as history:
+        print(f"Declined {history.decide(job, approved=False)}.")
+
+
+def history(
+    file: SiteFile,
+    last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
+) -> None:
+    """Show what ran at a site and what was sent, and why the last failure happened."""
+    with closing(History(read_settings(file).state)) as record:
+        tasks = record.tasks(last)
+    rows = []
+    for task in tasks:
+        outcome = "running" if task["cause"] is None else Report(Cause(task["cause"]))
+        sent = (
+            f"{task['bytes']:,} bytes" + ", unconfirmed" * (not task["delivered"])
+            if task["cause"] == Cause.DONE
+            else "-"
+        )
+        where = task["job"], task["round"], f"{task['purpose']} {task['exchange'] + 1}"
+        read = task["data_set"] or "-", "-" if task["rows"] is None else task["rows"]
+        rows.append([when(task["started"]), *where, *read, sent, outcome])
+    print_table(["started", "job", "round", "exchange", "data", "rows", "sent", "outcome"], rows)
+    if failed := [task for task in tasks if task["detail"]]:
+        print(f"\nLast failure, in round {failed[-1]['round']}:\n{_indented(failed[-1]['detail'])}")
+
+
+def _indented(text: str) -> str:
+    return "\n".join(f"  | {printable(line, 2000)}" for line in text.splitlines())

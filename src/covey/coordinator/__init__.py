@@ -1,0 +1,1 @@
+"""The coordinator: runs jobs' plans among real sites, which dial in to it."""

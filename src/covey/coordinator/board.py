@@ -1,0 +1,98 @@
+"""Where jobs' threads and sites' requests meet: who is there, and which tasks are open."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+
+from covey.federation.messages import SiteRecord, Task
+from covey.federation.outcomes import Cause, Report
+
+ABSENT_AFTER = 60.0  # seconds of silence
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A task for one site. While open, it takes one answer: a whole upload, or a `report`."""
+
+    task: Task
+    site: str
+    download: Path
+    upload: Path
+    max_bytes: int
+    answers: "SimpleQueue[Ticket]"
+    is_open: bool = True
+    fetched: bool = False
+    answered: bool = False
+    report: Report | None = None
+    received: int = 0
+    writer: object = None  # the one request that may write the upload
+
+    def answer(self, report: Report | None) -> None:
+        if not self.answered:
+            self.answered, self.report = True, report
+            self.answers.put(self)
+
+
+@dataclass(eq=False)
+class Presence:
+    """`listener` is the site's check-in that is being held."""
+
+    record: SiteRecord | None = None
+    stances: dict[str, Cause] = field(default_factory=dict)
+    tickets: dict[str, Ticket] = field(default_factory=dict)
+    heard: float | None = None
+    listener: asyncio.Event | None = None
+
+    def wake(self) -> None:
+        if self.listener:
+            self.listener.set()
+
+
+class Board:
+    """Only the event loop changes it. Any thread may call its methods."""
+
+    def __init__(self, known: Iterable[SiteRecord]) -> None:
+        self._loop, self._started = asyncio.get_running_loop(), time.monotonic()
+        self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
+
+    def open(self, tickets: Collection[Ticket]) -> None:
+        self._loop.call_soon_threadsafe(self._post, tickets)
+
+    def close(self, tickets: Collection[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.is_open = False
+        self._loop.call_soon_threadsafe(self._withdraw, tickets)
+
+    def wake(self, names: Iterable[str]) -> None:
+        self._loop.call_soon_threadsafe(self._wake, names)
+
+    def stance(self, site: str, job: str) -> Cause | None:
+        return self.sites.get(site, Presence()).stances.get(job)
+
+    def is_connected(self, site: str) -> bool:
+        return self.sites.get(site, Presence()).heard is not None and not self.is_absent(site)
+
+    def is_absent(self, site: str) -> bool:
+        """Whether it has been silent for long. Silence counts from the start of this process."""
+        presence = self.sites.get(site, Presence())
+        silence = time.monotonic() - (presence.heard or self._started)
+        return presence.listener is None and silence > ABSENT_AFTER
+
+    def _wake(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.sites[name].wake()
+
+    def _post(self, tickets: Collection[Ticket]) -> None:
+        for ticket in tickets:
+            self.sites[ticket.site].tickets[ticket.task.id] = ticket
+            self.sites[ticket.site].wake()
+
+    def _withdraw(self, tickets: Collection[Ticket]) -> None:
+        for ticket in tickets:
+            del self.sites[ticket.site].tickets[ticket.task.id]
+            if not ticket.answered:
+                self.sites[ticket.site].wake()

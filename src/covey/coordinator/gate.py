@@ -1,0 +1,126 @@
+"""What every request passes first: its certificate, its role and its rate."""
+
+import functools
+import time
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from aiohttp import web
+from cryptography import x509
+
+from covey import wire
+from covey.coordinator.monitoring import Monitor
+from covey.coordinator.store import Store
+from covey.errors import CoveyError
+from covey.federation import records
+from covey.federation.certificates import Member, Role, read_revoked
+from covey.federation.identity import REVOKED, Identity
+from covey.federation.messages import MAX_REQUEST, PREFIX
+from covey.federation.records import R, Record
+from covey.wire import files
+
+Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
+Route = tuple[str, str, Collection[Role], Handler]
+
+_AUDIT_EVERY = 60  # seconds between entries for one member's refusals of one kind
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Gate:
+    """TLS has proved that the authority issued the certificate. `rate` is a member's, a second."""
+
+    def __init__(self, identity: Identity, store: Store, monitor: Monitor, rate: float) -> None:
+        self._identity, self._store, self._monitor, self._rate = identity, store, monitor, rate
+        self._allowances: dict[str, tuple[float, float]] = {}
+        self._audited: dict[tuple[str, int], float] = {}
+        self.revoked: set[int] = set()
+        if (path := identity.folder / REVOKED).exists():
+            with files.explaining(path):
+                self.revoked = read_revoked(path.read_bytes(), identity.authority)
+
+    def revoke(self, pem: bytes) -> None:
+        """Take a newer list. Nothing that is revoked ever comes back."""
+        revoked = read_revoked(pem, self._identity.authority)
+        if not revoked >= self.revoked:
+            raise CoveyError("this list of revoked certificates is older than the one in force")
+        with files.replacing(self._identity.folder / REVOKED) as file:
+            file.write(pem)
+        self.revoked = revoked
+
+    def route(self, method: str, path: str, roles: Collection[Role], handler: Handler) -> Any:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            member = member_on(request.transport)
+            if member is None:
+                raise ConnectionResetError
+            try:
+                self._admit(member, roles)
+                return await handler(request, member)
+            except (Refusal, CoveyError) as error:
+                status = error.status if isinstance(error, Refusal) else 400
+                self._record(member, status, f"{method} {path}: {error}")
+                response = web.Response(status=status, text=str(error))
+                if request.can_read_body:
+                    response.force_close()
+                return response
+
+        return web.route(method, PREFIX + path, guarded)
+
+    def _admit(self, member: Member, roles: Collection[Role]) -> None:
+        now, burst = time.monotonic(), 2 * self._rate
+        left, then = self._allowances.get(member.name, (burst, now))
+        left = min(burst, left + (now - then) * self._rate)
+        self._allowances[member.name] = max(left - 1, 0) if left >= 1 else left, now
+        if left < 1:
+            raise Refusal(429, f"a member may make {self._rate:g} requests a second")
+        if member.certificate.serial_number in self.revoked:
+            raise Refusal(403, f"the certificate of {member.name} is revoked")
+        if fault := member.out_of_date():  # a connection can outlast it
+            raise Refusal(403, fault)
+        if member.role not in roles:
+            raise Refusal(403, f"{member.name} has the role {member.role}, which may not do this")
+
+    def _record(self, member: Member, status: int, detail: str) -> None:
+        self._monitor.refusals.labels(status).inc()
+        last, now = self._audited.get((member.name, status)), time.monotonic()
+        if status != 410 and (last is None or now - last > _AUDIT_EVERY):
+            self._audited[member.name, status] = now
+            self._store.audit(member.name, f"was refused with {status}", detail[:1000])
+
+
+def member_on(transport: Any) -> Member | None:
+    tls = transport and transport.get_extra_info("ssl_object")
+    return _member(tls.getpeercert(binary_form=True)) if tls else None
+
+
+@functools.lru_cache(2**14)
+def _member(certificate: bytes) -> Member:
+    return Member(x509.load_der_x509_certificate(certificate))
+
+
+def length_of(request: web.Request, limit: int) -> int:
+    """The size of the body, refused before any of it is read."""
+    if request.content_length is None or "Content-Encoding" in request.headers:
+        raise Refusal(411, "a request needs a Content-Length, and no Content-Encoding")
+    if request.content_length > limit:
+        raise Refusal(413, f"this request may have at most {limit:,} bytes")
+    return request.content_length
+
+
+async def record_in(request: web.Request, kind: type[R]) -> R:
+    return records.read(await request.content.readexactly(length_of(request, MAX_REQUEST)), kind)
+
+
+def number_in(request: web.Request, name: str) -> int:
+    text = request.query.get(name, "0")
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise Refusal(400, f"`{name}` must be a whole number")
+    return int(text)
+
+
+def reply(record: Record) -> web.Response:
+    return web.Response(body=bytes(wire.dumps(record)))

@@ -1,0 +1,77 @@
+"""From a submission to what the round loop runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from covey.compiler.plan import Plan
+from covey.data.table import Table
+from covey.errors import CoveyError, whole_number
+from covey.federation.offers import Offer
+from covey.ir import trees
+from covey.ir.allowed import forbidden_in
+from covey.ir.trees import Array
+from covey.runtime.course import Course
+from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.installed import supplied
+from covey.runtime.payloads import check_values
+from covey.runtime.sampling import Sampler
+from covey.runtime.settings import Settings
+from covey.runtime.submission import Submission, read_plan
+from covey.types import SERVER
+
+
+@dataclass
+class Intake:
+    offer: Offer
+    course: Course
+    settings: Settings
+    first_state: list[Array]
+
+
+def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
+    """`python` has the code that the coordinator's owner allows."""
+    offer = submission.offer.offer()
+    part = offer.parts["train"]
+    plan = _runnable(part.plan, python, is_test=False)
+    at_server = tuple(var for var in plan.program.inputs if var.type.placement is SERVER)
+    check_values(submission.first_state, at_server)
+    evaluation: AtServer | AtClients | None = None
+    if submission.tally and submission.test_plan:
+        test_plan = _runnable(submission.test_plan, python, is_test=True)
+        evaluation = AtServer(test_plan, submission.tally, Table.joining([submission.test_rows]))
+    elif submission.tally:
+        test = offer.parts["test"]
+        test_plan = _runnable(test.plan, python, is_test=True)
+        evaluation = AtClients(test_plan, submission.tally, test.sites)
+    course = Course(
+        plan,
+        Sampler(part.sites, _cohort(submission.sampler[0]), *submission.sampler[1:]),
+        offer.rounds,
+        whole_number("seed", submission.seed, least=0),
+        submission.patience,
+        # Copies, so that nothing keeps the submission's file in memory.
+        trees.mapped(lambda x: x if type(x) is int else np.array(x), submission.layout),
+        evaluation,
+    )
+    settings = msgspec.json.decode(submission.settings, type=Settings)
+    return Intake(offer, course, settings, submission.first_state)
+
+
+def _cohort(stored: Any) -> Any:
+    return (lambda round: stored[round - 1]) if isinstance(stored, tuple) else stored
+
+
+def _runnable(message: bytes, python: Mapping[str, Path], is_test: bool) -> Plan:
+    plan = read_plan(message)
+    if forbidden := forbidden_in(plan.program):
+        raise CoveyError(f"its code holds {', '.join(forbidden)}, which is not allowed")
+    try:
+        return supplied(plan, SERVER, python, is_test)
+    except CoveyError as error:
+        advice = "The coordinator's owner allows such code with `covey server --python NAME=FILE`."
+        raise CoveyError(f"at the server, {error}\n{advice}") from None

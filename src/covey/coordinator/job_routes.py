@@ -1,0 +1,123 @@
+"""What people ask of a coordinator about jobs. A submitter has its own jobs, and an admin all."""
+
+import asyncio
+import secrets
+import time
+from pathlib import Path
+
+from aiohttp import web
+from cryptography import x509
+
+from covey import wire
+from covey.coordinator.gate import Refusal, Route, length_of, reply
+from covey.coordinator.intake import Intake, take_in
+from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Jobs
+from covey.errors import CoveyError
+from covey.federation.certificates import Member, Role
+from covey.federation.link import BLOCK
+from covey.federation.messages import RUN_FILES, JobList, JobState, JobStatus
+from covey.federation.offers import MAX_JOB
+from covey.runtime.submission import read_submission
+from covey.wire import files
+
+_LISTED = 1000
+
+
+class JobRoutes:
+    def __init__(self, jobs: Jobs, authority: x509.Certificate) -> None:
+        self._jobs, self._authority = jobs, authority
+        self._one_at_a_time = asyncio.Lock()
+        people = [Role.SUBMITTER, Role.ADMIN]
+        self.routes: list[Route] = [
+            ("POST", "/jobs", people, self._submit),
+            ("GET", "/jobs", people, self._list),
+            ("GET", "/jobs/{job}", people, self._show),
+            ("POST", "/jobs/{job}/cancel", people, self._cancel),
+            ("POST", "/jobs/{job}/resume", people, self._resume),
+            ("GET", "/jobs/{job}/files/{name}", people, self._file),
+        ]
+
+    async def _submit(self, request: web.Request, member: Member) -> web.Response:
+        """The same submission again is the same job."""
+        length_of(request, MAX_JOB)
+        self._require_room()
+        incoming = self._jobs.folder / "incoming" / secrets.token_hex(8)
+        try:
+            with files.replacing(incoming) as file:
+                async for block, _ in request.content.iter_chunks():
+                    file.write(block)
+            async with self._one_at_a_time:
+                status, intake = await asyncio.to_thread(self._admitted, incoming, member)
+                if status.id not in self._jobs.statuses:
+                    self._require_room()
+                    self._jobs.store.audit(member.name, f"submitted job {status.id}", status.title)
+                    self._jobs.start(status, intake)
+        finally:
+            incoming.unlink(missing_ok=True)
+        return reply(self._jobs.statuses[status.id])
+
+    def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, Intake]:
+        try:
+            submission = read_submission(path)
+            if submission.offer.submitter(self._authority) != member:
+                raise CoveyError("it is signed by another member")
+            intake, id = take_in(submission, self._jobs.python), submission.offer.hash()[:16]
+        except Exception as error:  # whatever a submission holds, the answer is a refusal
+            raise Refusal(400, f"the job cannot run here: {error}") from None
+        if id not in self._jobs.statuses:
+            folder = self._jobs.files_of(id)
+            with files.explaining(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                wire.dump(submission.offer, folder / OFFER)
+                path.replace(folder / SUBMISSION)
+        offer = intake.offer
+        return JobStatus(id, offer.title, member.name, time.time(), offer.rounds), intake
+
+    async def _list(self, request: web.Request, member: Member) -> web.Response:
+        statuses = [s for s in list(self._jobs.statuses.values()) if _may_see(member, s)]
+        return reply(JobList(sorted(statuses, key=lambda status: status.submitted)[-_LISTED:]))
+
+    async def _show(self, request: web.Request, member: Member) -> web.Response:
+        return reply(self._status(request, member))
+
+    async def _cancel(self, request: web.Request, member: Member) -> web.Response:
+        status = self._status(request, member)
+        if (runner := self._jobs.running.get(status.id)) is None:
+            raise Refusal(409, f"the job is {status.state} already")
+        self._jobs.store.audit(member.name, f"cancelled job {status.id}")
+        runner.cancel()
+        await asyncio.to_thread(runner.thread.join, 30)
+        return reply(self._status(request, member))
+
+    async def _resume(self, request: web.Request, member: Member) -> web.Response:
+        status = self._status(request, member)
+        if status.id in self._jobs.running or status.state is JobState.FINISHED:
+            raise Refusal(
+                409, f"the job is {status.state}. Only one that stopped early can resume."
+            )
+        self._require_room()
+        self._jobs.store.audit(member.name, f"resumed job {status.id}")
+        self._jobs.start(status)
+        return reply(self._status(request, member))
+
+    async def _file(self, request: web.Request, member: Member) -> web.StreamResponse:
+        status, name = self._status(request, member), request.match_info["name"]
+        if name not in RUN_FILES:
+            raise Refusal(404, "a run folder has no such file")
+        if name != "history.jsonl":  # which is read again and again while a job is watched
+            self._jobs.store.audit(member.name, f"downloaded from job {status.id}", name)
+        return web.FileResponse(self._jobs.run_folder(status.id) / name, BLOCK)
+
+    def _status(self, request: web.Request, member: Member) -> JobStatus:
+        status = self._jobs.statuses.get(request.match_info["job"])
+        if status is None or not _may_see(member, status):
+            raise Refusal(404, f"{member.name} has no such job. See `covey jobs list`.")
+        return status
+
+    def _require_room(self) -> None:
+        if len(self._jobs.running) >= MAX_RUNNING:
+            raise Refusal(409, f"{MAX_RUNNING} jobs are running. Wait for one, or cancel it.")
+
+
+def _may_see(member: Member, status: JobStatus) -> bool:
+    return member.role is Role.ADMIN or status.submitter == member.name

@@ -1,0 +1,141 @@
+"""A coordinator's jobs. Each runs on a thread of its own, from files that outlast a crash."""
+
+import logging
+import shutil
+import threading
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey.coordinator.board import Board
+from covey.coordinator.cohort import Halted, Venue
+from covey.coordinator.intake import Intake, take_in
+from covey.coordinator.monitoring import Monitor
+from covey.coordinator.population import SitePopulation
+from covey.coordinator.store import Store
+from covey.errors import CoveyError
+from covey.federation.messages import JobState, JobStatus
+from covey.runtime.checkpoint import Record
+from covey.runtime.folder import RunFolder
+from covey.runtime.rounds import Loop
+from covey.runtime.settings import Settings
+from covey.runtime.submission import read_submission
+
+MAX_RUNNING = 64
+SUBMISSION, OFFER = "submission.covey", "offer.covey"
+_MAX_REST = 30.0  # seconds, which is well within the silence after which a site is absent
+
+log = logging.getLogger("covey")
+
+
+class Jobs:
+    def __init__(
+        self, folder: Path, board: Board, store: Store, monitor: Monitor, python: Mapping[str, Path]
+    ) -> None:
+        self.folder, self.board, self.store, self.monitor = folder, board, store, monitor
+        self.python = python
+        self.statuses = {status.id: status for status in store.jobs()}
+        self.running: dict[str, Runner] = {}
+
+    def files_of(self, job: str) -> Path:
+        return self.folder / "jobs" / job
+
+    def run_folder(self, job: str) -> Path:
+        return self.folder / "runs" / job
+
+    def start(self, status: JobStatus, intake: Intake | None = None) -> None:
+        """Run a job on from its last committed round."""
+        self.update(msgspec.structs.replace(status, state=JobState.RUNNING, note=""))
+        self.running[status.id] = Runner(self, status.id, intake)
+        self.running[status.id].thread.start()
+
+    def update(self, status: JobStatus) -> None:
+        self.statuses[status.id] = status
+        self.store.put_job(status)
+
+
+class Runner:
+    """`sites` is empty until the job is loaded. `halt` ends the thread with the round undone."""
+
+    def __init__(self, jobs: Jobs, id: str, intake: Intake | None) -> None:
+        self._jobs, self._id, self._intake = jobs, id, intake
+        self._population: SitePopulation | None = None
+        self._seconds, self._cancelled = deque[float]([], 5), False
+        self.halt, self.sites = threading.Event(), frozenset[str]()
+        self.thread = threading.Thread(target=self._run, name=f"job {id}", daemon=True)
+
+    def rest_for(self, site: str) -> float:
+        """Seconds for which this job will not need a site, going by its quickest recent round."""
+        rounds = self._population.rounds_free[site] if self._population else 0
+        return min(rounds * min(self._seconds, default=0), _MAX_REST)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        status = self._jobs.statuses[self._id]
+        self._jobs.store.put_job(msgspec.structs.replace(status, state=JobState.CANCELLED))
+        self.halt.set()
+
+    def _run(self) -> None:
+        jobs, state, note = self._jobs, JobState.FINISHED, ""
+        try:
+            self._rounds()
+        except Halted:
+            if not self._cancelled:
+                return  # the coordinator is stopping, and the job goes on when it starts again
+            state = JobState.CANCELLED
+        except CoveyError as error:
+            state, note = JobState.FAILED, str(error)
+        except Exception as error:
+            log.exception("job %s failed", self._id)
+            state, note = JobState.FAILED, f"the coordinator's log has this error: {error!r:.500}"
+        try:
+            if found := RunFolder(jobs.run_folder(self._id)).read():
+                jobs.store.put_receipts(self._id, found[0].receipts)
+                self._set(done=len(found[1]))
+            self._set(state=state, note=note)
+            jobs.update(jobs.statuses[self._id])
+            jobs.store.audit("coordinator", f"job {self._id} {state}", note)
+        except CoveyError as error:  # such as a full disk
+            self._set(state=JobState.FAILED, note=note or str(error))
+        finally:
+            del jobs.running[self._id]
+            jobs.board.wake(self.sites)
+
+    def _loaded(self) -> tuple[Loop, Settings]:
+        """Nothing but the loop holds on to the first state, so the first round frees it."""
+        jobs, folder = self._jobs, self._jobs.files_of(self._id)
+        intake = self._intake or take_in(read_submission(folder / SUBMISSION), jobs.python)
+        offer, self._intake = intake.offer, None
+        shutil.rmtree(folder / "exchanges", ignore_errors=True)
+        self._population = SitePopulation(
+            intake.course,
+            offer.terms,
+            Venue(self._id, jobs.board, folder / "exchanges", offer.terms.deadline, self.halt),
+            lambda note: self._set(note=note),
+            lambda what, detail: jobs.store.audit("coordinator", f"job {self._id} {what}", detail),
+        )
+        self.sites = frozenset(site for part in offer.parts.values() for site in part.sites)
+        jobs.board.wake(self.sites)
+        return Loop(intake.course, intake.first_state, self._population), intake.settings
+
+    def _rounds(self) -> None:
+        loop, settings = self._loaded()
+        loop.run_into(RunFolder(self._jobs.run_folder(self._id)), settings, [self._committed])
+        if all("skipped" in record for record in loop.history):
+            last = loop.history[-1]
+            reasons = (f"{', '.join(who)}: {why}" for why, who in last.get("reasons", {}).items())
+            raise CoveyError("\n  ".join([f"every round was skipped: {last['skipped']}", *reasons]))
+
+    def _committed(self, record: Record) -> None:
+        self._seconds.append(record["seconds"])
+        self._set(done=record["round"])
+        self._jobs.monitor.count_round(record)
+        if self.halt.is_set():
+            raise Halted
+
+    def _set(self, **changes: Any) -> None:
+        statuses = self._jobs.statuses
+        statuses[self._id] = msgspec.structs.replace(statuses[self._id], **changes)

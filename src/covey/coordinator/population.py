@@ -1,0 +1,213 @@
+"""A job's real sites, as the round loop sees them."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from covey.compiler.plan import Plan
+from covey.coordinator.cohort import BelowQuorum, Halted, SiteCohort, Venue
+from covey.coordinator.uploads import Passing, Uploads
+from covey.errors import CoveyError
+from covey.federation.link import pauses
+from covey.federation.messages import Purpose
+from covey.federation.offers import Terms
+from covey.federation.outcomes import Cause, Report
+from covey.ir import randomness
+from covey.ir.outcome import Outcome, Unmet
+from covey.ir.trees import Array
+from covey.runtime.course import Course
+from covey.runtime.evaluation import AtClients
+from covey.runtime.payloads import uploaded
+from covey.runtime.server import Server
+from covey.types import SERVER
+
+_EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
+_LOOK_AHEAD = 8  # rounds
+_NAMES_SHOWN = 10
+
+
+class SitePopulation:
+    """`say` is told what the job waits for, and `audit` whose contributions a round has."""
+
+    def __init__(
+        self,
+        course: Course,
+        terms: Terms,
+        venue: Venue,
+        say: Callable[[str], None],
+        audit: Callable[[str, str], None],
+    ) -> None:
+        self._course, self._terms, self._venue = course, terms, venue
+        self._say, self._audit = say, audit
+        self._plans: dict[Purpose, Plan] = {"train": course.plan}
+        self._testers: Sequence[str] = ()
+        if isinstance(course.evaluation, AtClients):
+            self._plans["test"], self._testers = course.evaluation.plan, course.evaluation.clients
+        self._servers = {purpose: Server(plan) for purpose, plan in self._plans.items()}
+        self._uploads = {
+            purpose: [
+                Uploads(exchange, uploaded(plan, number, purpose == "test"))
+                for number, exchange in enumerate(plan.exchanges)
+            ]
+            for purpose, plan in self._plans.items()
+        }
+        self._gathered = False
+        self.rounds_free: dict[str, int] = defaultdict(int)  # before a site is next chosen
+        self.states: dict[str, list[Array]] = {}
+        self.receipts: dict[str, str] = {}
+
+    def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
+        """Tries until the round has its quorum, or it is clear that it will not."""
+        names, quorum = self._course.names, self._terms.quorum
+        give_up = time.monotonic() + self._terms.wait
+        if 0 < len(cohort) < quorum:
+            left_out = dict.fromkeys(range(len(cohort)), Unmet("too few others were chosen"))
+            void = Unmet(f"fewer sites were chosen than the quorum of {quorum}")
+            return Outcome(left_out=dict(left_out), void=void)
+        if not self._gathered:
+            self._gather(give_up, everyone=round == 1)
+        self._look_ahead(round)
+        for attempt, pause in enumerate(pauses()):
+            extras = self._extras(round, cohort, replacing=attempt > 0)
+            sites = self._cohort("train", round, names, [*cohort, *extras], len(cohort))
+            sites.outcome.extras = extras
+            try:
+                self._run("train", round, state, sites)
+                break
+            except BelowQuorum:
+                if self._is_lost(sites, give_up):
+                    break
+            if self._venue.halt.wait(pause):
+                raise Halted
+            self._gather(give_up, everyone=False)
+        self._say("")
+        counted = {sites.sites[p]: sites.after[p] or "" for p in sites.counted}
+        if not sites.outcome.void and self._course.plan.exchanges:
+            self.receipts |= counted
+            self._audit(f"round {round} counts", ", ".join(map(" ".join, counted.items())))
+        return sites.outcome
+
+    def run_test(self, round: int, state: list[Array]) -> Outcome:
+        everyone = range(len(self._testers))
+        sites = self._cohort("test", round, self._testers, everyone, len(everyone))
+        try:
+            self._run("test", round, state, sites)
+        except BelowQuorum:
+            sites.outcome.void = Unmet("no site was scored")
+            return sites.outcome
+        sites.outcome.outputs = [
+            [sites.sent.get(position, {}).get(var) for position in everyone]
+            for var in self._plans["test"].program.outputs
+        ]
+        return sites.outcome
+
+    def _cohort(
+        self, purpose: Purpose, round: int, names: Sequence[str], asked: Sequence[int], target: int
+    ) -> SiteCohort:
+        seeds = randomness.client_seeds(self._course.round_seed(round), asked)
+        quorum = min(target, self._terms.quorum if purpose == "train" else 1)
+        sites, uploads = [names[position] for position in asked], self._uploads[purpose]
+        return SiteCohort(
+            self._venue, purpose, round, uploads, sites, seeds, self.receipts, target, quorum
+        )
+
+    def _run(self, purpose: Purpose, round: int, state: list[Array], sites: SiteCohort) -> None:
+        program, seed = self._plans[purpose].program, self._course.round_seed(round)
+        inputs = dict(zip(program.inputs, state, strict=False))
+        try:
+            values = self._servers[purpose].run(inputs, sites, seed)
+        except Unmet as unmet:
+            sites.outcome.void = Unmet(str(unmet))
+            return
+        sites.outcome.outputs = [values[v] for v in program.outputs if v.type.placement is SERVER]
+
+    def _is_lost(self, sites: SiteCohort, give_up: float) -> bool:
+        """Whether a round that missed its quorum is skipped. Raises if the whole job is lost."""
+        quorum, left_out = self._terms.quorum, sites.outcome.left_out
+        short = f"{len(sites.counted)} of {quorum} sites that a round needs counted"
+        note = _with_reasons(short, ((sites.sites[p], str(e)) for p, e in left_out.items()))
+        passing = sum(isinstance(error, Passing) for error in left_out.values())
+        lasting = sum(not isinstance(error, Passing | Unmet) for error in left_out.values())
+        if len(self._course.names) - lasting < quorum or lasting == len(sites.sites) >= 3:
+            raise CoveyError(note)
+        if len(sites.counted) + passing < quorum:
+            sites.outcome.void = Unmet(short)
+            return True
+        if time.monotonic() > give_up:
+            raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
+        self._say(note)
+        return False
+
+    def _gather(self, give_up: float, everyone: bool) -> None:
+        """Wait for a quorum of ready sites. For `everyone`, also for owners who have yet to decide,
+        and until the deadline for sites that have yet to connect."""
+        names, quorum, start = self._course.names, self._terms.quorum, time.monotonic()
+        while True:
+            unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
+            refusing = {site for site in unready if self._refuses(site)}
+            ready, now = sum(site not in unready for site in names), time.monotonic()
+            note = _with_reasons(
+                f"{ready} of {quorum} sites that a round needs are ready", unready.items()
+            )
+            if sum(site not in refusing for site in names) < quorum:
+                raise CoveyError(note)
+            awaited = unready.keys() - refusing if everyone else set()
+            if now > start + self._terms.deadline:
+                awaited = set(filter(self._venue.board.is_connected, awaited))
+            if ready >= quorum and (not awaited or now > give_up):
+                self._gathered = True
+                return
+            if now > give_up:
+                raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
+            self._say(note)
+            if self._venue.halt.wait(0.05):
+                raise Halted
+
+    def _refuses(self, site: str) -> bool:
+        stance = self._venue.board.stance(site, self._venue.job)
+        return stance not in (None, Cause.DONE, Cause.NOT_APPROVED)
+
+    def _unready(self, site: str) -> str | None:
+        stance = self._venue.board.stance(site, self._venue.job)
+        if not self._venue.board.is_connected(site):
+            return "it is not connected"
+        if stance is None:
+            return "it is checking the job"
+        if stance is Cause.NOT_APPROVED:
+            return "its owner has not approved the job"
+        return None if stance is Cause.DONE else str(Report(stance))
+
+    def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:
+        """Sites to ask beyond the cohort: to over-select, and for those that are not ready."""
+        names = self._course.names
+        count = math.ceil(len(cohort) * self._terms.over_selection - 1e-9) - len(cohort)
+        count += replacing and sum(bool(self._unready(names[client])) for client in cohort)
+        if not count or not self._course.sampler.is_fixed_draw:
+            return []
+        rng = np.random.default_rng(int(randomness.derive(self._course.round_seed(round), _EXTRAS)))
+        others = rng.permutation(np.setdiff1d(np.arange(len(names)), cohort)).tolist()
+        return [client for client in others if not self._unready(names[client])][:count]
+
+    def _look_ahead(self, round: int) -> None:
+        course, free = self._course, dict.fromkeys(self._testers, 0)
+        for ahead in range(_LOOK_AHEAD):
+            if len(free) >= len(course.names) and free.keys() >= set(course.names):
+                break
+            for client in course.sample(min(round + ahead, course.rounds)):
+                free.setdefault(course.names[client], max(ahead - 1, 0))
+        otherwise = _LOOK_AHEAD - 1 if self._terms.over_selection == 1 else 0
+        self.rounds_free = defaultdict(lambda: otherwise, free if otherwise else {})
+
+
+def _with_reasons(summary: str, reasons: Iterable[tuple[str, str]]) -> str:
+    names = defaultdict(list)
+    for site, reason in sorted(reasons):
+        names[reason].append(site)
+    lines = (
+        f"{', '.join(sites[:_NAMES_SHOWN])}{', ...' * (len(sites) > _NAMES_SHOWN)}: {reason}"
+        for reason, sites in list(names.items())[:_NAMES_SHOWN]
+    )
+    return "\n  ".join([summary, *lines])

@@ -1,0 +1,148 @@
+"""The coordinator's process: one HTTPS port, and the routes that are about itself."""
+
+import asyncio
+import logging
+import resource
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from aiohttp import web
+from yarl import URL
+
+from covey.coordinator.board import Board
+from covey.coordinator.gate import Gate, Route, length_of, member_on, number_in, reply
+from covey.coordinator.job_routes import JobRoutes
+from covey.coordinator.jobs import Jobs
+from covey.coordinator.monitoring import Monitor
+from covey.coordinator.site_routes import SiteRoutes
+from covey.coordinator.store import Store
+from covey.errors import CoveyError
+from covey.federation.certificates import Member, Role
+from covey.federation.database import sole_use
+from covey.federation.identity import Identity
+from covey.federation.link import BLOCK
+from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
+
+_MAX_REVOCATIONS = 2**24  # bytes
+
+log = logging.getLogger("covey")
+
+
+async def serve(
+    folder: Path, bind: str, port: int | None, rate: float, python: Mapping[str, Path]
+) -> None:
+    """Run until cancelled. `port` defaults to the one that members dial."""
+    identity = Identity(folder, Role.COORDINATOR)
+    _allow_many_connections()
+    with sole_use(folder), closing(Store(folder)) as store:
+        shutil.rmtree(folder / "incoming", ignore_errors=True)
+        (folder / "incoming").mkdir()
+        server = _Server(identity, store, rate, python)
+        await server.run(bind, port or URL(identity.member.address).port or 443)
+
+
+class _Server:
+    def __init__(
+        self, identity: Identity, store: Store, rate: float, python: Mapping[str, Path]
+    ) -> None:
+        self._identity, self._store, self._monitor = identity, store, Monitor()
+        self._board = board = Board(store.sites())
+        self._gate = Gate(identity, store, self._monitor, rate)
+        self._jobs = jobs = Jobs(identity.folder, board, store, self._monitor, python)
+        watchers = [Role.MONITOR, Role.ADMIN]
+        self.routes: list[Route] = [
+            ("GET", "/hello", set(Role) - {Role.COORDINATOR}, self._hello),
+            ("GET", "/health", watchers, self._health),
+            ("GET", "/metrics", watchers, self._metrics),
+            ("GET", "/sites", [Role.SUBMITTER, Role.ADMIN], self._sites),
+            ("GET", "/audit", [Role.ADMIN], self._audit),
+            ("PUT", "/revoked", [Role.ADMIN], self._revoke),
+            *SiteRoutes(jobs).routes,
+            *JobRoutes(jobs, identity.authority).routes,
+        ]
+        app = web.Application()
+        app.add_routes(self._gate.route(*route) for route in self.routes)
+        self._http = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.1,
+            auto_decompress=False,
+            read_bufsize=BLOCK // 16,
+        )
+        self._monitor.gauge("jobs_running", "Jobs that run or wait", lambda: len(jobs.running))
+        self._monitor.gauge(
+            "sites_connected",
+            "Sites heard from lately",
+            lambda: sum(map(board.is_connected, board.sites)),
+        )
+        self._monitor.gauge(
+            "certificate_expiry_seconds",
+            "When the coordinator's certificate expires, in Unix time",
+            identity.member.expires.timestamp,
+        )
+
+    async def run(self, bind: str, port: int) -> None:
+        await self._http.setup()
+        try:
+            self._store.audit("coordinator", "started")
+            for status in list(self._jobs.statuses.values()):
+                if status.state is JobState.RUNNING:
+                    self._jobs.start(status)
+            tls = self._identity.tls()
+            try:
+                await web.TCPSite(self._http, bind, port, ssl_context=tls, backlog=4096).start()
+            except OSError as error:
+                raise CoveyError(f"cannot listen on {bind}:{port}: {error.strerror}") from None
+            log.info(
+                "listening on %s:%s. Members dial %s", bind, port, self._identity.member.address
+            )
+            await asyncio.Event().wait()
+        finally:
+            runners = list(self._jobs.running.values())
+            for runner in runners:
+                runner.halt.set()
+            await self._http.cleanup()
+            for runner in runners:
+                await asyncio.to_thread(runner.thread.join)
+
+    async def _hello(self, request: web.Request, member: Member) -> web.Response:
+        return reply(Hello(time.time(), Versions.here()))
+
+    async def _health(self, request: web.Request, member: Member) -> web.Response:
+        """Well means that the database answers, and that the disk has room."""
+        self._store.audit_after(2**62)
+        if shutil.disk_usage(self._identity.folder).free < 2**26:
+            return web.Response(status=503, text="the disk is full\n")
+        return web.Response(text="ok\n")
+
+    async def _metrics(self, request: web.Request, member: Member) -> web.Response:
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=self._monitor.text(), headers={"Content-Type": kind})
+
+    async def _sites(self, request: web.Request, member: Member) -> web.Response:
+        known = filter(None, (presence.record for presence in self._board.sites.values()))
+        return reply(Sites([r for r in known if int(r.serial, 16) not in self._gate.revoked]))
+
+    async def _audit(self, request: web.Request, member: Member) -> web.Response:
+        return reply(AuditPage(self._store.audit_after(number_in(request, "after"))))
+
+    async def _revoke(self, request: web.Request, member: Member) -> web.Response:
+        before = self._gate.revoked
+        self._gate.revoke(await request.content.readexactly(length_of(request, _MAX_REVOCATIONS)))
+        serials = self._gate.revoked - before
+        self._store.audit(member.name, "revoked", " ".join(f"{serial:x}" for serial in serials))
+        for connection in self._http.server.connections if self._http.server else ():
+            peer, is_this_one = member_on(connection.transport), connection is request.protocol
+            if peer and peer.certificate.serial_number in serials and not is_this_one:
+                connection.force_close()
+        return web.Response(status=204)
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,150 @@
+"""What sites ask of a coordinator. A site is who its certificate says, and sees its own tasks."""
+
+import asyncio
+import contextlib
+import time
+
+from aiohttp import web
+
+from covey.coordinator.board import Presence, Ticket
+from covey.coordinator.gate import Refusal, Route, length_of, number_in, record_in, reply
+from covey.coordinator.jobs import OFFER, Jobs
+from covey.federation.certificates import Member, Role
+from covey.federation.link import BLOCK
+from covey.federation.messages import MAX_WAIT, CheckIn, Progress, Reply, SiteRecord, Stop
+from covey.federation.outcomes import Cause, Report
+
+_IDLE_REST = 4.0  # seconds, for a site that is in no job
+_LEAST_REST = 0.5  # a site that is needed sooner than this is held instead
+_GONE = "this task is not open, or not this site's"
+
+
+class SiteRoutes:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs, self._board = jobs, jobs.board
+        site = [Role.SITE]
+        self.routes: list[Route] = [
+            ("POST", "/check-in", site, self._check_in),
+            ("GET", "/offers/{job}", site, self._offer),
+            ("GET", "/tasks/{task}/download", site, self._download),
+            ("GET", "/tasks/{task}/upload", site, self._progress),
+            ("PUT", "/tasks/{task}/upload", site, self._upload),
+            ("POST", "/tasks/{task}/failure", site, self._failure),
+        ]
+
+    async def _check_in(self, request: web.Request, member: Member) -> web.Response:
+        """Held until there is news, so it is both the site's heartbeat and its way to get work."""
+        said, presence = await record_in(request, CheckIn), self._board.sites[member.name]
+        self._note(presence, member, said)
+        presence.wake()
+        presence.listener = listener = asyncio.Event()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min(said.wait, MAX_WAIT)):
+                    while not self._has_news(self._reply(member.name, said), said):
+                        await listener.wait()
+                        listener.clear()
+                        if presence.listener is not listener:
+                            break
+        finally:
+            presence.heard = time.monotonic()
+            if presence.listener is listener:
+                presence.listener = None
+        return reply(self._reply(member.name, said))
+
+    def _note(self, presence: Presence, member: Member, said: CheckIn) -> None:
+        serial, old = f"{member.certificate.serial_number:x}", presence.record
+        record = SiteRecord(member.name, serial, time.time(), said.versions, said.data_sets)
+        changed = not old or (old.serial, old.versions, old.data_sets) != (
+            serial,
+            said.versions,
+            said.data_sets,
+        )
+        if changed or presence.heard is None:
+            self._jobs.store.put_site(record)
+            self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
+        for job, stance in said.stances.items():
+            if job in self._jobs.running and presence.stances.get(job) != stance:
+                what = "is ready for" if stance is Cause.DONE else "does not run"
+                self._jobs.store.audit(member.name, f"{what} job {job}", str(Report(stance)))
+        presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
+
+    def _reply(self, site: str, said: CheckIn) -> Reply:
+        running, tickets = dict(self._jobs.running), self._board.sites[site].tickets
+        runners = {job: runner for job, runner in running.items() if site in runner.sites}
+        over = [job for job in said.known if job not in running]
+        wanted = {id: t.task for id, t in tickets.items() if t.is_open and not t.answered}
+        rest = min((runner.rest_for(site) for runner in runners.values()), default=_IDLE_REST)
+        rest *= rest >= _LEAST_REST and not (wanted or said.held or over)
+        return Reply(
+            list(runners),
+            {job: self._jobs.store.receipt(job, site) for job in over},
+            [task for id, task in wanted.items() if id not in said.held],
+            [Stop(id) for id in said.computing if id not in wanted],
+            (rest / 4, rest / 2),
+        )
+
+    def _has_news(self, answer: Reply, said: CheckIn) -> bool:
+        can_rest = answer.jobs and answer.come_back[1]
+        new_jobs = set(answer.jobs) - set(said.known)
+        return bool(answer.tasks or answer.stops or answer.ended or new_jobs or can_rest)
+
+    async def _offer(self, request: web.Request, member: Member) -> web.FileResponse:
+        runner = self._jobs.running.get(job := request.match_info["job"])
+        if runner is None or member.name not in runner.sites:
+            raise Refusal(410, "this job is not running, or not at this site")
+        return web.FileResponse(self._jobs.files_of(job) / OFFER, BLOCK)
+
+    async def _download(self, request: web.Request, member: Member) -> web.FileResponse:
+        ticket = self._ticket(request, member)
+        ticket.fetched = True
+        return web.FileResponse(ticket.download, BLOCK)
+
+    async def _progress(self, request: web.Request, member: Member) -> web.Response:
+        ticket = self._ticket(request, member)
+        return reply(Progress(ticket.received, ticket.answered))
+
+    async def _upload(self, request: web.Request, member: Member) -> web.Response:
+        """The body is the upload from `offset` to its end. Once it is whole, nothing changes it."""
+        ticket, offset = self._ticket(request, member), number_in(request, "offset")
+        size = offset + length_of(request, max(ticket.max_bytes - offset, 0))
+        if not ticket.answered and offset <= ticket.received:
+            ticket.writer, ticket.received = request, offset
+            try:
+                await self._receive(request, ticket)
+            except FileNotFoundError:
+                raise Refusal(410, _GONE) from None
+            if ticket.writer is request and ticket.received == size:
+                ticket.answer(None)
+        return reply(Progress(ticket.received, ticket.answered))
+
+    async def _receive(self, request: web.Request, ticket: Ticket) -> None:
+        ticket.upload.touch()
+        with ticket.upload.open("r+b") as file:
+            file.truncate(file.seek(ticket.received))
+            async for block, _ in request.content.iter_chunks():
+                if not ticket.is_open:
+                    raise Refusal(410, _GONE)
+                if ticket.writer is not request or ticket.answered:
+                    return
+                file.write(block)
+                file.flush()
+                ticket.received += len(block)
+
+    async def _failure(self, request: web.Request, member: Member) -> web.Response:
+        report, ticket = await record_in(request, Report), self._ticket(request, member)
+        if report.cause is Cause.DONE:
+            raise Refusal(400, "success is an upload")
+        if not ticket.answered:
+            outcome, task = report.outcome, ticket.task
+            self._jobs.monitor.failures.labels(outcome.phase, outcome.status, report.cause).inc()
+            what = f"failed in round {task.round} of job {task.job}"
+            self._jobs.store.audit(member.name, what, f"{outcome.phase} {outcome.status} {report}")
+        ticket.answer(report)
+        return web.Response(status=204)
+
+    def _ticket(self, request: web.Request, member: Member) -> Ticket:
+        ticket = self._board.sites[member.name].tickets.get(request.match_info["task"])
+        if ticket is None or not ticket.is_open:
+            raise Refusal(410, _GONE)
+        return ticket

@@ -1,0 +1,57 @@
+"""What a coordinator remembers beside its run folders: jobs, sites and the audit log."""
+
+import logging
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from covey import wire
+from covey.federation import records
+from covey.federation.database import Database
+from covey.federation.messages import AuditEntry, JobStatus, SiteRecord
+
+_SCHEMA = """
+CREATE TABLE jobs (id TEXT PRIMARY KEY, status BLOB NOT NULL);
+CREATE TABLE receipts (job TEXT, site TEXT, task TEXT NOT NULL, PRIMARY KEY (job, site));
+CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE audit (number INTEGER PRIMARY KEY, time REAL, who TEXT, what TEXT, detail TEXT)
+"""
+_PAGE = 200
+
+log = logging.getLogger("covey")
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self._db = Database(folder / "coordinator.sqlite", _SCHEMA)
+        self.close = self._db.close
+
+    def jobs(self) -> list[JobStatus]:
+        return [records.read(row[0], JobStatus) for row in self._db.run("SELECT status FROM jobs")]
+
+    def put_job(self, status: JobStatus) -> None:
+        self._db.run("REPLACE INTO jobs VALUES (?, ?)", status.id, wire.dumps(status), sync=True)
+
+    def put_receipts(self, job: str, receipts: Mapping[str, str]) -> None:
+        text = msgspec.json.encode(receipts).decode()
+        self._db.run("REPLACE INTO receipts SELECT ?, key, value FROM json_each(?)", job, text)
+
+    def receipt(self, job: str, site: str) -> str | None:
+        rows = self._db.run("SELECT task FROM receipts WHERE job = ? AND site = ?", job, site)
+        return rows[0][0] if rows else None
+
+    def sites(self) -> list[SiteRecord]:
+        return [records.read(r[0], SiteRecord) for r in self._db.run("SELECT record FROM sites")]
+
+    def put_site(self, record: SiteRecord) -> None:
+        self._db.run("REPLACE INTO sites VALUES (?, ?)", record.name, wire.dumps(record))
+
+    def audit(self, who: str, what: str, detail: str = "") -> None:
+        log.info("%s: %s %s", who, what, records.printable(detail))
+        self._db.run("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", time.time(), who, what, detail)
+
+    def audit_after(self, number: int) -> list[AuditEntry]:
+        sql = "SELECT * FROM audit WHERE number > ? ORDER BY number LIMIT ?"
+        return [AuditEntry(*row) for row in self._db.run(sql, number, _PAGE)]

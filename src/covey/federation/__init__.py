@@ -1,0 +1,1 @@
+"""What a coordinator, its sites and its users share: identities and the protocol. No JAX."""

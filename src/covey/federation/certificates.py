@@ -1,0 +1,118 @@
+"""Who is who: a certificate gives a member's name, its role, and the coordinator's address."""
+
+import datetime as dt
+import enum
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from covey.errors import CoveyError
+from covey.wire import files
+
+PEM = serialization.Encoding.PEM
+ECDSA = ec.ECDSA(hashes.SHA256())
+MAX_NAME = 64  # bytes, which is X.509's limit
+
+
+class Role(enum.StrEnum):
+    SITE = "site"
+    SUBMITTER = "submitter"
+    ADMIN = "admin"
+    MONITOR = "monitor"
+    COORDINATOR = "coordinator"
+
+
+@dataclass(frozen=True)
+class Member:
+    certificate: x509.Certificate
+
+    @functools.cached_property
+    def name(self) -> str:
+        return name_in(self.certificate.subject)
+
+    @functools.cached_property
+    def role(self) -> Role:
+        units = self.certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
+        return Role(str(units[0].value))
+
+    @property
+    def address(self) -> str:
+        names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        return names.value.get_values_for_type(x509.UniformResourceIdentifier)[0]
+
+    @property
+    def expires(self) -> dt.datetime:
+        return self.certificate.not_valid_after_utc
+
+    def out_of_date(self) -> str | None:
+        """What is wrong with the certificate's dates, by this machine's clock."""
+        now, start = dt.datetime.now(dt.UTC), self.certificate.not_valid_before_utc
+        if now < start:
+            return f"the certificate of {self.name} starts on {start:%F}. Check the clock."
+        if now > self.expires:
+            return (
+                f"the certificate of {self.name} expired on {self.expires:%F}. The federation's "
+                "owner makes a new one with `covey federation renew`."
+            )
+        return None
+
+    def is_issued_by(self, authority: x509.Certificate) -> bool:
+        try:
+            self.certificate.verify_directly_issued_by(authority)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+
+def name_in(subject: x509.Name) -> str:
+    return "".join(str(part.value) for part in subject.get_attributes_for_oid(NameOID.COMMON_NAME))
+
+
+def checked_name(name: str) -> str:
+    if not (0 < len(name.encode()) <= MAX_NAME and name.isprintable() and name == name.strip()):
+        rule = f"1 to {MAX_NAME} bytes of printable text, with no space at either end"
+        raise CoveyError(f"{name!r:.80} cannot be a member's name, which is {rule}")
+    return name
+
+
+def fingerprint(certificate: x509.Certificate) -> str:
+    return certificate.fingerprint(hashes.SHA256())[:16].hex(" ", 2)
+
+
+def new_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Make a key, in a file that only its owner can read."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    with files.explaining(path):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.touch(0o600, exist_ok=False)
+        path.write_bytes(key.private_bytes(PEM, *plain))
+    return key
+
+
+def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        with files.explaining(path):
+            key = serialization.load_pem_private_key(path.read_bytes(), None)
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return key
+    except (ValueError, TypeError):
+        pass
+    raise CoveyError(f"{path} is not a key that covey made")
+
+
+def read_revoked(pem: bytes, authority: x509.Certificate) -> set[int]:
+    """The serial numbers in a revocation list, which the authority must have signed."""
+    try:
+        revoked, key = x509.load_pem_x509_crl(pem), authority.public_key()
+        if isinstance(key, ec.EllipticCurvePublicKey) and revoked.is_signature_valid(key):
+            return {entry.serial_number for entry in revoked}
+    except ValueError:
+        pass
+    raise CoveyError("the list of revoked certificates is not one that this federation signed")

@@ -1,0 +1,92 @@
+"""What a submitter or an admin asks of the coordinator."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from covey import wire
+from covey.errors import CoveyError
+from covey.federation.link import Link, Refused, Unreachable, blocks_of, persistently
+from covey.federation.messages import RUN_FILES, AuditEntry, AuditPage, JobState, JobStatus
+from covey.wire import files
+
+_TRIES = 25  # which is about five minutes, for a coordinator to come back
+_POLL = 0.2  # seconds
+
+
+async def submit(link: Link, submission: Any) -> JobStatus:
+    with tempfile.TemporaryDirectory() as folder:
+        wire.dump(submission, path := Path(folder) / "submission")
+        headers = {"Content-Length": str(path.stat().st_size)}
+        return await persistently(
+            lambda: link.ask("POST", "/jobs", JobStatus, data=blocks_of(path), headers=headers), 5
+        )
+
+
+async def watch(
+    link: Link, job: str, on_round: Callable[[dict[str, Any]], None], on_note: Callable[[str], None]
+) -> JobStatus:
+    """Follow a job to its end. `on_note` is told whenever it waits for something else."""
+    offset, shown, note = 0, 0, ""
+
+    async def look() -> tuple[JobStatus, bytes]:
+        try:
+            status = await link.ask("GET", f"/jobs/{job}", JobStatus)
+            if status.done <= shown:
+                return status, b""
+            path, headers = f"/jobs/{job}/files/history.jsonl", {"Range": f"bytes={offset}-"}
+            async with link.request("GET", path, headers=headers) as response:
+                return status, await response.read()
+        except Unreachable as error:
+            tell(str(error))
+            raise
+
+    def tell(new: str) -> None:
+        nonlocal note
+        if new != note and (note := new):
+            on_note(note)
+
+    while True:
+        status, text = await persistently(look, _TRIES)
+        for line in text.split(b"\n")[:-1]:
+            offset, shown = offset + len(line) + 1, shown + 1
+            on_round(msgspec.json.decode(line))
+        if status.state is not JobState.RUNNING:
+            return status
+        tell(status.note)
+        await asyncio.sleep(_POLL)
+
+
+async def download(link: Link, job: str, out: Path) -> JobStatus:
+    """Copy a job's run folder, as far as it has got, to a new folder."""
+    status = await link.ask("GET", f"/jobs/{job}", JobStatus)
+    if not status.done:
+        raise CoveyError(f"job {job} has no finished round")
+    with files.explaining(out):
+        if out.exists() and any(out.iterdir()):
+            raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".download-") as scratch:
+            (folder := Path(scratch) / "run").mkdir()
+            for name in RUN_FILES:
+                try:
+                    await link.fetch(
+                        f"/jobs/{job}/files/{name}", folder / name, 2**62, _TRIES, True
+                    )
+                except Refused as refusal:
+                    if (refusal.status, name) != (404, "best.safetensors"):
+                        raise
+            folder.replace(out)
+    return status
+
+
+async def audit(link: Link) -> AsyncIterator[AuditEntry]:
+    after = {"after": 0}
+    while page := (await link.ask("GET", "/audit", AuditPage, params=after)).entries:
+        after["after"] = page[-1].number
+        for entry in page:
+            yield entry

@@ -1,0 +1,61 @@
+"""A party's SQLite file, which has a format version and may be used from any thread."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from covey.errors import CoveyError
+from covey.wire import files
+
+FORMAT = 1
+
+
+class Database:
+    def __init__(self, path: Path, schema: str) -> None:
+        self._path, self._lock = path, threading.Lock()
+        with self._explaining():
+            self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
+            self._db.row_factory = sqlite3.Row
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise CoveyError(f"{path} has format {version}, and needs a newer covey")
+            if not version:
+                self._db.execute("PRAGMA journal_mode = WAL")
+                self._db.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+
+    def run(self, sql: str, *values: Any, sync: bool = False) -> list[sqlite3.Row]:
+        """A change outlasts a crash of the process, and with `sync` also a power cut."""
+        with self._lock, self._explaining():
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            return self._db.execute(sql, values).fetchall()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise CoveyError(f"cannot use {self._path}: {error}") from error
+
+
+@contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Hold a party's folder against a second process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    with files.explaining(folder):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise CoveyError(f"another process is already running from {folder}") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,86 @@
+"""A job as sites see it: plans and terms, signed by whoever submitted it."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from covey import wire
+from covey.errors import CoveyError
+from covey.federation import records
+from covey.federation.certificates import ECDSA, PEM, Member, Role
+from covey.federation.identity import Identity
+from covey.federation.messages import Purpose
+from covey.federation.records import Name, Positive, Record
+
+MAX_JOB = 2**34  # bytes of a whole submission
+_CONTEXT = b"covey offer 1:"
+
+_Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+
+
+class Terms(Record, frozen=True):
+    """How a job's rounds are run among real sites: the options that it was submitted with."""
+
+    quorum: Positive
+    over_selection: Annotated[float, msgspec.Meta(ge=1, le=10)] = 1.0
+    deadline: _Duration = 600.0
+    wait: _Duration = 86400.0
+
+
+class Part(Record, frozen=True):
+    """A plan as a message of its own, and the data that it runs on.
+
+    `headers` has, by path, the column names of any array that is a data frame.
+    """
+
+    plan: bytes
+    data_set: Name
+    headers: dict[str, list[str]]
+    sites: list[Name]
+
+
+class Offer(Record, frozen=True):
+    """`nonce` makes each submission another job. `first_state` is that of every site."""
+
+    title: Name
+    nonce: bytes
+    rounds: Positive
+    terms: Terms
+    parts: dict[Purpose, Part]
+    first_state: bytes
+
+
+class SignedOffer(Record, frozen=True):
+    content: bytes
+    certificate: bytes
+    signature: bytes
+
+    @classmethod
+    def by(cls, identity: Identity, offer: Offer) -> "SignedOffer":
+        content = bytes(wire.dumps(offer))
+        signature = identity.sign(_CONTEXT + hashlib.sha256(content).digest())
+        return cls(content, identity.member.certificate.public_bytes(PEM), signature)
+
+    def hash(self) -> str:
+        """What an owner approves. The job's id is its first 16 digits."""
+        return hashlib.sha256(self.content).hexdigest()
+
+    def offer(self) -> Offer:
+        return records.read(self.content, Offer)
+
+    def submitter(self, authority: x509.Certificate) -> Member:
+        """Who signed this, refused unless that is a member who may submit jobs."""
+        try:
+            member = Member(x509.load_pem_x509_certificate(self.certificate))
+            key = member.certificate.public_key()
+            may = member.is_issued_by(authority) and member.role in (Role.SUBMITTER, Role.ADMIN)
+            if may and isinstance(key, ec.EllipticCurvePublicKey):
+                key.verify(self.signature, _CONTEXT + bytes.fromhex(self.hash()), ECDSA)
+                return member
+        except (ValueError, IndexError, InvalidSignature):
+            pass
+        raise CoveyError("the job is not signed by one of this federation's submitters")

@@ -1,0 +1,100 @@
+"""How a task ends, in codes that are safe to tell the coordinator."""
+
+import enum
+
+from covey.errors import CoveyError
+from covey.federation.records import Count, Record
+from covey.wire import Secret
+
+
+class TaskOutcome(enum.Enum):
+    """Each has a phase outcome and a status, as in Google's federated-compute client."""
+
+    SUCCESS = "success", "COMPLETED", "OK"
+    INTERRUPTED = "interrupted", "INTERRUPTED", "CANCELLED"
+    COMPUTATION_ERROR = "computation error", "ERROR", "INTERNAL"
+    INVALID_PLAN = "invalid plan", "ERROR", "INTERNAL"
+    DATA_ERROR = "data error", "ERROR", "INTERNAL"
+    INSUFFICIENT_DATA = "insufficient data", "INSUFFICIENT_DATA", "FAILED_PRECONDITION"
+
+    def __init__(self, words: str, phase: str, status: str) -> None:
+        self.words, self.phase, self.status = words, phase, status
+
+
+class Cause(enum.StrEnum):
+    DONE = enum.auto()
+    STOPPED = enum.auto()
+    TIME_LIMIT = enum.auto()
+    MEMORY_LIMIT = enum.auto()
+    CRASHED = enum.auto()
+    RAISED = enum.auto()
+    UNMET = enum.auto()
+    NOT_APPROVED = enum.auto()
+    DECLINED = enum.auto()
+    MALFORMED = enum.auto()
+    VERSIONS = enum.auto()
+    OPERATION = enum.auto()
+    PYTHON = enum.auto()
+    DATA_SET = enum.auto()
+    ROW_TYPE = enum.auto()
+    COHORT = enum.auto()
+    BYTES = enum.auto()
+    METRICS = enum.auto()
+    UNREADABLE = enum.auto()
+    STATE_LOST = enum.auto()
+    FEW_ROWS = enum.auto()
+
+
+_CAUSES = {
+    TaskOutcome.SUCCESS: {Cause.DONE: "it is done"},
+    TaskOutcome.INTERRUPTED: {
+        Cause.STOPPED: "it was stopped",
+        Cause.TIME_LIMIT: "it ran past the site's time limit",
+    },
+    TaskOutcome.COMPUTATION_ERROR: {
+        Cause.MEMORY_LIMIT: "it ran past the site's memory limit",
+        Cause.CRASHED: "the site's engine crashed",
+        Cause.RAISED: "its code raised an exception, which is in the site's history",
+        Cause.UNMET: "a requirement of the program was not met",
+    },
+    TaskOutcome.INVALID_PLAN: {
+        Cause.NOT_APPROVED: "its owner has not approved the job",
+        Cause.DECLINED: "its owner has declined the job",
+        Cause.MALFORMED: "the job or the task is not valid",
+        Cause.VERSIONS: "its version of JAX cannot load the job's code",
+        Cause.OPERATION: "the job's code has an operation that sites do not allow",
+        Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
+        Cause.DATA_SET: "it has no such data set, or none for this submitter",
+        Cause.ROW_TYPE: "its rows are not of the job's type",
+        Cause.COHORT: "the job's quorum is below its policy's min_cohort",
+        Cause.BYTES: "the job would send more than its policy allows",
+        Cause.METRICS: "the job reports a metric that its policy does not let leave",
+    },
+    TaskOutcome.DATA_ERROR: {
+        Cause.UNREADABLE: "it cannot read its data",
+        Cause.STATE_LOST: "it has lost its state for this job",
+    },
+    TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
+}
+
+
+class Report(Record, frozen=True):
+    """All that leaves a site about a failure. `requirement` is a position in the task's code."""
+
+    cause: Cause
+    requirement: Count | None = None
+
+    @property
+    def outcome(self) -> TaskOutcome:
+        return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
+
+    def __str__(self) -> str:
+        return f"{self.outcome.words}: {_CAUSES[self.outcome][self.cause]}"
+
+
+class Failure(CoveyError):
+    """A site's own account of a failure. Its `detail` may quote data, and so cannot be sent."""
+
+    def __init__(self, cause: Cause, detail: str = "", requirement: int | None = None) -> None:
+        self.report, self.detail = Report(cause, requirement), Secret(detail)
+        super().__init__(str(self.report))

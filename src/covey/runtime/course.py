@@ -1,0 +1,64 @@
+"""What the round loop needs of a job: no client's rows, and no code but its plans."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.algorithms import Algorithm
+from covey.compiler.plan import Plan
+from covey.ir import randomness, trees
+from covey.ir.randomness import Seeds
+from covey.ir.trees import Array
+from covey.runtime.checkpoint import plain
+from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.sampling import Sampler
+from covey.types import Type
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    """`layout` is the pair of the weights and the state as a checkpoint holds them.
+
+    Each of its leaves is a position among the state's arrays, or an array that never changes.
+    """
+
+    plan: Plan
+    sampler: Sampler
+    rounds: int
+    seed: int
+    patience: int | None
+    layout: Any
+    evaluation: AtServer | AtClients | None
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.sampler.names
+
+    @property
+    def state_type(self) -> Type:
+        return self.plan.program.parameters.parts[0].parts[0]
+
+    @property
+    def client_state_type(self) -> Type:
+        return self.plan.program.parameters.parts[1].parts[0]
+
+    def round_seed(self, round: int) -> Seeds:
+        return randomness.derive(randomness.root_seed(self.seed), round)
+
+    def sample(self, round: int) -> NDArray[np.int64]:
+        """The positions of the clients that are chosen for a round."""
+        return self.sampler.chosen(round, self.round_seed(round))
+
+    def laid_out(self, state: list[Array]) -> Any:
+        return trees.mapped(lambda x: np.asarray(state[x]) if type(x) is int else x, self.layout)
+
+
+def layout_of(algorithm: Algorithm, state: Any) -> Any:
+    weights = state = plain(state)
+    if algorithm.model:
+        weights = plain(algorithm.model.arranged(*algorithm.weights_in(state).values()))
+    positions = {id(array): i for i, array in enumerate(trees.split(state)[1])}
+    return trees.mapped(lambda array: positions.get(id(array), array), (weights, state))

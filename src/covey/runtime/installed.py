@@ -1,0 +1,76 @@
+"""Code that travels only by name, and that a party's owner has installed and allowed."""
+
+import functools
+import runpy
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from covey.compiler import plan_of
+from covey.compiler.plan import Plan
+from covey.errors import CoveyError
+from covey.ir.bodies import Body, PythonBody
+from covey.ir.storage import bodies_of, by_name, with_bodies
+from covey.language.python_bodies import PythonFunction
+from covey.runtime.job import Job
+from covey.types import Placement
+
+
+def run_file(path: Path) -> dict[str, Any]:
+    """Run a Python file as an import would, and return what it defines."""
+    sys.path.insert(0, str(path.resolve().parent))  # so that it can import its neighbours
+    return runpy.run_path(str(path), run_name="covey_job")
+
+
+def python_names(plan: Plan, placement: Placement) -> list[str]:
+    """The names that an owner must allow, for a party at `placement` to run its part."""
+    return sorted({_allowed_as(body) for body in _needed(plan, placement)})
+
+
+def supplied(plan: Plan, placement: Placement, allowed: Mapping[str, Path], is_test: bool) -> Plan:
+    """A loaded plan, with the Python bodies at `placement` taken from the files that are allowed.
+
+    A file defines a function of that name with `@cv.python`, or else a `job` that has such a body.
+    """
+    if missing := [name for name in python_names(plan, placement) if name not in allowed]:
+        raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}")
+
+    @functools.cache
+    def installed(path: Path) -> dict[str, list[Body]]:
+        bodies = defaultdict(list)
+        for body in _bodies_in(run_file(path), is_test):
+            bodies[_signature(body)].append(body)
+        return bodies
+
+    found = {}
+    for body in _needed(plan, placement):
+        path = allowed[_allowed_as(body)]
+        if not (candidates := installed(path)[_signature(body)]):
+            what = f"{path} has no `{_allowed_as(body)}` like the job's"
+            raise CoveyError(f"{what}. Install the same file as was submitted.")
+        found[body] = candidates.pop(0) if len(candidates) > 1 else candidates[0]
+    return plan_of(with_bodies(plan.program, found)) if found else plan
+
+
+def _needed(plan: Plan, placement: Placement) -> list[Body]:
+    equations = (e for e in plan.program.equations if e.placement is placement)
+    bodies = map(by_name, dict.fromkeys(body for e in equations for body in e.bodies))
+    return [body for body in bodies if isinstance(body, PythonBody)]
+
+
+def _bodies_in(names: dict[str, Any], is_test: bool) -> Iterator[Body]:
+    if isinstance(job := names.get("job"), Job):
+        plan = job.evaluation.plan if is_test and job.evaluation else job.plan
+        yield from bodies_of(plan.program)
+    yield from (value.body for value in names.values() if isinstance(value, PythonFunction))
+
+
+def _allowed_as(body: Body) -> str:
+    return body.name.partition("#")[0]
+
+
+def _signature(body: Body) -> str:
+    named = by_name(body)
+    return f"{named.name}{named.parameters}{named.result}" if isinstance(named, PythonBody) else ""

@@ -1,0 +1,117 @@
+"""The arrays of an exchange in a file, checked against the plan's types on the way in and out."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey import types, wire
+from covey.compiler.plan import Plan
+from covey.errors import CoveyError
+from covey.ir import trees
+from covey.ir.program import Group
+from covey.types import Tensor, Type
+from covey.types.analysis import tensors
+from covey.wire import files, layout
+
+MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown size
+
+
+class PayloadKind(enum.Enum):
+    DOWNLOAD = enum.auto()
+    CONTRIBUTION = enum.auto()
+    KEPT = enum.auto()
+    STATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Payload:
+    """`about` ties it to its place in a job. A value is an array, or a list of elements."""
+
+    kind: PayloadKind
+    about: str
+    values: list[Any]
+
+
+_DECOMPOSERS = (
+    wire.Decomposer(Payload, "covey.payload"),
+    wire.Decomposer(PayloadKind, "covey.payload_kind"),
+)
+wire.register(*_DECOMPOSERS)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """The payload that is expected."""
+
+    kind: PayloadKind
+    about: str
+    vars: Group
+
+    @property
+    def max_bytes(self) -> int:
+        sizes = [bytes_of(var.type.member) for var in self.vars]
+        arrays = sum(layout.aligned(size or 0) for size in sizes) + MAX_UNSIZED * (None in sizes)
+        return self._max_header + 2 * layout.ALIGNMENT + arrays
+
+    def write(self, values: Sequence[Any], path: Path, sync: bool = False) -> int:
+        """Returns the bytes of the arrays."""
+        plain = [
+            [list(map(np.asarray, element)) for element in value]
+            if isinstance(var.type.member, types.Sequence)
+            else np.asarray(value)
+            for var, value in zip(self.vars, values, strict=True)
+        ]
+        check_values(plain, self.vars)
+        with files.replacing(path, sync) as file:
+            wire.dump(Payload(self.kind, self.about, plain), file)
+        return sum(array.nbytes for array in jax.tree.leaves(plain))
+
+    def read(self, path: Path) -> list[Any]:
+        tags = [decomposer.tag for decomposer in _DECOMPOSERS]
+        found = wire.load(path, tags=tags, max_header=self._max_header)
+        if not isinstance(found, Payload) or (found.kind, found.about) != (self.kind, self.about):
+            raise CoveyError(f"It is not the {self.kind.name.lower()} of this task.")
+        check_values(found.values, self.vars)
+        return found.values
+
+    @property
+    def _max_header(self) -> int:
+        members = [var.type.member for var in self.vars]
+        if not all(isinstance(t, Tensor) and t.shape is not None for t in members):
+            return layout.MAX_HEADER
+        return 512 + sum(32 + 9 * len(tensors(t)[0].shape or ()) for t in members)
+
+
+def uploaded(plan: Plan, number: int, is_test: bool) -> Group:
+    """What a site sends in an exchange. In a test, its own results go too."""
+    is_last = number == len(plan.exchanges) - 1
+    own = plan.program.outputs if is_test and is_last else ()
+    return tuple(dict.fromkeys(plan.exchanges[number].up + own))
+
+
+def bytes_of(type: Type) -> int | None:
+    return type.nbytes if isinstance(type, Tensor) else None
+
+
+def check_values(values: Any, vars: Group) -> None:
+    """Refuse all but a list with a value of each variable's type."""
+    _check_each(values, [var.type.member for var in vars])
+
+
+def _check_each(values: Any, wanted: Sequence[Type]) -> None:
+    if type(values) is not list or len(values) != len(wanted):
+        count = len(values) if type(values) is list else "no"
+        raise CoveyError(f"It has {count} arrays, where the plan has {len(wanted)}.")
+    for number, (value, kind) in enumerate(zip(values, wanted, strict=True)):
+        if isinstance(kind, types.Sequence) and type(value) is list:
+            for element in value:
+                _check_each(element, tensors(kind))
+        elif type(value) is not np.ndarray or not value.dtype.isnative:
+            raise CoveyError(f"Array {number} is no plain array, where the plan has {kind}.")
+        elif not kind.accepts(found := trees.tensor_type(value)):
+            raise CoveyError(f"Array {number} is {found}, where the plan has {kind}.")

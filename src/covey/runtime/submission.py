@@ -1,0 +1,162 @@
+"""A job as it travels to a coordinator: plans and arrays, with no Python and no client's rows."""
+
+import functools
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from covey import wire
+from covey.compiler import plan_of
+from covey.compiler.plan import Plan
+from covey.data.clients import Clients, Source
+from covey.errors import CoveyError
+from covey.federation import records
+from covey.federation.identity import Identity
+from covey.federation.messages import Purpose, SiteRecord
+from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
+from covey.ir.storage import bodies_of, by_name, with_bodies
+from covey.ir.trees import Array
+from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.job import Job
+from covey.runtime.settings import settings_of
+from covey.runtime.tally import Tally
+
+_TAGS = ("covey.submission", "covey.tally", records.tag_of(SignedOffer), "tuple")
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Sites see the `offer` alone. `test_plan` and `test_rows` are for a test at the server."""
+
+    offer: SignedOffer
+    settings: bytes
+    first_state: list[Array]
+    layout: Any
+    sampler: tuple[Any, str, float]
+    seed: int
+    patience: int | None
+    tally: Tally | None
+    test_plan: bytes | None
+    test_rows: list[Array]
+
+
+wire.register(wire.Decomposer(Submission, _TAGS[0]), wire.Decomposer(Tally, _TAGS[1]))
+
+
+def read_submission(path: Path) -> Submission:
+    found = wire.load(path, tags=_TAGS, max_bytes=MAX_JOB, max_header=records.MAX_HEADER)
+    if not isinstance(found, Submission):
+        raise CoveyError("this is not a job that `covey jobs submit` wrote")
+    return found
+
+
+def read_plan(message: bytes) -> Plan:
+    plan = wire.loads(message, tags=["covey.plan", "tuple"])
+    if not isinstance(plan, Plan):
+        raise CoveyError("it holds no plan")
+    return plan
+
+
+def clients_by_purpose(job: Job) -> dict[Purpose, Clients]:
+    if job.test is not None and isinstance(job.evaluation, AtClients):
+        return {"train": job.clients, "test": job.test}
+    return {"train": job.clients}
+
+
+def among(job: Job, known: list[SiteRecord]) -> Job:
+    """`job` with real sites for the clients of `at_sites`."""
+
+    def at_sites(clients: Clients) -> Clients:
+        if (source := clients.source) is None:
+            if strangers := sorted(set(clients.names) - {site.name for site in known}):
+                raise CoveyError(
+                    f"the job has the client {strangers[0]!r}, but no site of that name has "
+                    "connected. Name the clients as the sites, or ask for a data set with "
+                    'cv.data.at_sites("name", like=clients).'
+                )
+            return clients
+        names = source.sites or sorted(s.name for s in known if source.name in s.data_sets)
+        if not names:
+            raise CoveyError(
+                f"no site with the data set `{source.name}` has connected. See `covey jobs sites`, "
+                "or name the sites to wait for, with at_sites(..., sites=[...])."
+            )
+        return replace(clients, names=names, source=Source(source.name, names, stand_ins=False))
+
+    placed = {purpose: at_sites(clients) for purpose, clients in clients_by_purpose(job).items()}
+    if placed == clients_by_purpose(job):
+        return job
+    return job.rebuilt(job.algorithm, placed["train"], placed.get("test"))
+
+
+def without_metrics(job: Job, names: Collection[str]) -> Job:
+    """`job` with a round that does not report these, and so does not ask sites for them."""
+    reported = getattr(job.program.result.parts[-1].parts[0], "names", ())
+    if unknown := [name for name in names if name not in reported]:
+        raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
+
+    @functools.wraps(job.algorithm.round)
+    def round(*args: Any, **facts: Any) -> Any:
+        *states, metrics = job.algorithm.round(*args, **facts)
+        return *states, {name: metrics[name] for name in reported if name not in names}
+
+    test = clients_by_purpose(job).get("test")
+    return job.rebuilt(replace(job.algorithm, round=round), job.clients, test) if names else job
+
+
+def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
+    """By default, the quorum is more than half of a round's clients."""
+    cohort = job.sampler.for_rounds(job.rounds)[0]
+    lists = cohort if isinstance(cohort, tuple) else [cohort]
+    size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)
+    try:
+        terms = msgspec.convert(
+            {"quorum": size // 2 + 1 if quorum is None else quorum} | options, Terms
+        )
+    except msgspec.ValidationError as error:
+        raise CoveyError(f"an option is out of range: {error}".replace("$.", "--")) from None
+    if terms.quorum > size:
+        raise CoveyError(f"a quorum of {quorum} cannot be met by a round of {size} sites")
+    if terms.over_selection > 1 and not job.sampler.is_fixed_draw:
+        raise CoveyError("over-selection needs a job that draws a fixed number, as cohort=10 does")
+    return terms
+
+
+def submission_of(
+    job: Job, title: str, terms: Terms, data_sets: Mapping[Purpose, str], identity: Identity
+) -> Submission:
+    plans = {"train": job.plan} | ({"test": job.evaluation.plan} if job.evaluation else {})
+    parts = {
+        purpose: Part(
+            _message(plans[purpose]),
+            data_sets[purpose],
+            {path: list(map(str, names)) for path, names in clients.headers.items()},
+            list(clients.names),
+        )
+        for purpose, clients in clients_by_purpose(job).items()
+    }
+    own = bytes(wire.dumps(job.initial_client_state))
+    offer = Offer(title, os.urandom(16), job.rounds, terms, parts, own)
+    at_server = job.evaluation if isinstance(job.evaluation, AtServer) else None
+    return Submission(
+        SignedOffer.by(identity, offer),
+        msgspec.json.encode(settings_of(job, "sites")),
+        job.initial_state,
+        job.course.layout,
+        job.sampler.for_rounds(job.rounds),
+        job.seed,
+        job.patience,
+        job.evaluation.tally if job.evaluation else None,
+        _message(at_server.plan) if at_server else None,
+        list(map(np.asarray, at_server.table.columns)) if at_server else [],
+    )
+
+
+def _message(plan: Plan) -> bytes:
+    named = {body: by_name(body) for body in bodies_of(plan.program)}
+    return bytes(wire.dumps(plan_of(with_bodies(plan.program, named))))

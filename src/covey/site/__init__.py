@@ -1,0 +1,1 @@
+"""A site: checks each job, runs its part on local rows, and dials out with the result."""

@@ -1,0 +1,108 @@
+"""A site's own record: the jobs that it saw, its owner's decisions, and what ran and was sent."""
+
+import re
+import sqlite3
+import time
+from pathlib import Path
+
+from covey.errors import CoveyError
+from covey.federation.database import Database
+from covey.federation.messages import Task
+from covey.federation.outcomes import Cause, Failure
+from covey.wire import files
+
+_SCHEMA = """
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, hash TEXT, title TEXT, submitter TEXT, words TEXT,
+    stance TEXT, detail TEXT, seen REAL, is_over INTEGER
+);
+CREATE TABLE decisions (hash TEXT PRIMARY KEY, approved INTEGER NOT NULL, time REAL NOT NULL);
+CREATE TABLE tasks (
+    id TEXT PRIMARY KEY, job TEXT, purpose TEXT, round INTEGER, exchange INTEGER, after TEXT,
+    started REAL, cause TEXT, detail TEXT, data_set TEXT, rows INTEGER, bytes INTEGER,
+    released REAL, delivered INTEGER DEFAULT 0
+);
+CREATE INDEX by_job ON tasks (job, released);
+CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
+"""
+
+
+class History:
+    """A task is `released` before anything that it learned from the rows starts to leave."""
+
+    def __init__(self, state: Path) -> None:
+        with files.explaining(state):
+            state.mkdir(0o700, parents=True, exist_ok=True)
+        self._db = Database(state / "site.sqlite", _SCHEMA)
+        self.close = self._db.close
+
+    def put_job(self, id: str, hash: str, title: str, submitter: str, words: str) -> None:
+        values = id, hash, title, submitter, words, time.time()
+        self._db.run("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, NULL, '', ?, 0)", *values)
+
+    def put_stance(self, job: str, cause: Cause, detail: str) -> None:
+        self._db.run("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
+
+    def end_job(self, job: str) -> None:
+        self._db.run("UPDATE jobs SET is_over = 1 WHERE id = ?", job)
+
+    def open_jobs(self) -> list[sqlite3.Row]:
+        return self._db.run("SELECT * FROM jobs WHERE NOT is_over ORDER BY seen")
+
+    def decide(self, job: str, approved: bool) -> str:
+        """`job` is a whole hash, or the id of a job that is here. Returns the hash."""
+        job = job.strip().lower()
+        found = [row[0] for row in self._db.run("SELECT hash FROM jobs WHERE id = ?", job)]
+        if not re.fullmatch("[0-9a-f]{64}", hash := found[0] if found else job):
+            raise CoveyError(
+                f"{job!r} is neither a whole hash nor the id of a job. See `covey review`."
+            )
+        self._db.run(
+            "REPLACE INTO decisions VALUES (?, ?, ?)", hash, approved, time.time(), sync=True
+        )
+        return hash
+
+    def decision(self, hash: str) -> bool | None:
+        rows = self._db.run("SELECT approved FROM decisions WHERE hash = ?", hash)
+        return bool(rows[0][0]) if rows else None
+
+    def task(self, id: str | None) -> sqlite3.Row | None:
+        return next(iter(self._db.run("SELECT * FROM tasks WHERE id = ?", id)), None)
+
+    def tasks(self, last: int) -> list[sqlite3.Row]:
+        return self._db.run("SELECT * FROM tasks ORDER BY rowid DESC LIMIT ?", last)[::-1]
+
+    def start(self, task: Task) -> None:
+        self._db.run(
+            "REPLACE INTO tasks (id, job, purpose, round, exchange, after, started) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?)",
+            *(task.id, task.job, task.purpose, task.round, task.exchange, task.after, time.time()),
+        )
+
+    def fail(self, task: Task, failure: Failure) -> None:
+        values = failure.report.cause, failure.detail.reveal()[-20_000:], task.id
+        self._db.run("UPDATE tasks SET cause = ?, detail = ? WHERE id = ?", *values)
+
+    def fail_unfinished(self) -> None:
+        sql = "UPDATE tasks SET cause = ?, detail = 'the site ended' WHERE cause IS NULL"
+        self._db.run(sql, Cause.STOPPED)
+
+    def release(self, task: Task, data_set: str, rows: int | None, size: int) -> None:
+        self._db.run(
+            "UPDATE tasks SET cause = coalesce(cause, ?), data_set = ?, rows = ?, bytes = ?, "
+            "released = ? WHERE id = ?",
+            *(Cause.DONE, data_set, rows, size, time.time(), task.id),
+            sync=True,
+        )
+
+    def deliver(self, task: Task) -> None:
+        self._db.run("UPDATE tasks SET delivered = 1 WHERE id = ?", task.id)
+
+    def last_release(self, data_set: str, purpose: str) -> float:
+        """When a round last began with something from this data set, in any job."""
+        sql = "SELECT max(released) FROM tasks WHERE data_set = ? AND purpose = ? AND exchange = 0"
+        return self._db.run(sql, data_set, purpose)[0][0] or 0.0
+
+    def last_released_in(self, job: str) -> sqlite3.Row | None:
+        sql = "SELECT * FROM tasks WHERE job = ? AND released > 0 ORDER BY released DESC LIMIT 1"
+        return next(iter(self._db.run(sql, job)), None)

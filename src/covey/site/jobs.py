@@ -1,0 +1,115 @@
+"""One job at a site: fetching and reviewing it, and the site's stance on it."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+
+from covey.federation import records
+from covey.federation.identity import Identity
+from covey.federation.link import Link
+from covey.federation.messages import Task
+from covey.federation.offers import MAX_JOB, SignedOffer
+from covey.federation.outcomes import Cause, Failure
+from covey.site.failures import failing_as
+from covey.site.history import History
+from covey.site.orders import Order, Result
+from covey.site.policy import Review, enforce, in_words
+from covey.site.settings import Settings
+from covey.site.supervisor import Supervisor
+from covey.site.workspace import Workspace
+
+log = logging.getLogger("covey")
+
+
+@dataclass(frozen=True)
+class Premises:
+    """What all of a site's jobs share."""
+
+    settings: Settings
+    identity: Identity
+    link: Link
+    history: History
+    engine: Supervisor
+    jobs: dict[str, "SiteJob"] = field(default_factory=dict)
+
+
+class SiteJob:
+    def __init__(self, id: str, site: Premises) -> None:
+        self.id, self.site = id, site
+        self.files = Workspace(site.settings.state / "jobs" / id)
+        self.reviewed = asyncio.Event()
+        self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
+        self._stance: Cause | None = None
+
+    async def review(self) -> None:
+        try:
+            with failing_as(Cause.MALFORMED):
+                self._verdict = await self._review()
+        except Failure as failure:
+            self._verdict = failure
+        self.reviewed.set()
+
+    async def order(self, task: Task | None) -> Result:
+        return await self.site.engine.run(Order(self.id, task, list(self.site.jobs)))
+
+    def permitted(self) -> Review:
+        """Raises `Failure` unless the job is valid, within the policy, and approved right now."""
+        if isinstance(review := self._verdict, Failure):
+            raise review.with_traceback(None)
+        decision = self.site.history.decision(review.hash)
+        if decision is False:
+            raise Failure(Cause.DECLINED)
+        if not decision and review.submitter not in self.site.settings.policy.approve_from:
+            raise Failure(Cause.NOT_APPROVED, "See it with `covey review`.")
+        return review
+
+    def stance(self) -> Cause | None:
+        """DONE if the site would run the job, why not, or None while it is reviewed."""
+        if not self.reviewed.is_set():
+            return None
+        try:
+            self.permitted()
+            cause, words, detail = Cause.DONE, "it may run", ""
+        except Failure as failure:
+            cause, words, detail = failure.report.cause, str(failure), failure.detail.reveal()
+        if cause is not self._stance:
+            self._stance = cause
+            self.site.history.put_stance(self.id, cause, detail)
+            log.info("job %s: %s. %s", self.id, words, records.printable(detail, 2000))
+        return cause
+
+    async def _review(self) -> Review:
+        site = self.site
+        site.history.put_job(self.id, "", "", "", "")
+        signed = await self._fetched()
+        hash, offer = signed.hash(), signed.offer()
+        submitter = signed.submitter(site.identity.authority).name
+        site.history.put_job(self.id, hash, offer.title, submitter, "")
+        for part in offer.parts.values():
+            data_set = site.settings.data.get(part.data_set)
+            is_barred = (
+                data_set
+                and data_set.submitters is not None
+                and submitter not in data_set.submitters
+            )
+            if is_barred and site.identity.member.name in part.sites:
+                raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
+        review = Review(hash, submitter, offer.rounds, offer.terms, (await self.order(None)).review)
+        site.history.put_job(self.id, hash, offer.title, submitter, in_words(review))
+        enforce(site.settings.policy, review)
+        return review
+
+    async def _fetched(self) -> SignedOffer:
+        """The offer is fetched once, so what the owner saw is what runs."""
+        path, is_new = self.files.offer, not self.files.offer.exists()
+        if is_new:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            await self.site.link.fetch(f"/offers/{self.id}", path, MAX_JOB, sync=True)
+        signed = records.read(path, SignedOffer)
+        fault = None if signed.hash().startswith(self.id) else "its hash is not its id"
+        if is_new and not fault:
+            fault = signed.submitter(self.site.identity.authority).out_of_date()
+        if fault:
+            path.unlink()
+            raise Failure(Cause.MALFORMED, fault)
+        return signed

@@ -1,0 +1,88 @@
+"""Holding a job to the owner's policy, and telling the owner what it would send."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from covey.federation.messages import Purpose
+from covey.federation.offers import Terms
+from covey.federation.outcomes import Cause, Failure
+from covey.federation.records import printable
+from covey.site.orders import MetricKind, PartReview, Traffic
+from covey.site.settings import Policy
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the site has found out for itself about a job, apart from `terms`, which are a claim."""
+
+    hash: str
+    submitter: str
+    rounds: int
+    terms: Terms
+    parts: Mapping[Purpose, PartReview]
+
+    @property
+    def exchanges(self) -> list[Traffic]:
+        return [traffic for part in self.parts.values() for traffic in part.exchanges]
+
+
+def enforce(policy: Policy, review: Review) -> None:
+    """Raises `Failure` unless every rule holds."""
+    quorum, sent = review.terms.quorum, sum(traffic.bytes_up for traffic in review.exchanges)
+    if "train" in review.parts and quorum < policy.min_cohort:
+        raise Failure(
+            Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
+        )
+    if sent > policy.max_bytes:
+        raise Failure(
+            Cause.BYTES, f"it sends {sent:,} bytes, and max_bytes is {policy.max_bytes:,}"
+        )
+    if any(traffic.has_unknown_sizes for traffic in review.exchanges) and not policy.unknown_sizes:
+        raise Failure(
+            Cause.BYTES,
+            "it sends arrays whose size depends on the data, and unknown_sizes is false",
+        )
+    names = (metric.name for part in review.parts.values() for metric in part.metrics)
+    if barred := [n for n in names if not any(fnmatchcase(n, p) for p in policy.metrics)]:
+        raise Failure(Cause.METRICS, f"it reports {barred}, and metrics is {policy.metrics}")
+
+
+def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
+    """The most bytes of arrays in one upload. Those of unknown size share what is left."""
+    spare = policy.max_bytes - sum(each.bytes_up for each in review.exchanges)
+    sharing = sum(each.has_unknown_sizes for each in review.exchanges)
+    return traffic.bytes_up + (spare // sharing if traffic.has_unknown_sizes else 0)
+
+
+def in_words(review: Review) -> str:
+    """Only names come from the job's author, and none can break out of its line."""
+    lines = [f"It runs for up to {review.rounds:,} rounds."]
+    for purpose, part in review.parts.items():
+        lines += _part(purpose, part, review.terms)
+    return "\n".join(printable(line, 2000) for line in lines)
+
+
+def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
+    verb = "computes on" if purpose == "train" else "scores the model on"
+    yield f"In a round, it {verb} the data set {part.data_set!r}, whose rows are {part.row}."
+    for traffic in part.exchanges:
+        arrays = [f"{n} of {kind}" if n > 1 else kind for kind, n in Counter(traffic.up).items()]
+        more = " and more, as much as the data decides" * traffic.has_unknown_sizes
+        receives, sends = f"{traffic.bytes_down:,} bytes", f"{traffic.bytes_up:,} bytes{more}"
+        yield f"  This site receives {receives}, and sends {sends}:"
+        yield f"    {', '.join(arrays) or 'nothing'}"
+    for kind, words in (
+        (MetricKind.POOLED, "over all sites"),
+        (MetricKind.PER_SITE, "for this site alone"),
+    ):
+        if names := [repr(metric.name) for metric in part.metrics if metric.kind is kind]:
+            yield f"  From that come the metrics {', '.join(names)}, {words}."
+    if part.python:
+        yield f"  It runs this site's own Python code {', '.join(map(repr, part.python))}."
+    if part.state_bytes:
+        yield f"  It keeps {part.state_bytes:,} bytes at this site between rounds."
+    if purpose == "train":
+        yield f"  It names {part.sites:,} sites, and says that a round needs {terms.quorum}."
+    yield "  The coordinator can read all that this site sends, before it is added to the others'."

@@ -1,0 +1,79 @@
+"""Checking all that a site needs before it runs. Nothing but a greeting leaves it."""
+
+import asyncio
+import datetime as dt
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from covey.errors import CoveyError
+from covey.federation.certificates import Role, fingerprint
+from covey.federation.identity import Identity
+from covey.federation.link import Link
+from covey.federation.messages import Hello, Versions
+from covey.federation.outcomes import Failure
+from covey.federation.records import printable
+from covey.site.data_sets import read_rows, row_type
+from covey.site.settings import Settings
+
+MAX_SKEW = 300  # seconds
+Check = tuple[str, bool, str]  # its name, whether it passed, and what was found
+
+
+def preflight(settings: Settings) -> Iterator[Check]:
+    try:
+        identity = Identity(settings.folder, Role.SITE)
+    except CoveyError as error:
+        yield "certificate", False, str(error)
+    else:
+        member = identity.member
+        days = (member.expires - dt.datetime.now(dt.UTC)).days
+        authority = f"The authority's fingerprint is {fingerprint(identity.authority)}."
+        yield "certificate", True, f"site {member.name}, valid for {days} more days. {authority}"
+        yield from _coordinator(settings, identity)
+    if not settings.data:
+        yield "data", False, 'there is none. Under [data], add a line such as scans = "scans.npz".'
+    for name in settings.data:
+        yield _data(settings, name)
+    for name, file in settings.python.items():
+        found = Path(file).is_file()
+        yield (
+            "python",
+            found,
+            f"`{name}` is to come from {file}{', which is missing' * (not found)}",
+        )
+
+
+def _coordinator(settings: Settings, identity: Identity) -> Iterator[Check]:
+    async def greet(link: Link) -> Hello:
+        async with link:
+            return await link.ask("GET", "/hello", Hello)
+
+    try:
+        link = Link(identity, settings.coordinator, settings.proxy)
+        hello = asyncio.run(greet(link))
+    except CoveyError as error:
+        yield "network", False, str(error)
+        return
+    yield "network", True, f"{link.route} answers, and accepts this site"
+    skew = time.time() - hello.time
+    way, advice = "ahead of" if skew > 0 else "behind", ". Set it right." * (abs(skew) > MAX_SKEW)
+    yield "clock", not advice, f"{abs(skew):.0f} s {way} the coordinator's{advice}"
+    here, there = Versions.here(), hello.versions
+    pairs = ((here.covey, there.covey), (here.jax, there.jax))
+    agree = all(ours.split(".")[:2] == theirs.split(".")[:2] for ours, theirs in pairs)
+    found = (
+        f"covey {here.covey} and JAX {here.jax} here; covey {there.covey} and JAX {there.jax} there"
+    )
+    yield "versions", agree, printable(found) + ". Install the same." * (not agree)
+
+
+def _data(settings: Settings, name: str) -> Check:
+    data_set, least = settings.data[name], settings.policy.min_examples
+    try:
+        row = row_type(data_set)
+        rows = len(read_rows(data_set, row, {}).rows(0))
+    except Failure as failure:
+        return "data", False, f"`{name}`: {failure.detail.reveal()}"
+    too_few = f", fewer than min_examples, {least}" * (rows < least)
+    return "data", not too_few, f"`{name}` has {rows:,} rows of {row}{too_few}"

@@ -1,0 +1,153 @@
+"""The site's process. It loads no plan and reads no row, so it is always free to check in."""
+
+import asyncio
+import logging
+import random
+import time
+from contextlib import closing
+from typing import Any
+
+from covey.federation.certificates import Role
+from covey.federation.database import sole_use
+from covey.federation.identity import Identity
+from covey.federation.link import Link, Unreachable, pauses
+from covey.federation.messages import MAX_WAIT, CheckIn, Reply, Versions
+from covey.federation.outcomes import Cause
+from covey.site.history import History
+from covey.site.jobs import Premises, SiteJob
+from covey.site.orders import Context
+from covey.site.settings import Settings
+from covey.site.supervisor import Supervisor
+from covey.site.tasks import SiteTask
+from covey.site.workspace import Workspace
+
+_MAX_JOBS = 256
+_IDLE_ENGINE = 600  # seconds with no job, after which the engine's memory is given back
+_TICK = 0.25  # seconds between looks at the owner's decisions
+
+log = logging.getLogger("covey")
+
+
+async def run_site(settings: Settings) -> None:
+    """Run until cancelled, or until the coordinator refuses this site for good."""
+    identity, state = Identity(settings.folder, Role.SITE), settings.state
+    least = settings.policy.min_examples
+    context = Context(
+        identity.member.name, str(state / "jobs"), settings.data, settings.python, least
+    )
+    with closing(History(state)) as history, sole_use(state):
+        history.fail_unfinished()
+        async with Link(identity, settings.coordinator, settings.proxy) as link:
+            engine = Supervisor(context, settings.engine)
+            service = _Service(Premises(settings, identity, link, history, engine))
+            try:
+                await service.run()
+            finally:
+                await service.wind_up()
+                await engine.close()
+
+
+class _Service:
+    def __init__(self, site: Premises) -> None:
+        self._site, self._versions = site, Versions.here()
+        self._tasks: dict[str, SiteTask] = {}  # each job's latest
+        self._busy: set[asyncio.Task[None]] = set()
+        self._left_open = {row["id"] for row in site.history.open_jobs()}
+        self._fault: BaseException | None = None
+
+    async def run(self) -> None:
+        waits, trouble, last_job = pauses(), "not yet", time.monotonic()
+        while True:
+            asked = time.monotonic()
+            try:
+                reply = await self._check_in(at_once=bool(trouble))
+            except Unreachable as error:
+                if trouble != (trouble := str(error)):
+                    log.warning("%s. Trying again.", trouble)
+                await asyncio.sleep(next(waits))
+                continue
+            if trouble:
+                log.info(
+                    "%s is connected to %s", self._site.identity.member.name, self._site.link.route
+                )
+            if reply:
+                self._take(reply)
+                await asyncio.sleep(
+                    0 if trouble else min(random.uniform(*reply.come_back), MAX_WAIT)
+                )
+            waits, trouble = pauses(), ""
+            if self._site.jobs or self._busy:
+                last_job = asked
+            elif asked - last_job > _IDLE_ENGINE:
+                await self._site.engine.close()
+
+    async def wind_up(self) -> None:
+        for work in self._busy:
+            work.cancel()
+        await asyncio.gather(*self._busy, return_exceptions=True)
+
+    async def _check_in(self, at_once: bool) -> Reply | None:
+        """The reply, or None if the site's stance on a job changed while it waited."""
+        site, stances = self._site, self._stances()
+        held = [task for task in self._tasks.values() if not task.running.done()]
+        said = CheckIn(
+            self._versions,
+            list(site.settings.data),
+            stances,
+            [*{*site.jobs, *self._left_open}],
+            [task.task.id for task in held],
+            [task.task.id for task in held if task.is_computing],
+            0 if at_once else site.settings.heartbeat,
+        )
+        asking = asyncio.create_task(site.link.ask("POST", "/check-in", Reply, data=said))
+        try:
+            while not (await asyncio.wait([asking], timeout=_TICK))[0]:
+                if self._stances() != stances:
+                    return None
+            return asking.result()
+        finally:
+            asking.cancel()
+
+    def _stances(self) -> dict[str, Cause]:
+        if self._fault:  # such as a full disk, on which nothing can be recorded
+            raise self._fault
+        return {id: stance for id, job in self._site.jobs.items() if (stance := job.stance())}
+
+    def _take(self, reply: Reply) -> None:
+        jobs, stops = self._site.jobs, {stop.task for stop in reply.stops}
+        for task in self._tasks.values():
+            if task.task.id in stops:
+                task.stop()
+        for id, receipt in reply.ended.items():
+            if id in jobs or id in self._left_open:
+                self._end(id, receipt)
+        for id in reply.jobs:
+            if id not in jobs and len(jobs) < _MAX_JOBS:
+                jobs[id] = SiteJob(id, self._site)
+                self._watch(asyncio.create_task(jobs[id].review()))
+        for new in reply.tasks:
+            if new.job in jobs:
+                if before := self._tasks.get(new.job):
+                    before.stop()
+                self._tasks[new.job] = SiteTask(new, jobs[new.job], before)
+                self._watch(self._tasks[new.job].running)
+
+    def _end(self, id: str, receipt: str | None) -> None:
+        """Of all that the job made here, only the site's last state that counted stays."""
+        self._site.jobs.pop(id, None)
+        self._left_open.discard(id)
+        if task := self._tasks.pop(id, None):
+            task.stop()
+        if receipt:
+            Workspace(self._site.settings.state / "jobs" / id).clear(but_kept=[receipt])
+        self._site.history.end_job(id)
+        log.info("job %s is over", id)
+
+    def _watch(self, work: "asyncio.Task[None]") -> None:
+        def done(_: Any) -> None:
+            self._busy.discard(work)
+            if not work.cancelled() and work.exception():
+                self._fault = work.exception()
+
+        self._busy.add(work)
+        work.add_done_callback(done)

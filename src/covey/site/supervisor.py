@@ -1,0 +1,120 @@
+"""Running the engine as a child process, one order at a time, within the owner's limits."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+
+import psutil
+
+from covey import wire
+from covey.federation import records
+from covey.federation.messages import Stop
+from covey.federation.outcomes import Cause, Failure
+from covey.federation.records import Record
+from covey.site.orders import LENGTH, Command, Context, Order, Result
+from covey.site.settings import Limits
+
+_TICK = 0.05  # seconds between looks at the engine's memory
+
+
+class Supervisor:
+    def __init__(self, context: Context, limits: Limits) -> None:
+        self._context, self._limits = context, limits
+        self._max_bytes = (limits.memory_mb or 0) * 10**6 or 0.8 * psutil.virtual_memory().total
+        self._process: Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def run(self, order: Order) -> Result:
+        """Raises `Failure`. If this is cancelled, the engine gets its grace and is then killed."""
+        async with self._turn:
+            process = await self._started()
+            self._send(process, Command(order=order))
+            answer = asyncio.create_task(self._receive(process))
+            try:
+                await self._watch(process, answer)
+            finally:
+                if not answer.done():
+                    await self._interrupt(process, order, answer)
+            result = answer.result()
+        if result is None:
+            raise Failure(Cause.CRASHED, f"the engine ended with the code {process.returncode}")
+        if result.report.cause is not Cause.DONE:
+            raise Failure(result.report.cause, result.detail, result.report.requirement)
+        return result
+
+    async def close(self) -> None:
+        """End the engine. The next order starts another."""
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+            assert process.stdin
+            process.stdin.close()
+
+    async def _started(self) -> Process:
+        if self._process and self._process.returncode is None:
+            return self._process
+        await self.close()
+        self._process = process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "covey.site.engine"),
+            stdin=PIPE,
+            stdout=PIPE,
+            start_new_session=True,
+        )
+        self._send(process, self._context)
+        try:
+            if await self._receive(process) is None:
+                raise Failure(Cause.CRASHED, "the engine did not start. See the site's log.")
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        return process
+
+    async def _watch(self, process: Process, answer: "asyncio.Task[Result | None]") -> None:
+        end = time.monotonic() + self._limits.seconds
+        while not (await asyncio.wait([answer], timeout=_TICK))[0]:
+            if (used := _memory_of(process.pid)) > self._max_bytes:
+                await self.close()
+                raise Failure(Cause.MEMORY_LIMIT, f"the engine took {used // 10**6:,} MB")
+            if time.monotonic() > end:
+                raise Failure(Cause.TIME_LIMIT, f"engine.seconds is {self._limits.seconds:g}")
+
+    async def _interrupt(
+        self, process: Process, order: Order, answer: "asyncio.Task[Result | None]"
+    ) -> None:
+        try:
+            if order.task and process.returncode is None:
+                self._send(process, Command(stop=Stop(order.task.id)))
+                await asyncio.wait([answer], timeout=self._limits.grace)
+        finally:
+            if answer.cancel():
+                await self.close()
+
+    def _send(self, process: Process, record: Record) -> None:
+        assert process.stdin
+        message = wire.dumps(record)
+        process.stdin.write(len(message).to_bytes(LENGTH) + message)
+
+    async def _receive(self, process: Process) -> Result | None:
+        assert process.stdout
+        try:
+            size = int.from_bytes(await process.stdout.readexactly(LENGTH))
+            return records.read(await process.stdout.readexactly(size), Result)
+        except asyncio.IncompleteReadError:
+            await process.wait()
+            return None
+
+
+def _memory_of(pid: int) -> int:
+    """The resident bytes of a process and of all that it started."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        engine = psutil.Process(pid)
+        for process in (engine, *engine.children(recursive=True)):
+            total += process.memory_info().rss
+    return total

@@ -1,0 +1,161 @@
+"""One task at a site, from the policy's last checks to the upload or the report of a failure."""
+
+import asyncio
+import functools
+import logging
+import time
+
+from covey.federation.link import Refused, Unreachable, blocks_of, persistently
+from covey.federation.messages import Progress, Task
+from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
+from covey.federation.records import printable
+from covey.site.failures import failing_as
+from covey.site.jobs import SiteJob
+from covey.site.orders import Traffic
+from covey.site.policy import Review, allowance
+
+_GONE = 410
+
+log = logging.getLogger("covey")
+
+
+class SiteTask:
+    """A job's tasks run in turn, so each first waits for the one `before`."""
+
+    def __init__(self, task: Task, job: SiteJob, before: "SiteTask | None") -> None:
+        self.task, self._job, self._site = task, job, job.site
+        self._path, self._upload = f"/tasks/{task.id}", job.files.upload(task.id)
+        self.is_computing = True
+        self.running = asyncio.create_task(self._run(before))
+
+    def stop(self) -> None:
+        """Once the result is on its way, the upload itself finds out whether it is wanted."""
+        if self.is_computing:
+            self.is_computing = False
+            self.running.cancel()
+
+    async def _run(self, before: "SiteTask | None") -> None:
+        if before and not before.running.done():
+            await asyncio.wait([before.running], timeout=self._site.settings.engine.grace + 1)
+            before.running.cancel()
+            await asyncio.wait([before.running])
+        del before
+        await self._job.reviewed.wait()
+        try:
+            report = await self._report()
+            self.is_computing = False
+            if report.cause is Cause.DONE:
+                await self._send()
+            else:
+                tell = functools.partial(self._site.link.tell, data=report)
+                await persistently(lambda: tell("POST", f"{self._path}/failure"))
+            self._site.history.deliver(self.task)
+        except Refused as refusal:
+            if refusal.status != _GONE:
+                self._log(str(refusal))
+                await asyncio.sleep(1)  # it may be offered again
+        self._upload.unlink(missing_ok=True)
+
+    async def _report(self) -> Report:
+        history, task = self._site.history, self.task
+        if (earlier := history.task(task.id)) and earlier["released"]:
+            # The site restarted. What it released once is sent again, and never computed again.
+            is_whole = earlier["cause"] != Cause.DONE or self._upload.exists()
+            return Report(Cause(earlier["cause"]) if is_whole else Cause.STOPPED)
+        history.start(task)
+        try:
+            with failing_as(Cause.CRASHED):
+                await self._compute(self._job.permitted())
+        except Failure as failure:
+            history.fail(task, failure)
+            self._log(f"{failure}. {printable(failure.detail.reveal().strip().split(chr(10))[-1])}")
+            return failure.report
+        except asyncio.CancelledError:
+            history.fail(task, Failure(Cause.STOPPED))
+            raise
+        return Report(Cause.DONE)
+
+    async def _compute(self, review: Review) -> None:
+        task, files, traffic = self.task, self._job.files, self._checked(review)
+        if (task.purpose, task.exchange) == ("train", 0):
+            files.clear(but_kept=self._states_in_force())
+        try:
+            await self._download(traffic)
+            result = await self._job.order(task)
+        except Failure as failure:
+            if failure.report.outcome is TaskOutcome.COMPUTATION_ERROR:  # which the rows may decide
+                await self._release(review, failure, None, 0)
+            raise
+        finally:
+            files.download(task.id).unlink(missing_ok=True)
+        if result.bytes_up > allowance(self._site.settings.policy, review, traffic):
+            raise Failure(Cause.BYTES, f"its upload has {result.bytes_up:,} bytes")
+        await self._release(review, None, result.rows, result.bytes_up)
+
+    async def _download(self, traffic: Traffic) -> None:
+        target = self._job.files.download(self.task.id)
+        try:
+            await self._site.link.fetch(f"{self._path}/download", target, traffic.max_download)
+        except Refused as refusal:
+            raise Failure(Cause.STOPPED, str(refusal)) from None
+
+    def _checked(self, review: Review) -> Traffic:
+        """Refuse a task that is no part of the approved job, or that repeats a later exchange."""
+        task, part = self.task, review.parts.get(self.task.purpose)
+        if part is None or task.exchange >= len(part.exchanges) or task.round > review.rounds:
+            raise Failure(Cause.MALFORMED, f"the job has no task `{task.place()}` for this site")
+        if task.exchange:
+            last = self._site.history.last_released_in(task.job)
+            found = last and [last[key] for key in ("id", "purpose", "round", "exchange")]
+            if found != [task.after, task.purpose, task.round, task.exchange - 1]:
+                raise Failure(Cause.MALFORMED, "the task does not follow the last that was sent")
+        return part.exchanges[task.exchange]
+
+    def _states_in_force(self) -> list[str | None]:
+        """The task's own, and the one before, to which a power cut could set a coordinator back."""
+        earlier = self._site.history.task(self.task.after)
+        while earlier and earlier["exchange"]:
+            earlier = self._site.history.task(earlier["after"])
+        return [self.task.after, earlier["after"] if earlier else None]
+
+    async def _release(
+        self, review: Review, failure: Failure | None, rows: int | None, size: int
+    ) -> None:
+        """Wait out the time between contributions, and record this one before it leaves."""
+        history, task = self._site.history, self.task
+        data_set = review.parts[task.purpose].data_set
+        between = 0 if task.exchange else self._site.settings.policy.min_seconds_between
+        while (
+            between
+            and (wait := history.last_release(data_set, task.purpose) + between - time.time()) > 0
+        ):
+            await asyncio.sleep(wait)
+        self._job.permitted()  # the owner may have changed their mind
+        if failure:
+            history.fail(task, failure)
+        history.release(task, data_set, rows, size)
+
+    async def _send(self) -> None:
+        link, path, size = self._site.link, f"{self._path}/upload", self._upload.stat().st_size
+        progress: Progress | None = Progress(0, complete=False)
+
+        async def the_rest() -> None:
+            nonlocal progress
+            known, progress = progress or await link.ask("GET", path, Progress), None
+            if not known.complete:
+                offset = min(known.received, size)
+                body, headers = (
+                    blocks_of(self._upload, offset),
+                    {"Content-Length": str(size - offset)},
+                )
+                known = await link.ask(
+                    "PUT", path, Progress, data=body, params={"offset": offset}, headers=headers
+                )
+            if not known.complete:
+                raise Unreachable("the upload is not whole yet")
+
+        await persistently(the_rest)
+        self._log(f"sent {size:,} bytes")
+
+    def _log(self, what: str) -> None:
+        log.info("job %s, round %s: %s", self.task.job, self.task.round, what)

@@ -1,0 +1,119 @@
+"""Checking a job's plan at a site, and finding what it would send. No row is read here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from covey import types, wire
+from covey.compiler.plan import Plan
+from covey.errors import CoveyError
+from covey.federation.messages import Purpose
+from covey.federation.offers import Offer
+from covey.federation.outcomes import Cause, Failure
+from covey.ir.allowed import forbidden_in
+from covey.ir.exports import OtherVersion
+from covey.ir.program import Group, Var
+from covey.ir.trees import Array
+from covey.runtime.installed import python_names, supplied
+from covey.runtime.payloads import Parcel, PayloadKind, bytes_of, check_values, uploaded
+from covey.runtime.submission import read_plan
+from covey.site.data_sets import check_rows
+from covey.site.failures import failing_as
+from covey.site.orders import Context, Metric, MetricKind, PartReview, Traffic
+from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type
+
+
+@dataclass(frozen=True)
+class ValidPart:
+    """`own` are the plan's inputs for the site's state, and `rows` is that for its data."""
+
+    plan: Plan
+    own: Group
+    rows: Var
+    row: Type
+    first_state: list[Array]
+    review: PartReview
+
+
+def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
+    part, is_test = offer.parts[purpose], purpose == "test"
+    if part.data_set not in context.data:
+        raise Failure(Cause.DATA_SET, f"the job wants the data set `{part.data_set}`")
+    with failing_as(Cause.MALFORMED):
+        plan = _loaded(part.plan)
+        *own, rows = (var for var in plan.program.inputs if var.type.placement is CLIENTS)
+        row = _check_signature(plan, tuple(own), is_test)
+        first_state = wire.loads(offer.first_state, tags=())
+        check_values(first_state, tuple(own))
+        if forbidden := forbidden_in(plan.program):
+            raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
+        review = PartReview(
+            part.data_set,
+            str(row),
+            len(part.sites),
+            [_traffic(plan, number, is_test) for number in range(len(plan.exchanges))],
+            _metrics(plan, is_test),
+            python_names(plan, CLIENTS),
+            0 if is_test else _known_bytes(tuple(own)),
+        )
+    check_rows(context.data[part.data_set], row)
+    with failing_as(Cause.PYTHON):
+        allowed = {name: Path(file) for name, file in context.python.items()}
+        plan = supplied(plan, CLIENTS, allowed, is_test)
+    return ValidPart(plan, tuple(own), rows, row, first_state, review)
+
+
+def _loaded(message: bytes) -> Plan:
+    """Loading a plan checks all its types."""
+    try:
+        return read_plan(message)
+    except CoveyError as error:
+        if isinstance(error.__cause__, OtherVersion):
+            raise Failure(Cause.VERSIONS, str(error.__cause__)) from None
+        raise
+
+
+def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
+    """The type of a row, if the plan takes and gives what a round or a test does."""
+    program = plan.program
+    match program.parameters.parts:
+        case (
+            Federated(placement=first),
+            Federated(placement=second),
+            Federated(member=types.Sequence() as rows, placement=third),
+        ) if (first, second, third) == (SERVER, CLIENTS, CLIENTS):
+            pass
+        case _:
+            raise CoveyError("it does not take the server's state, the site's state and its rows")
+    results = [var.type.member for var in program.outputs if var.type.placement is CLIENTS]
+    if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
+        raise CoveyError("its state or its results at a site are not all arrays")
+    if is_test and len(results) < len(program.outputs):
+        raise CoveyError("its test has results at the server")
+    if not is_test and not Struct.of(v.type.member for v in own).accepts(Struct.of(results)):
+        raise CoveyError("it does not give back the state that it takes")
+    return rows.parts[0]
+
+
+def _traffic(plan: Plan, number: int, is_test: bool) -> Traffic:
+    down, up = plan.exchanges[number].down, uploaded(plan, number, is_test)
+    return Traffic(
+        _known_bytes(down),
+        Parcel(PayloadKind.DOWNLOAD, "", down).max_bytes,
+        [str(var.type.member) for var in up],
+        _known_bytes(up),
+        any(bytes_of(var.type.member) is None for var in up),
+    )
+
+
+def _metrics(plan: Plan, is_test: bool) -> list[Metric]:
+    result = plan.program.result
+    placed = result if is_test else result.parts[2] if len(result.parts) == 3 else None
+    fields = placed.member if isinstance(placed, Federated) else None
+    if not isinstance(fields, Struct) or None in fields.names:
+        raise CoveyError("its metrics have no names")
+    kind = MetricKind.PER_SITE if is_test else MetricKind.POOLED
+    return [Metric(f"{'test_' * is_test}{name}", kind) for name in fields.names]
+
+
+def _known_bytes(vars: Group) -> int:
+    return sum(bytes_of(var.type.member) or 0 for var in vars)

@@ -1,0 +1,113 @@
+"""Running one exchange of a job at a site: from the download's file to the upload's."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from covey.data.table import Rows
+from covey.federation import records
+from covey.federation.messages import Purpose, Task
+from covey.federation.offers import SignedOffer
+from covey.federation.outcomes import Cause, Failure, Report
+from covey.ir.callbacks import cause_of
+from covey.ir.outcome import Unmet
+from covey.ir.program import Var
+from covey.runtime.payloads import Parcel, PayloadKind, uploaded
+from covey.runtime.stages import StageRunner
+from covey.site.data_sets import read_rows
+from covey.site.failures import failing_as
+from covey.site.orders import Context, Result
+from covey.site.validation import ValidPart, validated
+from covey.site.workspace import Workspace
+from covey.types import CLIENTS
+
+
+class LoadedJob:
+    """Making one validates it. Between tasks it holds only compiled code and rows."""
+
+    def __init__(self, job: str, context: Context) -> None:
+        self._context, self._files = context, Workspace(Path(context.jobs) / job)
+        with failing_as(Cause.MALFORMED):
+            offer = records.read(self._files.offer, SignedOffer).offer()
+        mine = {
+            purpose: part for purpose, part in offer.parts.items() if context.site in part.sites
+        }
+        self._headers = {purpose: part.headers for purpose, part in mine.items()}
+        self._parts = {purpose: validated(offer, purpose, context) for purpose in mine}
+        self._stages = {
+            purpose: [StageRunner(exchange.task) for exchange in part.plan.exchanges]
+            for purpose, part in self._parts.items()
+        }
+        self._rows: dict[Purpose, Rows] = {}
+
+    def review(self) -> Result:
+        return Result(
+            Report(Cause.DONE), review={p: part.review for p, part in self._parts.items()}
+        )
+
+    def run(self, task: Task) -> Result:
+        part, is_test = self._parts[task.purpose], task.purpose == "test"
+        exchange = part.plan.exchanges[task.exchange]
+        with failing_as(Cause.MALFORMED):
+            parcel = Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down)
+            values = dict(zip(parcel.vars, parcel.read(self._files.download(task.id)), strict=True))
+        values |= self._remembered(part, task)
+        values[part.rows] = rows = self._rows_for(task.purpose)
+        with failing_as(Cause.RAISED):
+            values |= self._computed(task, values)
+        kept = _kept_after(part, task, task.exchange)
+        if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
+            kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)
+        sent = Parcel(
+            PayloadKind.CONTRIBUTION, task.id, uploaded(part.plan, task.exchange, is_test)
+        )
+        size = sent.write([values[var] for var in sent.vars], self._files.upload(task.id))
+        return Result(Report(Cause.DONE), rows=len(rows), bytes_up=size)
+
+    def _remembered(self, part: ValidPart, task: Task) -> dict[Var, Any]:
+        if task.exchange:
+            parcel = _kept_after(part, task, task.exchange - 1)
+        else:
+            parcel = Parcel(PayloadKind.STATE, "", part.own)
+            if task.after is None:
+                return dict(zip(part.own, part.first_state, strict=True))
+        with failing_as(Cause.STATE_LOST):
+            values = parcel.read(self._files.kept(task.after or "")) if parcel.vars else []
+        return dict(zip(parcel.vars, values, strict=True))
+
+    def _rows_for(self, purpose: Purpose) -> Rows:
+        part, least = self._parts[purpose], self._context.min_examples
+        if purpose not in self._rows:
+            data_set = self._context.data[part.review.data_set]
+            rows = read_rows(data_set, part.row, self._headers[purpose]).rows(0)
+            if len(rows) < least:
+                raise Failure(
+                    Cause.FEW_ROWS, f"it has {len(rows)} rows, and min_examples is {least}"
+                )
+            self._rows[purpose] = rows
+        return self._rows[purpose]
+
+    def _computed(self, task: Task, values: dict[Var, Any]) -> dict[Var, Any]:
+        seed = np.asarray(np.frombuffer(task.seed, "<u8")[0])
+        try:
+            outputs = self._stages[task.purpose][task.exchange](values, seed)
+            return {var: jax.block_until_ready(value) for var, value in outputs.items()}
+        except Unmet as unmet:
+            required = self._parts[task.purpose].plan.exchanges[task.exchange].requirements
+            reasons = [str(Unmet.at(e, e.settings["reason"])) for e in required]
+            position = reasons.index(str(unmet)) if str(unmet) in reasons else None
+            raise Failure(Cause.UNMET, str(unmet), position) from None
+        except Exception as error:
+            raise cause_of(error) from None
+
+
+def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:
+    """What the site holds after an exchange. After the last, that is its new state."""
+    plan = part.plan
+    if number == len(plan.exchanges) - 1:
+        results = tuple(var for var in plan.program.outputs if var.type.placement is CLIENTS)
+        return Parcel(PayloadKind.STATE, "", results)
+    kept = tuple(var for var in plan.exchanges[number].kept if var is not part.rows)
+    return Parcel(PayloadKind.KEPT, task.place(number), kept)

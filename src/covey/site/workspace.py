@@ -1,0 +1,28 @@
+"""Where a site keeps one job's files. All but the offer are named after the task that made them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+
+    @property
+    def offer(self) -> Path:
+        return self.folder / "offer.covey"
+
+    def download(self, task: str) -> Path:
+        return self.folder / f"{task}.download"
+
+    def upload(self, task: str) -> Path:
+        return self.folder / f"{task}.upload"
+
+    def kept(self, task: str) -> Path:
+        return self.folder / f"{task}.kept"
+
+    def clear(self, but_kept: Collection[str | None]) -> None:
+        staying = {self.offer, *(self.kept(task) for task in but_kept if task)}
+        for path in set(self.folder.glob("*")) - staying:
+            path.unlink(missing_ok=True)
