@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire fuzz
+.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
@@ -24,6 +24,12 @@ benchmark-pytorch: .venv/installed .venv-peers/installed
 benchmark-wire: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/wire.py .venv-peers/bin/python
 	$(BIN)/python benchmarks/checkpoints.py
+
+benchmark-deployment: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/deployment/run.py --peers .venv-peers/bin/python $(ARGS)
+
+partition: .venv/installed
+	$(BIN)/python tests/partition.py
 
 fuzz: .venv/installed
 	$(BIN)/pip install --quiet atheris

@@ -23,6 +23,8 @@ from hypothesis.extra import numpy as arrays
 from covey import CoveyError, wire
 from covey.wire import layout
 
+DTYPES = [layout.dtype_at(position) for position in range(len(layout.DTYPES))]
+
 
 class Colour(enum.IntEnum):
     RED = 1
@@ -116,9 +118,9 @@ def test_any_value_comes_back_as_it_went_in(value):
         [decimal.Decimal("1.10"), uuid.UUID(int=7), pathlib.Path("a/b")],
         argparse.Namespace(rate=0.1, **{"odd name": (1,)}),
         [Colour.RED, Access.READ | Access.WRITE, Access(0), Pair(Doubled(2))],
-        [dtype.type(1) for dtype in layout.DTYPES] + [np.str_("")],
-        [np.ones((2, 0, 3), dtype) for dtype in layout.DTYPES],
-        [np.arange(6).astype(dtype)[::-2] for dtype in layout.DTYPES],
+        [dtype.type(1) for dtype in DTYPES] + [np.str_("")],
+        [np.ones((2, 0, 3), dtype) for dtype in DTYPES],
+        [np.arange(6).astype(dtype)[::-2] for dtype in DTYPES],
         np.arange(2, dtype="q"),
         np.array([["a", "日本"]], np.dtypes.StringDType()),
         np.arange(600_000, dtype=">f4").reshape(2, 1, 300_000).T[::3],

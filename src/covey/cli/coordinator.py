@@ -25,13 +25,15 @@ from covey.cli.progress import show_progress
 from covey.errors import CoveyError
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
-from covey.federation.messages import JobList, JobState, JobStatus, Sites
+from covey.federation.messages import Hello, JobList, JobState, JobStatus, Sites
 from covey.federation.records import printable
 
 if TYPE_CHECKING:
     from covey.federation.link import Link
 
 T = TypeVar("T")
+
+_TRIES = 10  # about ten seconds, in which a coordinator can start
 
 app = typer.Typer(help="Run jobs across a federation's sites.", no_args_is_help=True)
 
@@ -206,10 +208,11 @@ async def follow(link: "Link", id: str) -> JobStatus:
 
 
 def _as(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
-    from covey.federation.link import Link
+    from covey.federation.link import Link, persistently
 
     async def linked() -> T:
         async with Link(Identity(member, Role.SUBMITTER, Role.ADMIN)) as link:
+            await persistently(lambda: link.ask("GET", "/hello", Hello), _TRIES)
             return await work(link)
 
     return asyncio.run(linked())

@@ -27,6 +27,7 @@ from covey.types import SERVER
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
 _NAMES_SHOWN = 10
+_CHECKING = "it is checking the job"
 
 
 class SitePopulation:
@@ -149,9 +150,9 @@ class SitePopulation:
             unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
             refusing = {site for site in unready if self._refuses(site)}
             ready, now = sum(site not in unready for site in names), time.monotonic()
-            note = _with_reasons(
-                f"{ready} of {quorum} sites that a round needs are ready", unready.items()
-            )
+            short = f"{ready} of {quorum} sites that a round needs are ready"
+            summary = short if ready < quorum else "the first round waits for the other sites"
+            note = _with_reasons(summary, unready.items())
             if sum(site not in refusing for site in names) < quorum:
                 raise CoveyError(note)
             awaited = unready.keys() - refusing if everyone else set()
@@ -162,7 +163,7 @@ class SitePopulation:
                 return
             if now > give_up:
                 raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
-            self._say(note)
+            self._say("" if set(unready.values()) == {_CHECKING} else note)
             if self._venue.halt.wait(0.05):
                 raise Halted
 
@@ -175,7 +176,7 @@ class SitePopulation:
         if not self._venue.board.is_connected(site):
             return "it is not connected"
         if stance is None:
-            return "it is checking the job"
+            return _CHECKING
         if stance is Cause.NOT_APPROVED:
             return "its owner has not approved the job"
         return None if stance is Cause.DONE else str(Report(stance))

@@ -65,8 +65,9 @@ class SiteRoutes:
             self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
         for job, stance in said.stances.items():
             if job in self._jobs.running and presence.stances.get(job) != stance:
-                what = "is ready for" if stance is Cause.DONE else "does not run"
-                self._jobs.store.audit(member.name, f"{what} job {job}", str(Report(stance)))
+                refusal = "" if stance is Cause.DONE else str(Report(stance))
+                what = "does not run" if refusal else "is ready for"
+                self._jobs.store.audit(member.name, f"{what} job {job}", refusal)
         presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
 
     def _reply(self, site: str, said: CheckIn) -> Reply:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 
 from covey.errors import CoveyError, mistake
@@ -116,7 +115,11 @@ class Tensor(Type):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype)
+        if self.dtype != "bfloat16":
+            return np.dtype(self.dtype)
+        import ml_dtypes  # which takes most of a second
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:

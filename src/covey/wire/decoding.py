@@ -116,13 +116,13 @@ def _leaf(form: Form, data: bytes) -> Any:
         return int.from_bytes(data, signed=True)
     if form is not Form.SCALAR:
         raise ValueError(f"a stray {form.name}")
-    if layout.DTYPES[data[0] & ~layout.BIG_ENDIAN].kind == "U":
+    if layout.dtype_at(data[0] & ~layout.BIG_ENDIAN).kind == "U":
         return np.str_(data[1:].decode())
     return np.frombuffer(data, _dtype(data[0], len(data) - 1), offset=1)[0]
 
 
 def _dtype(code: int, itemsize: int) -> np.dtype[Any]:
-    dtype = layout.DTYPES[range(256).index(code) & ~layout.BIG_ENDIAN]
+    dtype = layout.dtype_at(range(256).index(code) & ~layout.BIG_ENDIAN)
     if dtype.kind == "U":
         dtype = np.dtype((np.str_, itemsize // 4))
     if dtype.itemsize != itemsize or not itemsize:

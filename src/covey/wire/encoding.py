@@ -12,7 +12,6 @@ from covey.wire import layout, registry
 from covey.wire.layout import Form
 from covey.wire.standard import split_items
 
-_SCALARS = frozenset(dtype.type for dtype in layout.DTYPES)
 _MARKS = {form: Ext(form.value, b"") for form in Form}
 
 
@@ -60,7 +59,7 @@ class Encoded:
             ]
         if kind is np.ndarray:
             return self._array(value)
-        if kind in _SCALARS:
+        if _is_scalar(value):
             content = value.encode() if isinstance(value, str) else value.tobytes()
             return Ext(Form.SCALAR.value, bytes([_code(value.dtype)]) + content)
         if (entry := registry.by_type.get(kind)) is None:
@@ -110,10 +109,15 @@ _TOO_MANY = (
 )
 
 
+def _is_scalar(value: Any) -> bool:
+    """Whether it is a NumPy scalar, of exactly a type that comes back."""
+    position = layout.position_of(value.dtype) if isinstance(value, np.generic) else None
+    return position is not None and type(value) is layout.dtype_at(position).type
+
+
 def _code(dtype: np.dtype[Any]) -> int:
-    for code, known in enumerate(layout.DTYPES):
-        if (dtype.type is known.type or dtype == known) and dtype.metadata is None:
-            return code | layout.BIG_ENDIAN * (dtype.str[0] == ">")
+    if (position := layout.position_of(dtype)) is not None and dtype.metadata is None:
+        return position | layout.BIG_ENDIAN * (dtype.str[0] == ">")
     raise CoveyError(f"Its dtype, {dtype}, is not one of covey's. Convert it with .astype.")
 
 

@@ -1,6 +1,7 @@
 """The constants of the format, which docs/formats.md describes."""
 
 import enum
+import functools
 import struct
 from typing import Any
 
@@ -36,28 +37,22 @@ class Form(enum.IntEnum):
 
 
 # A dtype's code is its position here, plus BIG_ENDIAN if it is.
-DTYPES: list[np.dtype[Any]] = [
-    Tensor(name).numpy
-    for name in [
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "bfloat16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-        "str",
-    ]
-]
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "str"),
+)
 BIG_ENDIAN = 0x80
+
+
+@functools.cache
+def dtype_at(position: int) -> np.dtype[Any]:
+    return Tensor(DTYPES[position]).numpy
+
+
+@functools.lru_cache(256)
+def position_of(dtype: np.dtype[Any]) -> int | None:
+    name = "str" if dtype.kind == "U" else dtype.name
+    return DTYPES.index(name) if name in DTYPES else None
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

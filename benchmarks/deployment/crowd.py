@@ -1,0 +1,44 @@
+"""Light sites in one process. Each has its own certificate and connection, and no engine.
+
+Run as `crowd.py FOLDER...`. They answer the job of job.py with $WORK=move.
+"""
+
+import asyncio
+import random
+import sys
+from pathlib import Path
+
+from covey import wire
+from covey.federation.identity import Identity
+from covey.federation.link import Link, persistently
+from covey.federation.messages import CheckIn, Progress, Reply, Versions
+from covey.federation.outcomes import Cause
+from covey.runtime.payloads import Payload, PayloadKind
+
+VERSIONS = Versions.here()
+
+
+async def site(folder):
+    async with Link(Identity(folder)) as link:
+        jobs = []
+
+        def check_in():
+            said = CheckIn(VERSIONS, ["rows"], dict.fromkeys(jobs, Cause.DONE), jobs, [], [], 20)
+            return link.ask("POST", "/check-in", Reply, data=said)
+
+        while True:
+            reply = await persistently(check_in)
+            jobs = reply.jobs
+            for task in reply.tasks:
+                async with link.request("GET", f"/tasks/{task.id}/download") as response:
+                    moved = [array + 1 for array in wire.loads(await response.read()).values]
+                upload = bytes(wire.dumps(Payload(PayloadKind.CONTRIBUTION, task.id, moved)))
+                await link.ask("PUT", f"/tasks/{task.id}/upload", Progress, data=upload)
+            await asyncio.sleep(random.uniform(*reply.come_back))
+
+
+async def main():
+    await asyncio.gather(*(site(Path(folder)) for folder in sys.argv[1:]))
+
+
+asyncio.run(main())

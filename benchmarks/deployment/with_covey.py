@@ -1,0 +1,68 @@
+"""A job through `covey server` and real or light sites."""
+
+import contextlib
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from processes import free_port, started
+
+import covey as cv
+from covey.federation import authority, identity
+from covey.federation.certificates import Role
+
+HERE = Path(__file__).resolve().parent
+COVEY = [sys.executable, "-m", "covey"]
+SITE = """
+data.rows = "rows.npz"
+policy = { approve_from = ["admin"], metrics = ["*"], max_bytes = 1_000_000_000 }
+"""
+
+
+def measure(floats, rounds, work="move", sites=4, crowds=0):
+    """Seconds a round after the first, and the coordinator's peak bytes.
+
+    With `crowds`, the sites are light ones, in so many processes.
+    """
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        root = Path(scratch)
+        issuer = authority.create(root, ["127.0.0.1"], free_port())
+        server = stack.enter_context(started(root / "log", *COVEY, "server", root / "coordinator"))
+        folders = [root / f"site{i}" for i in range(sites)]
+        for folder in folders:
+            member = issuer.sign(identity.enrol(folder, folder.name), Role.SITE)
+            issuer.hand_out(member, folder / identity.CERTIFICATE)
+            if not crowds:
+                (folder / "site.toml").write_text(SITE)
+                np.savez(folder / "rows.npz", np.ones((10, 4), "float32"), np.ones(10, "float32"))
+                stack.enter_context(started(root / "log", *COVEY, "site", folder))
+        for i in range(crowds):
+            crowd = sys.executable, HERE / "crowd.py", *folders[i::crowds]
+            stack.enter_context(started(root / "log", *crowd))
+
+        settings = {"FLOATS": floats, "ROUNDS": rounds, "WORK": work, "SITES": sites}
+        environment = os.environ | {name: str(value) for name, value in settings.items()}
+
+        def jobs(*arguments):
+            command = [*COVEY, "jobs", *map(str, arguments), "--as", root / "admin"]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stderr + (root / "log").read_text()[-3000:])
+            return done.stdout.strip()
+
+        jobs("watch", id := jobs("submit", HERE / "job.py", "--quorum", sites, "--wait", 300))
+        status = Path(f"/proc/{server.pid}/status").read_text()
+        run = cv.open_run(root / "coordinator" / "runs" / id)
+        assert [record["clients"] for record in run.history] == [sites] * rounds
+        assert work != "move" or all((array == rounds).all() for array in run.weights)
+        # From one round's end to the next, so that saving the checkpoint counts too.
+        log = (root / "log").read_text()
+        ends = re.findall(r"(\d+):(\d+):(\d+),(\d+) coordinator: job \w+ round \d+ counts", log)
+        times = np.array(ends, float) @ [3600, 60, 1, 1e-3]
+        peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+        return statistics.median(np.diff(times) % 86400), peak
