@@ -26,6 +26,8 @@ os.environ.setdefault(
 os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import covey as cv
 from covey import algorithms
+from covey.ir.allowed import forbidden_in
 from covey.ir.interpreter import interpret
 from covey.ir.trees import split, unflatten
 from covey.simulator.population import SimulatedPopulation
@@ -196,6 +197,7 @@ def test_the_contract(name, tmp_path):
     data = [(x[:4], y[:4]), (x[:0], y[:0]), (x[:4] * np.nan, y[:4]), (x[4:], y[4:])]
     algorithm = build(name)
     job = cv.Job(algorithm, cv.data.from_clients(data), rounds=4)
+    assert forbidden_in(job.plan.program) == []
     with pytest.warns(cv.CoveyWarning, match="left out client 2"):
         results = [cv.simulate(job, tmp_path, on_round=lambda r: r["round"] == 2) for _ in "12"]
     fast = results[-1]

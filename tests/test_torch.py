@@ -15,6 +15,8 @@ from helpers import assert_close, classification
 from torch import nn
 
 import covey as cv
+from covey.compiler import normalise
+from covey.ir.allowed import forbidden_in
 from covey.types import SERVER, Federated, Tensor
 
 
@@ -47,9 +49,9 @@ def assert_agrees(module, x, loss=lambda outputs, y: outputs.sin().mean(), y=Non
         return jax.value_and_grad(forward, has_aux=True)(model.params)
 
     types = [Federated(Tensor(a.dtype.name, (None, *a.shape[1:])), SERVER) for a in (x, y)]
-    (value, (outputs, buffers)), gradients = cv.federated(*types)(lambda *b: cv.map(measure, b))(
-        x, y
-    )
+    program = cv.federated(*types)(lambda *b: cv.map(measure, b))
+    (value, (outputs, buffers)), gradients = program(x, y)
+    assert forbidden_in(normalise(program.program)) == []
 
     expected = module.train(training)(torch.from_numpy(x))
     expected_value = loss(expected, torch.from_numpy(y)).mean()

@@ -49,7 +49,9 @@ def memory(args):
 
 def crowd(args):
     seconds, peak = measure(TINY, 10, sites=1000, crowds=2)
-    print(f"1,000 light sites, all in each round: {seconds:.2f} s a round, peak {peak / MIB:.0f} MiB")
+    print(
+        f"1,000 light sites, all in each round: {seconds:.2f} s a round, peak {peak / MIB:.0f} MiB"
+    )
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 COVEY = [sys.executable, "-m", "covey"]
 SITE = """
 data.rows = "rows.npz"
-policy = { approve_from = ["admin"], metrics = ["*"], max_bytes = 1_000_000_000 }
+policy = { approve_from = ["admin"], metrics = ["*"] }
 """
 
 

@@ -54,7 +54,7 @@ class Venue:
 class SiteCohort:
     """An exchange closes when `target` sites count, none is awaited, or the deadline has come.
 
-    `after` has, by position, each site's latest task that counted. `sent` has what each sent beside
+    `after` has, by position, each site's latest task that counted. `own` has what each sent beside
     its part in aggregates.
     """
 
@@ -74,13 +74,13 @@ class SiteCohort:
         self._seeds, self._target, self._quorum = seeds, target, quorum
         self.sites, self.outcome = sites, Outcome()
         self.after = [receipts.get(site) for site in sites]
-        self.sent: dict[int, dict[Var, Any]] = {}
+        self.own: dict[int, dict[Var, Any]] = {}
 
     @property
     def counted(self) -> list[int]:
         return [p for p in range(len(self.sites)) if p not in self.outcome.left_out]
 
-    def exchange(self, number: int, server: Mapping[Var, Array]) -> list[Arrays]:
+    def exchange(self, number: int, sent: dict[Var, Array]) -> list[Arrays]:
         folder = self._venue.folder / secrets.token_hex(8)
         folder.mkdir(parents=True)
         tickets: dict[Ticket, int] = {}
@@ -91,10 +91,11 @@ class SiteCohort:
                 task = self._task(number, position)
                 download = folder / ("download" if shared else f"{task.id}.download")
                 if download not in sizes:
-                    sizes[download] = self._write_download(task, position, server, download)
+                    sizes[download] = self._write_download(task, position, sent, download)
                 limit = self._uploads[number].parcel(task.id).max_bytes
                 site = self.sites[position]
                 tickets[Ticket(task, site, download, folder / task.id, limit, answers)] = position
+            sent.clear()
             self._venue.board.open(tickets)
             try:
                 total = self._collect(self._uploads[number], tickets, answers)
@@ -120,7 +121,7 @@ class SiteCohort:
         for equation in exchange.downloads:
             sources = [server[var] for var in equation.operands[0]]
             if equation.intrinsic is op.SELECT:
-                keys = self.sent[position][equation.operands[1][0]]
+                keys = self.own[position][equation.operands[1][0]]
                 sources = [np.asarray(table).take(keys, 0, mode="clip") for table in sources]
             values += sources
         return Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
@@ -183,7 +184,7 @@ class SiteCohort:
             return None
         exchange = uploads.exchange
         own = [v for v in uploads.vars if v in exchange.requests or v not in exchange.aggregated]
-        self.sent[position] = {var: np.array(values[var]) for var in own}
+        self.own[position] = {var: np.array(values[var]) for var in own}
         self.after[position] = ticket.task.id
         self.outcome.bytes_up += sum(values[var].nbytes for var in exchange.up)
         return values

@@ -8,27 +8,19 @@ from typing import Any
 from aiohttp import web
 from cryptography import x509
 
-from covey import wire
+from covey.coordinator.bodies import Refusal
 from covey.coordinator.monitoring import Monitor
 from covey.coordinator.store import Store
 from covey.errors import CoveyError
-from covey.federation import records
 from covey.federation.certificates import Member, Role, read_revoked
 from covey.federation.identity import REVOKED, Identity
-from covey.federation.messages import MAX_REQUEST, PREFIX
-from covey.federation.records import R, Record
+from covey.federation.messages import PREFIX
 from covey.wire import files
 
 Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
 Route = tuple[str, str, Collection[Role], Handler]
 
 _AUDIT_EVERY = 60  # seconds between entries for one member's refusals of one kind
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
 
 
 class Gate:
@@ -56,10 +48,12 @@ class Gate:
         async def guarded(request: web.Request) -> web.StreamResponse:
             member = member_on(request.transport)
             if member is None:
-                raise ConnectionResetError
+                return web.Response(status=499)
             try:
                 self._admit(member, roles)
                 return await handler(request, member)
+            except ConnectionError:  # the member went away, and nobody reads this
+                return web.Response(status=499)
             except (Refusal, CoveyError) as error:
                 status = error.status if isinstance(error, Refusal) else 400
                 self._record(member, status, f"{method} {path}: {error}")
@@ -100,27 +94,3 @@ def member_on(transport: Any) -> Member | None:
 @functools.lru_cache(2**14)
 def _member(certificate: bytes) -> Member:
     return Member(x509.load_der_x509_certificate(certificate))
-
-
-def length_of(request: web.Request, limit: int) -> int:
-    """The size of the body, refused before any of it is read."""
-    if request.content_length is None or "Content-Encoding" in request.headers:
-        raise Refusal(411, "a request needs a Content-Length, and no Content-Encoding")
-    if request.content_length > limit:
-        raise Refusal(413, f"this request may have at most {limit:,} bytes")
-    return request.content_length
-
-
-async def record_in(request: web.Request, kind: type[R]) -> R:
-    return records.read(await request.content.readexactly(length_of(request, MAX_REQUEST)), kind)
-
-
-def number_in(request: web.Request, name: str) -> int:
-    text = request.query.get(name, "0")
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise Refusal(400, f"`{name}` must be a whole number")
-    return int(text)
-
-
-def reply(record: Record) -> web.Response:
-    return web.Response(body=bytes(wire.dumps(record)))

@@ -9,12 +9,12 @@ from aiohttp import web
 from cryptography import x509
 
 from covey import wire
-from covey.coordinator.gate import Refusal, Route, length_of, reply
+from covey.coordinator.bodies import Refusal, length_of, reply, send_file
+from covey.coordinator.gate import Route
 from covey.coordinator.intake import Intake, take_in
 from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Jobs
 from covey.errors import CoveyError
 from covey.federation.certificates import Member, Role
-from covey.federation.link import BLOCK
 from covey.federation.messages import RUN_FILES, JobList, JobState, JobStatus
 from covey.federation.offers import MAX_JOB
 from covey.runtime.submission import read_submission
@@ -102,11 +102,12 @@ class JobRoutes:
 
     async def _file(self, request: web.Request, member: Member) -> web.StreamResponse:
         status, name = self._status(request, member), request.match_info["name"]
+        missing = Refusal(404, "the job's run folder has no such file")
         if name not in RUN_FILES:
-            raise Refusal(404, "a run folder has no such file")
+            raise missing
         if name != "history.jsonl":  # which is read again and again while a job is watched
             self._jobs.store.audit(member.name, f"downloaded from job {status.id}", name)
-        return web.FileResponse(self._jobs.run_folder(status.id) / name, BLOCK)
+        return await send_file(request, self._jobs.run_folder(status.id) / name, missing)
 
     def _status(self, request: web.Request, member: Member) -> JobStatus:
         status = self._jobs.statuses.get(request.match_info["job"])

@@ -27,7 +27,7 @@ from covey.types import SERVER
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
 _NAMES_SHOWN = 10
-_CHECKING = "it is checking the job"
+_CHECKING, _UNDECIDED = "it is checking the job", "its owner has not approved the job"
 
 
 class SitePopulation:
@@ -100,7 +100,7 @@ class SitePopulation:
             sites.outcome.void = Unmet("no site was scored")
             return sites.outcome
         sites.outcome.outputs = [
-            [sites.sent.get(position, {}).get(var) for position in everyone]
+            [sites.own.get(position, {}).get(var) for position in everyone]
             for var in self._plans["test"].program.outputs
         ]
         return sites.outcome
@@ -143,8 +143,10 @@ class SitePopulation:
         return False
 
     def _gather(self, give_up: float, everyone: bool) -> None:
-        """Wait for a quorum of ready sites. For `everyone`, also for owners who have yet to decide,
-        and until the deadline for sites that have yet to connect."""
+        """Wait for a quorum of ready sites.
+
+        For `everyone`, also wait for owners to decide, and until the deadline for any other site.
+        """
         names, quorum, start = self._course.names, self._terms.quorum, time.monotonic()
         while True:
             unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
@@ -157,7 +159,7 @@ class SitePopulation:
                 raise CoveyError(note)
             awaited = unready.keys() - refusing if everyone else set()
             if now > start + self._terms.deadline:
-                awaited = set(filter(self._venue.board.is_connected, awaited))
+                awaited = {site for site in awaited if unready[site] == _UNDECIDED}
             if ready >= quorum and (not awaited or now > give_up):
                 self._gathered = True
                 return
@@ -178,7 +180,7 @@ class SitePopulation:
         if stance is None:
             return _CHECKING
         if stance is Cause.NOT_APPROVED:
-            return "its owner has not approved the job"
+            return _UNDECIDED
         return None if stance is Cause.DONE else str(Report(stance))
 
     def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:

@@ -1,6 +1,7 @@
 """The coordinator's process: one HTTPS port, and the routes that are about itself."""
 
 import asyncio
+import asyncio.sslproto
 import logging
 import resource
 import shutil
@@ -13,7 +14,8 @@ from aiohttp import web
 from yarl import URL
 
 from covey.coordinator.board import Board
-from covey.coordinator.gate import Gate, Route, length_of, member_on, number_in, reply
+from covey.coordinator.bodies import body_of, number_in, reply
+from covey.coordinator.gate import Gate, Route, member_on
 from covey.coordinator.job_routes import JobRoutes
 from covey.coordinator.jobs import Jobs
 from covey.coordinator.monitoring import Monitor
@@ -132,7 +134,7 @@ class _Server:
 
     async def _revoke(self, request: web.Request, member: Member) -> web.Response:
         before = self._gate.revoked
-        self._gate.revoke(await request.content.readexactly(length_of(request, _MAX_REVOCATIONS)))
+        self._gate.revoke(await body_of(request, _MAX_REVOCATIONS))
         serials = self._gate.revoked - before
         self._store.audit(member.name, "revoked", " ".join(f"{serial:x}" for serial in serials))
         for connection in self._http.server.connections if self._http.server else ():
@@ -143,6 +145,7 @@ class _Server:
 
 
 def _allow_many_connections() -> None:
+    asyncio.sslproto.SSLProtocol.max_size = 2**16  # bytes that each holds, in place of 256 KiB
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -7,10 +7,10 @@ import time
 from aiohttp import web
 
 from covey.coordinator.board import Presence, Ticket
-from covey.coordinator.gate import Refusal, Route, length_of, number_in, record_in, reply
+from covey.coordinator.bodies import Refusal, length_of, number_in, record_in, reply, send_file
+from covey.coordinator.gate import Route
 from covey.coordinator.jobs import OFFER, Jobs
 from covey.federation.certificates import Member, Role
-from covey.federation.link import BLOCK
 from covey.federation.messages import MAX_WAIT, CheckIn, Progress, Reply, SiteRecord, Stop
 from covey.federation.outcomes import Cause, Report
 
@@ -90,16 +90,17 @@ class SiteRoutes:
         new_jobs = set(answer.jobs) - set(said.known)
         return bool(answer.tasks or answer.stops or answer.ended or new_jobs or can_rest)
 
-    async def _offer(self, request: web.Request, member: Member) -> web.FileResponse:
+    async def _offer(self, request: web.Request, member: Member) -> web.StreamResponse:
         runner = self._jobs.running.get(job := request.match_info["job"])
+        gone = Refusal(410, "this job is not running, or not at this site")
         if runner is None or member.name not in runner.sites:
-            raise Refusal(410, "this job is not running, or not at this site")
-        return web.FileResponse(self._jobs.files_of(job) / OFFER, BLOCK)
+            raise gone
+        return await send_file(request, self._jobs.files_of(job) / OFFER, gone)
 
-    async def _download(self, request: web.Request, member: Member) -> web.FileResponse:
+    async def _download(self, request: web.Request, member: Member) -> web.StreamResponse:
         ticket = self._ticket(request, member)
         ticket.fetched = True
-        return web.FileResponse(ticket.download, BLOCK)
+        return await send_file(request, ticket.download, Refusal(410, _GONE))
 
     async def _progress(self, request: web.Request, member: Member) -> web.Response:
         ticket = self._ticket(request, member)

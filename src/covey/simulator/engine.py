@@ -101,10 +101,10 @@ class _Cohort:
         self._tasks, self._holdings = tasks, holdings
         self.outcome = Outcome()
 
-    def exchange(self, number: int, server: Mapping[Var, Array]) -> list[Arrays]:
+    def exchange(self, number: int, sent: dict[Var, Array]) -> list[Arrays]:
         task, holdings, outcome = self._tasks[number], self._holdings, self.outcome
         positions = [p for p in range(len(holdings.seeds)) if p not in outcome.left_out]
-        self._download(task.exchange, server, positions)
+        self._download(task.exchange, sent, positions)
         total = None
         outputs: dict[Var, dict[int, Any]] = {var: {} for var in task.exchange.remembered}
         with sharing_cores(len(positions)), full_precision():

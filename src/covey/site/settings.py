@@ -22,12 +22,12 @@ TEMPLATE = """\
 # scans = "scans.npz"
 
 [policy]
-approve_from = []        # submitters whose jobs need no `covey approve`
-metrics = []             # those that may leave, as in ["train_loss", "test_*"]
-min_cohort = 3           # the least quorum that a job may have
-min_examples = 10        # with fewer rows, nothing is sent
-max_bytes = 100_000_000  # the most that is sent in a round
-min_seconds_between = 0  # between two contributions from one data set
+approve_from = []           # submitters whose jobs need no `covey approve`
+metrics = []                # those that may leave, as in ["train_loss", "test_*"]
+min_cohort = 3              # the least quorum that a job may have
+min_examples = 10           # with fewer rows, nothing is sent
+max_bytes = 10_000_000_000  # the most that is sent in a round
+min_seconds_between = 0     # between two contributions from one data set
 """
 
 
@@ -50,7 +50,7 @@ class Policy(_Table, frozen=True):
     metrics: list[Name] = []
     min_cohort: Positive = 3
     min_examples: Count = 10
-    max_bytes: Count = 100_000_000
+    max_bytes: Count = 10_000_000_000
     unknown_sizes: bool = False
     min_seconds_between: Seconds = 0
 

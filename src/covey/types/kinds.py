@@ -119,7 +119,7 @@ class Tensor(Type):
             return np.dtype(self.dtype)
         import ml_dtypes  # which takes most of a second
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
 
     @property
     def fixed_shape(self) -> tuple[int, ...] | None:

@@ -1,0 +1,115 @@
+"""A rehearsal and a simulation of one job agree."""
+
+import json
+import shutil
+
+import numpy as np
+import optax
+import psutil
+import pytest
+import safetensors.numpy
+from deployment import covey
+from helpers import ROOT, assert_close, classification, clients_of, linear_model, without_times
+
+import covey as cv
+from covey.cli.jobs import load_job
+
+HEAD = """
+import numpy as np, optax, covey as cv
+from helpers import classification, clients_of, linear_model
+"""
+PYTORCH = """
+import torch
+torch.manual_seed(0)
+nn = torch.nn
+module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3))
+module[0].bias.requires_grad_(False)
+model = cv.models.from_torch(module, nn.functional.cross_entropy, native={native})
+algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), batch_size=4)
+"""
+JOBS = {
+    "fedavg in PyTorch": PYTORCH.format(native=False)
+    + "job = cv.Job(algorithm, clients_of(8, 6), rounds=3, test=classification(9))",
+    "installed code": PYTORCH.format(native=True)
+    + """
+top = {"top": lambda outputs, y: outputs.max(1)}
+job = cv.Job(algorithm, clients_of(8), rounds=2, test=classification(9), metrics=top)""",
+    "two exchanges": """
+def one_round(state, rows):
+    total = cv.sequence_sum(rows)
+    wanted = cv.select(state, cv.map(lambda t: t.astype("int32")[None] % 4, total))
+    gap = total - cv.broadcast(cv.mean(total)) + cv.map(lambda w: w[0], wanted)
+    noise = cv.map(lambda key: (key[0] % 7).astype("int32"), cv.key(cv.CLIENTS))
+    return state + cv.mean(gap * gap), {"draws": cv.sum(noise)}
+
+clients = cv.data.from_clients({"St. Mary's": np.float32([1, 2]), "../b": np.float32([6])})
+job = cv.Job(cv.Algorithm(one_round, np.arange(4, dtype="float32")), clients, rounds=3)""",
+}
+SCAFFOLD = """
+algorithm = cv.algorithms.scaffold(linear_model(), optax.sgd(0.1), batch_size=4)
+train = cv.data.at_sites("scans", like=clients_of(8, 0, 4))
+job = cv.Job(algorithm, train, rounds={rounds}, cohort=2, test=clients_of(4, 4))
+"""
+
+
+def written(tmp_path, text):
+    shutil.copy(ROOT / "tests/helpers.py", tmp_path)
+    (tmp_path / "job.py").write_text(HEAD + text)
+    return tmp_path / "job.py"
+
+
+def assert_agree(file, folder):
+    simulated = folder.with_name("simulated")
+    expected, found = cv.simulate(load_job(file), simulated), cv.open_run(folder)
+    assert_close(without_times(found.history), without_times(expected.history))
+    assert_close(found.state, cv.open_run(simulated).state)
+    for path in simulated.glob("*.safetensors"):
+        ours, theirs = (safetensors.numpy.load_file(f / path.name) for f in (folder, simulated))
+        assert {n: x.dtype for n, x in ours.items()} == {n: x.dtype for n, x in theirs.items()}
+        assert_close(ours, theirs)
+    names = [{path.name for path in each.iterdir()} for each in (folder, simulated)]
+    assert names[0] == names[1] | {"rehearsal"}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
+    before = set(psutil.Process().children())
+    code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")
+    assert set(psutil.Process().children()) <= before
+    assert (code, "Finished at round" in out) == (0, True), out
+    assert_agree(file, tmp_path / "run")
+
+
+def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_path):
+    for rounds in (2, 5):
+        file = written(tmp_path, SCAFFOLD.format(rounds=rounds))
+        code, out = covey("rehearse", file, "--out", tmp_path / "run")
+        assert code == 0, out
+    assert_agree(file, tmp_path / "run")
+    assert json.loads((tmp_path / "run/run.json").read_text())["job"]["place"] == "sites"
+    assert (
+        "place: simulation, now sites"
+        in covey("rehearse", file, "--out", tmp_path / "simulated")[1]
+    )
+    assert "place: sites, now simulation" in covey("simulate", file, "--out", tmp_path / "run")[1]
+
+
+def test_what_cannot_run_here_says_why(tmp_path):
+    algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1))
+    remote = cv.data.at_sites("scans", like=classification(2))
+    job = cv.Job(algorithm, remote, rounds=1, cohort=10, test=classification(4))
+    assert "each client receives" in cv.explain(job)
+    for attempt in (lambda: cv.simulate(job), lambda: remote[0], lambda: remote.sizes):
+        with pytest.raises(cv.CoveyError, match="the rows of `scans` are at the sites"):
+            attempt()
+    with pytest.raises(cv.CoveyError, match="cannot split rows that are at real sites"):
+        cv.data.at_sites("scans", like=clients_of(4)).split(0.5)
+    with pytest.raises(cv.CoveyError, match="a different name for each"):
+        cv.data.at_sites("scans", like=np.ones(2), sites=["a", "a"])
+
+    counting = "job = cv.Job(cv.Algorithm(lambda s, r: (s, {{}}), 0), {}, 1)"
+    file = written(tmp_path, counting.format("cv.data.iid(np.ones(10**5), 10**5)"))
+    assert "Rehearse with fewer clients" in covey("rehearse", file)[1]
+    file = written(tmp_path, counting.format("clients_of(1, 1)"))
+    assert "cannot be met by a round of 2 sites" in covey("rehearse", file, "--quorum", 3)[1]
+    assert "--deadline" in covey("rehearse", file, "--deadline", 0)[1]

@@ -1,0 +1,219 @@
+"""A real coordinator's rounds, with sites that each test moves by hand."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+from deployment import Deployment, at, covey, until
+from puppets import Puppet, contribution
+
+import covey as cv
+from covey import wire
+from covey.federation import records
+from covey.federation.messages import JobState, Progress, Stop
+from covey.federation.outcomes import Cause, Report
+from covey.runtime.payloads import Payload, PayloadKind
+
+NAMES = "a", "b", "c", "d"
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory):
+    with Deployment(tmp_path_factory.mktemp("rounds")) as deployment:
+        deployment.start("coordinator")
+        deployment.sites = [Puppet(deployment, deployment.enrol(name)) for name in NAMES]
+        yield deployment
+
+
+def averaging(count, rounds=1, **options):
+    """Each site sends float32[2], float32 and its weight."""
+
+    def one_round(state, rows):
+        own = cv.map(
+            lambda s, t: (s[0] + t, s[1] - t, t), cv.broadcast(state), cv.sequence_sum(rows)
+        )
+        return cv.mean((own[0], own[1]), own[2]), {}
+
+    algorithm = cv.Algorithm(one_round, (np.zeros(2, "float32"), 0.0))
+    return cv.Job(algorithm, at(*NAMES[:count]), rounds, **options)
+
+
+def begin(federation, job, **terms):
+    id = federation.submit(job, **terms)
+    for site in federation.sites[: len(job.clients)]:
+        site.accept(id)
+    return id
+
+
+def progress(answer):
+    return records.read(answer[1], Progress)
+
+
+def test_a_bad_upload_is_left_out_whole_with_its_reason(federation):
+    """Cases 4 and 5. The bad site skips the checks that a real one makes."""
+    bad = [
+        (lambda t: contribution(t, [np.nan, 0], 100, 1), "not finite"),
+        (lambda t: contribution(t, [100, 100], np.inf, 1), "not finite"),
+        (lambda t: contribution(t, [100, 100], 100, -1), "its weight in cv.mean is negative"),
+        (lambda t: contribution(t, [100, 100], 1), "It has 2 arrays, where the plan has 3"),
+        (lambda t: contribution(t, [100], 100, 1), "is float32[1], where the plan has float32[2]"),
+        (lambda t: contribution(t, np.ones(2), 100, 1), "is float64[2], where the plan has"),
+        (lambda t: contribution(t, [100, 100], 100, 1)[:-70], "cut short"),
+        (lambda t: contribution(t, [100, 100], 100, 1)[:-9] + bytes(9), "checksum does not match"),
+        (lambda t: contribution(good, [100, 100], 100, 1), "not the contribution of this task"),
+        (lambda t: bytes(wire.dumps(Payload(PayloadKind.CONTRIBUTION, t.id, 3))), "no arrays"),
+        (lambda t: bytes(wire.dumps(Stop(t.id))), "not expected here"),
+    ]
+    a, b, c, _ = federation.sites
+    id = begin(federation, averaging(3, len(bad)))
+    for message, _ in bad:
+        good = a.answer(id, [1, 1], 2, 1)
+        task = c.task(id)
+        assert c.upload(task, message(task))[0] == 200
+        b.answer(id, [3, 3], 6, 1)
+        until(lambda: federation.status(id).done == task.round)  # noqa: B023
+        weights = cv.open_run(federation.run_folder(id)).weights
+        assert (list(weights[0]), weights[1]) == ([2, 2], 4)
+    for record, (_, reason) in zip(federation.finished(id).history, bad, strict=True):
+        ((given, who),) = record["reasons"].items()
+        assert (record["clients"], record["left_out"], who) == (2, 1, ["c"])
+        assert reason in given
+        assert str(federation.root) not in given
+
+
+def test_an_upload_resumes_and_counts_once(federation):
+    """Cases 5 and 19."""
+    a, b, c, _ = federation.sites
+    id = begin(federation, averaging(3), quorum=2)
+    task = a.task(id)
+    message, path = contribution(task, [1, 1], 1, 1), f"/tasks/{task.id}/upload"
+    for method in ("GET", "PUT"):
+        assert b.request(method, path, message)[0] == 410
+    assert b.request("GET", f"/tasks/{task.id}/download")[0] == 410
+    assert b.request("POST", f"/tasks/{task.id}/failure", Report(Cause.RAISED))[0] == 410
+    assert a.request("PUT", path, None, {"Content-Length": 2000})[0] == 413
+
+    for site, broken in ((a, task), (c, c.task(id))):
+        with site.connect() as connection:
+            headers = {"Content-Length": len(message)}
+            connection.request("PUT", f"/v1/tasks/{broken.id}/upload", message[:200], headers)
+            asking = lambda: site.request("GET", f"/tasks/{broken.id}/upload")  # noqa: B023, E731
+            until(lambda: progress(asking()) == Progress(200, False))  # noqa: B023
+    assert progress(a.upload(task, message, offset=201)) == Progress(200, False)
+    assert progress(a.upload(task, message, offset=200)) == Progress(len(message), True)
+    for again in (message, contribution(task, [100, 100], 100, 1)):
+        assert progress(a.upload(task, again)).complete
+    assert c.request("POST", f"/tasks/{broken.id}/failure", Report(Cause.UNREADABLE))[0] == 204
+    b.answer(id, [3, 3], 3, 1)
+    run = federation.finished(id)
+    assert (list(run.weights[0]), run.history[0]["clients"]) == ([2, 2], 2)
+    assert run.history[0]["reasons"] == {"data error: it cannot read its data": ["c"]}
+
+
+def test_the_order_of_arrival_changes_no_bit(federation):
+    values = [1e8, 1, -1e8]
+    orders = list(itertools.permutations(range(3)))
+    id = begin(federation, averaging(3, len(orders)))
+    for number, order in enumerate(orders, 1):
+        for i in order:
+            federation.sites[i].answer(id, [values[i], values[i - 1]], 0, 1)
+        until(lambda: federation.status(id).done == number)  # noqa: B023
+        assert list(cv.open_run(federation.run_folder(id)).weights[0] * 3) == [0, 1]
+
+
+def test_a_late_reply_never_enters_the_next_round(federation):
+    a, b, *_ = federation.sites
+    id = begin(federation, averaging(2, rounds=2), quorum=1, deadline=2)
+    late, start = b.task(id), time.monotonic()
+    a.answer(id, [1, 1], 1, 1)
+    assert b.check_in(30, computing=[late.id]).stops == [Stop(late.id)]
+    assert 1 < time.monotonic() - start < 20
+    assert b.upload(late, contribution(late, [100, 100], 100, 1))[0] == 410
+    a.answer(id, [3, 3], 3, 1)
+    b.answer(id, [5, 5], 5, 1)
+    run = federation.finished(id)
+    assert run.history[0]["reasons"] == {"it did not answer in time": ["b"]}
+    assert ([record["clients"] for record in run.history], list(run.weights[0])) == ([1, 2], [4, 4])
+
+
+def test_over_selection_takes_the_first_to_answer(federation):
+    job = averaging(4, cohort=2)
+    id = begin(federation, job, over_selection=1.5)
+    slow, quick = (federation.sites[i] for i in job.course.sample(1))
+    unneeded = slow.task(id)
+    (extra,) = (s for s in federation.sites if s not in (slow, quick) and s.check_in().tasks)
+    extra.answer(id, [1, 1], 1, 1)
+    quick.answer(id, [3, 3], 3, 1)
+    run = federation.finished(id)
+    assert (list(run.weights[0]), run.history[0]["clients"]) == ([2, 2], 2)
+    assert list(run.history[0]["reasons"]) == ["the round had enough sites without it"]
+    assert slow.upload(unneeded, contribution(unneeded, [0, 0], 0, 1))[0] == 410
+
+
+def test_a_round_below_its_quorum_is_tried_again_and_commits_nothing(federation):
+    a, b, *_ = federation.sites
+    id = begin(federation, averaging(2), quorum=2)
+    first = a.answer(id, [100, 100], 100, 1)
+    b.request("POST", f"/tasks/{b.task(id).id}/failure", Report(Cause.STOPPED))
+    second = a.answer(id, [1, 1], 1, 1)
+    assert (second.round, second.after, second.id != first.id) == (1, None, True)
+    assert federation.status(id).note.startswith(
+        "1 of 2 sites that a round needs counted\n  b: inter"
+    )
+    b.answer(id, [3, 3], 3, 1)
+    assert list(federation.finished(id).weights[0]) == [2, 2]
+
+
+def test_the_wait_for_a_quorum_is_bounded_and_the_job_can_resume(federation):
+    """Case 22."""
+    job = cv.Job(averaging(1).algorithm, at("a", "south"), 1)
+    id, a = federation.submit(job, wait=2), federation.sites[0]
+    a.accept(id)
+    code, out = covey("jobs", "watch", id, "--as", federation.admin)
+    note = "1 of 2 sites that a round needs are ready\n  south: it is not connected"
+    assert (code, f"gave up after 2 s: {note}" in out) == (1, True)
+    assert (
+        "no finished round"
+        in covey("jobs", "download", id, "--as", federation.admin, "--out", "x")[1]
+    )
+
+    south = Puppet(federation, federation.enrol("south"))
+    assert covey("jobs", "resume", id, "--as", federation.admin)[0] == 0
+    for site in (a, south):
+        site.accept(id)
+    for site in (a, south):
+        site.answer(id, [1, 1], 1, 1)
+    assert federation.end_of(id).state is JobState.FINISHED
+    assert "Only one that stopped early" in covey("jobs", "resume", id, "--as", federation.admin)[1]
+
+
+def test_an_empty_cohort_and_when_to_come_back(federation):
+    a, b, *_ = federation.sites
+    plan = {1: ["a"], 2: [], 9: ["b"]}
+    id = begin(federation, averaging(2, 9, cohort=lambda round: plan.get(round, ["a"])))
+    task = a.task(id)
+    time.sleep(0.3)
+    a.upload(task, contribution(task, [1, 1], 1, 1))
+    for _ in range(5):  # until the empty round is no longer the quickest of late
+        task = a.task(id)
+        time.sleep(0.2)
+        a.upload(task, contribution(task, [1, 1], 1, 1))
+    assert a.task(id).round == 8
+    assert a.check_in().come_back == b.check_in().come_back == (0, 0)
+    a.answer(id, [1, 1], 1, 1)
+    b.answer(id, [2, 2], 2, 1)
+    empty = federation.finished(id).history[1]
+    assert (empty["clients"], "no client with a weight above zero" in empty["skipped"]) == (0, True)
+
+    id = begin(federation, averaging(2, 9, cohort=lambda round: ["ab"[round == 9]]))
+    task = a.task(id)
+    time.sleep(0.5)
+    a.upload(task, contribution(task, [1, 1], 1, 1))
+    assert a.task(id).round == 2
+    start = time.monotonic()
+    earliest, latest = b.check_in(wait=30).come_back
+    assert (0.7 < earliest < latest <= 15, time.monotonic() - start < 10) == (True, True)
+    covey("jobs", "cancel", id, "--as", federation.admin)
+    assert b.check_in().ended == {id: None}
+    assert b.check_in().come_back == (1, 2)
