@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import psutil
 import typer
 
 import covey as cv
@@ -30,6 +31,12 @@ def until(condition, seconds=120, pause=0.02):
         assert time.monotonic() < end, "this did not come about"
         time.sleep(pause)
     return found
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def free_port():

@@ -310,5 +310,6 @@ def test_setting_up_by_hand(tmp_path, monkeypatch):
     assert "is not a request" in covey("federation", "sign", "fed", "north/site.toml")[1]
     covey("enrol", "double", "--name", "st. mary's, zürich")
     assert "is enrolled already" in covey("federation", "sign", "fed", "double/request.pem")[1]
+    assert "another member's" in covey("federation", "renew", "fed", "admin", "--out", "north")[1]
     shutil.copy("north/certificate.pem", "double")
     assert "was not made for the key beside it" in checks("double")

@@ -1,14 +1,17 @@
 """A rehearsal and a simulation of one job agree."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import optax
 import psutil
 import pytest
 import safetensors.numpy
-from deployment import covey
+from deployment import covey, is_alive, until
 from helpers import ROOT, assert_close, classification, clients_of, linear_model, without_times
 
 import covey as cv
@@ -45,6 +48,7 @@ def one_round(state, rows):
 clients = cv.data.from_clients({"St. Mary's": np.float32([1, 2]), "../b": np.float32([6])})
 job = cv.Job(cv.Algorithm(one_round, np.arange(4, dtype="float32")), clients, rounds=3)""",
 }
+COUNTING = "job = cv.Job(cv.Algorithm(lambda s, r: (s + 1, {{}}), 0), {}, {})"
 SCAFFOLD = """
 algorithm = cv.algorithms.scaffold(linear_model(), optax.sgd(0.1), batch_size=4)
 train = cv.data.at_sites("scans", like=clients_of(8, 0, 4))
@@ -94,6 +98,19 @@ def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_pat
     assert "place: sites, now simulation" in covey("simulate", file, "--out", tmp_path / "run")[1]
 
 
+def test_a_rehearsal_that_is_killed_leaves_no_process(tmp_path):
+    file = written(tmp_path, COUNTING.format("clients_of(1)", 10**9))
+    command = [sys.executable, "-m", "covey", "rehearse", file, "--out", tmp_path / "run"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}
+    ) as rehearsal:
+        assert rehearsal.stdout.readline().startswith(b"round 1/")
+        children = psutil.Process(rehearsal.pid).children(recursive=True)
+        rehearsal.kill()
+    assert len(children) == 3
+    until(lambda: not any(map(is_alive, children)))
+
+
 def test_what_cannot_run_here_says_why(tmp_path):
     algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1))
     remote = cv.data.at_sites("scans", like=classification(2))
@@ -107,9 +124,8 @@ def test_what_cannot_run_here_says_why(tmp_path):
     with pytest.raises(cv.CoveyError, match="a different name for each"):
         cv.data.at_sites("scans", like=np.ones(2), sites=["a", "a"])
 
-    counting = "job = cv.Job(cv.Algorithm(lambda s, r: (s, {{}}), 0), {}, 1)"
-    file = written(tmp_path, counting.format("cv.data.iid(np.ones(10**5), 10**5)"))
+    file = written(tmp_path, COUNTING.format("cv.data.iid(np.ones(10**5), 10**5)", 1))
     assert "Rehearse with fewer clients" in covey("rehearse", file)[1]
-    file = written(tmp_path, counting.format("clients_of(1, 1)"))
+    file = written(tmp_path, COUNTING.format("clients_of(1, 1)", 1))
     assert "cannot be met by a round of 2 sites" in covey("rehearse", file, "--quorum", 3)[1]
     assert "--deadline" in covey("rehearse", file, "--deadline", 0)[1]

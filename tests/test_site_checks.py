@@ -25,6 +25,7 @@ from covey.federation.messages import Progress, SiteRecord, Stop, Task, Versions
 from covey.federation.offers import SignedOffer, Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
 from covey.ir.allowed import forbidden_in
+from covey.runtime.checkpoint import Checkpoint
 from covey.runtime.payloads import Payload, PayloadKind
 from covey.site import data_sets
 from covey.site.history import History
@@ -34,6 +35,7 @@ from covey.site.settings import DataSet, read_settings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.work import LoadedJob
+from covey.site.workspace import Workspace
 
 
 class Bench:
@@ -42,9 +44,7 @@ class Bench:
     def __init__(self, federation, rows=(1, 2), real=False, **settings):
         self.admin = federation.admin
         self.settings = s = read_settings(federation.add_site("north", rows, **settings))
-        self.context = Context(
-            "north", str(s.state / "jobs"), s.data, s.python, s.policy.min_examples
-        )
+        self.context = Context("north", s.data, s.python, s.policy.min_examples)
         self.history = History(s.state)
         federation.callback(self.history.close)
         self.engine = Supervisor(self.context, s.engine) if real else self
@@ -453,7 +453,9 @@ def test_the_runtimes_objects_survive_the_wire(tmp_path):
     objects = [
         Task("a" * 32, "b" * 16, "test", 3, 1, None, bytes(8)),
         Payload(PayloadKind.STATE, "train 1 0", [np.float32(2)]),
-        Context("north", str(tmp_path), {"a": DataSet("a.npz", ["x"])}, {"f": "f.py"}, 10),
+        Workspace.of(tmp_path, "b" * 16),
+        Checkpoint(1, {"round": 1}, True, 2, 3, "<>", [], [], {"north": "a" * 32}),
+        Context("north", {"a": DataSet("a.npz", ["x"])}, {"f": "f.py"}, 10),
         SiteRecord("north", "1f", 1.5, Versions.here(), ["a"]),
         Stop("a" * 32),
         Metric("loss", MetricKind.PER_SITE),

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import safetensors.numpy
 import site_code
-from deployment import Deployment, at, covey, until
+from deployment import Deployment, at, covey, is_alive, until
 from helpers import assert_close, without_times
 from puppets import Proxy
 from site_code import acting, counting
@@ -143,7 +143,7 @@ def test_a_round_closes_at_its_deadline_when_a_site_is_killed(federation):
         federation.start("south")
     assert (record["mean"], record["reasons"]) == (1, {"it did not answer in time": ["south"]})
     assert 5 <= record["seconds"] < 15
-    assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
+    assert not is_alive(engine)
     until(
         lambda: re.search(rf"{id} .* interrupted", covey("history", federation.root / "south")[1])
     )

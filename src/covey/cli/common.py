@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import datetime as dt
 import logging
+import os
 import signal
 from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from covey.federation.records import printable
+
+TETHERED = "COVEY_TETHERED"  # if this is set, a service ends when its standard input does
 
 Quorum = Annotated[
     int | None, typer.Option(help="The fewest sites that make a round.", show_default=False)
@@ -34,9 +37,11 @@ def run_service(service: Coroutine[Any, Any, None]) -> None:
     logging.captureWarnings(True)
 
     async def until_signalled() -> None:
-        task = asyncio.create_task(service)
+        task, loop = asyncio.create_task(service), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            loop.add_signal_handler(number, task.cancel)
+        if os.environ.get(TETHERED):
+            loop.add_reader(0, lambda: (loop.remove_reader(0), task.cancel()))
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

@@ -194,7 +194,9 @@ async def follow(link: "Link", id: str) -> JobStatus:
 
         def on_round(record: dict[str, Any]) -> None:
             show(record)
-            for reason, names in record.get("reasons", {}).items():
+            for reason, names in (
+                record.get("test_reasons", {}) | record.get("reasons", {})
+            ).items():
                 if reason not in told:
                     told.add(reason)
                     _say(f"round {record['round']} left out {', '.join(names)}: {reason}")

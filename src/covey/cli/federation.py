@@ -31,7 +31,7 @@ def create(
     """Make a certificate authority, and folders for the coordinator and its first admin."""
     made = authority.create(folder, host, port)
     print(
-        f"Created a federation at {made.members()[0].address}.\n"
+        f"Created a federation at {made.members[0].address}.\n"
         f"  Its fingerprint, for members to compare: {fingerprint(made.certificate)}\n"
         f"  {folder / 'authority'} signs certificates. Keep it safe, and off the coordinator.\n"
         f"  Start the coordinator: covey server {folder / 'coordinator'}\n"
@@ -113,7 +113,7 @@ def members(folder: Folder) -> None:
         state = "revoked" if member.certificate.serial_number in revoked else state
         return [member.name, member.role, f"{member.expires:%F}", state]
 
-    print_table(["name", "role", "until", "state"], map(row, issuer.members()))
+    print_table(["name", "role", "until", "state"], map(row, issuer.members))
 
 
 def enrol(

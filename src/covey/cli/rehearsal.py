@@ -1,12 +1,14 @@
 """A job through a real coordinator and a real site for each client, on loopback."""
 
 import asyncio
+import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Coroutine
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,6 +17,7 @@ import msgspec
 import psutil
 
 from covey import wire
+from covey.cli.common import TETHERED
 from covey.cli.coordinator import follow
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
@@ -31,6 +34,7 @@ from covey.runtime.installed import python_names
 from covey.runtime.job import Job
 from covey.runtime.settings import settings_of
 from covey.runtime.submission import Submission, clients_by_purpose, submission_of
+from covey.site.workspace import Workspace
 from covey.types import CLIENTS, SERVER, Placement
 from covey.wire import files
 
@@ -56,12 +60,15 @@ def rehearse(job: Job, job_file: Path, terms: Terms, out: Path) -> JobStatus:
     run = RunFolder(out)
     with run.claimed(settings_of(job, "sites")):  # which refuses another job's folder at once
         (kept := run.path / "rehearsal").mkdir(exist_ok=True)
-    with sole_use(kept), tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+    with (
+        sole_use(kept),
+        tempfile.TemporaryDirectory() as scratch,
+        closing(_Processes()) as processes,
+    ):
         folder, job_file = Path(scratch), job_file.absolute()
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         python = (f"--python={name}={job_file}" for name in _python_names(job, SERVER))
-        log = kept / "coordinator.log"
-        server = stack.enter_context(_process(log, "server", folder / "coordinator", *python))
+        processes.start(kept / "coordinator.log", "server", folder / "coordinator", *python)
 
         admin = identity.Identity(folder / "admin")
         data_sets = {purpose: purpose for purpose in clients_by_purpose(job)}
@@ -73,8 +80,8 @@ def rehearse(job: Job, job_file: Path, terms: Terms, out: Path) -> JobStatus:
             state = kept / f"{number}-{quote(name, safe='')}"
             _set_up_site(job, job_file, issuer, name, folder / str(number), state)
             _carry_over(state, id)
-            stack.enter_context(_process(state / "site.log", "site", folder / str(number)))
-        return asyncio.run(_supervised(_run(Link(admin), submission), server, log))
+            processes.start(state / "site.log", "site", folder / str(number))
+        return asyncio.run(_supervised(_run(Link(admin), submission), processes))
 
 
 def _site_names(job: Job) -> list[str]:
@@ -122,10 +129,11 @@ def _set_up_site(
 def _carry_over(state: Path, id: str) -> None:
     """Each rehearsal submits a new job, which takes over a site's states from the last."""
     with files.explaining(state):
-        (state / "jobs").mkdir(parents=True, exist_ok=True)
-        for earlier in list((state / "jobs").iterdir())[:1]:
-            (earlier / "offer.covey").unlink(missing_ok=True)
-            earlier.rename(state / "jobs" / id)
+        new = Workspace.of(state, id)
+        new.folder.parent.mkdir(parents=True, exist_ok=True)
+        for earlier in list(new.folder.parent.iterdir())[:1]:
+            earlier.rename(new.folder)
+            new.offer.unlink(missing_ok=True)
 
 
 async def _run(link: Link, submission: Submission) -> JobStatus:
@@ -134,31 +142,47 @@ async def _run(link: Link, submission: Submission) -> JobStatus:
         return await follow(link, (await client.submit(link, submission)).id)
 
 
-async def _supervised(
-    work: Coroutine[Any, Any, JobStatus], server: subprocess.Popen[bytes], log: Path
-) -> JobStatus:
-    """`work`, unless the coordinator's process ends first."""
+async def _supervised(work: Coroutine[Any, Any, JobStatus], processes: "_Processes") -> JobStatus:
+    """`work`, unless a process fails first."""
     running = asyncio.create_task(work)
     while not (await asyncio.wait([running], timeout=0.2))[0]:
-        if server.poll() is not None:
-            raise CoveyError(f"the coordinator ended early. Its log is {log}")
+        processes.tend()
     return running.result()
 
 
-@contextmanager
-def _process(log: Path, *arguments: str | Path) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "covey", *arguments]
-    with log.open("ab") as file:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        try:
-            process.wait(30)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+class _Processes:
+    """covey's commands as child processes, which end with this one however it ends."""
+
+    def __init__(self) -> None:
+        self._by_log: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def start(self, log: Path, *arguments: str | Path) -> None:
+        self._start(log, [sys.executable, "-m", "covey", *arguments])
+
+    def tend(self) -> None:
+        """Start again what was killed, as systemd would."""
+        for log, process in self._by_log.items():
+            if (code := process.poll()) == -signal.SIGKILL:
+                process.communicate()
+                self._start(log, process.args)
+            elif code is not None:
+                raise CoveyError(f"a process ended early, with the code {code}. Its log is {log}")
+
+    def close(self) -> None:
+        for process in self._by_log.values():
+            process.terminate()
+        for process in self._by_log.values():
+            process.communicate()
+
+    def _start(self, log: Path, command: Any) -> None:
+        with log.open("ab") as file:
+            self._by_log[log] = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                env=os.environ | {TETHERED: "1"},
+            )
 
 
 def _free_port() -> int:

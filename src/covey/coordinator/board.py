@@ -52,33 +52,37 @@ class Presence:
             self.listener.set()
 
 
+_NOBODY = Presence()
+
+
 class Board:
     """Only the event loop changes it. Any thread may call its methods."""
 
     def __init__(self, known: Iterable[SiteRecord]) -> None:
-        self._loop, self._started = asyncio.get_running_loop(), time.monotonic()
+        self.soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._started = time.monotonic()
         self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
 
     def open(self, tickets: Collection[Ticket]) -> None:
-        self._loop.call_soon_threadsafe(self._post, tickets)
+        self.soon(self._post, tickets)
 
     def close(self, tickets: Collection[Ticket]) -> None:
         for ticket in tickets:
             ticket.is_open = False
-        self._loop.call_soon_threadsafe(self._withdraw, tickets)
+        self.soon(self._withdraw, tickets)
 
     def wake(self, names: Iterable[str]) -> None:
-        self._loop.call_soon_threadsafe(self._wake, names)
+        self.soon(self._wake, names)
 
     def stance(self, site: str, job: str) -> Cause | None:
-        return self.sites.get(site, Presence()).stances.get(job)
+        return self.sites.get(site, _NOBODY).stances.get(job)
 
     def is_connected(self, site: str) -> bool:
-        return self.sites.get(site, Presence()).heard is not None and not self.is_absent(site)
+        return self.sites.get(site, _NOBODY).heard is not None and not self.is_absent(site)
 
     def is_absent(self, site: str) -> bool:
         """Whether it has been silent for long. Silence counts from the start of this process."""
-        presence = self.sites.get(site, Presence())
+        presence = self.sites.get(site, _NOBODY)
         silence = time.monotonic() - (presence.heard or self._started)
         return presence.listener is None and silence > ABSENT_AFTER
 

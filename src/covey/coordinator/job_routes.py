@@ -44,7 +44,7 @@ class JobRoutes:
         incoming = self._jobs.folder / "incoming" / secrets.token_hex(8)
         try:
             with files.replacing(incoming) as file:
-                async for block, _ in request.content.iter_chunks():
+                async for block in request.content.iter_any():
                     file.write(block)
             async with self._one_at_a_time:
                 status, intake = await asyncio.to_thread(self._admitted, incoming, member)

@@ -46,15 +46,16 @@ class Jobs:
     def run_folder(self, job: str) -> Path:
         return self.folder / "runs" / job
 
+    def receipt(self, job: str, site: str) -> str | None:
+        return self.store.receipt(job, site) if job in self.statuses else None
+
     def start(self, status: JobStatus, intake: Intake | None = None) -> None:
         """Run a job on from its last committed round."""
-        self.update(msgspec.structs.replace(status, state=JobState.RUNNING, note=""))
+        status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
+        self.store.put_job(status)
+        self.statuses[status.id] = status
         self.running[status.id] = Runner(self, status.id, intake)
         self.running[status.id].thread.start()
-
-    def update(self, status: JobStatus) -> None:
-        self.statuses[status.id] = status
-        self.store.put_job(status)
 
 
 class Runner:
@@ -74,8 +75,7 @@ class Runner:
 
     def cancel(self) -> None:
         self._cancelled = True
-        status = self._jobs.statuses[self._id]
-        self._jobs.store.put_job(msgspec.structs.replace(status, state=JobState.CANCELLED))
+        self._jobs.store.put_job(self._status(state=JobState.CANCELLED))
         self.halt.set()
 
     def _run(self) -> None:
@@ -92,17 +92,24 @@ class Runner:
             log.exception("job %s failed", self._id)
             state, note = JobState.FAILED, f"the coordinator's log has this error: {error!r:.500}"
         try:
-            if found := RunFolder(jobs.run_folder(self._id)).read():
-                jobs.store.put_receipts(self._id, found[0].receipts)
-                self._set(done=len(found[1]))
-            self._set(state=state, note=note)
-            jobs.update(jobs.statuses[self._id])
+            self._catch_up()
+            jobs.store.put_job(self._status(state=state, note=note))
             jobs.store.audit("coordinator", f"job {self._id} {state}", note)
         except CoveyError as error:  # such as a full disk
-            self._set(state=JobState.FAILED, note=note or str(error))
-        finally:
-            del jobs.running[self._id]
-            jobs.board.wake(self.sites)
+            state, note = JobState.FAILED, note or str(error)
+        jobs.board.soon(self._end, self._status(state=state, note=note))
+
+    def _end(self, status: JobStatus) -> None:
+        """On the event loop, so that no request sees half of it."""
+        self._jobs.statuses[self._id] = status
+        del self._jobs.running[self._id]
+        self._jobs.board.wake(self.sites)
+
+    def _catch_up(self) -> None:
+        """The run folder alone knows which rounds are committed."""
+        if found := RunFolder(self._jobs.run_folder(self._id)).read():
+            self._jobs.store.put_receipts(self._id, found[0].receipts)
+            self._set(done=len(found[1]))
 
     def _loaded(self) -> tuple[Loop, Settings]:
         """Nothing but the loop holds on to the first state, so the first round frees it."""
@@ -122,6 +129,7 @@ class Runner:
         return Loop(intake.course, intake.first_state, self._population), intake.settings
 
     def _rounds(self) -> None:
+        self._catch_up()
         loop, settings = self._loaded()
         loop.run_into(RunFolder(self._jobs.run_folder(self._id)), settings, [self._committed])
         if all("skipped" in record for record in loop.history):
@@ -136,6 +144,8 @@ class Runner:
         if self.halt.is_set():
             raise Halted
 
+    def _status(self, **changes: Any) -> JobStatus:
+        return msgspec.structs.replace(self._jobs.statuses[self._id], **changes)
+
     def _set(self, **changes: Any) -> None:
-        statuses = self._jobs.statuses
-        statuses[self._id] = msgspec.structs.replace(statuses[self._id], **changes)
+        self._jobs.statuses[self._id] = self._status(**changes)

@@ -16,7 +16,7 @@ from covey.federation.messages import Purpose
 from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Report
 from covey.ir import randomness
-from covey.ir.outcome import Outcome, Unmet
+from covey.ir.outcome import Outcome, Unmet, names_by_reason
 from covey.ir.trees import Array
 from covey.runtime.course import Course
 from covey.runtime.evaluation import AtClients
@@ -26,7 +26,6 @@ from covey.types import SERVER
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
-_NAMES_SHOWN = 10
 _CHECKING, _UNDECIDED = "it is checking the job", "its owner has not approved the job"
 
 
@@ -166,7 +165,7 @@ class SitePopulation:
             if now > give_up:
                 raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
             self._say("" if set(unready.values()) == {_CHECKING} else note)
-            if self._venue.halt.wait(0.05):
+            if self._venue.halt.wait(min(0.02 + (now - start) / 50, 1)):
                 raise Halted
 
     def _refuses(self, site: str) -> bool:
@@ -206,11 +205,5 @@ class SitePopulation:
 
 
 def _with_reasons(summary: str, reasons: Iterable[tuple[str, str]]) -> str:
-    names = defaultdict(list)
-    for site, reason in sorted(reasons):
-        names[reason].append(site)
-    lines = (
-        f"{', '.join(sites[:_NAMES_SHOWN])}{', ...' * (len(sites) > _NAMES_SHOWN)}: {reason}"
-        for reason, sites in list(names.items())[:_NAMES_SHOWN]
-    )
-    return "\n  ".join([summary, *lines])
+    lines = [f"{', '.join(who)}: {why}" for why, who in names_by_reason(sorted(reasons)).items()]
+    return "\n  ".join([summary, *lines[:10]])

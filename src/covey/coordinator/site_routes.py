@@ -79,7 +79,7 @@ class SiteRoutes:
         rest *= rest >= _LEAST_REST and not (wanted or said.held or over)
         return Reply(
             list(runners),
-            {job: self._jobs.store.receipt(job, site) for job in over},
+            {job: self._jobs.receipt(job, site) for job in over},
             [task for id, task in wanted.items() if id not in said.held],
             [Stop(id) for id in said.computing if id not in wanted],
             (rest / 4, rest / 2),
@@ -93,6 +93,8 @@ class SiteRoutes:
     async def _offer(self, request: web.Request, member: Member) -> web.StreamResponse:
         runner = self._jobs.running.get(job := request.match_info["job"])
         gone = Refusal(410, "this job is not running, or not at this site")
+        if runner and not runner.sites:
+            raise Refusal(503, "the job is being loaded")
         if runner is None or member.name not in runner.sites:
             raise gone
         return await send_file(request, self._jobs.files_of(job) / OFFER, gone)
@@ -124,7 +126,7 @@ class SiteRoutes:
         ticket.upload.touch()
         with ticket.upload.open("r+b") as file:
             file.truncate(file.seek(ticket.received))
-            async for block, _ in request.content.iter_chunks():
+            async for block in request.content.iter_any():
                 if not ticket.is_open:
                     raise Refusal(410, _GONE)
                 if ticket.writer is not request or ticket.answered:

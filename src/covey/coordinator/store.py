@@ -18,7 +18,7 @@ CREATE TABLE receipts (job TEXT, site TEXT, task TEXT NOT NULL, PRIMARY KEY (job
 CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE audit (number INTEGER PRIMARY KEY, time REAL, who TEXT, what TEXT, detail TEXT)
 """
-_PAGE = 200
+_PAGE = 50
 
 log = logging.getLogger("covey")
 

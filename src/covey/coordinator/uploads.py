@@ -45,7 +45,10 @@ class Uploads:
 
     def check(self, values: dict[Var, Any]) -> None:
         """Raises `Unmet` as the site should have."""
-        self._checks(values, randomness.root_seed(0))
+        try:
+            self._checks(values, randomness.root_seed(0))
+        except ValueError:  # an export takes no empty array where a size is unknown
+            raise CoveyError("its upload was refused: The plan cannot take its sizes.") from None
 
     def zero(self) -> list[Arrays]:
         with full_precision():

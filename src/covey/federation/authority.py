@@ -58,11 +58,8 @@ class Authority:
         self._key = read_key(folder / KEY)
         self.certificate = _read_certificate(folder / CERTIFICATE)
         self.revocation_list = folder / REVOKED
-
-    def members(self) -> list[Member]:
-        """Every certificate that was issued, oldest first."""
-        paths = sorted(self._folder.glob("issued/*.pem"))
-        return [Member(_read_certificate(path)) for path in paths]
+        paths = sorted(folder.glob("issued/*.pem"))
+        self.members = [Member(_read_certificate(path)) for path in paths]  # oldest first
 
     def revoked(self) -> set[int]:
         if not self.revocation_list.exists():
@@ -93,7 +90,7 @@ class Authority:
 
     def revoke(self, name: str) -> None:
         """Add all of a member's certificates to the revocation list."""
-        if any(m.name == name for m in self.members()) and not self._in_force(name.casefold()):
+        if any(m.name == name for m in self.members) and not self._in_force(name.casefold()):
             return
         members, now = self._named(name), dt.datetime.now(dt.UTC)
         if members[0].role is Role.COORDINATOR:
@@ -128,17 +125,20 @@ class Authority:
         stamp = f"{dt.datetime.now(dt.UTC):%Y%m%dT%H%M%S%f}"
         (self._folder / "issued").mkdir(exist_ok=True)
         _write(self._folder / "issued" / f"{stamp}.pem", certificate.public_bytes(PEM))
-        return Member(certificate)
+        self.members.append(Member(certificate))
+        return self.members[-1]
 
     def hand_out(self, member: Member, path: Path) -> None:
         """Write the file that a member keeps beside its key. It is no secret."""
+        if path.exists() and Member(_read_certificate(path)).name != member.name:
+            raise CoveyError(f"{path} is another member's, and is left as it is. Give --out FILE.")
         _write(path, member.certificate.public_bytes(PEM) + self.certificate.public_bytes(PEM))
 
     def _in_force(self, folded_name: str) -> list[Member]:
         revoked = self.revoked()
         return [
             member
-            for member in self.members()
+            for member in self.members
             if member.name.casefold() == folded_name
             and member.certificate.serial_number not in revoked
         ]
@@ -208,7 +208,7 @@ def _read_certificate(path: Path) -> x509.Certificate:
         with files.explaining(path):
             return x509.load_pem_x509_certificate(path.read_bytes())
     except ValueError:
-        raise CoveyError(f"{path} is damaged. Restore it from a copy.") from None
+        raise CoveyError(f"{path} is not a certificate, and is left as it is") from None
 
 
 def _write(path: Path, content: bytes) -> None:

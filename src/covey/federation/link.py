@@ -81,7 +81,7 @@ class Link:
         await self._session.close()
 
     async def ask(self, method: str, path: str, kind: type[R], **options: Any) -> R:
-        """The reply to a request. The options are `data`, which may be a record, and `params`."""
+        """The reply to a request. The options are aiohttp's, but `data` may be a record."""
         async with self.request(method, path, **options) as response:
             if (response.content_length or 2**63) > _MAX_REPLY:
                 raise CoveyError(f"the coordinator's reply is over {_MAX_REPLY:,} bytes")
@@ -105,7 +105,7 @@ class Link:
                         version["If-Match"] = response.headers.get("ETag", "*")
                         if file.tell() + (response.content_length or 0) > limit:
                             raise CoveyError(f"the download is over {limit:,} bytes")
-                        async for block, _ in response.content.iter_chunks():
+                        async for block in response.content.iter_any():
                             if file.tell() + len(block) > limit:
                                 raise CoveyError(f"the download is over {limit:,} bytes")
                             file.write(block)

@@ -2,7 +2,8 @@
 
 import itertools
 import traceback
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,14 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, CoveyError):
         return str(error)
     return f"{user_line(error)}: its code raised {error!r}"
+
+
+def names_by_reason(failures: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """From pairs of a client's name and a reason: each reason, with its first ten clients."""
+    names = defaultdict(list)
+    for name, reason in failures:
+        names[reason].append(name)
+    return {reason: who[:10] for reason, who in names.items()}
 
 
 def traceback_of(error: Exception) -> str:

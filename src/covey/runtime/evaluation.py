@@ -19,7 +19,7 @@ from covey.data.table import Table
 from covey.errors import CoveyError, mistake
 from covey.ir import randomness, trees
 from covey.ir.callbacks import cause_of
-from covey.ir.outcome import Outcome, warn_of_failures
+from covey.ir.outcome import Outcome, names_by_reason, reason_for, warn_of_failures
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.language import Value
@@ -172,16 +172,24 @@ class AtClients:
             _defined(tally.pooled(list(totals.values()))),
             _defined(mean),
             _defined(worst),
-            {name: _defined(s) | {"rows": int(totals[name]["rows"])} for name, s in each.items()},
+            {
+                name: _defined(s) | {"rows": int(np.nan_to_num(totals[name]["rows"]))}
+                for name, s in each.items()
+            },
         )
 
-    def for_history(self, outcome: Outcome) -> Scores:
-        missing: Scores = {"test_left_out": len(outcome.left_out)} if outcome.left_out else {}
-        if outcome.void:
-            return dict.fromkeys(self.names) | missing
-        found = self.summary(outcome)
-        values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
-        return dict(zip(self.names, values, strict=True)) | missing
+    def for_history(self, outcome: Outcome) -> dict[str, Any]:
+        """Real sites may all fail to give scores, which then are None."""
+        values: list[float | None] = [None] * len(self.names)
+        if not outcome.void:
+            found = self.summary(outcome)
+            values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
+        failures = ((self.clients[p], reason_for(e)) for p, e in sorted(outcome.left_out.items()))
+        missing = {
+            "test_left_out": len(outcome.left_out),
+            "test_reasons": names_by_reason(failures),
+        }
+        return dict(zip(self.names, values, strict=True)) | (missing if outcome.left_out else {})
 
 
 def _mean(values: Array) -> float:

@@ -1,17 +1,13 @@
 """A round's line of the history."""
 
-from collections import defaultdict
-
 import msgspec
 import numpy as np
 
 from covey.ir import trees
-from covey.ir.outcome import Outcome, reason_for, traceback_of
+from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
 from covey.runtime.checkpoint import Record
 from covey.runtime.course import Course
 from covey.types.analysis import leaves
-
-_NAMES_SHOWN = 10
 
 
 def record_of(
@@ -38,12 +34,9 @@ def record_of(
         "left_out": len(outcome.left_out) + len(dropped),
     }
     if record["left_out"]:
-        names = defaultdict(list)
-        for position, error in sorted(outcome.left_out.items()):
-            names[reason_for(error)].append(course.names[cohort[position]])
-        for client in dropped:
-            names["it dropped out, as the job's `dropouts` asks"].append(course.names[client])
-        record["reasons"] = {reason: who[:_NAMES_SHOWN] for reason, who in names.items()}
+        reasons = {cohort[p]: reason_for(error) for p, error in sorted(outcome.left_out.items())}
+        reasons |= dict.fromkeys(dropped, "it dropped out, as the job's `dropouts` asks")
+        record["reasons"] = names_by_reason((course.names[c], why) for c, why in reasons.items())
     if outcome.void:
         record["skipped"] = str(outcome.void)
     # Through JSON, so that it is as a resumed run reads it.

@@ -16,13 +16,14 @@ from covey.federation.records import R
 from covey.site.failures import failing_as
 from covey.site.orders import LENGTH, Command, Context, Order, Result
 from covey.site.work import LoadedJob
+from covey.site.workspace import Workspace
 
 
 class _Engine:
     def __init__(self, commands: BinaryIO, results: BinaryIO) -> None:
         self._commands, self._results = commands, results
         self._context = self._receive(Context)
-        self._jobs: dict[str, LoadedJob] = {}
+        self._jobs: dict[Workspace, LoadedJob] = {}
         self._orders = queue.SimpleQueue[Order]()
         self._working: str | None = None
         self._stopped: str | None = None
@@ -52,7 +53,7 @@ class _Engine:
             return Result(failure.report, failure.detail.reveal())
 
     def _carry_out(self, order: Order) -> Result:
-        self._jobs = {id: job for id, job in self._jobs.items() if id in order.running}
+        self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
         if order.task is None or order.job not in self._jobs:
             self._jobs[order.job] = LoadedJob(order.job, self._context)
         job = self._jobs[order.job]

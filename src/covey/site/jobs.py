@@ -18,6 +18,8 @@ from covey.site.settings import Settings
 from covey.site.supervisor import Supervisor
 from covey.site.workspace import Workspace
 
+_TRIES = 3
+
 log = logging.getLogger("covey")
 
 
@@ -36,21 +38,26 @@ class Premises:
 class SiteJob:
     def __init__(self, id: str, site: Premises) -> None:
         self.id, self.site = id, site
-        self.files = Workspace(site.settings.state / "jobs" / id)
+        self.files = Workspace.of(site.settings.state, id)
         self.reviewed = asyncio.Event()
         self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
         self._stance: Cause | None = None
 
     async def review(self) -> None:
-        try:
-            with failing_as(Cause.MALFORMED):
-                self._verdict = await self._review()
-        except Failure as failure:
-            self._verdict = failure
+        for _ in range(_TRIES):
+            try:
+                with failing_as(Cause.MALFORMED):
+                    self._verdict = await self._review()
+            except Failure as failure:
+                self._verdict = failure
+                if failure.report.cause is Cause.CRASHED:  # which need not be the job's fault
+                    continue
+            break
         self.reviewed.set()
 
     async def order(self, task: Task | None) -> Result:
-        return await self.site.engine.run(Order(self.id, task, list(self.site.jobs)))
+        running = [job.files for job in self.site.jobs.values()]
+        return await self.site.engine.run(Order(self.files, task, running))
 
     def permitted(self) -> Review:
         """Raises `Failure` unless the job is valid, within the policy, and approved right now."""

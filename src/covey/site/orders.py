@@ -8,6 +8,7 @@ from covey.federation.messages import Purpose, Stop, Task
 from covey.federation.outcomes import Report
 from covey.federation.records import Record
 from covey.site.settings import DataSet
+from covey.site.workspace import Workspace
 
 LENGTH = 8  # bytes before each message, which give its size
 
@@ -16,7 +17,6 @@ class Context(Record, frozen=True):
     """Told once, and in force for every task. It has nothing about keys or the network."""
 
     site: str
-    jobs: str
     data: dict[str, DataSet]
     python: dict[str, str]
     min_examples: int
@@ -25,9 +25,9 @@ class Context(Record, frozen=True):
 class Order(Record, frozen=True):
     """To run a task, or with none to review the job. All jobs but the `running` are forgotten."""
 
-    job: str
+    job: Workspace
     task: Task | None
-    running: list[str]
+    running: list[Workspace]
 
 
 class Command(Record, frozen=True):

@@ -31,7 +31,7 @@ class Review:
 def enforce(policy: Policy, review: Review) -> None:
     """Raises `Failure` unless every rule holds."""
     quorum, sent = review.terms.quorum, sum(traffic.bytes_up for traffic in review.exchanges)
-    if "train" in review.parts and quorum < policy.min_cohort:
+    if quorum < policy.min_cohort:
         raise Failure(
             Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
         )

@@ -7,6 +7,8 @@ import time
 from contextlib import closing
 from typing import Any
 
+import aiohttp
+
 from covey.federation.certificates import Role
 from covey.federation.database import sole_use
 from covey.federation.identity import Identity
@@ -32,9 +34,7 @@ async def run_site(settings: Settings) -> None:
     """Run until cancelled, or until the coordinator refuses this site for good."""
     identity, state = Identity(settings.folder, Role.SITE), settings.state
     least = settings.policy.min_examples
-    context = Context(
-        identity.member.name, str(state / "jobs"), settings.data, settings.python, least
-    )
+    context = Context(identity.member.name, settings.data, settings.python, least)
     with closing(History(state)) as history, sole_use(state):
         history.fail_unfinished()
         async with Link(identity, settings.coordinator, settings.proxy) as link:
@@ -99,7 +99,10 @@ class _Service:
             [task.task.id for task in held if task.is_computing],
             0 if at_once else site.settings.heartbeat,
         )
-        asking = asyncio.create_task(site.link.ask("POST", "/check-in", Reply, data=said))
+        limit = aiohttp.ClientTimeout(said.wait + 30)
+        asking = asyncio.create_task(
+            site.link.ask("POST", "/check-in", Reply, data=said, timeout=limit)
+        )
         try:
             while not (await asyncio.wait([asking], timeout=_TICK))[0]:
                 if self._stances() != stances:
@@ -139,7 +142,7 @@ class _Service:
         if task := self._tasks.pop(id, None):
             task.stop()
         if receipt:
-            Workspace(self._site.settings.state / "jobs" / id).clear(but_kept=[receipt])
+            Workspace.of(self._site.settings.state, id).clear(but_kept=[receipt])
         self._site.history.end_job(id)
         log.info("job %s is over", id)
 

@@ -49,7 +49,7 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
         review = PartReview(
             part.data_set,
             str(row),
-            len(part.sites),
+            len(set(part.sites)),
             [_traffic(plan, number, is_test) for number in range(len(plan.exchanges))],
             _metrics(plan, is_test),
             python_names(plan, CLIENTS),
@@ -87,8 +87,8 @@ def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
     results = [var.type.member for var in program.outputs if var.type.placement is CLIENTS]
     if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
         raise CoveyError("its state or its results at a site are not all arrays")
-    if is_test and len(results) < len(program.outputs):
-        raise CoveyError("its test has results at the server")
+    if is_test and (len(results) < len(program.outputs) or any(e.up for e in plan.exchanges)):
+        raise CoveyError("its test sends more than its scores")
     if not is_test and not Struct.of(v.type.member for v in own).accepts(Struct.of(results)):
         raise CoveyError("it does not give back the state that it takes")
     return rows.parts[0]

@@ -1,6 +1,5 @@
 """Running one exchange of a job at a site: from the download's file to the upload's."""
 
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,8 +26,8 @@ from covey.types import CLIENTS
 class LoadedJob:
     """Making one validates it. Between tasks it holds only compiled code and rows."""
 
-    def __init__(self, job: str, context: Context) -> None:
-        self._context, self._files = context, Workspace(Path(context.jobs) / job)
+    def __init__(self, files: Workspace, context: Context) -> None:
+        self._context, self._files = context, files
         with failing_as(Cause.MALFORMED):
             offer = records.read(self._files.offer, SignedOffer).offer()
         mine = {

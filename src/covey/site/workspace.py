@@ -1,13 +1,21 @@
 """Where a site keeps one job's files. All but the offer are named after the task that made them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 
+from covey.federation.records import Record
 
-@dataclass(frozen=True)
-class Workspace:
-    folder: Path
+
+class Workspace(Record, frozen=True):
+    path: str
+
+    @classmethod
+    def of(cls, state: Path, job: str) -> "Workspace":
+        return cls(str(state / "jobs" / job))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path)
 
     @property
     def offer(self) -> Path:
