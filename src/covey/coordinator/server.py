@@ -2,7 +2,9 @@
 
 import asyncio
 import asyncio.sslproto
+import ctypes
 import logging
+import platform
 import resource
 import shutil
 import time
@@ -39,6 +41,7 @@ async def serve(
     """Run until cancelled. `port` defaults to the one that members dial."""
     identity = Identity(folder, Role.COORDINATOR)
     _allow_many_connections()
+    _give_back_freed_arrays()
     with sole_use(folder), closing(Store(folder)) as store:
         shutil.rmtree(folder / "incoming", ignore_errors=True)
         (folder / "incoming").mkdir()
@@ -149,3 +152,11 @@ def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _give_back_freed_arrays() -> None:
+    """Left to itself, glibc keeps freed blocks of up to 32 MiB, which adds whole models."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1  # as mallopt(3) numbers them
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**23)

@@ -61,7 +61,9 @@ class Server:
             values = {var: value for var, value in values.items() if var in turn.needed}
             total = cohort.exchange(number, sent)
             with full_precision():
-                values.update(zip(turn.results, turn.report(total), strict=True))
+                values.update(
+                    zip(turn.results, jax.block_until_ready(turn.report(total)), strict=True)
+                )
             del total
             values.update(turn.stage(values, own_seed))
         return values
