@@ -69,7 +69,19 @@ def securely_scaled(v):
     return cv.map(lambda x, n: x / n.astype("float32"), v.server(), total)
 
 
+def on_arrival(v):
+    common = cv.map(jnp.cos, cv.broadcast(v.server()))
+    if v.number(2):
+        v.at[cv.CLIENTS].append(common)
+    arrived = cv.map(blend, cv.upload(v.client() + 0 * common), common)
+    if v.number(2):
+        cv.require(cv.map(lambda x, n: (x[0] < 2) & (n != 3), arrived, v.counts), "it is the third")
+    return cv.mean((arrived, common))[v.number(2)]
+
+
 STEPS = {
+    "upload": on_arrival,
+    "collect": lambda v: cv.map(lambda stack: stack.max(0) - stack[0], cv.collect(v.client())),
     "broadcast": lambda v: cv.broadcast(v.server()),
     "broadcast a pair": lambda v: cv.broadcast((v.server(), v.server()))[v.number(2)],
     "map at clients": lambda v: cv.map(blend, v.client(), v.client()),

@@ -59,7 +59,7 @@ def measure(floats, rounds, work="move", sites=4, crowds=0):
         status = Path(f"/proc/{server.pid}/status").read_text()
         run = cv.open_run(root / "coordinator" / "runs" / id)
         assert [record["clients"] for record in run.history] == [sites] * rounds
-        assert work != "move" or all((array == rounds).all() for array in run.weights)
+        assert work != "move" or all(np.allclose(array, rounds) for array in run.weights)
         # From one round's end to the next, so that saving the checkpoint counts too.
         log = (root / "log").read_text()
         ends = re.findall(r"(\d+):(\d+):(\d+),(\d+) coordinator: job \w+ round \d+ counts", log)

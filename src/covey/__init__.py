@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, CoveyWarning
 
 if TYPE_CHECKING:
-    from covey import algorithms, data, models, types, wire
+    from covey import aggregators, algorithms, compression, data, models, types, wire
     from covey._calling import explain, federated, load_program
     from covey.algorithms import Algorithm
     from covey.language import (
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         aggregate,
         batches,
         broadcast,
+        collect,
         eval,
         key,
         map,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
         sequence_map,
         sequence_sum,
         sum,
+        upload,
         value,
         zip,
     )
@@ -48,9 +50,12 @@ __all__ = [
     "Run",
     "Value",
     "aggregate",
+    "aggregators",
     "algorithms",
     "batches",
     "broadcast",
+    "collect",
+    "compression",
     "data",
     "eval",
     "evaluate",
@@ -74,13 +79,14 @@ __all__ = [
     "simulate",
     "sum",
     "types",
+    "upload",
     "value",
     "wire",
     "zip",
 ]
 
 # Names are imported on first use, so that `covey --help` and `covey.types` do not wait for JAX.
-_SUBPACKAGES = ("algorithms", "data", "models", "types", "wire")
+_SUBPACKAGES = ("aggregators", "algorithms", "compression", "data", "models", "types", "wire")
 _HOMES = {
     "Algorithm": "algorithms",
     "Job": "runtime.job",

@@ -66,6 +66,13 @@ def number_in(name: str, value: Any, least: float, below: float = math.inf) -> f
     return float(value)
 
 
+def share_of(name: str, value: Any) -> float:
+    """`value` as a float, refused unless it is above 0 and at most 1."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+        raise mistake(f"`{name}` must be a share above 0 and at most 1, not {value!r}")
+    return float(value)
+
+
 def is_users(frame: FrameType) -> bool:
     """Whether `frame` runs code that is neither covey's nor an installed library's."""
     return not frame.f_code.co_filename.startswith(_LIBRARIES)

@@ -55,7 +55,8 @@ def fednova(
         trained = training.train(start, rows, lambda gradient, *_: gradient)  # to count its steps
         a = cv.map(reach, trained.steps, start.round)
         each = cv.map(scaled, start.params - trained.params, 1 / (a + (a == 0)))
-        gradient = cv.map(scaled, training.mean(each, trained.rows), cv.mean(a, trained.rows))
+        mean = training.mean(each, trained.rows)
+        gradient = cv.map(scaled, mean, training.aggregator.beside(a, trained.rows))
         return training.finish(state, own, trained, gradient)
 
     return training.algorithm(one_round)

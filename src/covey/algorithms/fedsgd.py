@@ -8,6 +8,8 @@ from typing import Any
 
 import optax
 
+from covey.aggregators.chains import Steps
+from covey.aggregators.codecs import Codec
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.training import Training
 from covey.errors import mistake
@@ -16,7 +18,12 @@ from covey.models.model import Model, checked_model
 
 
 def fedsgd(
-    model: Model, optimizer: optax.GradientTransformation, *, local_buffers: bool = False
+    model: Model,
+    optimizer: optax.GradientTransformation,
+    *,
+    local_buffers: bool = False,
+    aggregator: Steps | None = None,
+    download: Codec | None = None,
 ) -> Algorithm:
     """FedSGD. `optimizer` is the server's, and a client's rows make one batch."""
     if checked_model(model).trainer:
@@ -28,6 +35,8 @@ def fedsgd(
         shuffle=False,
         local_buffers=local_buffers,
         server_optimizer=optimizer,
+        aggregator=aggregator,
+        download=download,
     )
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:

@@ -2,6 +2,8 @@
 
 each client:  for each centre c, the count n_c of its rows nearest to c, and s_c = sum (x - c)
 the server:   c = c + sum s_c / sum n_c;  a centre with no rows stays where it is
+
+Both sums are taken as means over the rows, so that an aggregator can stand in for them.
 """
 
 from typing import Any
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
+from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
 from covey.data.columns import read_columns
 from covey.data.labels import inputs_and_labels
@@ -19,7 +22,7 @@ from covey.ir.trees import Array
 from covey.language import Value
 
 
-def kmeans(centers: Any) -> Algorithm:
+def kmeans(centers: Any, *, aggregator: Steps | None = None) -> Algorithm:
     """k-means from these first centres, one a row. `train_loss` is the mean squared distance."""
     first = read_columns(centers, "the centres").arrays[0]
     if (
@@ -30,6 +33,13 @@ def kmeans(centers: Any) -> Algorithm:
     ):
         raise mistake("`centers` must be finite numbers, with a row for each cluster")
     first = first if first.dtype.kind == "f" else first.astype(np.float32)
+    aggregate = aggregator_of(aggregator)
+    if any(codec.sparse for codec in aggregate.codecs):
+        raise mistake(
+            "kmeans takes no codec that drops entries: a step goes all the way to the new centres, "
+            "so making up for what was dropped overshoots them",
+            "Use cv.aggregators.quantize.",
+        )
 
     def add(totals: Any, batch: Any, centers: Array) -> Any:
         x = (inputs_and_labels(batch) or [batch])[0]
@@ -41,12 +51,20 @@ def kmeans(centers: Any) -> Algorithm:
         sums = (nearest[..., None] * offsets).sum(0)
         return jax.tree.map(jnp.add, totals, (sums, nearest.sum(0), distances.min(1).sum()))
 
-    def move(centers: Array, sums: Array, counts: Array, distance: Array) -> Any:
-        moved = centers + (sums / jnp.maximum(counts, 1)[:, None]).astype(centers.dtype)
-        return {"centers": moved}, {"train_loss": distance / counts.sum(), "counts": counts}
+    def per_row(sums: Array, counts: Array) -> Any:
+        rows = jnp.maximum(counts.sum(), 1).astype(sums.dtype)
+        return sums / rows, counts.astype(sums.dtype) / rows, counts.sum()
+
+    def move(centers: Array, pull: Array, shares: Array) -> Array:
+        step = jnp.where(shares[:, None] > 0, pull / shares[:, None], 0)
+        return centers + step.astype(centers.dtype)
 
     def one_round(state: Value, rows: Value) -> Any:
-        totals = cv.reduce(add, (0.0, 0, 0.0), cv.batches(rows, 32), cv.broadcast(state.centers))
-        return tuple(cv.map(move, state.centers, *cv.sum(totals)))
+        batches, centers = cv.batches(rows, 32), cv.broadcast(state.centers)
+        sums, counts, distance = cv.reduce(add, (0.0, 0, 0.0), batches, centers)
+        pull, shares, size = cv.map(per_row, sums, counts)
+        moved = cv.map(move, state.centers, aggregate(pull, size), aggregate.beside(shares, size))
+        distance, counts, size = cv.sum((distance, counts, size))
+        return {"centers": moved}, {"train_loss": distance / size, "counts": counts}
 
     return Algorithm(one_round, {"centers": first})

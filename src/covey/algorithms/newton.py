@@ -15,6 +15,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from covey import language as cv
+from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
@@ -24,7 +25,9 @@ from covey.models.model import Model, checked_model, rows_in
 MAX_PARAMETERS = 4096  # each client sends their square
 
 
-def newton(model: Model, *, l2: float = 0.0, rate: float = 1.0) -> Algorithm:
+def newton(
+    model: Model, *, l2: float = 0.0, rate: float = 1.0, aggregator: Steps | None = None
+) -> Algorithm:
     """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps."""
     l2, rate = number_in("l2", l2, 0), number_in("rate", rate, 0)
     size = sum(p.size for p in jax.tree.leaves(checked_model(model).params))
@@ -32,6 +35,12 @@ def newton(model: Model, *, l2: float = 0.0, rate: float = 1.0) -> Algorithm:
         raise mistake(
             f"newton needs a JAX or PyTorch model of at most {MAX_PARAMETERS:,} parameters",
             "Use fedavg for any other.",
+        )
+    aggregate = aggregator_of(aggregator)
+    if aggregate.codecs:
+        raise mistake(
+            "newton takes no codec: its bytes are the Hessian's, whose inverse magnifies any error",
+            "Leave the codec out, or use fedavg.",
         )
 
     def add(totals: Any, batch: Any, params: Any, key: Array) -> Any:
@@ -61,7 +70,9 @@ def newton(model: Model, *, l2: float = 0.0, rate: float = 1.0) -> Algorithm:
     def one_round(state: Value, rows: Value) -> Any:
         params, zero = cv.broadcast(state.params), ((0.0, 0.0, 0.0), 0)
         totals, count = cv.reduce(add, zero, cv.batches(rows, 32), params, cv.key(cv.CLIENTS))
-        loss, gradient, hessian = cv.mean(cv.map(means, totals, count), count)
-        return {"params": cv.map(step, state.params, gradient, hessian)}, {"train_loss": loss}
+        loss, gradient, hessian = cv.map(means, totals, count)
+        gradient, hessian = aggregate(gradient, count), aggregate.beside(hessian, count)
+        metrics = {"train_loss": cv.mean(loss, count)}
+        return {"params": cv.map(step, state.params, gradient, hessian)}, metrics
 
     return Algorithm(one_round, {"params": model.params}, model=model)

@@ -6,6 +6,9 @@
 
 Under plain SGD, c_k' is the paper's c_k - c + (w - w_k) / (K rate). This form holds for any
 optimizer. As in the paper, clients count equally, whatever their sizes.
+
+The paper's c sums changes, so it would keep for ever each error that an aggregator's steps make.
+With steps it is a running average instead:  c = c + |S| / N (aggregate_S c_k' - c).
 """
 
 from typing import Any, Unpack
@@ -32,11 +35,15 @@ def scaffold(
 
     def one_round(state: Value, own: Value, rows: Value, *, population: int) -> Any:
         start = training.receive(state, own)
-        trained = training.train(start, rows, shifted, cv.broadcast(state.control) - own.control)
+        shift = training.broadcast(state.control) - own.control
+        trained = training.train(start, rows, shifted, shift)
         control, counts = training.shared(trained.gradient), (trained.rows > 0) * 1
-        change = training.mean(control - own.control, counts)
-        moved = cv.map(scaled, change, cv.sum(counts) / population)
         gradient = training.mean(start.params - trained.params, counts)
+        if training.aggregator.parts:
+            change = training.mean(control, counts) - state.control
+        else:
+            change = training.mean(control - own.control, counts)
+        moved = cv.map(scaled, change, cv.sum(counts) / population)
         new, own, metrics = training.finish(state, own, trained, gradient)
         return new | {"control": state.control + moved}, own | {"control": control}, metrics
 

@@ -9,6 +9,8 @@ import numpy as np
 import optax
 
 from covey import language as cv
+from covey.aggregators.chains import Steps, aggregator_of
+from covey.aggregators.codecs import Codec, for_downloads
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.local_steps import Correction, with_function, with_optimizer
 from covey.algorithms.optimizers import Optimizer, Scheduled, by_round, in_dtypes_of
@@ -29,6 +31,8 @@ class ClientOptions(TypedDict, total=False):
     shuffle: bool
     local: Iterable[str]
     local_buffers: bool
+    aggregator: Steps | None
+    download: Codec | None
 
 
 class Options(ClientOptions, total=False):
@@ -40,7 +44,8 @@ class Training:
 
     `optimizer` is an Optax optimizer, or a function from the round's number to one. It starts
     afresh each round. The weights that `local` names, and with `local_buffers` all buffers, stay
-    at each client and never travel.
+    at each client and never travel. `aggregator` combines the updates, and `download` is a codec
+    for the parameters on their way down.
     """
 
     def __init__(
@@ -55,7 +60,10 @@ class Training:
         local: Iterable[str] = (),
         local_buffers: bool = False,
         server_optimizer: optax.GradientTransformation | None = None,
+        aggregator: Steps | None = None,
+        download: Codec | None = None,
     ) -> None:
+        self.aggregator, self._download = aggregator_of(aggregator), for_downloads(download)
         self.model = checked_model(model)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
         length_of_training(epochs, steps)
@@ -101,8 +109,13 @@ class Training:
             both = {g: replaced(self._first[g], shared[g] | own["local"][g]) for g in _GROUPS}
             return both | {"round": round}
 
-        shared = cv.map(lambda s: {g: picked(s[g], self._shared[g]) for g in _GROUPS}, state)
-        return cv.map(start, *cv.broadcast((shared, state["round"])), own)
+        params, buffers = (cv.map(self._sent, state[group], group) for group in _GROUPS)
+        shared = {"params": self._download(params), "buffers": cv.broadcast(buffers)}
+        return cv.map(start, shared, cv.broadcast(state["round"]), own)
+
+    def broadcast(self, params: Value) -> Value:
+        """Send down a value in the form of the parameters. Those that clients keep are zeros."""
+        return cv.map(self._filled, self._download(cv.map(self._sent, params)))
 
     def train(
         self, start: Any, rows: Value, correct: Correction | None = None, context: Any = ()
@@ -120,23 +133,22 @@ class Training:
 
     def shared(self, params: Value) -> Value:
         """A value in the form of the parameters, with zeros for those that clients keep."""
-        return cv.map(lambda p: self._filled(picked(p, self._shared["params"])), params)
+        return cv.map(lambda p: self._filled(self._sent(p)), params)
 
     def mean(self, params: Value, weight: Value) -> Value:
-        """The mean of values in the form of the parameters. Those that clients keep are zeros."""
-        sent = cv.map(lambda p: picked(p, self._shared["params"]), params)
-        return cv.map(self._filled, cv.mean(sent, weight))
+        """Aggregate values in the form of the parameters. Those that clients keep are zeros."""
+        return cv.map(self._filled, self.aggregator(cv.map(self._sent, params), weight))
 
     def finish(
         self, state: Value, own: Value, trained: Value, gradient: Value
     ) -> tuple[Value, Any, dict[str, Value]]:
         """A round's result, after the server's optimizer has stepped against `gradient`.
 
-        Float buffers become the clients' mean by rows, and all others their maximum.
+        Float buffers are combined beside the updates, and all others become their maximum.
         """
 
         def apart(buffers: Any) -> Any:
-            sent = picked(buffers, self._shared["buffers"])
+            sent = self._sent(buffers, "buffers")
             floats = {n: x for n, x in sent.items() if jnp.issubdtype(x.dtype, jnp.inexact)}
             return floats, {n: x * 1 for n, x in sent.items() if n not in floats}
 
@@ -145,20 +157,23 @@ class Training:
             params, moments = self._server.step(old, moments, gradient, value=loss)
             buffers = replaced(state["buffers"], floats | others)
             return state | {
-                "params": replaced(old, picked(params, self._shared["params"])),
+                "params": replaced(old, self._sent(params)),
                 "buffers": in_dtypes_of(state["buffers"], buffers),
                 "optimizer": moments,
                 "round": state["round"] + 1,
             }
 
         floats, others = cv.map(apart, trained.buffers)
-        floats, means = cv.mean((floats, trained.metrics), trained.rows)
-        metrics = {**means}
+        floats = self.aggregator.beside(floats, trained.rows)
+        metrics = {**cv.mean(trained.metrics, trained.rows)}
         return (
             cv.map(update, state, gradient, metrics.get("loss"), floats, cv.max(others)),
             {**own, **cv.map(self._to_keep, trained)},
             {f"train_{name}": value for name, value in metrics.items()},
         )
+
+    def _sent(self, weights: Any, group: str = "params") -> dict[str, Any]:
+        return picked(weights, self._shared[group])
 
     def _to_keep(self, weights: Any) -> dict[str, Any]:
         return {"local": {group: picked(weights[group], self._kept[group]) for group in _GROUPS}}

@@ -33,14 +33,21 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
         yield f"  {_label(equation)}: {_listed(equation.results)}"
     yield from _stage("Each client works", exchange.task)
     yield f"Each client sends the server {_size(exchange.up)}."
-    for equation in exchange.aggregations:
-        yield f"  for {_label(equation)}: {_listed(equation.reads)}"
+    sent = set(exchange.up)
+    if to_work_on := [var for var in exchange.arrival.inputs if var in sent]:
+        yield f"  by cv.upload: {_listed(to_work_on)}"
+    for equation in (*exchange.aggregations, *exchange.collections):
+        if direct := [var for var in equation.reads if var in sent]:
+            yield f"  for {_label(equation)}: {_listed(direct)}"
     if exchange.requests:
         yield f"  as keys for a select: {_listed(exchange.requests)}"
     if any(equation.intrinsic is op.SECURE_SUM for equation in exchange.aggregations):
         yield "  The simulator adds up secure sums in the clear, with no masking."
     if exchange.remembered:
         yield f"Each client keeps {_listed(exchange.remembered)}."
+    yield from _stage("The server works on each upload", exchange.arrival)
+    if exchange.collected:
+        yield f"The server holds {_size(exchange.collected)} for every client, all at once."
     yield from _stage("The server works", exchange.server)
 
 

@@ -1,10 +1,11 @@
 """A plan: a program cut into stages that each run at one placement, and the messages between."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from covey.ir.intrinsics import REQUIRE
-from covey.ir.program import Equation, Group, Program
+from covey.ir.program import Equation, Group, Program, Var
 from covey.types import Placement
 
 
@@ -22,28 +23,41 @@ class Stage:
 class Exchange:
     """One message to each client, one task there, one message back, and then the server's turn.
 
-    `requests` are keys that go up so that the next exchange can answer a select. `kept` is what a
-    client holds on to afterwards, for a later exchange or as a result of the program.
+    The server runs `arrival` on each message. `context` has the server's own variable for each of
+    that stage's inputs that was broadcast. `requests` are keys that go up so that the next exchange
+    can answer a select. `kept` is what a client holds on to afterwards, for a later exchange or as
+    a result of the program.
     """
 
     downloads: tuple[Equation, ...]
     task: Stage
+    arrival: Stage
+    context: Mapping[Var, Var]
     aggregations: tuple[Equation, ...]
+    collections: tuple[Equation, ...]
     requests: Group
     kept: Group
     server: Stage
 
     @cached_property
-    def reads(self) -> Group:
-        """What a client must have, from its data, its memory or the download, before its task."""
-        made = set(self.task.outputs)
-        return tuple(dict.fromkeys(v for v in self.task.inputs + self.up if v not in made))
+    def work(self) -> Stage:
+        """The task and the arrival as one stage, for where both run together."""
+        task, arrival = self.task, self.arrival
+        made = task.outputs + arrival.outputs
+        needed = task.inputs + arrival.inputs + self.aggregated + self.collected + self.requests
+        inputs = _once(needed, without=made)
+        return Stage(task.placement, inputs, task.equations + arrival.equations, made)
 
     @cached_property
     def remembered(self) -> Group:
-        """The outputs of the task that outlive the exchange, apart from aggregates."""
+        """The outputs of the task that outlive the exchange at the client."""
         needed = {*self.kept, *self.requests}
         return tuple(var for var in self.task.outputs if var in needed)
+
+    @cached_property
+    def separate(self) -> Group:
+        """The results of the work that stay apart for each client."""
+        return _once(self.remembered + self.collected)
 
     @cached_property
     def requirements(self) -> tuple[Equation, ...]:
@@ -55,11 +69,22 @@ class Exchange:
 
     @cached_property
     def aggregated(self) -> Group:
-        return tuple(dict.fromkeys(var for e in self.aggregations for var in e.reads))
+        return _once(var for equation in self.aggregations for var in equation.reads)
+
+    @cached_property
+    def collected(self) -> Group:
+        return _once(var for equation in self.collections for var in equation.reads)
 
     @cached_property
     def up(self) -> Group:
-        return tuple(dict.fromkeys(self.aggregated + self.requests))
+        sent = _once(self.arrival.inputs, without=self.context)
+        gathered = _once(sent + self.aggregated + self.collected, without=self.arrival.outputs)
+        return _once(gathered + self.requests)
+
+
+def _once(vars: Iterable[Var], without: Iterable[Var] = ()) -> Group:
+    others = set(without)
+    return tuple(dict.fromkeys(var for var in vars if var not in others))
 
 
 @dataclass(frozen=True, eq=False)

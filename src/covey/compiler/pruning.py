@@ -19,12 +19,12 @@ def prune(program: Program) -> Program:
     for equation in reversed(program.equations):
         used = [var in live for var in equation.results]
         if any(used) or equation.intrinsic is op.REQUIRE:
-            kept.append(_narrowed(equation, used))
+            kept.append(narrowed(equation, used))
             live.update(kept[-1].reads)
     return replace(program, equations=tuple(reversed(kept)))
 
 
-def _narrowed(equation: Equation, used: Mask) -> Equation:
+def narrowed(equation: Equation, used: Mask) -> Equation:
     """`equation` with only the `used` results, and the operands that those need."""
     if equation.intrinsic in op.ELEMENTWISE:
         return _elementwise(equation, used)

@@ -1,9 +1,11 @@
 """Cut a program into the stages of a plan."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 
+from covey.compiler.arrivals import settle_arrivals
 from covey.compiler.plan import Exchange, Plan, Stage
+from covey.compiler.pruning import narrowed
 from covey.errors import mistake
 from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
@@ -19,27 +21,62 @@ def split(program: Program, slots: Schedule) -> Plan:
         grouped[slots[equation]].append(equation)
     count = max((n + (phase is not Phase.SERVER) for n, phase in slots.values()), default=0)
     _rebuild_views(grouped, program, count)
+    settle_arrivals(grouped, program, slots)
+    broadcast = {
+        var: source
+        for e in program.equations
+        if e.intrinsic is op.BROADCAST
+        for var, source in zip(e.results, e.reads, strict=True)
+    }
 
     live = dict.fromkeys(program.outputs)  # what is read later, in a repeatable order
     at_clients = {var: None for var in live if var.type.placement is CLIENTS}
     exchanges: list[Exchange] = []
     for number in reversed(range(count)):
         server = _stage(SERVER, grouped[number + 1, Phase.SERVER], live)
-        aggregations, downloads = grouped[number, Phase.UP], grouped[number, Phase.DOWN]
+        gathering = grouped[number, Phase.UP]
+        aggregations = tuple(e for e in gathering if e.intrinsic is not op.COLLECT)
+        collections = tuple(e for e in gathering if e.intrinsic is op.COLLECT)
         selects = (e for e in grouped[number + 1, Phase.DOWN] if e.intrinsic is op.SELECT)
         requests = tuple(dict.fromkeys(e.operands[1][0] for e in selects))
+        up = dict.fromkeys(_reads(gathering))
+        gathered = set(up)
+        arrival = _stage(CLIENTS, grouped[number, Phase.ARRIVAL], up)
+        context = {var: broadcast[var] for var in arrival.inputs if var in broadcast}
         kept = tuple(at_clients)
-        at_clients.update(dict.fromkeys([*_reads(aggregations), *requests]))
-        task = _stage(CLIENTS, grouped[number, Phase.CLIENT], at_clients)
+        at_clients.update({var: None for var in up if var in gathered or var not in context})
+        at_clients.update(dict.fromkeys(requests))
+        task = _stage(CLIENTS, _serving(grouped[number, Phase.CLIENT], at_clients), at_clients)
+        downloads = tuple(_for_clients(grouped[number, Phase.DOWN], at_clients))
         exchanges.append(
-            Exchange(tuple(downloads), task, tuple(aggregations), requests, kept, server)
+            Exchange(
+                downloads, task, arrival, context, aggregations, collections, requests, kept, server
+            )
         )
+        live.update(dict.fromkeys(context.values()))
         for equation in downloads:
             live.update(dict.fromkeys(equation.operands[0]))
             for var in equation.results:
-                at_clients.pop(var, None)
+                del at_clients[var]
     opening = _stage(SERVER, grouped[0, Phase.SERVER], live)
     return Plan(program, opening, tuple(reversed(exchanges)))
+
+
+def _serving(task: list[Equation], needed: Iterable[Var]) -> list[Equation]:
+    """A task without what is now computed only elsewhere."""
+    live, kept = set(needed), []
+    for equation in reversed(task):
+        if equation.intrinsic is op.REQUIRE or not live.isdisjoint(equation.results):
+            kept.append(equation)
+            live.update(equation.reads)
+    return kept[::-1]
+
+
+def _for_clients(downloads: list[Equation], needed: Container[Var]) -> Iterator[Equation]:
+    """A broadcast that only the arrival reads need not travel."""
+    for equation in downloads:
+        if any(used := [var in needed for var in equation.results]):
+            yield narrowed(equation, used)
 
 
 def _stage(placement: Placement, equations: list[Equation], live: dict[Var, None]) -> Stage:

@@ -24,6 +24,7 @@ from covey.ir.program import Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.payloads import Parcel, PayloadKind
+from covey.runtime.stages import Values
 
 _TICK = 0.25  # seconds between looks at the clock, the sites and the job's flag
 
@@ -74,17 +75,21 @@ class SiteCohort:
         self._seeds, self._target, self._quorum = seeds, target, quorum
         self.sites, self.outcome = sites, Outcome()
         self.after = [receipts.get(site) for site in sites]
-        self.own: dict[int, dict[Var, Any]] = {}
+        self.own: dict[int, Values] = {}
+        self._collected: dict[int, Values] = {}
+        self._context: Values = {}
 
     @property
     def counted(self) -> list[int]:
         return [p for p in range(len(self.sites)) if p not in self.outcome.left_out]
 
-    def exchange(self, number: int, sent: dict[Var, Array]) -> list[Arrays]:
+    def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
+        exchange = self._uploads[number].exchange
+        self._context = {var: sent[source] for var, source in exchange.context.items()}
         folder = self._venue.folder / secrets.token_hex(8)
         folder.mkdir(parents=True)
         tickets: dict[Ticket, int] = {}
-        shared = not any(e.intrinsic is op.SELECT for e in self._uploads[number].exchange.downloads)
+        shared = not any(e.intrinsic is op.SELECT for e in exchange.downloads)
         try:
             answers, sizes = queue.SimpleQueue[Ticket](), {}
             for position in self.counted:
@@ -106,7 +111,7 @@ class SiteCohort:
         self.outcome.bytes_down += sum(sizes[t.download] for t in tickets if t.fetched)
         if len(self.counted) < self._quorum:
             raise BelowQuorum
-        return total
+        return total, [self._collected.pop(position) for position in self.counted]
 
     def _task(self, number: int, position: int) -> Task:
         place = self._venue.job, self._purpose, self._round, number
@@ -172,19 +177,19 @@ class SiteCohort:
                     return None
         raise Halted
 
-    def _judged(self, uploads: Uploads, ticket: Ticket, position: int) -> dict[Var, Any] | None:
+    def _judged(self, uploads: Uploads, ticket: Ticket, position: int) -> Values | None:
         """The site's values if it counts. All of an upload is checked before any is used."""
         try:
             if ticket.report:
                 raise uploads.reason_in(ticket.report)
-            values = uploads.read(ticket.task.id, ticket.upload)
-            uploads.check(values)
+            values = uploads.read(ticket.task.id, ticket.upload, self._context, check=True)
         except CoveyError as error:
             self.outcome.left_out[position] = type(error)(str(error))  # which holds no arrays
             return None
         exchange = uploads.exchange
-        own = [v for v in uploads.vars if v in exchange.requests or v not in exchange.aggregated]
+        own = [v for v in uploads.vars if v in exchange.requests or v not in exchange.up]
         self.own[position] = {var: np.array(values[var]) for var in own}
+        self._collected[position] = {var: np.array(values[var]) for var in exchange.collected}
         self.after[position] = ticket.task.id
         self.outcome.bytes_up += sum(values[var].nbytes for var in exchange.up)
         return values
@@ -194,4 +199,5 @@ class SiteCohort:
     ) -> list[Arrays]:
         if tickets[ticket] in self.outcome.left_out:
             return total
-        return uploads.add(total, uploads.read(ticket.task.id, ticket.upload))
+        values = uploads.read(ticket.task.id, ticket.upload, self._context, check=False)
+        return uploads.add(total, values)

@@ -1,8 +1,6 @@
 """Judging an exchange's uploads, and adding them up one at a time."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -15,10 +13,12 @@ from covey.ir import randomness
 from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Group, Var
+from covey.ir.program import Group
 from covey.runtime.payloads import Parcel, PayloadKind
-from covey.runtime.stages import StageRunner
+from covey.runtime.stages import StageRunner, Values
 from covey.types import CLIENTS
+
+_NO_SEED = randomness.root_seed(0)  # for stages that draw no key
 
 
 class Passing(CoveyError):
@@ -28,7 +28,7 @@ class Passing(CoveyError):
 class Uploads:
     def __init__(self, exchange: Exchange, vars: Group) -> None:
         self.exchange, self.vars = exchange, vars
-        self._checks = StageRunner(_checks_on(exchange))
+        self._checks, self._arrival = map(StageRunner, (_checks_on(exchange), exchange.arrival))
         fold = Fold(exchange)
         self._zero = jax.jit(fold.zero)
         self._accumulate = jax.jit(fold.accumulate, donate_argnums=0)
@@ -36,17 +36,17 @@ class Uploads:
     def parcel(self, task: str) -> Parcel:
         return Parcel(PayloadKind.CONTRIBUTION, task, self.vars)
 
-    def read(self, task: str, path: Path) -> dict[Var, Any]:
+    def read(self, task: str, path: Path, context: Values, check: bool) -> Values:
+        """An upload's values, and what the arrival makes of them. Raises unless it may count."""
         try:
-            return dict(zip(self.vars, self.parcel(task).read(path), strict=True))
+            values = dict(zip(self.vars, self.parcel(task).read(path), strict=True))
         except CoveyError as error:
             cause = str(error).splitlines()[-1].strip()  # the lines before name the file
             raise CoveyError(f"its upload was refused: {cause}") from None
-
-    def check(self, values: dict[Var, Any]) -> None:
-        """Raises `Unmet` as the site should have."""
         try:
-            self._checks(values, randomness.root_seed(0))
+            if check:
+                self._checks(values, _NO_SEED)
+            return values | self._arrival(values | context, _NO_SEED)
         except ValueError:  # an export takes no empty array where a size is unknown
             raise CoveyError("its upload was refused: The plan cannot take its sizes.") from None
 
@@ -54,7 +54,7 @@ class Uploads:
         with full_precision():
             return self._zero()  # type: ignore[no-any-return]
 
-    def add(self, total: list[Arrays], values: dict[Var, Any]) -> list[Arrays]:
+    def add(self, total: list[Arrays], values: Values) -> list[Arrays]:
         with full_precision():
             total = self._accumulate(total, [values[var] for var in self.exchange.aggregated])
         return jax.block_until_ready(total)  # type: ignore[no-any-return]
@@ -74,8 +74,8 @@ def _checks_on(exchange: Exchange) -> Stage:
     """The requirements that can be checked again from an upload alone, such as finite values."""
     known, equations = set(exchange.up), []
     for equation in exchange.task.equations:
-        if equation.intrinsic is op.REQUIRE and known.issuperset(equation.operands[0]):
-            equations.append(replace(equation, operands=equation.operands[:1]))
+        if equation.intrinsic is op.REQUIRE and known.issuperset(equation.reads):
+            equations.append(equation)
         elif (
             equation.intrinsic is op.MAP
             and isinstance(body := equation.bodies[0], TracedBody)

@@ -154,6 +154,10 @@ def _obeys_side_conditions(equation: Equation, bound: Mapping[str, Type]) -> boo
         )
     if equation.intrinsic is op.SECURE_SUM:
         return bound["U"] == in_int64(bound["T"])
+    if equation.intrinsic is op.COLLECT:
+        return bound["U"] == batch_of(bound["T"])
+    if equation.intrinsic is op.UPLOAD:
+        return all(isinstance(t, Tensor) for t in bound["T"].parts)
     return "W" not in bound or is_weight(bound["W"])
 
 

@@ -77,7 +77,7 @@ class _Run:
                 for equation in equations:
                     if phase is Phase.DOWN:
                         _store(values, equation, self.download(equation, values))
-                    elif phase is Phase.CLIENT:
+                    elif phase is not Phase.UP:
                         seed = self.client_seeds[position]
                         _store(values, equation, self.local(equation, values, seed))
                     else:
@@ -97,6 +97,8 @@ class _Run:
         settings = equation.settings
         if equation.intrinsic is op.KEY:
             return [randomness.keys(seed, settings["draw"])]
+        if equation.intrinsic is op.UPLOAD:
+            return groups[0]
         if equation.intrinsic is op.REQUIRE:
             if not groups[0][0]:
                 raise Unmet.at(equation, settings["reason"])
@@ -128,6 +130,10 @@ class _Run:
             for arrays in given:
                 total = self.call(accumulate, *total, *arrays)
             return self.call(report, *total)
+        if equation.intrinsic is op.COLLECT:
+            if not given:
+                raise Unmet.at(equation, reasons.no_clients(op.COLLECT))
+            return [np.stack(arrays) for arrays in zip(*given, strict=True)]
         weights = [float(arrays[-1]) if len(equation.operands) > 1 else 1.0 for arrays in given]
         return [
             _combine(equation, leaf, [arrays[leaf] for arrays in given], weights)

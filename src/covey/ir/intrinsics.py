@@ -67,6 +67,9 @@ BATCHES = _declare(
 SEQUENCE_MAP = _declare("sequence_map", Route.LOCAL, "(<(<T,C> -> U),{<T*>}@P,{C}@P> -> {<U*>}@P)")
 REDUCE = _declare("reduce", Route.LOCAL, "(<(<U,T,C> -> U),{U}@P,{<T*>}@P,{C}@P> -> {U}@P)")
 
+# The identity. All that is computed from its results is computed at the server, for each client.
+UPLOAD = _declare("upload", Route.LOCAL, "(<{T}@CLIENTS> -> {T}@CLIENTS)")
+
 BROADCAST = _declare("broadcast", Route.DOWN, "(<T@SERVER> -> T@CLIENTS)")
 # Likewise U is T with its leading dimension cut to the number of keys.
 SELECT = _declare("select", Route.DOWN, "(<T@SERVER,{<int32[?]>}@CLIENTS> -> {U}@CLIENTS)")
@@ -90,6 +93,8 @@ SECURE_SUM = _declare(
     demands=(ALL_INTEGERS, SUMMABLE),
     settings=("bounds", "modular"),
 )
+# U is T with one more leading dimension, which counts the clients.
+COLLECT = _declare("collect", Route.UP, "(<{T}@CLIENTS> -> U@SERVER)", demands=(SUMMABLE,))
 # `label` is the operation that the user wrote, which lowering may have turned into this one.
 AGGREGATE = _declare(
     "aggregate",
@@ -99,4 +104,4 @@ AGGREGATE = _declare(
 )
 
 # Each result of these depends on the matching operand in the first group, and on no other there.
-ELEMENTWISE = frozenset({BROADCAST, SELECT, SUM, MIN, MAX, MEAN, SECURE_SUM})
+ELEMENTWISE = frozenset({UPLOAD, BROADCAST, SELECT, SUM, MIN, MAX, MEAN, SECURE_SUM, COLLECT})

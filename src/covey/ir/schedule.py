@@ -6,7 +6,7 @@ which it failed, and of all later ones.
 
 import enum
 
-from covey.ir.intrinsics import REQUIRE, SELECT, Route
+from covey.ir.intrinsics import REQUIRE, SELECT, UPLOAD, Route
 from covey.ir.program import Equation, Program, Var
 from covey.types import SERVER
 
@@ -17,16 +17,21 @@ class Phase(enum.IntEnum):
     SERVER = 0
     DOWN = 1
     CLIENT = 2
-    UP = 3
+    ARRIVAL = 3  # at the server, for each client's upload
+    UP = 4
 
 
 Schedule = dict[Equation, tuple[int, Phase]]
 
 
-def phase_of(equation: Equation) -> Phase:
-    if equation.intrinsic.route is Route.LOCAL:
-        return Phase.SERVER if equation.placement is SERVER else Phase.CLIENT
-    return Phase.DOWN if equation.intrinsic.route is Route.DOWN else Phase.UP
+def _phase_of(equation: Equation, arrived: set[Var]) -> Phase:
+    if equation.intrinsic.route is not Route.LOCAL:
+        return Phase.DOWN if equation.intrinsic.route is Route.DOWN else Phase.UP
+    if equation.placement is SERVER:
+        return Phase.SERVER
+    used = equation.operands[0] if equation.intrinsic is REQUIRE else equation.reads
+    is_at_client = equation.intrinsic is not UPLOAD and arrived.isdisjoint(used)
+    return Phase.CLIENT if is_at_client else Phase.ARRIVAL
 
 
 def schedule(program: Program) -> Schedule:
@@ -37,8 +42,10 @@ def schedule(program: Program) -> Schedule:
     """
     ready = dict.fromkeys(program.inputs, 0)
     slots: Schedule = {}
+    arrived: set[Var] = set()
     for equation in program.equations:
-        phase = phase_of(equation)
+        phase = _phase_of(equation, arrived)
+        arrived.update(equation.results if phase is Phase.ARRIVAL else ())
         exchange = max((ready[var] + _notice(equation, var) for var in equation.reads), default=0)
         slots[equation] = exchange, phase
         ready.update(dict.fromkeys(equation.results, exchange + (phase is Phase.UP)))
@@ -46,7 +53,7 @@ def schedule(program: Program) -> Schedule:
     needed = {var: ready[var] for var in program.outputs}
     for equation in reversed(program.equations):
         exchange, phase = slots[equation]
-        if phase in (Phase.DOWN, Phase.CLIENT) and equation.intrinsic is not REQUIRE:
+        if Phase.SERVER < phase < Phase.UP and equation.intrinsic is not REQUIRE:
             uses = (needed[var] for var in equation.results if var in needed)
             exchange = min(uses, default=exchange)
             slots[equation] = exchange, phase

@@ -1,6 +1,6 @@
 """The federated language: the operations that a program is written in."""
 
-from covey.language.aggregation import aggregate, max, mean, min, secure_sum, sum
+from covey.language.aggregation import aggregate, collect, max, mean, min, secure_sum, sum, upload
 from covey.language.local import eval, key, map, require, value, zip
 from covey.language.python_bodies import python
 from covey.language.sending import broadcast, select
@@ -15,6 +15,7 @@ __all__ = [
     "aggregate",
     "batches",
     "broadcast",
+    "collect",
     "eval",
     "key",
     "map",
@@ -29,6 +30,7 @@ __all__ = [
     "sequence_map",
     "sequence_sum",
     "sum",
+    "upload",
     "value",
     "zip",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.ir.checker import MAX_BOUND, MAX_MODULUS, in_int64, is_weight
+from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight
 from covey.ir.intrinsics import Intrinsic
 from covey.language import context, local
 from covey.language.body_tracing import name_of
@@ -24,9 +24,15 @@ def sum(values: Any) -> Value:
 
 def mean(values: Any, weight: Value | None = None) -> Value:
     """Average the clients' values, elementwise, each with its weight if there is one."""
+    values, weight = checked_mean(values, weight)
+    return _reduction(op.MEAN, values) if weight is None else _reduction(op.MEAN, values, weight)
+
+
+def checked_mean(values: Any, weight: Value | None) -> tuple[Value, Value | None]:
+    """The operands of a mean, each as one value."""
     values = _at_clients(values, op.MEAN, "average")
     if weight is None:
-        return _reduction(op.MEAN, values)
+        return values, None
     at_clients = common_placement(weight, "weigh by") is CLIENTS
     weight = local.zip(weight)
     if not at_clients or not is_weight(member_of(weight)):
@@ -35,7 +41,7 @@ def mean(values: Any, weight: Value | None = None) -> Value:
             "A weight is one number at each client, such as its count of rows: {int32}@CLIENTS.",
             "Compute that with cv.map, or leave `weight` out.",
         )
-    return _reduction(op.MEAN, values, weight)
+    return values, weight
 
 
 def min(values: Any) -> Value:
@@ -74,6 +80,23 @@ def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None) -> Value:
     bounds = tuple(limit - modular for limit in limits)
     vars = context.emit(op.SECURE_SUM, [vars_of(values)], type, bounds=bounds, modular=modular)
     return Value(type, vars)
+
+
+def upload(values: Any) -> Value:
+    """Send each client's value up now. What is computed from the result runs at the server.
+
+    That may be `map` and `require`, once for each client, and ends in an aggregation.
+    """
+    values = _at_clients(values, op.UPLOAD, "upload")
+    type = Federated(member_of(values), CLIENTS)
+    return Value(type, context.emit(op.UPLOAD, [vars_of(values)], type))
+
+
+def collect(values: Any) -> Value:
+    """All the clients' values, stacked along a new first axis. The server holds them at once."""
+    values = _at_clients(values, op.COLLECT, "collect")
+    type = Federated(batch_of(member_of(values)), SERVER)
+    return Value(type, context.emit(op.COLLECT, [vars_of(values)], type))
 
 
 def aggregate(
@@ -126,7 +149,7 @@ def _at_clients(values: Any, intrinsic: Intrinsic, verb: str) -> Value:
     if placement is not CLIENTS:
         raise mistake(
             what,
-            f"cv.{intrinsic} combines one value from each client, and this is not at the clients.",
+            f"cv.{intrinsic} takes one value from each client, and this is not at the clients.",
             "For the entries of one array, use local code, such as cv.map(jnp.sum, value).",
         )
     for reason in (*(d.refusal(zipped.type) for d in intrinsic.demands), _streams(zipped.type)):

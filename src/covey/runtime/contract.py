@@ -2,12 +2,14 @@
 
 import inspect
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from covey import language as cv
+from covey.aggregators.faulty import FLAG, Faults
+from covey.aggregators.memory import Memory
 from covey.algorithms import Algorithm
 from covey.data import Clients
 from covey.errors import CoveyError, mistake
@@ -17,53 +19,113 @@ from covey.ir.trees import Array
 from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
+from covey.language.values import member_of
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
 from covey.types.analysis import ALL_REAL, tensors
 
+MEMORY = "aggregator"  # the key in either state for what aggregators remember
+
+_NAMES = {SERVER: "state", CLIENTS: "client_state"}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
 )
 
 
-def read_state(state: Any, name: str) -> tuple[Type, list[Array]]:
+class State(NamedTuple):
+    """A state's type, and its arrays before the first round."""
+
+    type: Type
+    first: list[Array]
+
+
+def trace_round(
+    algorithm: Algorithm, clients: Clients, faults: Faults | None
+) -> tuple[Program, State, State]:
+    """The program from (state, client_state, rows) to (state, client_state, metrics).
+
+    What its aggregators remember joins the states, which are returned too.
+    """
+    given = {SERVER: algorithm.state, CLIENTS: algorithm.client_state}
+    plain = states = {at: _read(state, at) for at, state in given.items()}
+    remembered: dict[Placement, dict[str, Any]] = {}
+
+    def one_round(server: Value, own: Value, rows: Value) -> Any:
+        values = {SERVER: server, CLIENTS: own}
+        grown = [at for at in values if states[at] is not plain[at]]
+        held = {at: values[at][MEMORY] for at in grown}
+        memory = Memory(held, faults.tampering() if faults else None)
+        for at in grown:
+            fields = {name: values[at][name] for name in values[at].keys()[:-1]}
+            values[at] = _next_state(fields, plain[at].type, at)
+        with memory.in_use():
+            *new, metrics = _run(
+                algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
+            )
+        remembered.update((at, first) for at, first in memory.first.items() if first)
+        values = dict(zip(values, new, strict=True))
+        for at in grown:
+            values[at] = _next_state({**values[at], MEMORY: memory.kept[at]}, states[at].type, at)
+        return *values.values(), _metrics(metrics, memory.metrics)
+
+    def traced() -> Program:
+        parameters = [Federated(state.type, at) for at, state in states.items()]
+        return replace(trace(one_round, [*parameters, clients.type]), name="one round")
+
+    program = traced()
+    if faults and FLAG not in remembered.get(CLIENTS, {}):
+        raise mistake(
+            "`faults` change what clients give an aggregator, and this round calls none",
+            "In place of cv.mean, call cv.aggregators.chain() or another chain.",
+        )
+    if remembered:  # which only tracing could show, so the round is traced again with room for it
+        states = plain | {at: _with_memory(given[at], x, at) for at, x in remembered.items()}
+        program = traced()
+    return program, states[SERVER], states[CLIENTS]
+
+
+def _read(state: Any, at: Placement) -> State:
     try:
         type, parts = trees.describe(state, trees.tensor_type)
     except CoveyError as error:
-        raise mistake(f"cannot start from this `{name}`", str(error)) from None
-    return type, [
-        np.array(x, t.numpy, order="C") for x, t in zip(parts, tensors(type), strict=True)
-    ]
+        raise mistake(f"cannot start from this `{_NAMES[at]}`", str(error)) from None
+    arrays = [np.array(x, t.numpy, order="C") for x, t in zip(parts, tensors(type), strict=True)]
+    return State(type, arrays)
 
 
-def trace_round(algorithm: Algorithm, state: Type, client_state: Type, clients: Clients) -> Program:
-    """The program from (state, client_state, rows) to (state, client_state, metrics)."""
+def _with_memory(state: Any, first: dict[str, Any], at: Placement) -> State:
+    state = {} if state is None else state
+    if type(state) is not dict or MEMORY in state:
+        raise mistake(
+            f"{next(iter(first))} remembers from round to round, in `{_NAMES[at]}[{MEMORY!r}]`",
+            f"Make the algorithm's `{_NAMES[at]}` a dict, and leave that key free.",
+        )
+    return _read(state | {MEMORY: first}, at)
+
+
+def _run(algorithm: Algorithm, server: Value, own: Value, rows: Value, population: int) -> Any:
+    """The round's three results, whether or not its clients have a state."""
     stateful = algorithm.client_state is not None
     names = "state, client_state" if stateful else "state"
-
-    def one_round(server: Value, own: Value, rows: Value) -> Any:
-        args = (server, own, rows) if stateful else (server, rows)
-        signature = inspect.signature(algorithm.round)
-        facts = {"population": len(clients) or 1} if "population" in signature.parameters else {}
-        try:
-            signature.bind(*args, **facts)
-        except TypeError:
-            raise mistake(f"this algorithm's round must be a function of ({names}, rows)") from None
-        result = algorithm.round(*args, **facts)
-        if not isinstance(result, tuple) or len(result) != len(args):
-            raise mistake(f"a round must return ({names}, metrics)", "The metrics may be {}.")
-        server = _next_state(result[0], state, SERVER, "state")
-        if algorithm.model:
-            finite = cv.map(lambda p: totals.all_finite(jax.tree.leaves(p)), server["params"])
-            cv.require(finite, "the server's own step made parameters that are not finite")
-        own = _next_state(result[1], client_state, CLIENTS, "client_state") if stateful else own
-        return server, own, _metrics(result[-1])
-
-    parameters = [Federated(state, SERVER), Federated(client_state, CLIENTS), clients.type]
-    return replace(trace(one_round, parameters), name="one round")
+    args = (server, own, rows) if stateful else (server, rows)
+    signature = inspect.signature(algorithm.round)
+    facts = {"population": population} if "population" in signature.parameters else {}
+    try:
+        signature.bind(*args, **facts)
+    except TypeError:
+        raise mistake(f"this algorithm's round must be a function of ({names}, rows)") from None
+    result = algorithm.round(*args, **facts)
+    if not isinstance(result, tuple) or len(result) != len(args):
+        raise mistake(f"a round must return ({names}, metrics)", "The metrics may be {}.")
+    server = _next_state(result[0], member_of(server), SERVER)
+    if algorithm.model:
+        finite = cv.map(lambda p: totals.all_finite(jax.tree.leaves(p)), server["params"])
+        cv.require(finite, "the server's own step made parameters that are not finite")
+    return server, _next_state(result[1], member_of(own), CLIENTS) if stateful else own, result[-1]
 
 
-def _next_state(value: Any, type: Type, placement: Placement, name: str) -> Value:
+def _next_state(value: Any, type: Type, placement: Placement) -> Value:
+    name = _NAMES[placement]
     what = f"a round must return a `{name}` of the type and placement that it started with"
     if (found := common_placement(value, "return")) not in (None, placement):
         advice = "Move it with cv.broadcast, or with an aggregation such as cv.mean."
@@ -71,16 +133,18 @@ def _next_state(value: Any, type: Type, placement: Placement, name: str) -> Valu
     return conform(value, type, placement, what)
 
 
-def _metrics(metrics: Any) -> Value:
-    if common_placement(metrics, "return") is CLIENTS:
+def _metrics(metrics: Any, of_steps: dict[str, Value]) -> Value:
+    if CLIENTS in (common_placement(part, "return") for part in (metrics, of_steps)):
         advice = "Bring them to the server first, with cv.mean or cv.sum."
         raise mistake("a round's metrics are still at the clients", advice)
     value = gather(metrics, SERVER)
     (member,) = value.type.parts
     if not isinstance(member, Struct) or None in member.names:
         raise mistake(f"a round's metrics must be a dict, not {member}")
-    if taken := _RESERVED.intersection(member.names):
+    if taken := (_RESERVED & of_steps.keys()) | (_RESERVED | of_steps.keys()) & set(member.names):
         raise mistake(f"the history already has `{min(taken)}`", "Give the metric another name.")
-    if reason := ALL_REAL.refusal(member):
+    if of_steps:
+        value = gather({**value, **of_steps}, SERVER)
+    if reason := ALL_REAL.refusal(member_of(value)):
         raise mistake("cannot record these metrics", reason)
     return value

@@ -4,12 +4,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from covey.aggregators.faulty import FLAG, Faults
 from covey.algorithms import Algorithm
 from covey.compiler import compile_program
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
 from covey.ir import trees
-from covey.runtime.contract import read_state, trace_round
+from covey.ir.trees import Array
+from covey.runtime.contract import MEMORY, trace_round
 from covey.runtime.course import Course, layout_of
 from covey.runtime.evaluation import AtClients, AtServer, read_test_data
 from covey.runtime.sampling import Cohort, Sampler
@@ -24,6 +28,7 @@ class Job:
     `cohort` may also list names, or be a function from the round to names. With
     `sampling="poisson"` it is the expected size. Each chosen client fails to answer with the
     probability `dropouts`. `test` is rows at the server, or clients that each score their own.
+    `faults` makes some simulated clients lie, and `faulty` has their names.
     With `patience`, it stops once so many rounds in a row have not lowered the best loss.
     Building a job traces and compiles its round, so mistakes show before anything runs.
     """
@@ -37,6 +42,7 @@ class Job:
         cohort: Cohort = None,
         sampling: str = "fixed",
         dropouts: float = 0.0,
+        faults: Faults | None = None,
         seed: int = 0,
         test: Any = None,
         metrics: Metrics | None = None,
@@ -54,11 +60,15 @@ class Job:
         self._sampling = sampling, dropouts
         if len(clients):  # real sites may be known only when the job is submitted
             self.sampler  # noqa: B018
-        self.state_type, self.initial_state = read_state(algorithm.state, "state")
-        self.client_state_type, self.initial_client_state = read_state(
-            algorithm.client_state, "client_state"
-        )
-        self.program = trace_round(algorithm, self.state_type, self.client_state_type, clients)
+        if not isinstance(faults, Faults | None):
+            raise mistake(
+                '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
+            )
+        self.faults = faults
+        self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
+        self.program, state, client_state = trace_round(algorithm, clients, faults)
+        self.state_type, self.initial_state = state
+        self.client_state_type, self.initial_client_state = client_state
         self.plan = compile_program(self.program)
         reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
@@ -83,6 +93,15 @@ class Job:
             self.plan, self.sampler, self.rounds, self.seed, self.patience, layout, self.evaluation
         )
 
+    def first_state_of(self, client: str) -> list[Array]:
+        return self._faulty_state if client in self.faulty else self.initial_client_state
+
+    @functools.cached_property
+    def _faulty_state(self) -> list[Array]:
+        state = trees.unflatten(self.client_state_type, self.initial_client_state)
+        state[MEMORY][FLAG] = np.array(True)
+        return trees.split(state)[1]
+
     def rebuilt(self, algorithm: Algorithm, clients: Clients, test: Clients | None) -> "Job":
         """This job with another round, other clients, and any other clients to test at."""
         return Job(
@@ -92,6 +111,7 @@ class Job:
             cohort=self._cohort,
             sampling=self._sampling[0],
             dropouts=self._sampling[1],
+            faults=self.faults,
             seed=self.seed,
             test=test if test is not None else self.test and self.test[0],
             metrics=self.metrics,

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import jax
+import numpy as np
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Plan
-from covey.ir import randomness
+from covey.ir import randomness, reasons
+from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Var
+from covey.ir.program import Equation, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.runtime.stages import StageRunner, Values
@@ -19,10 +21,10 @@ from covey.runtime.stages import StageRunner, Values
 class Cohort(Protocol):
     """Who is asked."""
 
-    def exchange(self, number: int, sent: Values) -> list[Arrays]:
-        """Carry out an exchange, and return its fold's merged total.
+    def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
+        """Carry out an exchange. Returns its fold's total, and each client's collected values.
 
-        `sent` has the sources of its downloads, and may be emptied to free them.
+        `sent` has the sources of its downloads and context, and may be emptied to free them.
         """
 
 
@@ -33,6 +35,7 @@ class _Turn:
     sources: list[Var]
     needed: set[Var]
     results: list[Var]
+    collections: tuple[Equation, ...]
     report: Callable[[list[Arrays]], list[Array]]
     stage: StageRunner
 
@@ -47,9 +50,12 @@ class Server:
         for exchange in reversed(plan.exchanges):
             needed = needed | set(exchange.server.inputs)
             sources = [var for equation in exchange.downloads for var in equation.operands[0]]
+            sources += exchange.context.values()
             results = [var for equation in exchange.aggregations for var in equation.results]
             report, stage = jax.jit(Fold(exchange).report), StageRunner(exchange.server)
-            self._turns.insert(0, _Turn(sources, needed, results, report, stage))
+            self._turns.insert(
+                0, _Turn(sources, needed, results, exchange.collections, report, stage)
+            )
             needed = needed | set(sources)
 
     def run(self, inputs: Mapping[Var, Array], cohort: Cohort, seed: Seeds) -> Values:
@@ -59,11 +65,20 @@ class Server:
         for number, turn in enumerate(self._turns):
             sent = {var: values[var] for var in turn.sources}
             values = {var: value for var, value in values.items() if var in turn.needed}
-            total = cohort.exchange(number, sent)
+            total, collected = cohort.exchange(number, sent)
             with full_precision():
                 values.update(
                     zip(turn.results, jax.block_until_ready(turn.report(total)), strict=True)
                 )
-            del total
+            for equation in turn.collections:
+                values.update(_stacked(equation, collected))
+            del total, collected
             values.update(turn.stage(values, own_seed))
         return values
+
+
+def _stacked(collection: Equation, clients: list[Values]) -> Values:
+    if not clients:
+        raise Unmet.at(collection, reasons.no_clients(collection.intrinsic))
+    pairs = zip(collection.results, collection.reads, strict=True)
+    return {result: np.stack([values[var] for values in clients]) for result, var in pairs}

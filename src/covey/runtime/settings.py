@@ -21,7 +21,7 @@ _IN_WORDS = {
     "data": "the clients' names or rows",
     "test_data": "the test data",
     "first_state": "the first weights or state",
-    "program": "the round's code: the model, the loss, an optimizer or one of their settings",
+    "program": "the round's code: the model, the loss, an optimizer, the aggregator or a setting",
     "test_program": "the code that scores the model",
 }
 _CODE = ("program", "test_program")
@@ -50,6 +50,7 @@ def settings_of(job: Job, place: str) -> Settings:
         "seed": str(job.seed),  # which may be too large for a JSON number
         "clients": len(clients),
         **job.sampler.settings,
+        "faulty_clients": len(job.faulty),
         "batch_size": [batching["size"] for batching in batchings],
         "epochs": [batching["epochs"] for batching in batchings],
         "steps": [batching["steps"] for batching in batchings],

@@ -1,6 +1,5 @@
 """A job as it travels to a coordinator: plans and arrays, with no Python and no client's rows."""
 
-import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -19,8 +18,11 @@ from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.messages import Purpose, SiteRecord
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
+from covey.ir import trees
 from covey.ir.storage import bodies_of, by_name, with_bodies
 from covey.ir.trees import Array
+from covey.language import Value
+from covey.language.tracing import call
 from covey.runtime.evaluation import AtClients, AtServer
 from covey.runtime.job import Job
 from covey.runtime.settings import settings_of
@@ -100,17 +102,24 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
     if unknown := [name for name in names if name not in reported]:
         raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
 
-    @functools.wraps(job.algorithm.round)
-    def round(*args: Any, **facts: Any) -> Any:
-        *states, metrics = job.algorithm.round(*args, **facts)
+    def round(*args: Value) -> Any:
+        *states, metrics = call(job.program, args)
         return *states, {name: metrics[name] for name in reported if name not in names}
 
-    test = clients_by_purpose(job).get("test")
-    return job.rebuilt(replace(job.algorithm, round=round), job.clients, test) if names else job
+    state = trees.unflatten(job.state_type, job.initial_state)
+    own = trees.unflatten(job.client_state_type, job.initial_client_state)
+    algorithm = replace(
+        job.algorithm, round=round, state=state, client_state=() if own is None else own
+    )
+    return (
+        job.rebuilt(algorithm, job.clients, clients_by_purpose(job).get("test")) if names else job
+    )
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
     """By default, the quorum is more than half of a round's clients."""
+    if job.faults:
+        raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
     cohort = job.sampler.for_rounds(job.rounds)[0]
     lists = cohort if isinstance(cohort, tuple) else [cohort]
     size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)

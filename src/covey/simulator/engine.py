@@ -22,8 +22,8 @@ from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds
-from covey.ir.trees import Array
 from covey.runtime.server import Server
+from covey.runtime.stages import Values
 from covey.simulator import chunks
 from covey.simulator.fused import FusedTask, can_fuse
 from covey.simulator.holdings import Holdings
@@ -77,19 +77,19 @@ class _Task:
         stepped = functools.partial(self._stepped, holdings)
         if not positions:
             return iter([stepped([])])
-        own = [var for var in self.exchange.reads if var in holdings.own]
+        own = [var for var in self.exchange.work.inputs if var in holdings.own]
         sequences = [
             holdings.own[v] for v in own if isinstance(holdings.own[v][positions[0]], Rows)
         ]
         rows = [sum(len(sequence[p]) for sequence in sequences) for p in positions]
-        held = [v for v in (*own, *self.exchange.remembered) if isinstance(v.type.member, Tensor)]
+        held = [v for v in (*own, *self.exchange.separate) if isinstance(v.type.member, Tensor)]
         bytes_each = sum(tensors(var.type)[0].nbytes or 0 for var in held)
         capacity = chunks.chunk_capacity(len(holdings.seeds), bytes_each)
         work = (
             self._fused.prepare(holdings, positions, capacity, stepped) if self._fused else stepped
         )
         parts = chunks.cut(positions, rows, capacity)
-        if any(isinstance(b, PythonBody) for e in self.exchange.task.equations for b in e.bodies):
+        if any(isinstance(b, PythonBody) for e in self.exchange.work.equations for b in e.bodies):
             return map(work, parts)  # a user's function may not be safe to run twice at once
         return chunks.in_order(self._pool, work, parts, ahead=3 * self._workers)
 
@@ -101,12 +101,12 @@ class _Cohort:
         self._tasks, self._holdings = tasks, holdings
         self.outcome = Outcome()
 
-    def exchange(self, number: int, sent: dict[Var, Array]) -> list[Arrays]:
+    def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         task, holdings, outcome = self._tasks[number], self._holdings, self.outcome
         positions = [p for p in range(len(holdings.seeds)) if p not in outcome.left_out]
         self._download(task.exchange, sent, positions)
         total = None
-        outputs: dict[Var, dict[int, Any]] = {var: {} for var in task.exchange.remembered}
+        outputs: dict[Var, dict[int, Any]] = {var: {} for var in task.exchange.separate}
         with sharing_cores(len(positions)), full_precision():
             for result in task.run(holdings, positions):
                 total = result.total if total is None else task.merge(total, result.total)
@@ -115,10 +115,12 @@ class _Cohort:
                 for position, values in result.outputs.items():
                     for var, value in values.items():
                         outputs[var][position] = value
+        counted = [position for position in positions if position not in outcome.left_out]
+        collected = [{var: outputs[var][p] for var in task.exchange.collected} for p in counted]
         holdings.own |= outputs
         holdings.keep_only((*task.exchange.kept, *task.exchange.requests))
         assert total is not None
-        return total
+        return total, collected
 
     def everyones(self, var: Var) -> list[Any]:
         return [
@@ -130,6 +132,7 @@ class _Cohort:
         self, exchange: Exchange, server: Mapping[Var, Any], positions: list[int]
     ) -> None:
         holdings = self._holdings
+        holdings.shared |= {var: server[source] for var, source in exchange.context.items()}
         for equation in exchange.downloads:
             for source, var in zip(equation.operands[0], equation.results, strict=True):
                 if equation.intrinsic is op.BROADCAST:

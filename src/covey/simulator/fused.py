@@ -44,23 +44,23 @@ ChunkRunner = Callable[[Sequence[int]], ChunkResult]
 
 def can_fuse(exchange: Exchange) -> bool:
     """Whether the task is all traced code, and its loops and outputs have fixed shapes."""
-    task = exchange.task
+    task = exchange.work
     states = [var for e in task.equations if e.intrinsic is op.REDUCE for var in e.results]
     return (
         all(isinstance(body, TracedBody) for e in task.equations for body in e.bodies)
         and all(
             e.operands[0][0] in task.inputs for e in task.equations if e.intrinsic is op.BATCHES
         )
-        and not any(map(_is_sequence, exchange.remembered))
-        and all(tensors(v.type)[0].fixed_shape is not None for v in (*states, *exchange.remembered))
+        and not any(map(_is_sequence, exchange.separate))
+        and all(tensors(v.type)[0].fixed_shape is not None for v in (*states, *exchange.separate))
     )
 
 
 class FusedTask:
     def __init__(self, exchange: Exchange) -> None:
-        equations = exchange.task.equations
+        equations = exchange.work.equations
         self._exchange, self._fold = exchange, Fold(exchange)
-        self._sequences = [var for var in exchange.reads if _is_sequence(var)]
+        self._sequences = [var for var in exchange.work.inputs if _is_sequence(var)]
         self._keys = [e for e in equations if e.intrinsic is op.KEY]
         self._batchings = [e for e in equations if e.intrinsic is op.BATCHES]
         requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
@@ -73,7 +73,7 @@ class FusedTask:
         self, holdings: Holdings, positions: Sequence[int], capacity: int, stepped: ChunkRunner
     ) -> ChunkRunner:
         """A function that runs a chunk of these clients, or leaves it to `stepped` if it cannot."""
-        reads = [var for var in self._exchange.reads if not _is_sequence(var)]
+        reads = [var for var in self._exchange.work.inputs if not _is_sequence(var)]
         shared = [var for var in reads if var in holdings.shared]
         own = [var for var in reads if var not in holdings.shared]
         tables = [_table_of(holdings, var, positions) for var in self._sequences]
@@ -157,7 +157,7 @@ class FusedTask:
             equation = self._requirements[failures[i] - 1]
             result.left_out[chunk[i]] = Unmet.at(equation, equation.settings["reason"])
         result.bytes_up = bytes_each * (len(chunk) - len(result.left_out))
-        for var, stack in zip(self._exchange.remembered, map(np.asarray, outputs), strict=True):
+        for var, stack in zip(self._exchange.separate, map(np.asarray, outputs), strict=True):
             for i, position in enumerate(chunk):
                 result.outputs.setdefault(position, {})[var] = np.array(stack[i])
         return result
@@ -186,7 +186,7 @@ class FusedTask:
                     values[e.results[0]] = replace(
                         rows, start=firsts[i], order=order, batching=batching
                     )
-                for equation in exchange.task.equations:
+                for equation in exchange.work.equations:
                     run_equation(equation, values)
                 bytes_each = sum(values[v].size * values[v].dtype.itemsize for v in exchange.up)
 
@@ -195,13 +195,13 @@ class FusedTask:
                     failure = jnp.where(values[e.operands[0][0]], failure, number)
                 added = self._fold.accumulate(total, [values[var] for var in exchange.aggregated])
                 total = jax.tree.map(functools.partial(jnp.where, failure == 0), added, total)
-                kept = zip(outputs, exchange.remembered, strict=True)
+                kept = zip(outputs, exchange.separate, strict=True)
                 outputs = [stack.at[i].set(values[var]) for stack, var in kept]
                 return total, failures.at[i].set(failure), outputs
 
             blanks = [
                 jnp.zeros((len(no_failures), *(t.fixed_shape or ())), t.numpy)
-                for var in exchange.remembered
+                for var in exchange.separate
                 for t in tensors(var.type)
             ]
             return lax.fori_loop(0, count, one_client, (self._fold.zero(), no_failures, blanks))

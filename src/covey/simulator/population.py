@@ -46,6 +46,7 @@ def inputs_of(
 
     A client has the state of the job's client of its name.
     """
-    own = [states.get(clients.names[client], job.initial_client_state) for client in cohort]
+    names = [clients.names[client] for client in cohort]
+    own = [states.get(name, job.first_state_of(name)) for name in names]
     arrays = [[state[i] for state in own] for i in range(len(job.initial_client_state))]
     return [*arrays, list(map(clients.at_hand().rows, cohort))]

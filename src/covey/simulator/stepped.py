@@ -18,7 +18,7 @@ class SteppedTask:
     def __init__(self, exchange: Exchange) -> None:
         fold = Fold(exchange)
         self._exchange = exchange
-        self._stage = StageRunner(exchange.task)
+        self._stage = StageRunner(exchange.work)
         self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
 
     def __call__(self, holdings: Holdings, chunk: Sequence[int]) -> ChunkResult:
@@ -27,14 +27,14 @@ class SteppedTask:
             result = ChunkResult(self._zero())
             for position in chunk:
                 try:
-                    values = holdings.at(position, exchange.reads)
+                    values = holdings.at(position, exchange.work.inputs)
                     values |= self._stage(values, holdings.seeds[position])
                     upload = [values[var] for var in exchange.aggregated]
-                    kept = jax.block_until_ready([values[var] for var in exchange.remembered])
+                    kept = jax.block_until_ready([values[var] for var in exchange.separate])
                     result.total = jax.block_until_ready(self._accumulate(result.total, upload))
                 except Exception as error:
                     result.left_out[position] = cause_of(error)
                     continue
                 result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
-                result.outputs[position] = dict(zip(exchange.remembered, kept, strict=True))
+                result.outputs[position] = dict(zip(exchange.separate, kept, strict=True))
         return result

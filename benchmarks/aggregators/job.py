@@ -1,0 +1,37 @@
+"""FedAvg on Fashion-MNIST: 784-200-200-10, 100 clients at Dirichlet 0.5, and 10 a round."""
+
+import functools
+import itertools
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import covey as cv
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
+from fashion_images import load
+
+
+def apply(layers, x):
+    for w, b in layers[:-1]:
+        x = jax.nn.relu(x @ w + b)
+    return x @ layers[-1][0] + layers[-1][1]
+
+
+def job(seed, rounds=100, test=True, faults=None, **options):
+    rng = np.random.default_rng(seed)
+    layers = [
+        (rng.normal(0, (2 / m) ** 0.5, (m, n)).astype("float32"), np.zeros(n, "float32"))
+        for m, n in itertools.pairwise([784, 200, 200, 10])
+    ]
+    model = cv.models.from_jax(layers, apply, optax.softmax_cross_entropy_with_integer_labels)
+    algorithm = cv.algorithms.fedavg(model, optax.sgd(0.05), batch_size=10, **options)
+    clients = cv.data.dirichlet(images("train"), clients=100, alpha=0.5, seed=seed)
+    rows = images("t10k") if test else None
+    return cv.Job(algorithm, clients, rounds, cohort=10, seed=seed, test=rows, faults=faults)
+
+
+images = functools.cache(load)

@@ -1,0 +1,34 @@
+"""Ways to combine the clients' updates, as small steps that chain."""
+
+from covey.aggregators.bounds import adaptive_clip, adaptive_zero, clip, zero
+from covey.aggregators.chains import Aggregator, chain, compress
+from covey.aggregators.codecs import Codec
+from covey.aggregators.combiners import Combiner, krum, mean, median, multi_krum, trimmed_mean
+from covey.aggregators.faulty import faults
+from covey.aggregators.mindspore_step import mindspore
+from covey.aggregators.rounding import quantize
+from covey.aggregators.sparse import sparsify, top_k
+from covey.aggregators.steps import Step
+
+__all__ = [
+    "Aggregator",
+    "Codec",
+    "Combiner",
+    "Step",
+    "adaptive_clip",
+    "adaptive_zero",
+    "chain",
+    "clip",
+    "compress",
+    "faults",
+    "krum",
+    "mean",
+    "median",
+    "mindspore",
+    "multi_krum",
+    "quantize",
+    "sparsify",
+    "top_k",
+    "trimmed_mean",
+    "zero",
+]

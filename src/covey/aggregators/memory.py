@@ -1,0 +1,71 @@
+"""What steps remember between rounds and report, with no word of it in the algorithm.
+
+A job traces its round inside a `Memory`, and adds what was asked for to the states and metrics.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from covey import language as cv
+from covey.errors import mistake
+from covey.language import Value
+from covey.types import CLIENTS, SERVER, Placement
+
+_current: ContextVar["Memory | None"] = ContextVar("memory", default=None)
+
+
+class Memory:
+    """`first` and `kept` have, by placement and name, the first and the next value of each state.
+
+    `held` has this round's values, once the states have room for them. `tamper` is what a
+    simulation's faulty clients do to an update.
+    """
+
+    def __init__(
+        self, held: Mapping[Placement, Value], tamper: Callable[[Value], Value] | None
+    ) -> None:
+        self.held, self.tamper = held, tamper
+        self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
+        self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
+        self.metrics: dict[str, Value] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+def recall(name: str, first: Any, at: Placement) -> tuple[Value, Callable[[Any], None]]:
+    """A state that starts as `first`, and the function that sets it for the next round."""
+    if (memory := _current.get()) is None:
+        raise mistake(
+            f"`{name}` remembers from round to round, so it runs only in a job",
+            "Call the aggregator in the round of a cv.Algorithm, or leave this step out.",
+        )
+    name, kept = _unused(name, memory.first[at]), memory.kept[at]
+    memory.first[at][name] = first
+    kept[name] = memory.held[at][name] if at in memory.held else cv.value(first, at)
+    return kept[name], lambda value: kept.update({name: value})
+
+
+def report(metrics: Mapping[str, Value]) -> None:
+    """Add to the job's history, if there is a job."""
+    if memory := _current.get():
+        for name, value in metrics.items():
+            memory.metrics[_unused(name, memory.metrics)] = value
+
+
+def tampered(update: Value) -> Value:
+    memory = _current.get()
+    return memory.tamper(update) if memory and memory.tamper else update
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}_{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)

@@ -1,0 +1,43 @@
+"""The kind of step that changes each update by itself."""
+
+import abc
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from covey.aggregators import memory
+from covey.aggregators.vectors import Layout
+from covey.errors import mistake
+from covey.language import Value
+from covey.types import CLIENTS, SERVER
+
+
+class Step(abc.ABC):
+    """Changes each client's update, in the federated language.
+
+    `state` is what the server remembers for it before the first round, or None.
+    """
+
+    state: Any = None
+
+    @abc.abstractmethod
+    def apply(
+        self, update: Value, weight: Value, state: Any
+    ) -> tuple[Value, Any, dict[str, Value]]:
+        """The new update, the next state and metrics. An update is a vector for each client."""
+
+
+def through(steps: Iterable[Step], update: Value, weight: Value, layout: Layout) -> Value:
+    for step in steps:
+        name, state, keep = type(step).__name__, None, None
+        if step.state is not None:
+            state, keep = memory.recall(name, step.state, SERVER)
+        result = step.apply(update, weight, state)
+        if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Mapping)):
+            raise mistake(
+                f"{name}.apply must return (update, state, metrics)", "Metrics may be {}."
+            )
+        update = layout.checked(result[0], step, CLIENTS)
+        memory.report(result[2])
+        if keep:
+            keep(result[1])
+    return update

@@ -1,0 +1,195 @@
+"""MindSpore Federated's compression (v0.1.0), bit for bit.
+
+Weights are ordered dicts of float arrays. All arithmetic is in float32, rounded at each operation.
+What the original would corrupt without a word is refused.
+"""
+
+import enum
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from covey.compression import mindspore_rules as rules
+from covey.compression.bits import checked_bits
+from covey.errors import mistake, whole_number
+
+__all__ = [
+    "Block",
+    "Mode",
+    "decode_download",
+    "decode_upload",
+    "download_mode",
+    "encode_download",
+    "encode_upload",
+    "mask",
+    "upload_mode",
+]
+
+Weights = dict[str, NDArray[np.float32]]
+
+_UPLOAD_BOUND, _DOWNLOAD_BOUND = np.finfo(np.float32).max, np.float32(1e10)
+_overflow_is_checked = np.errstate(over="ignore", invalid="ignore")
+
+
+class Mode(enum.IntEnum):
+    NO_COMPRESS = 0
+    DIFF_SPARSE_QUANT = 1
+    QUANT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One tensor as it travels."""
+
+    name: str
+    codes: NDArray[np.int8]
+    min: np.float32
+    max: np.float32
+
+
+def upload_mode(declared: int) -> Mode:
+    """The mode of an upload that declares this number."""
+    return Mode.DIFF_SPARSE_QUANT if declared == Mode.DIFF_SPARSE_QUANT else Mode.NO_COMPRESS
+
+
+def download_mode(server: int, offered: Iterable[int] | None) -> Mode:
+    """The server's mode if the client offers it, and otherwise no compression."""
+    if server not in list(Mode):
+        raise mistake(f"the server's mode must be 0, 1 or 2, not {server!r}")
+    return Mode(server) if offered is not None and server in offered else Mode.NO_COMPRESS
+
+
+def mask(seed: int, rate: float, n: int) -> NDArray[np.bool_]:
+    """Which of `n` values an upload keeps. MindSpore's seed is the number of the round."""
+    if not isinstance(seed, numbers.Integral) or not -(2**31) <= seed < 2**31:
+        raise mistake(f"`seed` must be a whole number that fits an int32, not {seed!r}")
+    count = rules.count_kept(rate, n)
+    with jax.enable_x64(True):
+        return np.array(rules.shuffled(np.int32(seed), count, int(n)))
+
+
+@_overflow_is_checked
+def encode_upload(
+    before: Mapping[str, Any],
+    after: Mapping[str, Any],
+    *,
+    seed: int,
+    rate: float,
+    data_size: int,
+    bits: int = 8,
+) -> list[Block]:
+    """A block for each tensor, of what training changed where the mask keeps it."""
+    old, new, rows = _read(before, "before"), _read(after, "after"), _rows(data_size)
+    for name in (*old, *new):
+        if name not in old or name not in new or old[name].shape != new[name].shape:
+            raise mistake(f"`before` and `after` must both have {name!r}, in one shape")
+    blocks = []
+    for name, kept in _masks(old, seed, rate).items():
+        change = new[name] * rows - old[name] * rows
+        change = _finite(change, f"the change in {name!r}, times `data_size`,")
+        blocks.append(_encoded(name, change[kept], bits, _UPLOAD_BOUND, ties_up=True))
+    return blocks
+
+
+@_overflow_is_checked
+def decode_upload(
+    blocks: Sequence[Block],
+    before: Mapping[str, Any],
+    *,
+    seed: int,
+    rate: float,
+    data_size: int,
+    bits: int = 8,
+) -> Weights:
+    """The client's weights times its `data_size`, ready to be summed."""
+    old, rows = _read(before, "before"), _rows(data_size)
+    if (names := [block.name for block in blocks]) != list(old):
+        raise mistake(f"the blocks are {names}, but the weights are {list(old)}, in that order")
+    decoded = {}
+    for block, (name, kept) in zip(blocks, _masks(old, seed, rate).items(), strict=True):
+        values, change = _decoded(block, bits, rules.EPSILON), np.zeros_like(old[name])
+        if len(values) != (count := np.count_nonzero(kept)):
+            what = f"block {name!r} has {len(values)} codes, where the mask keeps {count}"
+            raise mistake(what, "Give the seed and the rate that it was encoded with.")
+        change[kept] = values
+        decoded[name] = _finite(change + rows * old[name], f"the decoded {name!r}")
+    return decoded
+
+
+@_overflow_is_checked
+def encode_download(weights: Mapping[str, Any], *, bits: int = 8) -> list[Block]:
+    """A block for each whole tensor."""
+    arrays = _read(weights, "weights")
+    if empty := [name for name, array in arrays.items() if not array.size]:
+        raise mistake(
+            f"{empty[0]!r} is empty, and MindSpore sends no empty tensor", "Leave it out."
+        )
+    return [
+        _encoded(name, array.ravel(), bits, _DOWNLOAD_BOUND, ties_up=False)
+        for name, array in arrays.items()
+    ]
+
+
+@_overflow_is_checked
+def decode_download(blocks: Sequence[Block], *, bits: int = 8) -> Weights:
+    """The weights, each of them flat."""
+    decoded = {block.name: _decoded(block, bits, np.float64(1e-10)) for block in blocks}
+    if len(decoded) < len(blocks):
+        raise mistake(f"the blocks {[block.name for block in blocks]} repeat a name")
+    return decoded
+
+
+def _encoded(name: str, values: Any, bits: int, bound: np.float32, ties_up: bool) -> Block:
+    low, high = values.min(initial=bound), values.max(initial=-bound)
+    step = rules.step_of(low, high, checked_bits(bits))
+    if values.size:
+        _finite(step, f"the range of {name!r}")
+    return Block(name, rules.codes_of(values, low, step, bits, ties_up), low, high)
+
+
+def _decoded(block: Block, bits: int, epsilon: Any) -> NDArray[np.float32]:
+    codes, half = np.asarray(block.codes), 2 ** (checked_bits(bits) - 1)
+    low, high = np.float32(block.min), np.float32(block.max)
+    if codes.ndim != 1 or (
+        codes.size and not (codes.dtype.kind in "iu" and -half <= codes.min() <= codes.max() < half)
+    ):
+        raise mistake(f"the codes of {block.name!r} must be a row of integers that fit {bits} bits")
+    if codes.size and not low <= high:
+        raise mistake(f"block {block.name!r} has no range: its min is {low}, and its max {high}")
+    values = rules.values_of(codes, low, rules.step_of(low, high, bits, epsilon), bits)
+    return _finite(values, f"the decoded {block.name!r}")
+
+
+def _masks(weights: Weights, seed: int, rate: float) -> dict[str, NDArray[np.bool_]]:
+    """One mask over all the tensors, laid end to end."""
+    ends = np.cumsum([0, *(array.size for array in weights.values())])
+    whole = mask(seed, rate, ends[-1])
+    return {
+        name: whole[end - array.size : end].reshape(array.shape)
+        for (name, array), end in zip(weights.items(), ends[1:], strict=True)
+    }
+
+
+def _read(weights: Mapping[str, Any], argument: str) -> Weights:
+    if not isinstance(weights, Mapping):
+        raise mistake(f"`{argument}` must be a dict of arrays, not a {type(weights).__name__}")
+    arrays = {name: np.asarray(array) for name, array in weights.items()}
+    for name, array in arrays.items():
+        if not np.can_cast(array.dtype, np.float32, "same_kind"):
+            raise mistake(f"{name!r} in `{argument}` must hold real numbers, not {array.dtype}")
+    return {n: _finite(x.astype(np.float32), f"{n!r} in `{argument}`") for n, x in arrays.items()}
+
+
+def _rows(data_size: int) -> np.float32:
+    return np.float32(whole_number("data_size", data_size))
+
+
+def _finite(array: Any, what: str) -> NDArray[np.float32]:
+    if not np.isfinite(array).all():
+        raise mistake(f"{what} is not finite in float32, so this codec cannot carry it")
+    return np.asarray(array)
