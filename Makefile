@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment fuzz partition
+.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
@@ -27,6 +27,11 @@ benchmark-wire: .venv/installed .venv-peers/installed
 
 benchmark-deployment: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/deployment/run.py --peers .venv-peers/bin/python $(ARGS)
+
+benchmark-aggregators: .venv/installed
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python benchmarks/aggregators/speed.py
+	$(BIN)/python benchmarks/aggregators/accuracy.py --plot docs/compression.svg $(ARGS)
 
 partition: .venv/installed
 	$(BIN)/python tests/partition.py

@@ -37,6 +37,24 @@ JOBS = {
     + """
 top = {"top": lambda outputs, y: outputs.max(1)}
 job = cv.Job(algorithm, clients_of(8), rounds=2, test=classification(9), metrics=top)""",
+    "aggregators": """
+from covey import aggregators as a
+
+class Halves(a.Codec):
+    def encode(self, vector, shared, own):
+        return {"halves": vector.astype("float16")}
+
+    def decode(self, message, size, shared):
+        return message["halves"]
+
+def one_round(state, rows):
+    update = cv.sequence_sum(rows) - a.quantize(8).broadcast(state.w)
+    sparse = a.chain(a.top_k(0.3), a.quantize(4, rotate=True), a.adaptive_clip())(update)
+    robust = a.chain(a.clip(2), a.sparsify(0.5), Halves(), a.median())(update)
+    return {"w": state.w + sparse + robust + a.chain(a.mindspore())(update)}, {}
+
+clients = cv.data.iid(classification(3, features=50)[0], 3)
+job = cv.Job(cv.Algorithm(one_round, {"w": np.zeros(50, "float32")}), clients, rounds=3)""",
     "two exchanges": """
 def one_round(state, rows):
     total = cv.sequence_sum(rows)

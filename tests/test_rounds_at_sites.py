@@ -217,3 +217,17 @@ def test_an_empty_cohort_and_when_to_come_back(federation):
     covey("jobs", "cancel", id, "--as", federation.admin)
     assert b.check_in().ended == {id: None}
     assert b.check_in().come_back == (1, 2)
+
+
+def test_the_coordinator_decodes_and_bounds_what_a_lying_site_sends(federation):
+    aggregator = cv.aggregators.chain(cv.aggregators.quantize(8), cv.aggregators.adaptive_clip())
+
+    def one_round(state, rows):
+        return {"mean": aggregator(cv.sequence_sum(rows))}, {}
+
+    id = begin(federation, cv.Job(cv.Algorithm(one_round, {"mean": 0.0}), at(*NAMES[:3]), 1))
+    for site, value in zip(federation.sites, (0.5, -1e9, np.nan), strict=False):
+        site.answer(id, np.zeros((1, 8, 1), "uint8"), [value], [value])
+    run = federation.finished(id)
+    assert run.state["mean"] == pytest.approx((0.5 - 1) / 2)
+    assert [run.history[0][key] for key in ("clipped", "left_out", "bytes_up")] == [0.5, 1, 32]

@@ -37,13 +37,11 @@ CODECS = {
 ROBUST = {
     "mean()": None,
     "chain(adaptive_zero(), adaptive_clip())": chain(adaptive_zero(), adaptive_clip()),
+    "adaptive_clip(quantile=0.5)": adaptive_clip(quantile=0.5),
     "median()": median(),
     "trimmed_mean(0.3)": trimmed_mean(0.3),
     "krum(3)": krum(3),
     "multi_krum(3)": multi_krum(3),
-    "chain(adaptive_clip(quantile=0.5), multi_krum(3))": chain(
-        adaptive_clip(quantile=0.5), multi_krum(3)
-    ),
 }
 
 

@@ -41,12 +41,12 @@ class Quantize(Codec):
             count * width - len(vector), 0 if self._rotate else vector[-1], vector.dtype
         )
         blocks = jnp.concatenate([vector, padding]).reshape(count, 8, -1)
-        message = {"key": own} if self._rotate else {}
-        return message | self._each(self._encoded, blocks, random_bits(own, count, 4))
+        message: Message = self._each(self._encoded, blocks, random_bits(own, count, 4))
+        return message | ({"key": own} if self._rotate else {})
 
     def decode(self, message: Message, size: int, shared: Array) -> Array:
         codes, low, high = message["codes"], message["low"], message["high"]
-        keys = random_bits(message.get("key", np.uint32([0, 0])), len(low), 4)
+        keys = random_bits(message["key"] if self._rotate else (), len(low), 4)
         return self._each(self._decoded, codes, low, high, keys).ravel()[:size]
 
     def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:

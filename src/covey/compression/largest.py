@@ -1,4 +1,4 @@
-"""Finding the largest entries of a vector. XLA's own way keeps a heap, and is several times slower."""
+"""Finding a vector's largest entries. XLA's own way keeps a heap, which is slow when it is long."""
 
 import math
 from typing import Any
