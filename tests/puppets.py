@@ -21,7 +21,7 @@ from covey.runtime.payloads import Payload, PayloadKind
 class Puppet:
     def __init__(self, deployment, folder, tls=None):
         self._port, self._tls = deployment.port, tls or Identity(folder).tls()
-        self.jobs = []
+        self.jobs, self.declined = [], []
 
     def connect(self):
         connection = http.client.HTTPSConnection(
@@ -39,6 +39,7 @@ class Puppet:
 
     def check_in(self, wait=0.2, computing=()):
         stances, held = dict.fromkeys(self.jobs, Cause.DONE), list(computing)
+        stances |= dict.fromkeys(self.declined, Cause.DECLINED)
         said = CheckIn(Versions.here(), ["rows"], stances, self.jobs, held, held, wait)
         reply = records.read(self.request("POST", "/check-in", said)[1], Reply)
         self.jobs = reply.jobs

@@ -20,6 +20,7 @@ import covey as cv
 from covey import wire
 from covey.coordinator.server import _Server
 from covey.coordinator.store import Store
+from covey.federation import authority
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
 from covey.federation.messages import MAX_REQUEST, Versions
@@ -313,3 +314,9 @@ def test_setting_up_by_hand(tmp_path, monkeypatch):
     assert "another member's" in covey("federation", "renew", "fed", "admin", "--out", "north")[1]
     shutil.copy("north/certificate.pem", "double")
     assert "was not made for the key beside it" in checks("double")
+
+
+def test_renewing_the_coordinator_keeps_what_is_not_given(tmp_path):
+    issuer = authority.create(tmp_path, ["a.example", "10.0.0.1"], 9000)
+    assert issuer.renew("coordinator", 1, port=9999).address == "https://a.example:9999"
+    assert issuer.renew("coordinator", 1, ["b.example"]).address == "https://b.example:9999"

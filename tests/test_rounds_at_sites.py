@@ -1,6 +1,7 @@
 """A real coordinator's rounds, with sites that each test moves by hand."""
 
 import itertools
+import resource
 import time
 
 import numpy as np
@@ -149,6 +150,34 @@ def test_over_selection_takes_the_first_to_answer(federation):
     assert (list(run.weights[0]), run.history[0]["clients"]) == ([2, 2], 2)
     assert list(run.history[0]["reasons"]) == ["the round had enough sites without it"]
     assert slow.upload(unneeded, contribution(unneeded, [0, 0], 0, 1))[0] == 410
+
+
+def test_other_sites_stand_in_for_those_that_decline(federation):
+    job = averaging(4, cohort=2)
+    id = federation.submit(job)
+    drawn = [federation.sites[i] for i in job.course.sample(1)]
+    for site in federation.sites:
+        site.declined = [id] * (site in drawn)
+        site.accept(id)
+    for site in set(federation.sites) - set(drawn):
+        site.answer(id, [1, 1], 1, 1)
+    assert federation.finished(id).history[0]["clients"] == 2
+
+
+def test_a_coordinator_with_a_full_disk_ends_no_site_and_forgets_no_receipt(federation):
+    a, pid = federation.sites[0], federation.processes["coordinator"].pid
+    id = begin(federation, averaging(1, rounds=3))
+    counted = a.answer(id, [1, 1], 1, 1)
+    a.task(id)
+    limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        code, text = a.request("POST", f"/tasks/{a.task(id).id}/failure", Report(Cause.RAISED))
+        assert (code, text) == (503, b"its storage failed, as its log says")
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+    covey("jobs", "cancel", id, "--as", federation.admin)
+    assert a.check_in().ended == {id: counted.id}
 
 
 def test_a_round_below_its_quorum_is_tried_again_and_commits_nothing(federation):

@@ -21,6 +21,7 @@ from covey import wire
 from covey.compiler import compile_program
 from covey.federation import records
 from covey.federation.identity import Identity
+from covey.federation.link import Unreachable
 from covey.federation.messages import Progress, SiteRecord, Stop, Task, Versions
 from covey.federation.offers import SignedOffer, Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
@@ -54,7 +55,7 @@ class Bench:
     async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
         offer = change(submission(job, self.admin, **terms).offer.offer())
         self.plan, self.given = job.plan, SignedOffer.by(Identity(signer or self.admin), offer)
-        self.job = SiteJob(id or self.given.hash()[:16], self.site)
+        self.job = SiteJob(id or self.given.id(), self.site)
         self.site.jobs[self.job.id] = self.job
         await self.job.review()
         return self.job.stance()
@@ -294,6 +295,28 @@ def test_a_coordinator_cannot_stretch_an_approved_job(federation):
         assert await bench.do(round=2, after="b" * 32) is Cause.DECLINED
 
     asyncio.run(run())
+
+
+def test_a_result_that_has_not_left_stays_when_the_owner_declines(federation):
+    async def run():
+        bench = Bench(federation)
+        await bench.offer(summing())
+
+        async def broken(*_, **__):
+            del bench.ask
+            bench.history.decide(bench.job.id, approved=False)
+            raise Unreachable("the connection broke")
+
+        bench.ask = broken
+        assert await bench.do() is Cause.DECLINED
+        assert [task["delivered"] for task in bench.history.tasks(1)] == [0]
+
+    asyncio.run(run())
+
+
+def test_a_quorum_counts_for_no_more_than_the_sites_that_are_named(federation):
+    alone = with_part(sites=["north", "north"])
+    assert stance(federation, summing(), change=alone, policy={"min_cohort": 2})[0] is Cause.COHORT
 
 
 def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federation):

@@ -1,5 +1,6 @@
 """The `covey` command. Commands import what they need when they run, so `--help` is quick."""
 
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -110,6 +111,7 @@ def _report(run: "cv.Run", job: "cv.Job", out: Path | None) -> None:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up, as after Ctrl-C
     try:
         app()
     except cv.CoveyError as error:

@@ -66,7 +66,9 @@ def renew(
     host: Annotated[
         list[str] | None, typer.Option(help=f"For the coordinator alone. {_HOST}")
     ] = None,
-    port: Port = 8443,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For the coordinator alone: a new port.")
+    ] = None,
 ) -> None:
     """Make a new certificate for the key that a member has. It then starts its process again."""
     issuer = Authority(folder)

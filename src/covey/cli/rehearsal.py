@@ -1,24 +1,19 @@
 """A job through a real coordinator and a real site for each client, on loopback."""
 
 import asyncio
-import os
-import signal
+import shutil
 import socket
-import subprocess
-import sys
-import tempfile
-from collections.abc import Coroutine
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import msgspec
 import psutil
 
 from covey import wire
-from covey.cli.common import TETHERED
 from covey.cli.coordinator import follow
+from covey.cli.processes import Processes
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity
@@ -62,10 +57,10 @@ def rehearse(job: Job, job_file: Path, terms: Terms, out: Path) -> JobStatus:
         (kept := run.path / "rehearsal").mkdir(exist_ok=True)
     with (
         sole_use(kept),
-        tempfile.TemporaryDirectory() as scratch,
-        closing(_Processes()) as processes,
+        _scratch(kept / "scratch") as folder,
+        closing(Processes()) as processes,
     ):
-        folder, job_file = Path(scratch), job_file.absolute()
+        job_file = job_file.absolute()
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         python = (f"--python={name}={job_file}" for name in _python_names(job, SERVER))
         processes.start(kept / "coordinator.log", "server", folder / "coordinator", *python)
@@ -73,7 +68,7 @@ def rehearse(job: Job, job_file: Path, terms: Terms, out: Path) -> JobStatus:
         admin = identity.Identity(folder / "admin")
         data_sets = {purpose: purpose for purpose in clients_by_purpose(job)}
         submission = submission_of(job, job_file.name, terms, data_sets, admin)
-        id = submission.offer.hash()[:16]
+        id = submission.offer.id()
         (folder / "coordinator" / "runs").mkdir()
         (folder / "coordinator" / "runs" / id).symlink_to(run.path)
         for number, name in enumerate(names):
@@ -81,7 +76,18 @@ def rehearse(job: Job, job_file: Path, terms: Terms, out: Path) -> JobStatus:
             _set_up_site(job, job_file, issuer, name, folder / str(number), state)
             _carry_over(state, id)
             processes.start(state / "site.log", "site", folder / str(number))
-        return asyncio.run(_supervised(_run(Link(admin), submission), processes))
+        return asyncio.run(processes.during(_run(Link(admin), submission)))
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A private folder. If a kill leaves it behind, the next rehearsal removes it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _site_names(job: Job) -> list[str]:
@@ -140,49 +146,6 @@ async def _run(link: Link, submission: Submission) -> JobStatus:
     async with link:
         await persistently(lambda: link.ask("GET", "/hello", Hello))
         return await follow(link, (await client.submit(link, submission)).id)
-
-
-async def _supervised(work: Coroutine[Any, Any, JobStatus], processes: "_Processes") -> JobStatus:
-    """`work`, unless a process fails first."""
-    running = asyncio.create_task(work)
-    while not (await asyncio.wait([running], timeout=0.2))[0]:
-        processes.tend()
-    return running.result()
-
-
-class _Processes:
-    """covey's commands as child processes, which end with this one however it ends."""
-
-    def __init__(self) -> None:
-        self._by_log: dict[Path, subprocess.Popen[bytes]] = {}
-
-    def start(self, log: Path, *arguments: str | Path) -> None:
-        self._start(log, [sys.executable, "-m", "covey", *arguments])
-
-    def tend(self) -> None:
-        """Start again what was killed, as systemd would."""
-        for log, process in self._by_log.items():
-            if (code := process.poll()) == -signal.SIGKILL:
-                process.communicate()
-                self._start(log, process.args)
-            elif code is not None:
-                raise CoveyError(f"a process ended early, with the code {code}. Its log is {log}")
-
-    def close(self) -> None:
-        for process in self._by_log.values():
-            process.terminate()
-        for process in self._by_log.values():
-            process.communicate()
-
-    def _start(self, log: Path, command: Any) -> None:
-        with log.open("ab") as file:
-            self._by_log[log] = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=file,
-                stderr=file,
-                env=os.environ | {TETHERED: "1"},
-            )
 
 
 def _free_port() -> int:

@@ -1,6 +1,9 @@
 """What every request passes first: its certificate, its role and its rate."""
 
+import contextlib
 import functools
+import logging
+import sqlite3
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
@@ -22,13 +25,15 @@ Route = tuple[str, str, Collection[Role], Handler]
 
 _AUDIT_EVERY = 60  # seconds between entries for one member's refusals of one kind
 
+log = logging.getLogger("covey")
+
 
 class Gate:
     """TLS has proved that the authority issued the certificate. `rate` is a member's, a second."""
 
     def __init__(self, identity: Identity, store: Store, monitor: Monitor, rate: float) -> None:
         self._identity, self._store, self._monitor, self._rate = identity, store, monitor, rate
-        self._allowances: dict[str, tuple[float, float]] = {}
+        self._allowances: dict[int, tuple[float, float]] = {}
         self._audited: dict[tuple[str, int], float] = {}
         self.revoked: set[int] = set()
         if (path := identity.folder / REVOKED).exists():
@@ -55,9 +60,13 @@ class Gate:
             except ConnectionError:  # the member went away, and nobody reads this
                 return web.Response(status=499)
             except (Refusal, CoveyError) as error:
-                status = error.status if isinstance(error, Refusal) else 400
-                self._record(member, status, f"{method} {path}: {error}")
-                response = web.Response(status=status, text=str(error))
+                status, text = error.status if isinstance(error, Refusal) else 400, str(error)
+                if isinstance(error.__cause__, OSError | sqlite3.Error):  # such as a full disk
+                    log.error("%s", error)
+                    status, text = 503, "its storage failed, as its log says"
+                with contextlib.suppress(CoveyError):
+                    self._record(member, status, f"{method} {path}: {error}")
+                response = web.Response(status=status, text=text)
                 if request.can_read_body:
                     response.force_close()
                 return response
@@ -65,13 +74,13 @@ class Gate:
         return web.route(method, PREFIX + path, guarded)
 
     def _admit(self, member: Member, roles: Collection[Role]) -> None:
-        now, burst = time.monotonic(), 2 * self._rate
-        left, then = self._allowances.get(member.name, (burst, now))
+        now, burst, serial = time.monotonic(), 2 * self._rate, member.certificate.serial_number
+        left, then = self._allowances.get(serial, (burst, now))
         left = min(burst, left + (now - then) * self._rate)
-        self._allowances[member.name] = max(left - 1, 0) if left >= 1 else left, now
+        self._allowances[serial] = max(left - 1, 0) if left >= 1 else left, now
         if left < 1:
             raise Refusal(429, f"a member may make {self._rate:g} requests a second")
-        if member.certificate.serial_number in self.revoked:
+        if serial in self.revoked:
             raise Refusal(403, f"the certificate of {member.name} is revoked")
         if fault := member.out_of_date():  # a connection can outlast it
             raise Refusal(403, fault)

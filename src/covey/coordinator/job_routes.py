@@ -1,6 +1,7 @@
 """What people ask of a coordinator about jobs. A submitter has its own jobs, and an admin all."""
 
 import asyncio
+import os
 import secrets
 import time
 from pathlib import Path
@@ -43,9 +44,11 @@ class JobRoutes:
         self._require_room()
         incoming = self._jobs.folder / "incoming" / secrets.token_hex(8)
         try:
-            with files.replacing(incoming) as file:
+            with files.replacing(incoming, sync=False) as file:
                 async for block in request.content.iter_any():
                     file.write(block)
+                file.flush()
+                await asyncio.to_thread(os.fsync, file.fileno())
             async with self._one_at_a_time:
                 status, intake = await asyncio.to_thread(self._admitted, incoming, member)
                 if status.id not in self._jobs.statuses:
@@ -61,7 +64,7 @@ class JobRoutes:
             submission = read_submission(path)
             if submission.offer.submitter(self._authority) != member:
                 raise CoveyError("it is signed by another member")
-            intake, id = take_in(submission, self._jobs.python), submission.offer.hash()[:16]
+            intake, id = take_in(submission, self._jobs.python), submission.offer.id()
         except Exception as error:  # whatever a submission holds, the answer is a refusal
             raise Refusal(400, f"the job cannot run here: {error}") from None
         if id not in self._jobs.statuses:

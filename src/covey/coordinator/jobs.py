@@ -1,5 +1,6 @@
 """A coordinator's jobs. Each runs on a thread of its own, from files that outlast a crash."""
 
+import functools
 import logging
 import shutil
 import threading
@@ -14,7 +15,7 @@ from covey.coordinator.board import Board
 from covey.coordinator.cohort import Halted, Venue
 from covey.coordinator.intake import Intake, take_in
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.population import SitePopulation
+from covey.coordinator.population import SitePopulation, with_reasons
 from covey.coordinator.store import Store
 from covey.errors import CoveyError
 from covey.federation.messages import JobState, JobStatus
@@ -39,6 +40,7 @@ class Jobs:
         self.python = python
         self.statuses = {status.id: status for status in store.jobs()}
         self.running: dict[str, Runner] = {}
+        self._receipts = functools.lru_cache(MAX_RUNNING)(self._read_receipts)
 
     def files_of(self, job: str) -> Path:
         return self.folder / "jobs" / job
@@ -47,12 +49,21 @@ class Jobs:
         return self.folder / "runs" / job
 
     def receipt(self, job: str, site: str) -> str | None:
-        return self.store.receipt(job, site) if job in self.statuses else None
+        """The site's last task that counted in a job that is not running."""
+        return self._receipts(job).get(site) if job in self.statuses else None
+
+    def _read_receipts(self, job: str) -> dict[str, str]:
+        try:
+            found = RunFolder(self.run_folder(job)).read()
+        except CoveyError:  # with no receipt, a site keeps all its states
+            return {}
+        return found[0].receipts if found else {}
 
     def start(self, status: JobStatus, intake: Intake | None = None) -> None:
         """Run a job on from its last committed round."""
         status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
         self.store.put_job(status)
+        self._receipts.cache_clear()
         self.statuses[status.id] = status
         self.running[status.id] = Runner(self, status.id, intake)
         self.running[status.id].thread.start()
@@ -108,7 +119,6 @@ class Runner:
     def _catch_up(self) -> None:
         """The run folder alone knows which rounds are committed."""
         if found := RunFolder(self._jobs.run_folder(self._id)).read():
-            self._jobs.store.put_receipts(self._id, found[0].receipts)
             self._set(done=len(found[1]))
 
     def _loaded(self) -> tuple[Loop, Settings]:
@@ -134,8 +144,8 @@ class Runner:
         loop.run_into(RunFolder(self._jobs.run_folder(self._id)), settings, [self._committed])
         if all("skipped" in record for record in loop.history):
             last = loop.history[-1]
-            reasons = (f"{', '.join(who)}: {why}" for why, who in last.get("reasons", {}).items())
-            raise CoveyError("\n  ".join([f"every round was skipped: {last['skipped']}", *reasons]))
+            summary = f"every round was skipped: {last['skipped']}"
+            raise CoveyError(with_reasons(summary, last.get("reasons", {})))
 
     def _committed(self, record: Record) -> None:
         self._seconds.append(record["seconds"])

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from covey.types import SERVER
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
-_CHECKING, _UNDECIDED = "it is checking the job", "its owner has not approved the job"
+_CHECKING, _UNDECIDED = "it is checking the job", Report(Cause.NOT_APPROVED).words
 
 
 class SitePopulation:
@@ -128,10 +128,13 @@ class SitePopulation:
         """Whether a round that missed its quorum is skipped. Raises if the whole job is lost."""
         quorum, left_out = self._terms.quorum, sites.outcome.left_out
         short = f"{len(sites.counted)} of {quorum} sites that a round needs counted"
-        note = _with_reasons(short, ((sites.sites[p], str(e)) for p, e in left_out.items()))
+        reasons = {sites.sites[position]: error for position, error in left_out.items()}
+        note = with_reasons(short, names_by_reason(sorted((s, str(e)) for s, e in reasons.items())))
         passing = sum(isinstance(error, Passing) for error in left_out.values())
-        lasting = sum(not isinstance(error, Passing | Unmet) for error in left_out.values())
-        if len(self._course.names) - lasting < quorum or lasting == len(sites.sites) >= 3:
+        refusing = set(filter(self._refuses, self._course.names))
+        broken = {s for s, e in reasons.items() if not isinstance(e, Passing | Unmet)} - refusing
+        able = len(self._course.names) - len(refusing) - len(broken)
+        if able < quorum or len(broken) == len(sites.sites) >= 3:
             raise CoveyError(note)
         if len(sites.counted) + passing < quorum:
             sites.outcome.void = Unmet(short)
@@ -153,7 +156,7 @@ class SitePopulation:
             ready, now = sum(site not in unready for site in names), time.monotonic()
             short = f"{ready} of {quorum} sites that a round needs are ready"
             summary = short if ready < quorum else "the first round waits for the other sites"
-            note = _with_reasons(summary, unready.items())
+            note = with_reasons(summary, names_by_reason(sorted(unready.items())))
             if sum(site not in refusing for site in names) < quorum:
                 raise CoveyError(note)
             awaited = unready.keys() - refusing if everyone else set()
@@ -183,10 +186,13 @@ class SitePopulation:
         return None if stance is Cause.DONE else str(Report(stance))
 
     def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:
-        """Sites to ask beyond the cohort: to over-select, and for those that are not ready."""
-        names = self._course.names
+        """Sites to ask beyond the cohort: to over-select, and in place of those that refuse.
+
+        With `replacing`, others also stand in for all that are not ready.
+        """
+        names, is_out = self._course.names, self._unready if replacing else self._refuses
         count = math.ceil(len(cohort) * self._terms.over_selection - 1e-9) - len(cohort)
-        count += replacing and sum(bool(self._unready(names[client])) for client in cohort)
+        count += sum(bool(is_out(names[client])) for client in cohort)
         if not count or not self._course.sampler.is_fixed_draw:
             return []
         rng = np.random.default_rng(int(randomness.derive(self._course.round_seed(round), _EXTRAS)))
@@ -204,6 +210,6 @@ class SitePopulation:
         self.rounds_free = defaultdict(lambda: otherwise, free if otherwise else {})
 
 
-def _with_reasons(summary: str, reasons: Iterable[tuple[str, str]]) -> str:
-    lines = [f"{', '.join(who)}: {why}" for why, who in names_by_reason(sorted(reasons)).items()]
+def with_reasons(summary: str, reasons: Mapping[str, list[str]]) -> str:
+    lines = [f"{', '.join(who)}: {why}" for why, who in reasons.items()]
     return "\n  ".join([summary, *lines[:10]])

@@ -2,10 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
 from pathlib import Path
-
-import msgspec
 
 from covey import wire
 from covey.federation import records
@@ -14,7 +11,6 @@ from covey.federation.messages import AuditEntry, JobStatus, SiteRecord
 
 _SCHEMA = """
 CREATE TABLE jobs (id TEXT PRIMARY KEY, status BLOB NOT NULL);
-CREATE TABLE receipts (job TEXT, site TEXT, task TEXT NOT NULL, PRIMARY KEY (job, site));
 CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE audit (number INTEGER PRIMARY KEY, time REAL, who TEXT, what TEXT, detail TEXT)
 """
@@ -33,14 +29,6 @@ class Store:
 
     def put_job(self, status: JobStatus) -> None:
         self._db.run("REPLACE INTO jobs VALUES (?, ?)", status.id, wire.dumps(status), sync=True)
-
-    def put_receipts(self, job: str, receipts: Mapping[str, str]) -> None:
-        text = msgspec.json.encode(receipts).decode()
-        self._db.run("REPLACE INTO receipts SELECT ?, key, value FROM json_each(?)", job, text)
-
-    def receipt(self, job: str, site: str) -> str | None:
-        rows = self._db.run("SELECT task FROM receipts WHERE job = ? AND site = ?", job, site)
-        return rows[0][0] if rows else None
 
     def sites(self) -> list[SiteRecord]:
         return [records.read(r[0], SiteRecord) for r in self._db.run("SELECT record FROM sites")]

@@ -80,12 +80,15 @@ class Authority:
                 )
         return self.issue(name, role, key, days, self._names())
 
-    def renew(self, name: str, days: int, hosts: Sequence[str] = (), port: int = 0) -> Member:
+    def renew(
+        self, name: str, days: int, hosts: Sequence[str] = (), port: int | None = None
+    ) -> Member:
         """A new certificate for the same key. The coordinator's may have a new address."""
         old = self._named(name)[-1]
-        if hosts and old.role is not Role.COORDINATOR:
-            raise CoveyError("only the coordinator has hosts")
-        names = _coordinators_names(hosts, port) if hosts else self._names()
+        if (hosts or port) and old.role is not Role.COORDINATOR:
+            raise CoveyError("only the coordinator has hosts and a port")
+        address, *former = (str(name.value) for name in self._names())
+        names = _coordinators_names(hosts or former, port or int(address.rpartition(":")[2]))
         return self.issue(old.name, old.role, old.certificate.public_key(), days, names)
 
     def revoke(self, name: str) -> None:

@@ -66,8 +66,11 @@ class SignedOffer(Record, frozen=True):
         return cls(content, identity.member.certificate.public_bytes(PEM), signature)
 
     def hash(self) -> str:
-        """What an owner approves. The job's id is its first 16 digits."""
+        """What an owner approves."""
         return hashlib.sha256(self.content).hexdigest()
+
+    def id(self) -> str:
+        return self.hash()[:16]
 
     def offer(self) -> Offer:
         return records.read(self.content, Offer)

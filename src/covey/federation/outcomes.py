@@ -88,8 +88,12 @@ class Report(Record, frozen=True):
     def outcome(self) -> TaskOutcome:
         return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
 
+    @property
+    def words(self) -> str:
+        return _CAUSES[self.outcome][self.cause]
+
     def __str__(self) -> str:
-        return f"{self.outcome.words}: {_CAUSES[self.outcome][self.cause]}"
+        return f"{self.outcome.words}: {self.words}"
 
 
 class Failure(CoveyError):

@@ -29,6 +29,7 @@ _NAMES = {SERVER: "state", CLIENTS: "client_state"}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
+    | {"test_left_out", "test_reasons"}
 )
 
 

@@ -30,7 +30,9 @@ class Review:
 
 def enforce(policy: Policy, review: Review) -> None:
     """Raises `Failure` unless every rule holds."""
-    quorum, sent = review.terms.quorum, sum(traffic.bytes_up for traffic in review.exchanges)
+    named = (part.sites for purpose, part in review.parts.items() if purpose == "train")
+    quorum = min([review.terms.quorum, *named])
+    sent = sum(traffic.bytes_up for traffic in review.exchanges)
     if quorum < policy.min_cohort:
         raise Failure(
             Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
@@ -58,7 +60,7 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
 
 def in_words(review: Review) -> str:
     """Only names come from the job's author, and none can break out of its line."""
-    lines = [f"It runs for up to {review.rounds:,} rounds."]
+    lines = [f"It has {review.rounds:,} rounds. The coordinator may ask for a round again."]
     for purpose, part in review.parts.items():
         lines += _part(purpose, part, review.terms)
     return "\n".join(printable(line, 2000) for line in lines)

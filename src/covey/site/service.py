@@ -51,6 +51,7 @@ class _Service:
     def __init__(self, site: Premises) -> None:
         self._site, self._versions = site, Versions.here()
         self._tasks: dict[str, SiteTask] = {}  # each job's latest
+        self._reviews: dict[str, asyncio.Task[None]] = {}
         self._busy: set[asyncio.Task[None]] = set()
         self._left_open = {row["id"] for row in site.history.open_jobs()}
         self._fault: BaseException | None = None
@@ -127,7 +128,8 @@ class _Service:
         for id in reply.jobs:
             if id not in jobs and len(jobs) < _MAX_JOBS:
                 jobs[id] = SiteJob(id, self._site)
-                self._watch(asyncio.create_task(jobs[id].review()))
+                self._reviews[id] = asyncio.create_task(jobs[id].review())
+                self._watch(self._reviews[id])
         for new in reply.tasks:
             if new.job in jobs:
                 if before := self._tasks.get(new.job):
@@ -141,8 +143,10 @@ class _Service:
         self._left_open.discard(id)
         if task := self._tasks.pop(id, None):
             task.stop()
-        if receipt:
-            Workspace.of(self._site.settings.state, id).clear(but_kept=[receipt])
+        if review := self._reviews.pop(id, None):
+            review.cancel()
+        files = Workspace.of(self._site.settings.state, id)
+        files.clear(but_kept=[receipt] if receipt else files.all_kept())
         self._site.history.end_job(id)
         log.info("job %s is over", id)
 

@@ -1,4 +1,4 @@
-"""A site's one TOML file. A key that is left out has its most cautious meaning."""
+"""A site's one TOML file. With no policy, no job runs unasked and no metric leaves."""
 
 import difflib
 import re

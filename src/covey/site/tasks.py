@@ -45,11 +45,10 @@ class SiteTask:
             report = await self._report()
             self.is_computing = False
             if report.cause is Cause.DONE:
-                await self._send()
-            else:
+                report = await self._sent()
+            if report.cause is not Cause.DONE:
                 tell = functools.partial(self._site.link.tell, data=report)
                 await persistently(lambda: tell("POST", f"{self._path}/failure"))
-            self._site.history.deliver(self.task)
         except Refused as refusal:
             if refusal.status != _GONE:
                 self._log(str(refusal))
@@ -135,12 +134,14 @@ class SiteTask:
             history.fail(task, failure)
         history.release(task, data_set, rows, size)
 
-    async def _send(self) -> None:
+    async def _sent(self) -> Report:
+        """Upload, unless the owner withdraws first."""
         link, path, size = self._site.link, f"{self._path}/upload", self._upload.stat().st_size
         progress: Progress | None = Progress(0, complete=False)
 
         async def the_rest() -> None:
             nonlocal progress
+            self._job.permitted()
             known, progress = progress or await link.ask("GET", path, Progress), None
             if not known.complete:
                 offset = min(known.received, size)
@@ -154,8 +155,14 @@ class SiteTask:
             if not known.complete:
                 raise Unreachable("the upload is not whole yet")
 
-        await persistently(the_rest)
+        try:
+            await persistently(the_rest)
+        except Failure as failure:
+            self._log(str(failure))
+            return failure.report
+        self._site.history.deliver(self.task)
         self._log(f"sent {size:,} bytes")
+        return Report(Cause.DONE)
 
     def _log(self, what: str) -> None:
         log.info("job %s, round %s: %s", self.task.job, self.task.round, what)

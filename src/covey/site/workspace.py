@@ -30,6 +30,9 @@ class Workspace(Record, frozen=True):
     def kept(self, task: str) -> Path:
         return self.folder / f"{task}.kept"
 
+    def all_kept(self) -> list[str]:
+        return [path.stem for path in self.folder.glob("*.kept")]
+
     def clear(self, but_kept: Collection[str | None]) -> None:
         staying = {self.offer, *(self.kept(task) for task in but_kept if task)}
         for path in set(self.folder.glob("*")) - staying:

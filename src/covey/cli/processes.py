@@ -1,0 +1,56 @@
+"""covey's own commands as child processes, kept alive as systemd would keep them."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from covey.cli.common import TETHERED
+from covey.errors import CoveyError
+
+T = TypeVar("T")
+
+
+class Processes:
+    """They end with this process, however it ends."""
+
+    def __init__(self) -> None:
+        self._by_log: dict[Path, subprocess.Popen[bytes]] = {}
+
+    def start(self, log: Path, *arguments: str | Path) -> None:
+        self._start(log, [sys.executable, "-m", "covey", *arguments])
+
+    async def during(self, work: Coroutine[Any, Any, T]) -> T:
+        """`work`, unless a process fails first. One that is killed starts again."""
+        running = asyncio.create_task(work)
+        while not (await asyncio.wait([running], timeout=0.2))[0]:
+            self._tend()
+        return running.result()
+
+    def _tend(self) -> None:
+        for log, process in self._by_log.items():
+            if (code := process.poll()) == -signal.SIGKILL:
+                process.communicate()
+                self._start(log, process.args)
+            elif code is not None:
+                raise CoveyError(f"a process ended early, with the code {code}. Its log is {log}")
+
+    def close(self) -> None:
+        for process in self._by_log.values():
+            process.terminate()
+        for process in self._by_log.values():
+            process.communicate()
+
+    def _start(self, log: Path, command: Any) -> None:
+        with log.open("ab") as file:
+            self._by_log[log] = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+                env=os.environ | {TETHERED: "1"},
+            )
