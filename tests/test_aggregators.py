@@ -137,13 +137,21 @@ def test_explain_states_the_memory_of_a_step_that_needs_all_updates():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: a.chain(a.median(), a.clip(1)), "Clip has none to work on"),
+        (
+            lambda: a.chain(a.median(), a.clip(1)),
+            "median makes one update of all, so clip has none",
+        ),
         (lambda: a.chain(a.mean(), a.median()), "none to work on"),
         (lambda: a.chain(a.quantize(), a.sparsify(0.1)), "leaves no values"),
         (lambda: a.chain(a.compress(), a.quantize()), "leaves no values"),
         (lambda: a.chain(a.top_k(0.1), a.sparsify(0.1)), "both drop entries"),
         (lambda: a.chain(a.sparsify(0.1), a.clip(1), a.quantize()), "travels once"),
         (lambda: a.chain(a.top_k(0.1), a.median()), "discards most of that"),
+        (lambda: a.chain(a.zero(2), a.krum(2)), "krum would take the zeros"),
+        (lambda: a.chain(a.faults(0.2)), r"cv.Job\(faults=\)"),
+        (lambda: fixed(a.krum(2), np.ones((5, 1))), "krum needs 7 clients in a round, and has 5"),
+        (lambda: fixed(a.trimmed_mean(0.2), np.ones((4, 1))), "trimmed_mean needs 5"),
+        (lambda: cv.algorithms.kmeans(np.eye(2), aggregator=a.median()), "must end in the mean"),
         (lambda: a.chain(a.median), "If `median` makes one, call it"),
         (lambda: a.chain([a.median()]), "Give each as an argument"),
         (lambda: a.sparsify(10), "`keep` must be a share"),
@@ -267,7 +275,7 @@ ALGORITHMS = {
 def test_steps_that_lose_nothing_change_no_algorithm(name):
     codecs = [] if name in ("newton", "kmeans") else [a.top_k(1)]
     aggregator = a.chain(
-        *codecs, a.adaptive_clip(1e6), a.trimmed_mean(0) if not codecs else a.mean()
+        *codecs, a.adaptive_clip(1e6), a.trimmed_mean(0) if name == "newton" else a.mean()
     )
     plain, stepped = (
         cv.simulate(cv.Job(ALGORITHMS[name](aggregator=each), clients_of(6, 6), 2))

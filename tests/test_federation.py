@@ -135,7 +135,9 @@ def test_a_revoked_site_is_cut_off_and_ends(federation):
 
 def test_a_foreign_revocation_list_is_refused(federation, tmp_path):
     with Deployment(tmp_path) as foreign:
-        foreign.authority.revoke("admin")
+        with pytest.raises(cv.CoveyError, match="is the only admin"):
+            foreign.authority.revoke("admin")
+        foreign.authority.revoke(foreign.enrol("other").name)
     pem = foreign.authority.revocation_list.read_bytes()
     status, body = Puppet(federation, federation.admin).request("PUT", "/revoked", pem)
     assert (status, b"not one that this federation signed" in body) == (400, True)

@@ -65,7 +65,7 @@ def test_a_submitters_whole_way_with_the_owners_approval(federation, tmp_path):
 
     code, out = covey("jobs", "watch", id, "--as", alice)
     assert (code, "round 3/3" in out) == (0, True)
-    assert "left out east: invalid plan: its owner has declined the job" in out
+    assert "left out east: its owner has declined the job" in out
     assert covey("jobs", "download", id, "--as", alice, "--out", tmp_path / "run")[0] == 0
     assert "is not empty" in covey("jobs", "download", id, "--as", alice, "--out", tmp_path)[1]
     run = cv.open_run(tmp_path / "run")
@@ -184,7 +184,7 @@ def test_a_job_beyond_the_policy_fails_at_once_whatever_is_approved(federation):
         federation.submit(cv.Job(cv.Algorithm(one_round, 0), at("north"), 1))
     )
     assert status.state is JobState.FAILED
-    assert "north: invalid plan: the job reports a metric that its policy does not" in status.note
+    assert "north: invalid plan: the job reports a metric that its policy keeps in" in status.note
     assert status.id not in covey("history", federation.root / "north", "--last", 1000)[1]
 
 

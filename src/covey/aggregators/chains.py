@@ -9,11 +9,13 @@ import jax.numpy as jnp
 
 from covey import language as cv
 from covey.aggregators import memory
+from covey.aggregators.bounds import Zero
 from covey.aggregators.codecs import Codec, uploaded
 from covey.aggregators.combiners import Combiner, Mean, median
+from covey.aggregators.faulty import Faults
 from covey.aggregators.rounding import quantize
 from covey.aggregators.sparse import sparsify
-from covey.aggregators.steps import Step, through
+from covey.aggregators.steps import Step, name_of, through
 from covey.aggregators.vectors import Layout
 from covey.errors import mistake
 from covey.language import Value, totals
@@ -31,6 +33,8 @@ def chain(*steps: "Steps") -> "Aggregator":
     """
     parts: list[Part] = []
     for step in steps:
+        if isinstance(step, Faults):
+            raise mistake("faults are no step of an aggregator", "Give them as cv.Job(faults=).")
         if not isinstance(step, Steps):
             name = getattr(step, "__name__", None) if callable(step) else None
             raise mistake(
@@ -66,11 +70,15 @@ class Aggregator:
             [part for part in side if isinstance(part, Step)]
             for side in (parts[:travels], parts[travels:])
         )
-        self._combiner = parts[-1] if parts and isinstance(parts[-1], Combiner) else Mean()
+        self.combiner = parts[-1] if parts and isinstance(parts[-1], Combiner) else Mean()
+        self.is_plain = parts in ((), (Mean(),))
+
+    def __repr__(self) -> str:
+        return f"chain({', '.join(map(name_of, self.parts))})"
 
     def __call__(self, values: Any, weight: Value | None = None) -> Value:
         values, weight = checked_mean(values, weight)
-        if not self.parts or not (layout := Layout(values)).size:
+        if self.is_plain or not (layout := Layout(values)).size:
             return cv.mean(memory.tampered(values), weight)
         if self.codecs:
             update = layout.joined(_finite(values))
@@ -80,7 +88,7 @@ class Aggregator:
             update = layout.joined(cv.upload(memory.tampered(values)))
         weight = _claimed(weight)
         update = through(self._at_server, _finite(update), weight, layout)
-        return _combined(self._combiner, update, weight, layout)
+        return _combined(self.combiner, update, weight, layout)
 
     def beside(self, values: Any, weight: Value | None = None) -> Value:
         """Combine what is no update, such as buffers. No step changes it, and it travels whole.
@@ -88,9 +96,9 @@ class Aggregator:
         It takes the chain's mean if that is how the chain ends, and otherwise the median.
         """
         values, weight = checked_mean(values, weight)
-        if self._combiner == Mean() or not (layout := Layout(values)).size:
+        if self.combiner == Mean() or not (layout := Layout(values)).size:
             return cv.mean(values, weight)
-        combiner = self._combiner if isinstance(self._combiner, Mean) else median()
+        combiner = self.combiner if isinstance(self.combiner, Mean) else median()
         arrived = _finite(layout.joined(cv.upload(values)))
         return _combined(combiner, arrived, _claimed(weight), layout)
 
@@ -129,9 +137,11 @@ def _claimed(weight: Value | None) -> Value:
 def _objections(parts: Sequence[Part]) -> Iterator[tuple[str, str]]:
     """What is wrong with this order, and the way out."""
     for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
-        a, b = type(first).__name__, type(second).__name__
+        a, b = name_of(first), name_of(second)
         if isinstance(first, Combiner):
             yield f"{a} makes one update of all, so {b} has none to work on", f"End with {a}."
+        elif isinstance(first, Zero) and isinstance(second, Combiner) and second.robust:
+            yield f"{b} would take the zeros that {a} makes for honest updates", f"Use {b} alone."
         elif not isinstance(first, Codec):
             continue
         elif isinstance(second, Codec):
@@ -140,10 +150,10 @@ def _objections(parts: Sequence[Part]) -> Iterator[tuple[str, str]]:
             if first.sparse and second.sparse:
                 yield f"{a} and {b} both drop entries", "Use one of them, and keep less."
             if first.final:
-                yield f"{a} leaves no values for {b} to encode", f"Make {a} the last codec."
+                yield f"{a} leaves no values for {b} to encode", f"Leave {b} out."
             if second.error_feedback:
                 yield f"{b} would carry forward the error of {a}'s noise", f"Put {b} first."
-        elif first.error_feedback and isinstance(second, Combiner) and not isinstance(second, Mean):
+        elif first.error_feedback and isinstance(second, Combiner) and second.robust:
             yield (
                 f"{a} takes all that it sends as counted, but {b} discards most of that",
                 "Use sparsify or quantize with it, or end with the mean.",

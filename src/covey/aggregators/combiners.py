@@ -1,6 +1,7 @@
 """The kind of step that ends a chain, by making one update of all."""
 
 import abc
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -8,13 +9,20 @@ import numpy as np
 from jax import lax
 
 from covey import language as cv
+from covey.aggregators import memory
+from covey.aggregators.steps import name_of
 from covey.errors import number_in, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
 
 
 class Combiner(abc.ABC):
-    """Makes the server's vector from the clients', in the federated language."""
+    """Makes the server's vector from the clients', in the federated language.
+
+    `robust` says that it discards outliers, which some steps and algorithms cannot bear.
+    """
+
+    robust = False
 
     @abc.abstractmethod
     def combine(self, update: Value, weight: Value) -> Value:
@@ -28,7 +36,7 @@ def mean(*, max_weight: float | None = None) -> Combiner:
 
 def median() -> Combiner:
     """Each entry's median (Yin et al. 2018). The server holds all updates at once."""
-    return TrimmedMean(0.5)
+    return Median(0.5)
 
 
 def trimmed_mean(trim: float = 0.2) -> Combiner:
@@ -66,8 +74,11 @@ class Mean(Combiner):
 @dataclass(frozen=True)
 class TrimmedMean(Combiner):
     trim: float
+    robust = True
 
     def combine(self, update: Value, weight: Value) -> Value:
+        if 0 < self.trim < 0.5:  # or it could never trim one
+            memory.require_cohort(math.ceil(1 / self.trim / (1 + 1e-6)), name_of(self))
         return cv.map(self.middle, *_all_at_once(update, weight, least=1))
 
     def middle(self, updates: Array, counts: Array) -> Array:
@@ -78,13 +89,19 @@ class TrimmedMean(Combiner):
         return _mean_of(ranked, (cut <= rank) & (rank < count - cut))
 
 
+class Median(TrimmedMean):
+    """What is left when all that can be trimmed is."""
+
+
 @dataclass(frozen=True)
 class Krum(Combiner):
     faulty: int
     keep: int | None
+    robust = True
 
     def combine(self, update: Value, weight: Value) -> Value:
         least = max(2 * self.faulty + 3, self.faulty + (self.keep or 0))
+        memory.require_cohort(least, name_of(self))
         return cv.map(self.closest, *_all_at_once(update, weight, least))
 
     def closest(self, updates: Array, counts: Array) -> Array:

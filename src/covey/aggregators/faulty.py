@@ -26,7 +26,7 @@ _KINDS: dict[str, Callable[[Array, float, Array], Array]] = {
 }
 
 
-def faults(share: float, kind: str = "flip", *, scale: float = 1.0) -> "Faults":
+def faults(share: float, kind: str = "flip", *, scale: float = 1.0) -> "Faults | None":
     """For `cv.Job(faults=)`: this share of all clients lies to every aggregator, in every round.
 
     "flip" sends the update times -scale, "noise" adds normal noise of deviation `scale` to each
@@ -34,7 +34,8 @@ def faults(share: float, kind: str = "flip", *, scale: float = 1.0) -> "Faults":
     """
     if kind not in list(_KINDS):
         raise mistake(f"`kind` must be one of {list(_KINDS)}, not {kind!r}")
-    return Faults(share_of("share", share), kind, number_in("scale", scale, 0))
+    scale = number_in("scale", scale, 0)
+    return None if share == 0 else Faults(share_of("share", share), kind, scale)
 
 
 @dataclass(frozen=True)

@@ -21,13 +21,16 @@ class Memory:
     """`first` and `kept` have, by placement and name, the first and the next value of each state.
 
     `held` has this round's values, once the states have room for them. `tamper` is what a
-    simulation's faulty clients do to an update.
+    simulation's faulty clients do to an update. `cohort` is how many clients a round expects.
     """
 
     def __init__(
-        self, held: Mapping[Placement, Value], tamper: Callable[[Value], Value] | None
+        self,
+        held: Mapping[Placement, Value],
+        tamper: Callable[[Value], Value] | None,
+        cohort: int | None,
     ) -> None:
-        self.held, self.tamper = held, tamper
+        self.held, self.tamper, self.cohort = held, tamper, cohort
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
@@ -59,6 +62,18 @@ def report(metrics: Mapping[str, Value]) -> None:
     if memory := _current.get():
         for name, value in metrics.items():
             memory.metrics[_unused(name, memory.metrics)] = value
+
+
+def cohort() -> int | None:
+    """How many clients a round expects, if this is a job that knows them."""
+    memory = _current.get()
+    return memory.cohort if memory else None
+
+
+def require_cohort(least: int, step: str) -> None:
+    if (size := cohort()) and size < least:
+        what = f"this {step} needs {least} clients in a round, and has {size}"
+        raise mistake(what, "Use a larger `cohort`.")
 
 
 def tampered(update: Value) -> Value:

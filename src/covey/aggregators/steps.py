@@ -1,6 +1,7 @@
 """The kind of step that changes each update by itself."""
 
 import abc
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,13 @@ from covey.aggregators.vectors import Layout
 from covey.errors import mistake
 from covey.language import Value
 from covey.types import CLIENTS, SERVER
+
+
+def name_of(part: object) -> str:
+    """What messages call a step: for a built-in one, the function that made it."""
+    kind = type(part)
+    is_ours = kind.__module__.startswith("covey.")
+    return re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower() if is_ours else kind.__name__
 
 
 class Step(abc.ABC):
@@ -40,4 +48,7 @@ def through(steps: Iterable[Step], update: Value, weight: Value, layout: Layout)
         memory.report(result[2])
         if keep:
             keep(result[1])
+        elif result[1] is not None:
+            what = f"{name}.apply returns a state, but the step has none to start from"
+            raise mistake(what, "Set the class's `state` to the first one, or return None.")
     return update

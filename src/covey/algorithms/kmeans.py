@@ -14,6 +14,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
+from covey.aggregators.combiners import Mean
 from covey.algorithms.algorithm import Algorithm
 from covey.data.columns import read_columns
 from covey.data.labels import inputs_and_labels
@@ -39,6 +40,12 @@ def kmeans(centers: Any, *, aggregator: Steps | None = None) -> Algorithm:
             "kmeans takes no codec that drops entries: a step goes all the way to the new centres, "
             "so making up for what was dropped overshoots them",
             "Use cv.aggregators.quantize.",
+        )
+    if not isinstance(aggregate.combiner, Mean):
+        raise mistake(
+            "kmeans must end in the mean: it divides each centre's pull by its share of the rows, "
+            "and another combiner would take the two from different clients",
+            "Bound the pulls with cv.aggregators.clip.",
         )
 
     def add(totals: Any, batch: Any, centers: Array) -> Any:

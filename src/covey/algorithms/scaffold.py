@@ -39,10 +39,10 @@ def scaffold(
         trained = training.train(start, rows, shifted, shift)
         control, counts = training.shared(trained.gradient), (trained.rows > 0) * 1
         gradient = training.mean(start.params - trained.params, counts)
-        if training.aggregator.parts:
-            change = training.mean(control, counts) - state.control
-        else:
+        if training.aggregator.is_plain:
             change = training.mean(control - own.control, counts)
+        else:
+            change = training.mean(control, counts) - state.control
         moved = cv.map(scaled, change, cv.sum(counts) / population)
         new, own, metrics = training.finish(state, own, trained, gradient)
         return new | {"control": state.control + moved}, own | {"control": control}, metrics

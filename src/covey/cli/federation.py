@@ -72,6 +72,7 @@ def renew(
 ) -> None:
     """Make a new certificate for the key that a member has. It then starts its process again."""
     issuer = Authority(folder)
+    authority.check_free(_file(out), name)
     _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
 
 
@@ -113,9 +114,10 @@ def members(folder: Folder) -> None:
     def row(member: Member) -> list[str]:
         state = "out of date" if member.out_of_date() else "valid"
         state = "revoked" if member.certificate.serial_number in revoked else state
-        return [member.name, member.role, f"{member.expires:%F}", state]
+        serial = f"{member.certificate.serial_number:x}"[:8]
+        return [member.name, member.role, f"{member.expires:%F}", state, serial]
 
-    print_table(["name", "role", "until", "state"], map(row, issuer.members))
+    print_table(["name", "role", "until", "state", "serial"], map(row, issuer.members))
 
 
 def enrol(
@@ -136,9 +138,12 @@ def enrol(
         print(f"Name the site's data and set its policy in {path}. Then: covey preflight {path}")
 
 
+def _file(out: Path) -> Path:
+    return out / identity.CERTIFICATE if out.is_dir() else out
+
+
 def _hand_out(issuer: Authority, member: Member, path: Path) -> None:
-    path = path / identity.CERTIFICATE if path.is_dir() else path
-    issuer.hand_out(member, path)
+    issuer.hand_out(member, path := _file(path))
     print(
         f"Wrote {path} for the {member.role} {member.name}, valid until {member.expires:%F}. "
         f"It goes beside the member's key, as {identity.CERTIFICATE}."

@@ -38,11 +38,13 @@ def preflight(file: SiteFile) -> None:
 def review(file: SiteFile) -> None:
     """Show each job that is offered to a site, and what it would send."""
     with closing(History(read_settings(file).state)) as history:
-        jobs = history.open_jobs()
+        jobs, refused = history.open_jobs(), history.last_refused()
     if not jobs:
-        print("No job is offered. Jobs arrive while `covey site` runs.")
-    for job in jobs:
-        print(f"Job {job['id']}, {printable(job['title'])!r}, from {printable(job['submitter'])}")
+        print("No job is offered now. Jobs arrive while `covey site` runs.")
+    for job in jobs or refused:
+        over = ", has ended. Its submitter can resume it." * job["is_over"]
+        title, submitter = printable(job["title"]), printable(job["submitter"])
+        print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
         match job["stance"]:
             case None:
                 verdict = "The site is still checking it."
@@ -54,7 +56,7 @@ def review(file: SiteFile) -> None:
                 )
             case cause:
                 verdict = (
-                    f"The site refuses it, as {Report(Cause(cause))}.\n{_indented(job['detail'])}"
+                    f"The site refuses it ({Report(Cause(cause))}).\n{_indented(job['detail'])}"
                 )
         lines = [f"Its hash is {job['hash']}.", job["words"], verdict]
         print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
@@ -67,7 +69,7 @@ def approve(file: SiteFile, job: JobHash) -> None:
 
 
 def decline(file: SiteFile, job: JobHash) -> None:
-    """Keep a site out of a job from now on, whatever was approved before."""
+    """Keep a site out of a job from now on, until you approve it again."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Declined {history.decide(job, approved=False)}.")
 

@@ -1,13 +1,12 @@
 """Finding a vector's largest entries. XLA's own way keeps a heap, which is slow when it is long."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-Array = Any
+from covey.compression.bits import Array
 
 _ROW = 32
 

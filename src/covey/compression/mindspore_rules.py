@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.compression.bits import Array
 from covey.errors import mistake, share_of, whole_number
-
-Array = Any
 
 EPSILON = np.float32(1e-10)
 _MODULUS, _MULTIPLIER = 2**31 - 1, 48271

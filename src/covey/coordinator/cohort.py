@@ -138,7 +138,7 @@ class SiteCohort:
         awaited, order, count = set(tickets), deque(tickets), 0
         total, end = uploads.zero(), time.monotonic() + self._venue.deadline
         while awaited and count < self._target:
-            ticket = self._next_answer(answers, awaited, end, has_quorum=count >= self._quorum)
+            ticket = self._next_answer(answers, awaited, end)
             if ticket is None:
                 break
             awaited.remove(ticket)
@@ -165,7 +165,6 @@ class SiteCohort:
         answers: "queue.SimpleQueue[Ticket]",
         awaited: set[Ticket],
         end: float,
-        has_quorum: bool,
     ) -> Ticket | None:
         venue = self._venue
         while not venue.halt.is_set():
@@ -173,7 +172,7 @@ class SiteCohort:
                 return answers.get(timeout=min(_TICK, max(end - time.monotonic(), 0)))
             except queue.Empty:
                 all_absent = all(venue.board.is_absent(ticket.site) for ticket in awaited)
-                if time.monotonic() >= end or (has_quorum and all_absent):
+                if time.monotonic() >= end or all_absent:
                     return None
         raise Halted
 

@@ -26,7 +26,7 @@ from covey.types import SERVER
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
-_CHECKING, _UNDECIDED = "it is checking the job", Report(Cause.NOT_APPROVED).words
+_CHECKING, _UNDECIDED = "it is checking the job", str(Report(Cause.NOT_APPROVED))
 
 
 class SitePopulation:
@@ -181,8 +181,6 @@ class SitePopulation:
             return "it is not connected"
         if stance is None:
             return _CHECKING
-        if stance is Cause.NOT_APPROVED:
-            return _UNDECIDED
         return None if stance is Cause.DONE else str(Report(stance))
 
     def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:

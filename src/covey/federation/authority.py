@@ -100,6 +100,16 @@ class Authority:
             raise CoveyError(
                 "sites cannot tell that a coordinator is revoked. Create a federation."
             )
+        admins = {
+            m.name
+            for m in self.members
+            if m.role is Role.ADMIN and self._in_force(m.name.casefold())
+        }
+        if admins == {members[0].name}:
+            raise CoveyError(
+                f"{name} is the only admin, and it takes one to tell the coordinator. "
+                "First sign another with --role admin, and then revoke with --as its folder."
+            )
         builder = x509.CertificateRevocationListBuilder(
             self.certificate.subject, now, self.certificate.not_valid_after_utc
         )
@@ -133,8 +143,7 @@ class Authority:
 
     def hand_out(self, member: Member, path: Path) -> None:
         """Write the file that a member keeps beside its key. It is no secret."""
-        if path.exists() and Member(_read_certificate(path)).name != member.name:
-            raise CoveyError(f"{path} is another member's, and is left as it is. Give --out FILE.")
+        check_free(path, member.name)
         _write(path, member.certificate.public_bytes(PEM) + self.certificate.public_bytes(PEM))
 
     def _in_force(self, folded_name: str) -> list[Member]:
@@ -154,6 +163,12 @@ class Authority:
     def _names(self) -> list[x509.GeneralName]:
         extensions = self._named(Role.COORDINATOR)[-1].certificate.extensions
         return list(extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
+
+
+def check_free(path: Path, name: str) -> None:
+    """Refuse a file for a member's certificate, unless it is new or holds an earlier one."""
+    if path.exists() and Member(_read_certificate(path)).name.casefold() != name.casefold():
+        raise CoveyError(f"{path} is another member's, and is left as it is. Give --out FILE.")
 
 
 def _coordinators_names(hosts: Sequence[str], port: int) -> list[x509.GeneralName]:

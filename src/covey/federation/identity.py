@@ -40,7 +40,7 @@ class Identity:
     def __init__(self, folder: Path, *roles: Role) -> None:
         self.folder, path = folder, folder / CERTIFICATE
         if not (folder / KEY).exists():
-            raise CoveyError(f"{folder} has no {KEY}. `covey enrol` makes a member's folder.")
+            raise CoveyError(f"{folder} has no {KEY}. Give a member's folder, as fed/admin is.")
         if not path.exists():
             raise CoveyError(
                 f"{folder} has no {CERTIFICATE} yet. Send {REQUEST} to the federation's owner, "

@@ -66,9 +66,9 @@ _CAUSES = {
         Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
         Cause.DATA_SET: "it has no such data set, or none for this submitter",
         Cause.ROW_TYPE: "its rows are not of the job's type",
-        Cause.COHORT: "the job's quorum is below its policy's min_cohort",
+        Cause.COHORT: "the job's quorum is below its policy's min_cohort (see --quorum)",
         Cause.BYTES: "the job would send more than its policy allows",
-        Cause.METRICS: "the job reports a metric that its policy does not let leave",
+        Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
     },
     TaskOutcome.DATA_ERROR: {
         Cause.UNREADABLE: "it cannot read its data",
@@ -88,12 +88,9 @@ class Report(Record, frozen=True):
     def outcome(self) -> TaskOutcome:
         return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
 
-    @property
-    def words(self) -> str:
-        return _CAUSES[self.outcome][self.cause]
-
     def __str__(self) -> str:
-        return f"{self.outcome.words}: {self.words}"
+        is_choice = self.cause in (Cause.NOT_APPROVED, Cause.DECLINED)  # and no fault of the plan
+        return f"{self.outcome.words}: " * (not is_choice) + _CAUSES[self.outcome][self.cause]
 
 
 class Failure(CoveyError):

@@ -41,7 +41,7 @@ class State(NamedTuple):
 
 
 def trace_round(
-    algorithm: Algorithm, clients: Clients, faults: Faults | None
+    algorithm: Algorithm, clients: Clients, faults: Faults | None, cohort: int | None
 ) -> tuple[Program, State, State]:
     """The program from (state, client_state, rows) to (state, client_state, metrics).
 
@@ -55,7 +55,7 @@ def trace_round(
         values = {SERVER: server, CLIENTS: own}
         grown = [at for at in values if states[at] is not plain[at]]
         held = {at: values[at][MEMORY] for at in grown}
-        memory = Memory(held, faults.tampering() if faults else None)
+        memory = Memory(held, faults.tampering() if faults else None, cohort)
         for at in grown:
             fields = {name: values[at][name] for name in values[at].keys()[:-1]}
             values[at] = _next_state(fields, plain[at].type, at)

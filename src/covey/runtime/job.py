@@ -58,15 +58,14 @@ class Job:
         self.seed = whole_number("seed", seed, least=0)
         self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
         self._sampling = sampling, dropouts
-        if len(clients):  # real sites may be known only when the job is submitted
-            self.sampler  # noqa: B018
+        size = self.sampler.size if len(clients) else None  # real sites may be known only later
         if not isinstance(faults, Faults | None):
             raise mistake(
                 '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
             )
         self.faults = faults
         self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
-        self.program, state, client_state = trace_round(algorithm, clients, faults)
+        self.program, state, client_state = trace_round(algorithm, clients, faults, size)
         self.state_type, self.initial_state = state
         self.client_state_type, self.initial_client_state = client_state
         self.plan = compile_program(self.program)

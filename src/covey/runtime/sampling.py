@@ -16,6 +16,8 @@ _DROPOUTS = 2  # the label of their seed; 0 and 1 are the server's and the clien
 
 
 class Sampler:
+    """`size` is how many clients a round expects. For a function, that is its first round's."""
+
     def __init__(
         self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float
     ) -> None:
@@ -29,14 +31,15 @@ class Sampler:
         if self._by_name:
             self._positions = {name: position for position, name in enumerate(names)}
             if callable(cohort):
-                self._named(cohort(1))  # so that a mistake shows as the job is built
+                self.size = len(self._named(cohort(1)))
                 return
             self._cohort = [names[position] for position in self._named(cohort)]
             if not self._cohort:
                 raise mistake("`cohort` names no client")
+            self.size = len(self._cohort)
             return
-        self._size = self._cohort = len(names) if cohort is None else whole_number("cohort", cohort)
-        if self._size > len(names):
+        self.size = self._cohort = len(names) if cohort is None else whole_number("cohort", cohort)
+        if self.size > len(names):
             raise mistake(
                 f"cannot draw a cohort of {cohort} from {len(names)} clients",
                 "Lower `cohort`, or leave it out to use every client in every round.",
@@ -69,7 +72,7 @@ class Sampler:
             return self._named(self._cohort(round) if callable(self._cohort) else self._cohort)
         rng, everyone = np.random.default_rng(int(seed)), len(self.names)
         # A binomial count of uniform choices is the same as a coin for each client.
-        size = rng.binomial(everyone, self._size / everyone) if self._poisson else self._size
+        size = rng.binomial(everyone, self.size / everyone) if self._poisson else self.size
         return np.sort(rng.choice(everyone, size, replace=False))
 
     def stay(self, count: int, seed: Seeds) -> NDArray[np.bool]:

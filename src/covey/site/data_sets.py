@@ -39,6 +39,8 @@ def check_rows(data_set: DataSet, wanted: Type) -> None:
     found = _in_form_of(wanted, row_type(data_set), data_set)
     if dict(leaves(found)) != dict(leaves(wanted)):
         advice = " Choose and order a file's arrays with `fields`." * bool(data_set.file)
+        if _shapes(found) == _shapes(wanted):
+            advice = f" Convert the arrays in {data_set.file or data_set.loader} with .astype."
         raise Failure(Cause.ROW_TYPE, f"the job wants rows of {wanted}, and has {found}.{advice}")
 
 
@@ -74,6 +76,10 @@ def _in_form_of(wanted: Type, found: Type, data_set: DataSet) -> Type:
         if is_tuple and (data_set.fields or _has_order(found.names))
         else found
     )
+
+
+def _shapes(row: Type) -> dict[str, Any]:
+    return {path: getattr(leaf, "shape", None) for path, leaf in leaves(row)}
 
 
 def _has_order(names: Any) -> bool:

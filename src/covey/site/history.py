@@ -49,6 +49,11 @@ class History:
     def open_jobs(self) -> list[sqlite3.Row]:
         return self._db.run("SELECT * FROM jobs WHERE NOT is_over ORDER BY seen")
 
+    def last_refused(self) -> list[sqlite3.Row]:
+        """The latest job that is over, if the site's checks or its policy refused it."""
+        rows = self._db.run("SELECT * FROM jobs WHERE is_over ORDER BY seen DESC LIMIT 1")
+        return [row for row in rows if row["detail"] and row["stance"] != Cause.NOT_APPROVED]
+
     def decide(self, job: str, approved: bool) -> str:
         """`job` is a whole hash, or the id of a job that is here. Returns the hash."""
         job = job.strip().lower()

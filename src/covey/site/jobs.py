@@ -66,7 +66,8 @@ class SiteJob:
         decision = self.site.history.decision(review.hash)
         if decision is False:
             raise Failure(Cause.DECLINED)
-        if not decision and review.submitter not in self.site.settings.policy.approve_from:
+        trusted = self.site.settings.policy.approve_from
+        if not decision and not _is_among(review.submitter, trusted):
             raise Failure(Cause.NOT_APPROVED, "See it with `covey review`.")
         return review
 
@@ -97,7 +98,7 @@ class SiteJob:
             is_barred = (
                 data_set
                 and data_set.submitters is not None
-                and submitter not in data_set.submitters
+                and not _is_among(submitter, data_set.submitters)
             )
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
@@ -120,3 +121,8 @@ class SiteJob:
             path.unlink()
             raise Failure(Cause.MALFORMED, fault)
         return signed
+
+
+def _is_among(member: str, names: list[str]) -> bool:
+    """The authority gives no two members names that differ only in case."""
+    return member.casefold() in map(str.casefold, names)

@@ -29,26 +29,22 @@ class Review:
 
 
 def enforce(policy: Policy, review: Review) -> None:
-    """Raises `Failure` unless every rule holds."""
+    """Raises `Failure` unless every rule holds. Its detail has all that do not."""
+    if breaches := list(_breaches(policy, review)):
+        raise Failure(breaches[0][0], "\n".join(detail for _, detail in breaches))
+
+
+def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
     named = (part.sites for purpose, part in review.parts.items() if purpose == "train")
-    quorum = min([review.terms.quorum, *named])
-    sent = sum(traffic.bytes_up for traffic in review.exchanges)
-    if quorum < policy.min_cohort:
-        raise Failure(
-            Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
-        )
-    if sent > policy.max_bytes:
-        raise Failure(
-            Cause.BYTES, f"it sends {sent:,} bytes, and max_bytes is {policy.max_bytes:,}"
-        )
+    if (quorum := min([review.terms.quorum, *named])) < policy.min_cohort:
+        yield Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
+    if (sent := sum(traffic.bytes_up for traffic in review.exchanges)) > policy.max_bytes:
+        yield Cause.BYTES, f"it sends {sent:,} bytes, and max_bytes is {policy.max_bytes:,}"
     if any(traffic.has_unknown_sizes for traffic in review.exchanges) and not policy.unknown_sizes:
-        raise Failure(
-            Cause.BYTES,
-            "it sends arrays whose size depends on the data, and unknown_sizes is false",
-        )
+        yield Cause.BYTES, "it sends arrays whose size the data decides, and unknown_sizes is false"
     names = (metric.name for part in review.parts.values() for metric in part.metrics)
     if barred := [n for n in names if not any(fnmatchcase(n, p) for p in policy.metrics)]:
-        raise Failure(Cause.METRICS, f"it reports {barred}, and metrics is {policy.metrics}")
+        yield Cause.METRICS, f"it reports {barred}, and metrics is {policy.metrics}"
 
 
 def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:

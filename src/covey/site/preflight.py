@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from covey.errors import CoveyError
 from covey.federation.certificates import Role, fingerprint
 from covey.federation.identity import Identity
@@ -72,8 +74,12 @@ def _data(settings: Settings, name: str) -> Check:
     data_set, least = settings.data[name], settings.policy.min_examples
     try:
         row = row_type(data_set)
-        rows = len(read_rows(data_set, row, {}).rows(0))
+        table = read_rows(data_set, row, {})
     except Failure as failure:
         return "data", False, f"`{name}`: {failure.detail.reveal()}"
+    rows, floats = len(table.rows(0)), (x for x in table.columns if x.dtype.kind in "fc")
     too_few = f", fewer than min_examples, {least}" * (rows < least)
-    return "data", not too_few, f"`{name}` has {rows:,} rows of {row}{too_few}"
+    gaps = ", with NaN or infinity, which few jobs take" * any(
+        not np.isfinite(x).all() for x in floats
+    )
+    return "data", not too_few, f"`{name}` has {rows:,} rows of {row}{too_few}{gaps}"

@@ -98,12 +98,15 @@ def read_settings(path: Path) -> Settings:
 
     try:
         with files.explaining(path):
-            given = msgspec.toml.decode(path.read_text("utf-8-sig"), type=_File)
+            text = path.read_text("utf-8-sig")
+        given = msgspec.toml.decode(text, type=_File)
         data = {name: _data_set(name, entry) for name, entry in given.data.items()}
     except UnicodeError:
         raise CoveyError(f"{path} is not in UTF-8. Save it again with that encoding.") from None
     except ValueError as error:
-        raise CoveyError(f"{path}: {str(error).replace('$.', '')}{_suggestion(error)}") from None
+        raise CoveyError(
+            f"{path}: {str(error).replace('$.', '')}{_advice(str(error), text)}"
+        ) from None
     for name, entry in data.items():
         key = "file" if entry.file else "loader"
         data[name] = msgspec.structs.replace(entry, **{key: beside(getattr(entry, key))})
@@ -124,6 +127,8 @@ def _data_set(name: str, entry: str | DataSet) -> DataSet:
     entry = DataSet(file=entry) if isinstance(entry, str) else entry
     is_file = entry.file and not (entry.loader or entry.row)
     is_loader = ":" in (entry.loader or "") and entry.row and not (entry.file or entry.fields)
+    if name in _File.__struct_fields__ and "://" in (entry.file or ""):
+        raise ValueError(f"`{name}` is under [data]. Move it above the first heading.")
     if not (is_file or is_loader):
         raise ValueError(
             f'data.{name} must be "a.npz", {{ file = "a.npz", fields = ["x", "y"] }} or '
@@ -138,9 +143,14 @@ def _data_set(name: str, entry: str | DataSet) -> DataSet:
     return entry
 
 
-def _suggestion(error: ValueError) -> str:
-    if not (unknown := re.search(r"unknown field `(.*?)`", str(error))):
+def _advice(error: str, text: str) -> str:
+    if place := re.search(r"at line (\d+)", error):
+        line = re.sub("//.*@", "//", text.split("\n")[int(place[1]) - 1].strip())  # a password
+        return f"\n  {line!r:.200}\n  Put text in 'single quotes', and write true and false so."
+    if not (unknown := re.search(r"unknown field `(.*?)`", error)):
         return ""
+    if "$.data" in error:
+        return f". A data set has the keys {', '.join(DataSet.__struct_fields__)}."
     tables = {
         "at the top": _File,
         "in [policy]": Policy,

@@ -161,7 +161,7 @@ class SiteTask:
             self._log(str(failure))
             return failure.report
         self._site.history.deliver(self.task)
-        self._log(f"sent {size:,} bytes")
+        self._log(f"sent {size:,} bytes, with the message's header")
         return Report(Cause.DONE)
 
     def _log(self, what: str) -> None:
