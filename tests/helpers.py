@@ -27,6 +27,18 @@ def linear_model(features=5, classes=3, dtype="float32"):
     return cv.models.from_jax(params, linear, optax.softmax_cross_entropy_with_integer_labels)
 
 
+def with_buffers():
+    """A linear model with a running mean and an int64 counter."""
+
+    def apply(params, buffers, x, key, training):
+        seen = {"mean": 0.9 * buffers["mean"] + 0.1 * x.mean(0), "steps": buffers["steps"] + 1}
+        return linear(params, x), seen if training else buffers
+
+    buffers = {"mean": np.zeros(5, "float32"), "steps": np.int64(0)}
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    return cv.models.from_jax(linear_model().params, apply, loss, buffers=buffers)
+
+
 def clients_of(*sizes):
     return cv.data.from_clients([classification(n, seed=i) for i, n in enumerate(sizes)])
 

@@ -1,9 +1,11 @@
-"""A job with all that a checkpoint must hold: sampling, noise, server momentum and client state.
+"""A job with all that a checkpoint must hold: sampling, momentum, client state and a ledger.
 
-Run as a script, it takes a folder and perhaps a fault: `kill N` ends the process at its Nth
-operation on the folder, and `full N` lets no file grow past N bytes from the third round on.
+Run as a script, it takes a folder, a fault and a number: `kill N` ends the process at its Nth
+operation on the folder, and `full N` lets no file grow past N bytes from the third round on. With
+several numbers, each has a process and a subfolder, and the exit codes are printed.
 """
 
+import importlib
 import os
 import resource
 import signal
@@ -15,6 +17,7 @@ import optax
 
 import covey as cv
 
+PRIVATE = cv.aggregators.chain(cv.aggregators.clip(9.0), cv.aggregators.gaussian(1.0, delta=1e-5))
 MOMENTUM = optax.sgd(0.5, momentum=0.9)
 
 
@@ -27,8 +30,8 @@ def make_job(rounds=10, noise=0.1, start=0.0, rows=20, **options):
             updates, optimizer = MOMENTUM.update(gradient, state["optimizer"])
             return {"params": state["params"] + updates, "optimizer": optimizer}
 
-        params, total = cv.broadcast(state.params), cv.sequence_sum(rows)
-        gradient = cv.mean(cv.map(pull, params, total, visits, cv.key(cv.CLIENTS)))
+        params, total = cv.broadcast(state.params), cv.reduce(jax.numpy.add, 0.0, rows)
+        gradient = PRIVATE(cv.map(pull, params, total, visits, cv.key(cv.CLIENTS)))
         metrics = {"train_loss": abs(gradient[0]), "visits": cv.sum(visits + 1)}
         return cv.map(update, state, gradient), visits + 1, metrics
 
@@ -39,8 +42,7 @@ def make_job(rounds=10, noise=0.1, start=0.0, rows=20, **options):
     return cv.Job(algorithm, clients, rounds, **{"cohort": 2, **options})
 
 
-if __name__ == "__main__":
-    folder, fault, number = sys.argv[1], sys.argv[2], int(sys.argv[3])
+def run(folder, fault, number):
     job, seen = make_job(), []
 
     def kill_at_the_chosen_operation(event, args):
@@ -56,3 +58,15 @@ if __name__ == "__main__":
     if fault == "kill":
         sys.addaudithook(kill_at_the_chosen_operation)
     cv.simulate(job, folder, on_round=fill_the_disk)
+
+
+if __name__ == "__main__":
+    folder, fault, *numbers = sys.argv[1:]
+    if len(numbers) == 1:
+        sys.exit(run(folder, fault, int(numbers[0])))
+    for name in ("covey.simulator.simulation", "dp_accounting"):  # once, and before JAX starts
+        importlib.import_module(name)
+    for number in numbers:
+        if not os.fork():
+            sys.exit(run(f"{folder}/{number}", fault, int(number)))
+        print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)

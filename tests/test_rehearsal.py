@@ -116,6 +116,44 @@ def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_pat
     assert "place: sites, now simulation" in covey("simulate", file, "--out", tmp_path / "run")[1]
 
 
+SECURE = """
+from covey.aggregators import chain, secure
+
+def one_round(state, rows):
+    value = cv.sequence_sum(rows)
+    in_the_clear = cv.max(cv.value(7, cv.CLIENTS))
+    return state, {"mean": chain(secure(8.0, threshold=2))(value, value), "seven": in_the_clear}
+
+job = cv.Job(cv.Algorithm(one_round, 0), cv.data.from_clients(list(np.float32([[4], [1], [3]]))), 2)
+"""
+KILL_THE_FIRST_SITE = """
+import os, sys
+
+def once_it_has_shared_its_secrets(event, args, downloads=[]):
+    if event == "open" and ".download." in str(args[0]):
+        downloads.append(args[0])
+        if len(downloads) == 3 and not os.path.exists(__file__ + ".done"):
+            open(__file__ + ".done", "w").close()
+            os.kill(os.getpid(), 9)
+
+if sys.orig_argv[-2] == "site" and sys.orig_argv[-1].endswith("/0"):
+    sys.addaudithook(once_it_has_shared_its_secrets)
+"""
+
+
+def test_a_secure_sum_is_right_though_a_site_is_killed_in_the_middle(tmp_path, monkeypatch):
+    """Cases 8 and 9."""
+    (tmp_path / "sitecustomize.py").write_text(KILL_THE_FIRST_SITE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    code, out = covey("rehearse", file := written(tmp_path, SECURE), "--out", tmp_path / "run")
+    assert (code, "  masked" in out) == (0, True), out
+    first, second = cv.open_run(tmp_path / "run").history
+    assert (first["mean"], first["reasons"]) == (10 / 4, {"interrupted: it was stopped": ["0"]})
+    simulated = cv.simulate(load_job(file)).history
+    assert without_times([second]) == without_times([simulated[1] | {"masked": True}])
+    assert (second["mean"], "summed without masks" in covey("simulate", file)[1]) == (26 / 8, True)
+
+
 def test_a_rehearsal_that_is_killed_leaves_no_process(tmp_path):
     file = written(tmp_path, COUNTING.format("clients_of(1)", 10**9))
     command = [sys.executable, "-m", "covey", "rehearse", file, "--out", tmp_path / "run"]

@@ -3,6 +3,7 @@
 import itertools
 import resource
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.messages import JobState, Progress, Stop
 from covey.federation.outcomes import Cause, Report
-from covey.runtime.payloads import Payload, PayloadKind
+from covey.federation.payload import Payload, PayloadKind
 
 NAMES = "a", "b", "c", "d"
 
@@ -260,3 +261,38 @@ def test_the_coordinator_decodes_and_bounds_what_a_lying_site_sends(federation):
     run = federation.finished(id)
     assert run.state["mean"] == pytest.approx((0.5 - 1) / 2)
     assert [run.history[0][key] for key in ("clipped", "left_out", "bytes_up")] == [0.5, 1, 32]
+
+
+def test_central_noise_and_sampling_come_from_no_seed_and_no_round_is_released_twice(federation):
+    """Cases 12 and 16. This restarts the coordinator."""
+    aggregator = cv.aggregators.chain(
+        cv.aggregators.clip(1), cv.aggregators.gaussian(1, delta=1e-5)
+    )
+
+    def one_round(state, rows):
+        return aggregator(cv.reduce(lambda total, row: total + row, cv.broadcast(state), rows)), {}
+
+    algorithm, a = cv.Algorithm(one_round, np.zeros(5000, "float32")), federation.sites[0]
+    results = []
+    for value in (0, np.nan):
+        id = begin(federation, cv.Job(algorithm, at("a"), 1))
+        a.answer(id, np.full(5000, value, "float32"))
+        results.append(federation.finished(id).weights)
+    assert abs(np.corrcoef(results)[0, 1]) < 0.1
+    assert np.std(results, 1) == pytest.approx([1, 1], rel=0.06)
+
+    sampled = cv.Job(algorithm, at(*map(str, range(200))), 1, cohort=100, sampling="poisson").course
+    draws = {tuple(replace(sampled, secret=key).sample(1)) for key in (None, b"a" * 32, b"b" * 32)}
+    assert len(draws) == 3
+
+    id = begin(federation, job := cv.Job(algorithm, at("a"), 2))
+    a.task(id)
+    federation.kill("coordinator")
+    federation.start("coordinator")
+    federation.ready()
+    assert a.answer(id, np.zeros(5000, "float32")).round == 2
+    broken, last = federation.finished(id).history
+    assert ("never run twice" in broken["skipped"], last["epsilon"]) == (
+        True,
+        job.guarantee.epsilon(2),
+    )

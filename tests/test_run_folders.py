@@ -36,12 +36,14 @@ def assert_same_run(folder, expected):
     assert contents(folder).keys() == contents(expected).keys()
     runs = cv.open_run(folder), cv.open_run(expected)
     assert_same_bits(*((run.state, run.client_states) for run in runs))
+    ledgers = [cv.wire.load(f / "checkpoint.covey").ledger for f in (folder, expected)]
+    assert ledgers == [[(1, 1, len(runs[1].history))]] * 2
     for name in ("model.safetensors", "best.safetensors"):
         assert_same_bits(*(safetensors.numpy.load_file(f / name) for f in (folder, expected)))
 
 
-def with_fault(folder, fault, number):
-    command = [sys.executable, ROOT / "tests/resumable.py", folder, fault, str(number)]
+def with_fault(folder, fault, *numbers):
+    command = [sys.executable, ROOT / "tests/resumable.py", folder, fault, *map(str, numbers)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -58,10 +60,10 @@ def test_a_run_resumes_to_more_rounds_with_the_same_bits(tmp_path, unbroken):
 
 def test_a_kill_at_any_step_of_saving_loses_only_the_round_in_progress(tmp_path, unbroken):
     """Operations 3 to 15 cover the start of a folder and the whole of its first commit."""
-    job = make_job()
-    for number in [*range(3, 16), 22, 40]:
+    job, numbers = make_job(), [*range(3, 16), 22, 40]
+    assert with_fault(tmp_path, "kill", *numbers).stdout.split() == [f"{-signal.SIGKILL}"] * 15
+    for number in numbers:
         folder = tmp_path / str(number)
-        assert with_fault(folder, "kill", number).returncode == -signal.SIGKILL
         shown = history_in(folder) if (folder / "history.jsonl").exists() else []
         assert cv.simulate(job, folder).history[: len(shown)] == shown
         assert_same_run(folder, unbroken)

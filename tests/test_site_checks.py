@@ -12,6 +12,7 @@ import pandas as pd
 import psutil
 import pytest
 import site_code
+from bench import Bench, stance
 from deployment import Deployment, at, covey, submission
 from helpers import linear_model
 from site_code import acting, counting
@@ -20,84 +21,23 @@ import covey as cv
 from covey import wire
 from covey.compiler import compile_program
 from covey.federation import records
-from covey.federation.identity import Identity
 from covey.federation.link import Unreachable
-from covey.federation.messages import Progress, SiteRecord, Stop, Task, Versions
-from covey.federation.offers import SignedOffer, Terms
+from covey.federation.messages import SiteRecord, Stop, Task, Versions
+from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
+from covey.federation.payload import Payload, PayloadKind
 from covey.ir.allowed import forbidden_in
 from covey.runtime.checkpoint import Checkpoint
-from covey.runtime.payloads import Payload, PayloadKind
 from covey.site import data_sets
-from covey.site.history import History
-from covey.site.jobs import Premises, SiteJob
 from covey.site.orders import Context, Metric, MetricKind
 from covey.site.settings import DataSet, read_settings
-from covey.site.supervisor import Supervisor
-from covey.site.tasks import SiteTask
-from covey.site.work import LoadedJob
 from covey.site.workspace import Workspace
-
-
-class Bench:
-    """A site whose coordinator is this object. Unless `real`, its engine is in this process."""
-
-    def __init__(self, federation, rows=(1, 2), real=False, **settings):
-        self.admin = federation.admin
-        self.settings = s = read_settings(federation.add_site("north", rows, **settings))
-        self.context = Context("north", s.data, s.python, s.policy.min_examples)
-        self.history = History(s.state)
-        federation.callback(self.history.close)
-        self.engine = Supervisor(self.context, s.engine) if real else self
-        self.site = Premises(s, Identity(s.folder), self, self.history, self.engine)
-        self.sent, self.tasks = [], 0
-
-    async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
-        offer = change(submission(job, self.admin, **terms).offer.offer())
-        self.plan, self.given = job.plan, SignedOffer.by(Identity(signer or self.admin), offer)
-        self.job = SiteJob(id or self.given.id(), self.site)
-        self.site.jobs[self.job.id] = self.job
-        await self.job.review()
-        return self.job.stance()
-
-    def begin(self, *values, exchange=0, after=None, round=1, id=None):
-        self.tasks += 1
-        task = Task(
-            id or f"{self.tasks:032x}", self.job.id, "train", round, exchange, after, bytes(8)
-        )
-        self.given = Payload(PayloadKind.DOWNLOAD, task.place(), list(values))
-        return SiteTask(task, self.job, None)
-
-    async def do(self, *values, **task):
-        """The arrays that were sent, or the cause that was reported."""
-        await self.begin(*values, **task).running
-        return self.sent[-1]
-
-    async def run(self, order):
-        job = LoadedJob(order.job, self.context)
-        return job.run(order.task) if order.task else job.review()
-
-    async def fetch(self, path, target, limit, sync=False):
-        wire.dump(self.given, target)
-
-    async def tell(self, method, path, data):
-        self.sent.append(data.cause)
-
-    async def ask(self, method, path, kind, data, **_):
-        self.sent.append(wire.loads(b"".join([block async for block in data])).values)
-        return Progress(0, complete=True)
 
 
 @pytest.fixture
 def federation(tmp_path):
     with Deployment(tmp_path) as deployment:
         yield deployment
-
-
-def stance(federation, job, *, rows=(1, 2), policy=None, settings=None, **options):
-    bench = Bench(federation, rows, policy=policy, **settings or {})
-    cause = asyncio.run(bench.offer(job, **options))
-    return cause, covey("review", bench.settings.folder)[1]
 
 
 def one_round(function, **options):
@@ -261,8 +201,6 @@ def test_an_operation_beyond_the_allow_list_is_named():
 
     program = cv.federated("{float32}@CLIENTS")(lambda x: cv.map(noise, x)).program
     assert forbidden_in(program) == ["stablehlo.rng"]
-    program = cv.federated("{int32}@CLIENTS")(lambda x: cv.secure_sum(x, bound=7)).program
-    assert "must not send it in the clear" in forbidden_in(program)[0]
 
 
 def test_python_code_runs_only_if_it_is_allowed_and_of_the_jobs_type(federation, tmp_path):
@@ -481,7 +419,7 @@ def test_the_runtimes_objects_survive_the_wire(tmp_path):
         Task("a" * 32, "b" * 16, "test", 3, 1, None, bytes(8)),
         Payload(PayloadKind.STATE, "train 1 0", [np.float32(2)]),
         Workspace.of(tmp_path, "b" * 16),
-        Checkpoint(1, {"round": 1}, True, 2, 3, "<>", [], [], {"north": "a" * 32}),
+        Checkpoint(1, {"round": 1}, True, 2, 3, "<>", [], [], {"north": "a" * 32}, [(1.0, 1.0, 1)]),
         Context("north", {"a": DataSet("a.npz", ["x"])}, {"f": "f.py"}, 10),
         SiteRecord("north", "1f", 1.5, Versions.here(), ["a"]),
         Stop("a" * 32),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import CoveyError, CoveyWarning
 
 if TYPE_CHECKING:
-    from covey import aggregators, algorithms, compression, data, models, types, wire
+    from covey import aggregators, algorithms, compression, data, models, privacy, types, wire
     from covey._calling import explain, federated, load_program
     from covey.algorithms import Algorithm
     from covey.language import (
@@ -69,6 +69,7 @@ __all__ = [
     "min",
     "models",
     "open_run",
+    "privacy",
     "python",
     "reduce",
     "require",
@@ -86,7 +87,16 @@ __all__ = [
 ]
 
 # Names are imported on first use, so that `covey --help` and `covey.types` do not wait for JAX.
-_SUBPACKAGES = ("aggregators", "algorithms", "compression", "data", "models", "types", "wire")
+_SUBPACKAGES = (
+    "aggregators",
+    "algorithms",
+    "compression",
+    "data",
+    "models",
+    "privacy",
+    "types",
+    "wire",
+)
 _HOMES = {
     "Algorithm": "algorithms",
     "Job": "runtime.job",

@@ -4,12 +4,13 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
 from covey import wire
 from covey.compiler import compile_program, normalise
 from covey.compiler.explaining import in_words
+from covey.compiler.flows import unmasked
 from covey.errors import mistake, whole_number
 from covey.ir import randomness
 from covey.ir.interpreter import interpret
@@ -23,6 +24,7 @@ from covey.language.python_bodies import PythonFunction, as_type
 from covey.language.tracing import call, trace
 from covey.runtime.argument_types import infer_type
 from covey.runtime.arguments import read_arguments, shape_result
+from covey.runtime.evaluation import AtClients
 from covey.runtime.job import Job
 from covey.simulator.engine import Simulator
 from covey.types import Function, Type
@@ -171,7 +173,20 @@ def _stand_in(program: Program) -> Callable[..., Any]:
 def explain(subject: FederatedFunction | Job) -> str:
     """In plain words, the stages of a program or of a job's round, and what travels each way."""
     if isinstance(subject, Job):
-        return in_words(subject.plan)
+        return "\n".join([in_words(subject.plan), *_privacy_in_words(subject)])
     if not isinstance(subject, FederatedFunction):
         raise mistake("explain takes a cv.Job, or a function decorated with @cv.federated")
     return in_words(compile_program(subject.program))
+
+
+def _privacy_in_words(job: Job) -> Iterator[str]:
+    if any(exchange.masked for exchange in job.plan.exchanges):
+        seen = unmasked(job.plan)
+        if isinstance(job.evaluation, AtClients):
+            seen += unmasked(job.evaluation.plan, is_test=True)
+        if seen:
+            yield f"Not all that leaves a client is masked: {'; '.join(seen)}."
+        else:
+            yield "At real sites, all that comes of the rows reaches the server in secure sums."
+    if job.guarantee:
+        yield job.guarantee.in_words(job.rounds)

@@ -5,7 +5,9 @@ from covey.aggregators.chains import Aggregator, chain, compress
 from covey.aggregators.codecs import Codec
 from covey.aggregators.combiners import Combiner, krum, mean, median, multi_krum, trimmed_mean
 from covey.aggregators.faulty import faults
+from covey.aggregators.masking import secure
 from covey.aggregators.mindspore_step import mindspore
+from covey.aggregators.noising import gaussian
 from covey.aggregators.rounding import quantize
 from covey.aggregators.sparse import sparsify, top_k
 from covey.aggregators.steps import Step
@@ -21,12 +23,14 @@ __all__ = [
     "clip",
     "compress",
     "faults",
+    "gaussian",
     "krum",
     "mean",
     "median",
     "mindspore",
     "multi_krum",
     "quantize",
+    "secure",
     "sparsify",
     "top_k",
     "trimmed_mean",

@@ -5,7 +5,9 @@ of clients whose norm is at most the estimate C:   C = C exp(-rate (b - q))
 """
 
 import abc
+import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,27 +62,34 @@ class _Quantile:
         return jnp.clip(estimate * jnp.exp(-self.rate * (below - self.quantile)), _LEAST, _MOST)
 
 
-class _Bound(Step):
+class Bound(Step):
     """Reports the share of clients that it changed, and its bound if that adapts."""
 
     metrics: tuple[str, str]
 
     def __init__(self, start: float, norm: float, follows: _Quantile | None = None) -> None:
-        self._start, self._norm, self._follows = start, norm, follows
+        self.start, self._norm, self.follows = start, norm, follows
         self.state = np.float32(start) if follows else None
+        self._mean: Callable[[Value, Value], Value] = cv.mean
+
+    def averaging_by(self, mean: Callable[[Value, Value], Value]) -> "Bound":
+        """This step, with another way to find the shares of the clients."""
+        step = copy.copy(self)
+        step._mean = mean
+        return step
 
     def apply(
         self, update: Value, weight: Value, state: Any
     ) -> tuple[Value, Any, dict[str, Value]]:
         def share(flags: Value) -> Value:
-            return cv.mean(cv.map(jnp.float32, flags), (weight > 0) * 1)
+            return self._mean(cv.map(jnp.float32, flags), (weight > 0) * 1)
 
         norm = cv.map(jnp.linalg.norm, update, self._norm)
-        bound, metrics = self._start, {}
-        if self._follows:
+        bound, metrics = self.start, {}
+        if self.follows:
             estimate = cv.broadcast(state)
             bound, metrics = self.bound_at(estimate), {self.metrics[1]: self.bound_at(state)}
-            state = cv.map(self._follows.moved, state, share(norm <= estimate))
+            state = cv.map(self.follows.moved, state, share(norm <= estimate))
         metrics[self.metrics[0]] = share(norm > bound)
         return cv.map(self.within, update, norm, bound), state, metrics
 
@@ -91,14 +100,14 @@ class _Bound(Step):
     def within(self, update: Array, norm: Array, bound: Array) -> Array: ...
 
 
-class Clip(_Bound):
+class Clip(Bound):
     metrics = "clipped", "clip_bound"
 
     def within(self, update: Array, norm: Array, bound: Array) -> Array:
         return update * jnp.minimum(1, bound / norm)
 
 
-class Zero(_Bound):
+class Zero(Bound):
     metrics = "zeroed", "zero_bound"
 
     def bound_at(self, estimate: Value) -> Any:

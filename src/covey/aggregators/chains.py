@@ -1,7 +1,6 @@
 """Steps in a row, as one aggregator."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,27 +8,29 @@ import jax.numpy as jnp
 
 from covey import language as cv
 from covey.aggregators import memory
-from covey.aggregators.bounds import Zero
+from covey.aggregators.bounds import Bound, Clip
 from covey.aggregators.codecs import Codec, uploaded
 from covey.aggregators.combiners import Combiner, Mean, median
 from covey.aggregators.faulty import Faults
-from covey.aggregators.rounding import quantize
-from covey.aggregators.sparse import sparsify
+from covey.aggregators.masking import Secure
+from covey.aggregators.noising import Gaussian
+from covey.aggregators.orders import Part, objections
+from covey.aggregators.rounding import Quantize, quantize
+from covey.aggregators.sparse import Sparsify, sparsify
 from covey.aggregators.steps import Step, name_of, through
 from covey.aggregators.vectors import Layout
 from covey.errors import mistake
 from covey.language import Value, totals
 from covey.language.aggregation import checked_mean
+from covey.language.values import vars_of
 from covey.types import CLIENTS, SERVER
-
-Part = Step | Codec | Combiner
 
 
 def chain(*steps: "Steps") -> "Aggregator":
     """Steps in the order in which an update meets them. The weighted mean is the default end.
 
     The update travels at the codecs. Steps before those run at the client. All others run at the
-    server, on each upload, where a client cannot skip them.
+    server, on each upload, where a client cannot skip them. Before `secure`, all run at the client.
     """
     parts: list[Part] = []
     for step in steps:
@@ -45,7 +46,7 @@ def chain(*steps: "Steps") -> "Aggregator":
                 "Your own is an instance of a subclass of Step, Codec or Combiner.",
             )
         parts += step.parts if isinstance(step, Aggregator) else [step]
-    if reason := next(_objections(parts), None):
+    if reason := next(objections(parts), None):
         raise mistake(f"this chain makes no sense: {reason[0]}", reason[1])
     return Aggregator(tuple(parts))
 
@@ -63,15 +64,13 @@ class Aggregator:
     """What `chain` makes. In a program, call it as you would `cv.mean`."""
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
-        self.parts = parts
+        self.parts, self.is_plain = parts, parts in ((), (Mean(),))
         self.codecs = [part for part in parts if isinstance(part, Codec)]
-        travels = parts.index(self.codecs[0]) if self.codecs else 0
-        self._at_client, self._at_server = (
-            [part for part in side if isinstance(part, Step)]
-            for side in (parts[:travels], parts[travels:])
-        )
-        self.combiner = parts[-1] if parts and isinstance(parts[-1], Combiner) else Mean()
-        self.is_plain = parts in ((), (Mean(),))
+        self.combiner = next((part for part in parts if isinstance(part, Combiner)), Mean())
+        self.secure = next((part for part in parts if isinstance(part, Secure)), None)
+        self.noise = next((part for part in parts if isinstance(part, Gaussian)), None)
+        # The noise's own intrinsic carries out the clip before it.
+        self._leading = parts[: parts.index(self.noise) - 1] if self.noise else parts
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(name_of, self.parts))})"
@@ -80,14 +79,19 @@ class Aggregator:
         values, weight = checked_mean(values, weight)
         if self.is_plain or not (layout := Layout(values)).size:
             return cv.mean(memory.tampered(values), weight)
+        if self.secure:
+            return layout.parted(self._masked(layout.joined(values), weight))
+        travels = self.parts.index(self.codecs[0]) if self.codecs else 0
         if self.codecs:
-            update = layout.joined(_finite(values))
-            update = through(self._at_client, update, _or_one(weight), layout)
+            update = layout.joined(self._screened(values))
+            update = self._through(self._leading[:travels], update, _or_one(weight))
             update = uploaded(self.codecs, memory.tampered(update), layout.sizes)
         else:
             update = layout.joined(cv.upload(memory.tampered(values)))
-        weight = _claimed(weight)
-        update = through(self._at_server, _finite(update), weight, layout)
+        weight = _claimed(None if self.noise else weight)
+        update = self._through(self._leading[travels:], self._screened(update), weight)
+        if self.noise:
+            return layout.parted(self._noised(update))
         return _combined(self.combiner, update, weight, layout)
 
     def beside(self, values: Any, weight: Value | None = None) -> Value:
@@ -97,10 +101,64 @@ class Aggregator:
         """
         values, weight = checked_mean(values, weight)
         if self.combiner == Mean() or not (layout := Layout(values)).size:
-            return cv.mean(values, weight)
+            return self.mean(values, weight)
         combiner = self.combiner if isinstance(self.combiner, Mean) else median()
         arrived = _finite(layout.joined(cv.upload(values)))
         return _combined(combiner, arrived, _claimed(weight), layout)
+
+    def mean(self, values: Any, weight: Value | None = None) -> Value:
+        """`cv.mean`, as for metrics, but masked if the chain is secure."""
+        values, weight = checked_mean(values, weight)
+        if vars_of(values) and (secure := self._hides()):
+            return secure.exact_mean(values, weight)
+        return cv.mean(values, weight)
+
+    def sum(self, values: Any) -> Value:
+        """`cv.sum`, but masked if the chain is secure."""
+        return secure.total(values) if (secure := self._hides()) else cv.sum(values)
+
+    def _hides(self) -> Secure | None:
+        if self.noise:
+            raise mistake(
+                "gaussian covers only updates, and this algorithm needs more of each client",
+                "Use one that sends nothing else, such as fedavg, fedadam or fedprox.",
+            )
+        return self.secure
+
+    def _masked(self, update: Value, weight: Value | None) -> Value:
+        assert self.secure
+        size, bits, sparse, gain = Layout(update).size, None, None, 1.0
+        update = self._screened(update)
+        for part in self._leading:
+            if isinstance(part, Sparsify):  # scaled up already, so that steps see what they would
+                sparse, shared, gain = part, cv.key(SERVER), size / part.count(size)
+                message = cv.map(part.encode, update, cv.broadcast(shared), None)
+                update = message["values"] * gain
+            bits = part.bits if isinstance(part, Quantize) else bits
+            part = (
+                part.averaging_by(self.mean) if isinstance(part, Bound) and not self.noise else part
+            )
+            update = self._through([part], update, _or_one(weight))
+        update = memory.tampered(update)
+        if self.noise:
+            mean = self._noised(update)
+        else:
+            mean = self.secure.mean(_finite(update), weight, bits, gain)
+        return cv.map(sparse.decode, {"values": mean / gain}, size, shared) if sparse else mean
+
+    def _noised(self, update: Value) -> Value:
+        clip = self.parts[len(self._leading)]
+        assert self.noise
+        assert isinstance(clip, Clip)
+        return self.noise.mean(update, clip, self.secure)
+
+    def _through(self, parts: Sequence[Part], update: Value, weight: Value) -> Value:
+        steps = (part for part in parts if isinstance(part, Step))
+        return through(steps, update, weight, Layout(update), reports=not self.noise)
+
+    def _screened(self, values: Value) -> Value:
+        """Under noise, to leave a client out would tell of its rows, so clipping zeroes it."""
+        return values if self.noise else _finite(values)
 
 
 Steps = Part | Aggregator
@@ -132,29 +190,3 @@ def _claimed(weight: Value | None) -> Value:
         cv.map(jnp.isfinite, claimed) & (claimed >= 0), "its weight is negative or not finite"
     )
     return cv.map(jnp.minimum, claimed, 1) if weight is None else claimed
-
-
-def _objections(parts: Sequence[Part]) -> Iterator[tuple[str, str]]:
-    """What is wrong with this order, and the way out."""
-    for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
-        a, b = name_of(first), name_of(second)
-        if isinstance(first, Combiner):
-            yield f"{a} makes one update of all, so {b} has none to work on", f"End with {a}."
-        elif isinstance(first, Zero) and isinstance(second, Combiner) and second.robust:
-            yield f"{b} would take the zeros that {a} makes for honest updates", f"Use {b} alone."
-        elif not isinstance(first, Codec):
-            continue
-        elif isinstance(second, Codec):
-            if any(isinstance(between, Step) for between in parts[i:j]):
-                yield f"an update travels once, and a step parts {a} from {b}", "Put them together."
-            if first.sparse and second.sparse:
-                yield f"{a} and {b} both drop entries", "Use one of them, and keep less."
-            if first.final:
-                yield f"{a} leaves no values for {b} to encode", f"Leave {b} out."
-            if second.error_feedback:
-                yield f"{b} would carry forward the error of {a}'s noise", f"Put {b} first."
-        elif first.error_feedback and isinstance(second, Combiner) and second.robust:
-            yield (
-                f"{a} takes all that it sends as counted, but {b} discards most of that",
-                "Use sparsify or quantize with it, or end with the mean.",
-            )

@@ -86,7 +86,7 @@ def uploaded(codecs: Sequence[Codec], vector: Value, sizes: tuple[int, ...]) -> 
     if codecs[1:]:
         values = tensors(message["values"].type)[0]
         if len(values.shape or ()) != 1:
-            what = f'{type(codec).__name__} gives the next codec "values" of {values}'
+            what = f'{codec.__class__.__name__} gives the next codec "values" of {values}'
             raise mistake(what, "Make them a vector, with .ravel().")
         arrived |= {"values": uploaded(codecs[1:], message["values"], values.fixed_shape or ())}
     return _decoded(codec, arrived, type, shared)

@@ -12,6 +12,7 @@ from typing import Any
 from covey import language as cv
 from covey.errors import mistake
 from covey.language import Value
+from covey.privacy.accounting import Budget
 from covey.types import CLIENTS, SERVER, Placement
 
 _current: ContextVar["Memory | None"] = ContextVar("memory", default=None)
@@ -22,15 +23,20 @@ class Memory:
 
     `held` has this round's values, once the states have room for them. `tamper` is what a
     simulation's faulty clients do to an update. `cohort` is how many clients a round expects.
+    `budget` is the privacy that was asked for, and `multiplier` the noise if that leaves it open.
     """
+
+    budget: Budget | None
 
     def __init__(
         self,
         held: Mapping[Placement, Value],
         tamper: Callable[[Value], Value] | None,
         cohort: int | None,
+        multiplier: float,
     ) -> None:
         self.held, self.tamper, self.cohort = held, tamper, cohort
+        self.multiplier, self.budget = multiplier, None
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
@@ -68,6 +74,19 @@ def cohort() -> int | None:
     """How many clients a round expects, if this is a job that knows them."""
     memory = _current.get()
     return memory.cohort if memory else None
+
+
+def noise_for(budget: Budget) -> float:
+    """The noise multiplier to use. The job keeps the account."""
+    if (memory := _current.get()) is None:
+        raise mistake(
+            "differential privacy runs only in a job, which keeps the account",
+            "Call the aggregator in the round of a cv.Algorithm.",
+        )
+    if memory.budget not in (None, budget):
+        raise mistake("a job has one guarantee, and this asks for two", "Use one setting for all.")
+    memory.budget = budget
+    return memory.multiplier if budget.multiplier is None else budget.multiplier
 
 
 def require_cohort(least: int, step: str) -> None:

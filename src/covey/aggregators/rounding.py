@@ -29,24 +29,24 @@ def quantize(bits: int = 8, *, block: int = 1024, rotate: bool = False) -> Codec
 
 class Quantize(Codec):
     def __init__(self, bits: int, block: int, rotate: bool) -> None:
-        self._bits, self._block, self._rotate = bits, block, rotate
+        self.bits, self._block, self.rotate = bits, block, rotate
         self._top = 2**bits - 1
 
     def encode(self, vector: Array, shared: Array, own: Array) -> Message:
         count = -(-len(vector) // self._block)
         width = 8 * -(-len(vector) // (8 * count))
-        if self._rotate:
+        if self.rotate:
             width = self._block if count > 1 else 1 << (width - 1).bit_length()
         padding = jnp.full(
-            count * width - len(vector), 0 if self._rotate else vector[-1], vector.dtype
+            count * width - len(vector), 0 if self.rotate else vector[-1], vector.dtype
         )
         blocks = jnp.concatenate([vector, padding]).reshape(count, 8, -1)
         message: Message = self._each(self._encoded, blocks, random_bits(own, count, 4))
-        return message | ({"key": own} if self._rotate else {})
+        return message | ({"key": own} if self.rotate else {})
 
     def decode(self, message: Message, size: int, shared: Array) -> Array:
         codes, low, high = message["codes"], message["low"], message["high"]
-        keys = random_bits(message["key"] if self._rotate else (), len(low), 4)
+        keys = random_bits(message["key"] if self.rotate else (), len(low), 4)
         return self._each(self._decoded, codes, low, high, keys).ravel()[:size]
 
     def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:
@@ -54,17 +54,17 @@ class Quantize(Codec):
         return lax.map(lambda one: function(*one), arrays, batch_size=2**18 // self._block)
 
     def _encoded(self, block: Array, keys: Array) -> Message:
-        if self._rotate:
+        if self.rotate:
             block = _turned(block * _signs(keys, block))
         low, high = block.min(), block.max()
         scale = jnp.where(high - low > 1e-30, self._top / (high - low), 0)
         chance = ((random_bits(keys[2:], *block.shape) >> 16).astype(block.dtype) + 0.5) / 2**16
         codes = jnp.minimum((block - low) * scale + chance, self._top).astype(np.uint8)
-        return {"codes": pack(codes, self._bits), "low": low, "high": high}
+        return {"codes": pack(codes, self.bits), "low": low, "high": high}
 
     def _decoded(self, codes: list[Array], low: Array, high: Array, keys: Array) -> Array:
-        block = low + unpack(codes, self._bits).astype(low.dtype) * ((high - low) / self._top)
-        return _turned(block, back=True) * _signs(keys, block) if self._rotate else block
+        block = low + unpack(codes, self.bits).astype(low.dtype) * ((high - low) / self._top)
+        return _turned(block, back=True) * _signs(keys, block) if self.rotate else block
 
 
 def _signs(keys: Array, block: Array) -> Array:

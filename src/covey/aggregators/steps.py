@@ -34,7 +34,9 @@ class Step(abc.ABC):
         """The new update, the next state and metrics. An update is a vector for each client."""
 
 
-def through(steps: Iterable[Step], update: Value, weight: Value, layout: Layout) -> Value:
+def through(
+    steps: Iterable[Step], update: Value, weight: Value, layout: Layout, reports: bool = True
+) -> Value:
     for step in steps:
         name, state, keep = type(step).__name__, None, None
         if step.state is not None:
@@ -45,7 +47,7 @@ def through(steps: Iterable[Step], update: Value, weight: Value, layout: Layout)
                 f"{name}.apply must return (update, state, metrics)", "Metrics may be {}."
             )
         update = layout.checked(result[0], step, CLIENTS)
-        memory.report(result[2])
+        memory.report(result[2] if reports else {})
         if keep:
             keep(result[1])
         elif result[1] is not None:

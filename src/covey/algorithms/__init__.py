@@ -13,6 +13,7 @@ from covey.algorithms.fedsgd import fedsgd
 from covey.algorithms.fedyogi import fedyogi
 from covey.algorithms.kmeans import kmeans
 from covey.algorithms.newton import newton
+from covey.algorithms.private_steps import dp_sgd
 from covey.algorithms.scaffold import scaffold
 from covey.algorithms.training import Training
 
@@ -20,6 +21,7 @@ __all__ = [
     "Algorithm",
     "Training",
     "ditto",
+    "dp_sgd",
     "fedadagrad",
     "fedadam",
     "fedavg",

@@ -40,8 +40,8 @@ def ditto(
         gradient = training.mean(start.params - trained.params, trained.rows)
         state, own, metrics = training.finish(state, own, trained, gradient)
         personal = {"personal": {name: mine[name] for name in first}, "started": mine.rows > 0}
-        if "loss" in mine.metrics:
-            metrics["personal_loss"] = cv.mean(mine.metrics.loss, mine.rows)
+        if "train_loss" in metrics:
+            metrics["personal_loss"] = training.aggregator.mean(mine.metrics.loss, mine.rows)
         return state, own | personal, metrics
 
     first = {"params": model.params, "buffers": model.buffers}

@@ -71,7 +71,7 @@ def kmeans(centers: Any, *, aggregator: Steps | None = None) -> Algorithm:
         sums, counts, distance = cv.reduce(add, (0.0, 0, 0.0), batches, centers)
         pull, shares, size = cv.map(per_row, sums, counts)
         moved = cv.map(move, state.centers, aggregate(pull, size), aggregate.beside(shares, size))
-        distance, counts, size = cv.sum((distance, counts, size))
+        distance, counts, size = aggregate.sum((distance, counts, size))
         return {"centers": moved}, {"train_loss": distance / size, "counts": counts}
 
     return Algorithm(one_round, {"centers": first})

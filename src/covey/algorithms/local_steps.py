@@ -6,6 +6,7 @@ each gradient. Both give new `params` and `buffers`, `metrics`, the counts `rows
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -24,45 +25,54 @@ from covey.models.model import Model, rows_in
 Correction = Callable[[Any, Any, Any], Any]
 
 
+@dataclass(frozen=True)
+class Descent:
+    """The local code that every loop of an optimizer's steps has in common."""
+
+    optimizer: Callable[[Array], Optimizer]
+    correct: Correction | None
+
+    def begin(self, start: Any) -> Any:
+        params = start["params"]
+        moments = self.optimizer(start["round"]).init(params)
+        weights = {"params": params, "buffers": start["buffers"], "optimizer": moments}
+        return weights | {"gradient": jax.tree.map(jnp.zeros_like, params), "steps": 0}
+
+    def stepped(self, state: Any, gradient: Any, round: Array, context: Any, **extra: Any) -> Any:
+        params = state["params"]
+        corrected = self.correct(gradient, params, context) if self.correct else gradient
+        params, moments = self.optimizer(round).step(params, state["optimizer"], corrected, **extra)
+        total = jax.tree.map(lambda a, b: a + b, state["gradient"], gradient)
+        changed = {"params": params, "optimizer": moments, "gradient": total}
+        return state | changed | {"steps": state["steps"] + 1}
+
+    def end(self, state: Any) -> Any:
+        steps = jnp.maximum(state["steps"], 1)
+        mean = jax.tree.map(lambda total: total / steps, state["gradient"])
+        return {name: state[name] for name in ("params", "buffers", "steps")} | {"gradient": mean}
+
+
 def with_optimizer(
-    model: Model,
-    optimizer: Callable[[Array], Optimizer],
-    start: Value,
-    batches: Value,
-    correct: Correction | None,
-    context: Any,
+    model: Model, descent: Descent, start: Value, batches: Value, context: Any
 ) -> Value:
     def begin(start: Any, key: Array) -> Any:
-        params = start["params"]
-        moments = optimizer(start["round"]).init(params)
-        weights = {"params": params, "buffers": start["buffers"], "optimizer": moments, "key": key}
-        gradient = jax.tree.map(jnp.zeros_like, params)
-        return weights | {"gradient": gradient, "loss": 0.0, "rows": 0, "steps": 0}
+        return descent.begin(start) | {"key": key, "loss": 0.0, "rows": 0}
 
     def step(state: Any, batch: Any, round: Array, context: Any) -> Any:
-        params, (key, next_key) = state["params"], jax.random.split(state["key"])
+        key, next_key = jax.random.split(state["key"])
 
         def objective(params: Any) -> tuple[Array, Any]:
             return model.loss(params, state["buffers"], batch, key)
 
-        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(params)
-        corrected = correct(gradient, params, context) if correct else gradient
+        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(state["params"])
         extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
-        params, moments = optimizer(round).step(params, state["optimizer"], corrected, **extra)
-        rows = rows_in(batch)
-        added = {"gradient": gradient, "loss": loss * rows, "rows": rows, "steps": 1}
-        totals = {
-            name: jax.tree.map(lambda a, b: a + b, state[name], added[name]) for name in added
-        }
-        stepped = {"params": params, "buffers": buffers, "optimizer": moments, "key": next_key}
-        return in_dtypes_of(state, stepped | totals)
+        new, rows = descent.stepped(state, gradient, round, context, **extra), rows_in(batch)
+        totals = {"loss": state["loss"] + loss * rows, "rows": state["rows"] + rows}
+        return in_dtypes_of(state, new | totals | {"buffers": buffers, "key": next_key})
 
     def end(state: Any) -> Any:
-        steps, rows = (jnp.maximum(state[name], 1) for name in ("steps", "rows"))
-        return {name: state[name] for name in ("params", "buffers", "rows", "steps")} | {
-            "gradient": jax.tree.map(lambda total: total / steps, state["gradient"]),
-            "metrics": {"loss": state["loss"] / rows},
-        }
+        loss = state["loss"] / jnp.maximum(state["rows"], 1)
+        return descent.end(state) | {"rows": state["rows"], "metrics": {"loss": loss}}
 
     first = cv.map(begin, start, cv.key(cv.CLIENTS))
     return cv.map(end, cv.reduce(step, first, batches, start["round"], context))

@@ -72,7 +72,7 @@ def newton(
         totals, count = cv.reduce(add, zero, cv.batches(rows, 32), params, cv.key(cv.CLIENTS))
         loss, gradient, hessian = cv.map(means, totals, count)
         gradient, hessian = aggregate(gradient, count), aggregate.beside(hessian, count)
-        metrics = {"train_loss": cv.mean(loss, count)}
+        metrics = {"train_loss": aggregate.mean(loss, count)}
         return {"params": cv.map(step, state.params, gradient, hessian)}, metrics
 
     return Algorithm(one_round, {"params": model.params}, model=model)

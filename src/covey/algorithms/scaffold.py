@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from covey import language as cv
+from covey.aggregators import memory
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.optimizers import Scheduled, scaled
 from covey.algorithms.training import Options, Training
@@ -29,6 +30,7 @@ def scaffold(
 ) -> Algorithm:
     """SCAFFOLD. It sends twice FedAvg's bytes each way, and each client remembers its c_k."""
     training = Training(model, optimizer, **options)
+    aggregator = training.aggregator
 
     def shifted(gradient: Any, params: Any, shift: Any) -> Any:
         return jax.tree.map(lambda g, s: g + s, gradient, shift)
@@ -39,11 +41,12 @@ def scaffold(
         trained = training.train(start, rows, shifted, shift)
         control, counts = training.shared(trained.gradient), (trained.rows > 0) * 1
         gradient = training.mean(start.params - trained.params, counts)
-        if training.aggregator.is_plain:
+        if aggregator.is_plain:
             change = training.mean(control - own.control, counts)
         else:
             change = training.mean(control, counts) - state.control
-        moved = cv.map(scaled, change, cv.sum(counts) / population)
+        count = memory.cohort() or 1 if aggregator.noise else aggregator.sum(counts)
+        moved = cv.map(scaled, change, count / population)
         new, own, metrics = training.finish(state, own, trained, gradient)
         return new | {"control": state.control + moved}, own | {"control": control}, metrics
 

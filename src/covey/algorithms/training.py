@@ -9,12 +9,13 @@ import numpy as np
 import optax
 
 from covey import language as cv
-from covey.aggregators.chains import Steps, aggregator_of
+from covey.aggregators.chains import Aggregator, Steps, aggregator_of
 from covey.aggregators.codecs import Codec, for_downloads
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.local_steps import Correction, with_function, with_optimizer
+from covey.algorithms.local_steps import Correction, Descent, with_function, with_optimizer
 from covey.algorithms.optimizers import Optimizer, Scheduled, by_round, in_dtypes_of
-from covey.errors import mistake, whole_number
+from covey.algorithms.private_steps import DpSgd
+from covey.errors import mistake, warn, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value
 from covey.language.sequences import length_of_training
@@ -33,6 +34,7 @@ class ClientOptions(TypedDict, total=False):
     local_buffers: bool
     aggregator: Steps | None
     download: Codec | None
+    privacy: DpSgd | None
 
 
 class Options(ClientOptions, total=False):
@@ -45,7 +47,7 @@ class Training:
     `optimizer` is an Optax optimizer, or a function from the round's number to one. It starts
     afresh each round. The weights that `local` names, and with `local_buffers` all buffers, stay
     at each client and never travel. `aggregator` combines the updates, and `download` is a codec
-    for the parameters on their way down.
+    for the parameters on their way down. `privacy` is made by `dp_sgd`.
     """
 
     def __init__(
@@ -62,11 +64,14 @@ class Training:
         server_optimizer: optax.GradientTransformation | None = None,
         aggregator: Steps | None = None,
         download: Codec | None = None,
+        privacy: DpSgd | None = None,
     ) -> None:
         self.aggregator, self._download = aggregator_of(aggregator), for_downloads(download)
         self.model = checked_model(model)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
-        length_of_training(epochs, steps)
+        length = length_of_training(epochs, steps)
+        self._privacy = privacy and _checked(privacy, model, batch_size, self.aggregator)
+        self._private_steps = privacy.steps(**length) if privacy else 0
         if model.trainer and (optimizer, batch_size, epochs, steps) != (None, 32, None, None):
             raise mistake(
                 f"`{model.trainer.name}` takes its own steps",
@@ -82,6 +87,11 @@ class Training:
         kept = matching(local, [*names["params"], *names["buffers"]], "local")
         self._kept = {"params": kept, "buffers": set(names["buffers"]) if local_buffers else kept}
         self._shared = {group: set(names[group]) - self._kept[group] for group in _GROUPS}
+        if self.aggregator.noise and self._shared["buffers"]:
+            warn(
+                f"under gaussian no buffer is sent, so `{min(self._shared['buffers'])}` stays as "
+                "it is. For BatchNorm, use GroupNorm in its place, or local_buffers=True."
+            )
 
     def algorithm(
         self,
@@ -129,7 +139,10 @@ class Training:
         if self.model.trainer:
             return with_function(self.model.trainer, start, batches, correct, context)
         assert self.optimizer
-        return with_optimizer(self.model, self.optimizer, start, batches, correct, context)
+        descent = Descent(self.optimizer, correct)
+        if privacy := self._privacy:
+            return privacy.train(self.model, descent, start, rows, self._private_steps, context)
+        return with_optimizer(self.model, descent, start, batches, context)
 
     def shared(self, params: Value) -> Value:
         """A value in the form of the parameters, with zeros for those that clients keep."""
@@ -144,7 +157,8 @@ class Training:
     ) -> tuple[Value, Any, dict[str, Value]]:
         """A round's result, after the server's optimizer has stepped against `gradient`.
 
-        Float buffers are combined beside the updates, and all others become their maximum.
+        Float buffers are combined beside the updates, and all others become their maximum. If the
+        chain is secure, they become their rounded mean. Under its noise, only updates are sent.
         """
 
         def apart(buffers: Any) -> Any:
@@ -163,11 +177,24 @@ class Training:
                 "round": state["round"] + 1,
             }
 
-        floats, others = cv.map(apart, trained.buffers)
-        floats = self.aggregator.beside(floats, trained.rows)
-        metrics = {**cv.mean(trained.metrics, trained.rows)}
+        def combined() -> tuple[Any, Any, dict[str, Value]]:
+            aggregator, (floats, others) = self.aggregator, cv.map(apart, trained.buffers)
+            if aggregator.noise:
+                return {}, {}, {}
+            if aggregator.secure:
+                wide = cv.map(
+                    lambda tree: {n: x.astype(np.float64) for n, x in tree.items()}, others
+                )
+                means = aggregator.mean(wide, trained.rows)
+                others = cv.map(lambda tree: jax.tree.map(jnp.rint, tree), means)
+            else:
+                others = cv.max(others)
+            floats = aggregator.beside(floats, trained.rows)
+            return floats, others, {**aggregator.mean(trained.metrics, trained.rows)}
+
+        floats, others, metrics = combined()
         return (
-            cv.map(update, state, gradient, metrics.get("loss"), floats, cv.max(others)),
+            cv.map(update, state, gradient, metrics.get("loss"), floats, others),
             {**own, **cv.map(self._to_keep, trained)},
             {f"train_{name}": value for name, value in metrics.items()},
         )
@@ -184,3 +211,16 @@ class Training:
     def _filled(self, shared: Any) -> Any:
         with precision_of(self.model.params):
             return replaced(jax.tree.map(jnp.zeros_like, self.model.params), shared)
+
+
+def _checked(privacy: Any, model: Model, batch_size: int | None, aggregator: Aggregator) -> DpSgd:
+    if not isinstance(privacy, DpSgd):
+        advice = "For whole clients, put cv.aggregators.gaussian in the `aggregator` instead."
+        raise mistake("`privacy` must be made by cv.algorithms.dp_sgd", advice)
+    if model.trainer:
+        raise mistake(f"dp_sgd must take the steps, and `{model.trainer.name}` takes its own")
+    if batch_size != 32:
+        raise mistake("dp_sgd samples its own batches", "Leave out batch_size, and set its `rate`.")
+    if aggregator.noise:
+        raise mistake("a job has one guarantee, and this asks for two", "Use dp_sgd or gaussian.")
+    return privacy

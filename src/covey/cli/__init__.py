@@ -32,12 +32,22 @@ def simulate(
     ] = None,
     workers: Annotated[int | None, typer.Option(help="Threads. One a core if unset.")] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write events.")] = False,
+    masking: Annotated[
+        bool, typer.Option("--masking", help="Run secure sums through the real protocol.")
+    ] = False,
 ) -> None:
     """Run a job on this machine."""
     with _resumable(out):
         job = load_job(job_file)
         with show_progress(job.rounds) as on_round:
-            run = cv.simulate(job, out, workers=workers, on_round=on_round, tensorboard=tensorboard)
+            run = cv.simulate(
+                job,
+                out,
+                workers=workers,
+                on_round=on_round,
+                tensorboard=tensorboard,
+                masking=masking,
+            )
     _report(run, job, out)
 
 
@@ -106,8 +116,11 @@ def _report(run: "cv.Run", job: "cv.Job", out: Path | None) -> None:
     if all("skipped" in record for record in run.history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history and the model are in {out}" if out else ""
-    early = " with no better loss in sight" * (len(run.history) < job.rounds)
-    print(f"Finished{early} at round {len(run.history)}: {summary(run.history[-1])}.{where}")
+    early = ""
+    if (done := len(run.history)) < job.rounds:
+        is_spent = job.guarantee and not job.guarantee.allows(done + 1)
+        early = " with the privacy budget spent" if is_spent else " with no better loss in sight"
+    print(f"Finished{early} at round {done}: {summary(run.history[-1])}.{where}")
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 Record = dict[str, Any]
 
-_NOT_METRICS = {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out"}
+_NOT_METRICS = {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "masked"}
 
 
 @contextmanager
@@ -37,6 +37,8 @@ def summary(record: Record) -> str:
     ]
     if record["left_out"]:
         parts.append(f"{record['left_out']} left out")
+    if "masked" in record:
+        parts.append("masked" if record["masked"] else "summed without masks")
     if "skipped" in record:
         parts.append("skipped")
     return "  ".join(parts)

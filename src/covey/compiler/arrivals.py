@@ -19,7 +19,10 @@ def settle_arrivals(grouped: Grouped, program: Program, slots: Schedule) -> None
 
 def _check(program: Program, slots: Schedule) -> None:
     """What comes of an upload is at the server, and is gone when its exchange ends."""
-    advice = "It goes through cv.map and cv.require, and into an aggregation of the same exchange."
+    advice = (
+        "An upload, as a step of an aggregator gets it, goes through cv.map and cv.require, "
+        "and into an aggregation of the same exchange."
+    )
     made = {var: e for e in program.equations if slots[e][1] is Phase.ARRIVAL for var in e.results}
     for var in made.keys() & set(program.outputs):
         what = "a client cannot keep what comes of cv.upload, which is at the server"
@@ -28,10 +31,12 @@ def _check(program: Program, slots: Schedule) -> None:
         number, phase = slots[equation]
         used = equation.operands[0] if equation.intrinsic is op.REQUIRE else equation.reads
         fits = equation.intrinsic in (op.MAP, op.REQUIRE, op.UPLOAD) or phase is Phase.UP
-        fits &= _is_portable(equation)
+        fits &= _is_portable(equation) and equation.intrinsic is not op.SECURE_SUM
         if any(not fits or slots[made[var]][0] != number for var in used if var in made):
             what = f"this cv.{equation.intrinsic} cannot take what comes of cv.upload"
-            raise mistake(what, advice, "Python bodies cannot take it.", at=equation.source)
+            raise mistake(
+                what, advice, "No Python body or secure sum takes it.", at=equation.source
+            )
 
 
 def _drop_markers(grouped: Grouped, program: Program) -> None:

@@ -2,16 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from covey import types
 from covey.compiler.plan import Exchange, Plan, Stage
 from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
+from covey.privacy.rings import masked_bytes
 from covey.types.analysis import tensors
 
 _TYPES_SHOWN = 6
+_MECHANISMS = {
+    op.NOISE: "adds noise of deviation {deviation:.4g}",
+    op.NOISY_SHARE: "clips to {bound:g}, and adds {multiplier:.4g} times that as a share of noise",
+    op.NOISY_STEPS: "takes {steps:,} steps on samples at the rate {rate:g}, clipping each row to "
+    "{bound:g} and adding {multiplier:.4g} times that as noise",
+}
 
 
 def in_words(plan: Plan) -> str:
@@ -22,8 +29,7 @@ def in_words(plan: Plan) -> str:
     for number, exchange in enumerate(plan.exchanges, 1):
         lines += ["", f"Exchange {number}", *(f"  {line}" for line in _exchange(exchange))]
     down = [var for exchange in plan.exchanges for var in exchange.down]
-    up = [var for exchange in plan.exchanges for var in exchange.up]
-    lines += ["", f"In all, each client receives {_size(down)} and sends {_size(up)}."]
+    lines += ["", f"In all, each client receives {_size(down)} and sends {_sent(plan.exchanges)}."]
     return "\n".join(lines)
 
 
@@ -32,7 +38,7 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
     for equation in exchange.downloads:
         yield f"  {_label(equation)}: {_listed(equation.results)}"
     yield from _stage("Each client works", exchange.task)
-    yield f"Each client sends the server {_size(exchange.up)}."
+    yield f"Each client sends the server {_sent([exchange])}."
     sent = set(exchange.up)
     if to_work_on := [var for var in exchange.arrival.inputs if var in sent]:
         yield f"  by cv.upload: {_listed(to_work_on)}"
@@ -41,8 +47,10 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
             yield f"  for {_label(equation)}: {_listed(direct)}"
     if exchange.requests:
         yield f"  as keys for a select: {_listed(exchange.requests)}"
-    if any(equation.intrinsic is op.SECURE_SUM for equation in exchange.aggregations):
-        yield "  The simulator adds up secure sums in the clear, with no masking."
+    if exchange.masked:
+        among = f", among at least {exchange.threshold} clients" * (exchange.threshold > 1)
+        yield f"  for secure sums{among}: {_listed(exchange.masked)}"
+        yield "  Real sites mask those. A simulation does not, unless it is given masking=True."
     if exchange.remembered:
         yield f"Each client keeps {_listed(exchange.remembered)}."
     yield from _stage("The server works on each upload", exchange.arrival)
@@ -81,6 +89,8 @@ def _step(equation: Equation) -> str:
         )
         length = (settings["steps"], "step") if settings["steps"] else (settings["epochs"], "epoch")
         what += f" for {_some(*length)}"
+    elif intrinsic in _MECHANISMS:
+        what = _MECHANISMS[intrinsic].format(**settings)
     else:
         (body,) = equation.bodies
         what = f"runs {'' if isinstance(body, TracedBody) else 'the Python function '}{body.name}"
@@ -104,6 +114,15 @@ def _listed(vars: Iterable[Var]) -> str:
     return (
         ", ".join(members[:_TYPES_SHOWN]) + (f" and {more} more" if more > 0 else "") or "nothing"
     )
+
+
+def _sent(exchanges: Sequence[Exchange]) -> str:
+    clear = [var for exchange in exchanges for var in exchange.up]
+    if not (summands := [each for exchange in exchanges for each in exchange.summands]):
+        return _size(clear)
+    members = max(2, *(exchange.threshold for exchange in exchanges))
+    masked = f"{masked_bytes(summands, members):,} masked bytes if there are {members} clients"
+    return f"{_size(clear)} in the clear, and {masked}"
 
 
 def _size(vars: Iterable[Var]) -> str:

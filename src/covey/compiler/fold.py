@@ -10,6 +10,7 @@ import numpy as np
 from covey.compiler.plan import Exchange
 from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
+from covey.ir.mechanisms import clipped
 from covey.ir.program import Equation
 from covey.ir.trees import Array
 from covey.types.analysis import tensors
@@ -60,7 +61,27 @@ class Fold:
         return zip(self._parts, total, strict=True)
 
 
+def with_secure_sums(exchange: Exchange, others: list[Arrays], sums: Arrays) -> list[Arrays]:
+    """A whole total, from that of the other aggregations and the protocol's flat vectors."""
+    clear, flat = iter(others), iter(sums)
+    return [
+        [next(flat).reshape(tensors(var.type)[0].fixed_shape) for var in equation.results]
+        if equation.intrinsic is op.SECURE_SUM
+        else next(clear)
+        for equation in exchange.aggregations
+    ]
+
+
 def _part(equation: Equation) -> _Part:
+    if equation.intrinsic is op.CLIPPED_SUM:
+        (type,), bound = tensors(equation.results[0].type), equation.settings["bound"]
+        return _Part(
+            equation,
+            lambda: [jnp.zeros(type.fixed_shape, type.numpy)],
+            lambda total, vector: [total + clipped([vector], bound)[0]],
+            lambda first, second: [first + second],
+            lambda total: [total],
+        )
     if equation.intrinsic is not op.SECURE_SUM:
         bodies = [body.stage for body in equation.bodies if isinstance(body, TracedBody)]
         return _Part(equation, *bodies)

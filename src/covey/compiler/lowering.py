@@ -26,7 +26,7 @@ def lower(
     """`program` with only `supported` intrinsics, or an error that lists each line with another.
 
     A replacement may use intrinsics that are replaced in turn. A secure sum is never replaced: it
-    only gains the check of its range.
+    only gains the check of its range, unless it adds noisy shares, of which nothing may be told.
     """
     if op.SECURE_SUM in replacements:
         raise mistake("a secure sum cannot be replaced, since that would drop its guarantee")
@@ -34,6 +34,7 @@ def lower(
     builder = Builder(first_draw=max(draws, default=-1) + 1)
     traced: dict[Any, Program] = {}
     refused = []
+    shares = {e.results[0] for e in program.equations if e.intrinsic is op.NOISY_SHARE}
 
     def expand(equation: Equation, body: Replacement, left: Mapping[Intrinsic, Any]) -> list[Var]:
         groups = tuple(_zipped(group) for group in equation.operands)
@@ -49,7 +50,7 @@ def lower(
         intrinsic = equation.intrinsic
         others = {i: body for i, body in replacements.items() if i is not intrinsic}
         if intrinsic in supported:
-            if intrinsic is op.SECURE_SUM:
+            if intrinsic is op.SECURE_SUM and not shares.issuperset(original.reads):
                 expand(equation, screen_secure_sum, others)
             builder.equations.append(equation)
         elif intrinsic in replacements:

@@ -1,12 +1,15 @@
 """A plan: a program cut into stages that each run at one placement, and the messages between."""
 
+import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from covey.ir.intrinsics import REQUIRE
+from covey.ir.intrinsics import REQUIRE, SECURE_SUM
 from covey.ir.program import Equation, Group, Program, Var
+from covey.privacy.rings import Summand
 from covey.types import Placement
+from covey.types.analysis import tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +79,38 @@ class Exchange:
         return _once(var for equation in self.collections for var in equation.reads)
 
     @cached_property
+    def secure_sums(self) -> tuple[Equation, ...]:
+        return tuple(e for e in self.aggregations if e.intrinsic is SECURE_SUM)
+
+    @cached_property
+    def masked(self) -> Group:
+        """What goes into the secure sums, which one run of the protocol carries."""
+        return tuple(var for equation in self.secure_sums for var in equation.reads)
+
+    @cached_property
+    def summands(self) -> list[Summand]:
+        return [
+            Summand(math.prod(tensors(var.type)[0].fixed_shape or ()), bound, e.settings["modular"])
+            for e in self.secure_sums
+            for var, bound in zip(e.reads, e.settings["bounds"], strict=True)
+        ]
+
+    @cached_property
+    def threshold(self) -> int:
+        return max((equation.settings["threshold"] for equation in self.secure_sums), default=0)
+
+    @cached_property
+    def in_the_clear(self) -> "Exchange":
+        """This exchange without its secure sums."""
+        others = (e for e in self.aggregations if e.intrinsic is not SECURE_SUM)
+        return replace(self, aggregations=tuple(others))
+
+    @cached_property
     def up(self) -> Group:
+        """What the server gets to see of each client."""
         sent = _once(self.arrival.inputs, without=self.context)
-        gathered = _once(sent + self.aggregated + self.collected, without=self.arrival.outputs)
+        aggregated = self.in_the_clear.aggregated
+        gathered = _once(sent + aggregated + self.collected, without=self.arrival.outputs)
         return _once(gathered + self.requests)
 
 

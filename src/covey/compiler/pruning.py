@@ -29,7 +29,8 @@ def narrowed(equation: Equation, used: Mask) -> Equation:
     if equation.intrinsic in op.ELEMENTWISE:
         return _elementwise(equation, used)
     bodies = [body for body in equation.bodies if isinstance(body, TracedBody)]
-    return _WITH_BODIES[equation.intrinsic](equation, used, *bodies) if bodies else equation
+    prunes = bodies and equation.intrinsic in _WITH_BODIES
+    return _WITH_BODIES[equation.intrinsic](equation, used, *bodies) if prunes else equation
 
 
 def _elementwise(equation: Equation, used: Mask) -> Equation:

@@ -93,7 +93,7 @@ def _require_finite(values: Value, intrinsic: Intrinsic, weight: Value | None = 
         guard(finite, reasons.not_finite(intrinsic), (values, weight), spoils_total=True)
 
 
-def screen_secure_sum(values: Value, bounds: tuple[int, ...], modular: bool) -> tuple[()]:
+def screen_secure_sum(values: Value, bounds: tuple[int, ...], **_: Any) -> tuple[()]:
     """The check that a client makes before it takes part in a secure sum."""
 
     def in_range(arrays: Sequence[Array]) -> Array:

@@ -1,36 +1,32 @@
 """One try at running a plan among real sites."""
 
-import queue
 import secrets
-import shutil
-import threading
-import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from covey.compiler.fold import Arrays
-from covey.coordinator.board import Board, Ticket
+from covey import wire
+from covey.compiler.fold import Arrays, with_secure_sums
+from covey.coordinator.board import Ticket
+from covey.coordinator.polls import Poll, Venue
 from covey.coordinator.uploads import Passing, Uploads
 from covey.errors import CoveyError
-from covey.federation.messages import Purpose, Task
+from covey.federation.messages import MAX_REQUEST, Purpose, Task
+from covey.federation.payload import PayloadKind
 from covey.ir import intrinsics as op
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
-from covey.runtime.payloads import Parcel, PayloadKind
+from covey.privacy.graph import Abort
+from covey.privacy.protocol import MAX_MESSAGE, Advert, Agreement, Boxes, Step, place_of
+from covey.privacy.unmasker import Unmasker
+from covey.runtime.payloads import Parcel
 from covey.runtime.stages import Values
-
-_TICK = 0.25  # seconds between looks at the clock, the sites and the job's flag
-
-
-class Halted(Exception):
-    """The job was cancelled, or the coordinator is stopping."""
+from covey.wire import files
 
 
 class BelowQuorum(Exception):
@@ -39,17 +35,6 @@ class BelowQuorum(Exception):
 
 class Spare(Unmet):
     """The round had enough sites without this one."""
-
-
-@dataclass(frozen=True)
-class Venue:
-    """What all of a job's rounds share. `folder` holds the files of the exchange in progress."""
-
-    job: str
-    board: Board
-    folder: Path
-    deadline: float
-    halt: threading.Event
 
 
 class SiteCohort:
@@ -73,7 +58,7 @@ class SiteCohort:
     ) -> None:
         self._venue, self._purpose, self._round, self._uploads = venue, purpose, round, uploads
         self._seeds, self._target, self._quorum = seeds, target, quorum
-        self.sites, self.outcome = sites, Outcome()
+        self.sites, self.outcome = sites, Outcome(masked=True)
         self.after = [receipts.get(site) for site in sites]
         self.own: dict[int, Values] = {}
         self._collected: dict[int, Values] = {}
@@ -84,39 +69,93 @@ class SiteCohort:
         return [p for p in range(len(self.sites)) if p not in self.outcome.left_out]
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
-        exchange = self._uploads[number].exchange
+        uploads = self._uploads[number]
+        exchange, server = uploads.exchange, None
         self._context = {var: sent[source] for var, source in exchange.context.items()}
-        folder = self._venue.folder / secrets.token_hex(8)
-        folder.mkdir(parents=True)
-        tickets: dict[Ticket, int] = {}
-        shared = not any(e.intrinsic is op.SELECT for e in exchange.downloads)
-        try:
-            answers, sizes = queue.SimpleQueue[Ticket](), {}
-            for position in self.counted:
-                task = self._task(number, position)
-                download = folder / ("download" if shared else f"{task.id}.download")
-                if download not in sizes:
-                    sizes[download] = self._write_download(task, position, sent, download)
-                limit = self._uploads[number].parcel(task.id).max_bytes
-                site = self.sites[position]
-                tickets[Ticket(task, site, download, folder / task.id, limit, answers)] = position
-            sent.clear()
-            self._venue.board.open(tickets)
+        with Poll(self._venue) as poll:
+            sizes = self._hand_out(poll, number, sent)
+            if exchange.masked:
+                place = place_of(self._venue.hash, self._round, number)
+                terms = exchange.summands, exchange.threshold, self._venue.is_signed
+                self._hear(poll, uploads, server := Unmasker(Agreement(place, *terms)))
+            else:
+                total = self._collect(poll, uploads, None)
+        self.outcome.bytes_down += sum(
+            sizes[t.download] for t in poll.tickets.values() if t.fetched
+        )
+        for position in self.counted:
+            self.after[position] = poll.tickets[position].task.id
+        self._require_quorum()
+        if server:
             try:
-                total = self._collect(self._uploads[number], tickets, answers)
-            finally:
-                self._venue.board.close(tickets)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-        self.outcome.bytes_down += sum(sizes[t.download] for t in tickets if t.fetched)
-        if len(self.counted) < self._quorum:
-            raise BelowQuorum
+                total = self._unmasked(number, server)
+            except Abort as abort:
+                raise Unmet.at(exchange.secure_sums[0], str(abort)) from None
         return total, [self._collected.pop(position) for position in self.counted]
 
-    def _task(self, number: int, position: int) -> Task:
+    def _require_quorum(self) -> None:
+        if len(self.counted) < self._quorum:
+            raise BelowQuorum
+
+    def _task(self, number: int, position: int, step: int = 0) -> Task:
         place = self._venue.job, self._purpose, self._round, number
         seed = int(self._seeds[position]).to_bytes(8, "little")
-        return Task(secrets.token_hex(16), *place, self.after[position], seed)
+        return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
+
+    def _hand_out(self, poll: Poll, number: int, sent: Values) -> dict[Path, int]:
+        """Returns the bytes of the arrays in each download."""
+        uploads, sizes = self._uploads[number], {}
+        shared = not any(e.intrinsic is op.SELECT for e in uploads.exchange.downloads)
+        for position in self.counted:
+            task = self._task(number, position)
+            download = poll.folder / ("download" if shared else f"{task.id}.download")
+            if download not in sizes:
+                sizes[download] = self._write_download(task, position, sent, download)
+            limit = MAX_REQUEST if uploads.exchange.masked else uploads.parcel(task.id).max_bytes
+            poll.add(position, self.sites[position], task, download, limit)
+        sent.clear()
+        return sizes
+
+    def _unmasked(self, number: int, server: Unmasker) -> list[Arrays]:
+        """The protocol's steps after the adverts. Below the quorum, nobody is asked to unmask."""
+        uploads, positions = self._uploads[number], {s: p for p, s in enumerate(self.sites)}
+        while server.step is not Step.UNMASK:
+            server.advance()
+            is_input = server.step is Step.MASK
+            limit = uploads.parcel("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
+            with Poll(self._venue) as poll:
+                for position in sorted(map(positions.__getitem__, server.asked)):
+                    task, site = self._task(number, position, server.step), self.sites[position]
+                    with files.replacing(question := poll.folder / str(position), False) as file:
+                        wire.dump(server.question(site), file)
+                    poll.add(position, site, task, question, limit)
+                if is_input:
+                    total = self._collect(poll, uploads, server)
+                else:
+                    self._hear(poll, uploads, server)
+            self._require_quorum()
+        return with_secure_sums(uploads.exchange, total, server.totals())
+
+    def _hear(self, poll: Poll, uploads: Uploads, server: Unmasker) -> None:
+        """A step of the protocol with no arrays. Once its input is in, a site counts regardless."""
+        count, failed = 0, self.outcome.left_out if server.step < Step.MASK else {}
+        for position in poll.answers():
+            try:
+                answer = uploads.read_record(
+                    poll.tickets[position], Boxes if server.step else Advert
+                )
+                server.hear(self.sites[position], answer)
+                count += 1
+            except CoveyError as error:
+                failed[position] = error
+            if count == self._target or server.has_enough:
+                break
+        failed |= self._unanswered(poll, count)
+
+    def _unanswered(self, poll: Poll, count: int) -> dict[int, Exception]:
+        if count == self._target:
+            return dict.fromkeys(poll.awaited, Spare("the round had enough sites without it"))
+        return dict.fromkeys(poll.awaited, Passing("it did not answer in time"))
 
     def _write_download(
         self, task: Task, position: int, server: Mapping[Var, Array], path: Path
@@ -131,57 +170,42 @@ class SiteCohort:
             values += sources
         return Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
-    def _collect(
-        self, uploads: Uploads, tickets: dict[Ticket, int], answers: "queue.SimpleQueue[Ticket]"
-    ) -> list[Arrays]:
+    def _collect(self, poll: Poll, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
         """Uploads are added in the cohort's order. One that comes early waits on the disk."""
-        awaited, order, count = set(tickets), deque(tickets), 0
-        total, end = uploads.zero(), time.monotonic() + self._venue.deadline
-        while awaited and count < self._target:
-            ticket = self._next_answer(answers, awaited, end)
-            if ticket is None:
-                break
-            awaited.remove(ticket)
-            values = self._judged(uploads, ticket, tickets[ticket])
+        order, count, total = deque(poll.tickets), 0, uploads.zero()
+        masked = server.input_bytes if server else None
+
+        def added(total: list[Arrays], position: int) -> list[Arrays]:
+            if position in self.outcome.left_out:
+                return total
+            ticket = poll.tickets[position]
+            return uploads.add(total, uploads.read(ticket, self._context, masked, check=False)[0])
+
+        for position in poll.answers():
+            values = self._judged(uploads, poll.tickets[position], position, server)
             count += values is not None
-            if order[0] is ticket and values is not None:
+            if order[0] == position and values is not None:
                 total = uploads.add(total, values)
                 order.popleft()
             del values  # so that one upload at a time is in memory
-            while order and order[0] not in awaited:
-                total = self._added(uploads, total, order.popleft(), tickets)
-        for ticket in awaited:
-            self.outcome.left_out[tickets[ticket]] = (
-                Spare("the round had enough sites without it")
-                if count == self._target
-                else Passing("it did not answer in time")
-            )
-        for ticket in order:
-            total = self._added(uploads, total, ticket, tickets)
+            while order and order[0] not in poll.awaited:
+                total = added(total, order.popleft())
+            if count == self._target:
+                break
+        self.outcome.left_out |= self._unanswered(poll, count)
+        for position in order:
+            total = added(total, position)
         return total
 
-    def _next_answer(
-        self,
-        answers: "queue.SimpleQueue[Ticket]",
-        awaited: set[Ticket],
-        end: float,
-    ) -> Ticket | None:
-        venue = self._venue
-        while not venue.halt.is_set():
-            try:
-                return answers.get(timeout=min(_TICK, max(end - time.monotonic(), 0)))
-            except queue.Empty:
-                all_absent = all(venue.board.is_absent(ticket.site) for ticket in awaited)
-                if time.monotonic() >= end or all_absent:
-                    return None
-        raise Halted
-
-    def _judged(self, uploads: Uploads, ticket: Ticket, position: int) -> Values | None:
+    def _judged(
+        self, uploads: Uploads, ticket: Ticket, position: int, server: Unmasker | None
+    ) -> Values | None:
         """The site's values if it counts. All of an upload is checked before any is used."""
+        size = server.input_bytes if server else None
         try:
-            if ticket.report:
-                raise uploads.reason_in(ticket.report)
-            values = uploads.read(ticket.task.id, ticket.upload, self._context, check=True)
+            values, masked = uploads.read(ticket, self._context, size, check=True)
+            if server:
+                server.hear(ticket.site, masked)
         except CoveyError as error:
             self.outcome.left_out[position] = type(error)(str(error))  # which holds no arrays
             return None
@@ -189,14 +213,5 @@ class SiteCohort:
         own = [v for v in uploads.vars if v in exchange.requests or v not in exchange.up]
         self.own[position] = {var: np.array(values[var]) for var in own}
         self._collected[position] = {var: np.array(values[var]) for var in exchange.collected}
-        self.after[position] = ticket.task.id
-        self.outcome.bytes_up += sum(values[var].nbytes for var in exchange.up)
+        self.outcome.bytes_up += sum(values[var].nbytes for var in exchange.up) + (size or 0)
         return values
-
-    def _added(
-        self, uploads: Uploads, total: list[Arrays], ticket: Ticket, tickets: dict[Ticket, int]
-    ) -> list[Arrays]:
-        if tickets[ticket] in self.outcome.left_out:
-            return total
-        values = uploads.read(ticket.task.id, ticket.upload, self._context, check=False)
-        return uploads.add(total, values)

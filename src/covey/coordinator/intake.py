@@ -1,7 +1,7 @@
 """From a submission to what the round loop runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from covey.federation.offers import Offer
 from covey.ir import trees
 from covey.ir.allowed import forbidden_in
 from covey.ir.trees import Array
+from covey.privacy.accounting import Budget
 from covey.runtime.course import Course
 from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.guarantee import Guarantee
 from covey.runtime.installed import supplied
 from covey.runtime.payloads import check_values
 from covey.runtime.sampling import Sampler
@@ -28,6 +30,7 @@ from covey.types import SERVER
 @dataclass
 class Intake:
     offer: Offer
+    hash: str
     course: Course
     settings: Settings
     first_state: list[Array]
@@ -48,18 +51,22 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         test = offer.parts["test"]
         test_plan = _runnable(test.plan, python, is_test=True)
         evaluation = AtClients(test_plan, submission.tally, test.sites)
+    budget = submission.budget and Budget.of(*astuple(submission.budget))
+    drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
+    sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
     course = Course(
         plan,
-        Sampler(part.sites, _cohort(submission.sampler[0]), *submission.sampler[1:]),
+        sampler,
         offer.rounds,
         whole_number("seed", submission.seed, least=0),
         submission.patience,
         # Copies, so that nothing keeps the submission's file in memory.
         trees.mapped(lambda x: x if type(x) is int else np.array(x), submission.layout),
         evaluation,
+        Guarantee.of(plan, budget, sampler) if budget else None,
     )
     settings = msgspec.json.decode(submission.settings, type=Settings)
-    return Intake(offer, course, settings, submission.first_state)
+    return Intake(offer, submission.offer.hash(), course, settings, submission.first_state)
 
 
 def _cohort(stored: Any) -> Any:

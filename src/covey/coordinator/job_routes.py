@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 from aiohttp import web
-from cryptography import x509
 
 from covey import wire
 from covey.coordinator.bodies import Refusal, length_of, reply, send_file
@@ -25,8 +24,8 @@ _LISTED = 1000
 
 
 class JobRoutes:
-    def __init__(self, jobs: Jobs, authority: x509.Certificate) -> None:
-        self._jobs, self._authority = jobs, authority
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
         self._one_at_a_time = asyncio.Lock()
         people = [Role.SUBMITTER, Role.ADMIN]
         self.routes: list[Route] = [
@@ -62,7 +61,7 @@ class JobRoutes:
     def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, Intake]:
         try:
             submission = read_submission(path)
-            if submission.offer.submitter(self._authority) != member:
+            if submission.offer.submitter(self._jobs.authority) != member:
                 raise CoveyError("it is signed by another member")
             intake, id = take_in(submission, self._jobs.python), submission.offer.id()
         except Exception as error:  # whatever a submission holds, the answer is a refusal

@@ -1,5 +1,6 @@
 """A coordinator's jobs. Each runs on a thread of its own, from files that outlast a crash."""
 
+import dataclasses
 import functools
 import logging
 import shutil
@@ -12,12 +13,15 @@ from typing import Any
 import msgspec
 
 from covey.coordinator.board import Board
-from covey.coordinator.cohort import Halted, Venue
 from covey.coordinator.intake import Intake, take_in
 from covey.coordinator.monitoring import Monitor
+from covey.coordinator.polls import Halted, Venue
 from covey.coordinator.population import SitePopulation, with_reasons
+from covey.coordinator.reserve import Reserve
 from covey.coordinator.store import Store
 from covey.errors import CoveyError
+from covey.federation.certificates import is_signed_by_site
+from covey.federation.identity import Identity
 from covey.federation.messages import JobState, JobStatus
 from covey.runtime.checkpoint import Record
 from covey.runtime.folder import RunFolder
@@ -34,10 +38,15 @@ log = logging.getLogger("covey")
 
 class Jobs:
     def __init__(
-        self, folder: Path, board: Board, store: Store, monitor: Monitor, python: Mapping[str, Path]
+        self,
+        identity: Identity,
+        board: Board,
+        store: Store,
+        monitor: Monitor,
+        python: Mapping[str, Path],
     ) -> None:
-        self.folder, self.board, self.store, self.monitor = folder, board, store, monitor
-        self.python = python
+        self.folder, self.authority = identity.folder, identity.authority
+        self.board, self.store, self.monitor, self.python = board, store, monitor, python
         self.statuses = {status.id: status for status in store.jobs()}
         self.running: dict[str, Runner] = {}
         self._receipts = functools.lru_cache(MAX_RUNNING)(self._read_receipts)
@@ -127,16 +136,21 @@ class Runner:
         intake = self._intake or take_in(read_submission(folder / SUBMISSION), jobs.python)
         offer, self._intake = intake.offer, None
         shutil.rmtree(folder / "exchanges", ignore_errors=True)
+        reserve, roster = Reserve(folder / "privacy.covey"), dict.fromkeys(intake.course.names)
+        course = dataclasses.replace(intake.course, secret=reserve.secret)
+        is_signed = functools.partial(is_signed_by_site, jobs.authority, roster)
+        place = self._id, intake.hash, jobs.board, folder / "exchanges"
         self._population = SitePopulation(
-            intake.course,
+            course,
             offer.terms,
-            Venue(self._id, jobs.board, folder / "exchanges", offer.terms.deadline, self.halt),
+            Venue(*place, offer.terms.deadline, self.halt, is_signed),
+            reserve,
             lambda note: self._set(note=note),
             lambda what, detail: jobs.store.audit("coordinator", f"job {self._id} {what}", detail),
         )
         self.sites = frozenset(site for part in offer.parts.values() for site in part.sites)
         jobs.board.wake(self.sites)
-        return Loop(intake.course, intake.first_state, self._population), intake.settings
+        return Loop(course, intake.first_state, self._population), intake.settings
 
     def _rounds(self) -> None:
         self._catch_up()

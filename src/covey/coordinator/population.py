@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from covey.compiler.plan import Plan
-from covey.coordinator.cohort import BelowQuorum, Halted, SiteCohort, Venue
+from covey.coordinator.cohort import BelowQuorum, SiteCohort
+from covey.coordinator.polls import Halted, Venue
+from covey.coordinator.reserve import Reserve
 from covey.coordinator.uploads import Passing, Uploads
 from covey.errors import CoveyError
 from covey.federation.link import pauses
@@ -37,11 +39,14 @@ class SitePopulation:
         course: Course,
         terms: Terms,
         venue: Venue,
+        reserve: Reserve,
         say: Callable[[str], None],
         audit: Callable[[str, str], None],
     ) -> None:
         self._course, self._terms, self._venue = course, terms, venue
-        self._say, self._audit = say, audit
+        self._reserve, self._say, self._audit = reserve, say, audit
+        secure = (max(e.threshold, 2) for e in course.plan.exchanges if e.masked)
+        self._quorum = max([terms.quorum, *secure])
         self._plans: dict[Purpose, Plan] = {"train": course.plan}
         self._testers: Sequence[str] = ()
         if isinstance(course.evaluation, AtClients):
@@ -60,15 +65,23 @@ class SitePopulation:
         self.receipts: dict[str, str] = {}
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
-        """Tries until the round has its quorum, or it is clear that it will not."""
-        names, quorum = self._course.names, self._terms.quorum
+        """Tries until the round has its quorum, or it is clear that it will not.
+
+        Under differential privacy, a second try would be a second release, so there is one.
+        """
+        names, quorum = self._course.names, self._quorum
         give_up = time.monotonic() + self._terms.wait
         if 0 < len(cohort) < quorum:
             left_out = dict.fromkeys(range(len(cohort)), Unmet("too few others were chosen"))
             void = Unmet(f"fewer sites were chosen than the quorum of {quorum}")
-            return Outcome(left_out=dict(left_out), void=void)
-        if not self._gathered:
+            return Outcome(left_out=dict(left_out), void=void, masked=True)
+        is_private = self._course.guarantee is not None
+        if is_private or not self._gathered:
             self._gather(give_up, everyone=round == 1)
+        if is_private and not self._reserve.charge(round):
+            left_out = dict.fromkeys(range(len(cohort)), Unmet("the round was broken off"))
+            void = Unmet("a private round is charged as it begins, and is never run twice")
+            return Outcome(left_out=dict(left_out), void=void, masked=True)
         self._look_ahead(round)
         for attempt, pause in enumerate(pauses()):
             extras = self._extras(round, cohort, replacing=attempt > 0)
@@ -108,7 +121,7 @@ class SitePopulation:
         self, purpose: Purpose, round: int, names: Sequence[str], asked: Sequence[int], target: int
     ) -> SiteCohort:
         seeds = randomness.client_seeds(self._course.round_seed(round), asked)
-        quorum = min(target, self._terms.quorum if purpose == "train" else 1)
+        quorum = min(target, self._quorum if purpose == "train" else 1)
         sites, uploads = [names[position] for position in asked], self._uploads[purpose]
         return SiteCohort(
             self._venue, purpose, round, uploads, sites, seeds, self.receipts, target, quorum
@@ -118,7 +131,7 @@ class SitePopulation:
         program, seed = self._plans[purpose].program, self._course.round_seed(round)
         inputs = dict(zip(program.inputs, state, strict=False))
         try:
-            values = self._servers[purpose].run(inputs, sites, seed)
+            values = self._servers[purpose].run(inputs, sites, seed, self._course.entropy(round))
         except Unmet as unmet:
             sites.outcome.void = Unmet(str(unmet))
             return
@@ -126,7 +139,7 @@ class SitePopulation:
 
     def _is_lost(self, sites: SiteCohort, give_up: float) -> bool:
         """Whether a round that missed its quorum is skipped. Raises if the whole job is lost."""
-        quorum, left_out = self._terms.quorum, sites.outcome.left_out
+        quorum, left_out = self._quorum, sites.outcome.left_out
         short = f"{len(sites.counted)} of {quorum} sites that a round needs counted"
         reasons = {sites.sites[position]: error for position, error in left_out.items()}
         note = with_reasons(short, names_by_reason(sorted((s, str(e)) for s, e in reasons.items())))
@@ -136,7 +149,7 @@ class SitePopulation:
         able = len(self._course.names) - len(refusing) - len(broken)
         if able < quorum or len(broken) == len(sites.sites) >= 3:
             raise CoveyError(note)
-        if len(sites.counted) + passing < quorum:
+        if len(sites.counted) + passing < quorum or self._course.guarantee:
             sites.outcome.void = Unmet(short)
             return True
         if time.monotonic() > give_up:
@@ -149,7 +162,7 @@ class SitePopulation:
 
         For `everyone`, also wait for owners to decide, and until the deadline for any other site.
         """
-        names, quorum, start = self._course.names, self._terms.quorum, time.monotonic()
+        names, quorum, start = self._course.names, self._quorum, time.monotonic()
         while True:
             unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
             refusing = {site for site in unready if self._refuses(site)}
@@ -191,7 +204,7 @@ class SitePopulation:
         names, is_out = self._course.names, self._unready if replacing else self._refuses
         count = math.ceil(len(cohort) * self._terms.over_selection - 1e-9) - len(cohort)
         count += sum(bool(is_out(names[client])) for client in cohort)
-        if not count or not self._course.sampler.is_fixed_draw:
+        if not count or not self._course.sampler.is_fixed_draw or self._course.guarantee:
             return []
         rng = np.random.default_rng(int(randomness.derive(self._course.round_seed(round), _EXTRAS)))
         others = rng.permutation(np.setdiff1d(np.arange(len(names)), cohort)).tolist()

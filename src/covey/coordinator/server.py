@@ -56,7 +56,7 @@ class _Server:
         self._identity, self._store, self._monitor = identity, store, Monitor()
         self._board = board = Board(store.sites())
         self._gate = Gate(identity, store, self._monitor, rate)
-        self._jobs = jobs = Jobs(identity.folder, board, store, self._monitor, python)
+        self._jobs = jobs = Jobs(identity, board, store, self._monitor, python)
         watchers = [Role.MONITOR, Role.ADMIN]
         self.routes: list[Route] = [
             ("GET", "/hello", set(Role) - {Role.COORDINATOR}, self._hello),
@@ -66,7 +66,7 @@ class _Server:
             ("GET", "/audit", [Role.ADMIN], self._audit),
             ("PUT", "/revoked", [Role.ADMIN], self._revoke),
             *SiteRoutes(jobs).routes,
-            *JobRoutes(jobs, identity.authority).routes,
+            *JobRoutes(jobs).routes,
         ]
         app = web.Application()
         app.add_routes(self._gate.route(*route) for route in self.routes)

@@ -1,22 +1,28 @@
 """Judging an exchange's uploads, and adding them up one at a time."""
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Stage
+from covey.coordinator.board import Ticket
 from covey.errors import CoveyError
+from covey.federation import records
 from covey.federation.outcomes import Cause, Report, TaskOutcome
+from covey.federation.payload import PayloadKind
+from covey.federation.records import R
 from covey.ir import intrinsics as op
 from covey.ir import randomness
 from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Group
-from covey.runtime.payloads import Parcel, PayloadKind
+from covey.ir.program import Group, Var
+from covey.ir.trees import Array
+from covey.runtime.payloads import Parcel
 from covey.runtime.stages import StageRunner, Values
-from covey.types import CLIENTS
+from covey.types import CLIENTS, Federated, Tensor
 
 _NO_SEED = randomness.root_seed(0)  # for stages that draw no key
 
@@ -26,29 +32,51 @@ class Passing(CoveyError):
 
 
 class Uploads:
+    """`vars` are what a site sends in the clear."""
+
     def __init__(self, exchange: Exchange, vars: Group) -> None:
         self.exchange, self.vars = exchange, vars
         self._checks, self._arrival = map(StageRunner, (_checks_on(exchange), exchange.arrival))
-        fold = Fold(exchange)
+        fold = Fold(exchange.in_the_clear)
         self._zero = jax.jit(fold.zero)
         self._accumulate = jax.jit(fold.accumulate, donate_argnums=0)
 
-    def parcel(self, task: str) -> Parcel:
-        return Parcel(PayloadKind.CONTRIBUTION, task, self.vars)
+    def parcel(self, task: str, masked: int | None = None) -> Parcel:
+        """After the values in the clear come so many `masked` bytes."""
+        more = [] if masked is None else [Var(Federated(Tensor("uint8", (masked,)), CLIENTS))]
+        return Parcel(PayloadKind.CONTRIBUTION, task, (*self.vars, *more))
 
-    def read(self, task: str, path: Path, context: Values, check: bool) -> Values:
-        """An upload's values, and what the arrival makes of them. Raises unless it may count."""
-        try:
-            values = dict(zip(self.vars, self.parcel(task).read(path), strict=True))
-        except CoveyError as error:
-            cause = str(error).splitlines()[-1].strip()  # the lines before name the file
-            raise CoveyError(f"its upload was refused: {cause}") from None
+    def read(
+        self, ticket: Ticket, context: Values, masked: int | None, check: bool
+    ) -> tuple[Values, Array]:
+        """An upload's values with what the arrival makes of them, and its masked bytes.
+
+        Raises unless it may count.
+        """
+        with self._answered(ticket):
+            arrays = self.parcel(ticket.task.id, masked).read(ticket.upload)
+        values = dict(zip(self.vars, arrays, strict=False))
         try:
             if check:
                 self._checks(values, _NO_SEED)
-            return values | self._arrival(values | context, _NO_SEED)
+            values |= self._arrival(values | context, _NO_SEED)
         except ValueError:  # an export takes no empty array where a size is unknown
             raise CoveyError("its upload was refused: The plan cannot take its sizes.") from None
+        return values, None if masked is None else arrays[-1]
+
+    def read_record(self, ticket: Ticket, kind: type[R]) -> R:
+        with self._answered(ticket):
+            return records.read(ticket.upload, kind)
+
+    @contextmanager
+    def _answered(self, ticket: Ticket) -> Iterator[None]:
+        if ticket.report:
+            raise self._reason_in(ticket.report)
+        try:
+            yield
+        except CoveyError as error:
+            cause = str(error).splitlines()[-1].strip()  # the lines before name the file
+            raise CoveyError(f"its upload was refused: {cause}") from None
 
     def zero(self) -> list[Arrays]:
         with full_precision():
@@ -56,10 +84,11 @@ class Uploads:
 
     def add(self, total: list[Arrays], values: Values) -> list[Arrays]:
         with full_precision():
-            total = self._accumulate(total, [values[var] for var in self.exchange.aggregated])
+            upload = [values[var] for var in self.exchange.in_the_clear.aggregated]
+            total = self._accumulate(total, upload)
         return jax.block_until_ready(total)  # type: ignore[no-any-return]
 
-    def reason_in(self, report: Report) -> CoveyError:
+    def _reason_in(self, report: Report) -> CoveyError:
         equations, position = self.exchange.requirements, report.requirement
         if report.cause is Cause.UNMET and position is not None and position < len(equations):
             return Unmet.at(equations[position], equations[position].settings["reason"])

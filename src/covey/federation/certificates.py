@@ -3,6 +3,7 @@
 import datetime as dt
 import enum
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,12 @@ class Member:
         return Role(str(units[0].value))
 
     @property
+    def key(self) -> bytes:
+        """The public key, which outlasts a renewal."""
+        form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+        return self.certificate.public_key().public_bytes(*form)
+
+    @property
     def address(self) -> str:
         names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
         return names.value.get_values_for_type(x509.UniformResourceIdentifier)[0]
@@ -68,6 +75,32 @@ class Member:
         except (ValueError, TypeError, InvalidSignature):
             return False
         return True
+
+
+def signer(
+    certificate: bytes, signature: bytes, data: bytes, authority: x509.Certificate
+) -> Member | None:
+    """The member of this PEM certificate, if the authority issued it and its key signed `data`."""
+    try:
+        member = Member(x509.load_pem_x509_certificate(certificate))
+        key = member.certificate.public_key()
+        if member.is_issued_by(authority) and isinstance(key, ec.EllipticCurvePublicKey):
+            key.verify(signature, data, ECDSA)
+            return member if member.role else None
+    except (ValueError, IndexError, InvalidSignature):
+        pass
+    return None
+
+
+def is_signed_by_site(
+    authority: x509.Certificate, roster: Mapping[str, bytes | None], name: str, *signed: bytes
+) -> bool:
+    """`roster` has the sites that may sign, with the key of each that is pinned."""
+    certificate, signature, data = signed
+    member = signer(certificate, signature, data, authority)
+    if not member or (member.name, member.role) != (name, Role.SITE) or member.out_of_date():
+        return False
+    return name in roster and roster[name] in (None, member.key)
 
 
 def name_in(subject: x509.Name) -> str:
@@ -116,3 +149,13 @@ def read_revoked(pem: bytes, authority: x509.Certificate) -> set[int]:
     except ValueError:
         pass
     raise CoveyError("the list of revoked certificates is not one that this federation signed")
+
+
+def read_roster(path: Path) -> dict[str, bytes]:
+    """The keys by name, in members' certificate files that are joined end to end."""
+    try:
+        with files.explaining(path):
+            members = map(Member, x509.load_pem_x509_certificates(path.read_bytes()))
+    except ValueError:
+        raise CoveyError(f"{path} must hold the sites' certificates, one after another") from None
+    return {member.name: member.key for member in members}

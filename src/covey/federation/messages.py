@@ -55,7 +55,10 @@ class CheckIn(Record, frozen=True):
 
 
 class Task(Record, frozen=True):
-    """One exchange of a plan. The site starts from what it kept in the task `after`, if any."""
+    """One exchange of a plan. The site starts from what it kept in the task `after`, if any.
+
+    With a `step`, it is that step of the masking protocol which the task `after` began.
+    """
 
     id: TaskId
     job: JobId
@@ -64,6 +67,7 @@ class Task(Record, frozen=True):
     exchange: Count
     after: TaskId | None
     seed: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)]
+    step: Annotated[int, msgspec.Meta(ge=0, le=4)] = 0
 
     def place(self, exchange: int | None = None) -> str:
         """Where in its job the task stands, or another exchange of its round."""

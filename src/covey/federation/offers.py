@@ -5,13 +5,11 @@ from typing import Annotated
 
 import msgspec
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from covey import wire
 from covey.errors import CoveyError
 from covey.federation import records
-from covey.federation.certificates import ECDSA, PEM, Member, Role
+from covey.federation.certificates import PEM, Member, Role, signer
 from covey.federation.identity import Identity
 from covey.federation.messages import Purpose
 from covey.federation.records import Name, Positive, Record
@@ -77,13 +75,8 @@ class SignedOffer(Record, frozen=True):
 
     def submitter(self, authority: x509.Certificate) -> Member:
         """Who signed this, refused unless that is a member who may submit jobs."""
-        try:
-            member = Member(x509.load_pem_x509_certificate(self.certificate))
-            key = member.certificate.public_key()
-            may = member.is_issued_by(authority) and member.role in (Role.SUBMITTER, Role.ADMIN)
-            if may and isinstance(key, ec.EllipticCurvePublicKey):
-                key.verify(self.signature, _CONTEXT + bytes.fromhex(self.hash()), ECDSA)
-                return member
-        except (ValueError, IndexError, InvalidSignature):
-            pass
+        data = _CONTEXT + bytes.fromhex(self.hash())
+        member = signer(self.certificate, self.signature, data, authority)
+        if member and member.role in (Role.SUBMITTER, Role.ADMIN):
+            return member
         raise CoveyError("the job is not signed by one of this federation's submitters")

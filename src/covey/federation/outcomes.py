@@ -40,6 +40,10 @@ class Cause(enum.StrEnum):
     COHORT = enum.auto()
     BYTES = enum.auto()
     METRICS = enum.auto()
+    UNMASKED = enum.auto()
+    UNPROTECTED = enum.auto()
+    BUDGET = enum.auto()
+    MASKING = enum.auto()
     UNREADABLE = enum.auto()
     STATE_LOST = enum.auto()
     FEW_ROWS = enum.auto()
@@ -56,6 +60,7 @@ _CAUSES = {
         Cause.CRASHED: "the site's engine crashed",
         Cause.RAISED: "its code raised an exception, which is in the site's history",
         Cause.UNMET: "a requirement of the program was not met",
+        Cause.MASKING: "it found a step of the secure sum unsafe, and left it",
     },
     TaskOutcome.INVALID_PLAN: {
         Cause.NOT_APPROVED: "its owner has not approved the job",
@@ -69,6 +74,9 @@ _CAUSES = {
         Cause.COHORT: "the job's quorum is below its policy's min_cohort (see --quorum)",
         Cause.BYTES: "the job would send more than its policy allows",
         Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
+        Cause.UNMASKED: "its policy demands secure sums for all, with a high enough threshold",
+        Cause.UNPROTECTED: "its policy demands that noise of its own covers all that leaves",
+        Cause.BUDGET: "its data set's privacy budget is spent",
     },
     TaskOutcome.DATA_ERROR: {
         Cause.UNREADABLE: "it cannot read its data",

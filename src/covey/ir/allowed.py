@@ -12,7 +12,6 @@ from jax.interpreters import mlir
 
 from covey.ir.bodies import TracedBody
 from covey.ir.exports import export_bytes
-from covey.ir.intrinsics import SECURE_SUM
 from covey.ir.program import Program
 from covey.ir.storage import bodies_of
 
@@ -46,8 +45,6 @@ def forbidden_in(program: Program) -> list[str]:
     """What `program` holds beyond the allow-list, by name."""
     portable = (body for body in bodies_of(program) if isinstance(body, TracedBody))
     found = {name for body in portable for name in _forbidden_in(body)}
-    if any(equation.intrinsic is SECURE_SUM for equation in program.equations):
-        found.add("cv.secure_sum (real sites cannot mask, and must not send it in the clear)")
     return sorted(found)
 
 

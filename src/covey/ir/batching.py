@@ -1,5 +1,6 @@
 """Which rows make up each of a party's batches."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,3 +35,8 @@ def row_order(
 def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     """0, 1, 2 and so on, starting again after each length."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+
+
+def stacked(rows: Iterable[Sequence[Any]]) -> list[NDArray[Any]]:
+    """The columns of a sequence whose elements are flat tuples."""
+    return [np.stack(column) for column in zip(*rows, strict=True)]

@@ -9,6 +9,8 @@ from covey.ir import intrinsics as op
 from covey.ir.bodies import Body, TracedBody
 from covey.ir.printer import show
 from covey.ir.program import Equation, Group, Program, Var
+from covey.privacy.accounting import MOST_NOISE
+from covey.privacy.noise import LEAST_SHARE, MAX_BANDS
 from covey.types import (
     SERVER,
     Federated,
@@ -26,6 +28,7 @@ from covey.types.kinds import FLOATS, INTEGERS
 
 MAX_BOUND = 2**40  # so that a secure sum of 2**23 clients still fits in int64
 MAX_MODULUS = 2**62
+_RANGES = {"bound": (1e-30, 1e30), "deviation": (0, 1e36), "rate": (1e-12, 1)}
 
 
 def check(program: Program) -> None:
@@ -45,8 +48,8 @@ def check(program: Program) -> None:
                 proven.add(shape)
             _check_settings(equation)
             portable = all(isinstance(body, TracedBody) for body in equation.bodies)
-            if equation.intrinsic is op.AGGREGATE and not portable:
-                raise CoveyError("An aggregate cannot run a Python body.")
+            if equation.intrinsic in (op.AGGREGATE, op.NOISY_STEPS) and not portable:
+                raise CoveyError(f"This {equation.intrinsic} cannot run a Python body.")
             if equation.is_random:
                 _define([equation.settings["draw"]], draws, "A random draw")
         index += 1
@@ -154,11 +157,22 @@ def _obeys_side_conditions(equation: Equation, bound: Mapping[str, Type]) -> boo
         )
     if equation.intrinsic is op.SECURE_SUM:
         return bound["U"] == in_int64(bound["T"])
+    if equation.intrinsic in (op.CLIPPED_SUM, op.NOISE, op.NOISY_SHARE):
+        is_share = equation.intrinsic is op.NOISY_SHARE
+        is_one = len(bound["T"].parts) == 1 and _are_wide_floats(bound["T"])
+        return is_one and (not is_share or bound["U"] == in_int64(bound["T"]))
+    if equation.intrinsic is op.NOISY_STEPS:  # of fixed shapes, so that no row can make it fail
+        is_fixed = all(t.fixed_shape is not None for name in "UTCG" for t in tensors(bound[name]))
+        return is_fixed and _are_wide_floats(bound["G"])
     if equation.intrinsic is op.COLLECT:
         return bound["U"] == batch_of(bound["T"])
     if equation.intrinsic is op.UPLOAD:
         return all(isinstance(t, Tensor) for t in bound["T"].parts)
     return "W" not in bound or is_weight(bound["W"])
+
+
+def _are_wide_floats(type: Type) -> bool:
+    return all(isinstance(t, Tensor) and t.dtype in ("float32", "float64") for t in type.parts)
 
 
 def _check_settings(equation: Equation) -> None:
@@ -177,6 +191,12 @@ def _check_settings(equation: Equation) -> None:
         elif name in ("draw", "size", "epochs", "steps"):
             optional = equation.intrinsic is op.BATCHES and name != "epochs"
             valid = counts(value, int(name != "draw")) or (optional and value is None)
+        elif name in ("threshold", "bands"):
+            valid = counts(value, 0) if name == "threshold" else counts(value, 1, MAX_BANDS + 1)
+        elif name in (*_RANGES, "multiplier"):
+            least = LEAST_SHARE if equation.intrinsic is op.NOISY_SHARE else 0
+            low, high = (least, MOST_NOISE) if name == "multiplier" else _RANGES[name]
+            valid = type(value) is float and low <= value <= high
         else:
             valid = isinstance(value, str if name in ("reason", "label") else bool)
         if not valid:
@@ -218,6 +238,11 @@ def _body_types(equation: Equation, groups: list[Federated]) -> list[Function]:
         zero, accumulate, merge, report = bodies
         state = len(zero.gives)
         return [typed(zero), typed(accumulate, state), typed(merge, state), typed(report)]
+    if equation.intrinsic is op.NOISY_STEPS and len(bodies) == 2:
+        (of_row, step), state = bodies, width(0)
+        summed = state + len(of_row.gives)
+        of_row_type = typed(of_row, state, state + width(1), len(of_row.takes) - 1)
+        return [of_row_type, typed(step, state, summed, summed + 1)]
     if equation.intrinsic is op.REDUCE:
         return [typed(body, width(0), width(0) + width(1)) for body in bodies]
     if equation.intrinsic is op.SEQUENCE_MAP:

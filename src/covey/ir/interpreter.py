@@ -6,20 +6,23 @@ mode, in which bodies run as the Python functions that they were traced from.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from covey.ir import intrinsics as op
-from covey.ir import randomness, reasons
-from covey.ir.batching import row_order
+from covey.ir import mechanisms, randomness, reasons
+from covey.ir.batching import row_order, stacked
 from covey.ir.bodies import Body
 from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Equation, Program, Var
 from covey.ir.randomness import Seeds
 from covey.ir.schedule import Phase, schedule
+from covey.privacy.graph import too_few
+from covey.privacy.streams import Entropy
 from covey.types import SERVER
 from covey.types.analysis import tensors
 from covey.types.kinds import COMPLEX, INTEGERS
@@ -32,10 +35,11 @@ def interpret(
     inputs: Sequence[Any],
     clients: Sequence[int],
     seed: Seeds,
+    entropy: Entropy | None = None,
     eager: bool = False,
 ) -> Outcome:
     """Run `program`. An input at the clients is a list; `clients` numbers them for random draws."""
-    run = _Run(clients, seed, eager)
+    run = _Run(clients, seed, entropy or Entropy.simulated(seed), eager)
     for var, value in zip(program.inputs, inputs, strict=True):
         if var.type.placement is SERVER:
             run.server[var] = value
@@ -59,13 +63,13 @@ def interpret(
 
 
 class _Run:
-    def __init__(self, clients: Sequence[int], seed: Seeds, eager: bool) -> None:
+    def __init__(self, clients: Sequence[int], seed: Seeds, entropy: Entropy, eager: bool) -> None:
         self.server: Values = {}
         self.clients: dict[int, Values] = {position: {} for position in range(len(clients))}
         self.left_out: dict[int, Exception] = {}
         self.server_seed = randomness.server_seed(seed)
         self.client_seeds = [randomness.client_seeds(seed, client) for client in clients]
-        self.eager = eager
+        self.entropy, self.eager = entropy, eager
 
     def phase(self, phase: Phase, equations: list[Equation]) -> None:
         if phase is Phase.SERVER:
@@ -105,6 +109,9 @@ class _Run:
             return []
         if equation.intrinsic is op.BATCHES:
             return [_batches(list(groups[0][0]), seed, **settings)]
+        if equation.intrinsic in mechanisms.NOISY:
+            entropy = self.entropy if values is self.server else Entropy.simulated(seed)
+            return list(mechanisms.carry_out(equation, groups, entropy, stacked))
         (body,) = equation.bodies
         if equation.intrinsic is op.MAP:
             return self.call(body, *groups[0])
@@ -134,6 +141,10 @@ class _Run:
             if not given:
                 raise Unmet.at(equation, reasons.no_clients(op.COLLECT))
             return [np.stack(arrays) for arrays in zip(*given, strict=True)]
+        if len(given) < (threshold := equation.settings.get("threshold", 0)):
+            raise Unmet.at(equation, too_few(threshold, len(given)))
+        if equation.intrinsic is op.CLIPPED_SUM:
+            given = [[_clipped(x, equation.settings["bound"])] for (x,) in given]
         weights = [float(arrays[-1]) if len(equation.operands) > 1 else 1.0 for arrays in given]
         return [
             _combine(equation, leaf, [arrays[leaf] for arrays in given], weights)
@@ -152,7 +163,13 @@ def _batches(
     for order in np.split(row_order(seed, len(rows), np.array([epochs]), draw), epochs):
         for start in range(0, len(rows), size or max(len(rows), 1)):
             batches.append([rows[row] for row in order[start : size and start + size]])
-    return [tuple(map(np.stack, zip(*chosen, strict=True))) for chosen in batches[:steps]]
+    return [tuple(stacked(chosen)) for chosen in batches[:steps]]
+
+
+def _clipped(array: Any, bound: float) -> Any:
+    array = np.asarray(array, float)
+    norm = math.hypot(*array.flat)
+    return array * bound / max(norm, bound) if math.isfinite(norm) else np.zeros(array.shape)
 
 
 def _screen(equation: Equation, values: Values) -> None:

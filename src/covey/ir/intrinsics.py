@@ -91,7 +91,7 @@ SECURE_SUM = _declare(
     Route.UP,
     "(<{T}@CLIENTS> -> U@SERVER)",
     demands=(ALL_INTEGERS, SUMMABLE),
-    settings=("bounds", "modular"),
+    settings=("bounds", "modular", "threshold"),
 )
 # U is T with one more leading dimension, which counts the clients.
 COLLECT = _declare("collect", Route.UP, "(<{T}@CLIENTS> -> U@SERVER)", demands=(SUMMABLE,))
@@ -101,6 +101,36 @@ AGGREGATE = _declare(
     Route.UP,
     "(<(<> -> A),(<A,T> -> A),(<A,A> -> A),(A -> R),{T}@CLIENTS> -> R@SERVER)",
     settings=("label",),
+)
+
+# The mechanisms of differential privacy, which the runtime's own code carries out. To clip is to
+# scale down to the L2 norm `bound`, and to put zeros in place of what is not finite.
+CLIPPED_SUM = _declare(
+    "clipped_sum", Route.UP, _REDUCTION, demands=(SUMMABLE,), settings=("bound",)
+)
+NOISE = _declare(
+    "noise",
+    Route.LOCAL,
+    "(<T@SERVER> -> T@SERVER)",
+    demands=(SUMMABLE,),
+    settings=("deviation", "bands", "draw"),
+)
+# One client's part of a noisy secure sum: clipped, noised and rounded. U is T in int64.
+NOISY_SHARE = _declare(
+    "noisy_share",
+    Route.LOCAL,
+    "(<{T}@CLIENTS> -> {U}@CLIENTS)",
+    demands=(SUMMABLE,),
+    settings=("bound", "multiplier", "draw"),
+)
+# In each step, the first body runs on each row of a Poisson sample, with a key. The second takes
+# the noisy sum of those results, each clipped, and the sample's noisy size.
+NOISY_STEPS = _declare(
+    "noisy_steps",
+    Route.LOCAL,
+    "(<(<U,T,C,<uint32[2]>> -> G),(<U,G,<float32>,C> -> U),{U}@CLIENTS,{<T*>}@CLIENTS,{C}@CLIENTS>"
+    " -> {U}@CLIENTS)",
+    settings=("bound", "multiplier", "rate", "steps", "draw"),
 )
 
 # Each result of these depends on the matching operand in the first group, and on no other there.

@@ -26,6 +26,7 @@ class Outcome:
     An output at the clients is a list with an item for each client, None for one left out. When
     the server met a requirement that failed, `void` says which, and there are no outputs.
     `extras` are clients that were asked beyond the cohort, and take the positions after it.
+    `masked` says that secure sums went through the masking protocol.
     """
 
     outputs: list[Any] = field(default_factory=list)
@@ -34,6 +35,7 @@ class Outcome:
     bytes_down: int = 0
     bytes_up: int = 0
     extras: list[int] = field(default_factory=list)
+    masked: bool = False
 
 
 def reason_for(error: Exception) -> str:

@@ -54,11 +54,11 @@ def max(values: Any) -> Value:
     return _reduction(op.MAX, _at_clients(values, op.MAX, "take the maximum of"))
 
 
-def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None) -> Value:
+def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold: int = 0) -> Value:
     """Add up integers from 0 to `bound` as int64, or integers below `modulus` modulo it.
 
-    Either limit is one number, or one for each array in `values`. The plan demands that the server
-    learn only the total. The simulator does the same arithmetic with no masking.
+    Either limit is one number, or one for each array in `values`. Real sites mask them, so that
+    the server learns only the total. With fewer than `threshold` clients, there is no result.
     """
     values = _at_clients(values, op.SECURE_SUM, "securely sum")
     modular = modulus is not None
@@ -78,8 +78,9 @@ def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None) -> Value:
         raise mistake(f"`{name}` may be at most 2**{most.bit_length() - 1}")
     type = Federated(in_int64(member_of(values)), SERVER)
     bounds = tuple(limit - modular for limit in limits)
-    vars = context.emit(op.SECURE_SUM, [vars_of(values)], type, bounds=bounds, modular=modular)
-    return Value(type, vars)
+    settings = {"bounds": bounds, "modular": modular}
+    settings["threshold"] = whole_number("threshold", threshold, least=0)
+    return Value(type, context.emit(op.SECURE_SUM, [vars_of(values)], type, [], **settings))
 
 
 def upload(values: Any) -> Value:

@@ -20,6 +20,7 @@ class Checkpoint:
     The sampler has no state: the seed and the round's number decide each cohort.
     `client_states` has an array for each leaf of the type, with a row for each of `clients`.
     Real sites keep their own states. `receipts` has, by site, the task that made the last.
+    `ledger` has the noise multiplier, the sampling rate and the count of all noisy releases so far.
     """
 
     format: int
@@ -31,6 +32,7 @@ class Checkpoint:
     clients: list[str]
     client_states: list[Array]
     receipts: dict[str, str]
+    ledger: list[tuple[float, float, int]]
 
     def states_by_client(self) -> dict[str, list[Array]]:
         return {

@@ -20,6 +20,7 @@ from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
 from covey.language.values import member_of
+from covey.privacy.accounting import Budget
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
 from covey.types.analysis import ALL_REAL, tensors
 
@@ -29,7 +30,7 @@ _NAMES = {SERVER: "state", CLIENTS: "client_state"}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
-    | {"test_left_out", "test_reasons"}
+    | {"test_left_out", "test_reasons", "epsilon", "masked"}
 )
 
 
@@ -41,21 +42,25 @@ class State(NamedTuple):
 
 
 def trace_round(
-    algorithm: Algorithm, clients: Clients, faults: Faults | None, cohort: int | None
-) -> tuple[Program, State, State]:
+    algorithm: Algorithm, clients: Clients, faults: Faults | None, cohort: int | None, noise: float
+) -> tuple[Program, State, State, Budget | None]:
     """The program from (state, client_state, rows) to (state, client_state, metrics).
 
-    What its aggregators remember joins the states, which are returned too.
+    What its aggregators remember joins the states, which are returned too, and so is any privacy
+    that they ask for. `noise` is the multiplier for a budget that leaves it open.
     """
     given = {SERVER: algorithm.state, CLIENTS: algorithm.client_state}
     plain = states = {at: _read(state, at) for at, state in given.items()}
     remembered: dict[Placement, dict[str, Any]] = {}
 
+    budget = None
+
     def one_round(server: Value, own: Value, rows: Value) -> Any:
+        nonlocal budget
         values = {SERVER: server, CLIENTS: own}
         grown = [at for at in values if states[at] is not plain[at]]
         held = {at: values[at][MEMORY] for at in grown}
-        memory = Memory(held, faults.tampering() if faults else None, cohort)
+        memory = Memory(held, faults.tampering() if faults else None, cohort, noise)
         for at in grown:
             fields = {name: values[at][name] for name in values[at].keys()[:-1]}
             values[at] = _next_state(fields, plain[at].type, at)
@@ -63,6 +68,7 @@ def trace_round(
             *new, metrics = _run(
                 algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
             )
+        budget = memory.budget
         remembered.update((at, first) for at, first in memory.first.items() if first)
         values = dict(zip(values, new, strict=True))
         for at in grown:
@@ -82,7 +88,7 @@ def trace_round(
     if remembered:  # which only tracing could show, so the round is traced again with room for it
         states = plain | {at: _with_memory(given[at], x, at) for at, x in remembered.items()}
         program = traced()
-    return program, states[SERVER], states[CLIENTS]
+    return program, states[SERVER], states[CLIENTS], budget
 
 
 def _read(state: Any, at: Placement) -> State:

@@ -1,7 +1,7 @@
 """What the round loop needs of a job: no client's rows, and no code but its plans."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,14 @@ from covey.compiler.plan import Plan
 from covey.ir import randomness, trees
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
+from covey.privacy.streams import Entropy
 from covey.runtime.checkpoint import plain
 from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import Sampler
 from covey.types import Type
+
+_SAMPLING = 2**32  # beyond the draws of any program
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,7 @@ class Course:
     """`layout` is the pair of the weights and the state as a checkpoint holds them.
 
     Each of its leaves is a position among the state's arrays, or an array that never changes.
+    A real coordinator has a `secret`, from which come noise and the sampling that privacy rests on.
     """
 
     plan: Plan
@@ -32,6 +37,8 @@ class Course:
     patience: int | None
     layout: Any
     evaluation: AtServer | AtClients | None
+    guarantee: Guarantee | None
+    secret: bytes | None = field(default=None, repr=False)
 
     @property
     def names(self) -> Sequence[str]:
@@ -50,7 +57,13 @@ class Course:
 
     def sample(self, round: int) -> NDArray[np.int64]:
         """The positions of the clients that are chosen for a round."""
-        return self.sampler.chosen(round, self.round_seed(round))
+        coins = self.entropy(round).stream(_SAMPLING) if self.secret and self.guarantee else None
+        return self.sampler.chosen(round, self.round_seed(round), coins)
+
+    def entropy(self, round: int) -> Entropy:
+        if self.secret:
+            return Entropy(self.secret, round)
+        return Entropy.simulated(randomness.root_seed(self.seed), round)
 
     def laid_out(self, state: list[Array]) -> Any:
         return trees.mapped(lambda x: np.asarray(state[x]) if type(x) is int else x, self.layout)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from covey.ir.trees import Array
 from covey.runtime.contract import MEMORY, trace_round
 from covey.runtime.course import Course, layout_of
 from covey.runtime.evaluation import AtClients, AtServer, read_test_data
+from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import Cohort, Sampler
 from covey.runtime.scores import warn_of_negative_classes
 from covey.runtime.scoring import Metrics
@@ -58,17 +60,15 @@ class Job:
         self.seed = whole_number("seed", seed, least=0)
         self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
         self._sampling = sampling, dropouts
-        size = self.sampler.size if len(clients) else None  # real sites may be known only later
         if not isinstance(faults, Faults | None):
             raise mistake(
                 '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
             )
         self.faults = faults
         self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
-        self.program, state, client_state = trace_round(algorithm, clients, faults, size)
-        self.state_type, self.initial_state = state
-        self.client_state_type, self.initial_client_state = client_state
-        self.plan = compile_program(self.program)
+        self.guarantee = self._compiled(noise=1.0)
+        if self.guarantee:
+            self.guarantee = self._within_budget(self.guarantee, test)
         reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
             warn_of_negative_classes(algorithm.model, clients)
@@ -81,16 +81,45 @@ class Job:
             advice = "Give the job test data, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
+    def _compiled(self, noise: float) -> Guarantee | None:
+        sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later
+        self.program, state, client_state, budget = trace_round(
+            self.algorithm, self.clients, self.faults, sampler.size if sampler else None, noise
+        )
+        self.state_type, self.initial_state = state
+        self.client_state_type, self.initial_client_state = client_state
+        self.plan = compile_program(self.program)
+        if budget is None:
+            return None
+        return Guarantee.of(self.plan, budget, self._sampler(budget.bands) if sampler else None)
+
+    def _within_budget(self, guarantee: Guarantee, test: Any) -> Guarantee:
+        if isinstance(test, Clients):
+            what = "scores at the clients would tell of their rows without noise"
+            raise mistake(what, "Give test= rows that the server may see.")
+        if guarantee.budget.multiplier is None:
+            noise = guarantee.factor_for(self.rounds)
+            guarantee = self._compiled(noise) or guarantee
+            guarantee = replace(guarantee, budget=replace(guarantee.budget, multiplier=noise))
+        if not guarantee.allows(1):
+            raise mistake(
+                f"one round has an epsilon of {guarantee.epsilon(1):.4g}, which is over the budget",
+                "Raise `noise_multiplier`, or leave it out to have it worked out.",
+            )
+        return guarantee
+
+    def _sampler(self, turns: int) -> Sampler:
+        return Sampler(self.clients.names, self._cohort, *self._sampling, turns)
+
     @functools.cached_property
     def sampler(self) -> Sampler:
-        return Sampler(self.clients.names, self._cohort, *self._sampling)
+        return self._sampler(self.guarantee.budget.bands if self.guarantee else 1)
 
     @functools.cached_property
     def course(self) -> Course:
         layout = layout_of(self.algorithm, trees.unflatten(self.state_type, self.initial_state))
-        return Course(
-            self.plan, self.sampler, self.rounds, self.seed, self.patience, layout, self.evaluation
-        )
+        settings = self.sampler, self.rounds, self.seed, self.patience
+        return Course(self.plan, *settings, layout, self.evaluation, self.guarantee)
 
     def first_state_of(self, client: str) -> list[Array]:
         return self._faulty_state if client in self.faulty else self.initial_client_state

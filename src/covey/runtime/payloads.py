@@ -1,6 +1,5 @@
 """The arrays of an exchange in a file, checked against the plan's types on the way in and out."""
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from covey import types, wire
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
+from covey.federation.payload import TAGS, Payload, PayloadKind
 from covey.ir import trees
 from covey.ir.program import Group
 from covey.types import Tensor, Type
@@ -19,29 +19,6 @@ from covey.types.analysis import tensors
 from covey.wire import files, layout
 
 MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown size
-
-
-class PayloadKind(enum.Enum):
-    DOWNLOAD = enum.auto()
-    CONTRIBUTION = enum.auto()
-    KEPT = enum.auto()
-    STATE = enum.auto()
-
-
-@dataclass(frozen=True)
-class Payload:
-    """`about` ties it to its place in a job. A value is an array, or a list of elements."""
-
-    kind: PayloadKind
-    about: str
-    values: list[Any]
-
-
-_DECOMPOSERS = (
-    wire.Decomposer(Payload, "covey.payload"),
-    wire.Decomposer(PayloadKind, "covey.payload_kind"),
-)
-wire.register(*_DECOMPOSERS)
 
 
 @dataclass(frozen=True)
@@ -72,8 +49,7 @@ class Parcel:
         return sum(array.nbytes for array in jax.tree.leaves(plain))
 
     def read(self, path: Path) -> list[Any]:
-        tags = [decomposer.tag for decomposer in _DECOMPOSERS]
-        found = wire.load(path, tags=tags, max_header=self._max_header)
+        found = wire.load(path, tags=TAGS, max_header=self._max_header)
         if not isinstance(found, Payload) or (found.kind, found.about) != (self.kind, self.about):
             raise CoveyError(f"It is not the {self.kind.name.lower()} of this task.")
         check_values(found.values, self.vars)

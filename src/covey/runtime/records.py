@@ -33,6 +33,8 @@ def record_of(
         "bytes_down": outcome.bytes_down,
         "left_out": len(outcome.left_out) + len(dropped),
     }
+    if any(exchange.masked for exchange in course.plan.exchanges):
+        record["masked"] = outcome.masked
     if record["left_out"]:
         reasons = {cohort[p]: reason_for(error) for p, error in sorted(outcome.left_out.items())}
         reasons |= dict.fromkeys(dropped, "it dropped out, as the job's `dropouts` asks")
@@ -54,6 +56,8 @@ def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
     if record.get("test_loss", 0) is None and "test_left_out" not in record:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
+    if record.get("secure_clipped"):
+        notes["raise `bound` or `max_weight`, unless that is meant"] = "secure clipped an update"
     new = {reason: note for reason, note in notes.items() if reason not in told}
     told.update(new)
     traces = {reason: traceback_of(failures[reason]) for reason in new.keys() & failures.keys()}

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from covey.errors import warn
+from covey.errors import mistake, warn
 from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
@@ -51,6 +51,8 @@ class Loop:
         for number in range(len(self.history) + 1, course.rounds + 1):
             if course.patience and number - 1 - self._best.round >= course.patience:
                 break
+            if course.guarantee and not course.guarantee.allows(number):
+                break
             record, notes = self._one_round(number, told)
             self._best.see(record)
             if folder:
@@ -85,6 +87,11 @@ class Loop:
                 raise
 
     def _resume(self, checkpoint: Checkpoint, history: list[Record]) -> None:
+        if checkpoint.ledger != self._ledger(len(history)):
+            raise mistake(
+                "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
+                "Use another folder, or put the job back as it was.",
+            )
         parts = trees.flatten(checkpoint.state, self._course.state_type)
         self.state = [np.array(array) for array, _, _ in parts]
         self._population.states = checkpoint.states_by_client()
@@ -94,6 +101,7 @@ class Loop:
     def _one_round(self, number: int, told: set[str]) -> tuple[Record, list[str]]:
         """The round's line of the history, and warnings that were not `told` yet."""
         course, start = self._course, time.perf_counter()
+        spent = {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
         chosen, seed = course.sample(number), course.round_seed(number)
         stay = course.sampler.stay(len(chosen), seed)
         cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
@@ -107,7 +115,7 @@ class Loop:
             tested = course.evaluation(self.state, seed)
         jax.block_until_ready(self.state)
         seconds, asked = time.perf_counter() - start, cohort + outcome.extras
-        record = record_of(course, number, asked, dropped, outcome, tested, seconds)
+        record = record_of(course, number, asked, dropped, outcome, tested | spent, seconds)
         return record, news(record, outcome, told)
 
     def _checkpoint(self, record: Record) -> Checkpoint:
@@ -115,6 +123,9 @@ class Loop:
         weights, state = course.laid_out(self.state)
         stacked = [np.stack(leaf) for leaf in zip(*states.values(), strict=True)]
         clients = str(course.client_state_type), list(states), stacked, self._population.receipts
-        return Checkpoint(
-            FORMAT, record, self._best.round == record["round"], state, weights, *clients
-        )
+        is_best, ledger = self._best.round == record["round"], self._ledger(record["round"])
+        return Checkpoint(FORMAT, record, is_best, state, weights, *clients, ledger)
+
+    def _ledger(self, rounds: int) -> list[tuple[float, float, int]]:
+        charges = self._course.guarantee.ledger(rounds) if self._course.guarantee else []
+        return [(float(f"{noise:.12g}"), rate, count) for noise, rate, count in charges]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from covey.errors import mistake, number_in, whole_number
 from covey.ir import randomness
 from covey.ir.randomness import Seeds
+from covey.privacy.streams import Stream
 
 Cohort = int | Iterable[str] | Callable[[int], Iterable[str]] | None
 
@@ -16,10 +17,13 @@ _DROPOUTS = 2  # the label of their seed; 0 and 1 are the server's and the clien
 
 
 class Sampler:
-    """`size` is how many clients a round expects. For a function, that is its first round's."""
+    """`size` is how many clients a round expects. For a function, that is its first round's.
+
+    The clients form so many groups as there are `turns`, and a round draws from the next group.
+    """
 
     def __init__(
-        self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float
+        self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float, turns: int = 1
     ) -> None:
         self.names, self._dropouts = names, number_in("dropouts", dropouts, 0, 1)
         self._by_name = callable(cohort) or isinstance(cohort, Iterable)
@@ -27,7 +31,13 @@ class Sampler:
             raise mistake(f'`sampling` is "fixed" or "poisson", not {sampling!r}')
         if sampling == "poisson" and (self._by_name or cohort is None):
             raise mistake("Poisson sampling needs the expected number of clients as `cohort`")
-        self._poisson, self._cohort = sampling == "poisson", cohort
+        self._poisson, self._cohort, self._turns = sampling == "poisson", cohort, turns
+        is_drawn = not (self._poisson or self._by_name or cohort is None)
+        if turns > 1 and not (is_drawn and whole_number("cohort", cohort) * turns <= len(names)):
+            raise mistake(
+                f"with bands={turns}, a client may take part only once in {turns} rounds",
+                f"Give a `cohort` of fixed size, at most {len(names) // turns}, or fewer bands.",
+            )
         if self._by_name:
             self._positions = {name: position for position, name in enumerate(names)}
             if callable(cohort):
@@ -64,16 +74,24 @@ class Sampler:
     @property
     def is_fixed_draw(self) -> bool:
         """Whether a fixed number is drawn at random, so that any other client would do as well."""
-        return not (self._by_name or self._poisson)
+        return not (self._by_name or self._poisson or self._turns > 1)
 
-    def chosen(self, round: int, seed: Seeds) -> NDArray[np.int64]:
-        """The positions of the round's clients, ascending."""
+    @property
+    def rate(self) -> float:
+        """Each client's own chance, if a coin decides for each. Otherwise 1."""
+        return self.size / len(self.names) if self._poisson else 1.0
+
+    def chosen(self, round: int, seed: Seeds, secret: Stream | None = None) -> NDArray[np.int64]:
+        """The positions of the round's clients, ascending. Any `secret` tosses the coins."""
+        if secret and self._poisson:
+            return secret.sample(len(self.names), self.rate)
         if self._by_name:
             return self._named(self._cohort(round) if callable(self._cohort) else self._cohort)
-        rng, everyone = np.random.default_rng(int(seed)), len(self.names)
+        rng, group = np.random.default_rng(int(seed)), round % self._turns
+        everyone = len(range(group, len(self.names), self._turns))
         # A binomial count of uniform choices is the same as a coin for each client.
         size = rng.binomial(everyone, self.size / everyone) if self._poisson else self.size
-        return np.sort(rng.choice(everyone, size, replace=False))
+        return np.sort(rng.choice(everyone, size, replace=False)) * self._turns + group
 
     def stay(self, count: int, seed: Seeds) -> NDArray[np.bool]:
         """For each of so many chosen clients, whether it answers."""

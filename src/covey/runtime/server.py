@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from covey.compiler.fold import Arrays, Fold
-from covey.compiler.plan import Plan
+from covey.compiler.plan import Exchange, Plan
 from covey.ir import randomness, reasons
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
+from covey.privacy.graph import too_few
+from covey.privacy.streams import Entropy
 from covey.runtime.stages import StageRunner, Values
 
 
@@ -35,7 +37,7 @@ class _Turn:
     sources: list[Var]
     needed: set[Var]
     results: list[Var]
-    collections: tuple[Equation, ...]
+    exchange: Exchange
     report: Callable[[list[Arrays]], list[Array]]
     stage: StageRunner
 
@@ -53,27 +55,30 @@ class Server:
             sources += exchange.context.values()
             results = [var for equation in exchange.aggregations for var in equation.results]
             report, stage = jax.jit(Fold(exchange).report), StageRunner(exchange.server)
-            self._turns.insert(
-                0, _Turn(sources, needed, results, exchange.collections, report, stage)
-            )
+            self._turns.insert(0, _Turn(sources, needed, results, exchange, report, stage))
             needed = needed | set(sources)
 
-    def run(self, inputs: Mapping[Var, Array], cohort: Cohort, seed: Seeds) -> Values:
+    def run(
+        self, inputs: Mapping[Var, Array], cohort: Cohort, seed: Seeds, entropy: Entropy
+    ) -> Values:
         """The server's outputs, and more. Raises `Unmet` if one of its requirements fails."""
         own_seed = randomness.server_seed(seed)
-        values = {**inputs, **self._opening(inputs, own_seed)}
+        values = {**inputs, **self._opening(inputs, own_seed, entropy)}
         for number, turn in enumerate(self._turns):
             sent = {var: values[var] for var in turn.sources}
             values = {var: value for var, value in values.items() if var in turn.needed}
             total, collected = cohort.exchange(number, sent)
+            for equation in turn.exchange.secure_sums:
+                if len(collected) < (threshold := equation.settings["threshold"]):
+                    raise Unmet.at(equation, too_few(threshold, len(collected)))
             with full_precision():
                 values.update(
                     zip(turn.results, jax.block_until_ready(turn.report(total)), strict=True)
                 )
-            for equation in turn.collections:
+            for equation in turn.exchange.collections:
                 values.update(_stacked(equation, collected))
             del total, collected
-            values.update(turn.stage(values, own_seed))
+            values.update(turn.stage(values, own_seed, entropy))
         return values
 
 

@@ -50,6 +50,7 @@ def settings_of(job: Job, place: str) -> Settings:
         "seed": str(job.seed),  # which may be too large for a JSON number
         "clients": len(clients),
         **job.sampler.settings,
+        "delta": job.guarantee and job.guarantee.budget.delta,
         "faulty_clients": len(job.faulty),
         "batch_size": [batching["size"] for batching in batchings],
         "epochs": [batching["epochs"] for batching in batchings],

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from covey.compiler.plan import Stage
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
-from covey.ir import randomness
-from covey.ir.batching import epochs_for, row_order
+from covey.ir import mechanisms, randomness
+from covey.ir.batching import epochs_for, row_order, stacked
 from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
+from covey.privacy.streams import Entropy
 
 Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
-_Step = Callable[[Values, Seeds], None]
+_Step = Callable[[Values, Seeds, Entropy], None]
 
 _MAX_FUSED = 256  # XLA's compile time grows faster than its input
 
@@ -45,12 +45,14 @@ class StageRunner:
                     _fused(equations[start : start + _MAX_FUSED], last_read, outputs)
                 )
 
-    def __call__(self, inputs: Mapping[Var, Any], seed: Seeds) -> Values:
+    def __call__(
+        self, inputs: Mapping[Var, Any], seed: Seeds, entropy: Entropy | None = None
+    ) -> Values:
         """The stage's outputs. Raises `Unmet` for the first requirement that fails."""
-        values = {var: inputs[var] for var in self._stage.inputs}
+        values, entropy = {var: inputs[var] for var in self._stage.inputs}, entropy or Entropy()
         with full_precision():
             for step in self._steps:
-                step(values, seed)
+                step(values, seed, entropy)
         return {var: values[var] for var in self._stage.outputs}
 
 
@@ -79,7 +81,7 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
                 values.update(zip(equation.results, results, strict=True))
         return [values[var] for var in gives], [values[e.operands[0][0]] for e in requirements]
 
-    def step(values: Values, seed: Seeds) -> None:
+    def step(values: Values, *_: object) -> None:
         results, conditions = compiled(*(values[var] for var in takes))
         for equation, holds in zip(requirements, conditions, strict=True):
             if not holds:
@@ -90,9 +92,13 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
 
 
 def _single(equation: Equation) -> _Step:
-    def step(values: Values, seed: Seeds) -> None:
+    def step(values: Values, seed: Seeds, entropy: Entropy) -> None:
         groups = [[values[var] for var in group] for group in equation.operands]
-        values.update(zip(equation.results, _evaluate(equation, groups, seed), strict=True))
+        if equation.intrinsic in mechanisms.NOISY:
+            results = mechanisms.carry_out(equation, groups, entropy, _columns)
+        else:
+            results = _evaluate(equation, groups, seed)
+        values.update(zip(equation.results, results, strict=True))
 
     return step
 
@@ -115,6 +121,10 @@ def _evaluate(equation: Equation, groups: list[list[Any]], seed: Seeds) -> Seque
     return state
 
 
+def _columns(rows: Iterable[tuple[Array, ...]]) -> list[Array]:
+    return rows.columns if isinstance(rows, Rows) else stacked(rows)
+
+
 @dataclass(frozen=True)
 class _Batches:
     rows: Iterable[tuple[Array, ...]]
@@ -125,10 +135,7 @@ class _Batches:
     draw: int | None
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
-        if isinstance(self.rows, Rows):
-            columns = self.rows.columns
-        else:
-            columns = [np.stack(column) for column in zip(*self.rows, strict=True)]
+        columns = _columns(self.rows)
         count = len(columns[0]) if columns else 0
         size = self.size or max(count, 1)
         epochs = epochs_for(count, size, self.epochs, self.steps)

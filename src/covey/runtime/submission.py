@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from covey import wire
+from covey.aggregators import memory
 from covey.compiler import plan_of
 from covey.compiler.plan import Plan
 from covey.data.clients import Clients, Source
@@ -23,12 +24,13 @@ from covey.ir.storage import bodies_of, by_name, with_bodies
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import call
+from covey.privacy.accounting import Budget
 from covey.runtime.evaluation import AtClients, AtServer
 from covey.runtime.job import Job
 from covey.runtime.settings import settings_of
 from covey.runtime.tally import Tally
 
-_TAGS = ("covey.submission", "covey.tally", records.tag_of(SignedOffer), "tuple")
+_TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,10 @@ class Submission:
     tally: Tally | None
     test_plan: bytes | None
     test_rows: list[Array]
+    budget: Budget | None
 
 
-wire.register(wire.Decomposer(Submission, _TAGS[0]), wire.Decomposer(Tally, _TAGS[1]))
+wire.register(*map(wire.Decomposer, (Submission, Tally, Budget), _TAGS))
 
 
 def read_submission(path: Path) -> Submission:
@@ -103,6 +106,8 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
         raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
 
     def round(*args: Value) -> Any:
+        if job.guarantee:
+            memory.noise_for(job.guarantee.budget)
         *states, metrics = call(job.program, args)
         return *states, {name: metrics[name] for name in reported if name not in names}
 
@@ -117,20 +122,29 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
-    """By default, the quorum is more than half of a round's clients."""
+    """By default, the quorum is over half of a round's clients, and any secure sum's threshold."""
     if job.faults:
         raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
     cohort = job.sampler.for_rounds(job.rounds)[0]
     lists = cohort if isinstance(cohort, tuple) else [cohort]
     size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)
-    try:
-        terms = msgspec.convert(
-            {"quorum": size // 2 + 1 if quorum is None else quorum} | options, Terms
+    is_sampled = bool(job.guarantee and job.guarantee.counts_on_sampling)
+    usual = max(size // 2 + 1, *(exchange.threshold for exchange in job.plan.exchanges), 0)
+    if quorum is None:
+        quorum = 1 if is_sampled else usual
+    elif is_sampled and quorum > 1:
+        raise CoveyError(
+            "this job's epsilon counts on sampling, and a skipped round would show that few were "
+            "sampled. Use --quorum 1, or a cohort of fixed size."
         )
+    try:
+        terms = msgspec.convert({"quorum": quorum} | options, Terms)
     except msgspec.ValidationError as error:
         raise CoveyError(f"an option is out of range: {error}".replace("$.", "--")) from None
     if terms.quorum > size:
         raise CoveyError(f"a quorum of {quorum} cannot be met by a round of {size} sites")
+    if terms.over_selection > 1 and job.guarantee:
+        raise CoveyError("under differential privacy, no site may take the place of a slower one")
     if terms.over_selection > 1 and not job.sampler.is_fixed_draw:
         raise CoveyError("over-selection needs a job that draws a fixed number, as cohort=10 does")
     return terms
@@ -163,6 +177,7 @@ def submission_of(
         job.evaluation.tally if job.evaluation else None,
         _message(at_server.plan) if at_server else None,
         list(map(np.asarray, at_server.table.columns)) if at_server else [],
+        job.guarantee.budget if job.guarantee else None,
     )
 
 

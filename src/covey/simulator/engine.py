@@ -4,13 +4,14 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from covey import types
-from covey.compiler.fold import Arrays, Fold
+from covey.compiler.fold import Arrays, Fold, with_secure_sums
 from covey.compiler.plan import Exchange, Plan
 from covey.data.table import Rows
 from covey.errors import whole_number
@@ -22,38 +23,50 @@ from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds
+from covey.privacy.rings import masked_bytes
+from covey.privacy.streams import Entropy
 from covey.runtime.server import Server
 from covey.runtime.stages import Values
 from covey.simulator import chunks
 from covey.simulator.fused import FusedTask, can_fuse
 from covey.simulator.holdings import Holdings
+from covey.simulator.masking import masked_sums
 from covey.simulator.stepped import SteppedTask
 from covey.types import SERVER, Tensor
 from covey.types.analysis import tensors
 
-# Runs a program on its inputs, for the clients with these numbers, from a seed.
-Engine = Callable[[Sequence[Any], Sequence[int], Seeds], Outcome]
+# Runs a program on its inputs, for the clients with these numbers, from a seed and the
+# server's entropy.
+Engine = Callable[[Sequence[Any], Sequence[int], Seeds, Entropy | None], Outcome]
 
 
 class Simulator:
     """An engine that keeps its compiled code from one call to the next."""
 
-    def __init__(self, plan: Plan, workers: int | None = None) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, workers: int | None = None, masking: bool = False) -> None:
+        self._plan, self._masking = plan, masking
         self._server = Server(plan)
         workers = _cores() if workers is None else whole_number("workers", workers)
         pool = ThreadPoolExecutor(workers, "covey")  # whose threads end when it is collected
-        self._tasks = [_Task(exchange, pool, workers) for exchange in plan.exchanges]
+        exchanges = (replace(e, kept=e.kept + e.masked * masking) for e in plan.exchanges)
+        self._tasks = [_Task(exchange, pool, workers) for exchange in exchanges]
 
-    def __call__(self, inputs: Sequence[Any], clients: Sequence[int], seed: Seeds) -> Outcome:
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        clients: Sequence[int],
+        seed: Seeds,
+        entropy: Entropy | None = None,
+    ) -> Outcome:
         program = self._plan.program
         given = dict(zip(program.inputs, inputs, strict=True))
         at_server = {var: x for var, x in given.items() if var.type.placement is SERVER}
         own = {var: x for var, x in given.items() if var not in at_server}
         cohort = _Cohort(self._tasks, Holdings(randomness.client_seeds(seed, clients), own))
-        outcome = cohort.outcome
+        outcome, entropy = cohort.outcome, entropy or Entropy.simulated(seed)
+        outcome.masked = self._masking
         try:
-            at_server = self._server.run(at_server, cohort, seed)
+            at_server = self._server.run(at_server, cohort, seed, entropy)
         except Unmet as unmet:
             outcome.void = unmet
             return outcome
@@ -120,6 +133,14 @@ class _Cohort:
         holdings.own |= outputs
         holdings.keep_only((*task.exchange.kept, *task.exchange.requests))
         assert total is not None
+        if (exchange := task.exchange).masked:
+            outcome.bytes_up += len(counted) * masked_bytes(exchange.summands, len(counted))
+        if exchange.masked and outcome.masked:
+            held = (holdings.at(position, exchange.masked) for position in counted)
+            sums = masked_sums(exchange, [[each[var] for var in exchange.masked] for each in held])
+            parts = zip(exchange.aggregations, total, strict=True)
+            others = [part for equation, part in parts if equation not in exchange.secure_sums]
+            total = with_secure_sums(exchange, others, sums)
         return total, collected
 
     def everyones(self, var: Var) -> list[Any]:

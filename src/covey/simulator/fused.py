@@ -23,6 +23,7 @@ from covey.ir import randomness
 from covey.ir.batching import epochs_for, row_order
 from covey.ir.bodies import TracedBody
 from covey.ir.callbacks import cause_of
+from covey.ir.mechanisms import NOISY
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
@@ -43,11 +44,12 @@ ChunkRunner = Callable[[Sequence[int]], ChunkResult]
 
 
 def can_fuse(exchange: Exchange) -> bool:
-    """Whether the task is all traced code, and its loops and outputs have fixed shapes."""
+    """Whether the task is traced code with no noise, whose loops and outputs have fixed shapes."""
     task = exchange.work
     states = [var for e in task.equations if e.intrinsic is op.REDUCE for var in e.results]
     return (
         all(isinstance(body, TracedBody) for e in task.equations for body in e.bodies)
+        and not any(equation.intrinsic in NOISY for equation in task.equations)
         and all(
             e.operands[0][0] in task.inputs for e in task.equations if e.intrinsic is op.BATCHES
         )

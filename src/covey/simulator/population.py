@@ -19,7 +19,8 @@ class SimulatedPopulation:
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         job = self._job
         inputs = inputs_of(job, self.states, job.clients, cohort)
-        outcome = self._training([*state, *inputs], cohort, job.course.round_seed(round))
+        seed, entropy = job.course.round_seed(round), job.course.entropy(round)
+        outcome = self._training([*state, *inputs], cohort, seed, entropy)
         names = [job.clients.names[client] for client in cohort]
         if len(cohort) >= min(len(job.clients), 3):  # one or two may just have bad data
             refuse_if_all_crashed(outcome, names)
@@ -36,7 +37,7 @@ class SimulatedPopulation:
         assert self._testing
         everyone = range(len(job.test))
         inputs = inputs_of(job, self.states, job.test, everyone)
-        return self._testing([*state, *inputs], everyone, job.course.round_seed(round))
+        return self._testing([*state, *inputs], everyone, job.course.round_seed(round), None)
 
 
 def inputs_of(

@@ -30,17 +30,22 @@ def simulate(
     on_round: Callback | None = None,
     tensorboard: bool = False,
     eager: bool = False,
+    masking: bool = False,
 ) -> Run:
     """Run `job` on this machine, on `workers` threads or one for each core.
 
     Each round is saved in the folder `out`, and the same job with the same `out` resumes.
     `on_round` is called with each new line of the history, and ends the run by returning True.
     `eager` runs local code slowly, as plain Python, so that `print` and a debugger work in it.
+    `masking` runs secure sums through the real protocol, which gives the same results.
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
     if on_round is not None and not callable(on_round):
         raise mistake(f"`on_round` must be one function, not a {type(on_round).__name__}")
+    if masking and (eager or not any(exchange.masked for exchange in job.plan.exchanges)):
+        advice = "End the aggregator with cv.aggregators.secure, and leave `eager` out."
+        raise mistake("`masking` needs a secure sum in a compiled plan", advice)
     if tensorboard and out is None:
         raise mistake("TensorBoard output needs a folder", "Give one, with out= or --out.")
     for clients in (job.clients, job.test):
@@ -49,7 +54,9 @@ def simulate(
 
     def engine(program: Program, plan: Plan) -> Engine:
         return (
-            functools.partial(interpret, program, eager=True) if eager else Simulator(plan, workers)
+            functools.partial(interpret, program, eager=True)
+            if eager
+            else Simulator(plan, workers, masking)
         )
 
     test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None

@@ -9,6 +9,7 @@ from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.ir.callbacks import cause_of
 from covey.ir.precision import full_precision
+from covey.privacy.streams import Entropy
 from covey.runtime.stages import StageRunner
 from covey.simulator.chunks import ChunkResult
 from covey.simulator.holdings import Holdings
@@ -28,7 +29,8 @@ class SteppedTask:
             for position in chunk:
                 try:
                     values = holdings.at(position, exchange.work.inputs)
-                    values |= self._stage(values, holdings.seeds[position])
+                    seed = holdings.seeds[position]
+                    values |= self._stage(values, seed, Entropy.simulated(seed))
                     upload = [values[var] for var in exchange.aggregated]
                     kept = jax.block_until_ready([values[var] for var in exchange.separate])
                     result.total = jax.block_until_ready(self._accumulate(result.total, upload))

@@ -5,10 +5,13 @@ import sqlite3
 import time
 from pathlib import Path
 
+import msgspec
+
 from covey.errors import CoveyError
 from covey.federation.database import Database
 from covey.federation.messages import Task
 from covey.federation.outcomes import Cause, Failure
+from covey.site.orders import Release
 from covey.wire import files
 
 _SCHEMA = """
@@ -21,6 +24,10 @@ CREATE TABLE tasks (
     id TEXT PRIMARY KEY, job TEXT, purpose TEXT, round INTEGER, exchange INTEGER, after TEXT,
     started REAL, cause TEXT, detail TEXT, data_set TEXT, rows INTEGER, bytes INTEGER,
     released REAL, delivered INTEGER DEFAULT 0
+);
+CREATE TABLE ledger (
+    data_set TEXT, multiplier REAL, rate REAL, count INTEGER, of_row INTEGER,
+    PRIMARY KEY (data_set, multiplier, rate, of_row)
 );
 CREATE INDEX by_job ON tasks (job, released);
 CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
@@ -100,8 +107,20 @@ class History:
             sync=True,
         )
 
-    def deliver(self, task: Task) -> None:
-        self._db.run("UPDATE tasks SET delivered = 1 WHERE id = ?", task.id)
+    def deliver(self, task: str | None) -> None:
+        self._db.run("UPDATE tasks SET delivered = 1 WHERE id = ?", task)
+
+    def spent(self, data_set: str) -> list[Release]:
+        rows = self._db.run("SELECT * FROM ledger WHERE data_set = ?", data_set)
+        return [Release(*row[1:]) for row in rows]
+
+    def spend(self, data_set: str, release: Release) -> None:
+        self._db.run(
+            "INSERT INTO ledger VALUES (?, ?, ?, ?, ?) "
+            "ON CONFLICT DO UPDATE SET count = count + excluded.count",
+            *(data_set, *msgspec.structs.astuple(release)),
+            sync=True,
+        )
 
     def last_release(self, data_set: str, purpose: str) -> float:
         """When a round last began with something from this data set, in any job."""

@@ -12,6 +12,7 @@ from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.federation.outcomes import Cause, Failure
 from covey.site.failures import failing_as
 from covey.site.history import History
+from covey.site.masking import Masking
 from covey.site.orders import Order, Result
 from covey.site.policy import Review, enforce, in_words
 from covey.site.settings import Settings
@@ -42,6 +43,7 @@ class SiteJob:
         self.reviewed = asyncio.Event()
         self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
         self._stance: Cause | None = None
+        self.masking: Masking | None = None
 
     async def review(self) -> None:
         for _ in range(_TRIES):
@@ -103,8 +105,9 @@ class SiteJob:
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
         review = Review(hash, submitter, offer.rounds, offer.terms, (await self.order(None)).review)
-        site.history.put_job(self.id, hash, offer.title, submitter, in_words(review))
-        enforce(site.settings.policy, review)
+        words = await asyncio.to_thread(in_words, review, site.settings)
+        site.history.put_job(self.id, hash, offer.title, submitter, words)
+        enforce(site.settings, review)
         return review
 
     async def _fetched(self) -> SignedOffer:

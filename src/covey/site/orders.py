@@ -7,6 +7,7 @@ import msgspec
 from covey.federation.messages import Purpose, Stop, Task
 from covey.federation.outcomes import Report
 from covey.federation.records import Record
+from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
 from covey.site.workspace import Workspace
 
@@ -47,24 +48,44 @@ class Metric(Record, frozen=True):
     kind: MetricKind
 
 
+class Release(Record, frozen=True):
+    """So many noisy sums, whose noise is measured against one row or against the whole site."""
+
+    multiplier: float
+    rate: float
+    count: int
+    of_row: bool
+
+
 class Traffic(Record, frozen=True):
-    """One exchange. `up` has the type of each array; `bytes_up` leaves out any of unknown size."""
+    """One exchange. `up` has the type of each array in the clear, and `masked` of each other.
+
+    `bytes_up` leaves out any of unknown size.
+    """
 
     bytes_down: int
     max_download: int
     up: list[str]
     bytes_up: int
     has_unknown_sizes: bool
+    masked: list[str]
+    summands: list[Summand]
+    threshold: int
+    releases: list[Release]
 
 
 class PartReview(Record, frozen=True):
+    """`unmasked` says what goes round the secure sums, and `leaks` what goes round the noise."""
+
     data_set: str
     row: str
-    sites: int
+    sites: list[str]
     exchanges: list[Traffic]
     metrics: list[Metric]
     python: list[str]
     state_bytes: int
+    unmasked: list[str]
+    leaks: list[str]
 
 
 class Result(Record, frozen=True):

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from msgspec.structs import replace
+
 from covey.federation.messages import Purpose
 from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
+from covey.site.ledger import epsilon_after
 from covey.site.orders import MetricKind, PartReview, Traffic
-from covey.site.settings import Policy
+from covey.site.settings import Allowance, Policy, Settings
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,14 @@ class Review:
         return [traffic for part in self.parts.values() for traffic in part.exchanges]
 
 
-def enforce(policy: Policy, review: Review) -> None:
+def enforce(settings: Settings, review: Review) -> None:
     """Raises `Failure` unless every rule holds. Its detail has all that do not."""
-    if breaches := list(_breaches(policy, review)):
+    if breaches := [*_breaches(settings.policy, review), *_exposures(settings, review)]:
         raise Failure(breaches[0][0], "\n".join(detail for _, detail in breaches))
 
 
 def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
-    named = (part.sites for purpose, part in review.parts.items() if purpose == "train")
+    named = (len(part.sites) for purpose, part in review.parts.items() if purpose == "train")
     if (quorum := min([review.terms.quorum, *named])) < policy.min_cohort:
         yield Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
     if (sent := sum(traffic.bytes_up for traffic in review.exchanges)) > policy.max_bytes:
@@ -47,6 +50,19 @@ def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
         yield Cause.METRICS, f"it reports {barred}, and metrics is {policy.metrics}"
 
 
+def _exposures(settings: Settings, review: Review) -> Iterator[tuple[Cause, str]]:
+    least = settings.policy.secure_threshold
+    for part in review.parts.values():
+        if least:
+            yield from ((Cause.UNMASKED, what) for what in part.unmasked)
+        for traffic in part.exchanges:
+            if traffic.masked and (threshold := max(traffic.threshold, 2)) < least:
+                what = f"a secure sum's threshold is {threshold}, and secure_threshold is {least}"
+                yield Cause.UNMASKED, what
+        if settings.data[part.data_set].budget:
+            yield from ((Cause.UNPROTECTED, what) for what in part.leaks)
+
+
 def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     """The most bytes of arrays in one upload. Those of unknown size share what is left."""
     spare = policy.max_bytes - sum(each.bytes_up for each in review.exchanges)
@@ -54,11 +70,12 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     return traffic.bytes_up + (spare // sharing if traffic.has_unknown_sizes else 0)
 
 
-def in_words(review: Review) -> str:
+def in_words(review: Review, settings: Settings) -> str:
     """Only names come from the job's author, and none can break out of its line."""
     lines = [f"It has {review.rounds:,} rounds. The coordinator may ask for a round again."]
     for purpose, part in review.parts.items():
         lines += _part(purpose, part, review.terms)
+        lines += _privacy(part, review.rounds, settings.data[part.data_set].budget)
     return "\n".join(printable(line, 2000) for line in lines)
 
 
@@ -66,11 +83,13 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
     verb = "computes on" if purpose == "train" else "scores the model on"
     yield f"In a round, it {verb} the data set {part.data_set!r}, whose rows are {part.row}."
     for traffic in part.exchanges:
-        arrays = [f"{n} of {kind}" if n > 1 else kind for kind, n in Counter(traffic.up).items()]
         more = " and more, as much as the data decides" * traffic.has_unknown_sizes
         receives, sends = f"{traffic.bytes_down:,} bytes", f"{traffic.bytes_up:,} bytes{more}"
         yield f"  This site receives {receives}, and sends {sends}:"
-        yield f"    {', '.join(arrays) or 'nothing'}"
+        yield f"    {_listed(traffic.up)}" + " in the clear, and" * bool(traffic.masked)
+        if traffic.masked:
+            among = f"masked, in a sum of at least {max(traffic.threshold, 2)} sites"
+            yield f"    {_listed(traffic.masked)} {among}"
     for kind, words in (
         (MetricKind.POOLED, "over all sites"),
         (MetricKind.PER_SITE, "for this site alone"),
@@ -82,5 +101,23 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
     if part.state_bytes:
         yield f"  It keeps {part.state_bytes:,} bytes at this site between rounds."
     if purpose == "train":
-        yield f"  It names {part.sites:,} sites, and says that a round needs {terms.quorum}."
-    yield "  The coordinator can read all that this site sends, before it is added to the others'."
+        yield f"  It names {len(part.sites):,} sites, and says that a round needs {terms.quorum}."
+
+
+def _privacy(part: PartReview, rounds: int, budget: Allowance | None) -> Iterator[str]:
+    if not part.unmasked:
+        yield "  All that comes of the rows reaches the coordinator only in sums."
+    else:
+        yield "  The coordinator can read what this site sends in the clear, before it is added up."
+    if not part.leaks and (releases := [r for each in part.exchanges for r in each.releases]):
+        terms = budget or Allowance(1, 1e-5)
+        epsilon = epsilon_after((replace(r, count=r.count * rounds) for r in releases), terms)
+        yield (
+            f"  This site's own noise covers all that leaves. All the rounds cost a {terms.unit} "
+            f"epsilon {epsilon:.4g} at delta {terms.delta:g}."
+        )
+
+
+def _listed(types: list[str]) -> str:
+    arrays = [f"{n} of {kind}" if n > 1 else kind for kind, n in Counter(types).items()]
+    return ", ".join(arrays) or "nothing"

@@ -4,12 +4,13 @@ import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from covey import types
 from covey.errors import CoveyError
+from covey.federation.certificates import read_roster
 from covey.federation.messages import MAX_WAIT
 from covey.federation.records import Count, Name, Positive, Seconds
 from covey.wire import Secret, files
@@ -28,11 +29,20 @@ min_cohort = 3              # the least quorum that a job may have
 min_examples = 10           # with fewer rows, nothing is sent
 max_bytes = 10_000_000_000  # the most that is sent in a round
 min_seconds_between = 0     # between two contributions from one data set
+secure_threshold = 0        # above 0, all must leave in secure sums of at least so many sites
 """
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
+
+
+class Allowance(_Table, frozen=True):
+    """All that a data set may ever spend, to protect one of its rows or the site as a whole."""
+
+    epsilon: Annotated[float, msgspec.Meta(gt=0, le=500)]
+    delta: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)]
+    unit: Literal["row", "site"] = "row"
 
 
 class DataSet(_Table, frozen=True):
@@ -43,6 +53,7 @@ class DataSet(_Table, frozen=True):
     loader: str | None = None
     row: str | None = None
     submitters: list[Name] | None = None
+    budget: Allowance | None = None
 
 
 class Policy(_Table, frozen=True):
@@ -53,6 +64,8 @@ class Policy(_Table, frozen=True):
     max_bytes: Count = 10_000_000_000
     unknown_sizes: bool = False
     min_seconds_between: Seconds = 0
+    secure_threshold: Count = 0
+    roster: str | None = None
 
 
 class Limits(_Table, frozen=True):
@@ -76,7 +89,10 @@ class _File(_Table, frozen=True):
 
 @dataclass(frozen=True)
 class Settings:
-    """Every path in it is absolute. `folder` has the key and the certificate."""
+    """Every path in it is absolute. `folder` has the key and the certificate.
+
+    `roster` has the keys of the only sites to mask with, if the owner has pinned any.
+    """
 
     folder: Path
     state: Path
@@ -87,6 +103,7 @@ class Settings:
     python: dict[str, str]
     policy: Policy
     engine: Limits
+    roster: dict[str, bytes] | None
 
 
 def read_settings(path: Path) -> Settings:
@@ -120,6 +137,7 @@ def read_settings(path: Path) -> Settings:
         {name: beside(file) for name, file in given.python.items()},
         given.policy,
         given.engine,
+        read_roster(Path(beside(given.policy.roster))) if given.policy.roster else None,
     )
 
 
@@ -150,7 +168,8 @@ def _advice(error: str, text: str) -> str:
     if not (unknown := re.search(r"unknown field `(.*?)`", error)):
         return ""
     if "$.data" in error:
-        return f". A data set has the keys {', '.join(DataSet.__struct_fields__)}."
+        what, table = ("budget", Allowance) if ".budget" in error else ("data set", DataSet)
+        return f". A {what} has the keys {', '.join(table.__struct_fields__)}."
     tables = {
         "at the top": _File,
         "in [policy]": Policy,

@@ -5,14 +5,19 @@ import functools
 import logging
 import time
 
+from covey import wire
 from covey.federation.link import Refused, Unreachable, blocks_of, persistently
 from covey.federation.messages import Progress, Task
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
 from covey.federation.records import printable
+from covey.privacy.protocol import MAX_MESSAGE, Step
+from covey.site import ledger
 from covey.site.failures import failing_as
 from covey.site.jobs import SiteJob
+from covey.site.masking import Masking
 from covey.site.orders import Traffic
 from covey.site.policy import Review, allowance
+from covey.wire.files import replacing
 
 _GONE = 410
 
@@ -42,7 +47,7 @@ class SiteTask:
         del before
         await self._job.reviewed.wait()
         try:
-            report = await self._report()
+            report = await (self._next_step() if self.task.step else self._report())
             self.is_computing = False
             if report.cause is Cause.DONE:
                 report = await self._sent()
@@ -79,7 +84,8 @@ class SiteTask:
         if (task.purpose, task.exchange) == ("train", 0):
             files.clear(but_kept=self._states_in_force())
         try:
-            await self._download(traffic)
+            await self._download(traffic.max_download)
+            await self._charge(review, traffic)
             result = await self._job.order(task)
         except Failure as failure:
             if failure.report.outcome is TaskOutcome.COMPUTATION_ERROR:  # which the rows may decide
@@ -89,12 +95,45 @@ class SiteTask:
             files.download(task.id).unlink(missing_ok=True)
         if result.bytes_up > allowance(self._site.settings.policy, review, traffic):
             raise Failure(Cause.BYTES, f"its upload has {result.bytes_up:,} bytes")
+        if traffic.masked:
+            site = self._site
+            masking = Masking(task, review, files.unmasked(task.id), site.identity, site.settings)
+            self._job.masking = masking
+            self._write(masking.advert)
         await self._release(review, None, result.rows, result.bytes_up)
 
-    async def _download(self, traffic: Traffic) -> None:
+    async def _charge(self, review: Review, traffic: Traffic) -> None:
+        """Before any row is read, and however the task ends."""
+        name = review.parts[self.task.purpose].data_set
+        if budget := self._site.settings.data[name].budget:
+            history = self._site.history
+            await asyncio.to_thread(ledger.charge, history, name, budget, traffic.releases)
+
+    async def _next_step(self) -> Report:
+        """Of a secure sum. Its secrets did not outlast any restart."""
+        task, masking = self.task, self._job.masking
+        try:
+            self._job.permitted()
+            if not masking or masking.first.id != task.after:
+                raise Failure(Cause.STOPPED, "the site has started again since the sum began")
+            await self._download(MAX_MESSAGE)
+            download = self._job.files.download(task.id)
+            self._write(await asyncio.to_thread(masking.answer, task, download))
+        except Failure as failure:
+            self._log(f"{failure}. {printable(failure.detail.reveal())}")
+            return failure.report
+        finally:
+            self._job.files.download(task.id).unlink(missing_ok=True)
+        return Report(Cause.DONE)
+
+    def _write(self, message: object) -> None:
+        with replacing(self._upload, sync=False) as file:
+            wire.dump(message, file)
+
+    async def _download(self, limit: int) -> None:
         target = self._job.files.download(self.task.id)
         try:
-            await self._site.link.fetch(f"{self._path}/download", target, traffic.max_download)
+            await self._site.link.fetch(f"{self._path}/download", target, limit)
         except Refused as refusal:
             raise Failure(Cause.STOPPED, str(refusal)) from None
 
@@ -160,7 +199,9 @@ class SiteTask:
         except Failure as failure:
             self._log(str(failure))
             return failure.report
-        self._site.history.deliver(self.task)
+        masking, task = self._job.masking, self.task
+        if task.step == Step.MASK or not (task.step or (masking and masking.first is task)):
+            self._site.history.deliver(task.after if task.step else task.id)
         self._log(f"sent {size:,} bytes, with the message's header")
         return Report(Cause.DONE)
 

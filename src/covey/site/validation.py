@@ -4,27 +4,34 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey import types, wire
+from covey.compiler.flows import Proof, prove, unmasked
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation.messages import Purpose
 from covey.federation.offers import Offer
 from covey.federation.outcomes import Cause, Failure
+from covey.federation.payload import PayloadKind
 from covey.ir.allowed import forbidden_in
 from covey.ir.exports import OtherVersion
+from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
+from covey.privacy.rings import masked_bytes
 from covey.runtime.installed import python_names, supplied
-from covey.runtime.payloads import Parcel, PayloadKind, bytes_of, check_values, uploaded
+from covey.runtime.payloads import Parcel, bytes_of, check_values, uploaded
 from covey.runtime.submission import read_plan
 from covey.site.data_sets import check_rows
 from covey.site.failures import failing_as
-from covey.site.orders import Context, Metric, MetricKind, PartReview, Traffic
+from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type
 
 
 @dataclass(frozen=True)
 class ValidPart:
-    """`own` are the plan's inputs for the site's state, and `rows` is that for its data."""
+    """`own` are the plan's inputs for the site's state, and `rows` is that for its data.
+
+    `raw` are the values that may depend on the rows without noise.
+    """
 
     plan: Plan
     own: Group
@@ -32,6 +39,7 @@ class ValidPart:
     row: Type
     first_state: list[Array]
     review: PartReview
+    raw: set[Var]
 
 
 def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
@@ -46,20 +54,27 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
         check_values(first_state, tuple(own))
         if forbidden := forbidden_in(plan.program):
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
+        budget = context.data[part.data_set].budget
+        proof = prove(plan, "client" if budget and budget.unit == "site" else "row", False, is_test)
+        sites, leaks = sorted(set(part.sites)), proof.leaks
+        if not is_test and "test" in offer.parts and _test_reads(offer, proof.raw, own):
+            leaks = [*leaks, "its scores depend on a state that comes of these rows"]
         review = PartReview(
             part.data_set,
             str(row),
-            len(set(part.sites)),
-            [_traffic(plan, number, is_test) for number in range(len(plan.exchanges))],
+            sites,
+            [_traffic(plan, n, is_test, proof, len(sites)) for n in range(len(plan.exchanges))],
             _metrics(plan, is_test),
             python_names(plan, CLIENTS),
             0 if is_test else _known_bytes(tuple(own)),
+            unmasked(plan, is_test),
+            leaks,
         )
     check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
         allowed = {name: Path(file) for name, file in context.python.items()}
         plan = supplied(plan, CLIENTS, allowed, is_test)
-    return ValidPart(plan, tuple(own), rows, row, first_state, review)
+    return ValidPart(plan, tuple(own), rows, row, first_state, review, proof.raw)
 
 
 def _loaded(message: bytes) -> Plan:
@@ -94,14 +109,27 @@ def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
     return rows.parts[0]
 
 
-def _traffic(plan: Plan, number: int, is_test: bool) -> Traffic:
-    down, up = plan.exchanges[number].down, uploaded(plan, number, is_test)
+def _test_reads(offer: Offer, raw: set[Var], own: list[Var]) -> bool:
+    """Whether the test's plan uses a part of the site's state that training makes raw."""
+    program = _loaded(offer.parts["test"].plan).program
+    used = {*program.outputs, *(var for equation in program.equations for var in equation.reads)}
+    theirs = [var for var in program.inputs if var.type.placement is CLIENTS]
+    return any(ours in raw and var in used for ours, var in zip(own, theirs, strict=False))
+
+
+def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -> Traffic:
+    exchange, up = plan.exchanges[number], uploaded(plan, number, is_test)
+    down, charged = exchange.down, filter(proof.charges.__contains__, exchange.task.equations)
     return Traffic(
         _known_bytes(down),
         Parcel(PayloadKind.DOWNLOAD, "", down).max_bytes,
         [str(var.type.member) for var in up],
-        _known_bytes(up),
+        _known_bytes(up) + masked_bytes(exchange.summands, sites),
         any(bytes_of(var.type.member) is None for var in up),
+        [str(var.type.member) for var in exchange.masked],
+        exchange.summands,
+        exchange.threshold,
+        [Release(*proof.charges[e], e.intrinsic is NOISY_STEPS) for e in charged],
     )
 
 

@@ -1,5 +1,7 @@
 """Running one exchange of a job at a site: from the download's file to the upload's."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,17 +12,26 @@ from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer
 from covey.federation.outcomes import Cause, Failure, Report
+from covey.federation.payload import PayloadKind
 from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Unmet
 from covey.ir.program import Var
-from covey.runtime.payloads import Parcel, PayloadKind, uploaded
-from covey.runtime.stages import StageRunner
+from covey.ir.randomness import Seeds
+from covey.privacy.rings import masked_bytes
+from covey.privacy.streams import Entropy
+from covey.runtime.payloads import Parcel, uploaded
+from covey.runtime.stages import StageRunner, Values
 from covey.site.data_sets import read_rows
 from covey.site.failures import failing_as
+from covey.site.fallback import Fallback
 from covey.site.orders import Context, Result
 from covey.site.validation import ValidPart, validated
 from covey.site.workspace import Workspace
 from covey.types import CLIENTS
+
+_Runner = Callable[[Values, Seeds, Entropy], Values]
+
+log = logging.getLogger("covey")
 
 
 class LoadedJob:
@@ -55,14 +66,16 @@ class LoadedJob:
         values |= self._remembered(part, task)
         values[part.rows] = rows = self._rows_for(task.purpose)
         with failing_as(Cause.RAISED):
-            values |= self._computed(task, values)
+            values |= self._computed(task, values, self._runner(part, task))
         kept = _kept_after(part, task, task.exchange)
         if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
             kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)
-        sent = Parcel(
-            PayloadKind.CONTRIBUTION, task.id, uploaded(part.plan, task.exchange, is_test)
-        )
-        size = sent.write([values[var] for var in sent.vars], self._files.upload(task.id))
+        clear = uploaded(part.plan, task.exchange, is_test)
+        sent = Parcel(PayloadKind.CONTRIBUTION, task.id, clear + exchange.masked)
+        path = (self._files.unmasked if exchange.masked else self._files.upload)(task.id)
+        size = sent.write([values[var] for var in sent.vars], path)
+        size -= sum(np.asarray(values[var]).nbytes for var in exchange.masked)
+        size += masked_bytes(exchange.summands, len(part.review.sites))
         return Result(Report(Cause.DONE), rows=len(rows), bytes_up=size)
 
     def _remembered(self, part: ValidPart, task: Task) -> dict[Var, Any]:
@@ -88,11 +101,27 @@ class LoadedJob:
             self._rows[purpose] = rows
         return self._rows[purpose]
 
-    def _computed(self, task: Task, values: dict[Var, Any]) -> dict[Var, Any]:
+    def _runner(self, part: ValidPart, task: Task) -> _Runner:
+        stage = self._stages[task.purpose][task.exchange]
+        if not self._context.data[part.review.data_set].budget:
+            return stage
+        results = [var for var in part.plan.program.outputs if var.type.placement is CLIENTS]
+
+        def silently(values: Values, seed: Seeds, entropy: Entropy) -> Values:
+            try:
+                return _ready(stage(values, seed, entropy))
+            except Exception:
+                log.exception("round %s failed on the rows, so zeros get its noise", task.round)
+            unchanged = dict(zip(results, part.own, strict=False))
+            fallback = Fallback(part.plan.exchanges[task.exchange].task, part.raw, unchanged)
+            return fallback(values, seed, entropy)
+
+        return silently
+
+    def _computed(self, task: Task, values: Values, run: _Runner) -> Values:
         seed = np.asarray(np.frombuffer(task.seed, "<u8")[0])
         try:
-            outputs = self._stages[task.purpose][task.exchange](values, seed)
-            return {var: jax.block_until_ready(value) for var, value in outputs.items()}
+            return _ready(run(values, seed, Entropy()))
         except Unmet as unmet:
             required = self._parts[task.purpose].plan.exchanges[task.exchange].requirements
             reasons = [str(Unmet.at(e, e.settings["reason"])) for e in required]
@@ -100,6 +129,10 @@ class LoadedJob:
             raise Failure(Cause.UNMET, str(unmet), position) from None
         except Exception as error:
             raise cause_of(error) from None
+
+
+def _ready(values: Values) -> Values:
+    return {var: jax.block_until_ready(value) for var, value in values.items()}
 
 
 def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:

@@ -27,6 +27,9 @@ class Workspace(Record, frozen=True):
     def upload(self, task: str) -> Path:
         return self.folder / f"{task}.upload"
 
+    def unmasked(self, task: str) -> Path:
+        return self.folder / f"{task}.unmasked"
+
     def kept(self, task: str) -> Path:
         return self.folder / f"{task}.kept"
 

@@ -1,0 +1,131 @@
+"""Following the clients' rows through a plan, to prove by which routes alone they can leave.
+
+A value is raw if it may depend on the rows in any way. All that local code makes of a raw value is
+raw, and so is all that Python code makes. Only the intrinsics named here give results that are not.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from covey.compiler.plan import Plan
+from covey.ir import intrinsics as op
+from covey.ir.bodies import TracedBody
+from covey.ir.program import Equation, Group, Var
+from covey.privacy.accounting import Charge
+from covey.types import CLIENTS, SERVER
+
+Unit = Literal["row", "client"]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """It holds if there are no `leaks`. `charges` has the noisy intrinsics that it rests on."""
+
+    leaks: list[str]
+    charges: dict[Equation, Charge]
+    raw: set[Var]
+
+
+def unmasked(plan: Plan, is_test: bool = False) -> list[str]:
+    """What the server sees of one client's rows, outside any secure sum."""
+    raw = _follow(plan, lambda equation, raw: equation.intrinsic is op.SECURE_SUM)
+    return list(_sent(plan, raw, is_test))
+
+
+def prove(plan: Plan, unit: Unit, trusts_server: bool = False, is_test: bool = False) -> Proof:
+    """That all that leaves the clients is differentially private, or all that leaves the server.
+
+    A charge is for a whole client, but that of noisy steps is for one row.
+    """
+    program, charges = plan.program, dict[Equation, Charge]()
+    uses = Counter([*program.outputs, *(var for e in program.equations for var in e.reads)])
+    only_source = {v: e for e in program.equations for v in e.results if uses[v] == 1}
+
+    def is_private(equation: Equation, raw: set[Var]) -> bool:
+        intrinsic, settings = equation.intrinsic, equation.settings
+        sources = [only_source.get(var) for var in equation.reads if var in raw]
+        kinds, found = {source and source.intrinsic for source in sources}, {}
+        if intrinsic is op.SECURE_SUM and kinds == {op.NOISY_SHARE}:
+            shares = math.sqrt(max(settings["threshold"], 1))
+            found = {e: Charge(e.settings["multiplier"] * shares) for e in sources if e}
+        elif intrinsic is op.NOISE and trusts_server and kinds == {op.CLIPPED_SUM}:
+            (bound,) = (source.settings["bound"] for source in sources if source)
+            found = {equation: Charge(settings["deviation"] / bound)}
+        elif intrinsic is op.NOISY_STEPS and unit == "row":
+            state, rows, context = equation.operands
+            if rows == program.inputs[-1:] and raw.isdisjoint(state + context):
+                found = {equation: Charge(*(settings[n] for n in ("multiplier", "rate", "steps")))}
+        charges.update(found)
+        return bool(found)
+
+    raw = _follow(plan, is_private)
+    leaks = _released(plan, raw) if trusts_server else _sent(plan, raw, is_test)
+    return Proof([*dict.fromkeys([*leaks, *_told(plan, raw)])], charges, raw)
+
+
+def _follow(plan: Plan, is_private: Callable[[Equation, set[Var]], bool]) -> set[Var]:
+    """The raw values of any round, including those that the clients' state brings from the last."""
+    program = plan.program
+    *own, rows = _at_clients(program.inputs)
+    given = {rows}
+    while True:
+        raw = set(given)
+        for equation in program.equations:
+            is_touched = not raw.isdisjoint(equation.reads)
+            if _runs_python(equation) or (is_touched and not is_private(equation, raw)):
+                raw.update(equation.results)
+        states = zip(own, _at_clients(program.outputs), strict=False)
+        if given.issuperset(carried := [before for before, after in states if after in raw]):
+            return raw
+        given.update(carried)
+
+
+def _sent(plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
+    if is_test and not raw.isdisjoint(plan.program.outputs):
+        yield "it sends scores of the client's own rows"
+    for exchange in plan.exchanges:
+        for equation in exchange.secure_sums:
+            if not raw.isdisjoint(equation.results):
+                yield _at(equation, "a secure sum has values without noise")
+        for var in filter(raw.__contains__, exchange.up):
+            readers = (e for e in plan.program.equations if var in e.reads)
+            senders = [e for e in readers if e.placement is SERVER or e.intrinsic is op.UPLOAD]
+            what = f"it sends {var.type.member}, which comes of the rows, as it is"
+            yield _at(senders[0], what) if senders else what
+
+
+def _released(plan: Plan, raw: set[Var]) -> Iterator[str]:
+    """The first raw aggregation that each result of the server, or each download, comes of."""
+    program = plan.program
+    wanted = {var for var in program.outputs if var.type.placement is SERVER}
+    wanted.update(v for x in plan.exchanges for e in x.downloads for v in e.reads)
+    for equation in reversed(program.equations):
+        if not (wanted & raw).isdisjoint(equation.results):
+            if equation.intrinsic.route is op.Route.UP or equation.placement is CLIENTS:
+                label = equation.settings.get("label", equation.intrinsic)
+                yield _at(equation, f"the result of cv.{label} is used without noise")
+            else:
+                wanted.update(equation.reads)
+
+
+def _told(plan: Plan, raw: set[Var]) -> Iterator[str]:
+    for equation in plan.program.equations:
+        if equation.intrinsic is op.REQUIRE and equation.operands[0][0] in raw:
+            yield _at(equation, "the rows decide whether a requirement is met, and that shows")
+
+
+def _runs_python(equation: Equation) -> bool:
+    """At a client, where it could keep a raw value from one call to the next."""
+    is_python = (not isinstance(body, TracedBody) or body.calls for body in equation.bodies)
+    return equation.placement is CLIENTS and any(is_python)
+
+
+def _at_clients(group: Group) -> list[Var]:
+    return [var for var in group if var.type.placement is CLIENTS]
+
+
+def _at(equation: Equation, what: str) -> str:
+    return f"{what} ({equation.source})" if equation.source else what

@@ -1,0 +1,31 @@
+"""The message that holds an exchange's arrays."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from covey import wire
+
+
+class PayloadKind(enum.Enum):
+    DOWNLOAD = enum.auto()
+    CONTRIBUTION = enum.auto()
+    KEPT = enum.auto()
+    STATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Payload:
+    """`about` ties it to its place in a job. A value is an array, or a list of elements."""
+
+    kind: PayloadKind
+    about: str
+    values: list[Any]
+
+
+_DECOMPOSERS = (
+    wire.Decomposer(Payload, "covey.payload"),
+    wire.Decomposer(PayloadKind, "covey.payload_kind"),
+)
+wire.register(*_DECOMPOSERS)
+TAGS = [decomposer.tag for decomposer in _DECOMPOSERS]

@@ -1,0 +1,93 @@
+"""The intrinsics of differential privacy. A site trusts this code, and none of the job's."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from covey.ir import intrinsics as op
+from covey.ir.bodies import TracedBody
+from covey.ir.precision import full_precision
+from covey.ir.program import Equation
+from covey.ir.trees import Array
+from covey.privacy import noise
+from covey.privacy.streams import Entropy, Stream
+
+NOISY = (op.NOISE, op.NOISY_SHARE, op.NOISY_STEPS)
+COUNT_PART = 0.25  # of the bound, which a row spends on being counted. The rest is 96.8% of it.
+
+_ROWS = 64  # at a time, so that one compiled loop serves every size of sample
+
+
+def clipped(arrays: Sequence[Array], bound: float) -> list[Array]:
+    """For JAX to trace, in full precision."""
+    norm = jnp.sqrt(sum(jnp.square(x.astype(np.float64)).sum() for x in arrays))
+    factor = bound / jnp.maximum(norm, bound)
+    return [jnp.where(jnp.isfinite(norm), x * factor.astype(x.dtype), 0) for x in arrays]
+
+
+def carry_out(
+    equation: Equation,
+    groups: list[list[Any]],
+    entropy: Entropy,
+    columns_of: Callable[[Any], Sequence[Array]],
+) -> Sequence[Array]:
+    """The results of a noisy intrinsic. `columns_of` stacks the rows of a sequence."""
+    settings = dict(equation.settings)
+    draw, operand = settings.pop("draw"), next(iter(groups[0]), None)
+    if equation.intrinsic is op.NOISE:
+        return [noise.noised(operand, *noise.correlated(entropy, draw, **settings))]
+    if equation.intrinsic is op.NOISY_SHARE:
+        return [noise.share(operand, stream=entropy.stream(draw), **settings)]
+    state, (rows,), context = groups
+    with full_precision():
+        return _steps(equation, state, columns_of(rows), context, entropy.stream(draw))
+
+
+def _steps(
+    equation: Equation,
+    state: Sequence[Array],
+    columns: Sequence[Array],
+    context: Sequence[Array],
+    stream: Stream,
+) -> Sequence[Array]:
+    (of_row, step), settings = equation.bodies, equation.settings
+    bound, multiplier = settings["bound"], settings["multiplier"]
+    add_rows = _adding(of_row, bound * math.sqrt(1 - COUNT_PART**2))
+    for _ in range(settings["steps"]):
+        sample = stream.sample(len(columns[0]) if columns else 0, settings["rate"])
+        totals: Any = [np.zeros(type.fixed_shape or ()) for type in of_row.gives]
+        for start in range(0, len(sample), _ROWS):
+            chosen = sample[start : start + _ROWS]
+            rows = [column[np.resize(chosen, _ROWS)] for column in columns]
+            keys = stream.words(2 * _ROWS, np.uint32).reshape(-1, 2)  # which tell no row its place
+            totals = add_rows(totals, state, rows, context, keys, len(chosen))
+        sums = [
+            noise.noised(total, (multiplier * bound, stream)).astype(type.numpy)
+            for total, type in zip(totals, of_row.gives, strict=True)
+        ]
+        size = noise.noised(float(len(sample)), (multiplier / COUNT_PART, stream))
+        state = step(*state, *sums, size.astype(np.float32), *context)
+    return state
+
+
+@functools.lru_cache(8)
+def _adding(of_row: TracedBody, bound: float) -> Callable[..., list[Array]]:
+    """The loop in which the job's code sees one row at a time, and carries nothing to the next."""
+
+    def add_rows(
+        totals: Any, state: Any, rows: Any, context: Any, keys: Array, count: Array
+    ) -> Any:
+        def add(i: Array, totals: list[Array]) -> list[Array]:
+            results = of_row.stage(*state, *(column[i] for column in rows), *context, keys[i])
+            wide = [x.astype(np.float64) for x in results]
+            return list(map(jnp.add, totals, clipped(wide, bound)))
+
+        return lax.fori_loop(0, count, add, totals)
+
+    return jax.jit(add_rows)

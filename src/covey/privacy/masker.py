@@ -1,0 +1,158 @@
+"""A member's side of the masking protocol. It trusts nothing that the coordinator tells it."""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from covey.privacy import shamir
+from covey.privacy.graph import Abort, graph_of
+from covey.privacy.protocol import (
+    Advert,
+    Agreement,
+    Boxes,
+    Members,
+    Question,
+    Step,
+    Survivors,
+    agreed_key,
+    digest,
+    public_key,
+)
+from covey.privacy.rings import Ring, Vector
+
+
+class Masker:
+    """One run, for these `vectors`. It takes each step once, and none after an `Abort`.
+
+    Its secrets are in memory alone, so a member that restarts has nothing left to reveal.
+    `sign` gives a certificate and a signature.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        vectors: Sequence[Vector],
+        agreement: Agreement,
+        sign: Callable[[bytes], tuple[bytes, bytes]],
+        complete: bool,
+    ) -> None:
+        self._name, self._vectors, self._agreement = name, vectors, agreement
+        self._seal_secret, self._mask_secret, self._own = (shamir.new_secret() for _ in range(3))
+        keys = public_key(self._seal_secret), public_key(self._mask_secret), digest(self._own)
+        advert = Advert(name, *keys, complete)
+        certificate, signature = sign(agreement.to_sign(advert))
+        self.advert = msgspec.structs.replace(advert, certificate=certificate, signature=signature)
+        self._done: Step | None = Step.ADVERTISE
+        self._confirmed: list[str] | None = None
+
+    def answer(self, question: Question) -> Boxes | Vector:
+        """The answer to MASK is the masked input, as bytes."""
+        done, self._done = self._done, None
+        answer: Boxes | Vector
+        match question:
+            case Members() if done is Step.ADVERTISE:
+                step, answer = Step.SHARE, self._share(question)
+            case Boxes() if done is Step.SHARE:
+                step, answer = Step.MASK, self._mask(question)
+            case Survivors(names, None) if done is Step.MASK:
+                step, answer = Step.CONFIRM, self._confirm(names)
+            case Survivors(names, Boxes() as seals) if done in (Step.MASK, Step.CONFIRM):
+                step, answer = Step.UNMASK, self._reveal(names, seals)
+            case _:
+                raise Abort("this step of the secure sum is out of turn, or was answered before")
+        self._done = step
+        return answer
+
+    def _share(self, members: Members) -> Boxes:
+        names, agreement = members.names, self._agreement
+        if len(set(names)) < len(names) or self.advert not in members.adverts:
+            raise Abort("the members of the secure sum repeat a name, or lack this site's keys")
+        if self.advert.complete and not members.complete:
+            raise Abort("this site masks only on a complete graph")
+        self._graph = graph = graph_of(len(names), agreement.threshold, members.complete)
+        self._positions = positions = {name: position for position, name in enumerate(names)}
+        holders = [names[position] for position in graph.holders(positions.get(self._name, 0))]
+        if [advert.name for advert in members.adverts] != holders:
+            raise Abort("the keys that were passed on are not those of this site's neighbours")
+        self._adverts = {a.name: a for a in members.adverts if a.name != self._name}
+        for name, advert in self._adverts.items():
+            agreement.check(advert, name)
+        self._run_id = run_id = agreement.run_id(names, members.complete)
+        own = X25519PrivateKey.from_private_bytes(self._seal_secret)
+        self._seals = {
+            name: AESGCM(agreed_key(own, advert.seal_key, run_id))
+            for name, advert in self._adverts.items()
+        }
+        halves = (
+            shamir.split(secret, len(holders), graph.quorum)
+            for secret in (self._own, self._mask_secret)
+        )
+        shares = {name: a + b for name, a, b in zip(holders, *halves, strict=True)}
+        self._held = {self._name: shares.pop(self._name)}
+        return Boxes({name: self._sealed(name, Step.SHARE, s, b"") for name, s in shares.items()})
+
+    def _mask(self, boxes: Boxes) -> Vector:
+        self._held |= self._opened(boxes, Step.SHARE, b"")
+        own, position = X25519PrivateKey.from_private_bytes(self._mask_secret), self._positions
+        masks = [(self._own, True)]
+        for name in self._held.keys() - {self._name}:
+            key = agreed_key(own, self._adverts[name].mask_key, self._run_id)
+            masks.append((key, position[name] < position[self._name]))
+        packed, vectors, self._vectors = [], self._vectors, ()
+        for number, summand in enumerate(self._agreement.summands):
+            ring = Ring.of(summand, self._graph.size)
+            ring.mask(masked := ring.reduced(vectors[number]), masks, number)
+            packed.append(ring.packed(masked))
+        return np.concatenate(packed)
+
+    def _confirm(self, names: list[str]) -> Boxes:
+        self._confirmed, about = names, digest(names)
+        others = self._living(names) - {self._name}
+        return Boxes({name: self._sealed(name, Step.CONFIRM, b"", about) for name in others})
+
+    def _reveal(self, names: list[str], confirmations: Boxes) -> Boxes:
+        """Of a survivor, the share of its own mask. Of any other, that of its masks with the rest.
+
+        The second kind needs a majority's word that they were all told of the same survivors.
+        """
+        living = self._living(names)
+        if self._confirmed is not None or living != self._held.keys():
+            if names != self._confirmed or not living >= confirmations.by_name.keys():
+                raise Abort("the survivors of the secure sum are not those that were confirmed")
+            self._opened(confirmations, Step.CONFIRM, digest(names))
+        size = shamir.SIZE
+        return Boxes({n: s[:size] if n in living else s[size:] for n, s in self._held.items()})
+
+    def _living(self, names: list[str]) -> set[str]:
+        """Those of the survivors whose shares are held here."""
+        survivors = set(names)
+        known = self._positions.keys() - (self._adverts.keys() - self._held.keys())
+        if len(survivors) < len(names) or self._name not in survivors or not known >= survivors:
+            raise Abort("the survivors of the secure sum repeat a name, add one or lack this site")
+        living = survivors & self._held.keys()
+        if len(survivors) < self._graph.threshold or len(living) < self._graph.quorum:
+            raise Abort("too few sites are left in the secure sum")
+        return living
+
+    def _sealed(self, name: str, step: Step, content: bytes, about: bytes) -> bytes:
+        return self._seals[name].encrypt(self._nonce(self._name, step), content, about)
+
+    def _opened(self, boxes: Boxes, step: Step, about: bytes) -> dict[str, bytes]:
+        """What neighbours sealed for this member. With it, they must make a quorum."""
+        if len(boxes.by_name) + 1 < self._graph.quorum:
+            raise Abort("too few sites are left in the secure sum")
+        try:
+            return {
+                name: self._seals[name].decrypt(self._nonce(name, step), box, about)
+                for name, box in boxes.by_name.items()
+            }
+        except (KeyError, InvalidTag):
+            raise Abort("a neighbour's message was changed, or is of another secure sum") from None
+
+    def _nonce(self, sender: str, step: Step) -> bytes:
+        """A pair's key seals one message from each side in each step."""
+        return self._positions[sender].to_bytes(8) + step.to_bytes(4)

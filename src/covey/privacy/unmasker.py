@@ -1,0 +1,153 @@
+"""The coordinator's side of the masking protocol. It holds one total, however many members send."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from covey.federation.records import Record
+from covey.privacy import shamir
+from covey.privacy.graph import Abort, graph_of, too_few
+from covey.privacy.protocol import (
+    SEAL,
+    SEALED_SHARES,
+    Advert,
+    Agreement,
+    Boxes,
+    Members,
+    Question,
+    Step,
+    Survivors,
+    agreed_key,
+    digest,
+    public_key,
+)
+from covey.privacy.rings import Mask, Ring, Vector, masked_bytes
+
+_ANY_KEY = X25519PrivateKey.from_private_bytes(bytes(range(32)))  # to try others against
+
+
+class Unmasker:
+    """In each step: give all who are `asked` their `question`, `hear` answers, and `advance`.
+
+    An `Abort` from `hear` leaves out only that member. After the last step, take the `totals`.
+    """
+
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement = agreement
+        self.step, self.asked = Step.ADVERTISE, list[str]()
+        self._adverts: dict[str, Advert] = {}
+        self._heard: set[str] = set()
+        self._boxes: dict[Step, dict[str, dict[str, bytes]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+
+    @property
+    def input_bytes(self) -> int:
+        return masked_bytes(self._agreement.summands, self._graph.size)
+
+    def question(self, name: str) -> Question:
+        if self.step is Step.SHARE:
+            adverts = [self._adverts[holder] for holder in self._holders[name]]
+            return Members(self._names, self._complete, adverts)
+        if self.step is Step.MASK:
+            return Boxes(self._boxes[Step.SHARE][name])
+        seals = Boxes(self._boxes[Step.CONFIRM][name]) if self.step is Step.UNMASK else None
+        return Survivors(self._survivors, seals)
+
+    def hear(self, name: str, answer: Record | Vector) -> None:
+        if name in self._heard or (self.step and name not in self.asked):
+            raise Abort("it was not asked, or has answered already")
+        if self.step is Step.ADVERTISE and isinstance(answer, Advert):
+            self._agreement.check(answer, name)
+            for key in (answer.seal_key, answer.mask_key):
+                agreed_key(_ANY_KEY, key, b"")
+            self._adverts[name] = answer
+        elif self.step is Step.MASK and isinstance(answer, np.ndarray):
+            self._add(answer)
+        elif isinstance(answer, Boxes) and self._is_expected(name, answer):
+            for other, box in answer.by_name.items():
+                self._boxes[self.step][other][name] = box
+        else:
+            raise Abort("its answer in the secure sum is not what was asked for")
+        self._heard.add(name)
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether the last step need wait for no further answer."""
+        if self.step is not Step.UNMASK:
+            return False
+        return all(len(self._boxes[self.step][n]) >= self._graph.quorum for n in self._sharers)
+
+    def advance(self) -> None:
+        """Close a step before the last. Those who did not answer are not asked again."""
+        heard, self._heard, step = self._heard, set(), self.step
+        if step is Step.ADVERTISE:
+            self._begin()
+        self.asked, self.step = [name for name in self._names if name in heard], Step(step + 1)
+        if len(self.asked) < (least := self._graph.threshold):
+            raise Abort(too_few(least, len(self.asked)))
+        if step is Step.SHARE:
+            self._sharers = set(self.asked)
+        if step is Step.MASK:
+            self._survivors, self._living = self.asked, set(self.asked)
+            self.step = Step.UNMASK if self._living == self._sharers else Step.CONFIRM
+            del self._boxes[Step.SHARE]
+
+    def totals(self) -> list[Vector]:
+        """The survivors' sums, in int64."""
+        if not self.has_enough:
+            raise Abort("too few clients stayed to take the masks off the secure sum")
+        masks = [mask for name in self._sharers for mask in self._masks_of(name)]
+        for number, (ring, total) in enumerate(self._sums):
+            ring.mask(total, masks, number)
+        return [ring.reduced(total).astype(np.int64) for ring, total in self._sums]
+
+    def _begin(self) -> None:
+        agreement, size = self._agreement, len(self._adverts)
+        self._complete = any(advert.complete for advert in self._adverts.values())
+        self._graph = graph = graph_of(size, agreement.threshold, self._complete)
+        self._names = names = random.SystemRandom().sample(list(self._adverts), size)
+        self._positions = {name: position for position, name in enumerate(names)}
+        self._holders = {n: [names[i] for i in graph.holders(p)] for p, n in enumerate(names)}
+        self._run_id = agreement.run_id(names, self._complete)
+        rings = (Ring.of(summand, size) for summand in agreement.summands)
+        self._sums = [(ring, np.zeros(ring.size, ring.word)) for ring in rings]
+
+    def _is_expected(self, name: str, boxes: Boxes) -> bool:
+        """Whether there is a box of the right size for just the right members."""
+        if self.step is Step.SHARE:
+            names, size = set(self._holders[name]) - {name}, SEALED_SHARES
+        elif self.step is Step.CONFIRM:
+            names, size = self._living.intersection(self._holders[name]) - {name}, SEAL
+        elif self.step is Step.UNMASK:
+            names, size = self._sharers.intersection(self._holders[name]), shamir.SIZE
+        else:
+            return False
+        return boxes.by_name.keys() == names and all(len(b) == size for b in boxes.by_name.values())
+
+    def _add(self, masked: Vector) -> None:
+        if masked.dtype != np.uint8 or masked.shape != (self.input_bytes,):
+            raise Abort("its masked input does not have the size of the secure sum")
+        for ring, total in self._sums:
+            part, masked = np.split(masked, [ring.nbytes])
+            ring.add(total, ring.unpacked(part))
+
+    def _masks_of(self, name: str) -> list[Mask]:
+        """What takes off a survivor's own mask, or the survivors' masks with one who dropped."""
+        revealed, advert = self._boxes[Step.UNMASK][name], self._adverts[name]
+        shares = [(i, revealed[n]) for i, n in enumerate(self._holders[name]) if n in revealed]
+        secret = shamir.join(dict(shares[: self._graph.quorum]))
+        if name in self._living and digest(secret) == advert.own_hash:
+            return [(secret, False)]
+        if name in self._living or public_key(secret) != advert.mask_key:
+            raise Abort(f"the shares of a secret of {name} do not fit together")
+        own, position = X25519PrivateKey.from_private_bytes(secret), self._positions
+        return [
+            (
+                agreed_key(own, self._adverts[other].mask_key, self._run_id),
+                position[other] < position[name],
+            )
+            for other in self._living.intersection(self._holders[name])
+        ]

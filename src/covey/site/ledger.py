@@ -1,0 +1,34 @@
+"""What each data set has spent of its privacy budget, in all jobs and across restarts."""
+
+import math
+import threading
+from collections.abc import Iterable, Sequence
+
+from covey.federation.outcomes import Cause, Failure
+from covey.privacy.accounting import Charge, epsilon_of
+from covey.site.history import History
+from covey.site.orders import Release
+from covey.site.settings import Allowance
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def epsilon_after(releases: Iterable[Release], budget: Allowance) -> float:
+    """Only the site's own sampling earns credit. A row can turn a site's update right round."""
+    charges = []
+    for release in releases:
+        if release.of_row and budget.unit == "site":
+            return math.inf
+        reach = 2 if budget.unit == "row" and not release.of_row else 1
+        charges.append(Charge(release.multiplier / reach, release.rate, release.count))
+    return epsilon_of(charges, budget.delta)
+
+
+def charge(history: History, data_set: str, budget: Allowance, new: Sequence[Release]) -> None:
+    """Put a task's releases on the disk, or raise `Failure` if they do not fit."""
+    with _ONE_AT_A_TIME:
+        if (total := epsilon_after([*history.spent(data_set), *new], budget)) > budget.epsilon:
+            detail = f"it would take `{data_set}` to epsilon {total:.4g}, of {budget.epsilon:g}"
+            raise Failure(Cause.BUDGET, detail)
+        for release in new:
+            history.spend(data_set, release)

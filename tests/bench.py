@@ -1,0 +1,76 @@
+"""A real site's logic in this process, with a test as its coordinator."""
+
+import asyncio
+
+from deployment import covey, submission
+
+from covey import wire
+from covey.federation.identity import Identity
+from covey.federation.messages import Progress, Task
+from covey.federation.offers import SignedOffer
+from covey.federation.payload import Payload, PayloadKind
+from covey.site.history import History
+from covey.site.jobs import Premises, SiteJob
+from covey.site.orders import Context
+from covey.site.settings import read_settings
+from covey.site.supervisor import Supervisor
+from covey.site.tasks import SiteTask
+from covey.site.work import LoadedJob
+
+
+class Bench:
+    """A site whose coordinator is this object. Unless `real`, its engine is in this process."""
+
+    def __init__(self, federation, rows=(1, 2), real=False, **settings):
+        self.admin = federation.admin
+        self.settings = s = read_settings(federation.add_site("north", rows, **settings))
+        self.context = Context("north", s.data, s.python, s.policy.min_examples)
+        self.history = History(s.state)
+        federation.callback(self.history.close)
+        self.engine = Supervisor(self.context, s.engine) if real else self
+        self.site = Premises(s, Identity(s.folder), self, self.history, self.engine)
+        self.sent, self.tasks = [], 0
+
+    async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
+        offer = change(submission(job, self.admin, **terms).offer.offer())
+        self.plan, self.given = job.plan, SignedOffer.by(Identity(signer or self.admin), offer)
+        self.job = SiteJob(id or self.given.id(), self.site)
+        self.site.jobs[self.job.id] = self.job
+        await self.job.review()
+        return self.job.stance()
+
+    def begin(self, *values, exchange=0, after=None, round=1, id=None, step=0):
+        self.tasks += 1
+        task = Task(
+            id or f"{self.tasks:032x}", self.job.id, "train", round, exchange, after, bytes(8), step
+        )
+        self.given = (
+            values[0] if step else Payload(PayloadKind.DOWNLOAD, task.place(), list(values))
+        )
+        return SiteTask(task, self.job, None)
+
+    async def do(self, *values, **task):
+        """The arrays or the record that was sent, or the cause that was reported."""
+        await self.begin(*values, **task).running
+        return self.sent[-1]
+
+    async def run(self, order):
+        job = LoadedJob(order.job, self.context)
+        return job.run(order.task) if order.task else job.review()
+
+    async def fetch(self, path, target, limit, sync=False):
+        wire.dump(self.given, target)
+
+    async def tell(self, method, path, data):
+        self.sent.append(data.cause)
+
+    async def ask(self, method, path, kind, data, **_):
+        message = wire.loads(b"".join([block async for block in data]))
+        self.sent.append(message.values if isinstance(message, Payload) else message)
+        return Progress(0, complete=True)
+
+
+def stance(federation, job, *, rows=(1, 2), policy=None, settings=None, **options):
+    bench = Bench(federation, rows, policy=policy, **settings or {})
+    cause = asyncio.run(bench.offer(job, **options))
+    return cause, covey("review", bench.settings.folder)[1]

@@ -1,0 +1,293 @@
+"""A site proves from a plan that its rows leave only masked or noised, and keeps its own ledger."""
+
+import asyncio
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from bench import Bench, stance
+from deployment import Deployment, at, covey
+
+import covey as cv
+from covey import aggregators as a
+from covey.federation.certificates import PEM
+from covey.federation.identity import Identity
+from covey.federation.outcomes import Cause
+from covey.language import context, mechanisms
+from covey.privacy.masker import Masker
+from covey.privacy.noise import share_grid
+from covey.privacy.protocol import Advert, Agreement, Step, place_of
+from covey.privacy.unmasker import Unmasker
+from covey.runtime.submission import terms_for, without_metrics
+
+NAMES = "north", "south"
+
+
+@pytest.fixture
+def federation(tmp_path):
+    with Deployment(tmp_path) as deployment:
+        yield deployment
+
+
+def budget(epsilon=10.0, **more):
+    return {
+        "data": {"rows": {"file": "rows.npy", "budget": {"epsilon": epsilon, "delta": 1e-5} | more}}
+    }
+
+
+def job_of(one_round, **options):
+    """A hostile author calls the mechanisms directly, and so is refused by no job."""
+
+    def round(state, own, rows):
+        result = one_round(own, rows, cv.reduce(jnp.add, np.zeros(2000, "float32"), rows))
+        return state, *result
+
+    algorithm = cv.Algorithm(round, 0, client_state=np.zeros(2000, "float32"))
+    return cv.Job(algorithm, at(*NAMES), 9, **options)
+
+
+def shares(vector, multiplier=2.0):
+    return mechanisms.noisy_secure_sum(vector, 1.0, multiplier, 2)
+
+
+def steps(rows, first=None, args=()):
+    def of_row(state, row, args, key):
+        return jnp.full(2000, row) + sum(args)
+
+    first = cv.value(np.zeros(2000, "float32"), cv.CLIENTS) if first is None else first
+    settings = {"bound": 1.0, "multiplier": 2.0, "rate": 0.5, "steps": 4}
+    return mechanisms.noisy_steps(of_row, lambda s, g, n, _: s + g, first, rows, args, **settings)
+
+
+def summed_twice(own, rows, total):
+    shares(total)
+    (share,) = (e for e in context.builder().equations if e.intrinsic.name == "noisy_share")
+    codes = cv.Value(share.results[0].type, share.results)
+    return own, {
+        "a": cv.secure_sum(codes, bound=99, threshold=2),
+        "b": cv.secure_sum(codes, bound=98),
+    }
+
+
+def each_row_twice(own, rows, total):
+    return own, {"a": cv.sum(steps(cv.sequence_map(jnp.sum, cv.batches(rows, 1, epochs=2))))}
+
+
+def checking(own, rows, total):
+    cv.require(total[0] < 3, "it is not the site that I look for")
+    return own, {"a": shares(total)}
+
+
+AS_IT_IS, NO_NOISE = "which comes of the rows, as it is", "a secure sum has values without noise"
+PLANS = {
+    "shares": (lambda own, rows, total: (total, {"a": shares(total + own)}), None),
+    "steps": (lambda own, rows, total: (steps(rows, own), {"a": cv.sum(own)}), None),
+    "a second output": (lambda own, rows, t: (own, {"a": shares(t), "b": cv.sum(t)}), AS_IT_IS),
+    "a metric": (lambda own, rows, t: (own, {"a": cv.mean(steps(rows), t[0])}), AS_IT_IS),
+    "a failure": (checking, "the rows decide whether a requirement is met"),
+    "the state": (lambda own, rows, t: (t, {"a": shares(t), "b": cv.sum(own)}), AS_IT_IS),
+    "masking alone": (
+        lambda own, rows, t: (own, {"a": cv.secure_sum((t[0] > 0) * 1, bound=1)}),
+        NO_NOISE,
+    ),
+    "central noise": (lambda o, r, t: (o, {"a": mechanisms.noisy_sum(t, 1.0, 9.0, 1)}), AS_IT_IS),
+    "a select's keys": (
+        lambda o, r, t: (
+            o,
+            {"a": shares(cv.select(np.ones((2, 1), "float32"), cv.map(jnp.int32, t[:1])))},
+        ),
+        "it sends int32[1]",
+    ),
+    "steps from raw values": (lambda own, rows, t: (own, {"a": cv.sum(steps(rows, t))}), AS_IT_IS),
+    "steps with a raw context": (
+        lambda o, rows, t: (o, {"a": cv.sum(steps(rows, o, (t,)))}),
+        AS_IT_IS,
+    ),
+    "each row twice": (each_row_twice, AS_IT_IS),
+    "a share in two sums": (summed_twice, NO_NOISE),
+}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_no_plan_goes_round_a_budget(federation, name):
+    one_round, words = PLANS[name]
+    cause, review = stance(federation, job_of(one_round), settings=budget())
+    assert cause is (Cause.UNPROTECTED if words else Cause.DONE), review
+    assert (words or "own noise covers all that leaves") in review
+
+
+def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):
+    like = np.ones((2, 1), "float32"), np.ones(2, "float32")
+    rows = cv.data.at_sites("rows", like, sites=NAMES)
+    model = cv.models.from_jax(np.ones(1, "float32"), lambda w, x: x @ w, optax.l2_loss)
+
+    def one_round(state, own, rows):
+        return state, cv.reduce(lambda s, row: s + row[0], own, rows), {}
+
+    algorithm = cv.Algorithm(
+        one_round,
+        {"params": model.params},
+        client_state=model.params,
+        model=model,
+        own_weights=lambda weights, own: weights | {"params": own},
+    )
+    job = cv.Job(algorithm, rows, 1, test=cv.data.at_sites("free", like, sites=NAMES))
+    np.savez(federation.root / "a.npz", x=np.ones((2, 1), "float32"), y=np.ones(2, "float32"))
+    guarded = budget()["data"]["rows"] | {"file": "../a.npz"}
+    for data, words in (
+        ({"rows": guarded, "free": "../a.npz"}, "depend on a state that comes of these rows"),
+        ({"rows": "../a.npz", "free": guarded}, "it sends scores of the client's own rows"),
+    ):
+        cause, review = stance(federation, job, settings={"data": data})
+        assert (cause, words in review.split("\n\n")[-2]) == (Cause.UNPROTECTED, True)
+
+
+def test_a_policy_can_demand_secure_sums_among_so_many(federation):
+    masked = job_of(lambda own, rows, total: (total, {"a": a.chain(a.secure(9.0))(own)}))
+    for job, least, cause, words in (
+        (masked, 2, Cause.DONE, "reaches the coordinator only in sums"),
+        (masked, 3, Cause.UNMASKED, "threshold is 2, and secure_threshold is 3"),
+        (job_of(PLANS["the state"][0]), 2, Cause.UNMASKED, AS_IT_IS),
+    ):
+        found, review = stance(federation, job, policy={"secure_threshold": least})
+        assert (found, words in review.split("\n\n")[-2]) == (cause, True)
+
+
+def test_the_ledger_charges_redone_rounds_and_outlives_jobs_and_restarts(federation):
+    job = job_of(PLANS["shares"][0], cohort=2, sampling="poisson")
+    after = [cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=n) for n in range(1, 5)]
+
+    async def tries(count, first_id):
+        bench = Bench(federation, **budget(after[2] + 0.01, unit="site"))
+        await bench.offer(job)
+        return [await bench.do(round=1, id=f"{first_id + i:032x}") for i in range(count)]
+
+    assert [type(sent) for sent in asyncio.run(tries(2, 0))] == [Advert, Advert]
+    third, fourth = asyncio.run(tries(2, 10))
+    assert (type(third), fourth) == (Advert, Cause.BUDGET)
+    out = covey("history", federation.root / "north")[1]
+    assert f"has spent epsilon {after[2]:.4g} of" in out
+    assert f"it would take `rows` to epsilon {after[3]:.4g}" in out
+
+    federation.add_site("north", **budget())  # one row can move an update twice as far
+    doubled = cv.privacy.epsilon(noise_multiplier=1, delta=1e-5, steps=3)
+    assert f"epsilon {doubled:.4g} of" in covey("history", federation.root / "north")[1]
+
+
+def test_dp_sgd_at_a_site_draws_from_no_seed_and_earns_its_own_sampling(federation):
+    job = job_of(lambda own, rows, total: (own, {"a": cv.sum(steps(rows))}))
+
+    async def run():
+        bench = Bench(federation, [0, 0], **budget())
+        await bench.offer(job)
+        return await bench.do(), await bench.do()
+
+    (first,), (second,) = asyncio.run(run())
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.15
+    assert first.std() == pytest.approx(2 * math.sqrt(4), rel=0.1)
+    spent = cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=8, rate=0.5)
+    assert f"epsilon {spent:.4g} of" in covey("history", federation.root / "north")[1]
+    assert stance(federation, job, settings=budget(unit="site"))[0] is Cause.UNPROTECTED
+
+
+class Pair:
+    """The bench's site and one more, in a secure sum whose coordinator is this object."""
+
+    def __init__(self, bench, south):
+        exchange = bench.plan.exchanges[0]
+        place = place_of(bench.job.permitted().hash, 1, 0)
+        agreement = Agreement(place, exchange.summands, exchange.threshold, lambda *_: True)
+        identity, zeros = Identity(south), [np.zeros(s.size) for s in exchange.summands]
+        sign = lambda data: (identity.member.certificate.public_bytes(PEM), identity.sign(data))  # noqa: E731
+        self.bench, self.server = bench, Unmasker(agreement)
+        self.south = Masker("south", zeros, agreement, sign, False)
+
+    async def until(self, last=Step.UNMASK):
+        """The site's last answer."""
+        server, self.first = self.server, f"{self.bench.tasks + 99:032x}"
+        answer = await self.bench.do(id=self.first)
+        server.hear("south", self.south.advert)
+        while not isinstance(answer, Cause):
+            server.hear("north", answer[-1] if server.step is Step.MASK else answer)
+            if server.step is last:
+                break
+            server.advance()
+            server.hear("south", self.south.answer(server.question("south")))
+            answer = await self.ask()
+        return answer
+
+    def ask(self):
+        server = self.server
+        return self.bench.do(server.question("north"), after=self.first, step=server.step)
+
+
+@cv.python("float32[2000]", returns="float32[2000]")
+def fails_on_three(total):
+    assert total[0] != 3
+    return total
+
+
+def test_code_that_fails_on_the_rows_sends_noise_like_any_other(federation):
+    job = job_of(lambda own, rows, total: (own, {"a": shares(cv.map(fails_on_three, total), 0.1)}))
+    south, (steps, zero) = federation.enrol("south"), share_grid(0.1 / math.sqrt(2))
+
+    async def sent(rows):
+        bench = Bench(
+            federation, rows, **budget(500, unit="site"), python={"fails_on_three": __file__}
+        )
+        bench.tasks = 100 * sum(rows)
+        await bench.offer(job)
+        await (pair := Pair(bench, south)).until()
+        return (max(pair.server.totals(), key=len) - zero) / steps
+
+    usual, failed = asyncio.run(sent([1, 1])), asyncio.run(sent([1, 2]))
+    assert [usual.mean(), failed.mean()] == pytest.approx([2000**-0.5, 0], abs=0.01)
+    assert [usual.std(), failed.std()] == pytest.approx([0.1 / math.sqrt(2)] * 2, rel=0.1)
+
+
+def test_a_site_masks_only_with_its_roster_and_never_answers_twice(federation):
+    job = job_of(
+        lambda own, rows, total: (own, {"a": cv.secure_sum(cv.map(jnp.int32, total), bound=9)})
+    )
+    south = federation.enrol("south")
+    (federation.root / "roster.pem").write_bytes((south / "certificate.pem").read_bytes())
+    federation.authority.revoke("south")
+    south.rename(pinned := federation.root / "pinned")
+    impostor = federation.enrol("south")  # whom the authority made
+
+    async def run():
+        bench = Bench(federation, policy={"roster": "../roster.pem"})
+        await bench.offer(job)
+        assert await Pair(bench, impostor).until() is Cause.MASKING
+        assert await Pair(bench, federation.admin).until() is Cause.MASKING
+
+        pair = Pair(bench, pinned)
+        await pair.until()
+        assert set(pair.server.totals()[0]) == {3}
+        assert await pair.ask() is Cause.MASKING
+
+        pair = Pair(bench, pinned)
+        await pair.until(Step.MASK)
+        pair.server.advance()
+        assert [path.name for path in bench.job.files.folder.iterdir()] == ["offer.covey"]
+        bench.job = type(bench.job)(bench.job.id, bench.site)  # as after a restart
+        await bench.job.review()
+        assert await pair.ask() is Cause.STOPPED
+
+    asyncio.run(run())
+
+
+def test_terms_that_would_undo_a_guarantee_are_refused_and_leaving_out_a_metric_keeps_it():
+    aggregator = a.chain(a.adaptive_clip(), a.gaussian(epsilon=3, delta=1e-5))
+    algorithm = cv.Algorithm(
+        lambda s, r: ({"w": aggregator(cv.reduce(jnp.add, 0.0, r))}, {}), {"w": 0.0}
+    )
+    job = cv.Job(algorithm, at(*"abcdef"), 2, cohort=4, sampling="poisson")
+    assert terms_for(job, None).quorum == 1
+    with pytest.raises(cv.CoveyError, match="a skipped round would show"):
+        terms_for(job, 2)
+    with pytest.raises(cv.CoveyError, match="no site may take the place"):
+        terms_for(job, None, over_selection=2)
+    assert without_metrics(job, ["clip_bound"]).guarantee == job.guarantee
