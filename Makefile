@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators fuzz partition
+.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
@@ -32,6 +32,9 @@ benchmark-aggregators: .venv/installed
 	$(BIN)/pip install --quiet matplotlib
 	$(BIN)/python benchmarks/aggregators/speed.py
 	$(BIN)/python benchmarks/aggregators/accuracy.py --plot docs/compression.svg $(ARGS)
+
+benchmark-privacy: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/privacy/run.py --peers .venv-peers/bin/python $(ARGS)
 
 partition: .venv/installed
 	$(BIN)/python tests/partition.py

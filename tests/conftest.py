@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -29,6 +30,22 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def few_contexts():
+    """Each new MLIR context takes time in proportion to those alive, and JAX's caches keep them."""
+    import jax  # only now, since it reads the settings above
+    from jax.interpreters import mlir
+
+    yield
+    if mlir.ir.Context._get_live_count() > 200:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_unconfigure():

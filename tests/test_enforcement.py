@@ -3,15 +3,18 @@
 import asyncio
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from bench import Bench, stance
 from deployment import Deployment, at, covey
+from helpers import clients_of
 
 import covey as cv
 from covey import aggregators as a
+from covey.compiler.flows import prove, stalling
 from covey.federation.certificates import PEM
 from covey.federation.identity import Identity
 from covey.federation.outcomes import Cause
@@ -52,9 +55,9 @@ def shares(vector, multiplier=2.0):
     return mechanisms.noisy_secure_sum(vector, 1.0, multiplier, 2)
 
 
-def steps(rows, first=None, args=()):
+def steps(rows, first=None, args=(), of=jnp.abs):
     def of_row(state, row, args, key):
-        return jnp.full(2000, row) + sum(args)
+        return jnp.full(2000, of(row)) + sum(args)
 
     first = cv.value(np.zeros(2000, "float32"), cv.CLIENTS) if first is None else first
     settings = {"bound": 1.0, "multiplier": 2.0, "rate": 0.5, "steps": 4}
@@ -78,6 +81,17 @@ def each_row_twice(own, rows, total):
 def checking(own, rows, total):
     cv.require(total[0] < 3, "it is not the site that I look for")
     return own, {"a": shares(total)}
+
+
+def hanging(own, rows, total):
+    def wait(total):
+        return jax.jit(lambda t: jax.lax.while_loop(lambda x: x[0] == 3, jnp.abs, t))(total)
+
+    return own, {"a": shares(cv.map(wait, total))}
+
+
+def branching(row):
+    return jax.lax.fori_loop(0, 3, lambda _, x: jax.lax.cond(x > 0, jnp.sin, jnp.cos, x), row)
 
 
 AS_IT_IS, NO_NOISE = "which comes of the rows, as it is", "a secure sum has values without noise"
@@ -105,6 +119,8 @@ PLANS = {
         lambda o, rows, t: (o, {"a": cv.sum(steps(rows, o, (t,)))}),
         AS_IT_IS,
     ),
+    "a loop that hangs": (hanging, "the rows decide a branch or a loop in `wait`"),
+    "a slow branch": (lambda o, r, t: (o, {"a": cv.sum(steps(r, of=branching))}), "its time tells"),
     "each row twice": (each_row_twice, AS_IT_IS),
     "a share in two sums": (summed_twice, NO_NOISE),
 }
@@ -116,6 +132,32 @@ def test_no_plan_goes_round_a_budget(federation, name):
     cause, review = stance(federation, job_of(one_round), settings=budget())
     assert cause is (Cause.UNPROTECTED if words else Cause.DONE), review
     assert (words or "own noise covers all that leaves") in review
+
+
+def test_a_pytorch_model_with_loops_and_dropout_passes_under_either_noise():
+    import torch
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.drop = torch.nn.LSTM(1, 3, batch_first=True), torch.nn.Dropout(0.1)
+            self.register_buffer("scale", torch.ones(3))
+
+        def forward(self, x):
+            return self.drop(self.lstm(x[..., None])[0][:, -1]) * self.scale
+
+    model, noise = (
+        cv.models.from_torch(Net(), torch.nn.functional.cross_entropy),
+        {"noise_multiplier": 1.0, "delta": 1e-5},
+    )
+    for options in (
+        {"privacy": cv.algorithms.dp_sgd(1.0, rate=0.5, **noise)},
+        {"aggregator": a.chain(a.clip(1), a.gaussian(**noise), a.secure()), "local_buffers": True},
+    ):
+        job = cv.Job(cv.algorithms.fedavg(model, optax.adam(0.1), **options), clients_of(4, 4), 1)
+        plan = cv.wire.loads(cv.wire.dumps(job.plan))
+        proof = prove(plan, "row")
+        assert (proof.leaks, stalling(plan, proof.raw), len(proof.charges)) == ([], [], 1)
 
 
 def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):

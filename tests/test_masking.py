@@ -225,6 +225,5 @@ def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not():
 
 
 def test_the_stream_is_aes_256_in_counter_mode():
-    """These two blocks of a key of zeros are H and the tag in the GCM paper's test case 13."""
     expected = "dc95c078a2408989ad48a21492842087530f8afbc74536b9a963b4f1c4cb738b"
     assert Stream(bytes(32)).words(32, np.uint8).tobytes().hex() == expected

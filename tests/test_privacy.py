@@ -49,7 +49,7 @@ def summing(aggregator, updates, rounds=1, then=lambda total: {}, **options):
 
 
 def exact_epsilon(multiplier, delta=DELTA):
-    """Of one Gaussian release (Balle and Wang 2018, theorem 8)."""
+    """Of one Gaussian release, from its closed form."""
     cdf, half = scipy.stats.norm.cdf, 0.5 / multiplier
     excess = lambda e: cdf(half - e * multiplier) - math.exp(e) * cdf(-half - e * multiplier)  # noqa: E731
     return scipy.optimize.brentq(lambda e: excess(e) - delta, 0, 200)
@@ -267,7 +267,7 @@ def test_dp_sgd_learns():
 
 
 def audited_epsilon(with_canary, without):
-    """A lower bound at 99.9%, from a fixed test for the canary (Jagielski et al. 2020)."""
+    """A lower bound at 99.9%, from a fixed test for the canary."""
     count = len(without)
     hits, false = ((np.array(seen) > 0.99).sum() for seen in (with_canary, without))
     true_rate = scipy.stats.beta.ppf(5e-4, hits, count - hits + 1)

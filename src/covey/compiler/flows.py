@@ -14,6 +14,7 @@ from covey.compiler.plan import Plan
 from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Group, Var
+from covey.ir.steering import is_steered
 from covey.privacy.accounting import Charge
 from covey.types import CLIENTS, SERVER
 
@@ -64,6 +65,17 @@ def prove(plan: Plan, unit: Unit, trusts_server: bool = False, is_test: bool = F
     raw = _follow(plan, is_private)
     leaks = _released(plan, raw) if trusts_server else _sent(plan, raw, is_test)
     return Proof([*dict.fromkeys([*leaks, *_told(plan, raw)])], charges, raw)
+
+
+def stalling(plan: Plan, raw: set[Var]) -> list[str]:
+    """The portable code at the clients whose running time a raw value could decide."""
+    return [
+        _at(equation, f"the rows decide a branch or a loop in `{body.name}`, so its time tells")
+        for equation in plan.program.equations
+        if equation.placement is CLIENTS and not raw.isdisjoint(equation.reads)
+        for body in equation.bodies[:1]  # the second of noisy steps gets only what has its noise
+        if isinstance(body, TracedBody) and is_steered(body)
+    ]
 
 
 def _follow(plan: Plan, is_private: Callable[[Equation, set[Var]], bool]) -> set[Var]:

@@ -5,6 +5,9 @@ into Python, or carries machine code.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import jax
 from jax.extend.mlir import deserialize_portable_artifact
@@ -48,20 +51,30 @@ def forbidden_in(program: Program) -> list[str]:
     return sorted(found)
 
 
-def _forbidden_in(body: TracedBody) -> set[str]:
-    exported, found = jax.export.deserialize(bytearray(export_bytes(body))), set[str]()
-    if exported.ordered_effects or exported.unordered_effects or exported.nr_devices != 1:
-        found.add("a side effect, or a second device")
-    with mlir.make_ir_context():
-        module = deserialize_portable_artifact(exported.mlir_module_serialized)
-        pending = [module.operation]
-        while pending:
-            operation = pending.pop()
-            blocks = (block for region in operation.regions for block in region)
-            pending += (inner.operation for block in blocks for inner in block)
+def _forbidden_in(body: TracedBody) -> Iterator[str]:
+    with opened(body) as (exported, module):
+        if exported.ordered_effects or exported.unordered_effects or exported.nr_devices != 1:
+            yield "a side effect, or a second device"
+        for operation in operations_of(module):
             if operation.name == "stablehlo.custom_call":
                 target = mlir.ir.StringAttr(operation.attributes["call_target_name"]).value
-                found |= set() if _CUSTOM_CALLS.fullmatch(target) else {f"the call {target}"}
+                if not _CUSTOM_CALLS.fullmatch(target):
+                    yield f"the call {target}"
             elif operation.name not in _OPERATIONS:
-                found.add(operation.name)
-    return found
+                yield operation.name
+
+
+@contextmanager
+def opened(body: TracedBody) -> Iterator[tuple[jax.export.Exported, Any]]:
+    """A body's export as it travels, and the StableHLO module in that."""
+    exported = jax.export.deserialize(bytearray(export_bytes(body)))
+    with mlir.make_ir_context():
+        yield exported, deserialize_portable_artifact(exported.mlir_module_serialized)
+
+
+def operations_of(module: Any) -> Iterator[Any]:
+    pending = [module.operation]
+    while pending:
+        yield (operation := pending.pop())
+        blocks = (block for region in operation.regions for block in region)
+        pending += (inner.operation for block in blocks for inner in block)

@@ -97,7 +97,7 @@ def banded_sensitivity(bands: int, rounds: int) -> float:
     """Under `band`'s noise, for a client that takes part at most once in any `bands` rounds.
 
     The inverse of `band` is positive and falls, so the worst client starts at once and comes as
-    often as it may (Kalinin and Lampert 2024, theorem 2).
+    often as it may.
     """
     from scipy.signal import lfilter
 

@@ -25,7 +25,7 @@ def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:
 
 
 def band(bands: int) -> NDArray[Any]:
-    """The series of sqrt(1 - x), cut short (Kalinin et al. 2025, banded inverse square root).
+    """The series of sqrt(1 - x), cut short: the banded inverse square root factorization.
 
     A round's noise is the sum of these times its own draw and those of the rounds before it.
     """

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from covey import types, wire
-from covey.compiler.flows import Proof, prove, unmasked
+from covey.compiler.flows import Proof, prove, stalling, unmasked
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation.messages import Purpose
@@ -57,6 +57,7 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
         budget = context.data[part.data_set].budget
         proof = prove(plan, "client" if budget and budget.unit == "site" else "row", False, is_test)
         sites, leaks = sorted(set(part.sites)), proof.leaks
+        leaks = leaks or stalling(plan, proof.raw)
         if not is_test and "test" in offer.parts and _test_reads(offer, proof.raw, own):
             leaks = [*leaks, "its scores depend on a state that comes of these rows"]
         review = PartReview(
