@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most installed files are never imported, so each is compiled when it first is.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy fuzz partition
+.PHONY: demo test test-all lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate examples/digits.py --out runs/digits
 
 test: .venv/installed
 	$(BIN)/pytest -q -n auto --dist worksteal
+
+test-all: .venv/installed
+	$(BIN)/pytest -q -n auto --dist worksteal --all
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,7 +35,7 @@ benchmark-deployment: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/deployment/run.py --peers .venv-peers/bin/python $(ARGS)
 
 benchmark-aggregators: .venv/installed
-	$(BIN)/pip install --quiet matplotlib
+	$(INSTALL) matplotlib
 	$(BIN)/python benchmarks/aggregators/speed.py
 	$(BIN)/python benchmarks/aggregators/accuracy.py --plot docs/compression.svg $(ARGS)
 
@@ -40,18 +46,18 @@ partition: .venv/installed
 	$(BIN)/python tests/partition.py
 
 fuzz: .venv/installed
-	$(BIN)/pip install --quiet atheris
+	$(INSTALL) atheris
 	for target in message header flare type; do \
 	  $(BIN)/python tests/fuzz.py $$target -max_total_time=$(or $(SECONDS_EACH),60) || exit; done
 
 .venv/examples: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[examples]"
+	$(INSTALL) --editable ".[examples]"
 	touch $@
 
 .venv/installed: .venv/examples
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -32,6 +32,20 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        mark, case = item.get_closest_marker("slow"), getattr(item, "callspec", None)
+        return mark and not (case and case.id in mark.kwargs.get("but", ()))
+
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
 def pytest_collection_finish():
     gc.freeze()
 

@@ -59,7 +59,11 @@ def test_the_printed_form_is_stable():
         (MEAN, {"operands": (MAP.results, (ROWS,))}, "mean cannot have the type"),
         (MEAN, {"intrinsic": op.SUM}, "fits no signature of sum"),
         (SECURE_SUM, result("int8@SERVER"), "secure_sum cannot have the type"),
-        (SECURE_SUM, {"settings": {"bounds": (-1,), "modular": False}}, "`bounds` cannot be"),
+        (
+            SECURE_SUM,
+            {"settings": {"bounds": (-1,), "modular": False, "threshold": 0}},
+            "`bounds` cannot be",
+        ),
         (KEY, {"settings": {"draw": BATCHES.settings["draw"]}}, "random draw is defined twice"),
     ],
 )

@@ -31,6 +31,7 @@ def job_file(tmp_path):
     return tmp_path / "job.py"
 
 
+@pytest.mark.slow
 def test_the_digits_example_learns(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # so that it is compiled as for a user
     done = covey("simulate", ROOT / "examples/digits.py", "--out", tmp_path)
@@ -77,6 +78,7 @@ def test_explain(job_file):
         (JOB.format(rate="float('nan')"), "every round was skipped"),
     ],
 )
+@pytest.mark.slow
 def test_failures_are_plain_and_exit_with_1(job_file, text, message):
     job_file.write_text(text) if text else job_file.unlink()
     done = covey("simulate", job_file)

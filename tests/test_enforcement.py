@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import optax
 import pytest
@@ -14,6 +15,7 @@ from helpers import clients_of
 
 import covey as cv
 from covey import aggregators as a
+from covey.compiler import compile_program
 from covey.compiler.flows import prove, stalling
 from covey.federation.certificates import PEM
 from covey.federation.identity import Identity
@@ -55,13 +57,15 @@ def shares(vector, multiplier=2.0):
     return mechanisms.noisy_secure_sum(vector, 1.0, multiplier, 2)
 
 
-def steps(rows, first=None, args=(), of=jnp.abs):
+def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
     def of_row(state, row, args, key):
         return jnp.full(2000, of(row)) + sum(args)
 
     first = cv.value(np.zeros(2000, "float32"), cv.CLIENTS) if first is None else first
     settings = {"bound": 1.0, "multiplier": 2.0, "rate": 0.5, "steps": 4}
-    return mechanisms.noisy_steps(of_row, lambda s, g, n, _: s + g, first, rows, args, **settings)
+    return mechanisms.noisy_steps(
+        of_row, lambda s, g, n, _: then(s) * 0 + s + g, first, rows, args, **settings
+    )
 
 
 def summed_twice(own, rows, total):
@@ -121,6 +125,10 @@ PLANS = {
     ),
     "a loop that hangs": (hanging, "the rows decide a branch or a loop in `wait`"),
     "a slow branch": (lambda o, r, t: (o, {"a": cv.sum(steps(r, of=branching))}), "its time tells"),
+    "a slow step on raw values": (
+        lambda o, r, t: (steps(r, t, then=lambda s: branching(s[0])), {}),
+        "its time tells",
+    ),
     "each row twice": (each_row_twice, AS_IT_IS),
     "a share in two sums": (summed_twice, NO_NOISE),
 }
@@ -186,6 +194,20 @@ def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):
         assert (cause, words in review.split("\n\n")[-2]) == (Cause.UNPROTECTED, True)
 
 
+def test_a_test_plan_cannot_fill_a_secure_sum_with_zeros(federation):
+    @cv.federated("int32@SERVER", "{float32[2000]}@CLIENTS", "{float32*}@CLIENTS")
+    def scores(state, own, rows):
+        return cv.zip({"a": cv.broadcast(cv.secure_sum(cv.value(0, cv.CLIENTS), bound=1))})
+
+    def with_test(offer):
+        plan = bytes(cv.wire.dumps(compile_program(scores.program)))
+        test = msgspec.structs.replace(offer.parts["train"], plan=plan)
+        return msgspec.structs.replace(offer, parts=offer.parts | {"test": test})
+
+    cause, review = stance(federation, job_of(PLANS["shares"][0]), change=with_test)
+    assert (cause, "its test sends more than its scores" in review) == (Cause.MALFORMED, True)
+
+
 def test_a_policy_can_demand_secure_sums_among_so_many(federation):
     masked = job_of(lambda own, rows, total: (total, {"a": a.chain(a.secure(9.0))(own)}))
     for job, least, cause, words in (
@@ -208,6 +230,8 @@ def test_the_ledger_charges_redone_rounds_and_outlives_jobs_and_restarts(federat
 
     assert [type(sent) for sent in asyncio.run(tries(2, 0))] == [Advert, Advert]
     third, fourth = asyncio.run(tries(2, 10))
+    cause, review = stance(federation, job, settings=budget(after[2] + 0.01, unit="site"))
+    assert (cause, f"has spent epsilon {after[2]:.4g}" in review) == (Cause.BUDGET, True)
     assert (type(third), fourth) == (Advert, Cause.BUDGET)
     out = covey("history", federation.root / "north")[1]
     assert f"has spent epsilon {after[2]:.4g} of" in out
@@ -239,7 +263,7 @@ class Pair:
 
     def __init__(self, bench, south):
         exchange = bench.plan.exchanges[0]
-        place = place_of(bench.job.permitted().hash, 1, 0)
+        place = place_of(bench.job.permitted().hash, "train", 1, 0)
         agreement = Agreement(place, exchange.summands, exchange.threshold, lambda *_: True)
         identity, zeros = Identity(south), [np.zeros(s.size) for s in exchange.summands]
         sign = lambda data: (identity.member.certificate.public_bytes(PEM), identity.sign(data))  # noqa: E731
@@ -304,6 +328,7 @@ def test_a_site_masks_only_with_its_roster_and_never_answers_twice(federation):
         await bench.offer(job)
         assert await Pair(bench, impostor).until() is Cause.MASKING
         assert await Pair(bench, federation.admin).until() is Cause.MASKING
+        assert bench.history.tasks(1)[0]["cause"] == Cause.MASKING
 
         pair = Pair(bench, pinned)
         await pair.until()
@@ -313,12 +338,13 @@ def test_a_site_masks_only_with_its_roster_and_never_answers_twice(federation):
         pair = Pair(bench, pinned)
         await pair.until(Step.MASK)
         pair.server.advance()
-        assert [path.name for path in bench.job.files.folder.iterdir()] == ["offer.covey"]
+        assert {path.suffix for path in bench.job.files.folder.iterdir()} == {".covey", ".kept"}
         bench.job = type(bench.job)(bench.job.id, bench.site)  # as after a restart
         await bench.job.review()
         assert await pair.ask() is Cause.STOPPED
 
     asyncio.run(run())
+    assert stance(federation, job, policy={"roster": "certificate.pem"})[0] is Cause.ROSTER
 
 
 def test_terms_that_would_undo_a_guarantee_are_refused_and_leaving_out_a_metric_keeps_it():

@@ -4,6 +4,7 @@ import json
 import random
 import time
 
+import pytest
 from deployment import Deployment, at, until
 from site_code import assert_counted_once, counting
 
@@ -43,6 +44,7 @@ def restarting(federation, name, *options):
     return restart
 
 
+@pytest.mark.slow
 def test_no_round_is_lost_and_no_contribution_counts_twice(tmp_path):
     with Deployment(tmp_path) as federation:
         federation.start("coordinator")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from covey.privacy import shamir
 from covey.privacy.graph import Abort, graph_of
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Boxes, Step, Survivors
+from covey.privacy.protocol import Agreement, Boxes, Members, Step, Survivors
 from covey.privacy.rings import Ring, Summand
 from covey.privacy.streams import Stream
 from covey.privacy.unmasker import Unmasker
@@ -190,6 +190,22 @@ def test_a_member_checks_the_members_for_itself():
             lie(change)
     with pytest.raises(Abort, match="only on a complete graph"):
         lie(lambda m, _: replace(m, complete=False), full=True)
+
+
+def test_shares_from_an_earlier_try_do_not_fit_a_member_who_was_kept_waiting():
+    """Its neighbour's key for pairs may have been revealed in that try."""
+    earlier, later = (Run(3, 2).until(Step.ADVERTISE) for _ in range(2))
+
+    def told(*runs):
+        return Members(
+            list("012"), False, [run.members[str(i)].advert for i, run in enumerate(runs)]
+        )
+
+    old = earlier.members["1"].answer(told(earlier, earlier, earlier))
+    earlier.members["0"].answer(spliced := told(earlier, earlier, later))
+    new = later.members["2"].answer(spliced)
+    with pytest.raises(Abort, match="of another secure sum"):
+        earlier.members["0"].answer(Boxes({"1": old.by_name["0"], "2": new.by_name["0"]}))
 
 
 def test_shares_that_were_changed_reflected_or_withheld():

@@ -91,7 +91,13 @@ def test_only_poisson_sampling_that_the_server_hides_earns_credit():
         return summing(private(*ends), [[1]] * 30, 50, cohort=3, **options).guarantee.epsilon(50)
 
     assert epsilon(sampling="poisson") == pytest.approx(by_the_accountant(1, 0.1, 50), rel=2e-3)
-    for unsampled in (epsilon(), epsilon(a.secure(), sampling="poisson"), epsilon(dropouts=0.5)):
+    counted = epsilon(sampling="poisson", then=lambda _: {"n": cv.sum(cv.value(1, cv.CLIENTS))})
+    for unsampled in (
+        counted,
+        epsilon(),
+        epsilon(a.secure(), sampling="poisson"),
+        epsilon(dropouts=0.5),
+    ):
         assert unsampled == pytest.approx(exact_epsilon(50**-0.5), rel=1e-3)
 
 
@@ -276,6 +282,7 @@ def audited_epsilon(with_canary, without):
 
 
 @pytest.mark.parametrize("kind", ["central", "shares", "rows"])
+@pytest.mark.slow(but=["central"])
 def test_a_canary_audit_stays_below_epsilon_unless_the_noise_is_switched_off(kind, monkeypatch):
     def job(canary):
         if kind == "rows":  # the step divides by the noisy count, and that is part of the test
@@ -333,7 +340,7 @@ NOISE = a.gaussian(1.0, delta=DELTA)
         (lambda: a.chain(a.secure(1), a.clip(1), NOISE), "End with secure"),
         (lambda: a.chain(a.adaptive_zero(), a.clip(1), NOISE), "would remember"),
         (lambda: private(a.secure(), bands=2), "cannot correlate"),
-        (lambda: summing(private(bands=2), [[1]] * 3, cohort=2), "at most 1, or fewer bands"),
+        (lambda: summing(private(bands=2), [[1]] * 3, cohort=2), "at most 1, or else use fewer"),
         (lambda: summing(private(epsilon=1), [[1]]), "one round has an epsilon of 4.378"),
         (leaking(lambda total: {"top": cv.max(total)}), r"cv.max is used without noise \(.*py:"),
         (leaking(lambda total: cv.require(total[0] > 0, "") or {}), "whether a requirement is met"),

@@ -23,13 +23,20 @@ def assert_agree(actual, expected):
     assert_close(actual.outputs, expected.outputs, 1e-3)
 
 
+@pytest.mark.slow
 @settings(max_examples=40, phases=[Phase.explicit, Phase.generate])
 @given(recipes)
 @example([(name, [0, 1, 0, 0, 1, 0, 1, 0, 0]) for name in STEPS])
-@example(
-    [(name, [1, 0, 1, 0, 0, 0, 0, 1, 0]) for name in ("train", "mean", "broadcast", "train again")]
-)
 def test_every_way_of_running_a_program_agrees(recipe):
+    assert_all_agree(recipe)
+
+
+def test_every_way_of_training_twice_agrees():
+    names = "train", "mean", "broadcast", "train again"
+    assert_all_agree([(name, [1, 0, 1, 0, 0, 0, 0, 1, 0]) for name in names])
+
+
+def assert_all_agree(recipe):
     program, inputs = program_from(recipe), inputs_for(SIZES)
     check(program)
     expected = interpret(program, inputs, CLIENTS, SEED)

@@ -94,6 +94,7 @@ def assert_agree(file, folder):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow(but=["two exchanges"])
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
     code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")
@@ -102,6 +103,7 @@ def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     assert_agree(file, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_path):
     for rounds in (2, 5):
         file = written(tmp_path, SCAFFOLD.format(rounds=rounds))
@@ -154,6 +156,7 @@ def test_a_secure_sum_is_right_though_a_site_is_killed_in_the_middle(tmp_path, m
     assert (second["mean"], "summed without masks" in covey("simulate", file)[1]) == (26 / 8, True)
 
 
+@pytest.mark.slow
 def test_a_rehearsal_that_is_killed_leaves_no_process(tmp_path):
     file = written(tmp_path, COUNTING.format("clients_of(1)", 10**9))
     command = [sys.executable, "-m", "covey", "rehearse", file, "--out", tmp_path / "run"]

@@ -71,6 +71,7 @@ def test_a_kill_at_any_step_of_saving_loses_only_the_round_in_progress(tmp_path,
 
 
 @pytest.mark.parametrize(("limit", "name"), [(100, "checkpoint.covey"), (800, "history.jsonl")])
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit, name):
     assert f"CoveyError: cannot use {tmp_path / name}" in with_fault(tmp_path, "full", limit).stderr
     cv.simulate(make_job(), tmp_path)
@@ -81,7 +82,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit,
     ("change", "message"),
     [
         ({"seed": 1}, "- seed: 0, now 1"),
-        ({"cohort": 3}, "- cohort: 2, now 3"),
+        ({"cohort": 3}, "- cohort: 2, now 3\n  - the round's code"),  # which divides by it
         ({"rows": 21}, "- the clients' names or rows"),
         ({"start": 1.0}, "- the first weights"),
         ({"noise": 0.2}, "- the round's code"),

@@ -30,6 +30,7 @@ print(share_above.hash)
 """
 
 
+@pytest.mark.slow
 def test_a_program_runs_without_its_source_and_its_hash_ignores_where_that_lay(tmp_path):
     def save(name, source):
         (script := tmp_path / name).parent.mkdir(exist_ok=True)
@@ -90,7 +91,7 @@ def replace_in_equation(position, value):
 @pytest.mark.parametrize(
     ("corrupt", "message"),
     [
-        (replace_in_equation(0, "collect"), "not an operation"),
+        (replace_in_equation(0, "gather"), "not an operation"),
         (replace_in_equation(2, [[5]]), "used before it is defined"),
         (replace_in_equation(2, [[-1]]), "used before it is defined"),
         (replace_in_equation(3, ["{int32}@CLIENTS"]), "fits no signature of map"),

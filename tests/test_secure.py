@@ -89,6 +89,7 @@ ALGORITHMS = {
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.slow(but=["fedavg with buffers", "kmeans"])
 def test_an_algorithm_sends_nothing_in_the_clear_and_gets_the_same(name):
     steps = [a.adaptive_clip(9.0)] * (name == "fedavg with buffers") or [a.clip(9.0)]
     plain, masked = (

@@ -279,6 +279,7 @@ def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federat
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_the_engine_is_held_to_its_limits_and_the_site_lives(federation):
     limits = {"seconds": 3, "memory_mb": 800, "grace": 0.5}
 

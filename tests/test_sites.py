@@ -1,6 +1,5 @@
 """Real sites and a real coordinator."""
 
-import os
 import re
 import shutil
 
@@ -91,6 +90,7 @@ def test_two_jobs_at_once_agree_with_simulation(federation):
         assert_close(history, without_times(simulated(counting, 6, cohort=2, seed=seed).history))
 
 
+@pytest.mark.slow
 def test_a_counter_outlasts_restarts_of_its_site_and_the_coordinator(federation):
     """Cases 16, 19 and 23."""
     cohort = {1: ["north", "south"], 2: ["south"], 3: ["east"], 4: ["north"]}.get
@@ -130,6 +130,7 @@ def test_a_site_may_compute_for_longer_than_a_proxy_waits(federation):
     assert federation.proxy.dropped_idle >= before + 2
 
 
+@pytest.mark.slow
 def test_a_round_closes_at_its_deadline_when_a_site_is_killed(federation):
     """Case 17. The site's engine ends with it."""
     federation.finished(federation.submit(acting(at("north", "south"))))  # so that both are warm
@@ -211,10 +212,8 @@ def test_one_process_to_a_folder_and_no_jax_in_a_sites_own(federation):
     assert psutil.CONN_LISTEN not in [c.status for c in site.net_connections()]
 
 
-SLOW = pytest.mark.skipif(not os.environ.get("COVEY_SLOW"), reason="set COVEY_SLOW=1 to run it")
-
-
-@pytest.mark.parametrize("size", [600 * 10**6, pytest.param(int(2.1 * 2**30), marks=SLOW)])
+@pytest.mark.parametrize("size", [600 * 10**6, int(2.1 * 2**30)])
+@pytest.mark.slow
 def test_a_large_tensor_arrives_exactly_through_broken_connections(federation, size):
     """Case 15."""
     tensor = np.arange(size // 8)

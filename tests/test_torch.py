@@ -122,6 +122,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.slow(but=["binary", "sums"])
 def test_operators(name):
     assert_agrees(Apply(FUNCTIONS[name]), noise(4, 4, 5))
 
@@ -188,6 +189,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow(but=["mlp", "conv"])
 def test_layers(name):
     torch.manual_seed(0)
     build, shape = LAYERS[name]
@@ -195,6 +197,7 @@ def test_layers(name):
 
 
 @pytest.mark.parametrize("name", ["residual", "transformer"])
+@pytest.mark.slow
 def test_evaluation_mode(name):
     torch.manual_seed(0)
     build, shape = LAYERS[name]
@@ -227,6 +230,7 @@ def test_evaluation_mode(name):
         ),
     ],
 )
+@pytest.mark.slow(but=["mse_loss-y4"])
 def test_losses(loss, y):
     torch.manual_seed(0)
     assert_agrees(nn.Linear(2, 3), noise(4, 2), loss, y)

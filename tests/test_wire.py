@@ -221,6 +221,7 @@ def test_decomposers_that_differ_only_in_what_they_close_over_clash():
         wire.register(scaled_by(100))
 
 
+@pytest.mark.slow
 def test_a_file_beyond_2_gib_is_written_and_read_in_little_memory(tmp_path):
     rows = np.broadcast_to(np.arange(2**18, dtype="int32"), (2100, 2**18))
     tracemalloc.start()

@@ -67,7 +67,7 @@ def codecs():
 
 def rounds():
     def one(**options):
-        history = cv.simulate(job(0, rounds=30, test=False, **options)).history
+        history = cv.simulate(job(0, rounds=16, test=False, **options)).history
         return statistics.median(record["seconds"] for record in history[1:])
 
     print("| aggregator | round | plain round | ratio |\n| --- | --- | --- | --- |")
@@ -77,8 +77,28 @@ def rounds():
         print(f"| `{name}` | {cells} |", flush=True)
 
 
+def memory():
+    """The peak that a combiner adds for 40 clients with 2 million weights."""
+    peaks = {}
+    for name in ("mean()", "median()", "multi_krum(2)"):
+        child = subprocess.Popen([sys.executable, __file__, "combine", name])
+        peaks[name] = os.wait4(child.pid, 0)[2].ru_maxrss * 1024
+        print(f"`{name}` adds {(peaks[name] - peaks['mean()']) / 3.2e8:.1f} times the updates")
+
+
+def combine():
+    aggregator = cv.aggregators.chain(STEPS.get(sys.argv[2], cv.aggregators.mean()))
+
+    def one_round(state, rows):
+        return aggregator(cv.broadcast(state) + cv.sequence_sum(rows)), {}
+
+    algorithm = cv.Algorithm(one_round, np.zeros(2_000_000, "float32"))
+    cv.simulate(cv.Job(algorithm, cv.data.iid(np.ones(40, "float32"), 40), 2))
+
+
 if sys.argv[1:]:
-    {"codecs": codecs, "rounds": rounds}[sys.argv[1]]()
+    globals()[sys.argv[1]]()
 else:
     subprocess.run([sys.executable, __file__, "codecs"], check=True)
+    memory()
     rounds()

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from covey import language as cv
-from covey.aggregators.chains import Aggregator, Steps, aggregator_of
+from covey.aggregators.chains import Steps, aggregator_of
 from covey.aggregators.codecs import Codec, for_downloads
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.local_steps import Correction, Descent, with_function, with_optimizer
@@ -70,7 +70,7 @@ class Training:
         self.model = checked_model(model)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
         length = length_of_training(epochs, steps)
-        self._privacy = privacy and _checked(privacy, model, batch_size, self.aggregator)
+        self._privacy = privacy and _checked(privacy, model, batch_size)
         self._private_steps = privacy.steps(**length) if privacy else 0
         if model.trainer and (optimizer, batch_size, epochs, steps) != (None, 32, None, None):
             raise mistake(
@@ -213,7 +213,7 @@ class Training:
             return replaced(jax.tree.map(jnp.zeros_like, self.model.params), shared)
 
 
-def _checked(privacy: Any, model: Model, batch_size: int | None, aggregator: Aggregator) -> DpSgd:
+def _checked(privacy: Any, model: Model, batch_size: int | None) -> DpSgd:
     if not isinstance(privacy, DpSgd):
         advice = "For whole clients, put cv.aggregators.gaussian in the `aggregator` instead."
         raise mistake("`privacy` must be made by cv.algorithms.dp_sgd", advice)
@@ -221,6 +221,4 @@ def _checked(privacy: Any, model: Model, batch_size: int | None, aggregator: Agg
         raise mistake(f"dp_sgd must take the steps, and `{model.trainer.name}` takes its own")
     if batch_size != 32:
         raise mistake("dp_sgd samples its own batches", "Leave out batch_size, and set its `rate`.")
-    if aggregator.noise:
-        raise mistake("a job has one guarantee, and this asks for two", "Use dp_sgd or gaussian.")
     return privacy

@@ -79,15 +79,14 @@ def history(
     last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
 ) -> None:
     """Show what ran at a site, what was sent and spent, and why the last failure happened."""
-    from covey.site.ledger import epsilon_after
+    from covey.site.ledger import balance
 
     settings = read_settings(file)
     with closing(History(settings.state)) as record:
         tasks = record.tasks(last)
         for name, data_set in settings.data.items():
             if budget := data_set.budget:
-                spent = epsilon_after(record.spent(name), budget)
-                print(f"`{name}` has spent epsilon {spent:.4g} of {budget.epsilon:g}.\n")
+                print(balance(record, name, budget), end="\n\n")
     rows = []
     for task in tasks:
         outcome = "running" if task["cause"] is None else Report(Cause(task["cause"]))

@@ -48,8 +48,7 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
     if exchange.requests:
         yield f"  as keys for a select: {_listed(exchange.requests)}"
     if exchange.masked:
-        among = f", among at least {exchange.threshold} clients" * (exchange.threshold > 1)
-        yield f"  for secure sums{among}: {_listed(exchange.masked)}"
+        yield f"  for secure sums of at least {exchange.threshold}: {_listed(exchange.masked)}"
         yield "  Real sites mask those. A simulation does not, unless it is given masking=True."
     if exchange.remembered:
         yield f"Each client keeps {_listed(exchange.remembered)}."
@@ -120,7 +119,7 @@ def _sent(exchanges: Sequence[Exchange]) -> str:
     clear = [var for exchange in exchanges for var in exchange.up]
     if not (summands := [each for exchange in exchanges for each in exchange.summands]):
         return _size(clear)
-    members = max(2, *(exchange.threshold for exchange in exchanges))
+    members = max(exchange.threshold for exchange in exchanges)
     masked = f"{masked_bytes(summands, members):,} masked bytes if there are {members} clients"
     return f"{_size(clear)} in the clear, and {masked}"
 

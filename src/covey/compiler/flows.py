@@ -67,13 +67,27 @@ def prove(plan: Plan, unit: Unit, trusts_server: bool = False, is_test: bool = F
     return Proof([*dict.fromkeys([*leaks, *_told(plan, raw)])], charges, raw)
 
 
+def hides_cohort(plan: Plan) -> bool:
+    """Whether who took part reaches the results only through the server's noise."""
+    telling: set[Var] = set()
+    for equation in plan.program.equations:
+        intrinsic, is_touched = equation.intrinsic, not telling.isdisjoint(equation.reads)
+        if is_touched and (intrinsic is op.REQUIRE or intrinsic.route is op.Route.DOWN):
+            return False
+        if intrinsic.route is op.Route.UP or (is_touched and intrinsic is not op.NOISE):
+            telling.update(equation.results)
+    has_threshold = any(exchange.masked for exchange in plan.exchanges)
+    return telling.isdisjoint(plan.program.outputs) and not has_threshold
+
+
 def stalling(plan: Plan, raw: set[Var]) -> list[str]:
     """The portable code at the clients whose running time a raw value could decide."""
     return [
         _at(equation, f"the rows decide a branch or a loop in `{body.name}`, so its time tells")
         for equation in plan.program.equations
         if equation.placement is CLIENTS and not raw.isdisjoint(equation.reads)
-        for body in equation.bodies[:1]  # the second of noisy steps gets only what has its noise
+        # Where noisy steps are private, their second body gets only what has its noise.
+        for body in equation.bodies[: 1 if raw.isdisjoint(equation.results) else None]
         if isinstance(body, TracedBody) and is_steered(body)
     ]
 

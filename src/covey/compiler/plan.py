@@ -97,7 +97,8 @@ class Exchange:
 
     @cached_property
     def threshold(self) -> int:
-        return max((equation.settings["threshold"] for equation in self.secure_sums), default=0)
+        """The fewest clients with whom the protocol runs, or 0 if it need not."""
+        return max((max(e.settings["threshold"], 2) for e in self.secure_sums), default=0)
 
     @cached_property
     def in_the_clear(self) -> "Exchange":

@@ -75,7 +75,7 @@ class SiteCohort:
         with Poll(self._venue) as poll:
             sizes = self._hand_out(poll, number, sent)
             if exchange.masked:
-                place = place_of(self._venue.hash, self._round, number)
+                place = place_of(self._venue.hash, self._purpose, self._round, number)
                 terms = exchange.summands, exchange.threshold, self._venue.is_signed
                 self._hear(poll, uploads, server := Unmasker(Agreement(place, *terms)))
             else:

@@ -45,8 +45,7 @@ class SitePopulation:
     ) -> None:
         self._course, self._terms, self._venue = course, terms, venue
         self._reserve, self._say, self._audit = reserve, say, audit
-        secure = (max(e.threshold, 2) for e in course.plan.exchanges if e.masked)
-        self._quorum = max([terms.quorum, *secure])
+        self._quorum = max([terms.quorum, *(each.threshold for each in course.plan.exchanges)])
         self._plans: dict[Purpose, Plan] = {"train": course.plan}
         self._testers: Sequence[str] = ()
         if isinstance(course.evaluation, AtClients):
@@ -122,6 +121,8 @@ class SitePopulation:
     ) -> SiteCohort:
         seeds = randomness.client_seeds(self._course.round_seed(round), asked)
         quorum = min(target, self._quorum if purpose == "train" else 1)
+        if (guarantee := self._course.guarantee) and guarantee.counts_on_sampling:
+            quorum = 0  # a round with no noise would show that nobody was sampled
         sites, uploads = [names[position] for position in asked], self._uploads[purpose]
         return SiteCohort(
             self._venue, purpose, round, uploads, sites, seeds, self.receipts, target, quorum

@@ -43,6 +43,7 @@ class Cause(enum.StrEnum):
     UNMASKED = enum.auto()
     UNPROTECTED = enum.auto()
     BUDGET = enum.auto()
+    ROSTER = enum.auto()
     MASKING = enum.auto()
     UNREADABLE = enum.auto()
     STATE_LOST = enum.auto()
@@ -76,6 +77,7 @@ _CAUSES = {
         Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
         Cause.UNMASKED: "its policy demands secure sums for all, with a high enough threshold",
         Cause.UNPROTECTED: "its policy demands that noise of its own covers all that leaves",
+        Cause.ROSTER: "the job names a site that is not on its roster",
         Cause.BUDGET: "its data set's privacy budget is spent",
     },
     TaskOutcome.DATA_ERROR: {
@@ -97,7 +99,7 @@ class Report(Record, frozen=True):
         return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
 
     def __str__(self) -> str:
-        is_choice = self.cause in (Cause.NOT_APPROVED, Cause.DECLINED)  # and no fault of the plan
+        is_choice = self.cause in (Cause.NOT_APPROVED, Cause.DECLINED, Cause.BUDGET)  # no fault
         return f"{self.outcome.words}: " * (not is_choice) + _CAUSES[self.outcome][self.cause]
 
 

@@ -54,22 +54,16 @@ class TracedBody:
     @functools.cached_property
     def exported(self) -> jax.export.Exported:
         def body(*arrays: Array) -> list[Array]:
-            return self._evaluate(arrays)
+            return cpu_forms.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
 
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
         with jax.enable_x64(self.wide):
             return jax.export.export(jax.jit(body), platforms=PLATFORMS)(*shapes)
 
-    def _evaluate(self, arrays: Sequence[Array]) -> list[Array]:
-        with jax.enable_x64(self.wide):
-            return cpu_forms.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
-
     def stage(self, *arrays: Array) -> Sequence[Array]:
         """Call the body from inside a function that JAX is tracing in full precision."""
         if self.calls:
             return self.eagerly(*arrays)
-        if all(type.fixed_shape is not None for type in self.takes):
-            return self._evaluate(arrays)  # what its export would do, but far sooner
         for array, type in zip(arrays, self.takes, strict=True):
             if any(
                 a == 0 and b is None for a, b in zip(array.shape, type.shape or (), strict=True)

@@ -44,7 +44,8 @@ def _flows(operation: Any, functions: dict[str, Any]) -> Iterator[tuple[Any, Any
     elif operation.name != "func.func":
         attributes, regions = operation.attributes, list(operation.regions)
         called = [attributes["decomposition"]] if "decomposition" in attributes else []
-        called += attributes["called_computations"] if "called_computations" in attributes else []
+        if "called_computations" in attributes:
+            called += attributes["called_computations"]
         regions += (functions[_symbol(name)].regions[0] for name in called)
         hub = object()
         yield from ((x, hub) for x in operands + [x for r in regions for x in _returned(r)])

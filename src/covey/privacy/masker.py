@@ -81,7 +81,7 @@ class Masker:
         self._adverts = {a.name: a for a in members.adverts if a.name != self._name}
         for name, advert in self._adverts.items():
             agreement.check(advert, name)
-        self._run_id = run_id = agreement.run_id(names, members.complete)
+        self._run_id = run_id = agreement.run_id(members)
         own = X25519PrivateKey.from_private_bytes(self._seal_secret)
         self._seals = {
             name: AESGCM(agreed_key(own, advert.seal_key, run_id))

@@ -102,13 +102,18 @@ class Agreement:
         if advert.name != name or not self.is_signed(name, *signed):
             raise Abort(f"the keys of {name} are not signed by a site that is known here")
 
-    def run_id(self, names: list[str], complete: bool) -> bytes:
-        """Every key depends on this, so members who were told different things share none."""
-        return digest(self.place, self.summands, self.threshold, names, complete)
+    def run_id(self, members: Members) -> bytes:
+        """Every key depends on this, so members who were told different things share none.
+
+        On a complete graph it covers all the adverts, so that no two runs can be spliced.
+        """
+        adverts = members.adverts if len(members.adverts) == len(members.names) else []
+        terms = self.place, self.summands, self.threshold
+        return digest(terms, members.names, members.complete, adverts)
 
 
-def place_of(job_hash: str, round: int, exchange: int) -> str:
-    return f"{job_hash} {round} {exchange}"
+def place_of(job_hash: str, purpose: str, round: int, exchange: int) -> str:
+    return f"{job_hash} {purpose} {round} {exchange}"
 
 
 def digest(*parts: object) -> bytes:

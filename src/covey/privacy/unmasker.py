@@ -49,8 +49,7 @@ class Unmasker:
 
     def question(self, name: str) -> Question:
         if self.step is Step.SHARE:
-            adverts = [self._adverts[holder] for holder in self._holders[name]]
-            return Members(self._names, self._complete, adverts)
+            return self._members_for(name)
         if self.step is Step.MASK:
             return Boxes(self._boxes[Step.SHARE][name])
         seals = Boxes(self._boxes[Step.CONFIRM][name]) if self.step is Step.UNMASK else None
@@ -111,9 +110,13 @@ class Unmasker:
         self._names = names = random.SystemRandom().sample(list(self._adverts), size)
         self._positions = {name: position for position, name in enumerate(names)}
         self._holders = {n: [names[i] for i in graph.holders(p)] for p, n in enumerate(names)}
-        self._run_id = agreement.run_id(names, self._complete)
+        self._run_id = agreement.run_id(self._members_for(names[0]))
         rings = (Ring.of(summand, size) for summand in agreement.summands)
         self._sums = [(ring, np.zeros(ring.size, ring.word)) for ring in rings]
+
+    def _members_for(self, name: str) -> Members:
+        adverts = [self._adverts[holder] for holder in self._holders[name]]
+        return Members(self._names, self._complete, adverts)
 
     def _is_expected(self, name: str, boxes: Boxes) -> bool:
         """Whether there is a box of the right size for just the right members."""

@@ -1,9 +1,10 @@
 """A job's differential privacy: what its plan proves, and what so many rounds of it cost."""
 
+import bisect
 import math
 from dataclasses import dataclass, replace
 
-from covey.compiler.flows import Unit, prove
+from covey.compiler.flows import Unit, hides_cohort, prove
 from covey.compiler.plan import Plan
 from covey.errors import mistake
 from covey.ir import intrinsics as op
@@ -32,6 +33,10 @@ class Guarantee:
         """Refuses a plan in which anything goes round the noise."""
         kinds = {equation.intrinsic for equation in plan.program.equations}
         unit: Unit = "row" if op.NOISY_STEPS in kinds else "client"
+        if unit == "row" and kinds & {op.NOISE, op.NOISY_SHARE}:
+            raise mistake(
+                "a job has one guarantee, and this asks for two", "Use dp_sgd or gaussian."
+            )
         proof = prove(plan, unit, central := op.NOISE in kinds)
         if proof.leaks:
             raise mistake(
@@ -42,7 +47,7 @@ class Guarantee:
         charges = tuple(proof.charges.values())
         if unit == "client" and charges:
             # Sampling hides a client only from those who see nothing but the server's results.
-            is_hidden = sampler and all(e.intrinsic is op.NOISE for e in proof.charges)
+            is_hidden = central and hides_cohort(plan)
             charges = (Charge(joint(charges), sampler.rate if sampler and is_hidden else 1.0),)
         return cls(budget, unit, central, charges)
 
@@ -75,7 +80,9 @@ class Guarantee:
 
     def in_words(self, rounds: int) -> str:
         who = "one row of a client" if self.unit == "row" else "all of one client's rows"
-        epsilon = min(self.epsilon(rounds), self.budget.epsilon or math.inf)
+        last = bisect.bisect(range(1, rounds + 1), False, key=lambda n: not self.allows(n))
+        if (epsilon := self.epsilon(last)) == math.inf:
+            return "The noise is too little to give any guarantee."
         trust = (
             "against those who see the models, trusting the coordinator, which sees each update"
             if self.central
@@ -86,4 +93,4 @@ class Guarantee:
         return (
             f"With a noise multiplier of {self.budget.multiplier:g}, the run protects {who} at "
             f"epsilon {epsilon:.4g} and delta {self.budget.delta:g}, {trust}."
-        )
+        ) + f" The budget stops it after round {last}." * (last < rounds)

@@ -36,7 +36,8 @@ class Sampler:
         if turns > 1 and not (is_drawn and whole_number("cohort", cohort) * turns <= len(names)):
             raise mistake(
                 f"with bands={turns}, a client may take part only once in {turns} rounds",
-                f"Give a `cohort` of fixed size, at most {len(names) // turns}, or fewer bands.",
+                "That needs a `cohort` of fixed size, with no Poisson sampling.",
+                f"It may be at most {len(names) // turns}, or else use fewer bands.",
             )
         if self._by_name:
             self._positions = {name: position for position, name in enumerate(names)}

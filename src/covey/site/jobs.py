@@ -10,6 +10,7 @@ from covey.federation.link import Link
 from covey.federation.messages import Task
 from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.federation.outcomes import Cause, Failure
+from covey.site import ledger
 from covey.site.failures import failing_as
 from covey.site.history import History
 from covey.site.masking import Masking
@@ -43,6 +44,7 @@ class SiteJob:
         self.reviewed = asyncio.Event()
         self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
         self._stance: Cause | None = None
+        self._spent: Failure | None = None
         self.masking: Masking | None = None
 
     async def review(self) -> None:
@@ -73,12 +75,24 @@ class SiteJob:
             raise Failure(Cause.NOT_APPROVED, "See it with `covey review`.")
         return review
 
+    async def look_ahead(self, review: Review) -> None:
+        """Refuse early if no further round fits, so that the other sites spend nothing on it."""
+        for part in review.parts.values():
+            if budget := self.site.settings.data[part.data_set].budget:
+                where = self.site.history, part.data_set, budget
+                try:
+                    await asyncio.to_thread(ledger.check, *where, part.releases)
+                except Failure as failure:
+                    self._spent = failure
+
     def stance(self) -> Cause | None:
         """DONE if the site would run the job, why not, or None while it is reviewed."""
         if not self.reviewed.is_set():
             return None
         try:
             self.permitted()
+            if self._spent:
+                raise self._spent.with_traceback(None)
             cause, words, detail = Cause.DONE, "it may run", ""
         except Failure as failure:
             cause, words, detail = failure.report.cause, str(failure), failure.detail.reveal()
@@ -104,10 +118,12 @@ class SiteJob:
             )
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
-        review = Review(hash, submitter, offer.rounds, offer.terms, (await self.order(None)).review)
-        words = await asyncio.to_thread(in_words, review, site.settings)
+        name, parts = site.identity.member.name, (await self.order(None)).review
+        review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
+        words = await asyncio.to_thread(in_words, review, site.settings, site.history)
         site.history.put_job(self.id, hash, offer.title, submitter, words)
         enforce(site.settings, review)
+        await self.look_ahead(review)
         return review
 
     async def _fetched(self) -> SignedOffer:

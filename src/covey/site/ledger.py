@@ -24,11 +24,22 @@ def epsilon_after(releases: Iterable[Release], budget: Allowance) -> float:
     return epsilon_of(charges, budget.delta)
 
 
+def check(history: History, data_set: str, budget: Allowance, new: Sequence[Release]) -> None:
+    """Raises `Failure` unless these releases fit."""
+    if (total := epsilon_after([*history.spent(data_set), *new], budget)) > budget.epsilon:
+        detail = f"it would take `{data_set}` to epsilon {total:.4g}, of {budget.epsilon:g}"
+        raise Failure(Cause.BUDGET, detail)
+
+
 def charge(history: History, data_set: str, budget: Allowance, new: Sequence[Release]) -> None:
-    """Put a task's releases on the disk, or raise `Failure` if they do not fit."""
+    """Put a task's releases on the disk, if they fit."""
     with _ONE_AT_A_TIME:
-        if (total := epsilon_after([*history.spent(data_set), *new], budget)) > budget.epsilon:
-            detail = f"it would take `{data_set}` to epsilon {total:.4g}, of {budget.epsilon:g}"
-            raise Failure(Cause.BUDGET, detail)
+        check(history, data_set, budget, new)
         for release in new:
             history.spend(data_set, release)
+
+
+def balance(history: History, data_set: str, budget: Allowance) -> str:
+    spent = epsilon_after(history.spent(data_set), budget)
+    limit = f"{budget.epsilon:g} for a {budget.unit}, at delta {budget.delta:g}"
+    return f"`{data_set}` has spent epsilon {spent:.4g} of {limit}."

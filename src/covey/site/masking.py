@@ -31,7 +31,7 @@ class Masking:
         if pinned is not None:
             roster = {name: key for name, key in pinned.items() if name in roster}
         agreement = Agreement(
-            place_of(review.hash, first.round, first.exchange),
+            place_of(review.hash, first.purpose, first.round, first.exchange),
             traffic.summands,
             traffic.threshold,
             functools.partial(is_signed_by_site, identity.authority, roster),

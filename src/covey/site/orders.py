@@ -87,6 +87,10 @@ class PartReview(Record, frozen=True):
     unmasked: list[str]
     leaks: list[str]
 
+    @property
+    def releases(self) -> list[Release]:
+        return [release for traffic in self.exchanges for release in traffic.releases]
+
 
 class Result(Record, frozen=True):
     report: Report

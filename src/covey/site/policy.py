@@ -11,7 +11,8 @@ from covey.federation.messages import Purpose
 from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
-from covey.site.ledger import epsilon_after
+from covey.site.history import History
+from covey.site.ledger import balance, epsilon_after
 from covey.site.orders import MetricKind, PartReview, Traffic
 from covey.site.settings import Allowance, Policy, Settings
 
@@ -20,6 +21,7 @@ from covey.site.settings import Allowance, Policy, Settings
 class Review:
     """What the site has found out for itself about a job, apart from `terms`, which are a claim."""
 
+    site: str
     hash: str
     submitter: str
     rounds: int
@@ -34,7 +36,7 @@ class Review:
 def enforce(settings: Settings, review: Review) -> None:
     """Raises `Failure` unless every rule holds. Its detail has all that do not."""
     if breaches := [*_breaches(settings.policy, review), *_exposures(settings, review)]:
-        raise Failure(breaches[0][0], "\n".join(detail for _, detail in breaches))
+        raise Failure(breaches[0][0], "\n".join(dict.fromkeys(what for _, what in breaches)))
 
 
 def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
@@ -56,10 +58,15 @@ def _exposures(settings: Settings, review: Review) -> Iterator[tuple[Cause, str]
         if least:
             yield from ((Cause.UNMASKED, what) for what in part.unmasked)
         for traffic in part.exchanges:
-            if traffic.masked and (threshold := max(traffic.threshold, 2)) < least:
+            if 0 < (threshold := traffic.threshold) < least:
                 what = f"a secure sum's threshold is {threshold}, and secure_threshold is {least}"
                 yield Cause.UNMASKED, what
-        if settings.data[part.data_set].budget:
+        masks = settings.roster is not None and any(traffic.masked for traffic in part.exchanges)
+        if masks and (strangers := set(part.sites) - {*(settings.roster or ()), review.site}):
+            yield Cause.ROSTER, f"it masks with {sorted(strangers)}, whom the roster lacks"
+        if settings.data[part.data_set].budget and part.leaks:
+            advice = "which needs dp_sgd, or gaussian followed by secure"
+            yield Cause.UNPROTECTED, f"`{part.data_set}` has a budget, {advice}"
             yield from ((Cause.UNPROTECTED, what) for what in part.leaks)
 
 
@@ -70,12 +77,15 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     return traffic.bytes_up + (spare // sharing if traffic.has_unknown_sizes else 0)
 
 
-def in_words(review: Review, settings: Settings) -> str:
+def in_words(review: Review, settings: Settings, history: History) -> str:
     """Only names come from the job's author, and none can break out of its line."""
     lines = [f"It has {review.rounds:,} rounds. The coordinator may ask for a round again."]
     for purpose, part in review.parts.items():
         lines += _part(purpose, part, review.terms)
-        lines += _privacy(part, review.rounds, settings.data[part.data_set].budget)
+        budget = settings.data[part.data_set].budget
+        lines += _privacy(part, review.rounds, budget)
+        if budget:
+            lines += [f"  {balance(history, part.data_set, budget)} No round may pass that."]
     return "\n".join(printable(line, 2000) for line in lines)
 
 
@@ -88,7 +98,7 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
         yield f"  This site receives {receives}, and sends {sends}:"
         yield f"    {_listed(traffic.up)}" + " in the clear, and" * bool(traffic.masked)
         if traffic.masked:
-            among = f"masked, in a sum of at least {max(traffic.threshold, 2)} sites"
+            among = f"masked, in a sum of at least {traffic.threshold} sites"
             yield f"    {_listed(traffic.masked)} {among}"
     for kind, words in (
         (MetricKind.POOLED, "over all sites"),
@@ -101,7 +111,8 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
     if part.state_bytes:
         yield f"  It keeps {part.state_bytes:,} bytes at this site between rounds."
     if purpose == "train":
-        yield f"  It names {len(part.sites):,} sites, and says that a round needs {terms.quorum}."
+        named = ", ".join(map(repr, part.sites[:10])) + ", ..." * (len(part.sites) > 10)
+        yield f"  It names {len(part.sites):,} sites ({named}), with a quorum of {terms.quorum}."
 
 
 def _privacy(part: PartReview, rounds: int, budget: Allowance | None) -> Iterator[str]:
@@ -109,7 +120,7 @@ def _privacy(part: PartReview, rounds: int, budget: Allowance | None) -> Iterato
         yield "  All that comes of the rows reaches the coordinator only in sums."
     else:
         yield "  The coordinator can read what this site sends in the clear, before it is added up."
-    if not part.leaks and (releases := [r for each in part.exchanges for r in each.releases]):
+    if not part.leaks and (releases := part.releases):
         terms = budget or Allowance(1, 1e-5)
         epsilon = epsilon_after((replace(r, count=r.count * rounds) for r in releases), terms)
         yield (

@@ -21,6 +21,7 @@ TEMPLATE = """\
 
 [data]
 # scans = "scans.npz"
+# notes = { file = "notes.npz", budget = { epsilon = 8, delta = 1e-6 } }  # only with noise
 
 [policy]
 approve_from = []           # submitters whose jobs need no `covey approve`
@@ -30,6 +31,7 @@ min_examples = 10           # with fewer rows, nothing is sent
 max_bytes = 10_000_000_000  # the most that is sent in a round
 min_seconds_between = 0     # between two contributions from one data set
 secure_threshold = 0        # above 0, all must leave in secure sums of at least so many sites
+# roster = "roster.pem"     # the certificates of the only sites to mask with
 """
 
 
@@ -165,11 +167,12 @@ def _advice(error: str, text: str) -> str:
     if place := re.search(r"at line (\d+)", error):
         line = re.sub("//.*@", "//", text.split("\n")[int(place[1]) - 1].strip())  # a password
         return f"\n  {line!r:.200}\n  Put text in 'single quotes', and write true and false so."
+    if ".budget" in error:
+        return '. Write budget = { epsilon = 8, delta = 1e-6 }, with any unit as "row" or "site".'
     if not (unknown := re.search(r"unknown field `(.*?)`", error)):
         return ""
     if "$.data" in error:
-        what, table = ("budget", Allowance) if ".budget" in error else ("data set", DataSet)
-        return f". A {what} has the keys {', '.join(table.__struct_fields__)}."
+        return f". A data set has the keys {', '.join(DataSet.__struct_fields__)}."
     tables = {
         "at the top": _File,
         "in [policy]": Policy,

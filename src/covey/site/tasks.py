@@ -107,7 +107,11 @@ class SiteTask:
         name = review.parts[self.task.purpose].data_set
         if budget := self._site.settings.data[name].budget:
             history = self._site.history
-            await asyncio.to_thread(ledger.charge, history, name, budget, traffic.releases)
+            try:
+                await asyncio.to_thread(ledger.charge, history, name, budget, traffic.releases)
+            finally:
+                if self.task.round < review.rounds:
+                    await self._job.look_ahead(review)
 
     async def _next_step(self) -> Report:
         """Of a secure sum. Its secrets did not outlast any restart."""
@@ -120,6 +124,8 @@ class SiteTask:
             download = self._job.files.download(task.id)
             self._write(await asyncio.to_thread(masking.answer, task, download))
         except Failure as failure:
+            if masking and masking.first.id == task.after and task.step <= Step.MASK:
+                self._site.history.fail(masking.first, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal())}")
             return failure.report
         finally:

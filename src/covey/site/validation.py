@@ -103,7 +103,8 @@ def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
     results = [var.type.member for var in program.outputs if var.type.placement is CLIENTS]
     if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
         raise CoveyError("its state or its results at a site are not all arrays")
-    if is_test and (len(results) < len(program.outputs) or any(e.up for e in plan.exchanges)):
+    sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
+    if is_test and (len(results) < len(program.outputs) or sends):
         raise CoveyError("its test sends more than its scores")
     if not is_test and not Struct.of(v.type.member for v in own).accepts(Struct.of(results)):
         raise CoveyError("it does not give back the state that it takes")
