@@ -136,6 +136,15 @@ def test_updates_are_clipped_unweighted_and_zeroed_in_silence(ends, eager):
     assert (run.history[0]["clients"], run.history[0]["left_out"]) == (5, 0)
 
 
+@pytest.mark.parametrize("ends", [(), (a.secure(),)])
+@pytest.mark.parametrize("clip", [a.clip(5.0), a.adaptive_clip(5.0)])
+def test_the_bound_is_on_what_a_codec_gives(ends, clip):
+    """Half of 50 ones, doubled, have the norm 10."""
+    aggregator = a.chain(a.sparsify(0.5), private(*ends, clip=clip, multiplier=1e-6))
+    mean = cv.simulate(summing(aggregator, [np.ones(50)] * 2)).state["mean"]
+    assert_close(np.sort(mean), np.repeat([0, 1], 25), 1e-4)
+
+
 def test_an_empty_poisson_cohort_still_gets_noise():
     job = summing(private(), [[0]] * 50, 12, cohort=1, sampling="poisson")
     run = cv.simulate(job, on_round=lambda record: record["clients"] == 0)

@@ -156,6 +156,23 @@ def test_a_secure_sum_is_right_though_a_site_is_killed_in_the_middle(tmp_path, m
     assert (second["mean"], "summed without masks" in covey("simulate", file)[1]) == (26 / 8, True)
 
 
+PRIVATE = """
+privacy = cv.algorithms.dp_sgd(1.0, rate=0.5, noise_multiplier=1.0, epsilon=7, delta=1e-5)
+options = {"privacy": privacy, "aggregator": cv.aggregators.secure(8.0)}
+algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.5), **options)
+job = cv.Job(algorithm, clients_of(200, 200), rounds=9, test=classification(200))
+"""
+
+
+@pytest.mark.slow
+def test_a_private_job_has_the_simulations_epsilon_and_other_noise(tmp_path):
+    code, out = covey("rehearse", file := written(tmp_path, PRIVATE), "--out", tmp_path / "run")
+    assert (code, "with the privacy budget spent" in out) == (0, True), out
+    real, simulated = cv.open_run(tmp_path / "run"), cv.simulate(load_job(file))
+    assert [r["epsilon"] for r in real.history] == [r["epsilon"] for r in simulated.history]
+    assert 1e-4 < abs(real.weights["w"] - simulated.weights["w"]).max() < 0.2
+
+
 @pytest.mark.slow
 def test_a_rehearsal_that_is_killed_leaves_no_process(tmp_path):
     file = written(tmp_path, COUNTING.format("clients_of(1)", 10**9))
