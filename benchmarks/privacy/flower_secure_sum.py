@@ -16,6 +16,7 @@ from flwr.compat.common import recorddict_compat as compat
 from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
+from flwr.supercore.task_identity import TaskIdentity
 
 clients, size, shares, threshold = map(int, sys.argv[1:])
 update = np.random.default_rng(0).normal(size=size).astype("float32")
@@ -62,6 +63,7 @@ class Strategy:
         return None, {}
 
 
+TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
 logging.getLogger("flwr").setLevel(logging.ERROR)
 context, grid = LegacyContext(new_context(1), strategy=Strategy()), Grid()
 context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({Key.CURRENT_ROUND: 1})

@@ -58,7 +58,7 @@ class Cohort:
     def __init__(self, job, update, folder):
         self.names, self.seconds, self.sent = list(job.clients.names), Counter(), Counter()
         (self._exchange,), (_, own, rows) = job.plan.exchanges, job.plan.program.inputs
-        inputs = {own: update, rows: job.clients.rows(0)}
+        inputs = {own: update, rows: job.clients.table.rows(0)}
         self._encode = functools.partial(StageRunner(self._exchange.task), inputs)
         self._encode(root_seed(0))  # which compiles it
         issuer, self._identities = authority.create(folder, ["localhost"], 1), {}
