@@ -10,6 +10,7 @@ from test_wire_damage import marked, sealed
 
 import covey as cv
 from covey import wire
+from covey.compiler import compile_program
 from covey.ir import storage
 from covey.ir.interpreter import interpret
 from covey.ir.randomness import root_seed
@@ -70,6 +71,11 @@ def test_a_loaded_plan_gives_the_same_bits():
     arguments = [*job.initial_state, list(map(clients.table.rows, (0, 1)))], (0, 1), root_seed(0)
     loaded = wire.loads(wire.dumps(job.plan))
     assert_same_bits(Simulator(loaded)(*arguments).outputs, Simulator(job.plan)(*arguments).outputs)
+
+
+def test_the_start_of_a_maximum_takes_no_room_in_a_plan():
+    program = cv.federated("{float32[1000000]}@CLIENTS")(lambda x: cv.max(x)).program
+    assert len(wire.dumps(compile_program(program))) < 10**5
 
 
 def test_a_python_body_is_stored_by_name_alone(tmp_path):

@@ -221,6 +221,7 @@ def test_a_large_tensor_arrives_exactly_through_broken_connections(federation, s
     proxy, start = federation.proxy, federation.proxy.bytes
     proxy.cuts = [start + int(share * size) for share in (0.5, 1.5)]
     id = federation.submit(cv.Job(echo, at("east"), 1))
+    until(lambda: federation.status(id).done, seconds=600, pause=1)
     assert np.array_equal(federation.finished(id).state, tensor + 1)
     assert proxy.cuts == []
     assert 2 * size < proxy.bytes - start < 2.2 * size  # so neither began again from the start

@@ -92,8 +92,12 @@ def constant_body(constant: Any) -> tuple[Body, Type]:
         raise mistake("cannot use this as a constant", str(error)) from None
 
     def compact(array: Any) -> Any:
-        blank = array.size > 1 and not array.view(np.uint8).any()
-        return jnp.zeros(array.shape, array.dtype) if blank else array
+        """One value throughout, as a total starts from, takes no room in the plan."""
+        if array.size < 2:
+            return array
+        bits = array.reshape(-1).view(np.uint8)
+        is_even = np.array_equal(bits[array.itemsize :], bits[: -array.itemsize])
+        return jnp.full(array.shape, array.flat[0], array.dtype) if is_even else array
 
     body, _ = trace_body(lambda: list(map(compact, arrays)), [], "constant", wide=is_wide(arrays))
     return body, type

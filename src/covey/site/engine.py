@@ -6,6 +6,7 @@ It takes commands on its standard input, answers on its standard output, and end
 import os
 import queue
 import signal
+import sys
 import threading
 from typing import BinaryIO
 
@@ -30,6 +31,7 @@ class _Engine:
 
     def run(self) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
+        sys.unraisablehook = self._interrupt_again
         threading.Thread(target=self._listen, daemon=True).start()
         result = Result(Report(Cause.DONE))  # which says that the engine is ready
         while True:
@@ -61,8 +63,16 @@ class _Engine:
 
     def _interrupt(self, *_: object) -> None:
         if self._working and self._working == self._stopped:
-            self._working = self._stopped = None
-            raise KeyboardInterrupt
+            task, self._working, self._stopped = self._working, None, None
+            raise KeyboardInterrupt(task)
+
+    def _interrupt_again(self, lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that lands in the garbage collector's callbacks."""
+        if isinstance(lost.exc_value, KeyboardInterrupt):
+            self._working = self._stopped = lost.exc_value.args[0]
+            threading.Timer(0.01, _signal_main_thread).start()
+        else:
+            sys.__unraisablehook__(lost)
 
     def _listen(self) -> None:
         while True:
@@ -71,7 +81,7 @@ class _Engine:
                 self._orders.put(command.order)
             elif command.stop:
                 self._stopped = command.stop.task
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                _signal_main_thread()
 
     def _receive(self, kind: type[R]) -> R:
         size = int.from_bytes(self._commands.read(LENGTH))
@@ -80,6 +90,10 @@ class _Engine:
                 os.getpid(), signal.SIGKILL
             )  # the site is gone; so goes all that this started
         return records.read(message, kind)
+
+
+def _signal_main_thread() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
 if __name__ == "__main__":
