@@ -8,7 +8,6 @@ from covey import wire
 from covey.federation.identity import Identity
 from covey.federation.messages import Progress, Task
 from covey.federation.offers import SignedOffer
-from covey.federation.payload import Payload, PayloadKind
 from covey.site.history import History
 from covey.site.jobs import Premises, SiteJob
 from covey.site.orders import Context
@@ -16,6 +15,7 @@ from covey.site.settings import read_settings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.work import LoadedJob
+from covey.wire.payload import Payload, PayloadKind
 
 
 class Bench:
@@ -24,7 +24,7 @@ class Bench:
     def __init__(self, federation, rows=(1, 2), real=False, **settings):
         self.admin = federation.admin
         self.settings = s = read_settings(federation.add_site("north", rows, **settings))
-        self.context = Context("north", s.data, s.python, s.policy.min_examples, s.policy.min_cell)
+        self.context = Context("north", s.data, s.python, s.policy.min_rows, s.policy.min_cell)
         self.history = History(s.state)
         federation.callback(self.history.close)
         self.engine = Supervisor(self.context, s.engine) if real else self

@@ -22,7 +22,7 @@ from covey.federation.link import Link, persistently
 from covey.federation.messages import Hello, JobState, JobStatus
 from covey.runtime.submission import clients_by_purpose, submission_of, terms_for
 
-OPEN_POLICY = {"approve_from": ["admin"], "metrics": ["*"], "min_cohort": 1, "min_examples": 0}
+OPEN_POLICY = {"approve_from": ["admin"], "metrics": ["*"], "min_quorum": 1, "min_rows": 0}
 
 
 def until(condition, seconds=120, pause=0.02):

@@ -15,7 +15,7 @@ from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.messages import CheckIn, Reply, Versions
 from covey.federation.outcomes import Cause
-from covey.federation.payload import Payload, PayloadKind
+from covey.wire.payload import Payload, PayloadKind
 
 
 class Puppet:

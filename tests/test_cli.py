@@ -1,7 +1,9 @@
 import contextlib
+import importlib.metadata
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +93,20 @@ def test_help_does_not_import_jax():
     assert "simulate" in done.stdout
     assert "typer" in done.stderr
     assert "jax" not in done.stderr
+
+
+def test_version():
+    assert covey("--version").stdout == f"covey {importlib.metadata.version('covey')}\n"
+
+
+def test_an_error_in_a_jobs_file_shows_the_users_lines_alone(job_file):
+    job_file.write_text("def rows():\n    return {}['x']\nrows()")
+    done = covey("simulate", job_file)
+    assert re.findall(r'File ".*?([^/]*)", line (\d)', done.stderr) == [
+        ("job.py", "3"),
+        ("job.py", "2"),
+    ]
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "  KeyError: 'x'")
 
 
 def test_explain(job_file):

@@ -159,7 +159,7 @@ def test_a_pytorch_model_with_loops_and_dropout_passes_under_either_noise():
         {"noise_multiplier": 1.0, "delta": 1e-5},
     )
     for options in (
-        {"privacy": cv.algorithms.dp_sgd(1.0, rate=0.5, **noise)},
+        {"privacy": cv.algorithms.dp_sgd(1.0, sample_rate=0.5, **noise)},
         {"aggregator": a.chain(a.clip(1), a.gaussian(**noise), a.secure()), "local_buffers": True},
     ):
         job = cv.Job(cv.algorithms.fedavg(model, optax.adam(0.1), **options), clients_of(4, 4), 1)
@@ -253,7 +253,7 @@ def test_dp_sgd_at_a_site_draws_from_no_seed_and_earns_its_own_sampling(federati
     (first,), (second,) = asyncio.run(run())
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.15
     assert first.std() == pytest.approx(2 * math.sqrt(4), rel=0.1)
-    spent = cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=8, rate=0.5)
+    spent = cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=8, sample_rate=0.5)
     assert f"epsilon {spent:.4g} of" in covey("history", federation.root / "north")[1]
     assert stance(federation, job, settings=budget(unit="site"))[0] is Cause.UNPROTECTED
 

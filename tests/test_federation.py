@@ -276,14 +276,25 @@ def test_the_environments_proxy_is_used(federation, monkeypatch):
 
 
 def test_preflight_finds_a_wrong_clock_version_and_data(federation, monkeypatch):
-    site = federation.add_site("odd", range(3), {"min_examples": 4}, python={"train": "absent.py"})
+    site = federation.add_site("odd", range(3), {"min_rows": 4}, python={"train": "absent.py"})
     monkeypatch.setattr(preflight, "time", type("Clock", (), {"time": lambda: time.time() - 600}))
     monkeypatch.setattr(Versions, "here", lambda: Versions("0.1.0", "0.4.1"))
     clock, versions, data, python = checks(site).splitlines()
     assert re.search(r"(599|600|601) s behind the coordinator's. Set it right", clock)
     assert "JAX 0.4.1 here" in versions
-    assert "3 rows of <arr_0=float32>, fewer than min_examples, 4" in data
+    assert "3 rows of <arr_0=float32>, fewer than min_rows, 4" in data
     assert "absent.py, which is missing" in python
+
+
+def test_a_refused_signing_issues_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    covey("federation", "create", "fed")
+    covey("enrol", "alice", "--no-site")
+    sign = "federation", "sign", "fed", "alice/request.pem"
+    assert "'alice' is no site. Give --role" in covey(*sign)[1]
+    assert "another member's" in covey(*sign, "--role", "submitter", "--out", "fed/admin")[1]
+    assert "alice" not in covey("federation", "list", "fed")[1]
+    assert "for the submitter alice" in covey(*sign, "--role", "submitter")[1]
 
 
 def test_setting_up_by_hand(tmp_path, monkeypatch):

@@ -101,10 +101,19 @@ def test_only_poisson_sampling_that_the_server_hides_earns_credit():
         assert unsampled == pytest.approx(exact_epsilon(50**-0.5), rel=1e-3)
 
 
+def test_a_delta_that_protects_nobody_draws_a_warning():
+    with pytest.warns(cv.CoveyWarning, match="publishes one client in 4 whole"):
+        summing(a.chain(a.clip(1.0), a.gaussian(1.0, delta=0.25)), [[1.0]] * 4)
+
+
 def test_from_epsilon_to_noise_and_back():
-    found = cv.privacy.noise_multiplier(epsilon=3, delta=DELTA, steps=100, rate=0.1)
+    found = cv.privacy.noise_multiplier(epsilon=3, delta=DELTA, steps=100, sample_rate=0.1)
     assert 2.98 < by_the_accountant(found, 0.1, 100) <= 3
-    assert 2.98 < cv.privacy.epsilon(noise_multiplier=found, delta=DELTA, steps=100, rate=0.1) <= 3
+    assert (
+        2.98
+        < cv.privacy.epsilon(noise_multiplier=found, delta=DELTA, steps=100, sample_rate=0.1)
+        <= 3
+    )
     assert cv.privacy.epsilon(noise_multiplier=0, delta=DELTA) == math.inf
 
     aggregator = private(multiplier=None, epsilon=2)
@@ -258,14 +267,14 @@ def row_private(model, rows, rounds=1, optimizer=SGD, steps=None, **options):
 @pytest.mark.parametrize("eager", [False, True])
 def test_dp_sgd_clips_each_row(eager):
     x = np.float32([[3, 4], [0.1, 0], [np.nan, 0]] + [[0, 0]] * 67)
-    job = row_private(dot_model(2), [(x, np.zeros(70))], rate=1.0, noise_multiplier=0.0)
+    job = row_private(dot_model(2), [(x, np.zeros(70))], sample_rate=1.0, noise_multiplier=0.0)
     expected = -0.1 * (np.array([0.6, 0.8]) * math.sqrt(15 / 16) + [0.1, 0]) / 70
     np.testing.assert_allclose(cv.simulate(job, eager=eager).weights, expected, rtol=1e-5)
 
 
 def test_dp_sgd_adds_its_noise_and_is_charged_for_each_step():
     rows = [(np.zeros((2000, 5000), "float32"), np.zeros(2000))]
-    job = row_private(dot_model(5000), rows, 2, steps=8, rate=0.1, noise_multiplier=2.0)
+    job = row_private(dot_model(5000), rows, 2, steps=8, sample_rate=0.1, noise_multiplier=2.0)
     run = cv.simulate(job)
     assert run.weights.std() == pytest.approx(0.1 * 2 / 200 * math.sqrt(16), rel=0.08)
     assert run.history[1]["epsilon"] == pytest.approx(by_the_accountant(2, 0.1, 16), rel=2e-3)
@@ -275,7 +284,7 @@ def test_dp_sgd_adds_its_noise_and_is_charged_for_each_step():
 
 def test_dp_sgd_learns():
     rows = [classification(500, seed=seed) for seed in (1, 2)]
-    job = row_private(linear_model(), rows, 3, optax.sgd(0.5), rate=0.1, epsilon=3)
+    job = row_private(linear_model(), rows, 3, optax.sgd(0.5), sample_rate=0.1, epsilon=3)
     run, (x, y) = cv.simulate(job), classification(500)
     assert ((x @ run.weights["w"] + run.weights["b"]).argmax(1) == y).mean() > 0.85
     assert 2.98 < run.history[-1]["epsilon"] <= 3
@@ -296,7 +305,7 @@ def test_a_canary_audit_stays_below_epsilon_unless_the_noise_is_switched_off(kin
     def job(canary):
         if kind == "rows":  # the step divides by the noisy count, and that is part of the test
             x = np.float32([[-9 * canary]] + [[0]] * 99)
-            privacy = cv.algorithms.dp_sgd(1.0, rate=1.0, noise_multiplier=2.0, delta=DELTA)
+            privacy = cv.algorithms.dp_sgd(1.0, sample_rate=1.0, noise_multiplier=2.0, delta=DELTA)
             training = cv.algorithms.Training(dot_model(1), optax.sgd(104.0), privacy=privacy)
 
             def one_round(state, own, rows):
@@ -333,7 +342,7 @@ def fedavg(model=None, test=None, **options):
     return cv.Job(algorithm, clients_of(4, 4), 1, test=test)
 
 
-DP_SGD = cv.algorithms.dp_sgd(1.0, rate=0.5, noise_multiplier=1.0, delta=DELTA)
+DP_SGD = cv.algorithms.dp_sgd(1.0, sample_rate=0.5, noise_multiplier=1.0, delta=DELTA)
 NOISE = a.gaussian(1.0, delta=DELTA)
 
 

@@ -15,7 +15,7 @@ from deployment import covey, is_alive, until
 from helpers import ROOT, assert_close, classification, clients_of, linear_model, without_times
 
 import covey as cv
-from covey.cli.jobs import load_job
+from covey.cli.job_files import load_job
 
 HEAD = """
 import numpy as np, optax, covey as cv
@@ -157,7 +157,7 @@ def test_a_secure_sum_is_right_though_a_site_is_killed_in_the_middle(tmp_path, m
 
 
 PRIVATE = """
-privacy = cv.algorithms.dp_sgd(1.0, rate=0.5, noise_multiplier=1.0, epsilon=7, delta=1e-5)
+privacy = cv.algorithms.dp_sgd(1.0, sample_rate=0.5, noise_multiplier=1.0, epsilon=7, delta=1e-5)
 options = {"privacy": privacy, "aggregator": cv.aggregators.secure(8.0)}
 algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.5), **options)
 job = cv.Job(algorithm, clients_of(200, 200), rounds=9, test=classification(200))

@@ -15,7 +15,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.messages import JobState, Progress, Stop
 from covey.federation.outcomes import Cause, Report
-from covey.federation.payload import Payload, PayloadKind
+from covey.wire.payload import Payload, PayloadKind
 
 NAMES = "a", "b", "c", "d"
 

@@ -175,7 +175,7 @@ def test_a_damaged_folder_is_refused_and_left_alone(tmp_path, unbroken, name, ch
 
 def test_two_processes_cannot_share_a_folder_but_one_may_watch(tmp_path):
     def intrude(record):
-        assert "another run is writing" in with_fault(tmp_path, "kill", 0).stderr
+        assert "another process is already running" in with_fault(tmp_path, "kill", 0).stderr
         assert cv.open_run(tmp_path).history == history_in(tmp_path) == [record]
         return True
 
@@ -253,6 +253,6 @@ def test_tensorboard_gets_each_round_once(tmp_path):
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
-    with pytest.raises(cv.CoveyError, match=r"pip install '\.\[tensorboard\]'"):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(cv.CoveyError, match="pip install tensorboard"):
         cv.simulate(make_job(), tmp_path, tensorboard=True)

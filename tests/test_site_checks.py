@@ -19,20 +19,20 @@ from site_code import acting, counting
 
 import covey as cv
 from covey import wire
-from covey.cli.jobs import load_job
+from covey.cli.job_files import load_job
 from covey.compiler import compile_program
 from covey.federation import records
 from covey.federation.link import Unreachable
 from covey.federation.messages import SiteRecord, Stop, Task, Versions
 from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
-from covey.federation.payload import Payload, PayloadKind
 from covey.ir.allowed import forbidden_in
 from covey.runtime.checkpoint import Checkpoint
 from covey.site import data_sets
 from covey.site.orders import Context, Metric, MetricKind
 from covey.site.settings import DataSet, read_settings
 from covey.site.workspace import Workspace
+from covey.wire.payload import Payload, PayloadKind
 
 
 @pytest.fixture
@@ -63,9 +63,9 @@ def with_part(**changes):
     [
         ({}, Cause.DONE, "It is approved"),
         ({"approve_from": ["Admin"]}, Cause.DONE, "It is approved"),
-        ({"min_cohort": 3, "metrics": []}, Cause.COHORT, "it reports ['total']"),
+        ({"min_quorum": 3, "metrics": []}, Cause.QUORUM, "it reports ['total']"),
         ({"approve_from": ["alice"]}, Cause.NOT_APPROVED, "covey approve"),
-        ({"min_cohort": 3}, Cause.COHORT, "its quorum is 2, and min_cohort is 3"),
+        ({"min_quorum": 3}, Cause.QUORUM, "its quorum is 2, and min_quorum is 3"),
         ({"max_bytes": 4}, Cause.DONE, "sends 4 bytes"),
         ({"max_bytes": 3}, Cause.BYTES, "it sends 4 bytes, and max_bytes is 3"),
         ({"metrics": ["t*l"]}, Cause.DONE, "the metrics 'total', over all sites"),
@@ -276,12 +276,12 @@ def test_a_result_that_has_not_left_stays_when_the_owner_declines(federation):
 
 def test_a_quorum_counts_for_no_more_than_the_sites_that_are_named(federation):
     alone = with_part(sites=["north", "north"])
-    assert stance(federation, summing(), change=alone, policy={"min_cohort": 2})[0] is Cause.COHORT
+    assert stance(federation, summing(), change=alone, policy={"min_quorum": 2})[0] is Cause.QUORUM
 
 
 def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federation):
     async def run():
-        bench = Bench(federation, [1], policy={"min_examples": 2, "min_seconds_between": 1})
+        bench = Bench(federation, [1], policy={"min_rows": 2, "min_seconds_between": 1})
         await bench.offer(summing())
         assert await bench.do() is Cause.FEW_ROWS
         file = bench.settings.folder / "rows.npy"
@@ -406,10 +406,10 @@ def test_a_loaders_frame_is_matched_by_name_and_held_to_its_declared_row(tmp_pat
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[policy]\nmin_cohorts = 3", "Did you mean `min_cohort`, in [policy]?"),
-        ("min_cohort = 3", "Did you mean `min_cohort`, in [policy]?"),
+        ("[policy]\nmin_cohorts = 3", "Did you mean `min_quorum`, in [policy]?"),
+        ("min_quorum = 3", "Did you mean `min_quorum`, in [policy]?"),
         ("[Policy]", "Did you mean `policy`, at the top?"),
-        ("[policy]\nmin_cohort = 0", "policy.min_cohort"),
+        ("[policy]\nmin_cohort = 0", "policy.min_quorum"),
         ("[policy]\nmin_seconds_between = nan", "policy.min_seconds_between"),
         ("[policy]\nmetrics = 'train_loss'", "Expected `array`"),
         ("[data]\na = 1 2", "line 2, column 7)\n  'a = 1 2'"),

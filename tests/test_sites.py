@@ -185,7 +185,7 @@ def test_a_job_beyond_the_policy_fails_at_once_whatever_is_approved(federation):
         federation.submit(cv.Job(cv.Algorithm(one_round, 0), at("north"), 1))
     )
     assert status.state is JobState.FAILED
-    assert "north: invalid plan: the job reports a metric that its policy keeps in" in status.note
+    assert "north: the job reports a metric that its policy keeps in" in status.note
     assert status.id not in covey("history", federation.root / "north", "--last", 1000)[1]
 
 

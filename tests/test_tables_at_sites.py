@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -21,7 +22,7 @@ from studies import heart_disease, job_file, pooled_model, split, visits
 
 import covey as cv
 from covey.federation.outcomes import Cause
-from covey.site.orders import Context
+from covey.site.orders import Context, Release
 from covey.site.settings import DataSet
 from covey.site.tables import read_table
 from covey.studies.study import Study
@@ -63,6 +64,52 @@ def test_what_a_site_makes_of_a_reading(federation, survey, data_set, cause, wor
     bench = Bench(federation, data={"visits": data_set})
     assert asyncio.run(bench.offer(survey)) is cause
     assert words in covey("review", bench.settings.folder)[1]
+
+
+def test_a_review_tells_the_owner_what_does_not_fit_the_file_or_the_budget(federation, tmp_path):
+    (tmp_path / "visits.toml").write_text(
+        '[data]\nfiles.north = "-"\nlabel = "ill"\npositive = 1\n[privacy]\nepsilon = 4\n'
+        "[columns]\nage = { range = [20, 80] }\nsex = { range = [0, 1] }\n"
+        'ward = { categories = ["eye"] }'
+    )
+    (tmp_path / "a").write_text("age,sex,ward,ill\n580,M,eye,yes\n30,F,ear,no\n?,1,eye,\n")
+    job = Study(tmp_path / "visits.toml", False, print).job(None)
+    budget = {"epsilon": 2, "delta": 1e-6}
+    data = {"visits": {"file": str(tmp_path / "a"), "budget": budget}, "again": str(tmp_path / "a")}
+    bench = Bench(federation, data=data)
+    assert asyncio.run(bench.offer(job)) is Cause.DONE
+    review = covey("review", bench.settings.folder)[1]
+    for words in (
+        "2 of the rows have a `sex` that is no number",
+        "1 of the rows have a `age` outside 20 to 80",
+        "1 of the rows have a `ward` that is none of its categories",
+        "0 of 2 labelled rows have a `ill` among ['1']",
+        "has spent epsilon 0 of 2",
+    ):
+        assert words in review
+    assert "however few" not in review
+
+    def epsilon(rounds):
+        noise = {"noise_multiplier": job.guarantee.budget.multiplier, "sample_rate": 0.1}
+        return cv.privacy.epsilon(delta=1e-6, steps=5 * rounds, **noise)
+
+    fitting = int(re.search(r"Only (\d+) of the job's 30 further rounds fit", review)[1])
+    assert epsilon(fitting) <= 2 < epsilon(fitting + 1)
+    bench.history.spend("visits", Release(job.guarantee.budget.multiplier, 0.1, 5, True))
+    review = covey("review", bench.settings.folder)[1]
+    assert f"has spent epsilon {epsilon(1):.4g} of 2" in review
+    assert f"Only {fitting - 1} of" in review
+    found = covey("preflight", bench.settings.folder)[1]
+    assert f"has spent epsilon {epsilon(1):.4g} of 2" in found
+    assert "`again` has the rows of `visits`" in found
+
+
+def test_an_approval_says_when_the_policy_still_refuses(federation, survey):
+    bench = Bench(federation, data={"visits": "a"}, policy={"metrics": []})
+    assert asyncio.run(bench.offer(survey)) is Cause.METRICS
+    assert (
+        "does not override the policy" in covey("approve", bench.settings.folder, bench.job.id)[1]
+    )
 
 
 def test_a_sites_own_code_keeps_rare_texts_and_hashes_from_the_plan(tmp_path):

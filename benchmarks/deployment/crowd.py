@@ -13,7 +13,7 @@ from covey.federation.identity import Identity
 from covey.federation.link import Link, persistently
 from covey.federation.messages import CheckIn, Progress, Reply, Versions
 from covey.federation.outcomes import Cause
-from covey.federation.payload import Payload, PayloadKind
+from covey.wire.payload import Payload, PayloadKind
 
 VERSIONS = Versions.here()
 

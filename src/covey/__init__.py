@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from covey.errors import CoveyError, CoveyWarning
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from covey import (
         aggregators,
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
         wire,
     )
     from covey._calling import explain, federated, load_program
-    from covey.algorithms import Algorithm
+    from covey.algorithms.algorithm import Algorithm
     from covey.language import (
         CLIENTS,
         SERVER,
@@ -110,7 +112,7 @@ _SUBPACKAGES = (
     "wire",
 )
 _HOMES = {
-    "Algorithm": "algorithms",
+    "Algorithm": "algorithms.algorithm",
     "Job": "runtime.job",
     "Run": "runtime.run",
     "evaluate": "simulator.evaluating",

@@ -1,5 +1,6 @@
 """Errors and warnings, and finding the line of the user's code that they are about."""
 
+import importlib.util
 import inspect
 import math
 import numbers
@@ -8,7 +9,7 @@ import os
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -71,6 +72,17 @@ def share_of(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
         raise mistake(f"`{name}` must be a share above 0 and at most 1, not {value!r}")
     return float(value)
+
+
+def first_of(names: Sequence[str], most: int = 10) -> str:
+    """Names for a message, with dots in place of any beyond so many."""
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
+def require_extra(name: str, user: str) -> None:
+    """Refuse unless the package of this extra, which has its name, is installed."""
+    if not importlib.util.find_spec(name):
+        raise mistake(f"{user} needs the `{name}` extra", f"Install it with: pip install {name}")
 
 
 def is_users(frame: FrameType) -> bool:

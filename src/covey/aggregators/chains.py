@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from covey import language as cv
-from covey.aggregators import memory
+from covey.aggregators import memory, weights
 from covey.aggregators.bounds import Bound, Clip
 from covey.aggregators.codecs import Codec, uploaded
 from covey.aggregators.combiners import Combiner, Mean, median
@@ -17,13 +16,13 @@ from covey.aggregators.noising import Gaussian
 from covey.aggregators.orders import Part, objections
 from covey.aggregators.rounding import Quantize, quantize
 from covey.aggregators.sparse import Sparsify, sparsify
-from covey.aggregators.steps import Step, name_of, through
+from covey.aggregators.steps import Step, step_name, through
 from covey.aggregators.vectors import Layout
 from covey.errors import mistake
 from covey.language import Value, totals
 from covey.language.aggregation import checked_mean
 from covey.language.values import vars_of
-from covey.types import CLIENTS, SERVER
+from covey.types import SERVER
 
 
 def chain(*steps: "Steps") -> "Aggregator":
@@ -73,7 +72,7 @@ class Aggregator:
         self._leading = parts[: parts.index(self.noise) - 1] if self.noise else parts
 
     def __repr__(self) -> str:
-        return f"chain({', '.join(map(name_of, self.parts))})"
+        return f"chain({', '.join(map(step_name, self.parts))})"
 
     def __call__(self, values: Any, weight: Value | None = None) -> Value:
         values, weight = checked_mean(values, weight)
@@ -84,11 +83,11 @@ class Aggregator:
         travels = self.parts.index(self.codecs[0]) if self.codecs else 0
         if self.codecs:
             update = layout.joined(self._screened(values))
-            update = self._through(self._leading[:travels], update, _or_one(weight))
+            update = self._through(self._leading[:travels], update, weights.or_one(weight))
             update = uploaded(self.codecs, memory.tampered(update), layout.sizes)
         else:
             update = layout.joined(cv.upload(memory.tampered(values)))
-        weight = _claimed(None if self.noise else weight)
+        weight = weights.claimed(None if self.noise else weight)
         update = self._through(self._leading[travels:], self._screened(update), weight)
         if self.noise:
             return layout.parted(self._noised(update))
@@ -104,7 +103,7 @@ class Aggregator:
             return self.mean(values, weight)
         combiner = self.combiner if isinstance(self.combiner, Mean) else median()
         arrived = _finite(layout.joined(cv.upload(values)))
-        return _combined(combiner, arrived, _claimed(weight), layout)
+        return _combined(combiner, arrived, weights.claimed(weight), layout)
 
     def mean(self, values: Any, weight: Value | None = None) -> Value:
         """`cv.mean`, as for metrics, but masked if the chain is secure."""
@@ -138,7 +137,7 @@ class Aggregator:
             part = (
                 part.averaging_by(self.mean) if isinstance(part, Bound) and not self.noise else part
             )
-            update = self._through([part], update, _or_one(weight))
+            update = self._through([part], update, weights.or_one(weight))
         update = memory.tampered(update)
         if self.noise:
             mean = self._noised(update)
@@ -177,16 +176,3 @@ def _finite(update: Value) -> Value:
     finite = cv.map(lambda tree: totals.all_finite(jax.tree.leaves(tree)), update)
     cv.require(finite, "it gave the aggregator a value that is not finite (NaN or infinity)")
     return update
-
-
-def _or_one(weight: Value | None) -> Value:
-    return cv.value(1, CLIENTS) if weight is None else weight
-
-
-def _claimed(weight: Value | None) -> Value:
-    """The weight at the server. Where there is none, a client cannot claim more than 1."""
-    claimed = cv.upload(_or_one(weight))
-    cv.require(
-        cv.map(jnp.isfinite, claimed) & (claimed >= 0), "its weight is negative or not finite"
-    )
-    return cv.map(jnp.minimum, claimed, 1) if weight is None else claimed

@@ -10,7 +10,7 @@ from jax import lax
 
 from covey import language as cv
 from covey.aggregators import memory
-from covey.aggregators.steps import name_of
+from covey.aggregators.steps import step_name
 from covey.errors import number_in, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
@@ -78,7 +78,7 @@ class TrimmedMean(Combiner):
 
     def combine(self, update: Value, weight: Value) -> Value:
         if 0 < self.trim < 0.5:  # or it could never trim one
-            memory.require_cohort(math.ceil(1 / self.trim / (1 + 1e-6)), name_of(self))
+            memory.require_cohort(math.ceil(1 / self.trim / (1 + 1e-6)), step_name(self))
         return cv.map(self.middle, *_all_at_once(update, weight, least=1))
 
     def middle(self, updates: Array, counts: Array) -> Array:
@@ -101,7 +101,7 @@ class Krum(Combiner):
 
     def combine(self, update: Value, weight: Value) -> Value:
         least = max(2 * self.faulty + 3, self.faulty + (self.keep or 0))
-        memory.require_cohort(least, name_of(self))
+        memory.require_cohort(least, step_name(self))
         return cv.map(self.closest, *_all_at_once(update, weight, least))
 
     def closest(self, updates: Array, counts: Array) -> Array:

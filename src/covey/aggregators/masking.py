@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.aggregators import memory
+from covey.aggregators import memory, vectors, weights
 from covey.compression.bits import random_bits
 from covey.errors import number_in, whole_number
 from covey.ir import reasons, trees
@@ -73,7 +73,9 @@ class Secure:
                 np.float32
             )
 
-        codes, weight, was_clipped = cv.map(encode, update, _checked(weight), cv.key(cv.CLIENTS))
+        codes, weight, was_clipped = cv.map(
+            encode, update, weights.checked(weight), cv.key(cv.CLIENTS)
+        )
         count, mass, clipped = self.total((cv.value(1, cv.CLIENTS), weight, was_clipped))
         cv.require(mass > 0, reasons.NO_WEIGHT)
         total = cv.secure_sum(codes, bound=2 * zero - 1, threshold=self.threshold)
@@ -93,7 +95,7 @@ class Secure:
             means = ((x / mass).astype(t.numpy) for x, t in zip(sums, types, strict=True))
             return trees.unflatten(member_of(values), means)
 
-        sums, mass = self.total(cv.map(weighted, values, _checked(weight)))
+        sums, mass = self.total(cv.map(weighted, values, weights.checked(weight)))
         cv.require(mass > 0, reasons.NO_WEIGHT)
         return cv.map(divided, sums, mass)
 
@@ -103,12 +105,10 @@ class Secure:
         If `wide`, they may reach 2**195, and are kept to 2**-195.
         """
         values = cv.zip(values)
-        layout = tensors(values.type)
-        sizes = [math.prod(tensor.fixed_shape or ()) for tensor in layout]
         units = _LIMB ** (np.arange(4, -6, -1) if wide else np.arange(1, -2, -1))
 
         def encode(values: Any) -> Any:
-            x = jnp.concatenate([x.ravel().astype(np.float64) for x in trees.split(values)[1]])
+            x = vectors.join(values, np.float64)
             fits, limbs = (abs(x) < units[0] * _LIMB).all(), []
             for unit in units:
                 limbs.append((jnp.rint if unit == units[-1] else jnp.trunc)(x / unit))
@@ -118,20 +118,9 @@ class Secure:
         def decode(sums: Array) -> Any:
             limbs = (sums[:-1] - sums[-1]).astype(np.float64).reshape(len(units), -1)
             total = sum(limb * unit for limb, unit in zip(limbs, units, strict=True))
-            parts = jnp.split(total, np.cumsum(sizes)[:-1])
-            arrays = (
-                x.reshape(t.shape).astype(t.numpy) for x, t in zip(parts, layout, strict=True)
-            )
-            return trees.unflatten(member_of(values), arrays)
+            return vectors.part(total, member_of(values))
 
         limbs, fits = cv.map(encode, values)
         most = round(math.log2(units[0] * _LIMB))
         cv.require(fits, f"it gave a secure sum a value that is not finite, or is over 2**{most}")
         return cv.map(decode, cv.secure_sum(limbs, bound=2 * int(_LIMB), threshold=self.threshold))
-
-
-def _checked(weight: Value | None) -> Value:
-    if weight is None:
-        return cv.value(1, cv.CLIENTS)
-    cv.require(cv.map(jnp.isfinite, weight) & (weight >= 0), "its weight is negative or not finite")
-    return weight

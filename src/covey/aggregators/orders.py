@@ -10,7 +10,7 @@ from covey.aggregators.masking import Secure
 from covey.aggregators.noising import Gaussian
 from covey.aggregators.rounding import Quantize
 from covey.aggregators.sparse import Sparsify
-from covey.aggregators.steps import Step, name_of
+from covey.aggregators.steps import Step, step_name
 
 Part = Step | Codec | Combiner | Gaussian | Secure
 Objection = tuple[str, str]  # what is wrong, and the way out
@@ -25,7 +25,7 @@ def objections(parts: Sequence[Part]) -> Iterator[Objection]:
 
 def _to_pairs(parts: Sequence[Part]) -> Iterator[Objection]:
     for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
-        a, b = name_of(first), name_of(second)
+        a, b = step_name(first), step_name(second)
         if isinstance(first, Combiner) and isinstance(second, Secure | Gaussian):
             yield f"{a} must see each update, and {b} ends in a mean of its own", f"Leave {a} out."
         elif isinstance(first, Gaussian) and isinstance(second, Secure):
@@ -61,7 +61,7 @@ def _to_noise(parts: Sequence[Part]) -> Iterator[Objection]:
             yield "gaussian's noise hides only an update that was just clipped", advice
         for step in parts[: i - 1]:
             if isinstance(step, Step) and step.state is not None:
-                what = f"{name_of(step)} would remember the clients' updates without noise"
+                what = f"{step_name(step)} would remember the clients' updates without noise"
                 yield what, "Use a fixed bound there, or leave it out."
         if part.budget.bands > 1 and i < len(parts) - 1:
             yield "clients cannot correlate their shares of noise", "Leave out `bands`, or secure."
@@ -74,7 +74,7 @@ def _to_masking(before: Sequence[Part], secure: Secure) -> Iterator[Objection]:
     for part in before:
         if not isinstance(part, Quantize):
             if isinstance(part, Codec) and not isinstance(part, Sparsify):
-                what = f"secure cannot add up the messages of {name_of(part)}"
+                what = f"secure cannot add up the messages of {step_name(part)}"
                 yield what, "Use sparsify and quantize."
         elif has_noise:
             yield "shares of noise already have as few bits as they can", "Leave quantize out."

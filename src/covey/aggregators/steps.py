@@ -12,7 +12,7 @@ from covey.language import Value
 from covey.types import CLIENTS, SERVER
 
 
-def name_of(part: object) -> str:
+def step_name(part: object) -> str:
     """What messages call a step: for a built-in one, the function that made it."""
     kind = type(part)
     is_ours = kind.__module__.startswith("covey.")

@@ -1,5 +1,6 @@
 """Nested arrays as the one vector that steps work on."""
 
+import functools
 import math
 from typing import Any
 
@@ -13,7 +14,14 @@ from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of
-from covey.types import Federated, Placement, Tensor, is_structure_of_floats, is_sum_compatible
+from covey.types import (
+    Federated,
+    Placement,
+    Tensor,
+    Type,
+    is_structure_of_floats,
+    is_sum_compatible,
+)
 from covey.types.analysis import tensors
 
 MAX_SIZE = 2**31 - 1
@@ -38,20 +46,10 @@ class Layout:
             raise mistake(what, "Freeze some weights, or aggregate them in several parts.")
 
     def joined(self, values: Value) -> Value:
-        def join(tree: Any) -> Array:
-            arrays = trees.split(tree)[1]
-            return jnp.concatenate([x.ravel().astype(self.vector.numpy) for x in arrays])
-
-        return cv.map(join, values)
+        return cv.map(functools.partial(join, dtype=self.vector.numpy), values)
 
     def parted(self, vector: Value) -> Value:
-        def part(vector: Array) -> Any:
-            pieces = zip(jnp.split(vector, np.cumsum(self.sizes)[:-1]), self._tensors, strict=True)
-            return trees.unflatten(
-                self._type, (x.reshape(t.shape).astype(t.numpy) for x, t in pieces)
-            )
-
-        return cv.map(part, vector)
+        return cv.map(functools.partial(part, type=self._type), vector)
 
     def checked(self, vector: Any, maker: object, at: Placement) -> Value:
         """`vector`, unless a user's step has made something else of it."""
@@ -60,3 +58,16 @@ class Layout:
             what = f"{type(maker).__name__} must give an update of {Federated(self.vector, at)}"
             raise mistake(f"{what}, not {found}")
         return cv.zip(vector)
+
+
+def join(tree: Any, dtype: Any) -> Array:
+    """In local code, the arrays of `tree` end to end."""
+    return jnp.concatenate([x.ravel().astype(dtype) for x in trees.split(tree)[1]])
+
+
+def part(vector: Array, type: Type) -> Any:
+    """In local code, the value of `type` that was joined into `vector`."""
+    parts = tensors(type)
+    ends = np.cumsum([math.prod(tensor.fixed_shape or ()) for tensor in parts])
+    pieces = zip(jnp.split(vector, ends[:-1]), parts, strict=True)
+    return trees.unflatten(type, (x.reshape(t.shape).astype(t.numpy) for x, t in pieces))

@@ -1,6 +1,5 @@
 """Training algorithms, each written in the public language."""
 
-from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.ditto import ditto
 from covey.algorithms.fedadagrad import fedadagrad
 from covey.algorithms.fedadam import fedadam
@@ -18,7 +17,6 @@ from covey.algorithms.scaffold import scaffold
 from covey.algorithms.training import Training
 
 __all__ = [
-    "Algorithm",
     "Training",
     "ditto",
     "dp_sgd",

@@ -22,6 +22,7 @@ class Algorithm:
     `own_weights(weights, client_state)` is the local code that gives them, in such a dict.
 
     A round with the keyword argument `population` is given the number of clients in the job.
+    A report calls it `name`, or else after the outermost function in which its round is defined.
     """
 
     round: Callable[..., Any]
@@ -30,6 +31,7 @@ class Algorithm:
     client_state: Any = None
     model: Model | None = None
     own_weights: Callable[[Any, Any], Any] | None = None
+    name: str | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.round):

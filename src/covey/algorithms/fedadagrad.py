@@ -5,6 +5,7 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = v + g²;   w = w - server_rate m / (√v + tau)
 """
 
+from dataclasses import replace
 from typing import Unpack
 
 import optax
@@ -27,4 +28,4 @@ def fedadagrad(
 ) -> Algorithm:
     """FedAdagrad."""
     server = adaptive(server_rate, b1, tau, lambda v, square: v + square)
-    return fedavg(model, optimizer, server_optimizer=server, **options)
+    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedadagrad")

@@ -5,6 +5,7 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = b2 v + (1 - b2) g²;   w = w - server_rate m / (√v + tau)
 """
 
+from dataclasses import replace
 from typing import Unpack
 
 import optax
@@ -30,4 +31,4 @@ def fedadam(
     """FedAdam."""
     number_in("b2", b2, 0, 1)
     server = adaptive(server_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
-    return fedavg(model, optimizer, server_optimizer=server, **options)
+    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedadam")

@@ -5,6 +5,7 @@ With g the clients' mean of old weights minus new ones, and v = 0 at first:
     v = momentum v + g;   w = w - server_rate v
 """
 
+from dataclasses import replace
 from typing import Unpack
 
 import optax
@@ -27,4 +28,4 @@ def fedavgm(
 ) -> Algorithm:
     """FedAvgM, with heavy-ball momentum."""
     server = optax.sgd(server_rate, number_in("momentum", momentum, 0, 1))
-    return fedavg(model, optimizer, server_optimizer=server, **options)
+    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedavgm")

@@ -6,6 +6,7 @@ BatchNorm's scale, shift, statistics: stay as client k's own training left them
 
 import glob
 import re
+from dataclasses import replace
 from typing import Unpack
 
 from covey.algorithms.algorithm import Algorithm
@@ -37,4 +38,4 @@ def fedbn(
         )
     local = options.get("local", ())
     options["local"] = [*([local] if isinstance(local, str) else local), *map(glob.escape, found)]
-    return fedavg(model, optimizer, **options)
+    return replace(fedavg(model, optimizer, **options), name="fedbn")

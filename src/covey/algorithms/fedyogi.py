@@ -5,6 +5,7 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = v - (1 - b2) g² sign(v - g²);   w = w - server_rate m / (√v + tau)
 """
 
+from dataclasses import replace
 from typing import Unpack
 
 import jax.numpy as jnp
@@ -33,4 +34,4 @@ def fedyogi(
     server = adaptive(
         server_rate, b1, tau, lambda v, square: v - (1 - b2) * square * jnp.sign(v - square)
     )
-    return fedavg(model, optimizer, server_optimizer=server, **options)
+    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedyogi")

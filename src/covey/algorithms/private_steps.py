@@ -1,6 +1,6 @@
 """DP-SGD (Abadi et al. 2016): a client's training, with differential privacy for each of its rows.
 
-    each step:  B = each row with the chance `rate`
+    each step:  B = each row with the chance `sample_rate`
                 g = (sum_B clip(gradient of a row) + noise) / b
 
 The number of rows is private too. So b is no batch size, but the mean of the noisy sizes of B so
@@ -32,17 +32,17 @@ from covey.privacy.accounting import Budget
 def dp_sgd(
     clip: float,
     *,
-    rate: float,
+    sample_rate: float,
     noise_multiplier: float | None = None,
     epsilon: float | None = None,
     delta: float,
 ) -> "DpSgd":
-    """For an algorithm's `privacy=`. An epoch is 1 / `rate` steps.
+    """For an algorithm's `privacy=`. An epoch is 1 / `sample_rate` steps.
 
     With only `epsilon`, the noise is the least with which all the job's rounds keep to it. With
     `noise_multiplier` too, the run stops there.
     """
-    clip, rate = number_in("clip", clip, 1e-30, 1e30), share_of("rate", rate)
+    clip, rate = number_in("clip", clip, 1e-30, 1e30), share_of("sample_rate", sample_rate)
     return DpSgd(clip, rate, Budget.of(noise_multiplier, epsilon, delta))
 
 

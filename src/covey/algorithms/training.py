@@ -220,5 +220,6 @@ def _checked(privacy: Any, model: Model, batch_size: int | None) -> DpSgd:
     if model.trainer:
         raise mistake(f"dp_sgd must take the steps, and `{model.trainer.name}` takes its own")
     if batch_size != 32:
-        raise mistake("dp_sgd samples its own batches", "Leave out batch_size, and set its `rate`.")
+        advice = "Leave out batch_size, and set its `sample_rate`."
+        raise mistake("dp_sgd samples its own batches", advice)
     return privacy

@@ -14,7 +14,7 @@ from covey import types
 from covey.aggregators import memory
 from covey.aggregators.masking import Secure
 from covey.aggregators.masking import secure as secure_step
-from covey.algorithms import Algorithm
+from covey.algorithms.algorithm import Algorithm
 from covey.errors import mistake, whole_number
 from covey.ir import trees
 from covey.ir.checker import MAX_MODULUS, batch_of

@@ -47,14 +47,17 @@ def sign(
         Path | None,
         typer.Option(help="Where to write the certificate. Beside the request if unset."),
     ] = None,
-    role: Annotated[Role, typer.Option(case_sensitive=False)] = Role.SITE,
+    role: Annotated[
+        Role | None, typer.Option(case_sensitive=False, help="A site if unset.")
+    ] = None,
     days: Days = DAYS,
 ) -> None:
     """Enrol the member who made a request."""
-    issuer = Authority(folder)
-    _hand_out(
-        issuer, issuer.sign(request, role, days), out or request.with_name(identity.CERTIFICATE)
-    )
+    issuer, (name, is_site) = Authority(folder), authority.applicant(request)
+    if not (role or is_site):
+        raise CoveyError(f"{name!r} is no site. Give --role submitter, admin or monitor.")
+    authority.check_free(out := _file(out or request.with_name(identity.CERTIFICATE)), name)
+    _hand_out(issuer, issuer.sign(request, role or Role.SITE, days), out)
 
 
 @app.command()
@@ -128,7 +131,7 @@ def enrol(
     site: Annotated[bool, typer.Option(help="Also write a site.toml to fill in.")] = True,
 ) -> None:
     """Make a private key, which stays here, and a request for the federation's owner to sign."""
-    request = identity.enrol(folder, name or folder.resolve().name)
+    request = identity.enrol(folder, name or folder.resolve().name, site)
     print(
         f"Send {request} to the federation's owner. "
         f"Put the {identity.CERTIFICATE} that comes back beside it."

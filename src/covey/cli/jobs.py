@@ -1,67 +1,152 @@
-"""Reading a job from its file."""
+"""`covey jobs`: the commands by which people use a running coordinator."""
 
-import sys
-from collections.abc import Callable
+import contextlib
+import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-import covey as cv
-from covey.federation.records import printable
+from covey.cli.common import (
+    Deadline,
+    Member,
+    OverSelection,
+    Quorum,
+    Wait,
+    print_table,
+    when,
+)
+from covey.cli.job_files import JobFile, is_study, load_job
+from covey.cli.submitting import Submitter, SurveyId, follow, linked
+from covey.errors import CoveyError
+from covey.federation.messages import JobList, JobStatus, Sites
 
 if TYPE_CHECKING:
-    from covey.studies.study import Study
+    from covey.federation.link import Link
 
-JobFile = Annotated[
-    Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
+app = typer.Typer(help="Run jobs across a federation's sites.", no_args_is_help=True)
+
+JobId = Annotated[
+    str, typer.Argument(metavar="ID", help="The job's id.", callback=lambda id: id.lower()[:16])
 ]
 
 
-def simulated(job: "cv.Job") -> dict[str, Any]:
-    return cv.simulate(job).history[0]
+@app.command()
+def submit(
+    job_file: JobFile,
+    member: Member,
+    quorum: Quorum = None,
+    over_selection: OverSelection = 1.0,
+    deadline: Deadline = 600,
+    wait: Wait = 86400,
+    leave_out: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC", help="A metric of the round not to ask for."),
+    ] = None,
+    survey: SurveyId = None,
+) -> None:
+    """Submit a job. By default, its quorum is more than half of a round's sites.
+
+    For a table, this first submits a survey of its columns, and waits for that.
+    """
+    options = {"deadline": deadline, "wait": wait}
+    if survey and not is_study(job_file):
+        raise CoveyError("--survey is for a job on a table")
+    first = Submitter(member, quorum, options)
+    job = load_job(job_file, lambda job: first.survey(job, survey), is_local=False)
+    options["over_selection"] = over_selection
+    print(Submitter(member, quorum, options).submit(job, leave_out or ()))
 
 
-def load_job(
-    path: Path, survey: Callable[["cv.Job"], dict[str, Any]] = simulated, is_local: bool = True
-) -> "cv.Job":
-    """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites."""
-    return load_study(path, is_local).job(survey) if is_study(path) else _in_python(path)
+@app.command()
+def view(
+    member: Member,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
+) -> None:
+    """Print an address at which a browser on this machine shows the jobs and the sites, live."""
+    from covey.cli.viewer import relay
+
+    with contextlib.suppress(KeyboardInterrupt):
+        linked(member, lambda link: relay(link, port))
 
 
-def is_study(path: Path) -> bool:
-    if not path.is_file():
-        raise cv.CoveyError(f"there is no file {path}")
-    if path.suffix.lower() not in (".py", ".toml"):
-        raise cv.CoveyError(
-            f"{path} is no job, which is a .toml file or a .py file that defines `job`"
-        )
-    return path.suffix.lower() == ".toml"
+@app.command("list")
+def list_jobs(member: Member) -> None:
+    """List your jobs, or as an admin all."""
+    statuses = linked(member, lambda link: link.ask("GET", "/jobs", JobList)).jobs
+    print_table(
+        ["id", "job", "by", "submitted", "state", "rounds", "note"],
+        (
+            [
+                s.id,
+                s.title,
+                s.submitter,
+                when(s.submitted),
+                s.state,
+                f"{s.done}/{s.rounds}",
+                "; ".join(map(str.strip, s.note.splitlines()[:2])),
+            ]
+            for s in statuses
+        ),
+    )
 
 
-def load_study(path: Path, is_local: bool) -> "Study":
-    if not is_study(path):
-        raise cv.CoveyError(f"this needs a TOML file, and not {path}. In Python, use cv.analytics.")
-    from covey.studies.study import Study
-
-    return Study(path, is_local, note)
-
-
-def note(text: str) -> None:
-    print(f"note: {printable(text, 1000)}", file=sys.stderr, flush=True)
+@app.command()
+def watch(id: JobId, member: Member) -> None:
+    """Follow a job to its end. Stopping this does not stop the job."""
+    status = linked(member, lambda link: follow(link, id))
+    print(f"Finished at round {status.done}. Fetch it with: covey jobs download {id} --out DIR")
 
 
-def _in_python(path: Path) -> "cv.Job":
-    """Run the file as an import would."""
-    from covey.runtime.installed import run_file
+@app.command()
+def cancel(id: JobId, member: Member) -> None:
+    """Stop a job. Its finished rounds stay."""
+    status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
+    print(f"Job {id} is {status.state}, after {status.done} rounds.")
 
-    job = run_file(path).get("job")
-    if not isinstance(job, cv.Job):
-        raise cv.CoveyError(
-            f"{path} does not define `job` as a cv.Job\n"
-            "  Add `job = cv.Job(algorithm, clients, rounds=...)` at its top level, outside any "
-            '`if __name__ == "__main__"`.'
-        )
-    job.description = msgspec.structs.replace(job.description, title=path.name)
-    return job
+
+@app.command()
+def resume(id: JobId, member: Member) -> None:
+    """Go on with a job that failed or was cancelled."""
+    status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/resume", JobStatus))
+    print(f"Job {id} goes on after round {status.done}.")
+
+
+@app.command()
+def download(
+    id: JobId, member: Member, out: Annotated[Path, typer.Option(help="A new folder.")]
+) -> None:
+    """Fetch a job's run folder, as far as it has got."""
+    from covey.federation import client
+    from covey.report import write_report
+    from covey.runtime.folder import RunFolder
+
+    status = linked(member, lambda link: client.download(link, id, out))
+    write_report(RunFolder(out))
+    print(f"The history, the model and the report are in {out}. The job is {status.state}.")
+
+
+@app.command()
+def sites(member: Member) -> None:
+    """List the sites that have connected, and their data sets."""
+    known = linked(member, lambda link: link.ask("GET", "/sites", Sites)).sites
+    print_table(
+        ["site", "last seen", "covey", "jax", "data sets"],
+        (
+            [s.name, when(s.last_seen), s.versions.covey, s.versions.jax, ", ".join(s.data_sets)]
+            for s in sorted(known, key=lambda site: site.name)
+        ),
+    )
+
+
+@app.command()
+def audit(member: Member) -> None:
+    """Print the coordinator's audit log, as a JSON object a line. For admins."""
+    from covey.federation import client
+
+    async def show(link: "Link") -> None:
+        async for entry in client.audit(link):
+            print(json.dumps(msgspec.structs.asdict(entry)))
+
+    linked(member, show)

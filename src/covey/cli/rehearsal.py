@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from covey import wire
-from covey.cli.jobs import is_study
+from covey.cli.job_files import is_study
 from covey.cli.processes import Processes
 from covey.cli.submitting import follow
 from covey.compiler.plan import Plan
@@ -21,7 +21,6 @@ from covey.errors import CoveyError
 from covey.federation import authority, client, identity
 from covey.federation.authority import Authority
 from covey.federation.certificates import Role, checked_name
-from covey.federation.database import sole_use
 from covey.federation.link import Link, persistently
 from covey.federation.messages import Hello
 from covey.federation.offers import Terms
@@ -92,9 +91,7 @@ class Rehearsal(ExitStack):
 
     def _start(self, job: Job) -> None:
         names, folder = _site_names(job), self._folder
-        with files.explaining(self._kept):
-            self._kept.mkdir(parents=True, exist_ok=True)
-        for context in (sole_use(self._kept), _scratch(folder), closing(self._processes)):
+        for context in (files.sole_use(self._kept), _scratch(folder), closing(self._processes)):
             self.enter_context(context)
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
@@ -160,7 +157,7 @@ def _set_up_site(
     data = (
         {"train": _table_at(job_file, name)} if is_study(job_file) else _copies(job, name, folder)
     )
-    policy = {"approve_from": ["admin"], "metrics": ["*"], "min_cohort": 1, "min_examples": 0}
+    policy = {"approve_from": ["admin"], "metrics": ["*"], "min_quorum": 1, "min_rows": 0}
     settings = {
         "state": str(state),
         "data": data,

@@ -1,5 +1,6 @@
 """The commands for a site's owner."""
 
+import sqlite3
 import textwrap
 from contextlib import closing
 from pathlib import Path
@@ -37,35 +38,30 @@ def preflight(file: SiteFile) -> None:
 
 def review(file: SiteFile) -> None:
     """Show each job that is offered to a site, and what it would send."""
-    with closing(History(read_settings(file).state)) as history:
-        jobs, refused = history.open_jobs(), history.last_refused()
-    if not jobs:
-        print("No job is offered now. Jobs arrive while `covey site` runs.")
-    for job in jobs or refused:
-        over = ", has ended. Its submitter can resume it." * job["is_over"]
-        title, submitter = printable(job["title"]), printable(job["submitter"])
-        print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
-        match job["stance"]:
-            case None:
-                verdict = "The site is still checking it."
-            case Cause.DONE:
-                verdict = "It is approved, and within the policy."
-            case Cause.NOT_APPROVED:
-                verdict = (
-                    f"It is within the policy. To let it run: covey approve {file} {job['id']}"
-                )
-            case cause:
-                verdict = (
-                    f"The site refuses it ({Report(Cause(cause))}).\n{_indented(job['detail'])}"
-                )
-        lines = [f"Its hash is {job['hash']}.", job["words"], verdict]
-        print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
+    from covey.site.outlook import outlook
+
+    settings = read_settings(file)
+    with closing(History(settings.state)) as history:
+        if not (jobs := history.open_jobs()):
+            print("No job is offered now. Jobs arrive while `covey site` runs.")
+        for job in jobs or history.last_refused():
+            over = ", has ended. Its submitter can resume it." * job["is_over"]
+            title, submitter = printable(job["title"]), printable(job["submitter"])
+            print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
+            now = (printable(line, 2000) for line in outlook(job, settings, history))
+            lines = [f"Its hash is {job['hash']}.", job["words"], *now, _verdict(job, file)]
+            print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
 
 
 def approve(file: SiteFile, job: JobHash) -> None:
     """Let a job run at a site, as far as the policy allows."""
     with closing(History(read_settings(file).state)) as history:
-        print(f"Approved {history.decide(job, approved=True)}.")
+        print(f"Approved {(hash := history.decide(job, approved=True))}.")
+        found = history.job(hash)
+    if found and found["stance"] not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.DECLINED):
+        print(f"That does not override the policy. {_verdict(found, file)}")
+    elif found and found["is_over"]:
+        print("The job has ended, and runs again only if its submitter resumes it.")
 
 
 def decline(file: SiteFile, job: JobHash) -> None:
@@ -101,6 +97,18 @@ def history(
     print_table(["started", "job", "round", "exchange", "data", "rows", "sent", "outcome"], rows)
     if failed := [task for task in tasks if task["detail"]]:
         print(f"\nLast failure, in round {failed[-1]['round']}:\n{_indented(failed[-1]['detail'])}")
+
+
+def _verdict(job: sqlite3.Row, file: Path) -> str:
+    match job["stance"]:
+        case None:
+            return "The site is still checking it."
+        case Cause.DONE:
+            return "It is approved, and within the policy."
+        case Cause.NOT_APPROVED:
+            return f"It is within the policy. To let it run: covey approve {file} {job['id']}"
+        case cause:
+            return f"The site refuses it ({Report(Cause(cause))}).\n{_indented(job['detail'])}"
 
 
 def _indented(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from covey.cli.progress import show_progress
-from covey.errors import CoveyError
+from covey.errors import CoveyError, first_of
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
 from covey.federation.messages import Hello, JobState, JobStatus, Sites
@@ -54,7 +54,7 @@ class Submitter:
         title = job.description.title[:200]
         made = submission.submission_of(job, title, terms, data_sets, Identity(self.member))
         status = linked(self.member, lambda link: client.submit(link, made))
-        names = ", ".join(job.clients.names[:10]) + ", ..." * (len(job.clients) > 10)
+        names = first_of(job.clients.names)
         _say(
             f"Submitted {title} to {len(job.clients)} sites ({names}), with a quorum of "
             f"{terms.quorum}.\nOwners can approve it by its hash, {made.offer.hash()}."

@@ -1,4 +1,4 @@
-"""The commands for tables, and for reports."""
+"""The commands for tables."""
 
 import io
 import os
@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from covey.cli.common import Deadline, Quorum, Wait
-from covey.cli.jobs import JobFile, load_study, note, simulated
+from covey.cli.job_files import JobFile, load_study, note, simulated
 from covey.cli.submitting import Submitter, SurveyId
 from covey.cli.summaries import print_summary
 from covey.errors import CoveyError
@@ -96,26 +96,6 @@ def predict(
         predictions.write(text := io.TextIOWrapper(binary, "utf-8", newline=""))
         text.detach()
     print(f"Scored {len(predictions):,} rows into {out}")
-
-
-def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
-    out: Annotated[
-        Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
-    ] = None,
-) -> None:
-    """Write a run's page again, or one page that compares several runs."""
-    from covey.report import REPORT, Shown, page_of
-    from covey.runtime.folder import RunFolder
-
-    folders = list(map(RunFolder, runs))
-    names = [folder.path.name if len(runs) > 1 else "" for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, runs))
-    page = page_of(list(map(Shown.of, folders, names)))
-    out = out or (Path("comparison.html") if len(runs) > 1 else runs[0] / REPORT)
-    with files.replacing(out) as file:
-        file.write(page)
-    print(f"Wrote {out}")
 
 
 def _names(header: str | None) -> list[str] | None:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 from covey.ir.schedule import Phase, Schedule
 
@@ -31,7 +30,7 @@ def _check(program: Program, slots: Schedule) -> None:
         number, phase = slots[equation]
         used = equation.operands[0] if equation.intrinsic is op.REQUIRE else equation.reads
         fits = equation.intrinsic in (op.MAP, op.REQUIRE, op.UPLOAD) or phase is Phase.UP
-        fits &= _is_portable(equation) and equation.intrinsic is not op.SECURE_SUM
+        fits &= equation.is_portable and equation.intrinsic is not op.SECURE_SUM
         if any(not fits or slots[made[var]][0] != number for var in used if var in made):
             what = f"this cv.{equation.intrinsic} cannot take what comes of cv.upload"
             raise mistake(
@@ -61,7 +60,7 @@ def _repeat_common_work(grouped: Grouped, program: Program, slots: Schedule) -> 
     known: set[Var] = set()
     common = []
     for e in program.equations:
-        is_map = e.intrinsic is op.MAP and slots[e][1] is Phase.CLIENT and _is_portable(e)
+        is_map = e.intrinsic is op.MAP and slots[e][1] is Phase.CLIENT and e.is_portable
         if e.intrinsic is op.BROADCAST or (is_map and known.issuperset(e.reads)):
             known.update(e.results)
             common += [e] * is_map
@@ -73,7 +72,3 @@ def _repeat_common_work(grouped: Grouped, program: Program, slots: Schedule) -> 
             if not needed.isdisjoint(equation.results):
                 arrival.insert(0, equation)
                 needed.update(equation.reads)
-
-
-def _is_portable(equation: Equation) -> bool:
-    return all(isinstance(body, TracedBody) and not body.calls for body in equation.bodies)

@@ -10,7 +10,7 @@ from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
 from covey.privacy.rings import masked_bytes
-from covey.types.analysis import tensors
+from covey.types.analysis import bytes_of, tensors
 
 _TYPES_SHOWN = 6
 _MECHANISMS = {
@@ -125,7 +125,7 @@ def _sent(exchanges: Sequence[Exchange]) -> str:
 
 
 def _size(vars: Iterable[Var]) -> str:
-    sizes = [(var, _bytes(var)) for var in vars]
+    sizes = [(var, bytes_of(var.type.member)) for var in vars]
     if not sizes:
         return "nothing"
     known = _some(sum(size or 0 for _, size in sizes), "byte")
@@ -133,13 +133,12 @@ def _size(vars: Iterable[Var]) -> str:
     return f"{known} plus {_listed(unknown)}, whose size depends on the data" if unknown else known
 
 
-def _bytes(var: Var) -> int | None:
-    member = var.type.member
-    return member.nbytes if isinstance(member, types.Tensor) else None
-
-
 def _numbers(var: Var) -> int:
-    return 0 if _bytes(var) is None else math.prod(tensors(var.type)[0].fixed_shape or ())
+    return (
+        0
+        if bytes_of(var.type.member) is None
+        else math.prod(tensors(var.type)[0].fixed_shape or ())
+    )
 
 
 def _some(count: int, noun: str) -> str:

@@ -13,7 +13,7 @@ from typing import Literal
 from covey.compiler.plan import Plan
 from covey.ir import intrinsics as op
 from covey.ir.bodies import TracedBody
-from covey.ir.program import Equation, Group, Var
+from covey.ir.program import Equation, Var
 from covey.ir.steering import is_steered
 from covey.privacy.accounting import Charge
 from covey.types import CLIENTS, SERVER
@@ -95,7 +95,7 @@ def stalling(plan: Plan, raw: set[Var]) -> list[str]:
 def _follow(plan: Plan, is_private: Callable[[Equation, set[Var]], bool]) -> set[Var]:
     """The raw values of any round, including those that the clients' state brings from the last."""
     program = plan.program
-    *own, rows = _at_clients(program.inputs)
+    *own, rows = program.inputs_at(CLIENTS)
     given = {rows}
     while True:
         raw = set(given)
@@ -103,7 +103,7 @@ def _follow(plan: Plan, is_private: Callable[[Equation, set[Var]], bool]) -> set
             is_touched = not raw.isdisjoint(equation.reads)
             if _runs_python(equation) or (is_touched and not is_private(equation, raw)):
                 raw.update(equation.results)
-        states = zip(own, _at_clients(program.outputs), strict=False)
+        states = zip(own, program.outputs_at(CLIENTS), strict=False)
         if given.issuperset(carried := [before for before, after in states if after in raw]):
             return raw
         given.update(carried)
@@ -126,7 +126,7 @@ def _sent(plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
 def _released(plan: Plan, raw: set[Var]) -> Iterator[str]:
     """The first raw aggregation that each result of the server, or each download, comes of."""
     program = plan.program
-    wanted = {var for var in program.outputs if var.type.placement is SERVER}
+    wanted = set(program.outputs_at(SERVER))
     wanted.update(v for x in plan.exchanges for e in x.downloads for v in e.reads)
     for equation in reversed(program.equations):
         if not (wanted & raw).isdisjoint(equation.results):
@@ -145,12 +145,7 @@ def _told(plan: Plan, raw: set[Var]) -> Iterator[str]:
 
 def _runs_python(equation: Equation) -> bool:
     """At a client, where it could keep a raw value from one call to the next."""
-    is_python = (not isinstance(body, TracedBody) or body.calls for body in equation.bodies)
-    return equation.placement is CLIENTS and any(is_python)
-
-
-def _at_clients(group: Group) -> list[Var]:
-    return [var for var in group if var.type.placement is CLIENTS]
+    return equation.placement is CLIENTS and not equation.is_portable
 
 
 def _at(equation: Equation, what: str) -> str:

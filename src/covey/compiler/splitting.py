@@ -30,7 +30,7 @@ def split(program: Program, slots: Schedule) -> Plan:
     }
 
     live = dict.fromkeys(program.outputs)  # what is read later, in a repeatable order
-    at_clients = {var: None for var in live if var.type.placement is CLIENTS}
+    at_clients = dict.fromkeys(program.outputs_at(CLIENTS))
     exchanges: list[Exchange] = []
     for number in reversed(range(count)):
         server = _stage(SERVER, grouped[number + 1, Phase.SERVER], live)

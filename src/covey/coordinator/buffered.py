@@ -16,12 +16,12 @@ from covey.coordinator.cohort import SiteCohort
 from covey.coordinator.polls import TICK, Halted, Venue
 from covey.coordinator.uploads import Passing, Uploads
 from covey.federation.messages import Task
-from covey.federation.payload import PayloadKind
 from covey.ir import randomness
 from covey.runtime.buffering import discounted, in_random_order
 from covey.runtime.course import Course
 from covey.runtime.payloads import Parcel
 from covey.runtime.stages import Values
+from covey.wire.payload import PayloadKind
 
 
 @dataclass(frozen=True)

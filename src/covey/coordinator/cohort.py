@@ -15,7 +15,6 @@ from covey.coordinator.polls import Poll, Venue
 from covey.coordinator.uploads import Passing, Uploads
 from covey.errors import CoveyError
 from covey.federation.messages import MAX_REQUEST, Purpose, Task
-from covey.federation.payload import PayloadKind
 from covey.ir import intrinsics as op
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Var
@@ -27,6 +26,7 @@ from covey.privacy.unmasker import Unmasker
 from covey.runtime.payloads import Parcel
 from covey.runtime.stages import Values
 from covey.wire import files
+from covey.wire.payload import PayloadKind
 
 
 class BelowQuorum(Exception):

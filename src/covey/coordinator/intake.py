@@ -42,8 +42,7 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
     offer = submission.offer.offer()
     part = offer.parts["train"]
     plan = _runnable(part.plan, python, is_test=False)
-    at_server = tuple(var for var in plan.program.inputs if var.type.placement is SERVER)
-    check_values(submission.first_state, at_server)
+    check_values(submission.first_state, plan.program.inputs_at(SERVER))
     evaluation: AtServer | AtClients | None = None
     if submission.tally and submission.test_plan:
         test_plan = _runnable(submission.test_plan, python, is_test=True)

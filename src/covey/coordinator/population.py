@@ -71,16 +71,14 @@ class SitePopulation:
         """
         quorum, give_up = self._quorum, time.monotonic() + self._terms.wait
         if 0 < len(cohort) < quorum:
-            left_out = dict.fromkeys(range(len(cohort)), Unmet("too few others were chosen"))
-            void = Unmet(f"fewer sites were chosen than the quorum of {quorum}")
-            return Outcome(left_out=dict(left_out), void=void, masked=True)
+            why = f"fewer sites were chosen than the quorum of {quorum}"
+            return _not_begun(cohort, "too few others were chosen", why)
         is_private = self._course.guarantee is not None
         if is_private or not self._gathered:
             self._gather(give_up, everyone=round == 1)
         if is_private and not self._reserve.charge(round):
-            left_out = dict.fromkeys(range(len(cohort)), Unmet("the round was broken off"))
-            void = Unmet("a private round is charged as it begins, and is never run twice")
-            return Outcome(left_out=dict(left_out), void=void, masked=True)
+            why = "a private round is charged as it begins, and is never run twice"
+            return _not_begun(cohort, "the round was broken off", why)
         if not self._course.buffer:
             self._look_ahead(round)
         for attempt, pause in enumerate(pauses()):
@@ -147,7 +145,7 @@ class SitePopulation:
         except Unmet as unmet:
             sites.outcome.void = Unmet(str(unmet))
             return
-        sites.outcome.outputs = [values[v] for v in program.outputs if v.type.placement is SERVER]
+        sites.outcome.outputs = [values[var] for var in program.outputs_at(SERVER)]
 
     def _is_lost(self, sites: SiteCohort, give_up: float) -> bool:
         """Whether a round that missed its quorum is skipped. Raises if the whole job is lost."""
@@ -231,6 +229,11 @@ class SitePopulation:
                 free.setdefault(course.names[client], max(ahead - 1, 0))
         otherwise = _LOOK_AHEAD - 1 if self._terms.over_selection == 1 else 0
         self.rounds_free = defaultdict(lambda: otherwise, free if otherwise else {})
+
+
+def _not_begun(cohort: Sequence[int], of_each_site: str, of_the_round: str) -> Outcome:
+    left_out = dict.fromkeys(range(len(cohort)), Unmet(of_each_site))
+    return Outcome(left_out=dict(left_out), void=Unmet(of_the_round), masked=True)
 
 
 def with_reasons(summary: str, reasons: Mapping[str, list[str]]) -> str:

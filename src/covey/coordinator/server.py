@@ -26,10 +26,10 @@ from covey.coordinator.store import Store
 from covey.coordinator.view_routes import ViewRoutes
 from covey.errors import CoveyError
 from covey.federation.certificates import Member, Role
-from covey.federation.database import sole_use
 from covey.federation.identity import Identity
 from covey.federation.link import BLOCK
 from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
+from covey.wire.files import sole_use
 
 _MAX_REVOCATIONS = 2**24  # bytes
 

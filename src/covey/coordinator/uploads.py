@@ -11,11 +11,9 @@ from covey.coordinator.board import Ticket
 from covey.errors import CoveyError
 from covey.federation import records
 from covey.federation.outcomes import Cause, Report, TaskOutcome
-from covey.federation.payload import PayloadKind
 from covey.federation.records import R
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Var
@@ -23,6 +21,7 @@ from covey.ir.trees import Array
 from covey.runtime.payloads import Parcel
 from covey.runtime.stages import StageRunner, Values
 from covey.types import CLIENTS, Federated, Tensor
+from covey.wire.payload import PayloadKind
 
 _NO_SEED = randomness.root_seed(0)  # for stages that draw no key
 
@@ -107,8 +106,7 @@ def _checks_on(exchange: Exchange) -> Stage:
             equations.append(equation)
         elif (
             equation.intrinsic is op.MAP
-            and isinstance(body := equation.bodies[0], TracedBody)
-            and not body.calls
+            and equation.is_portable
             and known.issuperset(equation.reads)
             and known.isdisjoint(equation.results)
         ):

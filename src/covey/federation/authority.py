@@ -165,6 +165,12 @@ class Authority:
         return list(extensions.get_extension_for_class(x509.SubjectAlternativeName).value)
 
 
+def applicant(request_file: Path) -> tuple[str, bool]:
+    """The name that a request asks for, and whether it is a site's."""
+    subject = _read_request(request_file).subject
+    return name_in(subject), not subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
+
+
 def check_free(path: Path, name: str) -> None:
     """Refuse a file for a member's certificate, unless it is new or holds an earlier one."""
     if path.exists() and Member(_read_certificate(path)).name.casefold() != name.casefold():

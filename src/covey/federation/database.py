@@ -7,10 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from covey.errors import CoveyError
-from covey.wire import files
 
 FORMAT = 1
 
@@ -44,18 +41,3 @@ class Database:
             yield
         except sqlite3.Error as error:
             raise CoveyError(f"cannot use {self._path}: {error}") from error
-
-
-@contextmanager
-def sole_use(folder: Path) -> Iterator[None]:
-    """Hold a party's folder against a second process."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    with files.explaining(folder):
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise CoveyError(f"another process is already running from {folder}") from None
-    try:
-        yield
-    finally:
-        lock.release()

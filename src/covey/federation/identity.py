@@ -22,9 +22,11 @@ from covey.wire import files
 KEY, REQUEST, CERTIFICATE, REVOKED = "key.pem", "request.pem", "certificate.pem", "revoked.pem"
 
 
-def enrol(folder: Path, name: str) -> Path:
+def enrol(folder: Path, name: str, is_site: bool = True) -> Path:
     """Make a key in `folder`, and return the file that asks the authority for a certificate."""
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, checked_name(name))])
+    parts = {NameOID.COMMON_NAME: checked_name(name)}
+    parts |= {} if is_site else {NameOID.ORGANIZATIONAL_UNIT_NAME: "no site"}
+    subject = x509.Name([x509.NameAttribute(oid, text) for oid, text in parts.items()])
     if (folder / KEY).exists():
         raise CoveyError(f"{folder} has a key already, which is left as it is. Use a new folder.")
     builder = x509.CertificateSigningRequestBuilder().subject_name(subject)
@@ -40,7 +42,8 @@ class Identity:
     def __init__(self, folder: Path, *roles: Role) -> None:
         self.folder, path = folder, folder / CERTIFICATE
         if not (folder / KEY).exists():
-            raise CoveyError(f"{folder} has no {KEY}. Give a member's folder, as fed/admin is.")
+            example = "fed/coordinator" if Role.COORDINATOR in roles else "fed/admin"
+            raise CoveyError(f"{folder} has no {KEY}. Give a member's folder, as {example} is.")
         if not path.exists():
             raise CoveyError(
                 f"{folder} has no {CERTIFICATE} yet. Send {REQUEST} to the federation's owner, "

@@ -37,7 +37,7 @@ class Cause(enum.StrEnum):
     PYTHON = enum.auto()
     DATA_SET = enum.auto()
     ROW_TYPE = enum.auto()
-    COHORT = enum.auto()
+    QUORUM = enum.auto()
     BYTES = enum.auto()
     METRICS = enum.auto()
     UNMASKED = enum.auto()
@@ -72,7 +72,7 @@ _CAUSES = {
         Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
         Cause.DATA_SET: "it has no such data set, or none for this submitter",
         Cause.ROW_TYPE: "its rows are not of the job's type",
-        Cause.COHORT: "the job's quorum is below its policy's min_cohort (see --quorum)",
+        Cause.QUORUM: "the job's quorum is below its policy's min_quorum (see --quorum)",
         Cause.BYTES: "the job would send more than its policy allows",
         Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
         Cause.UNMASKED: "its policy demands secure sums for all, with a high enough threshold",
@@ -85,6 +85,11 @@ _CAUSES = {
         Cause.STATE_LOST: "it has lost its state for this job",
     },
     TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
+}
+# Of a site's owner. These are nobody's fault, so people are not told of an invalid plan.
+_CHOICES = {
+    *(Cause.NOT_APPROVED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
+    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET),
 }
 
 
@@ -99,8 +104,8 @@ class Report(Record, frozen=True):
         return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
 
     def __str__(self) -> str:
-        is_choice = self.cause in (Cause.NOT_APPROVED, Cause.DECLINED, Cause.BUDGET)  # no fault
-        return f"{self.outcome.words}: " * (not is_choice) + _CAUSES[self.outcome][self.cause]
+        fault = "" if self.cause in _CHOICES else f"{self.outcome.words}: "
+        return fault + _CAUSES[self.outcome][self.cause]
 
 
 class Failure(CoveyError):

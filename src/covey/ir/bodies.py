@@ -183,3 +183,8 @@ def _copies(arrays: Iterable[Array]) -> list[Any]:
 
 
 Body = TracedBody | PythonBody
+
+
+def is_portable(body: Body) -> bool:
+    """Whether it runs with no Python, and so at a party that has installed nothing."""
+    return isinstance(body, TracedBody) and not body.calls

@@ -85,5 +85,5 @@ def sharing_cores(parties: int) -> Iterator[None]:
         _side_by_side[0] = 1
 
 
-def share_of(cores: int) -> int:
+def cores_each(cores: int) -> int:
     return max(1, cores // _side_by_side[0])

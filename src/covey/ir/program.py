@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from covey.ir.bodies import Body
+from covey.ir.bodies import Body, is_portable
 from covey.ir.intrinsics import Intrinsic
 from covey.types import Federated, Function, Placement, Struct, Type
 
@@ -44,6 +44,10 @@ class Equation:
     def is_random(self) -> bool:
         return self.settings.get("draw") is not None
 
+    @property
+    def is_portable(self) -> bool:
+        return all(map(is_portable, self.bodies))
+
     def reading(self, renamed: Mapping[Var, Var]) -> "Equation":
         """This equation with some of its operands replaced."""
         if not any(var in renamed for var in self.reads):
@@ -69,6 +73,12 @@ class Program:
         if len(parts) > 1:
             return Function(self.parameters, self.result)
         return Function(parts[0] if parts else None, self.result)
+
+    def inputs_at(self, placement: Placement) -> Group:
+        return tuple(var for var in self.inputs if var.type.placement is placement)
+
+    def outputs_at(self, placement: Placement) -> Group:
+        return tuple(var for var in self.outputs if var.type.placement is placement)
 
 
 class Builder:

@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
+from covey.ir.bodies import is_portable
 from covey.ir.checker import in_int64
 from covey.ir.trees import Array
 from covey.language import context, local
@@ -58,7 +58,7 @@ def noisy_steps(
     key, size = Tensor("uint32", (2,)), Tensor("float32")
     first, summed, _ = make_body(of_row, [state, row, given, key], (), CLIENTS)
     second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
-    if any(not isinstance(body, TracedBody) or body.calls for body in (first, second)):
+    if not (is_portable(first) and is_portable(second)):
         raise mistake(
             "privacy for each row needs a model in JAX, or one that covey converts",
             "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from covey.data.foreign import from_tensor, to_tensor
-from covey.errors import CoveyError, mistake, warn
+from covey.errors import CoveyError, mistake, require_extra, warn
 from covey.ir.trees import Array
 from covey.language.failures import NARROWED
 from covey.models.model import Model, composed
@@ -23,11 +23,9 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
     A module that cannot be converted runs in PyTorch itself, with a warning that gives the cause.
     `native=True` asks for that, and `native=False` makes it an error.
     """
-    try:
-        import torch
-    except ImportError:
-        advice = "In covey's folder, run: pip install '.[torch]'"
-        raise mistake("from_torch needs the `torch` extra", advice) from None
+    require_extra("torch", "from_torch")
+    import torch
+
     from covey.models.pytorch.copies import copied
     from covey.models.pytorch.graphs import Converted, as_module
     from covey.models.pytorch.inspection import Inspection

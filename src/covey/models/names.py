@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from covey.errors import mistake
+from covey.errors import first_of, mistake
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.types.analysis import leaves
@@ -31,10 +31,8 @@ def matching(patterns: Iterable[str], names: Sequence[str], argument: str) -> se
     for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
         fitting = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
         if not fitting:
-            shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-            raise mistake(
-                f"`{argument}` has {pattern!r}, which fits no weight", f"They are {shown}."
-            )
+            what = f"`{argument}` has {pattern!r}, which fits no weight"
+            raise mistake(what, f"They are {first_of(names, 20)}.")
         found |= fitting
     return found
 

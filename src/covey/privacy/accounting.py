@@ -51,16 +51,25 @@ class Budget:
             epsilon = number_in("epsilon", epsilon, 1e-3, 500)
         return cls(multiplier, epsilon, number_in("delta", delta, 1e-12, 1), int(bands))
 
+    def allows(self, spent: float) -> bool:
+        return self.epsilon is None or spent <= self.epsilon
 
-def epsilon(*, noise_multiplier: float, delta: float, steps: int = 1, rate: float = 1.0) -> float:
-    """The epsilon of so many noisy sums, each of which has a unit with the chance `rate`."""
-    charge = Charge(noise_multiplier, share_of("rate", rate), whole_number("steps", steps))
+
+def epsilon(
+    *, noise_multiplier: float, delta: float, steps: int = 1, sample_rate: float = 1.0
+) -> float:
+    """The epsilon of so many noisy sums, each of which has a unit with chance `sample_rate`."""
+    charge = Charge(
+        noise_multiplier, share_of("sample_rate", sample_rate), whole_number("steps", steps)
+    )
     return epsilon_of([charge], Budget.of(noise_multiplier, None, delta).delta)
 
 
-def noise_multiplier(*, epsilon: float, delta: float, steps: int = 1, rate: float = 1.0) -> float:
+def noise_multiplier(
+    *, epsilon: float, delta: float, steps: int = 1, sample_rate: float = 1.0
+) -> float:
     """The least noise multiplier, to within 0.2%, with which those sums keep to `epsilon`."""
-    rate, steps = share_of("rate", rate), whole_number("steps", steps)
+    rate, steps = share_of("sample_rate", sample_rate), whole_number("steps", steps)
     delta = Budget.of(None, epsilon, delta).delta
     return calibrated(lambda each: epsilon_of([Charge(each, rate, steps)], delta), epsilon)
 

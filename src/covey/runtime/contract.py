@@ -10,7 +10,7 @@ import numpy as np
 from covey import language as cv
 from covey.aggregators.faulty import FLAG, Faults
 from covey.aggregators.memory import Memory
-from covey.algorithms import Algorithm
+from covey.algorithms.algorithm import Algorithm
 from covey.data import Clients
 from covey.errors import CoveyError, mistake
 from covey.ir import trees

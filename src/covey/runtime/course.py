@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.algorithms import Algorithm
+from covey.algorithms.algorithm import Algorithm
 from covey.compiler.plan import Plan
 from covey.ir import randomness, trees
 from covey.ir.randomness import Seeds

@@ -10,7 +10,8 @@ import numpy as np
 
 from covey import language as cv
 from covey import types
-from covey.algorithms import Algorithm, Training
+from covey.algorithms import Training
+from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients

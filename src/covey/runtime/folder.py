@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import filelock
 import msgspec
 
 from covey import wire
@@ -59,15 +58,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, settings: Settings) -> Iterator[tuple[Checkpoint, list[Record]] | None]:
         """Hold the folder for a job, finish what a crash left undone, and give `read`'s result."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        with files.explaining(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                advice = "Wait for it to end, or use another folder."
-                raise mistake(f"another run is writing to {self.path}", advice) from None
-        try:
+        with files.sole_use(self.path):
             found = self.read()
             if found:
                 settings = continued(self.settings(), settings, len(found[1]), str(self.path))
@@ -78,8 +69,6 @@ class RunFolder:
                 self.settings()  # which refuses another program's files of those names
             self._restore(settings, found)
             yield found
-        finally:
-            lock.release()
 
     def commit(self, checkpoint: Checkpoint) -> None:
         wire.dump(checkpoint, self.path / CHECKPOINT)

@@ -66,7 +66,7 @@ class Guarantee:
         return epsilon_of(self.ledger(rounds), self.budget.delta)
 
     def allows(self, rounds: int) -> bool:
-        return self.budget.epsilon is None or self.epsilon(rounds) <= self.budget.epsilon
+        return self.budget.epsilon is None or self.budget.allows(self.epsilon(rounds))
 
     def factor_for(self, rounds: int) -> float:
         """By how much to multiply the noise, so that these rounds just keep to the budget."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.aggregators.faulty import FLAG, Faults
-from covey.algorithms import Algorithm
+from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
@@ -21,7 +21,7 @@ from covey.runtime.description import Description
 from covey.runtime.durations import Durations, by_number
 from covey.runtime.evaluation import AtClients, AtServer, read_test_data
 from covey.runtime.guarantee import Guarantee
-from covey.runtime.sampling import Cohort, Sampler
+from covey.runtime.sampling import CohortChoice, Sampler
 from covey.runtime.scores import warn_of_negative_classes
 from covey.runtime.scoring import Metrics
 from covey.types.analysis import leaves
@@ -47,7 +47,7 @@ class Job:
         clients: Clients,
         rounds: int,
         *,
-        cohort: Cohort = None,
+        cohort: CohortChoice = None,
         sampling: str = "fixed",
         dropouts: float = 0.0,
         faults: Faults | None = None,
@@ -66,7 +66,8 @@ class Job:
             raise mistake(f"a job takes clients second, not a {type(clients).__name__}", advice)
         self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
         maker = getattr(algorithm.round, "__qualname__", "").split(".")[0]
-        self.description = Description(facts={"algorithm": maker} if maker.isidentifier() else {})
+        name = algorithm.name or maker * maker.isidentifier()
+        self.description = Description(facts={"algorithm": str(name)} if name else {})
         self.rounds = whole_number("rounds", rounds)
         self.seed = whole_number("seed", seed, least=0)
         self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
@@ -113,6 +114,12 @@ class Job:
         if isinstance(test, Clients):
             what = "scores at the clients would tell of their rows without noise"
             raise mistake(what, "Give test= rows that the server may see.")
+        units = len(self.clients) if guarantee.unit == "client" else self.clients.expected_sizes[-1]
+        if guarantee.budget.delta * units >= 1:
+            warn(
+                f"a delta of {guarantee.budget.delta:g} is met even by a job that publishes one "
+                f"{guarantee.unit} in {units:,} whole. Use one well below {1 / units:.1g}."
+            )
         if guarantee.budget.multiplier is None:
             noise = guarantee.factor_for(self.rounds)
             guarantee = self._compiled(noise) or guarantee

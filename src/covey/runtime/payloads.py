@@ -11,12 +11,12 @@ import numpy as np
 from covey import types, wire
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
-from covey.federation.payload import TAGS, Payload, PayloadKind
 from covey.ir import trees
 from covey.ir.program import Group
 from covey.types import Tensor, Type
-from covey.types.analysis import tensors
+from covey.types.analysis import bytes_of, tensors
 from covey.wire import files, layout
+from covey.wire.payload import TAGS, Payload, PayloadKind
 
 MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown size
 
@@ -68,10 +68,6 @@ def uploaded(plan: Plan, number: int, is_test: bool) -> Group:
     is_last = number == len(plan.exchanges) - 1
     own = plan.program.outputs if is_test and is_last else ()
     return tuple(dict.fromkeys(plan.exchanges[number].up + own))
-
-
-def bytes_of(type: Type) -> int | None:
-    return type.nbytes if isinstance(type, Tensor) else None
 
 
 def check_values(values: Any, vars: Group) -> None:

@@ -54,9 +54,10 @@ class Loop:
         for number in range(len(self.history) + 1, course.rounds + 1):
             if course.patience and number - 1 - self._best.round >= course.patience:
                 break
-            if course.guarantee and not course.guarantee.allows(number):
+            spent = {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
+            if course.guarantee and not course.guarantee.budget.allows(spent["epsilon"]):
                 break
-            record, notes = self._one_round(number, told)
+            record, notes = self._one_round(number, spent, told)
             self.by_client |= record.pop(BY_CLIENT, {})
             self._best.see(record)
             if folder:
@@ -109,10 +110,9 @@ class Loop:
         self._population.receipts = dict(checkpoint.receipts)
         self.history, self._best, self.by_client = history, Best(history), checkpoint.by_client
 
-    def _one_round(self, number: int, told: set[str]) -> tuple[Record, list[str]]:
+    def _one_round(self, number: int, spent: Record, told: set[str]) -> tuple[Record, list[str]]:
         """The round's line of the history, and warnings that were not `told` yet."""
         course, start = self._course, time.perf_counter()
-        spent = {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
         chosen, seed = course.sample(number), course.round_seed(number)
         stay = course.sampler.stay(len(chosen), seed)
         cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
@@ -132,10 +132,19 @@ class Loop:
     def _checkpoint(self, record: Record) -> Checkpoint:
         course, population = self._course, self._population
         weights, state = course.laid_out(self.state)
-        clients = str(course.client_state_type), population.states.save(), population.receipts
-        is_best, ledger = self._best.round == record["round"], self._ledger(record["round"])
-        rest = ledger, self.by_client, population.pending
-        return Checkpoint(FORMAT, record, is_best, state, weights, *clients, *rest)
+        return Checkpoint(
+            format=FORMAT,
+            record=record,
+            is_best=self._best.round == record["round"],
+            state=state,
+            weights=weights,
+            client_state_type=str(course.client_state_type),
+            client_states=population.states.save(),
+            receipts=population.receipts,
+            ledger=self._ledger(record["round"]),
+            by_client=self.by_client,
+            pending=population.pending,
+        )
 
     def _ledger(self, rounds: int) -> list[tuple[float, float, int]]:
         charges = self._course.guarantee.ledger(rounds) if self._course.guarantee else []

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.data.loaders import finder
-from covey.errors import mistake, number_in, whole_number
+from covey.errors import first_of, mistake, number_in, whole_number
 from covey.ir import randomness
 from covey.ir.randomness import Seeds
 from covey.privacy.streams import Stream
 
-Cohort = int | Iterable[str] | Callable[[int], Iterable[str]] | None
+CohortChoice = int | Iterable[str] | Callable[[int], Iterable[str]] | None
 
 DROPPED = "it dropped out, as the job's `dropouts` asks"
 _DROPOUTS = 2  # the label of their seed; 0 and 1 are the server's and the clients'
@@ -25,7 +25,12 @@ class Sampler:
     """
 
     def __init__(
-        self, names: Sequence[str], cohort: Cohort, sampling: str, dropouts: float, turns: int = 1
+        self,
+        names: Sequence[str],
+        cohort: CohortChoice,
+        sampling: str,
+        dropouts: float,
+        turns: int = 1,
     ) -> None:
         self.names, self._dropouts = names, number_in("dropouts", dropouts, 0, 1)
         self._by_name = callable(cohort) or isinstance(cohort, Iterable)
@@ -107,7 +112,7 @@ class Sampler:
         texts = [names] if isinstance(names, str) else list(map(str, names))
         for name in texts:
             if self._find(name) is None:
-                some = ", ".join(self.names[:5]) + ", ..." * (len(self.names) > 5)
+                some = first_of(self.names, 5)
                 raise mistake(f"`cohort` names {name!r}, who is no client", f"They are {some}.")
         if len(set(texts)) < len(texts):
             raise mistake("`cohort` names a client twice")

@@ -90,7 +90,8 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
         if not names:
             raise CoveyError(
                 f"no site with the data set `{source.name}` has connected. See `covey jobs sites`, "
-                "or name the sites to wait for, with at_sites(..., sites=[...])."
+                "or name the sites to wait for, with at_sites(..., sites=[...]).\n"
+                "  In a TOML job, `name` under [data] is the data set, and `files` has the sites."
             )
         return replace(clients, names=names, source=replace(source, sites=names, stand_ins=False))
 

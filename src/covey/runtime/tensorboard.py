@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from covey.errors import mistake
+from covey.errors import require_extra
 from covey.runtime.checkpoint import Record
 from covey.wire import files
 
@@ -12,11 +12,8 @@ from covey.wire import files
 @contextmanager
 def writing_events(folder: Path, history: list[Record]) -> Iterator[Callable[[Record], None]]:
     """Write `history` in place of any earlier events, and give the function for further rounds."""
-    try:
-        from tensorboard.summary import Writer
-    except ImportError:
-        advice = "In covey's folder, run: pip install '.[tensorboard]'"
-        raise mistake("TensorBoard output needs the `tensorboard` extra", advice) from None
+    require_extra("tensorboard", "TensorBoard output")
+    from tensorboard.summary import Writer
 
     def add(record: Record) -> None:
         with files.explaining(folder):

@@ -16,7 +16,7 @@ from covey.runtime.job import Job
 from covey.runtime.sampling import DROPPED
 from covey.runtime.stages import Values
 from covey.simulator.chunks import Total, Tree
-from covey.simulator.engine import Cohort, Engine, Simulator
+from covey.simulator.engine import Engine, SimulatedCohort, Simulator
 from covey.simulator.holdings import Holdings, Lookup
 from covey.simulator.population import SimulatedPopulation, inputs_of
 from covey.types import CLIENTS, SERVER
@@ -43,8 +43,8 @@ class BufferedPopulation(SimulatedPopulation):
         except Unmet as unmet:
             outcome.void, states = unmet, []
         else:
-            outcome.outputs = [values[v] for v in program.outputs if v.type.placement is SERVER]
-            states = [arrivals.everyones(v) for v in program.outputs if v.type.placement is CLIENTS]
+            outcome.outputs = [values[var] for var in program.outputs_at(SERVER)]
+            states = list(map(arrivals.everyones, program.outputs_at(CLIENTS)))
         self._advance(outcome.extras, outcome, states)
         return outcome
 
@@ -56,7 +56,7 @@ class _Arrivals:
         assert job.buffer
         self._job, self._simulator, self._round, self._buffer = job, simulator, round, job.buffer
         self._states, self._pending, self._working = of.states, of.pending, of.pending["working"]
-        self._places: dict[int, tuple[Cohort, int]] = {}
+        self._places: dict[int, tuple[SimulatedCohort, int]] = {}
         self.outcome, self._staleness = Outcome(), list[int]()
 
     def exchange(self, number: int, sent: Values) -> tuple[Total, list[Values]]:
@@ -124,9 +124,9 @@ class _Arrivals:
         for client in np.compress(np.logical_not(stay), clients).tolist():
             self._leave_out(client, Unmet(DROPPED))
         clients, seeds = np.compress(stay, clients).tolist(), seeds[stay]
-        inputs = [var for var in job.plan.program.inputs if var.type.placement is CLIENTS]
+        inputs = job.plan.program.inputs_at(CLIENTS)
         own = dict(zip(inputs, inputs_of(job, self._states, job.clients, clients), strict=True))
-        cohort = Cohort(self._simulator, Holdings(seeds, own), self._buffer.size)
+        cohort = SimulatedCohort(self._simulator, Holdings(seeds, own), self._buffer.size)
         sent = dict(zip(self._sources, self._pending["sent"][asked], strict=True))
         total, collected = cohort.exchange(0, discounted(job.plan, sent, staleness))
         start = len(outcome.extras)

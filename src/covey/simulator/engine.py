@@ -49,9 +49,11 @@ class Simulator:
     ) -> Outcome:
         program = self.plan.program
         given = dict(zip(program.inputs, inputs, strict=True))
-        at_server = {var: x for var, x in given.items() if var.type.placement is SERVER}
+        at_server = {var: given[var] for var in program.inputs_at(SERVER)}
         own = {var: x for var, x in given.items() if var not in at_server}
-        cohort = Cohort(self, Holdings(randomness.client_seeds(seed, clients), own), len(clients))
+        cohort = SimulatedCohort(
+            self, Holdings(randomness.client_seeds(seed, clients), own), len(clients)
+        )
         outcome, entropy = cohort.outcome, entropy or Entropy.simulated(seed)
         outcome.masked = self._masking
         try:
@@ -65,7 +67,7 @@ class Simulator:
         return outcome
 
 
-class Cohort:
+class SimulatedCohort:
     """The clients of one run of a plan. Their chunks are as for so many as is `usual`."""
 
     def __init__(self, simulator: Simulator, holdings: Holdings, usual: int) -> None:

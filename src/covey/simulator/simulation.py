@@ -1,7 +1,6 @@
 """Simulating a job."""
 
 import functools
-import importlib.util
 import os
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.compiler.plan import Plan
-from covey.errors import mistake
+from covey.errors import mistake, require_extra
 from covey.ir import trees
 from covey.ir.interpreter import interpret
 from covey.ir.precision import full_precision
@@ -98,8 +97,7 @@ def simulate(
 def _workers(ray: str | None, count: int | None, job: Job) -> AbstractContextManager[Workers]:
     if ray is None:
         return nullcontext(Threads(count))
-    if not importlib.util.find_spec("ray"):
-        raise mistake("this needs Ray", "In covey's folder, run: pip install '.[ray]'")
+    require_extra("ray", "a run on Ray")
     from covey.simulator.cluster import Cluster
 
     plans = [job.plan, *([job.evaluation.plan] if isinstance(job.evaluation, AtClients) else [])]

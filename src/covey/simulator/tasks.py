@@ -17,7 +17,7 @@ from covey.simulator.fused import FusedTask, can_fuse
 from covey.simulator.holdings import Holdings
 from covey.simulator.loading import loaded
 from covey.simulator.stepped import SteppedTask
-from covey.types import Tensor
+from covey.types.analysis import bytes_of
 
 
 class Task:
@@ -31,7 +31,7 @@ class Task:
         self.is_serial = any(isinstance(b, PythonBody) for e in work.equations for b in e.bodies)
         broadcast = {*exchange.down, *exchange.context}
         held = [var for var in (*work.inputs, *exchange.separate) if var not in broadcast]
-        self._bytes_each = sum(_bytes_of(var.type.member) for var in held)
+        self._bytes_each = sum(bytes_of(var.type.member) or 0 for var in held)
 
     def cut(
         self, holdings: Holdings, positions: list[int], cohort: int
@@ -72,7 +72,3 @@ class Task:
         result = result or self._stepped(shared, chunk)
         result.left_out |= chunk.failed
         return result
-
-
-def _bytes_of(type: object) -> int:
-    return type.nbytes or 0 if isinstance(type, Tensor) else 0

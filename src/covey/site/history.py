@@ -16,7 +16,7 @@ from covey.wire import files
 
 _SCHEMA = """
 CREATE TABLE jobs (
-    id TEXT PRIMARY KEY, hash TEXT, title TEXT, submitter TEXT, words TEXT,
+    id TEXT PRIMARY KEY, hash TEXT, title TEXT, submitter TEXT, words TEXT, demands TEXT,
     stance TEXT, detail TEXT, seen REAL, is_over INTEGER
 );
 CREATE TABLE decisions (hash TEXT PRIMARY KEY, approved INTEGER NOT NULL, time REAL NOT NULL);
@@ -34,6 +34,16 @@ CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
 """
 
 
+class Demand(msgspec.Struct, frozen=True):
+    """What a job asks of a data set: `releases` in each round, and for a table a `reading`."""
+
+    site: str
+    data_set: str
+    rounds: int
+    releases: list[Release]
+    reading: bytes | None
+
+
 class History:
     """A task is `released` before anything that it learned from the rows starts to leave."""
 
@@ -43,9 +53,16 @@ class History:
         self._db = Database(state / "site.sqlite", _SCHEMA)
         self.close = self._db.close
 
-    def put_job(self, id: str, hash: str, title: str, submitter: str, words: str) -> None:
-        values = id, hash, title, submitter, words, time.time()
-        self._db.run("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, NULL, '', ?, 0)", *values)
+    def put_job(self, id: str, hash: str = "", title: str = "", submitter: str = "") -> None:
+        values = id, hash, title, submitter, time.time()
+        self._db.run("REPLACE INTO jobs VALUES (?, ?, ?, ?, '', '[]', NULL, '', ?, 0)", *values)
+
+    def put_review(self, job: str, words: str, demands: list[Demand]) -> None:
+        values = words, msgspec.json.encode(demands).decode(), job
+        self._db.run("UPDATE jobs SET words = ?, demands = ? WHERE id = ?", *values)
+
+    def job(self, hash: str) -> sqlite3.Row | None:
+        return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
 
     def put_stance(self, job: str, cause: Cause, detail: str) -> None:
         self._db.run("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)

@@ -12,7 +12,7 @@ from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.federation.outcomes import Cause, Failure
 from covey.site import ledger
 from covey.site.failures import failing_as
-from covey.site.history import History
+from covey.site.history import Demand, History
 from covey.site.masking import Masking
 from covey.site.orders import Order, Result
 from covey.site.policy import Review, enforce, in_words
@@ -104,11 +104,11 @@ class SiteJob:
 
     async def _review(self) -> Review:
         site = self.site
-        site.history.put_job(self.id, "", "", "", "")
+        site.history.put_job(self.id)
         signed = await self._fetched()
         hash, offer = signed.hash(), signed.offer()
         submitter = signed.submitter(site.identity.authority).name
-        site.history.put_job(self.id, hash, offer.title, submitter, "")
+        site.history.put_job(self.id, hash, offer.title, submitter)
         for part in offer.parts.values():
             data_set = site.settings.data.get(part.data_set)
             is_barred = (
@@ -120,8 +120,12 @@ class SiteJob:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
         name, parts = site.identity.member.name, (await self.order(None)).review
         review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
-        words = await asyncio.to_thread(in_words, review, site.settings, site.history)
-        site.history.put_job(self.id, hash, offer.title, submitter, words)
+        words = await asyncio.to_thread(in_words, review, site.settings)
+        demands = [
+            Demand(name, part.data_set, offer.rounds, part.releases, offer.parts[purpose].reading)
+            for purpose, part in parts.items()
+        ]
+        site.history.put_review(self.id, words, demands)
         enforce(site.settings, review)
         await self.look_ahead(review)
         return review

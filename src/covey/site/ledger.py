@@ -4,6 +4,8 @@ import math
 import threading
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from covey.federation.outcomes import Cause, Failure
 from covey.privacy.accounting import Charge, epsilon_of
 from covey.site.history import History
@@ -22,6 +24,10 @@ def epsilon_after(releases: Iterable[Release], budget: Allowance) -> float:
         reach = 2 if budget.unit == "row" and not release.of_row else 1
         charges.append(Charge(release.multiplier / reach, release.rate, release.count))
     return epsilon_of(charges, budget.delta)
+
+
+def repeated(releases: Iterable[Release], rounds: int) -> list[Release]:
+    return [replace(release, count=release.count * rounds) for release in releases]
 
 
 def check(history: History, data_set: str, budget: Allowance, new: Sequence[Release]) -> None:

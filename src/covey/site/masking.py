@@ -9,12 +9,12 @@ from covey.federation.certificates import PEM, is_signed_by_site
 from covey.federation.identity import Identity
 from covey.federation.messages import Task
 from covey.federation.outcomes import Cause
-from covey.federation.payload import TAGS, Payload, PayloadKind
 from covey.privacy.masker import Masker
 from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, Step, place_of
 from covey.site.failures import failing_as
 from covey.site.policy import Review
 from covey.site.settings import Settings
+from covey.wire.payload import TAGS, Payload, PayloadKind
 
 
 class Masking:

@@ -20,7 +20,7 @@ class Context(Record, frozen=True):
     site: str
     data: dict[str, DataSet]
     python: dict[str, str]
-    min_examples: int
+    min_rows: int
     min_cell: int
 
 

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from msgspec.structs import replace
-
+from covey.errors import first_of
 from covey.federation.messages import Purpose
 from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
-from covey.site.history import History
-from covey.site.ledger import balance, epsilon_after
+from covey.site.ledger import epsilon_after, repeated
 from covey.site.orders import MetricKind, PartReview, Traffic
 from covey.site.settings import Allowance, Policy, Settings
 
@@ -41,8 +39,8 @@ def enforce(settings: Settings, review: Review) -> None:
 
 def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
     named = (len(part.sites) for purpose, part in review.parts.items() if purpose == "train")
-    if (quorum := min([review.terms.quorum, *named])) < policy.min_cohort:
-        yield Cause.COHORT, f"its quorum is {quorum}, and min_cohort is {policy.min_cohort}"
+    if (quorum := min([review.terms.quorum, *named])) < policy.min_quorum:
+        yield Cause.QUORUM, f"its quorum is {quorum}, and min_quorum is {policy.min_quorum}"
     if (sent := sum(traffic.bytes_up for traffic in review.exchanges)) > policy.max_bytes:
         yield Cause.BYTES, f"it sends {sent:,} bytes, and max_bytes is {policy.max_bytes:,}"
     if any(traffic.has_unknown_sizes for traffic in review.exchanges) and not policy.unknown_sizes:
@@ -77,15 +75,15 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     return traffic.bytes_up + (spare // sharing if traffic.has_unknown_sizes else 0)
 
 
-def in_words(review: Review, settings: Settings, history: History) -> str:
+def in_words(review: Review, settings: Settings) -> str:
     """Only names come from the job's author, and none can break out of its line."""
-    lines = [f"It has {review.rounds:,} rounds. The coordinator may ask for a round again."]
+    lines = [
+        f"It has {review.rounds:,} rounds. A site cannot stop a coordinator from repeating one."
+    ]
     for purpose, part in review.parts.items():
         lines += _part(purpose, part, review.terms)
         budget = settings.data[part.data_set].budget
         lines += _privacy(part, review.rounds, budget)
-        if budget:
-            lines += [f"  {balance(history, part.data_set, budget)} No round may pass that."]
     return "\n".join(printable(line, 2000) for line in lines)
 
 
@@ -112,7 +110,7 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
     if part.state_bytes:
         yield f"  It keeps {part.state_bytes:,} bytes at this site between rounds."
     if purpose == "train":
-        named = ", ".join(map(repr, part.sites[:10])) + ", ..." * (len(part.sites) > 10)
+        named = first_of(list(map(repr, part.sites)))
         yield f"  It names {len(part.sites):,} sites ({named}), with a quorum of {terms.quorum}."
 
 
@@ -123,7 +121,7 @@ def _privacy(part: PartReview, rounds: int, budget: Allowance | None) -> Iterato
         yield "  The coordinator can read what this site sends in the clear, before it is added up."
     if not part.leaks and (releases := part.releases):
         terms = budget or Allowance(1, 1e-5)
-        epsilon = epsilon_after((replace(r, count=r.count * rounds) for r in releases), terms)
+        epsilon = epsilon_after(repeated(releases, rounds), terms)
         yield (
             f"  This site's own noise covers all that leaves. All the rounds cost a {terms.unit} "
             f"epsilon {epsilon:.4g} at delta {terms.delta:g}."

@@ -4,11 +4,12 @@ import asyncio
 import datetime as dt
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, first_of
 from covey.federation.certificates import Role, fingerprint
 from covey.federation.identity import Identity
 from covey.federation.link import Link
@@ -16,7 +17,9 @@ from covey.federation.messages import Hello, Versions
 from covey.federation.outcomes import Failure
 from covey.federation.records import printable
 from covey.site.data_sets import read_rows, row_type
-from covey.site.settings import Settings
+from covey.site.history import History
+from covey.site.ledger import balance
+from covey.site.settings import DataSet, Settings
 from covey.site.tables import notation_of
 from covey.tables.files import opened
 from covey.tables.headers import NoHeader
@@ -45,6 +48,7 @@ def preflight(settings: Settings) -> Iterator[Check]:
         )
     for name in settings.data:
         yield (_table if settings.data[name].is_table else _arrays)(settings, name)
+    yield from _privacy(settings)
     for name, file in settings.python.items():
         found = Path(file).is_file()
         yield (
@@ -78,15 +82,32 @@ def _coordinator(settings: Settings, identity: Identity) -> Iterator[Check]:
     yield "versions", agree, printable(found) + ". Install the same." * (not agree)
 
 
+def _privacy(settings: Settings) -> Iterator[Check]:
+    for name, data_set in settings.data.items():
+        if data_set.budget:
+            with closing(History(settings.state)) as history:
+                yield "budget", True, balance(history, name, data_set.budget)
+            for other in settings.data.keys() - {name}:
+                if _origin(settings.data[other]) == _origin(data_set):
+                    what = f"`{other}` has the rows of `{name}`, and is not charged to its budget"
+                    yield "budget", False, f"{what}. Keep one name."
+    if settings.roster is not None:
+        yield "roster", True, printable(f"it masks only with {first_of(sorted(settings.roster))}")
+
+
+def _origin(data_set: DataSet) -> tuple[Path, str | None]:
+    return Path(data_set.file or data_set.loader or "").resolve(), data_set.sheet
+
+
 def _arrays(settings: Settings, name: str) -> Check:
-    data_set, least = settings.data[name], settings.policy.min_examples
+    data_set, least = settings.data[name], settings.policy.min_rows
     try:
         row = row_type(data_set)
         table = read_rows(data_set, row, {})
     except Failure as failure:
         return "data", False, f"`{name}`: {failure.detail.reveal()}"
     rows, floats = len(table.rows(0)), (x for x in table.columns if x.dtype.kind in "fc")
-    too_few = f", fewer than min_examples, {least}" * (rows < least)
+    too_few = f", fewer than min_rows, {least}" * (rows < least)
     gaps = ", with NaN or infinity, which few jobs take" * any(
         not np.isfinite(x).all() for x in floats
     )
@@ -106,6 +127,6 @@ def _table(settings: Settings, name: str) -> Check:
         return "data", is_usable, f"`{name}` has no header, so {who} must name its columns"
     except CoveyError as error:
         return "data", False, f"`{name}`: {error}"
-    least = settings.policy.min_examples
-    too_few = f". That is fewer than min_examples, {least}" * (rows < least)
+    least = settings.policy.min_rows
+    too_few = f". That is fewer than min_rows, {least}" * (rows < least)
     return "data", not too_few, f"`{name}` has {rows:,} rows of {columns}{too_few}"

@@ -10,7 +10,6 @@ from typing import Any
 import aiohttp
 
 from covey.federation.certificates import Role
-from covey.federation.database import sole_use
 from covey.federation.identity import Identity
 from covey.federation.link import Link, Unreachable, pauses
 from covey.federation.messages import MAX_WAIT, CheckIn, Reply, Versions
@@ -22,6 +21,7 @@ from covey.site.settings import Settings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.workspace import Workspace
+from covey.wire.files import sole_use
 
 _MAX_JOBS = 256
 _IDLE_ENGINE = 600  # seconds with no job, after which the engine's memory is given back
@@ -33,7 +33,7 @@ log = logging.getLogger("covey")
 async def run_site(settings: Settings) -> None:
     """Run until cancelled, or until the coordinator refuses this site for good."""
     identity, state = Identity(settings.folder, Role.SITE), settings.state
-    least = settings.policy.min_examples, settings.policy.min_cell
+    least = settings.policy.min_rows, settings.policy.min_cell
     context = Context(identity.member.name, settings.data, settings.python, *least)
     with closing(History(state)) as history, sole_use(state):
         history.fail_unfinished()

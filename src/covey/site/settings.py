@@ -25,9 +25,9 @@ TEMPLATE = """\
 
 [policy]
 approve_from = []           # submitters whose jobs need no `covey approve`
-metrics = []                # those that may leave, as in ["train_loss", "test_*"]
-min_cohort = 3              # the least quorum that a job may have
-min_examples = 10           # with fewer rows, nothing is sent
+metrics = []                # those that may leave, as in ["train_loss", "test_*", "secure_*"]
+min_quorum = 3              # the least quorum that a job may have
+min_rows = 10               # with fewer rows, nothing is sent
 min_cell = 5                # statistics keep in the counts and texts of fewer rows
 max_bytes = 10_000_000_000  # the most that is sent in a round
 min_seconds_between = 0     # between two contributions from one data set
@@ -73,8 +73,8 @@ class DataSet(_Table, frozen=True):
 class Policy(_Table, frozen=True):
     approve_from: list[Name] = []
     metrics: list[Name] = []
-    min_cohort: Positive = 3
-    min_examples: Count = 10
+    min_quorum: Positive = 3
+    min_rows: Count = 10
     min_cell: Annotated[int, msgspec.Meta(ge=0, le=10**6)] = 5
     max_bytes: Count = 10_000_000_000
     unknown_sizes: bool = False
@@ -107,7 +107,10 @@ _HOMES: Homes = {
     "policy": (Policy, "in [policy]"),
     "engine": (Limits, "in [engine]"),
     "data[...]": (DataSet, "in a data set"),
-    "data[...].budget": (Allowance, "in a budget"),
+    "data[...].budget": (
+        Allowance,
+        'in a budget, as visits = { file = "visits.csv", budget = { ... } }',
+    ),
 }
 
 

@@ -35,7 +35,7 @@ def check_reading(data_set: DataSet, reading: Reading, row: Type) -> None:
             raise CoveyError("its way of reading the table does not give the rows that it takes")
 
 
-def in_words(reading: Reading, min_cell: int) -> Iterator[str]:
+def in_words(reading: Reading, min_cell: int, has_budget: bool) -> Iterator[str]:
     yield f"It reads the columns {', '.join(map(repr, reading.schema.columns))}."
     if header := reading.schema.notation.header:
         yield f"Unless the data set says otherwise, it takes the file's columns to be {header}."
@@ -43,7 +43,8 @@ def in_words(reading: Reading, min_cell: int) -> Iterator[str]:
         yield f"Unless the data set says otherwise, it reads the sheet {sheet!r}."
     for name, column in reading.schema.columns.items():
         if named := [*(column.categories or ()), *column.missing]:
-            yield f"In {name!r} it can tell which rows have any of {named}, however few."
+            is_told = ", and can tell which rows have them, however few" * (not has_budget)
+            yield f"In {name!r} it looks for {named}{is_told}."
     if isinstance(reading, Survey) and reading.unlisted:
         columns, least = ", ".join(map(repr, reading.unlisted)), max(min_cell, 1)
         yield f"It is given the texts that at least {least} rows have in {columns}."

@@ -13,7 +13,6 @@ from covey.errors import CoveyError
 from covey.federation.messages import Purpose
 from covey.federation.offers import Offer
 from covey.federation.outcomes import Cause, Failure
-from covey.federation.payload import PayloadKind
 from covey.ir.allowed import forbidden_in
 from covey.ir.exports import OtherVersion
 from covey.ir.intrinsics import NOISY_STEPS
@@ -22,7 +21,7 @@ from covey.ir.trees import Array
 from covey.privacy.rings import masked_bytes
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.runtime.installed import python_names, supplied
-from covey.runtime.payloads import Parcel, bytes_of, check_values, uploaded
+from covey.runtime.payloads import Parcel, check_values, uploaded
 from covey.runtime.submission import read_plan
 from covey.site import tables
 from covey.site.data_sets import check_rows
@@ -30,7 +29,8 @@ from covey.site.failures import failing_as
 from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic
 from covey.tables.readings import Reading, decode_reading
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type
-from covey.types.analysis import leaves
+from covey.types.analysis import bytes_of, leaves
+from covey.wire.payload import PayloadKind
 
 
 @dataclass(frozen=True)
@@ -56,23 +56,22 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
         raise Failure(Cause.DATA_SET, f"the job wants the data set `{part.data_set}`")
     with failing_as(Cause.MALFORMED):
         plan = _loaded(part.plan)
-        *own, rows = (var for var in plan.program.inputs if var.type.placement is CLIENTS)
+        *own, rows = plan.program.inputs_at(CLIENTS)
         row = _check_signature(plan, tuple(own), is_test)
         first_state = wire.loads(offer.first_state, tags=())
         check_values(first_state, tuple(own))
         reading = decode_reading(part.reading) if part.reading else None
-        remarks = [*tables.in_words(reading, context.min_cell)] if reading else []
+        budget = context.data[part.data_set].budget
+        remarks = [*tables.in_words(reading, context.min_cell, bool(budget))] if reading else []
         if _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1:
             what = f"It is told to keep in cells of fewer than {context.min_cell} rows"
             remarks.append(f"{what}. covey's statistics do, unproved. Its training cannot.")
         if forbidden := forbidden_in(plan.program):
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
-        budget = context.data[part.data_set].budget
         proof = prove(plan, "client" if budget and budget.unit == "site" else "row", False, is_test)
-        sites, leaks = sorted(set(part.sites)), proof.leaks
-        leaks = leaks or stalling(plan, proof.raw)
-        if not is_test and "test" in offer.parts and _test_reads(offer, proof.raw, own):
-            leaks = [*leaks, "its scores depend on a state that comes of these rows"]
+        sites, leaks = sorted(set(part.sites)), proof.leaks or stalling(plan, proof.raw)
+        if not (leaks or is_test) and "test" in offer.parts and _test_reads(offer, proof.raw, own):
+            leaks = ["its scores depend on a state that comes of these rows"]
         review = PartReview(
             part.data_set,
             str(row),
@@ -117,7 +116,7 @@ def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
             pass
         case _:
             raise CoveyError("it does not take the server's state, the site's state and its rows")
-    results = [var.type.member for var in program.outputs if var.type.placement is CLIENTS]
+    results = [var.type.member for var in program.outputs_at(CLIENTS)]
     if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
         raise CoveyError("its state or its results at a site are not all arrays")
     sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
@@ -142,8 +141,8 @@ def _test_reads(offer: Offer, raw: set[Var], own: list[Var]) -> bool:
     """Whether the test's plan uses a part of the site's state that training makes raw."""
     program = _loaded(offer.parts["test"].plan).program
     used = {*program.outputs, *(var for equation in program.equations for var in equation.reads)}
-    theirs = [var for var in program.inputs if var.type.placement is CLIENTS]
-    return any(ours in raw and var in used for ours, var in zip(own, theirs, strict=False))
+    pairs = zip(own, program.inputs_at(CLIENTS), strict=False)
+    return any(ours in raw and theirs in used for ours, theirs in pairs)
 
 
 def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -> Traffic:

@@ -12,7 +12,6 @@ from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer
 from covey.federation.outcomes import Cause, Failure, Report
-from covey.federation.payload import PayloadKind
 from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Unmet
 from covey.ir.program import Var
@@ -29,6 +28,7 @@ from covey.site.tables import read_table
 from covey.site.validation import ValidPart, validated
 from covey.site.workspace import Workspace
 from covey.types import CLIENTS
+from covey.wire.payload import PayloadKind
 
 _Runner = Callable[[Values, Seeds, Entropy], Values]
 
@@ -92,7 +92,7 @@ class LoadedJob:
 
     def _rows_for(self, purpose: Purpose) -> tuple[Rows, int]:
         """What the plan takes, and how many rows the data set has."""
-        part, least = self._parts[purpose], self._context.min_examples
+        part, least = self._parts[purpose], self._context.min_rows
         if purpose not in self._rows:
             data_set = self._context.data[part.review.data_set]
             if part.reading:
@@ -101,7 +101,7 @@ class LoadedJob:
                 table = read_rows(data_set, part.row, self._headers[purpose])
                 count = len(table.rows(0))
             if count < least:
-                raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_examples is {least}")
+                raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {least}")
             self._rows[purpose] = table.rows(0), count
         return self._rows[purpose]
 
@@ -109,7 +109,7 @@ class LoadedJob:
         stage = self._stages[task.purpose][task.exchange]
         if not self._context.data[part.review.data_set].budget:
             return stage
-        results = [var for var in part.plan.program.outputs if var.type.placement is CLIENTS]
+        results = part.plan.program.outputs_at(CLIENTS)
 
         def silently(values: Values, seed: Seeds, entropy: Entropy) -> Values:
             try:
@@ -143,7 +143,6 @@ def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:
     """What the site holds after an exchange. After the last, that is its new state."""
     plan = part.plan
     if number == len(plan.exchanges) - 1:
-        results = tuple(var for var in plan.program.outputs if var.type.placement is CLIENTS)
-        return Parcel(PayloadKind.STATE, "", results)
+        return Parcel(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
     kept = tuple(var for var in plan.exchanges[number].kept if var is not part.rows)
     return Parcel(PayloadKind.KEPT, task.place(number), kept)

@@ -9,6 +9,7 @@ import optax
 
 from covey import aggregators, algorithms
 from covey import language as cv
+from covey.algorithms.algorithm import Algorithm
 from covey.analytics.pools import DELTA, MIN_CELL, Pool, masking_for, zeros
 from covey.ir.trees import Array
 from covey.language import Value
@@ -29,7 +30,7 @@ _NEWTON_WORK = 3e10  # rows times squared parameters
 class Fitting:
     """`method` is in words, and `rounds` are enough for it."""
 
-    algorithm: algorithms.Algorithm
+    algorithm: Algorithm
     method: str
     rounds: int
 
@@ -95,7 +96,7 @@ def _with_scores(
 ) -> Fitting:
     """A round takes a step, and then scores it. A site's model of its own rows never leaves it."""
     secure, has_tests = masking_for(spec.privacy.secure), spec.train.held_out > 0
-    by_site = has_tests and (not secure if spec.train.by_site is None else spec.train.by_site)
+    by_client = has_tests and (not secure if spec.train.by_client is None else spec.train.by_client)
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
         pool = Pool(rows, own[MIN_CELL], secure)
@@ -105,16 +106,18 @@ def _with_scores(
         if alone is None:
             return fit, own, {"train_loss": scored(network, pool, models, False)["train_loss"]}
         models[f"{ALONE}_"] = alone["params"]
-        return fit, {**own, ALONE: alone}, scored(network, pool, models, by_site)
+        return fit, {**own, ALONE: alone}, scored(network, pool, models, by_client)
 
     own = {MIN_CELL: np.int32(spec.privacy.min_cell)} | ({ALONE: method.first} if has_tests else {})
-    algorithm = algorithms.Algorithm(one_round, method.first, client_state=own, model=model)
+    algorithm = Algorithm(one_round, method.first, client_state=own, model=model)
     return Fitting(algorithm, method.name, rounds)
 
 
 def _private(spec: Spec, model: Model, is_deep: bool) -> Fitting:
     privacy = spec.privacy
-    steps = algorithms.dp_sgd(1.0, rate=0.1, epsilon=privacy.epsilon, delta=privacy.delta or DELTA)
+    steps = algorithms.dp_sgd(
+        1.0, sample_rate=0.1, epsilon=privacy.epsilon, delta=privacy.delta or DELTA
+    )
     rate = spec.train.learning_rate or (0.25 if is_deep else 0.5)
     algorithm = algorithms.fedavg(
         model,

@@ -14,7 +14,6 @@ from covey.errors import CoveyError
 from covey.runtime.folder import LATEST, PREPARATION
 from covey.runtime.settings import FORMAT
 from covey.studies.network import Network, Params
-from covey.tables.cells import OTHER
 from covey.tables.loading import read_cells
 from covey.tables.numbers import is_number
 from covey.tables.preparation import Preparation
@@ -41,9 +40,8 @@ class Predictions:
         self._cells = read_cells(
             file, msgspec.structs.replace(schema, notation=notation), others=True
         )
-        for name, texts in preparation.categories.items():
-            if unseen := np.count_nonzero(self._cells.categories[name].among(texts) == OTHER):
-                say(f"{unseen:,} of the rows have a `{name}` that the model has not seen")
+        for misfit in self._cells.misfits(schema):
+            say(misfit)
         for name, values in zip(preparation.numbers, self._cells.numbers.T, strict=True):
             scale = preparation.scales[name]
             if far := np.count_nonzero(abs(values - scale.center) > _FAR * scale.spread):

@@ -19,7 +19,7 @@ from covey.tables.readings import HELD_OUT, USED
 _BINS = 512  # of log-odds up to 27 either way, the finest about 0
 
 
-def scored(network: Network, pool: Pool, models: Any, by_site: bool) -> dict[str, Value]:
+def scored(network: Network, pool: Pool, models: Any, by_client: bool) -> dict[str, Value]:
     """The metrics of `models`: by a prefix for their names, parameters at the clients.
 
     A site with fewer held-out rows than its least cell gives no scores.
@@ -55,7 +55,7 @@ def scored(network: Network, pool: Pool, models: Any, by_site: bool) -> dict[str
     zero = {"train": zeros(2, dtype=np.float64), "tests": dict.fromkeys(models, blank)}
     own = pool.totals(add, zero, cv.zip(models))
     metrics = {**cv.map(finish, *map(pool.sum, pool.hiding(sent, own)))}
-    return metrics | ({BY_CLIENT: cv.collect(pool.hiding(of_site, own))} if by_site else {})
+    return metrics | ({BY_CLIENT: cv.collect(pool.hiding(of_site, own))} if by_client else {})
 
 
 def at_server(network: Network) -> Totalled:

@@ -67,7 +67,7 @@ class Train(Fixed, frozen=True):
     cohort: Annotated[int, Meta(ge=1)] | None = None
     learning_rate: Positive | None = None
     compress: bool = False
-    by_site: bool | None = None
+    by_client: bool | None = None
 
 
 class Privacy(Fixed, frozen=True):
@@ -120,8 +120,8 @@ _HOMES: Homes = {
 
 def read_spec(path: Path) -> Spec:
     spec = read_toml(path, Spec, _HOMES)
-    if spec.train.by_site and spec.privacy.epsilon:
-        raise CoveyError(f"{path}: `by_site` would tell of rows without noise. Leave it out.")
+    if spec.train.by_client and spec.privacy.epsilon:
+        raise CoveyError(f"{path}: `by_client` would tell of rows without noise. Leave it out.")
     return spec
 
 

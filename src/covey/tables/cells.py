@@ -1,6 +1,6 @@
 """A table's columns in memory, as numbers and codes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class Cells:
     """`numbers` has the schema's columns of that kind, with NaN for no value.
 
     `digests` has a hash of each cell of a text column, or 0. `verbatim` has cells as they stand.
+    `unread` counts a column's cells that were no number, and `clipped` those beyond its range.
     """
 
     numbers: NDArray[np.float64]
@@ -49,6 +50,8 @@ class Cells:
     digests: dict[str, NDArray[np.uint64]]
     owners: Coded | None = None
     verbatim: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+    unread: dict[str, int] = field(default_factory=dict)
+    clipped: dict[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -58,6 +61,18 @@ class Cells:
         return Cells(
             self.numbers.take(rows, 0), categories, {n: x[rows] for n, x in self.digests.items()}
         )
+
+    def misfits(self, schema: Schema) -> Iterator[str]:
+        """In words, the cells that do not count as they stand."""
+        for name, count in self.unread.items():
+            yield f"{count:,} of the rows have a `{name}` that is no number, and counts as missing"
+        for name, count in self.clipped.items():
+            limits = "{:g} to {:g}".format(*schema.columns[name].range or ())
+            yield f"{count:,} of the rows have a `{name}` outside {limits}, which is clipped"
+        for name, coded in self.categories.items():
+            listed = schema.columns[name].categories
+            if listed and (count := int(np.count_nonzero(coded.among(listed) == OTHER))):
+                yield f"{count:,} of the rows have a `{name}` that is none of its categories"
 
     def narrowed(self, read: Schema, wanted: Schema) -> "Cells":
         """These cells, which were `read` by one schema, as those of another with fewer columns."""

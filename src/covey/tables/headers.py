@@ -43,7 +43,7 @@ def find_header(
     if not _is_wordy(head[at]):
         raise NoHeader(
             f"row {at + 1} has numbers where a header has names. "
-            'If it has no header, name its columns, as header = ["age", "sex"].'
+            'If it has no header, name its columns, as header = ["age", "sex"] or with --header.'
         )
     return [" ".join(cell.split()) for cell in head[at]], at + 1
 

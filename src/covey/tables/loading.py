@@ -1,5 +1,6 @@
 """Reading the columns of a schema from a file, into numbers and codes."""
 
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -49,19 +50,27 @@ def read_cells(
         if not (guarded or others):
             _refuse_a_total(rest[_total_in(file)])
         is_clean = np.asarray(~np.isinf(matrix).any(0))
+        unread, clipped = Counter[str](), Counter[str]()
         for position, name in enumerate(values):
             column = schema.columns[name]
             if is_clean[position] and not (column.range or column.missing):
                 continue
-            fault = _tidy(matrix[:, position], column, schema.clip, guarded)
-            if fault is not None:
-                raise _refusal(file, at[name], column, values[name], fault)
+            cells = matrix[:, position]
+            is_unread, is_outside = _doubtful(cells, column)
+            is_fault = is_unread | is_outside & (not schema.clip)
+            if not guarded and is_fault.any():
+                raise _refusal(file, at[name], column, values[name], float(cells[is_fault][0]))
+            cells[is_unread] = np.nan
+            cells.clip(*column.range or (-np.inf, np.inf), out=cells)
+            unread[name], clipped[name] = int(is_unread.sum()), int(is_outside.sum())
         return Cells(
             matrix,
             {n: _coded(rest[sql], marks_of(schema.columns[n])) for n, sql in texts.items()},
             {name: rest[sql].to_numpy() for name, sql in digests.items()},
             _coded(rest[owners[0]], [""]) if owners else None,
             {name: rest[sql].to_numpy() for name, sql in verbatim.items()},
+            +unread,
+            +clipped,
         )
 
 
@@ -145,18 +154,12 @@ def _digest(cell: str, column: Column) -> str:
     return f"CASE WHEN {numbers.is_missing(cell, marks_of(column))} THEN 0 ELSE {digest} END"
 
 
-def _tidy(values: NDArray[np.float64], column: Column, clip: bool, lenient: bool) -> float | None:
-    """Apply a column's marks and range in place. Returns any value that is at fault."""
+def _doubtful(values: NDArray[np.float64], column: Column) -> tuple[NDArray[np.bool], ...]:
+    """Apply a column's marks in place. Gives which cells are no number, and which out of range."""
     for mark in filter(numbers.is_plain, column.missing):
         values[values == float(mark)] = np.nan
-    low, high = column.range or (-np.inf, np.inf)
-    if lenient:
-        values[np.isinf(values)] = np.nan
-    elif len(bad := values[np.isinf(values) | ((values < low) | (values > high)) & (not clip)]):
-        return float(bad[0])
-    if column.range:
-        values.clip(low, high, out=values)
-    return None
+    (low, high), is_unread = column.range or (-np.inf, np.inf), np.isinf(values)
+    return is_unread, ~is_unread & ((values < low) | (values > high))
 
 
 def _refusal(file: TableFile, at: int, column: Column, sql: str, value: float) -> CoveyError:

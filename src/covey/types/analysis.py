@@ -95,3 +95,8 @@ def with_leaves(type: Type, parts: Iterable[Type]) -> Type:
 def tensors(type: Type) -> list[Tensor]:
     """Every tensor type inside `type`, in order."""
     return [part for _, part in type.walk() if isinstance(part, Tensor)]
+
+
+def bytes_of(type: Type) -> int | None:
+    """The bytes of a value, if it is a tensor whose type decides them."""
+    return type.nbytes if isinstance(type, Tensor) else None

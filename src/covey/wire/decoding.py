@@ -16,7 +16,7 @@ from covey.wire.layout import Form
 from covey.wire.standard import join_items
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
-_OURS = "Use cv.open_run or cv.load_program. For a plan, first import covey.compiler."
+_OURS = "Use cv.open_run or cv.load_program."
 _THEIRS = "If you trust the type, register it with covey.wire.register before reading."
 
 

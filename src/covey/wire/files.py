@@ -1,4 +1,4 @@
-"""Writing a file so that it is always either whole or as it was."""
+"""Writing files safely: each is either whole or as it was, and a folder has one writer."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from covey.errors import CoveyError
+import filelock
+
+from covey.errors import CoveyError, mistake
 
 
 @contextmanager
@@ -50,6 +52,23 @@ def remove_partial_files(folder: Path) -> None:
     """Remove what killed writers left in a folder that nobody is writing to."""
     for path in folder.glob(".*.covey-partial"):
         path.unlink()
+
+
+@contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Make a folder if need be, and hold it against a second process."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    with explaining(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            advice = "Wait for it to end, or use another folder."
+            raise mistake(f"another process is already running in {folder}", advice) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -96,7 +96,7 @@ class Native:
     def _step(
         self, shell: Any, training: bool, gradients: bool, arrays: list[Array], write: Write
     ) -> None:
-        if torch.get_num_threads() != (threads := callbacks.share_of(self._cores)):
+        if torch.get_num_threads() != (threads := callbacks.cores_each(self._cores)):
             _use_threads(threads, self._cores)
         count = len(self._weights.params) + len(self._weights.buffers)
         seed, *data = arrays[count:]

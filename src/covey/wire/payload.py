@@ -1,10 +1,10 @@
-"""The message that holds an exchange's arrays."""
+"""The message that holds an exchange's arrays, or a site's state."""
 
 import enum
 from dataclasses import dataclass
 from typing import Any
 
-from covey import wire
+from covey.wire.registry import Decomposer, register
 
 
 class PayloadKind(enum.Enum):
@@ -24,8 +24,8 @@ class Payload:
 
 
 _DECOMPOSERS = (
-    wire.Decomposer(Payload, "covey.payload"),
-    wire.Decomposer(PayloadKind, "covey.payload_kind"),
+    Decomposer(Payload, "covey.payload"),
+    Decomposer(PayloadKind, "covey.payload_kind"),
 )
-wire.register(*_DECOMPOSERS)
+register(*_DECOMPOSERS)
 TAGS = [decomposer.tag for decomposer in _DECOMPOSERS]
