@@ -153,7 +153,7 @@ def test_explain_states_the_memory_of_a_step_that_needs_all_updates():
         (lambda: fixed(a.trimmed_mean(0.2), np.ones((4, 1))), "trimmed_mean needs 5"),
         (lambda: cv.algorithms.kmeans(np.eye(2), aggregator=a.median()), "must end in the mean"),
         (lambda: a.chain(a.median), "If `median` makes one, call it"),
-        (lambda: a.chain([a.median()]), "Give each as an argument"),
+        (lambda: a.chain([a.median()]), "give it to chain by itself"),
         (lambda: a.sparsify(10), "`keep` must be a share"),
         (lambda: a.quantize(16), "from 1 to 8"),
         (lambda: a.quantize(block=100), "power of two"),

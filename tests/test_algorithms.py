@@ -252,3 +252,15 @@ def test_the_contract(name, tmp_path):
 def test_mistakes(make, message):
     with pytest.raises(cv.CoveyError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "message"),
+    [
+        ("fedavg", "lr", "no option `lr`.*The shared ones are .*batch_size"),
+        ("fedadam", "server_optimizer", "fedadam has a server optimizer of its own"),
+    ],
+)
+def test_an_option_that_an_algorithm_lacks_is_named(name, option, message):
+    with pytest.raises(cv.CoveyError, match=f"(?s){message}"):
+        getattr(cv.algorithms, name)(linear_model(), optax.sgd(0.1), **{option: optax.sgd(1.0)})

@@ -170,7 +170,7 @@ def test_a_reported_count_weighs_a_client_in_place_of_its_rows():
     def train(weights, rows):
         return weights + rows.max(), {"loss": rows.max(), "tokens": rows.min()}
 
-    model = cv.models.from_python(np.float32(0), train, weight="tokens")
+    model = cv.models.from_python(np.float32(0), train, weight_by="tokens")
     clients = cv.data.from_clients(map(np.float32, [[3, 4, 4], [1, 8], [0, 99], [1.5, 99]]))
     with pytest.warns(cv.CoveyWarning, match="`tokens` must be a whole number"):
         done = run(algorithms.fedavg(model), clients)

@@ -1,5 +1,7 @@
 """A run's page, in a real browser."""
 
+import itertools
+import json
 import re
 
 import numpy as np
@@ -56,7 +58,7 @@ def test_runs_are_compared_on_one_page(runs, tmp_path):
     assert covey("report", *runs, "--out", tmp_path / "both.html")[0] == 0
     page = opened(tmp_path / "both.html")
     assert_inert(page)
-    table = {name: values for name, *values in rows_of(page, "summary")}
+    table = {name: values for name, *values in zip(*rows_of(page, "summary"), strict=True)}
     assert table["At the last round"] == ["<b>first", "second"]
     losses = [run.history[-1]["test_loss"] for run in runs.values()]
     assert list(map(float, table["Test loss"])) == pytest.approx(losses, abs=1e-3)
@@ -66,6 +68,36 @@ def test_runs_are_compared_on_one_page(runs, tmp_path):
     ]
     assert ["seed", "6", "3"] in rows_of(page, "settings")
     assert "holds no finished round" in covey("report", *runs, tmp_path)[1]
+
+
+def sweep(root, seeds=(0, 1, 2), rounds=2):
+    """Runs whose metric is the round's number times the rate times one more than the seed."""
+    for rate, seed in itertools.product((1, 10), seeds):
+        first = 0.0, rate * (seed + 1.0)
+        rising = cv.Algorithm(lambda s, rows: ((s[0] + s[1], s[1]), {"n": s[0] + s[1]}), first)
+        job = cv.Job(rising, cv.data.iid([1, 2], 2), rounds, seed=seed, settings={"rate": rate})
+        cv.simulate(job, root / str(rate) / str(seed))
+
+
+def test_runs_that_differ_only_in_their_seed_are_averaged(tmp_path):
+    sweep(tmp_path)
+    status, printed = covey("report", tmp_path, "--mean", "--out", tmp_path / "all.html")
+    assert status == 0
+    assert re.search(
+        r"rate 1 +0, 1, 2 +4(\.0*)? ± 2\n *rate 10 +0, 1, 2 +40(\.0*)? ± 20\n", printed
+    )
+    page = opened(tmp_path / "all.html")
+    assert [row[0] for row in rows_of(page, "summary")[1:]] == ["rate 1", "rate 10"]
+    assert len(page.select("#curves figure")[0].select("path.band")) == 2
+
+
+def test_a_mean_takes_no_run_twice_and_none_that_is_unfinished(tmp_path):
+    sweep(tmp_path / "a", seeds=[0])
+    sweep(tmp_path / "b", seeds=[0])
+    assert "have the same seed" in covey("report", tmp_path, "--mean")[1]
+    settings = tmp_path / "a/1/0/run.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"rounds": 9}))
+    assert "would bias a mean" in covey("report", tmp_path / "a", "--mean")[1]
 
 
 def test_scores_by_client_outlast_a_resume_and_stay_out_of_the_history(runs):

@@ -97,6 +97,33 @@ def test_a_different_job_is_refused_and_nothing_is_overwritten(unbroken, change,
     assert contents(unbroken) == before
 
 
+def test_a_jobs_own_settings_are_recorded_and_must_stay(tmp_path):
+    def job(**settings):
+        counting = cv.Algorithm(lambda n, rows: (n + 1, {}), 0)
+        return cv.Job(counting, cv.data.iid([1, 2], 2), 1, settings=settings)
+
+    run = cv.simulate(job(alpha=np.float64(0.5), widths=(8, 4)), tmp_path)
+    assert run.settings == cv.open_run(tmp_path).settings == {"alpha": 0.5, "widths": [8, 4]}
+    with pytest.raises(cv.CoveyError, match=r"differ:\s+- alpha: 0.5, now 0.1\s+Use"):
+        cv.simulate(job(alpha=0.1, widths=(8, 4)), tmp_path)
+    with pytest.raises(cv.CoveyError, match="`settings` cannot be recorded"):
+        job(loss=print)
+
+
+def test_an_edited_training_function_resumes_with_a_warning(tmp_path):
+    def run(rate, rounds):
+        def train(weights, data):
+            return weights + rate, {"loss": 0.0}
+
+        model = cv.models.from_python(np.zeros(1, "float32"), train)
+        job = cv.Job(cv.algorithms.fedavg(model), cv.data.iid([1, 2], 2), rounds)
+        return cv.simulate(job, tmp_path).weights
+
+    assert [run(1.0, 1), run(1.0, 2)] == [1, 2]
+    with pytest.warns(cv.CoveyWarning, match="train` has changed since the first 2 rounds"):
+        assert run(10.0, 3) == 12
+
+
 def test_fewer_rounds_than_are_done_are_refused(unbroken):
     with pytest.raises(cv.CoveyError, match="already has 10 rounds"):
         cv.simulate(make_job(rounds=9), unbroken)

@@ -406,10 +406,10 @@ def test_a_loaders_frame_is_matched_by_name_and_held_to_its_declared_row(tmp_pat
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[policy]\nmin_cohorts = 3", "Did you mean `min_quorum`, in [policy]?"),
+        ("[policy]\nmin_quorums = 3", "Did you mean `min_quorum`, in [policy]?"),
         ("min_quorum = 3", "Did you mean `min_quorum`, in [policy]?"),
         ("[Policy]", "Did you mean `policy`, at the top?"),
-        ("[policy]\nmin_cohort = 0", "policy.min_quorum"),
+        ("[policy]\nmin_quorum = 0", "policy.min_quorum"),
         ("[policy]\nmin_seconds_between = nan", "policy.min_seconds_between"),
         ("[policy]\nmetrics = 'train_loss'", "Expected `array`"),
         ("[data]\na = 1 2", "line 2, column 7)\n  'a = 1 2'"),

@@ -355,7 +355,7 @@ def test_bfloat16_weights_come_back_as_such(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(cv.CoveyError, match=r"pip install '\.\[torch\]'"):
+    with pytest.raises(cv.CoveyError, match="pip install torch"):
         cv.models.from_torch(None, None)
 
 

@@ -41,7 +41,7 @@ def chain(*steps: "Steps") -> "Aggregator":
                 f"an aggregator is made of steps, not of {step!r:.60}",
                 f"If `{name}` makes one, call it."
                 if name
-                else "Give each as an argument of chain.",
+                else "Make each with a function of cv.aggregators, and give it to chain by itself.",
                 "Your own is an instance of a subclass of Step, Codec or Combiner.",
             )
         parts += step.parts if isinstance(step, Aggregator) else [step]
@@ -76,6 +76,7 @@ class Aggregator:
 
     def __call__(self, values: Any, weight: Value | None = None) -> Value:
         values, weight = checked_mean(values, weight)
+        memory.mention(map(step_name, self.parts))
         if self.is_plain or not (layout := Layout(values)).size:
             return cv.mean(memory.discounted(memory.tampered(values)), weight)
         if self.secure:

@@ -65,7 +65,8 @@ def for_downloads(codec: Any) -> Callable[[Any], Value]:
     if codec is None:
         return cv.broadcast
     if not isinstance(codec, Codec):
-        raise mistake("`download` must be one codec", "Use cv.aggregators.quantize(8).")
+        what = "`download` must be one codec that keeps every weight, and no chain as compress() is"
+        raise mistake(what, "Use cv.aggregators.quantize(8).")
     return codec._for_downloads().broadcast
 
 

@@ -4,7 +4,7 @@ A job traces its round inside a `Memory`, and adds what was asked for to the sta
 """
 
 import itertools
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -50,6 +50,7 @@ class Memory:
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
+        self.steps: dict[str, None] = {}  # by name, those that updates went through
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -78,6 +79,12 @@ def report(metrics: Mapping[str, Value]) -> None:
     if memory := _current.get():
         for name, value in metrics.items():
             memory.metrics[_unused(name, memory.metrics)] = value
+
+
+def mention(steps: Iterable[str]) -> None:
+    """Name steps among the job's settings, if there is a job."""
+    if memory := _current.get():
+        memory.steps |= dict.fromkeys(steps)
 
 
 def cohort() -> int | None:

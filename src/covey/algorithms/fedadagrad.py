@@ -5,13 +5,12 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = v + g²;   w = w - server_rate m / (√v + tau)
 """
 
-from dataclasses import replace
 from typing import Unpack
 
 import optax
 
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.fedavg import fedavg
+from covey.algorithms.fedavg import with_server
 from covey.algorithms.optimizers import Scheduled, adaptive
 from covey.algorithms.training import ClientOptions
 from covey.models.model import Model
@@ -28,4 +27,4 @@ def fedadagrad(
 ) -> Algorithm:
     """FedAdagrad."""
     server = adaptive(server_rate, b1, tau, lambda v, square: v + square)
-    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedadagrad")
+    return with_server("fedadagrad", server, model, optimizer, options)

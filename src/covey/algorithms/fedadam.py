@@ -5,13 +5,12 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = b2 v + (1 - b2) g²;   w = w - server_rate m / (√v + tau)
 """
 
-from dataclasses import replace
 from typing import Unpack
 
 import optax
 
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.fedavg import fedavg
+from covey.algorithms.fedavg import with_server
 from covey.algorithms.optimizers import Scheduled, adaptive
 from covey.algorithms.training import ClientOptions
 from covey.errors import number_in
@@ -31,4 +30,4 @@ def fedadam(
     """FedAdam."""
     number_in("b2", b2, 0, 1)
     server = adaptive(server_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
-    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedadam")
+    return with_server("fedadam", server, model, optimizer, options)

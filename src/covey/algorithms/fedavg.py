@@ -6,11 +6,15 @@
 With the default server optimizer, SGD at rate 1, the new w is the weighted mean of the w_k.
 """
 
+from dataclasses import replace
 from typing import Any, Unpack
+
+import optax
 
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.optimizers import Scheduled
-from covey.algorithms.training import Options, Training
+from covey.algorithms.training import ClientOptions, Options, Training
+from covey.errors import mistake
 from covey.language import Value
 from covey.models.model import Model
 
@@ -28,3 +32,17 @@ def fedavg(
         return training.finish(state, own, trained, gradient)
 
     return training.algorithm(one_round)
+
+
+def with_server(
+    name: str,
+    server: optax.GradientTransformation,
+    model: Model,
+    optimizer: Scheduled | None,
+    options: ClientOptions,
+) -> Algorithm:
+    """FedAvg under the `name` that it has with this optimizer at the server."""
+    if "server_optimizer" in options:
+        advice = "Set its `server_rate`, or use fedavg with your `server_optimizer`."
+        raise mistake(f"{name} has a server optimizer of its own", advice)
+    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name=name)

@@ -5,13 +5,12 @@ With g the clients' mean of old weights minus new ones, and v = 0 at first:
     v = momentum v + g;   w = w - server_rate v
 """
 
-from dataclasses import replace
 from typing import Unpack
 
 import optax
 
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.fedavg import fedavg
+from covey.algorithms.fedavg import with_server
 from covey.algorithms.optimizers import Scheduled
 from covey.algorithms.training import ClientOptions
 from covey.errors import number_in
@@ -28,4 +27,4 @@ def fedavgm(
 ) -> Algorithm:
     """FedAvgM, with heavy-ball momentum."""
     server = optax.sgd(server_rate, number_in("momentum", momentum, 0, 1))
-    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedavgm")
+    return with_server("fedavgm", server, model, optimizer, options)

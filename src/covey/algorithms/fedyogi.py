@@ -5,14 +5,13 @@ With g the clients' mean of old weights minus new ones:
     m = b1 m + (1 - b1) g;   v = v - (1 - b2) g² sign(v - g²);   w = w - server_rate m / (√v + tau)
 """
 
-from dataclasses import replace
 from typing import Unpack
 
 import jax.numpy as jnp
 import optax
 
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.fedavg import fedavg
+from covey.algorithms.fedavg import with_server
 from covey.algorithms.optimizers import Scheduled, adaptive
 from covey.algorithms.training import ClientOptions
 from covey.errors import number_in
@@ -34,4 +33,4 @@ def fedyogi(
     server = adaptive(
         server_rate, b1, tau, lambda v, square: v - (1 - b2) * square * jnp.sign(v - square)
     )
-    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name="fedyogi")
+    return with_server("fedyogi", server, model, optimizer, options)

@@ -1,7 +1,7 @@
 """The parts of a round that training algorithms share, so that each says only how it differs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypedDict
+from typing import Any, Never, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,14 @@ class Training:
         aggregator: Steps | None = None,
         download: Codec | None = None,
         privacy: DpSgd | None = None,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            raise mistake(
+                f"this algorithm has no option `{min(unknown)}`",
+                f"The shared ones are {', '.join(Options.__annotations__)}.",
+                "A learning rate belongs to the optimizer, as in optax.sgd(0.1).",
+            )
         self.aggregator, self._download = aggregator_of(aggregator), for_downloads(download)
         self.model = checked_model(model)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
@@ -98,6 +105,8 @@ class Training:
         round: Callable[..., Any],
         state: dict[str, Any] | None = None,
         client_state: dict[str, Any] | None = None,
+        *,
+        name: str | None = None,
     ) -> Algorithm:
         """The algorithm whose `round(state, client_state, rows)` has these further fields."""
         own = self._to_keep(self._first)
@@ -110,6 +119,7 @@ class Training:
             client_state=own | (client_state or {}),
             model=self.model,
             own_weights=self._with_kept if keeps else None,
+            name=name,
         )
 
     def receive(self, state: Value, own: Value) -> Value:
@@ -148,7 +158,7 @@ class Training:
         """A value in the form of the parameters, with zeros for those that clients keep."""
         return cv.map(lambda p: self._filled(self._sent(p)), params)
 
-    def mean(self, params: Value, weight: Value) -> Value:
+    def mean(self, params: Value, weight: Value | None = None) -> Value:
         """Aggregate values in the form of the parameters. Those that clients keep are zeros."""
         return cv.map(self._filled, self.aggregator(cv.map(self._sent, params), weight))
 

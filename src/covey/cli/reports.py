@@ -1,28 +1,51 @@
 """`covey report`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from covey.cli.common import print_table
 from covey.wire import files
+
+_MOST_METRICS = 4  # in the terminal. The page has all.
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Run folders, or folders that hold some.")
+    ],
     out: Annotated[
         Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
     ] = None,
+    mean: Annotated[
+        bool, typer.Option("--mean", help="Average the runs that differ only in their seed.")
+    ] = False,
 ) -> None:
-    """Write a run's page again, or one page that compares several runs."""
-    from covey.report import REPORT, Shown, page_of
+    """Write a run's page again, or compare several runs in a table and a page."""
+    from covey.report import comparisons, pages
+    from covey.report.runs import Shown
     from covey.runtime.folder import RunFolder
 
-    folders = list(map(RunFolder, runs))
-    names = [folder.path.name if len(runs) > 1 else "" for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, runs))
-    page = page_of(list(map(Shown.of, folders, names)))
-    out = out or (Path("comparison.html") if len(runs) > 1 else runs[0] / REPORT)
+    paths = list(dict.fromkeys(path.absolute() for each in runs for path in _runs_in(each)))
+    if len(paths) == 1:
+        page, out = pages.page_of(Shown.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
+    else:
+        root = os.path.commonpath([path.parent for path in paths])
+        shown = [Shown.of(RunFolder(path), str(path.relative_to(root))) for path in paths]
+        entries = (comparisons.over_seeds if mean else comparisons.each_alone)(shown)
+        page, out = pages.comparison_of(entries), out or Path("comparison.html")
+        metrics = pages.metrics_of(entries)[:_MOST_METRICS]
+        rows = ([e.name, e.facts["seed"], *map(e.last, metrics)] for e in entries)
+        print_table(["run", "seeds" if mean else "seed", *metrics], rows)
     with files.replacing(out) as file:
         file.write(page)
     print(f"Wrote {out}")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    from covey.runtime.folder import SETTINGS
+
+    found = [] if (folder / SETTINGS).exists() else sorted(folder.rglob(SETTINGS))
+    return [path.parent for path in found] or [folder]

@@ -82,6 +82,8 @@ def _step(equation: Equation) -> str:
     elif intrinsic is op.REQUIRE:
         what = "is left out if" if equation.placement is types.CLIENTS else "may stop with:"
         what += f" {settings['reason']}"
+    elif intrinsic is op.BATCHES and _is_one_batch(**settings):
+        what = "takes all its rows at once"
     elif intrinsic is op.BATCHES:
         what = (
             f"takes {'shuffled ' * equation.is_random}batches of {settings['size'] or 'all'} rows"
@@ -97,6 +99,10 @@ def _step(equation: Equation) -> str:
         if isinstance(body, TracedBody) and body.calls:
             what += f", which calls {body.calls[0].name} and is not portable"
     return what + _where(equation)
+
+
+def _is_one_batch(size: int | None, epochs: int, steps: int | None, **_: object) -> bool:
+    return (size, epochs, steps) == (None, 1, None)
 
 
 def _label(equation: Equation) -> str:

@@ -61,7 +61,7 @@ class ViewRoutes:
         folder = RunFolder(self._jobs.run_folder(status.id))
         async with self._one_at_a_time:  # so that watchers cannot take the jobs' memory
             run = await asyncio.to_thread(report.Shown.of, folder, status.title)
-            return _page(await asyncio.to_thread(report.page_of, [run], **now))
+            return _page(await asyncio.to_thread(report.page_of, run, **now))
 
     def _live(self, status: JobStatus) -> _Live:
         runner = self._jobs.running.get(status.id)

@@ -3,7 +3,7 @@
 `python shakespeare_lora.py` trains into runs/lora and saves the adapter there for PEFT. It needs
 `pip install torch transformers peft`.
 The variable SHAKESPEARE names Andrej Karpathy's "Tiny Shakespeare", which is input.txt by default.
-BASE_MODEL, ROUNDS and FREEZE_A=1 change the settings below. ROLES=4 keeps the four longest roles.
+BASE_MODEL, ROUNDS, OUT and FREEZE_A=1 change the settings below. ROLES=4 keeps the longest four.
 """
 
 import os
@@ -89,7 +89,7 @@ full_rows = rows_of(held_out)[0][:-1]
 model = cv.models.from_python(
     adapter,
     train,
-    weight="tokens",
+    weight_by="tokens",
     frozen=frozen,
     predict=predict,
     loss=lambda by_row, _: by_row.mean(),
@@ -102,11 +102,12 @@ job = cv.Job(
     cohort=4,
     test=(full_rows, full_rows),
     metrics={"perplexity": lambda by_row, _: np.exp(by_row.mean())},
+    settings={"base model": BASE_MODEL, "rank": lora.r, "lora_alpha": lora.lora_alpha},
 )
 
 if __name__ == "__main__":
     print(f"perplexity before: {predict({}, torch.tensor(full_rows)).mean().exp():.2f}")
-    run = cv.simulate(job, "runs/lora", on_round=print)
+    run = cv.simulate(job, out := os.environ.get("OUT", "runs/lora"), on_round=print)
     network.load_state_dict(run.weights, strict=False)
-    network.save_pretrained("runs/lora/adapter")
+    network.save_pretrained(f"{out}/adapter")
     print(f"perplexity after: {run.history[-1]['test_perplexity']:.2f}")

@@ -1,5 +1,6 @@
 """Explaining why JAX could not trace a user's function."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,6 +59,8 @@ def _explain(error: Exception) -> list[str]:
             "Like newton, it needs a derivative that a model running in Python does not give.",
             "Use a model in JAX, or a PyTorch module that covey can convert.",
         ]
+    if re.search("unsupported operand.*'(dict|tuple|list)'", cause):
+        return [cause, "In local code, arithmetic on nested arrays needs jax.tree.map."]
     if isinstance(error, OverflowError):
         return [
             "It uses a Python integer that does not fit in 32 bits.",

@@ -78,13 +78,13 @@ class Value:
         member = member_of(self)
         if isinstance(member, Struct) and name in member.names:
             return self[name]
-        raise _NoSuchAttribute(
-            mistake(
-                f"{self.type} has no field `{name}`",
-                f"An array's methods work in local code: cv.map(lambda x: x.{name}..., value).",
-                "Across clients, use cv.sum, cv.mean, cv.min or cv.max.",
-            )
+        advice = (
+            f"An array's methods work in local code: cv.map(lambda x: x.{name}..., value).\n"
+            "Across clients, use cv.sum, cv.mean, cv.min or cv.max."
         )
+        if isinstance(member, Struct) and not hasattr(np.ndarray, name):
+            advice = "A state has only the fields that its algorithm's state= or client_state= has."
+        raise _NoSuchAttribute(mistake(f"{self.type} has no field `{name}`", advice))
 
     def __iter__(self) -> Iterator["Value"]:
         member = member_of(self)

@@ -29,7 +29,7 @@ def from_python(
     buffers: Iterable[str] = (),
     predict: Callable[..., Any] | None = None,
     loss: Callable[..., Any] | None = None,
-    weight: str | None = None,
+    weight_by: str | None = None,
     frozen: Any = None,
 ) -> Model:
     """A model from its first weights and `train(weights, data) -> (weights, metrics)`.
@@ -40,7 +40,7 @@ def from_python(
     that no server optimizer may step; integers and PyTorch's running statistics are such already.
     To be scored on test data, the model needs `predict(weights, x)` and `loss(outputs, y)`.
 
-    `weight` names a metric, such as a count of tokens, that weighs a client in place of its rows.
+    `weight_by` names a metric, such as a count of tokens, to weigh a client by in place of rows.
     `frozen` are weights that `train` uses and that never travel. Every site must have the same.
     """
     if not callable(train) or (predict is None) != (loss is None):
@@ -50,10 +50,10 @@ def from_python(
         )
     form = Form(weights, buffers)
     names = [metrics] if isinstance(metrics, str) else list(metrics)
-    if not isinstance(weight, str | None):
-        raise mistake('`weight` must name one of the numbers that `train` reports, as "tokens"')
-    reported = tuple(name for name in names if name != weight)
-    trainer = Trainer(train, form, reported, weight, "" if frozen is None else _digest(frozen))
+    if not isinstance(weight_by, str | None):
+        raise mistake('`weight_by` must name a number that `train` reports, as "tokens"')
+    reported = tuple(name for name in names if name != weight_by)
+    trainer = Trainer(train, form, reported, weight_by, "" if frozen is None else _digest(frozen))
     scoring = Predictions(form, predict, loss)
     return Model(
         form.params,

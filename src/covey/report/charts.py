@@ -16,21 +16,23 @@ _FARTHEST = 1e150  # beyond which the span of a chart could overflow
 
 @dataclass(frozen=True)
 class Series:
-    """A value for each round from 1, which is NaN where there is none."""
+    """A value for each round from 1, which is NaN where there is none. A mean has `spreads`."""
 
     label: str
     values: Sequence[float]
     color: int
     dashed: bool = False
+    spreads: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`paths` are SVG's, by series. A tick is its position and its label."""
+    """`paths` and `bands` are SVG's, by series. A tick is its position and its label."""
 
     title: str
     series: list[Series]
     paths: list[str]
+    bands: list[str]
     across: list[tuple[float, str]]
     up: list[tuple[float, str]]
 
@@ -43,7 +45,8 @@ def chart(
     if not series:
         return None
     values = [np.clip(each.values, -_FARTHEST, _FARTHEST) for each in series]
-    rounds, everything = max(map(len, values)), np.concatenate(values)
+    edges = list(map(_edges, series))
+    rounds, everything = max(map(len, values)), np.concatenate([*values, *(e[1] for e in edges)])
     ticks = _ticks(float(np.nanmin(everything)), float(np.nanmax(everything)))
     digits = min(
         max(math.ceil(math.log10(max(map(abs, ticks)) / (ticks[1] - ticks[0]))) + 1, 4), 12
@@ -64,13 +67,26 @@ def chart(
             is_open = is_known
         return "".join(steps)
 
+    def band(places: np.ndarray, heights: np.ndarray) -> str:
+        points = (f"{x(i + 1):.1f} {y(at):.1f}" for i, at in zip(places, heights, strict=True))
+        return f"M{'L'.join(points)}Z" if len(places) else ""
+
     marks = {
         1,
         *(tick for tick in _ticks(0, rounds) if tick % 1 == 0 and rounds / 10 < tick <= rounds),
     }
     across = [(x(mark), words.number(int(mark))) for mark in sorted(marks)]
     up = [(y(tick), label(tick) if label else f"{tick:,.{digits}g}") for tick in ticks]
-    return Chart(title, series, [path(each.tolist()) for each in values], across, up)
+    paths, bands = [path(each.tolist()) for each in values], [band(*each) for each in edges]
+    return Chart(title, series, paths, bands, across, up)
+
+
+def _edges(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    """The way round a band of one spread on either side: each point's position and value."""
+    means, spreads = np.array(series.values), np.array(series.spreads)
+    places = np.array([i for i in _thinned(spreads) if np.isfinite(spreads[i])], int)
+    heights = np.r_[means[places] + spreads[places], (means[places] - spreads[places])[::-1]]
+    return np.r_[places, places[::-1]], heights.clip(-_FARTHEST, _FARTHEST)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -10,6 +10,7 @@ import jinja2
 
 from covey.report import charts, words
 from covey.report.charts import Chart, Series, chart
+from covey.report.comparisons import Entry
 from covey.report.runs import Shown
 from covey.runtime.folder import RunFolder
 from covey.wire import files
@@ -50,25 +51,41 @@ def write_report(folder: RunFolder) -> None:
     """Unless no round has finished."""
     if folder.read():
         with files.replacing(folder.path / REPORT, sync=False) as file:
-            file.write(page_of([Shown.of(folder)]))
+            file.write(page_of(Shown.of(folder)))
 
 
-def page_of(runs: Sequence[Shown], **more: Any) -> bytes:
-    """One run's report, or several runs side by side."""
-    if len(runs) > 1:
-        metrics = _in_order([name for run in runs for name in run.metrics])
-        lines = ([Series(r.name, r.values(m), i) for i, r in enumerate(runs)] for m in metrics)
-        drawn = itertools.chain(map(chart, map(words.titled, metrics), lines), _costs(runs))
-        tables = [_clients(run) for run in runs]
-        facts = list({name: None for run in runs for name in run.facts})
-        more |= {"metrics": metrics, "tables": tables, "facts": facts}
-        return render("comparison.html", runs=runs, charts=_some(drawn), **more)
-    (run,) = runs
+def page_of(run: Shown, **more: Any) -> bytes:
     heads = [m for m in _in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
     more |= {"heads": (heads or _in_order(run.metrics))[:2], "table": _clients(run)}
-    return render(
-        "run.html", run=run, charts=_some(itertools.chain(_curves(run), _costs(runs))), **more
+    ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
+    sent = chart(
+        "Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], words.size
     )
+    return render("run.html", run=run, charts=_some(itertools.chain(_curves(run), [sent])), **more)
+
+
+def comparison_of(entries: Sequence[Entry]) -> bytes:
+    def drawn(metric: str) -> Chart | None:
+        values_of = functools.partial(Shown.values, metric=metric)
+        return chart(words.titled(metric), [entry.series(values_of) for entry in entries])
+
+    metrics = metrics_of(entries)
+    lines = [entry.series(functools.partial(_so_far, way="up")) for entry in entries]
+    sent = chart("Sent by the clients so far", lines, words.size)
+    runs = [run for entry in entries for run in entry.runs]
+    return render(
+        "comparison.html",
+        entries=entries,
+        runs=runs,
+        metrics=metrics,
+        charts=_some(itertools.chain(map(drawn, metrics), [sent])),
+        tables=list(map(_clients, runs)) if len(runs) == len(entries) else [],
+        facts=list({name: None for entry in entries for name in entry.facts}),
+    )
+
+
+def metrics_of(entries: Sequence[Entry]) -> list[str]:
+    return _in_order([name for entry in entries for run in entry.runs for name in run.metrics])
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -112,18 +129,8 @@ def _curves(run: Shown) -> Iterator[Chart | None]:
         left = [name for name in left if name not in kinds]
 
 
-def _costs(runs: Sequence[Shown]) -> Iterator[Chart | None]:
-    def so_far(run: Shown, way: str) -> list[float]:
-        return list(itertools.accumulate(run.values(f"bytes_{way}")))
-
-    lines = [Series(run.name, so_far(run, "up"), i) for i, run in enumerate(runs)]
-    if len(runs) > 1:
-        yield chart("Sent by the clients so far", lines, words.size)
-    else:
-        ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
-        yield chart(
-            "Sent so far", [Series(s, so_far(runs[0], w), i) for i, (w, s) in ways], words.size
-        )
+def _so_far(run: Shown, way: str) -> list[float]:
+    return list(itertools.accumulate(run.values(f"bytes_{way}")))
 
 
 def _some(drawn: Iterator[Chart | None]) -> list[Chart]:

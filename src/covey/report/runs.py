@@ -87,9 +87,10 @@ class Shown:
             "rounds": f"{len(self.history):,} of {settings.rounds:,}",
         }
         facts |= {"clients": job.get("clients")} | settings.description.facts
+        facts |= {name: str(value) for name, value in job["settings"].items()}
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
-        facts |= {"patience": settings.patience, "seed": job.get("seed")}
+        facts |= {"patience": settings.patience, "seed": str(job.get("seed"))}
         facts |= {"secure sums": self.masking, "delta": job.get("delta")}
         facts["versions"] = [f"{name} {version}" for name, version in settings.versions.items()]
         listed = {n: v if isinstance(v, list) else [v] for n, v in facts.items()}

@@ -20,7 +20,6 @@ from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
 from covey.language.values import member_of
-from covey.privacy.accounting import Budget
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
 from covey.types.analysis import ALL_REAL, tensors
@@ -49,20 +48,17 @@ def trace_round(
     cohort: int | None,
     noise: float,
     is_buffered: bool,
-) -> tuple[Program, State, State, Budget | None]:
+) -> tuple[Program, State, State, Memory]:
     """The program from (state, client_state, rows) to (state, client_state, metrics).
 
-    What its aggregators remember joins the states, which are returned too, and so is any privacy
-    that they ask for. `noise` is the multiplier for a budget that leaves it open.
+    What its aggregators remember joins the states, which are returned too, and so is all else
+    that they asked for. `noise` is the multiplier for a budget that leaves it open.
     """
     given = {SERVER: algorithm.state, CLIENTS: algorithm.client_state}
     plain = states = {at: _read(state, at) for at, state in given.items()}
-    remembered: dict[Placement, dict[str, Any]] = {}
-
-    budget = None
+    memories: list[Memory] = []
 
     def one_round(server: Value, own: Value, rows: Value) -> Any:
-        nonlocal budget
         values = {SERVER: server, CLIENTS: own}
         grown = [at for at in values if states[at] is not plain[at]]
         held = {at: values[at][MEMORY] for at in grown}
@@ -74,8 +70,7 @@ def trace_round(
             *new, metrics = _run(
                 algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
             )
-        budget = memory.budget
-        remembered.update((at, first) for at, first in memory.first.items() if first)
+        memories.append(memory)
         values = dict(zip(values, new, strict=True))
         for at in grown:
             values[at] = _next_state({**values[at], MEMORY: memory.kept[at]}, states[at].type, at)
@@ -86,6 +81,7 @@ def trace_round(
         return replace(trace(one_round, [*parameters, clients.type]), name="one round")
 
     program = traced()
+    remembered = {at: first for at, first in memories[0].first.items() if first}
     if faults and FLAG not in remembered.get(CLIENTS, {}):
         raise mistake(
             "`faults` change what clients give an aggregator, and this round calls none",
@@ -94,7 +90,7 @@ def trace_round(
     if remembered:  # which only tracing could show, so the round is traced again with room for it
         states = plain | {at: _with_memory(given[at], x, at) for at, x in remembered.items()}
         program = traced()
-    return program, states[SERVER], states[CLIENTS], budget
+    return program, states[SERVER], states[CLIENTS], memories[-1]
 
 
 def _read(state: Any, at: Placement) -> State:

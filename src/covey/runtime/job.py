@@ -1,10 +1,11 @@
 """A job: an algorithm, its data, and how long and with whom to run it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from covey.aggregators.faulty import FLAG, Faults
@@ -38,6 +39,8 @@ class Job:
     With `buffer`, `cohort` clients work at once, and a round ends when so many have answered. One
     that lags by over `max_staleness` rounds is given up. `durations` are the seconds that each
     simulated client takes, as a list, a dict by name, or a function of its number.
+    `settings` are any others that decide the result, such as a rate inside a training function.
+    They are recorded, shown in reports, and must be the same for a run to resume.
     Building a job traces and compiles its round, so mistakes show before anything runs.
     """
 
@@ -58,6 +61,7 @@ class Job:
         buffer: int | None = None,
         max_staleness: int = MAX_STALENESS,
         durations: Durations | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
             raise mistake("a job takes an algorithm first", "Make one with cv.algorithms.fedavg.")
@@ -65,9 +69,7 @@ class Job:
             advice = "Make them with cv.data.from_clients, cv.data.iid or cv.data.dirichlet."
             raise mistake(f"a job takes clients second, not a {type(clients).__name__}", advice)
         self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
-        maker = getattr(algorithm.round, "__qualname__", "").split(".")[0]
-        name = algorithm.name or maker * maker.isidentifier()
-        self.description = Description(facts={"algorithm": str(name)} if name else {})
+        self.settings = _checked_settings(settings)
         self.rounds = whole_number("rounds", rounds)
         self.seed = whole_number("seed", seed, least=0)
         self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
@@ -83,6 +85,7 @@ class Job:
         self.guarantee = self._compiled(noise=1.0)
         if self.guarantee:
             self.guarantee = self._within_budget(self.guarantee, test)
+        self.description = Description(facts=self._facts())
         reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
             warn_of_negative_classes(algorithm.model, clients)
@@ -95,12 +98,19 @@ class Job:
             advice = "Give the job test data, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
+    def _facts(self) -> dict[str, str]:
+        maker = getattr(self.algorithm.round, "__qualname__", "").split(".")[0]
+        name = self.algorithm.name or maker * maker.isidentifier()
+        facts = {"algorithm": str(name), "aggregator": ", ".join(self._steps)}
+        return {fact: text for fact, text in facts.items() if text}
+
     def _compiled(self, noise: float) -> Guarantee | None:
         sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later
         size = self.buffer.size if self.buffer else sampler.size if sampler else None
-        self.program, state, client_state, budget = trace_round(
+        self.program, state, client_state, asked = trace_round(
             self.algorithm, self.clients, self.faults, size, noise, self.buffer is not None
         )
+        budget, self._steps = asked.budget, list(asked.steps)
         self.state_type, self.initial_state = state
         self.client_state_type, self.initial_client_state = client_state
         self.plan = compile_program(self.program)
@@ -169,6 +179,7 @@ class Job:
             patience=self.patience,
             buffer=self.buffer.size if self.buffer else None,
             max_staleness=self.buffer.max_staleness if self.buffer else MAX_STALENESS,
+            settings=self.settings,
         )
         job.description = self.description
         return job
@@ -187,3 +198,13 @@ class Job:
                 "To score those, give the test data as clients, as clients.split(0.2) does."
             )
         return AtServer.of(self.algorithm, self.state_type, self.test, self.metrics)
+
+
+def _checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As a run folder gives them back."""
+    try:
+        text = msgspec.json.encode(dict(settings or {}), enc_hook=lambda value: value.tolist())
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (AttributeError, TypeError, ValueError):
+        advice = 'Give numbers, texts and lists by name, as in settings={"alpha": 0.5}.'
+        raise mistake("`settings` cannot be recorded", advice) from None

@@ -12,6 +12,9 @@ from covey.runtime.course import Course
 from covey.runtime.sampling import DROPPED
 from covey.types.analysis import leaves
 
+_USUAL_CAUSES = (
+    "  Look for a NaN in its rows, a label beyond the model's classes, or too high a rate."
+)
 _OF_THE_ROUND = {
     "round",
     "seconds",
@@ -93,4 +96,5 @@ def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
     new = {reason: note for reason, note in notes.items() if reason not in told}
     told.update(new)
     traces = {reason: traceback_of(failures[reason]) for reason in new.keys() & failures.keys()}
+    traces |= {reason: _USUAL_CAUSES for reason in traces if "not finite (NaN" in reason}
     return [f"{note}: {reason}\n{traces.get(reason, '')}".rstrip() for reason, note in new.items()]

@@ -1,5 +1,6 @@
 """The round loop, which is the same wherever the clients are."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -23,6 +24,7 @@ from covey.runtime.shelf import Shelf
 from covey.runtime.tensorboard import writing_events
 
 Callback = Callable[[Record], Any]
+log = logging.getLogger("covey")
 
 
 class Population(Protocol):
@@ -82,6 +84,9 @@ class Loop:
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
                 self._resume(*found)
+                done, wanted = len(self.history), self._course.rounds
+                what = "so nothing is run" if done == wanted else "and goes on from there"
+                log.warning("%s has %s of %s rounds already, %s", folder.path, done, wanted, what)
             mark = found[0].client_states if found else (0, 0)
             self._population.states = Shelf.opened(folder.path, mark, writable=True)
             if tensorboard:

@@ -20,7 +20,7 @@ class Run:
     """A dict for each round, the model's weights in its own form, and the server's whole state.
 
     `client_states` holds, by name, the state of each client whose state has advanced, and
-    `by_client` each one's latest scores, if the job gives any.
+    `by_client` each one's latest scores, if the job gives any. `settings` are the job's.
     """
 
     history: list[Record]
@@ -28,6 +28,7 @@ class Run:
     state: Any
     client_states: Mapping[str, Any]
     by_client: ByClient
+    settings: dict[str, Any]
     _own_weights: Callable[["Run", str], Any] | None = None
 
     def weights_of(self, client: str) -> Any:
@@ -82,7 +83,8 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
         raise
     weights, state = trees.mapped(np.array, (checkpoint.weights, checkpoint.state))
     states = ClientStates(parse(checkpoint.client_state_type), shelf)
-    return Run(history, weights, state, states, checkpoint.by_client)
+    settings = RunFolder(folder).settings().job["settings"]
+    return Run(history, weights, state, states, checkpoint.by_client, settings)
 
 
 class ClientStates(Mapping[str, Any]):

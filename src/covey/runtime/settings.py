@@ -1,8 +1,9 @@
 """The record of what a run is a run of, and telling whether a job is the same one."""
 
 import importlib.metadata
+import inspect
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -37,6 +38,7 @@ class Settings(msgspec.Struct):
     """`job` holds all that decides a round's result. How many rounds there are may change.
 
     `earlier` has the versions and the code that made the first rounds, where those were others.
+    `python` has a hash of the text of each of the user's functions that runs as plain Python.
     """
 
     format: int
@@ -46,16 +48,19 @@ class Settings(msgspec.Struct):
     versions: dict[str, str]
     description: Description = Description()
     earlier: list[dict[str, Any]] = []
+    python: dict[str, str] = {}
 
 
 def settings_of(job: Job, place: str) -> Settings:
-    clients, equations = job.clients, job.program.equations
+    clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
+    equations = () if trainer else job.plan.program.equations  # which makes its own batches
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
-    python = [body.name for body in bodies_of(job.program) if isinstance(body, PythonBody)]
+    python = [body for body in bodies_of(job.program) if isinstance(body, PythonBody)]
     some = range(0, len(clients), len(clients) // 1000 + 1)
     identity = {
         "place": place,
-        "seed": str(job.seed),  # which may be too large for a JSON number
+        "seed": job.seed if job.seed < 2**53 else str(job.seed),  # which all readers of JSON keep
+        "settings": job.settings,
         "clients": len(clients),
         **job.sampler.settings,
         "delta": job.guarantee and job.guarantee.budget.delta,
@@ -69,7 +74,7 @@ def settings_of(job: Job, place: str) -> Settings:
         "data": _digest_of(clients),
         "test_data": None if job.test is None else _digest_of(job.test),
         "first_state": _digest([*job.initial_state, *job.initial_client_state]),
-        "frozen": sorted({name.partition("#")[2] for name in python if "#" in name}),
+        "frozen": sorted({body.name.partition("#")[2] for body in python if "#" in body.name}),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
     }
@@ -78,30 +83,52 @@ def settings_of(job: Job, place: str) -> Settings:
     versions["python"] = platform.python_version()
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
-    return Settings(FORMAT, job.rounds, job.patience, identity, versions, description)
+    functions = {body.name.partition("#")[0]: body.function for body in python}
+    functions |= {trainer.name: trainer.function} if trainer else {}
+    texts = {name: _digest_of_text(function) for name, function in functions.items()}
+    return Settings(FORMAT, job.rounds, job.patience, identity, versions, description, [], texts)
 
 
 def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Settings:
     """The settings for going on after `rounds`. A different job is refused, with what differs."""
-    differing = [name for name, value in new.job.items() if stored.job.get(name) != value]
-    changed = [name for name, now in new.versions.items() if stored.versions.get(name) != now]
+    differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     if differing and not (set(differing) <= set(_CODE) and set(changed) & set(_TRACERS)):
+        old, now = (
+            each.description.facts | each.job | each.job["settings"] for each in (stored, new)
+        )
+        names = (name for name in _differing(old, now) if name != "settings")
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
-            *(
-                f"- {_IN_WORDS.get(name) or f'{name}: {stored.job.get(name)}, now {new.job[name]}'}"
-                for name in differing
-            ),
+            *(f"- {_IN_WORDS.get(n) or f'{n}: {old.get(n)}, now {now.get(n)}'}" for n in names),
             "Use another folder, or put the job back as it was.",
         )
-    if not changed:
-        return msgspec.structs.replace(new, earlier=stored.earlier)
-    versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
-    unchecked = ", so its code cannot be compared with this job's" * bool(differing)
-    warn(f"the run in {where} was made with {versions}{unchecked}")
-    past = {"through_round": rounds, "versions": stored.versions}
+    if edited := _differing(stored.python, new.python):
+        warn(
+            f"`{edited[0]}` has changed since the first {rounds} rounds in {where}, which stay. "
+            "For a run of the new one, use another folder."
+        )
+    if changed:
+        versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
+        unchecked = ", so its code cannot be compared with this job's" * bool(differing)
+        warn(f"the run in {where} was made with {versions}{unchecked}")
+    past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
-    return msgspec.structs.replace(new, earlier=[*stored.earlier, past])
+    return msgspec.structs.replace(new, earlier=stored.earlier + [past] * bool(changed or edited))
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in new | old if old.get(name) != new.get(name)]
+
+
+def _digest_of_text(function: Callable[..., Any]) -> str:
+    """Of its source and the plain values that it names. What it calls is not followed."""
+    try:
+        named, source = inspect.getclosurevars(function), inspect.getsource(function)
+    except (TypeError, OSError, ValueError):  # it is no plain function, or has no file
+        return ""
+    values = sorted({**named.globals, **named.nonlocals}.items())
+    plain = [(name, x) for name, x in values if isinstance(x, int | float | str)]
+    return xxhash.xxh3_128_hexdigest(f"{source}{plain}".encode(errors="replace"))
 
 
 def _digest_of(clients: Clients) -> str:

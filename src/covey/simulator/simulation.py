@@ -89,9 +89,8 @@ def simulate(
     if model := job.algorithm.model:
         weights = model.weights(*job.algorithm.weights_in(state).values())
     own = ClientStates(job.client_state_type, population.states)
-    return Run(
-        loop.history, weights, state, own, loop.by_client, functools.partial(_own_weights, job)
-    )
+    weights_of = functools.partial(_own_weights, job)
+    return Run(loop.history, weights, state, own, loop.by_client, dict(job.settings), weights_of)
 
 
 def _workers(ray: str | None, count: int | None, job: Job) -> AbstractContextManager[Workers]:
