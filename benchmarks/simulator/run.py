@@ -1,4 +1,4 @@
-"""Time a round of FedAvg in covey, pfl and Flower, one after another, and print a table.
+"""Time a round of FedAvg in covey, pfl, Flower and FedJAX, one after another, and print a table.
 
 Each peer is tried at several settings and shown at its best. A shared machine's speed drifts, so
 every measurement but Flower's is repeated in turn and the median is kept.
@@ -17,6 +17,7 @@ from workloads import WORKLOADS
 HERE = Path(__file__).resolve().parent
 CORES = os.cpu_count()
 TARGETS = {"linear": (15, 150), "mlp": (5, 20), "cnn": (1.3, 1.3)}  # times pfl, times Flower
+GOALS = {"linear": 4, "mlp": 1.5, "cnn": 3}  # the most that a round may take, times its arithmetic
 
 
 def settings(peers, isolate):
@@ -30,6 +31,8 @@ def settings(peers, isolate):
         "Flower": [
             [isolate, peers, "with_flower.py", "--rounds", "4", *option] for option in threads
         ],
+        "FedJAX": [[peers, "with_fedjax.py"]],
+        "arithmetic": [[sys.executable, "arithmetic.py"]],
     }
 
 
@@ -66,10 +69,13 @@ def cell(seconds, ours, target):
 
 def row(workload, commands, repeats):
     best, first = times(workload, commands, repeats)
-    ours = best.pop("covey")
+    ours, least, model = best.pop("covey"), best.pop("arithmetic"), WORKLOADS[workload].model
+    pfl, flower = TARGETS[model]
     cells = [workload, f"{ours * 1e3:,.0f}"]
     for name, seconds in best.items():
-        cells.append(cell(seconds, ours, TARGETS[WORKLOADS[workload].model][name == "Flower"]))
+        cells.append(cell(seconds, ours, {"Flower": flower, "FedJAX": 1}.get(name, pfl)))
+    missed = ", missed" * (ours > GOALS[model] * least)
+    cells.append(f"{least * 1e3:,.1f} ({ours / least:.1f} times{missed})")
     return [*cells, f"{first:.1f} s"]
 
 
@@ -77,7 +83,7 @@ def options(description, workloads):
     """The command line, and each framework's commands."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workloads", nargs="*", default=workloads)
-    parser.add_argument("--peers", required=True, help="a Python with pfl and Flower installed")
+    parser.add_argument("--peers", required=True, help="a Python with the peers installed")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--isolate",
@@ -92,8 +98,9 @@ def options(description, workloads):
 def main():
     args, commands = options(__doc__, [n for n, w in WORKLOADS.items() if w.model in TARGETS])
     print("Milliseconds a round, and how many times faster covey is.\n")
-    print("| workload | covey | pfl, one process | pfl, a process a core | Flower | first round |")
-    print("| --- " * 6 + "|")
+    peers = "pfl, one process | pfl, a process a core | Flower | FedJAX"
+    print(f"| workload | covey | {peers} | arithmetic alone | first round |")
+    print("| --- " * 8 + "|")
     for workload in args.workloads:
         print(f"| {' | '.join(row(workload, commands, args.repeats))} |", flush=True)
 

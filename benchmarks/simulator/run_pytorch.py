@@ -10,7 +10,7 @@ NATIVE_TARGET = 1.1  # the most that the native path may take, as a share of the
 
 def main():
     args, commands = options(__doc__, list(TARGETS))
-    del commands["Flower"]
+    commands = {name: commands[name] for name in ("pfl", "pfl processes")}
     ours = [sys.executable, "with_covey.py", "--model"]
     commands["covey"], commands["native"] = [[*ours, "pytorch"]], [[*ours, "native"]]
     commands["loop"] = [[sys.executable, "with_loop.py", "--threads", str(n)] for n in {1, CORES}]

@@ -29,7 +29,10 @@ def row_order(
         return rows
     epoch_seeds = derive(np.repeat(derive(seeds, draw), epochs), _counting(epochs))
     ranks = derive(np.repeat(epoch_seeds, lengths), rows)
-    return rows[np.lexsort((ranks, np.arange(len(rows)) - rows))]
+    # One sort, by the epoch in the highest bits and then by the rank, is far faster than two.
+    bits = len(lengths).bit_length()
+    passes = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
+    return rows[np.argsort(passes << (64 - bits) | ranks >> bits)]
 
 
 def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

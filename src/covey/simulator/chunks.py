@@ -51,6 +51,11 @@ def chunk_capacity(cohort: int, bytes_each: int, parts: int = CHUNKS // 2) -> in
     return max(1, min(_MAX_CHUNK_CLIENTS, -(-cohort // parts), by_size))
 
 
+def fewest_chunks(capacity: int) -> int:
+    """About how many chunks the smallest cohort has that `chunk_capacity` gives this capacity."""
+    return 1 if capacity == 1 else CHUNKS // 2
+
+
 def cut(positions: Sequence[int], rows: Sequence[int], capacity: int) -> list[list[int]]:
     """Chunks of about equal work, the largest clients first so that none holds up the end."""
     target = min((sum(rows) + len(rows)) / CHUNKS, MAX_CHUNK_ROWS)

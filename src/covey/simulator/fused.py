@@ -6,6 +6,7 @@ clients take their steps side by side.
 """
 
 import functools
+import os
 import threading
 from dataclasses import replace
 from typing import Any
@@ -31,11 +32,10 @@ from covey.ir.program import Var
 from covey.ir.trees import Array
 from covey.runtime.stages import Values
 from covey.simulator import devices
-from covey.simulator.chunks import Chunk, ChunkResult
-from covey.simulator.loops import Batching, View, run_equation
+from covey.simulator.chunks import Chunk, ChunkResult, fewest_chunks
+from covey.simulator.loops import MAX_BATCH_SIZES, Batching, View, run_equation
 from covey.types.analysis import tensors
 
-_MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
 _MAX_SIDE_BY_SIDE = 1024
 _XLA_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # chunks keep the cores busy already
@@ -115,7 +115,7 @@ class FusedTask:
             Batching.of(e, rows[e.operands[0][0]][0].table, chunk.capacity, self.side_by_side)
             for e in self._batchings
         )
-        if any(len(batching.short) > _MAX_BATCH_SIZES for batching in batchings):
+        if any(len(batching.short) > MAX_BATCH_SIZES for batching in batchings):
             return None
         common = [var for var in inputs if var in shared]
         arguments = (
@@ -222,8 +222,11 @@ class FusedTask:
             ]
             return lax.fori_loop(0, count, add, (self._fold.zero(), no_failures, blanks))
 
+        # Sharing a product out among threads only pays while some core has no chunk.
+        has_idle_cores = (os.cpu_count() or 1) > fewest_chunks(len(example[-1]))
+        options = _XLA_OPTIONS | {"xla_cpu_multi_thread_eigen": has_idle_cores}
         with full_precision():
-            return jax.jit(loop).lower(*example).compile(_XLA_OPTIONS), bytes_each
+            return jax.jit(loop).lower(*example).compile(options), bytes_each
 
 
 def _is_finite(total: list[Arrays]) -> bool:

@@ -17,6 +17,8 @@ from covey.ir.program import Equation, Var
 from covey.ir.trees import Array
 from covey.simulator.chunks import MAX_CHUNK_ROWS
 
+MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -41,7 +43,10 @@ class Batching:
         sizes, rows = table.distinct_sizes, len(table.columns[0])
         largest = int(sizes[-1])
         if table.expected is None:
-            rows = min(rows, clients * largest) if is_wide else MAX_CHUNK_ROWS + largest
+            if size and _has_most_remainders(sizes, size):
+                sizes, largest = np.arange(size), max(largest, size)
+            most = MAX_CHUNK_ROWS + max(largest, MAX_CHUNK_ROWS)  # the same for most partitions
+            rows = min(rows, clients * largest) if is_wide else most
         elif np.isin(sizes, [0, *table.expected]).all():
             sizes, largest = table.expected, min(int(table.expected[-1]), rows)
         else:  # any size may come, and compiling again for each would take longer than all at once
@@ -112,6 +117,11 @@ class View:
             return epoch(0, list(state))
         epochs = batching.epochs if batching.steps is None else -(-batching.steps // each)
         return list(lax.fori_loop(0, epochs, epoch, list(state)))
+
+
+def _has_most_remainders(sizes: Array, size: int) -> bool:
+    """Then the rest are compiled too, so that other partitions find the same code in the cache."""
+    return size <= MAX_BATCH_SIZES and len(set((sizes % size).tolist()) - {0}) >= 0.6 * (size - 1)
 
 
 def run_equation(equation: Equation, values: dict[Var, Any], side_by_side: bool) -> None:
