@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
+.PHONY: demo test test-all test-install lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate src/covey/examples/digits.py --out runs/digits
@@ -14,6 +14,9 @@ test: .venv/installed
 
 test-all: .venv/scale
 	$(BIN)/pytest -q -n auto --dist worksteal --all
+
+test-install:
+	$(PYTHON) tests/install.py $(or $(PYTHONS),python3.11 python3.13)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -23,6 +23,8 @@ from covey.errors import CoveyError, mistake
 from covey.types.kinds import DTYPES, Tensor
 from covey.wire import files, layout
 
+__all__ = ["load", "loads"]
+
 _SECTION = struct.Struct(">BBQ")  # marker, handler, length
 _MAIN, _TEXT, _BYTES, _FILE = 100, 101, 102, 103
 _TYPE, _DATA = "__fobs_type__", "__fobs_data__"

@@ -1,0 +1,162 @@
+"""Lists all that a release promises, one fact to a line: `python tests/surface.py`."""
+
+import asyncio
+import dataclasses
+import enum
+import inspect
+import re
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import msgspec.inspect as kinds
+import typer
+
+import covey as cv
+from covey import coordinator, site
+from covey.cli import app
+from covey.coordinator.server import _Server
+from covey.coordinator.store import Store
+from covey.federation import authority
+from covey.federation.identity import Identity
+from covey.federation.outcomes import Cause
+from covey.runtime.contract import _RESERVED
+from covey.runtime.settings import Settings
+from covey.site.history import History
+from covey.site.settings import _File
+from covey.studies.spec import Spec
+from covey.wire import registry
+
+# A class's other attributes are covey's own.
+MEMBERS = {
+    "cv.Algorithm": "client_state model name own_weights round state",
+    "cv.Run": "best_round by_client client_states history settings state weights weights_of",
+    "cv.aggregators.Aggregator": "__call__ mean sum",
+    "cv.aggregators.Codec": "decode encode error_feedback final sparse",
+    "cv.aggregators.Combiner": "combine robust",
+    "cv.aggregators.Step": "apply state",
+    "cv.algorithms.Training": "algorithm broadcast finish mean receive shared train",
+    "cv.compression.mindspore.Block": "codes max min name",
+    "cv.data.Clients": "names sizes split type",
+    "cv.models.Model": "buffers loss params",
+    "cv.types.Type": "accepts refusal",
+    "cv.wire.Secret": "reveal",
+}
+NEVER_CALLED = {
+    "cv.Run",
+    "cv.Value",
+    "cv.data.Clients",
+    "cv.models.Model",
+    "cv.aggregators.Aggregator",
+}
+
+
+def public(module=cv, prefix="cv"):
+    for name in module.__all__:
+        if inspect.ismodule(value := getattr(module, name)):
+            yield from public(value, f"{prefix}.{name}")
+        else:
+            yield f"{prefix}.{name}", value
+
+
+def parameters(name, function):
+    """Each has its own line, with its position if it has one, so that adding one changes none."""
+    for position, p in enumerate(inspect.signature(function).parameters.values()):
+        place = {p.KEYWORD_ONLY: "", p.VAR_KEYWORD: "**", p.VAR_POSITIONAL: "*"}
+        default = re.sub(r" at 0x\w+", "", f"={p.default!r}") * (p.default is not p.empty)
+        yield f"{name}({place.get(p.kind, f'{position}: ')}{p.name}{default})"
+
+
+def names():
+    for name, value in public():
+        yield name
+        if isinstance(value, enum.EnumType):
+            yield from (f"{name}.{member.name}" for member in value)
+        elif callable(value) and name not in NEVER_CALLED and not name.startswith("cv.Covey"):
+            yield from parameters(name, value)
+        for member in MEMBERS.get(name, "").split():
+            if member in dir(value) or member in value.__annotations__:
+                yield f"{name}.{member}"
+            if inspect.isfunction(method := getattr(value, member, None)):
+                yield from parameters(f"{name}.{member}", method)
+    program = cv.federated("int32@SERVER")(lambda x: x)
+    for member in ("hash", "save", "type", "using"):
+        if callable(found := getattr(program, member)):
+            yield from parameters(f"program.{member}", found)
+        yield f"program.{member}"
+
+
+def commands(command, name):
+    yield name
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    for p in command.params:
+        place = (
+            f"argument {arguments.index(p)}"
+            if p in arguments
+            else " ".join(p.secondary_opts or p.opts)
+        )
+        default = " required" if p.required else f" = {p.default}"
+        yield f"{name} {place}{default}{f' ${p.envvar}' * bool(p.envvar)}"
+    for part, each in getattr(command, "commands", {}).items():
+        yield from commands(each, f"{name} {part}")
+
+
+def fields(kind, name):
+    """Of a type as msgspec describes it, to any depth."""
+    if isinstance(kind, kinds.StructType | kinds.DataclassType):
+        for field in kind.fields:
+            default = "" if field.default is msgspec.NODEFAULT else f" = {field.default}"
+            is_table = isinstance(field.default, msgspec.Struct)
+            yield f"{name}.{field.encode_name}{default * (not is_table)}"
+            yield from fields(field.type, f"{name}.{field.encode_name}")
+    elif isinstance(kind, kinds.EnumType | kinds.LiteralType):
+        values = kind.values if isinstance(kind, kinds.LiteralType) else [m.value for m in kind.cls]
+        yield from (f"{name} may be {value!r}" for value in values)
+    for part in getattr(kind, "types", ()):
+        yield from fields(part, name)
+    if part := getattr(kind, "item_type", None) or getattr(kind, "value_type", None):
+        yield from fields(part, f"{name}[]")
+
+
+def messages():
+    cv.wire.register(coordinator, site)  # which imports all their modules
+    for tag, entry in registry.by_tag.items():
+        cls = entry.declared.type
+        if cls.__module__.startswith("covey."):
+            yield f"wire {tag}"
+            if issubclass(cls, msgspec.Struct):
+                yield from fields(kinds.type_info(cls), f"wire {tag}")
+            elif dataclasses.is_dataclass(cls) and not entry.declared.decompose:
+                yield from (f"wire {tag}.{field.name}" for field in dataclasses.fields(cls))
+
+
+async def federation(root):
+    authority.create(root, ["localhost"], 1)
+    with closing(Store(root)) as store, closing(History(root)):
+        server = _Server(Identity(root / "coordinator"), store, 1, {})
+    found = [
+        f"route {method} {path} for {role}"
+        for method, path, roles, _ in server.routes
+        for role in roles
+    ]
+    found += re.findall(r"# TYPE (covey_\w+(?<!_created) \w+)", server._monitor.text().decode())
+    for path in root.glob("*.sqlite"):
+        with closing(sqlite3.connect(path)) as database:
+            sql = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c"
+            found += [f"{path.name} {table}.{column}" for table, column in database.execute(sql)]
+    return found
+
+
+def surface():
+    lines = [*names(), *commands(typer.main.get_command(app), "covey"), *messages()]
+    for name, cls in {"job.toml": Spec, "site.toml": _File, "run.json": Settings}.items():
+        lines += fields(kinds.type_info(cls), name)
+    lines += [f"history {key}" for key in _RESERVED] + [f"cause {c.value}" for c in Cause]
+    with tempfile.TemporaryDirectory() as root:
+        return sorted({*lines, *asyncio.run(federation(Path(root)))})
+
+
+if __name__ == "__main__":
+    print("\n".join(surface()))
