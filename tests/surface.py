@@ -9,6 +9,7 @@ import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import Never
 
 import msgspec
 import msgspec.inspect as kinds
@@ -66,7 +67,8 @@ def parameters(name, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         place = {p.KEYWORD_ONLY: "", p.VAR_KEYWORD: "**", p.VAR_POSITIONAL: "*"}
         default = re.sub(r" at 0x\w+", "", f"={p.default!r}") * (p.default is not p.empty)
-        yield f"{name}({place.get(p.kind, f'{position}: ')}{p.name}{default})"
+        if p.annotation is not Never:
+            yield f"{name}({place.get(p.kind, f'{position}: ')}{p.name}{default})"
 
 
 def names():
@@ -81,6 +83,8 @@ def names():
                 yield f"{name}.{member}"
             if inspect.isfunction(method := getattr(value, member, None)):
                 yield from parameters(f"{name}.{member}", method)
+    job = cv.Job(cv.Algorithm(lambda state, rows: (state, {}), 0), cv.data.iid([1], 1), 1)
+    yield from (f"cv.Job.{member}" for member in ("faulty", "settings") if hasattr(job, member))
     program = cv.federated("int32@SERVER")(lambda x: x)
     for member in ("hash", "save", "type", "using"):
         if callable(found := getattr(program, member)):

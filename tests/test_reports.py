@@ -70,12 +70,12 @@ def test_runs_are_compared_on_one_page(runs, tmp_path):
     assert "holds no finished round" in covey("report", *runs, tmp_path)[1]
 
 
-def sweep(root, seeds=(0, 1, 2), rounds=2):
+def sweep(root, seeds=(0, 1, 2), rounds=2, name="rate"):
     """Runs whose metric is the round's number times the rate times one more than the seed."""
     for rate, seed in itertools.product((1, 10), seeds):
         first = 0.0, rate * (seed + 1.0)
         rising = cv.Algorithm(lambda s, rows: ((s[0] + s[1], s[1]), {"n": s[0] + s[1]}), first)
-        job = cv.Job(rising, cv.data.iid([1, 2], 2), rounds, seed=seed, settings={"rate": rate})
+        job = cv.Job(rising, cv.data.iid([1, 2], 2), rounds, seed=seed, settings={name: rate})
         cv.simulate(job, root / str(rate) / str(seed))
 
 
@@ -98,6 +98,49 @@ def test_a_mean_takes_no_run_twice_and_none_that_is_unfinished(tmp_path):
     settings = tmp_path / "a/1/0/run.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"rounds": 9}))
     assert "would bias a mean" in covey("report", tmp_path / "a", "--mean")[1]
+
+
+def means(root):
+    status, printed = covey("report", root, "--mean", "--out", root / "all.html")
+    assert status == 0, printed
+    return printed
+
+
+def test_other_lengths_and_settings_with_coveys_names_are_kept_apart(tmp_path):
+    sweep(tmp_path / "a", seeds=[0], name="cohort")
+    sweep(tmp_path / "b", seeds=[1], name="cohort", rounds=3)
+    labels = re.findall(r"rounds (\d), own cohort (\d+)", means(tmp_path))
+    assert labels == [("2", "1"), ("2", "10"), ("3", "1"), ("3", "10")]
+
+
+def own_training(folder, seed, step, rounds=2, **options):
+    config = {"step": step}
+
+    def train(weights, data):
+        moved = weights + config["step"] + 0 * seed
+        return moved, {"loss": float(moved[0]) if moved < 100 else np.nan}
+
+    model = cv.models.from_python(np.zeros(1, "float32"), train)
+    job = cv.Job(cv.algorithms.fedavg(model), cv.data.iid([1, 2], 2), rounds, seed=seed, **options)
+    return lambda **more: cv.simulate(job, folder / str(seed), **more)
+
+
+def test_a_run_is_averaged_by_the_code_that_made_its_rounds(tmp_path):
+    for seed, step in enumerate([1, 1, 5]):
+        own_training(tmp_path, seed, step)()
+    with pytest.warns(cv.CoveyWarning, match="has changed"):
+        own_training(tmp_path, 1, 5)()
+    assert re.search(r"code of 0 +0, 1 +2(\.0*)? ± 0\n.*code of 2 +2 +10", means(tmp_path))
+
+
+def test_a_run_that_diverged_or_was_stopped_does_not_pass_for_a_whole_one(tmp_path):
+    with pytest.warns(cv.CoveyWarning):
+        own_training(tmp_path, 0, 60, rounds=3)()
+    own_training(tmp_path, 1, 1, rounds=9, patience=3)()
+    assert "note: 0 skipped every round after 1" in means(tmp_path)
+    assert "skipped every round after 1" in (tmp_path / "all.html").read_text()
+    own_training(tmp_path, 2, 1, rounds=9, patience=3)(on_round=lambda record: True)
+    assert "2 has only 1 of 9 rounds" in covey("report", tmp_path, "--mean")[1]
 
 
 def test_scores_by_client_outlast_a_resume_and_stay_out_of_the_history(runs):

@@ -106,6 +106,7 @@ def test_a_jobs_own_settings_are_recorded_and_must_stay(tmp_path):
     assert run.settings == cv.open_run(tmp_path).settings == {"alpha": 0.5, "widths": [8, 4]}
     with pytest.raises(cv.CoveyError, match=r"differ:\s+- alpha: 0.5, now 0.1\s+Use"):
         cv.simulate(job(alpha=0.1, widths=(8, 4)), tmp_path)
+    assert job(clip=np.inf).settings == {"clip": "Infinity"}
     with pytest.raises(cv.CoveyError, match="`settings` cannot be recorded"):
         job(loss=print)
 

@@ -1,12 +1,11 @@
 """What earlier releases stored still opens, and their unfinished runs go on."""
 
 import csv
-import json
-import re
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,11 +20,15 @@ from write_stored import (
     adding,
     known_key,
     simulated_clients,
+    training,
 )
 
 import covey as cv
+from covey.coordinator.store import Store
 from covey.federation.authority import Authority
 from covey.federation.certificates import Role
+from covey.site.history import History
+from covey.studies.prediction import _model_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
 
@@ -53,6 +56,11 @@ def test_a_run_opens_and_goes_on(stored):
     resumed = cv.simulate(adding(simulated_clients(), 5), stored / "run")
     assert resumed.history[:2] == run.history
     assert resumed.state.tolist() == (5 * TOTAL).tolist()
+
+
+def test_training_goes_on_as_if_it_had_never_stopped(stored):
+    resumed, unbroken = cv.simulate(training(4), stored / "training"), cv.simulate(training(4))
+    np.testing.assert_allclose(resumed.weights["w"], unbroken.weights["w"], rtol=1e-5)
 
 
 def test_a_tables_model_scores_and_its_report_is_made(stored):
@@ -94,15 +102,36 @@ def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(st
         assert any(private.name in entry.what for entry in federation.audit())
 
 
-def test_what_a_later_release_stored_is_refused_and_left_alone(stored):
-    message, settings = stored / "message.covey", stored / "run/run.json"
-    message.write_bytes(re.sub(rb"(?s)^(\x89covey)..", rb"\1cc", message.read_bytes()))
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"format": 99}))
-    for read, path in ((cv.wire.load, message), (cv.open_run, settings.parent)):
-        with pytest.raises(cv.CoveyError, match=r"(?i)newer covey|upgrade"):
-            read(path)
-    site = stored / "federation/north"
-    (site / "site.toml").touch()
-    with closing(sqlite3.connect(site / "state/site.sqlite")) as database:
-        database.execute("PRAGMA user_version = 99")
-    assert "needs a newer covey" in covey("history", site)[1]
+def later_database(path):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 9")
+
+
+def editing(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def later_program(path):
+    program = cv.wire.load(path)
+    with mock.patch("covey.ir.storage.FORMAT", 9):
+        cv.wire.dump(program, path)
+
+
+LATER = {
+    "message.covey": (editing(b"covey\x01", b"covey\x09"), cv.wire.load),
+    "program.covey": (later_program, cv.load_program),
+    "run/run.json": (editing(b'"format": 1', b'"format": 9'), lambda p: cv.open_run(p.parent)),
+    "table/model.safetensors": (editing(b'_format":"1', b'_format":"9'), _model_in),
+    "federation/north/state/site.sqlite": (later_database, lambda p: History(p.parent)),
+    "federation/coordinator/coordinator.sqlite": (later_database, lambda p: Store(p.parent)),
+}
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_what_a_later_release_stored_is_refused_and_left_alone(stored, name):
+    (make_later, read), path = LATER[name], stored / name
+    make_later(path)
+    content = path.read_bytes()
+    with pytest.raises(cv.CoveyError, match="newer covey"):
+        read(path)
+    assert path.read_bytes() == content

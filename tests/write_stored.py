@@ -51,6 +51,17 @@ def adding(clients, rounds):
     return cv.Job(cv.Algorithm(one_round, zeros, client_state=zeros), clients, rounds)
 
 
+def training(rounds):
+    """A job whose states have an optimizer's moments, an aggregator's memory and clients' own."""
+    x = np.arange(24, dtype="float32").reshape(12, 2) / 24
+    model = cv.models.from_jax(
+        {"w": np.zeros(2, "float32")}, lambda p, x: x @ p["w"], optax.l2_loss
+    )
+    aggregator = cv.aggregators.chain(cv.aggregators.adaptive_clip(), cv.aggregators.top_k(0.5))
+    algorithm = cv.algorithms.fedadam(model, optax.sgd(0.1), batch_size=4, aggregator=aggregator)
+    return cv.Job(algorithm, cv.data.iid((x, x.sum(1)), 3), rounds)
+
+
 def simulated_clients():
     return cv.data.from_clients({name: np.float32(rows) for name, rows in ROWS.items()})
 
@@ -105,6 +116,7 @@ def write_all():
     cv.wire.dump(MESSAGE, "message.covey")
     cv.federated("{float32}@CLIENTS")(lambda x: cv.mean(x * 2)).save("program.covey")
     cv.simulate(adding(simulated_clients(), 2), "run")
+    cv.simulate(training(2), "training")
     Path("table.csv").write_text(TABLE)
     job = '[data]\nfiles.north = "table.csv"\nlabel = "cost"\n[model]\nkind = "linear"\nl2 = 0\n'
     Path("table.toml").write_text(job + "[train]\nrounds = 2\n")

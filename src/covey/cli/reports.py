@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table
+from covey.federation.records import printable
 from covey.wire import files
 
 _MOST_METRICS = 4  # in the terminal. The page has all.
@@ -28,7 +29,7 @@ def report(
     from covey.report.runs import Shown
     from covey.runtime.folder import RunFolder
 
-    paths = list(dict.fromkeys(path.absolute() for each in runs for path in _runs_in(each)))
+    paths = list(dict.fromkeys(path.resolve() for each in runs for path in _runs_in(each)))
     if len(paths) == 1:
         page, out = pages.page_of(Shown.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
     else:
@@ -39,13 +40,18 @@ def report(
         metrics = pages.metrics_of(entries)[:_MOST_METRICS]
         rows = ([e.name, e.facts["seed"], *map(e.last, metrics)] for e in entries)
         print_table(["run", "seeds" if mean else "seed", *metrics], rows)
+        for caution in comparisons.cautions(entries):
+            print(f"note: {printable(caution)}")
     with files.replacing(out) as file:
         file.write(page)
     print(f"Wrote {out}")
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    from covey.runtime.folder import SETTINGS
+    from covey.runtime.folder import CHECKPOINT, SETTINGS
 
-    found = [] if (folder / SETTINGS).exists() else sorted(folder.rglob(SETTINGS))
-    return [path.parent for path in found] or [folder]
+    found = [] if (folder / SETTINGS).exists() else sorted(p.parent for p in folder.rglob(SETTINGS))
+    begun = [path for path in found if (path / CHECKPOINT).exists()]
+    for path in sorted({*found} - {*begun}):
+        print(f"note: {path} holds no finished round, and is left out")
+    return begun or [folder]

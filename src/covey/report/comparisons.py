@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from covey.errors import mistake
 from covey.report import words
 from covey.report.charts import Series
 from covey.report.runs import Shown
-
-_OF_A_REPEAT = ("seed", "rounds", "versions")  # the facts that may differ between repeats
 
 
 @dataclass(frozen=True)
@@ -58,39 +56,54 @@ def over_seeds(runs: Sequence[Shown]) -> list[Entry]:
     """Runs with the same settings and code are one entry, which is named by what sets it apart."""
     groups = defaultdict[object, dict[str, Shown]](dict)
     for run in runs:
-        facts = frozenset(item for item in run.facts.items() if item[0] not in _OF_A_REPEAT)
-        group = groups[facts, run.settings.job.get("program"), str(run.settings.python)]
+        if run.is_unfinished and "epsilon" not in run.history[-1]:
+            what = f"{run.name} has only {run.facts['rounds']} rounds, and would bias a mean"
+            raise mistake(what, "Let it finish, or leave it out.")
+        group = groups[frozenset(_traits(run).items()), run.settings.code_of(len(run.history))]
         if (twin := group.setdefault(run.facts["seed"], run)) is not run:
             raise mistake(
                 f"{twin.name} and {run.name} have the same seed, and the same settings on record",
                 'Give each job its `seed`, and all else that differs as settings={"alpha": 0.5}.',
             )
-        if _is_unfinished(run):
-            what = f"{run.name} has only {run.facts['rounds']} rounds, and would bias a mean"
-            raise mistake(what, "Let it finish, or leave it out.")
-    entries = [Entry("", list(group.values()), n) for n, group in enumerate(groups.values())]
-    return _named(entries)
+    return _named([list(group.values()) for group in groups.values()])
 
 
-def _is_unfinished(run: Shown) -> bool:
-    may_stop_early = run.settings.patience or "epsilon" in run.history[-1]
-    return len(run.history) < run.settings.rounds and not may_stop_early
+def cautions(entries: Sequence[Entry]) -> list[str]:
+    """For each run whose figures are not those of its job's last round, why not."""
+    found = []
+    for run in (run for entry in entries for run in entry.runs):
+        if why := run.history[-1].get("skipped"):
+            last = max((r["round"] for r in run.history if "skipped" not in r), default=0)
+            found.append(f"{run.name} skipped every round after {last}, where it stays: {why}")
+        elif run.is_unfinished:
+            found.append(f"{run.name} has only {run.facts['rounds']} rounds")
+    return found
 
 
-def _named(entries: list[Entry]) -> list[Entry]:
+def _traits(run: Shown) -> dict[str, str]:
+    """The facts that repeats have in common."""
+    facts = {name: text for name, text in run.facts.items() if name not in ("seed", "versions")}
+    return facts | {"rounds": str(run.settings.rounds)}
+
+
+def _named(groups: list[list[Shown]]) -> list[Entry]:
     """The first fact that differs gives the colour, if the others leave at most two of each."""
-    facts = [entry.facts for entry in entries]
-    names = [n for n in {n: None for each in facts for n in each} if n not in _OF_A_REPEAT]
-    names = [name for name in names if len({each.get(name) for each in facts}) > 1]
-    labels = [[_label(name, each.get(name, "none")) for name in names] for each in facts]
-    if not names or len(set(map(tuple, labels))) < len(entries):  # only their code differs
-        return [replace(e, name=f"{e.runs[0].name} and its repeats") for e in entries]
+    traits = [_traits(runs[0]) for runs in groups]
+    names = {name: None for each in traits for name in each}
+    varied = [name for name in names if len({each.get(name) for each in traits}) > 1] or [
+        "algorithm"
+    ]
+    plain = [[_label(name, each.get(name, "none")) for name in varied] for each in traits]
+    labels = [
+        label + [f"with the code of {runs[0].name}"] * (plain.count(label) > 1)
+        for label, runs in zip(plain, groups, strict=True)
+    ]
     firsts, rests = [*dict.fromkeys(x[0] for x in labels)], sorted({tuple(x[1:]) for x in labels})
     return [
-        Entry(", ".join(label), e.runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
+        Entry(", ".join(label), runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
         if len(rests) <= 2
-        else replace(e, name=", ".join(label))
-        for e, label in zip(entries, labels, strict=True)
+        else Entry(", ".join(label), runs, number)
+        for number, (runs, label) in enumerate(zip(groups, labels, strict=True))
     ]
 
 

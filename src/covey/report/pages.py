@@ -10,7 +10,7 @@ import jinja2
 
 from covey.report import charts, words
 from covey.report.charts import Chart, Series, chart
-from covey.report.comparisons import Entry
+from covey.report.comparisons import Entry, cautions
 from covey.report.runs import Shown
 from covey.runtime.folder import RunFolder
 from covey.wire import files
@@ -78,6 +78,7 @@ def comparison_of(entries: Sequence[Entry]) -> bytes:
         entries=entries,
         runs=runs,
         metrics=metrics,
+        cautions=cautions(entries),
         charts=_some(itertools.chain(map(drawn, metrics), [sent])),
         tables=list(map(_clients, runs)) if len(runs) == len(entries) else [],
         facts=list({name: None for entry in entries for name in entry.facts}),

@@ -12,6 +12,7 @@ from covey.report import words
 from covey.runtime.checkpoint import ByClient, Record
 from covey.runtime.folder import RunFolder
 from covey.runtime.records import metrics_in
+from covey.runtime.run import Best
 from covey.runtime.settings import Settings
 
 _SHOWN_SETTINGS = (
@@ -87,7 +88,6 @@ class Shown:
             "rounds": f"{len(self.history):,} of {settings.rounds:,}",
         }
         facts |= {"clients": job.get("clients")} | settings.description.facts
-        facts |= {name: str(value) for name, value in job["settings"].items()}
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
         facts |= {"patience": settings.patience, "seed": str(job.get("seed"))}
@@ -95,7 +95,17 @@ class Shown:
         facts["versions"] = [f"{name} {version}" for name, version in settings.versions.items()]
         listed = {n: v if isinstance(v, list) else [v] for n, v in facts.items()}
         texts = {n: ", ".join(str(part) for part in parts if part) for n, parts in listed.items()}
+        for name, value in job["settings"].items():
+            text = str(value).removesuffix(".0" * isinstance(value, float))
+            texts[name if texts.get(name, "") in ("", text) else f"own {name}"] = text
         return {name: f"{text:.300}" for name, text in texts.items() if text}
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Also if it ended because its privacy was spent, which its folder does not tell."""
+        done, patience = len(self.history), self.settings.patience
+        is_out_of_patience = patience and done - Best(self.history).round >= patience
+        return done < self.settings.rounds and not is_out_of_patience
 
     @property
     def failures(self) -> list[Failure]:

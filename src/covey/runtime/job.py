@@ -1,11 +1,11 @@
 """A job: an algorithm, its data, and how long and with whom to run it."""
 
 import functools
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from covey.aggregators.faulty import FLAG, Faults
@@ -201,10 +201,10 @@ class Job:
 
 
 def _checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    """As a run folder gives them back."""
+    """As a run folder gives them back, with text for numbers that are not finite."""
     try:
-        text = msgspec.json.encode(dict(settings or {}), enc_hook=lambda value: value.tolist())
-        return msgspec.json.decode(text, type=dict[str, Any])
+        text = json.dumps(dict(settings or {}), default=lambda value: value.tolist())
+        return dict(json.loads(text, parse_constant=str))
     except (AttributeError, TypeError, ValueError):
         advice = 'Give numbers, texts and lists by name, as in settings={"alpha": 0.5}.'
         raise mistake("`settings` cannot be recorded", advice) from None

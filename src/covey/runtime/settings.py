@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import inspect
+import itertools
 import platform
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -50,6 +51,14 @@ class Settings(msgspec.Struct):
     earlier: list[dict[str, Any]] = []
     python: dict[str, str] = {}
 
+    def code_of(self, rounds: int) -> tuple[str, ...]:
+        """A text for each version of the code that made any of so many rounds."""
+        now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
+        stages: list[dict[str, Any]] = [{"through_round": 0}, *self.earlier, now]
+        spans = itertools.pairwise(stages)
+        used = (each for last, each in spans if each["through_round"] > last["through_round"])
+        return tuple(dict.fromkeys(f"{each['program']} {each['python']}" for each in used))
+
 
 def settings_of(job: Job, place: str) -> Settings:
     clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
@@ -93,13 +102,11 @@ def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Setti
     """The settings for going on after `rounds`. A different job is refused, with what differs."""
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     if differing and not (set(differing) <= set(_CODE) and set(changed) & set(_TRACERS)):
-        old, now = (
-            each.description.facts | each.job | each.job["settings"] for each in (stored, new)
-        )
-        names = (name for name in _differing(old, now) if name != "settings")
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
-            *(f"- {_IN_WORDS.get(n) or f'{n}: {old.get(n)}, now {now.get(n)}'}" for n in names),
+            *_changes(stored.description.facts, new.description.facts, {}),
+            *_changes(stored.job, new.job, _IN_WORDS),
+            *_changes(stored.job["settings"], new.job["settings"], {}),
             "Use another folder, or put the job back as it was.",
         )
     if edited := _differing(stored.python, new.python):
@@ -111,9 +118,16 @@ def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Setti
         versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
         unchecked = ", so its code cannot be compared with this job's" * bool(differing)
         warn(f"the run in {where} was made with {versions}{unchecked}")
+    if rounds == new.rounds and (changed or edited):  # so the new code makes none of them
+        return msgspec.structs.replace(stored, rounds=rounds)
     past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
     return msgspec.structs.replace(new, earlier=stored.earlier + [past] * bool(changed or edited))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) -> list[str]:
+    names = (name for name in _differing(old, new) if name != "settings" or not words)
+    return [f"- {words.get(n) or f'{n}: {old.get(n)}, now {new.get(n)}'}" for n in names]
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -121,14 +135,22 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _digest_of_text(function: Callable[..., Any]) -> str:
-    """Of its source and the plain values that it names. What it calls is not followed."""
+    """Of its source and the plain values that it names, seeds apart, but not of what it calls."""
     try:
         named, source = inspect.getclosurevars(function), inspect.getsource(function)
     except (TypeError, OSError, ValueError):  # it is no plain function, or has no file
         return ""
     values = sorted({**named.globals, **named.nonlocals}.items())
-    plain = [(name, x) for name, x in values if isinstance(x, int | float | str)]
+    plain = [(name, x) for name, x in values if _is_plain(x) and "seed" not in name.lower()]
     return xxhash.xxh3_128_hexdigest(f"{source}{plain}".encode(errors="replace"))
+
+
+def _is_plain(value: Any) -> bool:
+    """A list is not, since one that a function names is more often its log than its settings."""
+    parts = (
+        value.values() if isinstance(value, dict) else value if type(value) is tuple else [value]
+    )
+    return all(isinstance(part, int | float | str | None) for part in parts)
 
 
 def _digest_of(clients: Clients) -> str:

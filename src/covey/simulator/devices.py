@@ -1,6 +1,7 @@
 """The accelerator, if JAX has one."""
 
 import functools
+import os
 
 import jax
 
@@ -18,3 +19,7 @@ def is_too_large(table: Table) -> bool:
     """Whether a table must stay in the host's memory, with each chunk's rows copied over."""
     limit = memory()
     return limit is not None and sum(column.nbytes for column in table.columns) > limit / 4
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,7 +6,6 @@ clients take their steps side by side.
 """
 
 import functools
-import os
 import threading
 from dataclasses import replace
 from typing import Any
@@ -223,7 +222,7 @@ class FusedTask:
             return lax.fori_loop(0, count, add, (self._fold.zero(), no_failures, blanks))
 
         # Sharing a product out among threads only pays while some core has no chunk.
-        has_idle_cores = (os.cpu_count() or 1) > fewest_chunks(len(example[-1]))
+        has_idle_cores = devices.cores() > fewest_chunks(len(example[-1]))
         options = _XLA_OPTIONS | {"xla_cpu_multi_thread_eigen": has_idle_cores}
         with full_precision():
             return jax.jit(loop).lower(*example).compile(options), bytes_each

@@ -1,7 +1,6 @@
 """Who runs an exchange's chunks."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,7 +28,7 @@ class Threads:
     """Rows are loaded on the caller's thread, a few chunks ahead of those that are running."""
 
     def __init__(self, count: int | None = None) -> None:
-        count = _cores() if count is None else whole_number("workers", count)
+        count = devices.cores() if count is None else whole_number("workers", count)
         self._count = 1 if devices.memory() else count  # one chunk fills an accelerator
         self._pool = ThreadPoolExecutor(self._count, "covey")  # which end when it is collected
 
@@ -60,7 +59,3 @@ def on_device(shared: Values) -> Values:
     }
     with full_precision():
         return shared | dict(zip(numbers, jax.device_put([*numbers.values()]), strict=True))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
