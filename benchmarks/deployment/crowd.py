@@ -18,22 +18,30 @@ from covey.wire.payload import Payload, PayloadKind
 VERSIONS = Versions.here()
 
 
+async def answer(link, task):
+    async with link.request("GET", f"/tasks/{task.id}/download") as response:
+        moved = [array + 1 for array in wire.loads(await response.read()).values]
+    upload = bytes(wire.dumps(Payload(PayloadKind.CONTRIBUTION, task.id, moved)))
+    await link.ask("PUT", f"/tasks/{task.id}/upload", Progress, data=upload)
+
+
 async def site(folder):
     async with Link(Identity(folder)) as link:
         jobs = []
 
-        def check_in():
-            said = CheckIn(VERSIONS, ["rows"], dict.fromkeys(jobs, Cause.DONE), jobs, [], [], 20)
+        def check_in(held=(), wait=20):
+            stances = dict.fromkeys(jobs, Cause.DONE)
+            said = CheckIn(VERSIONS, ["rows"], stances, jobs, list(held), [], wait)
             return link.ask("POST", "/check-in", Reply, data=said)
 
         while True:
             reply = await persistently(check_in)
             jobs = reply.jobs
             for task in reply.tasks:
-                async with link.request("GET", f"/tasks/{task.id}/download") as response:
-                    moved = [array + 1 for array in wire.loads(await response.read()).values]
-                upload = bytes(wire.dumps(Payload(PayloadKind.CONTRIBUTION, task.id, moved)))
-                await link.ask("PUT", f"/tasks/{task.id}/upload", Progress, data=upload)
+                work = asyncio.create_task(answer(link, task))
+                while not (await asyncio.wait([work], timeout=15))[0]:
+                    await check_in([task.id], 0)  # or a long transfer would pass for absence
+                work.result()
             await asyncio.sleep(random.uniform(*reply.come_back))
 
 

@@ -15,7 +15,7 @@ from covey.aggregators import chain, clip, gaussian, secure
 from covey.privacy.graph import graph_of
 
 sys.path.append(str(Path(__file__).parents[1] / "simulator"))
-from with_covey import build
+from with_covey import from_jax
 from workloads import RATE, WORKLOADS
 
 
@@ -37,7 +37,7 @@ def many():
 
 def rounds():
     workload, noise = WORKLOADS["mlp"], gaussian(1.0, delta=1e-5)
-    clients, model = cv.data.from_clients(workload.data()), build("mlp")
+    clients, model = cv.data.from_clients(workload.data()), from_jax("mlp")
 
     def seconds(aggregator):
         algorithm = cv.algorithms.fedavg(
