@@ -299,12 +299,8 @@ def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federat
     asyncio.run(run())
 
 
-@pytest.mark.slow
-def test_the_engine_is_held_to_its_limits_and_the_site_lives(federation):
-    limits = {"seconds": 3, "memory_mb": 800, "grace": 0.5}
-
-    def engines():
-        return [p.pid for p in psutil.Process().children() if "covey.site.engine" in p.cmdline()]
+def with_a_real_engine(federation, limits, steps):
+    """Runs `steps`, which is given a way to have the site act, and then an ordinary task."""
 
     async def run():
         bench = Bench(federation, real=True, engine=limits, python={"act": site_code.__file__})
@@ -315,18 +311,36 @@ def test_the_engine_is_held_to_its_limits_and_the_site_lives(federation):
         try:
             await bench.offer(acting(at("north")))
             assert await do(site_code.PLAIN) == [3]
-            (first,) = engines()
-            assert await do(site_code.SLEEP, 600) is Cause.TIME_LIMIT
-            assert engines() == [first]  # it stopped within its grace
-            assert await do(site_code.STUBBORN, 600) is Cause.TIME_LIMIT
-            assert engines() == []
-            assert await do(site_code.HOG, 600) is Cause.MEMORY_LIMIT
-            assert await do(site_code.CRASH) is Cause.CRASHED
+            await steps(do)
             assert await do(site_code.PLAIN) == [3]
         finally:
             await bench.engine.close()
 
     asyncio.run(run())
+
+
+@pytest.mark.slow
+def test_the_engine_is_held_to_its_time_and_the_site_lives(federation):
+    def engines():
+        return [p.pid for p in psutil.Process().children() if "covey.site.engine" in p.cmdline()]
+
+    async def steps(do):
+        (first,) = engines()
+        assert await do(site_code.SLEEP, 600) is Cause.TIME_LIMIT
+        assert engines() == [first]  # it stopped within its grace
+        assert await do(site_code.STUBBORN, 600) is Cause.TIME_LIMIT
+        assert engines() == []
+
+    with_a_real_engine(federation, {"seconds": 3, "grace": 0.5}, steps)
+
+
+@pytest.mark.slow
+def test_the_site_outlives_an_engine_that_takes_too_much_memory_or_crashes(federation):
+    async def steps(do):
+        assert await do(site_code.HOG, 600) is Cause.MEMORY_LIMIT
+        assert await do(site_code.CRASH) is Cause.CRASHED
+
+    with_a_real_engine(federation, {"seconds": 60, "memory_mb": 800}, steps)
 
 
 def test_outcomes_map_to_phases_and_statuses_as_in_googles_client():
