@@ -59,7 +59,7 @@ def test_convolutions(image, kernel, strides, padding, options):
     assert_same_as_jax(convolve, noise(*image), noise(*kernel))
 
 
-@pytest.mark.parametrize("window", [(1, 2, 2, 1), (1, 1, 3, 2)])
+@pytest.mark.parametrize("window", [(1, 2, 2, 1), (1, 1, 3, 2), (1, 4, 6, 2)])
 def test_pooling_sends_the_gradient_of_a_tie_to_the_first_entry(window):
     def pool(x, w):
         return lax.reduce_window(x * w, -np.inf, lax.max, window, window, "VALID")

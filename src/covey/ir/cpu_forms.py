@@ -71,7 +71,6 @@ def _is_tiled_maximum(shape: Any, params: dict[str, Any]) -> bool:
     return (
         params["select_prim"] is lax.ge_p
         and window == params["window_strides"]
-        and math.prod(window) <= 27  # each entry has code of its own
         and not any(map(any, params["padding"]))
         and all(
             w == 1 or (isinstance(n, int) and n % w == 0)
@@ -81,18 +80,16 @@ def _is_tiled_maximum(shape: Any, params: dict[str, Any]) -> bool:
 
 
 def _pooling_gradient(gradient: Array, x: Array, window_dimensions: Any, **_: Any) -> Array:
-    """Send each window's gradient to its first greatest entry, with no scatter."""
+    """Send each window's gradient to its first greatest entry, with no scatter.
+
+    The windows' entries go first, so that `argmax` runs along whole images however few channels
+    they have. Comparisons in its place would be fused, and then repeated for each entry.
+    """
     pairs = list(zip(gradient.shape, window_dimensions, strict=True))
     tiles = x.reshape([size for pair in pairs for size in pair])
-    entries = [
-        tiles[tuple(part for i in place for part in (slice(None), i))]
-        for place in np.ndindex(window_dimensions)
-    ]
-    greatest, first = entries[0], jnp.zeros_like(gradient)
-    for rank, entry in enumerate(entries[1:], 1):
-        greatest, first = jnp.maximum(greatest, entry), jnp.where(entry > greatest, rank, first)
-    ranks = np.arange(len(entries)).astype(x.dtype)
-    ranks = ranks.reshape([size for _, width in pairs for size in (1, width)])
-    within = tuple(range(1, tiles.ndim, 2))
-    chosen = ranks == jnp.expand_dims(first, within)
+    across, within = range(0, tiles.ndim, 2), range(1, tiles.ndim, 2)
+    ranks = np.arange(math.prod(window_dimensions), dtype=np.int32)
+    entries = tiles.transpose(*within, *across).reshape(len(ranks), *gradient.shape)
+    first = jnp.expand_dims(lax.argmax(entries, 0, np.int32), within)
+    chosen = first == np.expand_dims(ranks.reshape(window_dimensions), tuple(across))
     return jnp.where(chosen, jnp.expand_dims(gradient, within), 0).reshape(x.shape)
