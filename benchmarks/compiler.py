@@ -8,8 +8,8 @@ import optax
 
 import covey as cv
 from covey import compiler
-from covey.ir.schedule import Phase, phase_of
-from covey.simulator import engine
+from covey.ir.schedule import Phase, schedule
+from covey.simulator import tasks
 
 CLIENTS = cv.data.iid((np.ones((10_000, 784), "float32"), np.zeros(10_000, "int32")), 500)
 
@@ -17,7 +17,7 @@ CLIENTS = cv.data.iid((np.ones((10_000, 784), "float32"), np.zeros(10_000, "int3
 def switched_off(name):
     """A context in which the named pass leaves its input as it is."""
     if name == "fuse":
-        return mock.patch.object(engine, "can_fuse", return_value=False)
+        return mock.patch.object(tasks, "can_fuse", return_value=False)
     return mock.patch.object(
         compiler, name, in_written_order if name == "schedule" else lambda p: p
     )
@@ -26,10 +26,9 @@ def switched_off(name):
 def in_written_order(program):
     """A schedule that starts a new exchange whenever the program's order goes back a phase."""
     slots, exchange, previous = {}, 0, Phase.SERVER
-    for equation in program.equations:
-        exchange += phase_of(equation) < previous
-        previous = phase_of(equation)
-        slots[equation] = exchange, previous
+    for equation, (_, phase) in schedule(program).items():
+        exchange += phase < previous
+        slots[equation], previous = (exchange, phase), phase
     return slots
 
 

@@ -4,6 +4,7 @@ Run as `crowd.py FOLDER...`. They answer the job of job.py with $WORK=move.
 """
 
 import asyncio
+import io
 import random
 import sys
 from pathlib import Path
@@ -21,7 +22,9 @@ VERSIONS = Versions.here()
 async def answer(link, task):
     async with link.request("GET", f"/tasks/{task.id}/download") as response:
         moved = [array + 1 for array in wire.loads(await response.read()).values]
-    upload = bytes(wire.dumps(Payload(PayloadKind.CONTRIBUTION, task.id, moved)))
+    # As a file, it goes in blocks. Bytes would go in one write, which stalls the other sites.
+    upload = io.BytesIO(wire.dumps(Payload(PayloadKind.CONTRIBUTION, task.id, moved)))
+    del moved
     await link.ask("PUT", f"/tasks/{task.id}/upload", Progress, data=upload)
 
 
