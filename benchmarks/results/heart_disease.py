@@ -1,8 +1,8 @@
 """Logistic regression across four hospitals by Newton's method, prepared as in FLamby.
 
-Run as `python examples/heart_disease.py FOLDER`, where the folder has the four `processed.*.data`
-files of the UCI Heart Disease data (CC BY 4.0), collected by Andras Janosi, William Steinbrunn,
-Matthias Pfisterer and Robert Detrano.
+Run as `python benchmarks/results/heart_disease.py FOLDER`, where the folder has the four
+`processed.*.data` files of the UCI Heart Disease data (CC BY 4.0), collected by Andras Janosi,
+William Steinbrunn, Matthias Pfisterer and Robert Detrano.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """NIID-Bench (Li et al., arXiv:2102.02079): LeNet on Fashion-MNIST, split by Dirichlet 0.5.
 
-Run as `python examples/niid_bench.py fedavg`, or with scaffold, fedprox or fednova. It trains on
-30 million images. The same command resumes.
+Run as `python benchmarks/results/niid_bench.py fedavg`, or with scaffold, fedprox or fednova. It
+trains on 30 million images. The same command resumes.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A character LSTM with a client for each speaking role, beside a bigram model.
 
-Run as `python examples/shakespeare.py FILE`, where the file is Andrej Karpathy's "Tiny
+Run as `python benchmarks/results/shakespeare.py FILE`, where the file is Andrej Karpathy's "Tiny
 Shakespeare": speeches between blank lines, each headed by `NAME:`.
 """
 
