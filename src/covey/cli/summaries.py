@@ -11,7 +11,7 @@ _MOST_CATEGORIES = 8
 
 def print_summary(found: Summary) -> None:
     noise = f", with noise at epsilon {found.epsilon:.3g}" if found.epsilon else ""
-    print(f"{found.rows:,} rows at {found.clients:,} sites{noise}")
+    print(f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}")
     columns = found.columns.items()
     _print("number", {name: _of_numbers(c) for name, c in columns if isinstance(c, Numbers)})
     _print(
