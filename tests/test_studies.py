@@ -3,6 +3,7 @@
 import io
 import json
 import tomllib
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -274,3 +275,26 @@ def test_mistakes_name_the_way_out(tmp_path, tables, message):
     assert code == 1
     assert message in out
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow(but=["False"])
+@pytest.mark.parametrize("secure", [False, True])
+def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
+    frame = visits()
+    held = split(frame, "hospital")[1]
+    south = held.index[held.hospital == "south"]
+    frame.loc[south, "outcome"] = ["Ill"] * 2 + ["well"] * (len(south) - 2)
+    lines = {
+        "privacy": {"min_cell": 3, "secure": secure},
+        "train": {"rounds": 1, "by_client": True},
+    }
+    with warnings.catch_warnings(action="always"):
+        out = succeeding("simulate", job_file(tmp_path, frame, **lines), "--out", tmp_path / "run")
+    run = cv.open_run(tmp_path / "run")
+    assert run.history[-1]["test_auc_hidden"] == len(south)
+    assert f"test_auc lacks {len(south)} rows" in out
+    assert f"The AUC lacks {len(south)} of" in (tmp_path / "run/report.html").read_text()
+    assert (run.by_client["south"]["auc"], run.by_client["south"]["alone_auc"]) == (None, None)
+    assert run.by_client["north"]["auc"] > 0.5
+    assert cv.open_run(fitted[0] / "run").history[-1]["test_auc_hidden"] is None
+    assert "AUC lacks" not in (fitted[0] / "run/report.html").read_text()

@@ -77,8 +77,12 @@ def with_scores(counts: Array, scores: Array, labels: Array, is_counted: Array) 
 
 def shown(counts: Array, least: Array) -> Array:
     """Both outcomes' merged cells, or neither's if one is rare: one alone would mislead."""
+    return merged(counts, least) * neither_is_rare(counts, least)
+
+
+def neither_is_rare(counts: Array, least: Array) -> Array:
     totals = counts.sum(1)
-    return merged(counts, least) * ((totals == 0) | (totals >= least)).all()
+    return ((totals == 0) | (totals >= least)).all()
 
 
 def by_outcome(counts: Array, cells: Array, outcome: Array, is_counted: Array) -> Array:

@@ -91,6 +91,9 @@ def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
     if record.get("test_loss", 0) is None and "test_left_out" not in record:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
+    if record.get("test_auc_hidden"):
+        cause = "they are at sites with fewer than `min_cell` held-out rows of a class"
+        notes[cause] = f"test_auc lacks {record['test_auc_hidden']:,.0f} rows, and may be biased"
     if record.get("secure_clipped"):
         notes["raise `bound` or `max_weight`, unless that is meant"] = "secure clipped an update"
     new = {reason: note for reason, note in notes.items() if reason not in told}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.analytics.curves import area, shown, with_scores
+from covey.analytics.curves import area, neither_is_rare, shown, with_scores
 from covey.analytics.pools import Pool, zeros
 from covey.ir.trees import Array
 from covey.language import Value
@@ -22,7 +22,8 @@ _BINS = 512  # of log-odds up to 27 either way, the finest about 0
 def scored(network: Network, pool: Pool, models: Any, by_client: bool) -> dict[str, Value]:
     """The metrics of `models`: by a prefix for their names, parameters at the clients.
 
-    A site with fewer held-out rows than its least cell gives no scores.
+    A site with fewer held-out rows than its least cell gives no scores, and one with
+    fewer of either class no AUC.
     """
 
     def add(total: Any, batch: Any, is_real: Array, models: Any) -> Any:
@@ -44,11 +45,19 @@ def scored(network: Network, pool: Pool, models: Any, by_client: bool) -> dict[s
         # Scores of different sites' own models cannot be ranked together, so those have no AUC.
         tests = {p: {"sums": x, "ranked": None if p else ranked} for p, x in sums.items()}
         found = _named(network, tests)
+        if "auc" in found:
+            lacking = jnp.rint(_rows(tests[""])) - ranked.sum()
+            is_hiding = (lacking > 0) & jnp.isfinite(found["loss"])
+            found["auc_hidden"] = jnp.where(is_hiding, lacking, np.nan)
         return {"train_loss": loss / rows} | {f"test_{name}": x for name, x in found.items()}
 
     def of_site(total: Any, least: Array) -> Any:
         rows = _rows(total["tests"][""])
-        found = _named(network, total["tests"]) | {"rows": rows}
+        tests = {
+            prefix: test | {"ranked": test["ranked"] * neither_is_rare(test["ranked"], least)}
+            for prefix, test in total["tests"].items()
+        }
+        found = _named(network, tests) | {"rows": rows}
         return jax.tree.map(lambda score: jnp.where(rows >= least, score, np.nan), found)
 
     blank = {"sums": zeros(5, dtype=np.float64), "ranked": zeros(2, _bins(network), dtype=np.int32)}
