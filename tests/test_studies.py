@@ -298,3 +298,29 @@ def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     assert run.by_client["north"]["auc"] > 0.5
     assert cv.open_run(fitted[0] / "run").history[-1]["test_auc_hidden"] is None
     assert "AUC lacks" not in (fitted[0] / "run/report.html").read_text()
+
+
+@pytest.mark.slow(but=["flags0"])
+@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+def test_each_site_may_have_its_own_decimal_sign(tmp_path, flags):
+    (tmp_path / "us").write_text("age,gravity\n70,1.012\n40,1.005\n")
+    (tmp_path / "de").write_text("age;gravity\n60;1,016\n50;1,019\n")
+
+    def statistics(decimal):
+        path = tmp_path / "job.toml"
+        path.write_text(f'[data]\nfiles = {{ us = "us", de = "de" }}\ndecimal = {decimal}')
+        return covey("stats", path, "--json", *flags)[1]
+
+    assert "'ed', which is no key of `files`" in statistics('{ ed = "," }')
+    out = statistics('{ de = "," }')
+    assert json.loads(out[out.index("{") :])["columns"]["gravity"]["mean"] == pytest.approx(1.013)
+
+
+def test_a_new_file_may_have_its_own_decimal_sign_and_its_gaps_are_noted(fitted):
+    run, new = fitted[0] / "run", fitted[0] / "one row"
+    new.write_text("age;dose;ward\n50;1.250;\n")
+    assert "--decimal" in covey("predict", run, new)[1]
+    out = succeeding("predict", run, new, "--decimal", ",")
+    assert "1 of the rows lack `ward`" in out
+    new.write_text("age;dose;ward\n50;1250;\n")
+    assert out == succeeding("predict", run, new)

@@ -135,6 +135,8 @@ def test_what_is_ambiguous_is_asked_for(read):
             read(content, columns, None)
         assert read(content, columns, None, decimal=sign).numbers.tolist() == [[value]]
     assert read("x,y\n1.234,a\n", columns, None).numbers.tolist() == [[1.234]]
+    with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* for one site"):
+        read("x,y\n1.234,a\n", columns, None, decimal=",")
     assert_clean(read(workbook([["notes"]], [HEADER, *ROWS])))
     two = workbook([HEADER], [HEADER, *ROWS])
     with pytest.raises(cv.CoveyError, match="its sheets are Sheet 0, Sheet 1"):

@@ -128,6 +128,16 @@ def test_a_sites_own_code_keeps_rare_texts_and_hashes_from_the_plan(tmp_path):
         assert digests.any() == (least == 1)
 
 
+def test_a_site_takes_the_decimal_sign_that_a_job_gives_for_it(tmp_path):
+    (tmp_path / "a").write_text("x;y\n1,016;a\n")
+    reading = Survey(
+        Schema({"x": Column("number")}, Notation(decimal={"North": ",", "south": "."}))
+    )
+    for site, value in (("north", 1.016), ("south", 1016)):
+        table, _ = read_table(DataSet(str(tmp_path / "a")), reading, Context(site, {}, {}, 0, 5))
+        assert table.columns[0].tolist() == [[value]]
+
+
 def test_a_job_cannot_rename_columns_to_get_past_fields(tmp_path):
     (tmp_path / "a").write_text("salary,age\n9000,30\n")
     reading = Survey(Schema({"age": Column("number")}, Notation(header=["age", "x"])))

@@ -15,12 +15,14 @@ from covey.cli.job_files import JobFile, load_study, note, simulated
 from covey.cli.submitting import Submitter, SurveyId
 from covey.cli.summaries import print_summary
 from covey.errors import CoveyError
+from covey.tables.schema import Notation
 from covey.wire import files
 
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
 ]
 Sheet = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
+Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal sign.")]
 
 
 def stats(
@@ -64,16 +66,12 @@ def schema(
     file: Annotated[Path, typer.Argument(help="A sample of one site's table.")],
     header: Header = None,
     sheet: Sheet = None,
-    decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal sign.")] = None,
+    decimal: Decimal = None,
 ) -> None:
     """Print a draft of a job, with the kind and the limits of each of a file's columns."""
     from covey.studies.drafting import drafted
-    from covey.tables.schema import Notation
 
-    if decimal not in (None, ".", ","):
-        raise CoveyError("--decimal is . or ,")
-    sign: Any = decimal
-    print("\n".join(drafted(file, Notation(_names(header), sign, sheet))))
+    print("\n".join(drafted(file, _notation(header, decimal, sheet))))
 
 
 def predict(
@@ -82,13 +80,14 @@ def predict(
     out: Annotated[Path | None, typer.Option(help="A CSV file. Printed if unset.")] = None,
     header: Header = None,
     sheet: Sheet = None,
+    decimal: Decimal = None,
 ) -> None:
     """Score each row of a file with a table's model."""
     from covey.studies.prediction import Predictions
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise CoveyError(f"--out would replace {file} itself. Name another file.")
-    predictions = Predictions(run, file, _names(header), sheet, note)
+    predictions = Predictions(run, file, _notation(header, decimal, sheet), note)
     if out is None:
         predictions.write(sys.stdout)
         return
@@ -98,5 +97,8 @@ def predict(
     print(f"Scored {len(predictions):,} rows into {out}")
 
 
-def _names(header: str | None) -> list[str] | None:
-    return [name.strip() for name in header.split(",")] if header else None
+def _notation(header: str | None, decimal: Any, sheet: str | None) -> Notation:
+    if decimal not in (None, ".", ","):
+        raise CoveyError("--decimal is . or ,")
+    names = [name.strip() for name in header.split(",")] if header else None
+    return Notation(names, decimal, sheet)

@@ -73,6 +73,7 @@ def own_cells(data_set: DataSet, schema: Schema, site: str) -> Cells:
         Path(str(data_set.file)),
         replace(schema, notation=notation),
         data_set.client,
+        site=site,
         known=data_set.fields or [] if is_limited else None,
         guarded=data_set.budget is not None,
     )

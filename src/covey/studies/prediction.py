@@ -14,6 +14,7 @@ from covey.errors import CoveyError
 from covey.runtime.folder import LATEST, PREPARATION
 from covey.runtime.settings import FORMAT
 from covey.studies.network import Network, Params
+from covey.tables.cells import MISSING
 from covey.tables.loading import read_cells
 from covey.tables.numbers import is_number
 from covey.tables.preparation import Preparation
@@ -26,17 +27,11 @@ _FAR = 8  # deviations
 class Predictions:
     """For each row that is not blank: its columns that the model does not use, and the result."""
 
-    def __init__(
-        self,
-        run: Path,
-        file: Path,
-        header: list[str] | None,
-        sheet: str | None,
-        say: Callable[[str], None],
-    ) -> None:
+    def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
         preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
         self._network, schema = Network(preparation), preparation.unlabelled()
-        notation = Notation(header or schema.notation.header, schema.notation.decimal, sheet)
+        header, decimal = schema.notation.header, schema.notation.decimal
+        notation = Notation(given.header or header, given.decimal or decimal, given.sheet)
         self._cells = read_cells(
             file, msgspec.structs.replace(schema, notation=notation), others=True
         )
@@ -48,6 +43,9 @@ class Predictions:
                 say(f"{far:,} of the rows have a `{name}` far from those that the model has seen")
             if not scale.flagged and (lacking := np.count_nonzero(np.isnan(values))):
                 say(f"{lacking:,} of the rows lack `{name}`, and are given its mean")
+        for name, coded in self._cells.categories.items():
+            if lacking := np.count_nonzero(coded.codes == MISSING):
+                say(f"{lacking:,} of the rows lack `{name}`, and count as none of its categories")
 
     def __len__(self) -> int:
         return len(self._cells)

@@ -55,7 +55,7 @@ class Sources:
 
     def _cells(self, schema: Schema) -> Iterator[tuple[str, Cells]]:
         for name in self.data.files:
-            yield name, read_cells(self.data.path_of(name, self.job_file), schema)
+            yield name, read_cells(self.data.path_of(name, self.job_file), schema, site=name)
         if self.data.file:
             (path,), client = self.paths, self.data.client
             cells = read_cells(path, schema, client)

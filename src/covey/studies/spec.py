@@ -1,13 +1,13 @@
 """The keys of a job's TOML file."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
 from covey.errors import CoveyError
-from covey.tables.schema import MAX_CATEGORIES, Fixed, Text, Texts, spelled
+from covey.tables.schema import MAX_CATEGORIES, Fixed, Sign, Text, Texts, spelled
 from covey.wire.settings_files import Homes, read_toml
 
 Cell = bool | int | float | Text
@@ -25,7 +25,7 @@ class Data(Fixed, frozen=True):
     name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     header: Texts | None = None
     missing: Cell | list[Cell] = []
-    decimal: Literal[".", ","] | None = None
+    decimal: Sign | dict[Text, Sign] | None = None
     sheet: Text | None = None
     ignore: Text | Texts = []
 
@@ -35,6 +35,9 @@ class Data(Fixed, frozen=True):
         if self.file and not self.client:
             what = "one `file` needs the `client` column that says whose each row is"
             raise ValueError(f'{what}. For a file a site, write files = {{ north = "a.csv" }}')
+        sites = self.decimal if isinstance(self.decimal, dict) else {}
+        if (self.file or self.files) and (unknown := sites.keys() - self.files.keys()):
+            raise ValueError(f"`decimal` names {min(unknown)!r}, which is no key of `files`")
 
     def path_of(self, client: str, job_file: Path) -> Path:
         return job_file.parent / Path(self.file or self.files[client]).expanduser()

@@ -25,6 +25,7 @@ def read_cells(
     schema: Schema,
     client: str | None = None,
     *,
+    site: str = "",
     known: Collection[str] | None = None,
     guarded: bool = False,
     others: bool = False,
@@ -32,12 +33,13 @@ def read_cells(
     """The header is found by the names that are `known`, which by default are the schema's.
 
     If `guarded`, no cell is an error, or decides how another is read. With `others`, all other
-    columns are read verbatim.
+    columns are read verbatim. The file is that of `site`, which may have its own decimal sign.
     """
     wanted = [*(schema.columns if known is None else known), *filter(None, [client])]
     with opened(path, schema.notation, wanted) as file:
         at = {name: position_of(name, file.header) for name in schema.columns}
-        values = _as_numbers(file, schema, at, [] if guarded else file.sample)
+        sample, decimal = [] if guarded else file.sample, schema.notation.decimal_at(site)
+        values = _as_numbers(file, schema, at, sample, decimal)
         texts = {name: _text(at[name]) for name in schema.of_kind("category")}
         digests = {n: _digest(_text(at[n]), c) for n, c in schema.of_kind("text").items()}
         owners = [_text(position_of(client, file.header))] if client else []
@@ -129,21 +131,31 @@ def _text(column: int) -> str:
 
 
 def _as_numbers(
-    file: TableFile, schema: Schema, at: dict[str, int], sample: list[Record]
+    file: TableFile, schema: Schema, at: dict[str, int], sample: list[Record], decimal: str | None
 ) -> dict[str, str]:
     """SQL for each. A column's own cells show its decimal sign, or else the file's, or the job."""
     columns = schema.of_kind("number")
     signs = {name: numbers.signs_in(row[at[name]] for row in sample) for name in columns}
-    usual = set[str]().union(*signs.values()) or set(schema.notation.decimal or ())
+    proved = set[str]().union(*signs.values())
+    usual = proved or set(decimal or ())
+    # Then the job's comma was probably meant for another site, and 1.016 here is no thousand.
+    is_doubted = (
+        usual - proved == {","}
+        and file.parts_by_commas
+        and bool(sample)
+        and not any("," in row[at[name]] for row in sample for name in columns)
+    )
 
     def of(name: str) -> str:
         cell, found = f"c{at[name]}", signs[name] or usual
         if at[name] in file.numeric:
             return f"coalesce({cell}::DOUBLE, 'nan'::DOUBLE)"
-        sign = min(found) if len(found) == 1 else schema.notation.decimal
+        if is_doubted:
+            return numbers.as_number(cell, marks_of(columns[name]), None, False)
+        sign = min(found) if len(found) == 1 else decimal
         is_safe = not file.may_group and "," not in found
         if file.may_group and not signs[name] and found == {"."}:  # 1,234 is still in doubt
-            sign, is_safe = schema.notation.decimal, True
+            sign, is_safe = decimal, True
         return numbers.as_number(cell, marks_of(columns[name]), sign, is_safe)
 
     return {name: of(name) for name in columns}
@@ -170,7 +182,10 @@ def _refusal(file: TableFile, at: int, column: Column, sql: str, value: float) -
         advice = "Correct it, widen the `range`, or list it under `missing`."
         return CoveyError(f"{what} is outside the range {list(column.range or ())}. {advice}")
     if numbers.is_number(cell) and "e" not in cell.lower():
-        advice = 'Give the decimal sign in the job, as decimal = "," or decimal = ".".'
+        advice = (
+            'Save it without marks for thousands, or give the decimal sign: decimal = "," or "." '
+            'for a whole job, decimal = { SITE = "," } for one site, or --decimal to a command.'
+        )
         return CoveyError(f"{what} may be a fraction or thousands. {advice}")
     advice = 'Correct it, or in the job list it under `missing` or make the column a "category".'
     return CoveyError(f"{what} is not a number. {advice}")

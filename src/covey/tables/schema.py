@@ -18,6 +18,7 @@ TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the re
 Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
 Texts = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]
 Kind = Literal["number", "category", "text"]
+Sign = Literal[".", ","]
 
 
 class Fixed(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -45,8 +46,13 @@ class Notation(Fixed, frozen=True):
     """What a file may leave open: its columns' names, its decimal sign, and which sheet."""
 
     header: Texts | None = None
-    decimal: Literal[".", ","] | None = None
+    decimal: Sign | dict[Text, Sign] | None = None
     sheet: Text | None = None
+
+    def decimal_at(self, site: str) -> Sign | None:
+        if not isinstance(self.decimal, dict):
+            return self.decimal
+        return {text_key(name): sign for name, sign in self.decimal.items()}.get(text_key(site))
 
 
 class Schema(Fixed, frozen=True):
