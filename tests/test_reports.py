@@ -55,6 +55,7 @@ def test_a_report_shows_the_run_and_names_stay_text(runs, tmp_path):
 
 
 def test_runs_are_compared_on_one_page(runs, tmp_path):
+    assert "must end in .html" in covey("report", *runs, "--out", tmp_path / "both.png")[1]
     assert covey("report", *runs, "--out", tmp_path / "both.html")[0] == 0
     page = opened(tmp_path / "both.html")
     assert_inert(page)

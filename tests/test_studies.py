@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 from studies import job_file, pooled_model, split, visits
 
 import covey as cv
+from covey.studies.study import Study
 
 LIMITS = {"age": {"range": [20, 90]}, "dose": {"range": [0, 3000]}, "year": "text"}
 LIMITS |= {"ward": {"categories": ["A", "B", "C"]}, "outcome": {"categories": ["well", "Ill"]}}
@@ -324,3 +325,21 @@ def test_a_new_file_may_have_its_own_decimal_sign_and_its_gaps_are_noted(fitted)
     assert "1 of the rows lack `ward`" in out
     new.write_text("age;dose;ward\n50;1250;\n")
     assert out == succeeding("predict", run, new)
+
+
+def test_sites_that_do_not_fit_together_are_noted(tmp_path):
+    frame, notes = visits(60, seed=1)[20:][["age", "ward", "outcome"]], []
+    frame.to_csv(tmp_path / "a", index=False)
+    frame.assign(ward="ward " + frame.ward).to_csv(tmp_path / "b", index=False)
+    frame.assign(outcome="").to_csv(tmp_path / "c", index=False)
+    (path := tmp_path / "job.toml").write_text(
+        '[data]\nfiles = { a = "a", b = "b", c = "c", d = "./a" }\n'
+        'label = "outcome"\npositive = ["ill", "sick"]'
+    )
+    Study(path, True, notes.append).job(lambda job: cv.simulate(job).history[-1])
+    assert [note for note in notes if not note.startswith(("dropped", "the training rows"))] == [
+        "d has the same file as a, so its rows count twice",
+        "no other site has a `ward` of those at b. If they mean the same, spell them alike",
+        "c has no row with a `outcome`, and so takes no part",
+        "no site tells of a training row whose `outcome` is ['sick'], which `positive` lists",
+    ]

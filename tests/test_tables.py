@@ -135,8 +135,9 @@ def test_what_is_ambiguous_is_asked_for(read):
             read(content, columns, None)
         assert read(content, columns, None, decimal=sign).numbers.tolist() == [[value]]
     assert read("x,y\n1.234,a\n", columns, None).numbers.tolist() == [[1.234]]
-    with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* for one site"):
-        read("x,y\n1.234,a\n", columns, None, decimal=",")
+    for content, sign in (("x,y\n1.234,a\n", ","), ("x;y\n1,234;a\n", ".")):
+        with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* for one site"):
+            read(content, columns, None, decimal=sign)
     assert_clean(read(workbook([["notes"]], [HEADER, *ROWS])))
     two = workbook([HEADER], [HEADER, *ROWS])
     with pytest.raises(cv.CoveyError, match="its sheets are Sheet 0, Sheet 1"):
@@ -152,6 +153,8 @@ def test_what_is_ambiguous_is_asked_for(read):
         (workbook([HEADER, [], ["#DIV/0!", 1, "a", "b"]]), "row 3, column `blood pressure`"),
         (FORMS["Parquet"][:-9], "dat: "),
         (CLEAN + "449.75,9,Total:,\n", "seems to be a total"),
+        (CLEAN + "1,9,Total (n=4),\n", "seems to be a total"),
+        (written([*ROWS * 3, [3 * 349.75, None, None, None]]), "seems to be a total"),
         (CLEAN.replace("98.0", "9_8"), "'9_8' is not a number"),
         ("blood pressure;dose;ward;site\n1,012;1.5;a;b", "'1,012' may be a fraction"),
         (CLEAN + "Total,4\n", "row 6 has 2 cells, and the header has 4"),
@@ -172,6 +175,11 @@ def test_a_bad_file_is_named_with_its_row_and_column(read, content, message):
     with pytest.raises(cv.CoveyError, match=r"file\*\.dat") as caught:
         read(content)
     assert message in str(caught.value)
+
+
+def test_a_last_row_may_be_large_or_begin_like_a_total(read):
+    assert len(read(written([*ROWS * 3, [1049.0, 1.0, "Total knee", "7"]]))) == 13
+    assert len(read(written([*ROWS, [349.75, 1.0, "a", "7"]]))) == 5
 
 
 def test_a_workbooks_own_numbers_need_no_decimal_sign(read):

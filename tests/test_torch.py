@@ -220,9 +220,10 @@ def test_evaluation_mode(name):
         (F.l1_loss, noise(4, 3)),
         (F.huber_loss, noise(4, 3)),
         (F.binary_cross_entropy_with_logits, np.eye(4, 3, dtype="float32")),
-        (
+        pytest.param(
             nn.BCEWithLogitsLoss(torch.rand(3), reduction="sum", pos_weight=torch.rand(3)),
             np.eye(4, 3, dtype="float32"),
+            marks=pytest.mark.filterwarnings("ignore:the loss has reduction"),
         ),
         (
             lambda outputs, y: F.binary_cross_entropy(outputs.sigmoid(), y),
@@ -234,6 +235,18 @@ def test_evaluation_mode(name):
 def test_losses(loss, y):
     torch.manual_seed(0)
     assert_agrees(nn.Linear(2, 3), noise(4, 2), loss, y)
+
+
+def test_a_loss_that_is_a_sum_is_warned_of_once():
+    def forward(loss):
+        model = cv.models.from_torch(nn.Linear(2, 3), loss)
+        for training in (True, False):
+            model.forward(model.params, {}, (noise(4, 2), np.arange(4) % 3), None, training)
+
+    with pytest.warns(cv.CoveyWarning, match="are those of a batch") as caught:
+        forward(nn.CrossEntropyLoss(reduction="sum"))
+    assert len(caught) == 1
+    forward(lambda outputs, y: F.cross_entropy(outputs, y, reduction="sum") / y.shape[0])
 
 
 def language_model():

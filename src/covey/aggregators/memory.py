@@ -109,7 +109,7 @@ def noise_for(budget: Budget) -> float:
 def require_cohort(least: int, step: str) -> None:
     if (size := cohort()) and size < least:
         what = f"this {step} needs {least} clients in a round, and has {size}"
-        raise mistake(what, "Use a larger `cohort`.")
+        raise mistake(what, "Use more clients, or a larger `cohort`.")
 
 
 def tampered(update: Value) -> Value:

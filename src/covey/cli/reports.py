@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table
+from covey.errors import CoveyError
 from covey.federation.records import printable
 from covey.wire import files
 
@@ -29,6 +30,8 @@ def report(
     from covey.report.runs import Shown
     from covey.runtime.folder import RunFolder
 
+    if out and out.suffix.lower() not in ("", ".html", ".htm"):
+        raise CoveyError(f"a report is a web page, so {out} must end in .html")
     paths = list(dict.fromkeys(path.resolve() for each in runs for path in _runs_in(each)))
     if len(paths) == 1:
         page, out = pages.page_of(Shown.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT

@@ -1,10 +1,34 @@
 """What a user should know of a survey's results, since a number could otherwise mislead."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 
+import numpy as np
+
+from covey.tables.cells import MISSING, Cells, Coded
 from covey.tables.preparation import Preparation
 from covey.tables.schema import Schema, text_key
 from covey.tables.summary import Categories, Summary
+
+
+def on_sites(owned: Mapping[str, Cells], schema: Schema, label: str | None) -> Iterator[str]:
+    """What only the files at hand can show, since sums do not tell of one site."""
+    for name in schema.of_kind("category"):
+        keys = {s: set(map(text_key, _texts_in(c.categories[name]))) for s, c in owned.items()}
+        sites_with = Counter(key for each in keys.values() for key in each)
+        apart = [s for s, each in keys.items() if len(each) == sum(sites_with[k] for k in each) > 1]
+        if apart and sum(map(bool, keys.values())) > 1:
+            yield (
+                f"no other site has a `{name}` of those at {', '.join(apart):.200}. "
+                "If they mean the same, spell them alike"
+            )
+    for site, cells in owned.items() if label else ():
+        if not cells.has(str(label), schema).any():
+            yield f"{site} has no row with a `{label}`, and so takes no part"
+
+
+def _texts_in(coded: Coded) -> list[str]:
+    return [coded.texts[code] for code in np.unique(coded.codes) if code != MISSING]
 
 
 def on_statistics(found: Summary, distinct: list[str]) -> Iterator[str]:
@@ -44,6 +68,9 @@ def _on_classes(facts: Categories, preparation: Preparation) -> Iterator[str]:
         for text, count in facts.categories.items()
     ]
     yield f"the training rows of `{label}` are {', '.join(counts):.500}"
+    seen = {text_key(text) for text, count in facts.categories.items() if count}
+    if unseen := [text for text in preparation.positive if text_key(text) not in seen]:
+        yield f"no site tells of a training row whose `{label}` is {unseen}, which `positive` lists"
     if not positive and (unknown := facts.other + facts.hidden):
         yield (
             f"{unknown:,} training rows have a `{label}` that is unlisted or rare at "

@@ -10,6 +10,7 @@ from covey.data.clients import Clients, Source
 from covey.data.columns import read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError
+from covey.studies.remarks import on_sites
 from covey.studies.spec import Data
 from covey.tables.cells import Cells
 from covey.tables.loading import read_cells
@@ -19,7 +20,7 @@ from covey.tables.schema import Schema
 
 @dataclass
 class Sources:
-    """Unless `is_local`, any files at hand only show the columns. `notes` tell of dropped rows."""
+    """Unless `is_local`, any files at hand only show the columns. `notes` tell of odd ones."""
 
     data: Data
     job_file: Path
@@ -46,6 +47,9 @@ class Sources:
         if self.is_local:
             schema, owned = self._kept or (reading.schema, dict(self._cells(reading.schema)))
             is_first = isinstance(reading, Survey) and reading.label
+            if not self._kept:
+                label = reading.label if isinstance(reading, Survey) else reading.preparation.label
+                self.notes |= dict.fromkeys(on_sites(owned, schema, label))
             names, self._kept = list(owned), (schema, dict(owned)) if is_first else None
             each = (owned.pop(name).narrowed(schema, reading.schema) for name in names)
             parties = [read_columns(reading.arrays(cells, min_cell)).arrays for cells in each]
@@ -54,8 +58,12 @@ class Sources:
         return Clients(blank.row, names, Table.joining(parties), {}, source)
 
     def _cells(self, schema: Schema) -> Iterator[tuple[str, Cells]]:
+        first_with = dict[Path, str]()
         for name in self.data.files:
-            yield name, read_cells(self.data.path_of(name, self.job_file), schema, site=name)
+            path = self.data.path_of(name, self.job_file)
+            if (first := first_with.setdefault(path.resolve(), name)) != name:
+                self.notes[f"{name} has the same file as {first}, so its rows count twice"] = None
+            yield name, read_cells(path, schema, site=name)
         if self.data.file:
             (path,), client = self.paths, self.data.client
             cells = read_cells(path, schema, client)

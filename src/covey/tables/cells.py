@@ -62,6 +62,14 @@ class Cells:
             self.numbers.take(rows, 0), categories, {n: x[rows] for n, x in self.digests.items()}
         )
 
+    def has(self, name: str, schema: Schema) -> NDArray[np.bool]:
+        """Which rows have a value in this column."""
+        if name in self.categories:
+            return np.asarray(self.categories[name].codes != MISSING)
+        if name in self.digests:
+            return np.asarray(self.digests[name] != 0)
+        return np.asarray(~np.isnan(self.numbers[:, list(schema.of_kind("number")).index(name)]))
+
     def misfits(self, schema: Schema) -> Iterator[str]:
         """In words, the cells that do not count as they stand."""
         for name, count in self.unread.items():

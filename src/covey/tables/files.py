@@ -66,13 +66,14 @@ class TableFile(abc.ABC):
     """Column `i` is `c{i}` in queries. It is text, unless it is one of the `numeric`.
 
     `sample` has the first rows as text. In a file that `may_group`, 1.234 may be a thousand.
-    One that `parts_by_commas` seldom has decimal commas.
+    `unusual_sign` is the decimal sign that files with its separator seldom have.
     """
 
     header: list[str]
     sample: list[Record]
     numeric: Collection[int] = ()
-    may_group = parts_by_commas = False
+    may_group = False
+    unusual_sign: str | None = None
 
     def __init__(
         self,
@@ -127,7 +128,8 @@ class _Text(TableFile):
     def _open(self, notation: Notation, wanted: Collection[str]) -> None:
         self._text = self._decoded(notation, wanted)
         self._separator = self._find_separator()
-        self.may_group, self.parts_by_commas = self._separator == ";", self._separator == ","
+        self.may_group = self._separator == ";"
+        self.unusual_sign = {",": ",", ";": "."}.get(self._separator)
         head = list(itertools.islice(self._records(), SAMPLE))
         self.header, self._above = find_header(head, wanted, notation.header)
         filled = [record for record in head[self._above :] if not _is_blank(record)]

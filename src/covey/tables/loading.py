@@ -1,5 +1,6 @@
 """Reading the columns of a schema from a file, into numbers and codes."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.tables import numbers
 from covey.tables.cells import Cells, Coded
-from covey.tables.files import TableFile, opened
+from covey.tables.files import SAMPLE, TableFile, opened
 from covey.tables.headers import Record, position_of
 from covey.tables.schema import Column, Schema, text_key
 
 _BLOCK_CELLS = 2**19
-_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average", "summe", "gesamt")
+_TOTAL = r"(totals?|grand total|sum|mean|average|summe|gesamt) ?(\(.*\))?:*"
+_FEWEST_SUMMED = 8  # numbers other than 0, below which a last one may equal their sum by chance
 
 
 def read_cells(
@@ -50,7 +52,7 @@ def read_cells(
         groups = texts.values(), digests.values(), owners, verbatim.values(), [_total_in(file)]
         matrix, rest = _fetched(file, list(values.values()), [sql for g in groups for sql in g])
         if not (guarded or others):
-            _refuse_a_total(rest[_total_in(file)])
+            _refuse_a_total(rest[_total_in(file)], matrix)
         is_clean = np.asarray(~np.isinf(matrix).any(0))
         unread, clipped = Counter[str](), Counter[str]()
         for position, name in enumerate(values):
@@ -108,17 +110,27 @@ def _fetched(
 def _total_in(file: TableFile) -> str:
     """SQL for whether one of a row's first cells says that it sums up the others."""
     firsts = (_text(i) for i in range(min(len(file.header), 3)) if i not in file.numeric)
-    tests = (f"rtrim(lower(trim({cell})), ':') IN {_TOTALS}" for cell in firsts)
+    tests = (f"regexp_full_match(lower(trim({cell})), '{_TOTAL}')" for cell in firsts)
     return f"({' OR '.join(tests) or 'false'})::UTINYINT"
 
 
-def _refuse_a_total(flags: Any) -> None:
+def _refuse_a_total(flags: Any, matrix: NDArray[np.float64]) -> None:
     """In a column of categories, such a word may be one, and then other rows have it too."""
     rows = np.flatnonzero(np.from_dlpack(flags.combine_chunks()))
-    if len(rows) and rows[0] >= max(len(flags) - 3, len(rows) + 1):
+    is_named = len(rows) and rows[0] >= max(len(flags) - 3, len(rows) + 1)
+    if is_named or any(map(_ends_in_its_sum, matrix.T)):
         raise CoveyError(
             "a row at its end seems to be a total or a mean. Remove it, or if not, move it up."
         )
+
+
+def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
+    """The first rows rule out most columns, which spares a pass over them."""
+    last, others = column[-1:], column[:-1]
+    if not np.isfinite(last).any() or (abs(others[:SAMPLE]) >= abs(last)).any():
+        return False
+    terms = others[np.isfinite(others) & (others != 0)]
+    return len(terms) >= _FEWEST_SUMMED and math.isclose(terms.sum(), last[0], rel_tol=1e-6)
 
 
 def _coded(texts: Any, marks: Collection[str]) -> Coded:
@@ -138,13 +150,10 @@ def _as_numbers(
     signs = {name: numbers.signs_in(row[at[name]] for row in sample) for name in columns}
     proved = set[str]().union(*signs.values())
     usual = proved or set(decimal or ())
-    # Then the job's comma was probably meant for another site, and 1.016 here is no thousand.
-    is_doubted = (
-        usual - proved == {","}
-        and file.parts_by_commas
-        and bool(sample)
-        and not any("," in row[at[name]] for row in sample for name in columns)
-    )
+    # A sign that the file neither has nor is likely to have was probably meant for another site.
+    is_doubted = False
+    if decimal and decimal == file.unusual_sign and sample and not proved:
+        is_doubted = not any(decimal in row[at[name]] for row in sample for name in columns)
 
     def of(name: str) -> str:
         cell, found = f"c{at[name]}", signs[name] or usual

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
-from covey.tables.cells import MISSING, OTHER, Cells
+from covey.tables.cells import OTHER, Cells
 from covey.tables.preparation import Preparation
 from covey.tables.schema import MOST_FOUND, TEXT_BYTES, Fixed, Schema, Text, Texts
 
@@ -57,22 +57,17 @@ class Survey(Fixed, frozen=True, tag="survey"):
 
     def arrays(self, cells: Cells, min_cell: int) -> Arrays:
         """No text of fewer than `min_cell` rows is among them, and above 1, no hash."""
-        has_value = {name: coded.codes != MISSING for name, coded in cells.categories.items()}
-        has_value |= {name: digests != 0 for name, digests in cells.digests.items()}
         role = np.full(len(cells), USED, np.int8)
-        if self.label in has_value:
-            role = self.split.roles(has_value[self.label])
-        elif self.label:
-            label = list(self.schema.of_kind("number")).index(self.label)
-            role = self.split.roles(~np.isnan(cells.numbers[:, label]))
+        if self.label:
+            role = self.split.roles(cells.has(self.label, self.schema))
         is_used = role == USED
         codes = (cells.categories[name].among(each) for name, each in self.listed.items())
         digests = (cells.digests[name] * (min_cell <= 1) for name in self.distinct)
-        others = [name for name in self.schema.columns if name in has_value]
+        filled = (cells.has(name, self.schema) for name in self.schema.of_kind("category", "text"))
         arrays: Arrays = {
             "numbers": cells.numbers,
             "codes": _side_by_side(codes, len(cells), np.int16),
-            "filled": _side_by_side(map(has_value.__getitem__, others), len(cells), np.bool),
+            "filled": _side_by_side(filled, len(cells), np.bool),
             "digests": _side_by_side(digests, len(cells), np.uint64),
         }
         arrays = {name: array for name, array in arrays.items() if array.shape[1]} | {"role": role}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from covey.data.foreign import from_tensor, to_tensor
-from covey.errors import mistake
+from covey.errors import mistake, warn
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.models.model import not_one_for_each_example, rows_in
@@ -31,7 +31,7 @@ class Inspection:
         self._module, self._loss, self._weights = module, loss, weights
         self._outputs: dict[Any, Outputs] = {}
         self._class_loss: dict[str, Any] | None = None
-        self.is_random = self.loss_reads_module = False
+        self.is_random = self.loss_reads_module = self._is_summed = False
 
     def outputs(self, x: Any, y: Any, training: bool) -> Outputs:
         """The loss and the outputs for such a batch."""
@@ -52,7 +52,7 @@ class Inspection:
         replica = Replica(*copied(self._module, self._loss), self._weights)
         module, rows = replica.module, rows_in(batch)
         replica.load([*self._weights.params.values(), *self._weights.buffers.values()], training)
-        batch, watch = trees.mapped(to_tensor, batch), _ClassLosses()
+        batch, watch = trees.mapped(to_tensor, batch), _Losses()
         with seeded(np.zeros(2, np.uint32)), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using a target size")
             state = torch.get_rng_state()
@@ -62,6 +62,12 @@ class Inspection:
             if _crosses_rows(replica.loss, outputs, batch[1]):
                 raise not_one_for_each_example("these outputs and labels")
         self._class_loss = watch.calls.get(id(loss), (None, None))[1]
+        if any(loss is total for total in watch.sums) and not self._is_summed:
+            self._is_summed = True
+            warn(
+                'the loss has reduction="sum", so train_loss and test_loss are those of a batch, '
+                'and grow with its size. For those of a row, use "mean" and a higher learning rate.'
+            )
         own, results = set(map(id, module.parameters())), trees.split(plain(outputs))[1]
         if any(id(leaf) not in own for leaf in _leaves_behind(loss, [])):
             raise mistake(
@@ -78,15 +84,21 @@ class Inspection:
         return trees.mapped(from_tensor, (loss, plain(outputs)))
 
 
-class _ClassLosses(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Holds each mean cross-entropy over integer labels with its arguments, by its identity."""
+class _Losses(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Holds each mean cross-entropy over integer labels with its arguments, by its identity.
+
+    `sums` has the result of each loss that adds up its rows.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self.sums: list[Any] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
+        if (kwargs or {}).get("reduction") == "sum":
+            self.sums.append(result)
         if function in (F.cross_entropy, F.nll_loss):
             call = inspect.signature(function).bind(*args, **kwargs or {})
             call.apply_defaults()
