@@ -235,7 +235,9 @@ def test_labels_that_are_spelled_apart_or_rare_are_not_passed_over(tmp_path):
     frame["outcome"] = np.where(frame.groupby("hospital").cumcount() < 4, "yes", "no")
     lines = {"privacy": {"min_cell": 5}, "train": {"rounds": 1}}
     assert "keep in its rarer values" in covey("simulate", job_file(tmp_path, frame, **lines))[1]
-    succeeding("simulate", job_file(tmp_path, frame, data={"positive": "yes"}, **lines))
+    with warnings.catch_warnings(action="always"):
+        out = succeeding("simulate", job_file(tmp_path, frame, data={"positive": "yes"}, **lines))
+    assert "test_auc lacks" in out
 
 
 def test_a_draft_is_a_schema_that_fits_its_file(tmp_path):

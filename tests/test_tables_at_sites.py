@@ -129,7 +129,7 @@ def test_a_sites_own_code_keeps_rare_texts_and_hashes_from_the_plan(tmp_path):
 
 
 def test_a_site_takes_the_decimal_sign_that_a_job_gives_for_it(tmp_path):
-    (tmp_path / "a").write_text("x;y\n1,016;a\n")
+    (tmp_path / "a").write_text("x\ty\n1,016\ta\n")
     reading = Survey(
         Schema({"x": Column("number")}, Notation(decimal={"North": ",", "south": "."}))
     )
