@@ -33,7 +33,6 @@ from covey.runtime.settings import settings_of
 from covey.runtime.submission import Submission, clients_by_purpose, submission_of, terms_for
 from covey.site.workspace import Workspace
 from covey.studies.spec import read_spec
-from covey.tables.schema import Notation
 from covey.types import CLIENTS, SERVER, Placement
 from covey.wire import files
 
@@ -172,7 +171,7 @@ def _table_at(job_file: Path, site: str) -> dict[str, Any]:
     """The site reads its own file, as it stands."""
     data = read_spec(job_file).data
     given = {name: getattr(data, name) for name in ("client", "header", "sheet")}
-    given["decimal"] = Notation(decimal=data.decimal).decimal_at(site)
+    given["decimal"] = data.notation.decimal_at(site)
     return {"file": str(data.path_of(site, job_file))} | {k: v for k, v in given.items() if v}
 
 

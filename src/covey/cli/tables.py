@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
@@ -15,8 +15,10 @@ from covey.cli.job_files import JobFile, load_study, note, simulated
 from covey.cli.submitting import Submitter, SurveyId
 from covey.cli.summaries import print_summary
 from covey.errors import CoveyError
-from covey.tables.schema import Notation
 from covey.wire import files
+
+if TYPE_CHECKING:
+    from covey.tables.schema import Notation
 
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
@@ -97,7 +99,9 @@ def predict(
     print(f"Scored {len(predictions):,} rows into {out}")
 
 
-def _notation(header: str | None, decimal: Any, sheet: str | None) -> Notation:
+def _notation(header: str | None, decimal: Any, sheet: str | None) -> "Notation":
+    from covey.tables.schema import Notation
+
     if decimal not in (None, ".", ","):
         raise CoveyError("--decimal is . or ,")
     names = [name.strip() for name in header.split(",")] if header else None

@@ -14,7 +14,6 @@ from covey.errors import CoveyError
 from covey.runtime.folder import LATEST, PREPARATION
 from covey.runtime.settings import FORMAT
 from covey.studies.network import Network, Params
-from covey.tables.cells import MISSING
 from covey.tables.loading import read_cells
 from covey.tables.numbers import is_number
 from covey.tables.preparation import Preparation
@@ -43,8 +42,8 @@ class Predictions:
                 say(f"{far:,} of the rows have a `{name}` far from those that the model has seen")
             if not scale.flagged and (lacking := np.count_nonzero(np.isnan(values))):
                 say(f"{lacking:,} of the rows lack `{name}`, and are given its mean")
-        for name, coded in self._cells.categories.items():
-            if lacking := np.count_nonzero(coded.codes == MISSING):
+        for name in preparation.categories:
+            if lacking := np.count_nonzero(~self._cells.has(name, schema)):
                 say(f"{lacking:,} of the rows lack `{name}`, and count as none of its categories")
 
     def __len__(self) -> int:

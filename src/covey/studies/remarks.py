@@ -1,11 +1,11 @@
-"""What a user should know of a survey's results, since a number could otherwise mislead."""
+"""What a user should know of the files and of a survey's results, lest a number mislead."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from covey.tables.cells import MISSING, Cells, Coded
+from covey.tables.cells import Cells, Coded
 from covey.tables.preparation import Preparation
 from covey.tables.schema import Schema, text_key
 from covey.tables.summary import Categories, Summary
@@ -14,21 +14,22 @@ from covey.tables.summary import Categories, Summary
 def on_sites(owned: Mapping[str, Cells], schema: Schema, label: str | None) -> Iterator[str]:
     """What only the files at hand can show, since sums do not tell of one site."""
     for name in schema.of_kind("category"):
-        keys = {s: set(map(text_key, _texts_in(c.categories[name]))) for s, c in owned.items()}
-        sites_with = Counter(key for each in keys.values() for key in each)
-        apart = [s for s, each in keys.items() if len(each) == sum(sites_with[k] for k in each) > 1]
+        keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
+        sites_with = Counter(key for own in keys.values() for key in own)
+        shared = {key for key, sites in sites_with.items() if sites > 1}
+        apart = [site for site, own in keys.items() if len(own) > 1 and own.isdisjoint(shared)]
         if apart and sum(map(bool, keys.values())) > 1:
             yield (
                 f"no other site has a `{name}` of those at {', '.join(apart):.200}. "
                 "If they mean the same, spell them alike"
             )
-    for site, cells in owned.items() if label else ():
-        if not cells.has(str(label), schema).any():
+    for site, cells in owned.items():
+        if label and not cells.has(label, schema).any():
             yield f"{site} has no row with a `{label}`, and so takes no part"
 
 
-def _texts_in(coded: Coded) -> list[str]:
-    return [coded.texts[code] for code in np.unique(coded.codes) if code != MISSING]
+def _keys_in(coded: Coded) -> set[str]:
+    return {text_key(coded.texts[code]) for code in np.flatnonzero(coded.counts())}
 
 
 def on_statistics(found: Summary, distinct: list[str]) -> Iterator[str]:

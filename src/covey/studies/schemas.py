@@ -11,14 +11,14 @@ from covey.studies.spec import ColumnEntry, Spec, names, texts
 from covey.tables import numbers
 from covey.tables.drafts import Guess, guess_columns
 from covey.tables.headers import hint
-from covey.tables.schema import Column, Kind, Notation, Schema, name_key
+from covey.tables.schema import Column, Kind, Schema, name_key
 
 _MOST_CLASSES = 20  # different whole numbers, up to which a network's label is a class
 
 
 def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[Schema, list[str]]:
     """Also says which guesses a user should know of."""
-    data, notation = spec.data, Notation(spec.data.header, spec.data.decimal, spec.data.sheet)
+    data, notation = spec.data, spec.data.notation
     entries = {n: ColumnEntry(e) if isinstance(e, str) else e for n, e in spec.columns.items()}
     if len(set(map(name_key, entries))) < len(entries):
         raise CoveyError("[columns] has a column twice")

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from covey.errors import CoveyError
-from covey.tables.schema import MAX_CATEGORIES, Fixed, Sign, Text, Texts, spelled
+from covey.tables.schema import MAX_CATEGORIES, Fixed, Notation, Sign, Text, Texts, spelled
 from covey.wire.settings_files import Homes, read_toml
 
 Cell = bool | int | float | Text
@@ -38,6 +38,10 @@ class Data(Fixed, frozen=True):
         sites = self.decimal if isinstance(self.decimal, dict) else {}
         if (self.file or self.files) and (unknown := sites.keys() - self.files.keys()):
             raise ValueError(f"`decimal` names {min(unknown)!r}, which is no key of `files`")
+
+    @property
+    def notation(self) -> Notation:
+        return Notation(self.header, self.decimal, self.sheet)
 
     def path_of(self, client: str, job_file: Path) -> Path:
         return job_file.parent / Path(self.file or self.files[client]).expanduser()

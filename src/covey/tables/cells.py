@@ -30,6 +30,10 @@ class Coded:
                 texts.append(spelled(cell))
         return cls(texts, np.array([positions.get(key, MISSING) for key in keys], np.int32)[codes])
 
+    def counts(self) -> NDArray[np.int64]:
+        """How many rows have each of the `texts`."""
+        return np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
+
     def among(self, categories: Sequence[str]) -> NDArray[np.int32]:
         """Each row's position in `categories`, or `MISSING`, or `OTHER`."""
         positions = {text_key(category): i for i, category in enumerate(categories)}

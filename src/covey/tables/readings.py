@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
-from covey.tables.cells import OTHER, Cells
+from covey.tables.cells import OTHER, Cells, Coded
 from covey.tables.preparation import Preparation
 from covey.tables.schema import MOST_FOUND, TEXT_BYTES, Fixed, Schema, Text, Texts
 
@@ -79,7 +79,7 @@ class Survey(Fixed, frozen=True, tag="survey"):
         words, counts = list[bytes](), list[int]()
         for column, name in enumerate(self.unlisted):
             coded = cells.categories[name]
-            found = np.bincount(coded.codes[is_used] + 1, minlength=len(coded.texts) + 1)[1:]
+            found = Coded(coded.texts, coded.codes[is_used]).counts()
             for code in np.argsort(-found, kind="stable")[:MOST_FOUND]:
                 if found[code] >= max(min_cell, 1):
                     words.append(column.to_bytes(2) + coded.texts[code].encode())
