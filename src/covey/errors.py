@@ -86,8 +86,12 @@ def require_extra(name: str, user: str) -> None:
 
 
 def is_users(frame: FrameType) -> bool:
-    """Whether `frame` runs code that is neither covey's nor an installed library's."""
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+    return is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(path: str) -> bool:
+    """Whether it holds code that is neither covey's nor an installed library's."""
+    return not path.startswith(_LIBRARIES)
 
 
 def _first_of_user(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:

@@ -99,5 +99,13 @@ def _as_array(data: Any, path: str) -> NDArray[Any]:
         raise CoveyError(f"{subject(path)} is a {type(data).__name__}, not rows.{advice}")
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list):
         raise CoveyError(f"{subject(path)} has rows that differ in shape. Pad them to one.")
+    if array.dtype == float and not hasattr(data, "dtype") and (large := abs(array) >= 2**53).any():
+        given = data.astype(object) if hasattr(data, "astype") else data  # a data frame, or a list
+        for item in np.asarray(given, object)[large]:
+            if isinstance(item, int | np.integer) and int(item) != int(float(item)):
+                raise CoveyError(
+                    f"{subject(path)} has {item} among floats, which cannot hold it. "
+                    "Give that column as an array of its own."
+                )
     is_text = array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat)
     return np.array(array.tolist(), str) if is_text else array

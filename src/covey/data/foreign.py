@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from covey.errors import CoveyError
+from covey.ir.precision import needs_64_bits
 from covey.ir.trees import in_order_of
 
 _ROWS_AT_ONCE = 1024
@@ -23,8 +24,7 @@ def opened(data: Any) -> Any:
     if _is(data, "datasets", "IterableDataset"):
         raise CoveyError("It is a stream. Load it without streaming=True.")
     if _is(data, "datasets", "Dataset"):
-        columns = data.format["columns"]
-        return dict((data if data.format["type"] else data.with_format("numpy", columns))[:])
+        return _columns_of(data)
     if _is(data, "torch.utils.data", "DataLoader"):
         raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
     if _is(data, "torch.utils.data", "Dataset"):
@@ -64,6 +64,19 @@ def _is(value: Any, module: str, *classes: str) -> bool:
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
 
 
+def _columns_of(data: Any) -> dict[str, Any]:
+    """Hugging Face's formats make every float float32, which is undone where it loses too much."""
+    columns = dict(
+        (data if data.format["type"] else data.with_format("numpy", data.format["columns"]))[:]
+    )
+    for name in columns.keys() & data.features.keys():
+        if "float64" in str(data.features[name]) and data.format["type"] != "custom":
+            exact = data.with_format("numpy", [name], dtype=np.float64)[:][name]
+            if isinstance(exact, np.ndarray) and needs_64_bits(exact):
+                columns[name] = exact
+    return columns
+
+
 def _read_through(dataset: Any) -> Any:
     import torch
 
@@ -79,7 +92,7 @@ def _read_through(dataset: Any) -> Any:
             raise CoveyError("Its items differ in shape. Pad or resize them to one.")
         array = np.array(list(map(opened, rows)))
         is_plain = array.dtype == float and not hasattr(first, "dtype")
-        return array.astype(np.float32) if is_plain else array
+        return array.astype(np.float32) if is_plain and not needs_64_bits(array) else array
 
     if type(dataset) is torch.utils.data.TensorDataset:  # a subclass may transform its items
         return dataset.tensors

@@ -128,6 +128,8 @@ def _array(column: Any, name: str) -> NDArray[Any]:
     column = getattr(column, "storage", column)
     if pyarrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    if pyarrow.types.is_decimal(column.type):
+        column = _from_decimals(column)
     if column.null_count and not pyarrow.types.is_floating(column.type):
         raise CoveyError(f"`{name}` lacks some values, which only floats can. Fill them in.")
     if not hasattr(column.type, "value_type"):
@@ -138,6 +140,13 @@ def _array(column: Any, name: str) -> NDArray[Any]:
         raise CoveyError(f"the lists in `{name}` differ in length. Pad them to one.")
     values = _array(column.flatten(), name)
     return values.reshape(len(column), lengths.sum(), *values.shape[1:])
+
+
+def _from_decimals(column: Any) -> Any:
+    """Whole numbers stay exact. Arrow's own cast to floats is not correctly rounded."""
+    if column.type.scale > 0 or column.null_count:
+        return column.cast(pyarrow.string()).cast(pyarrow.float64())
+    return column.cast(pyarrow.int64())
 
 
 @contextmanager

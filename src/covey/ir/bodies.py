@@ -161,7 +161,7 @@ class PythonBody:
 
     def __call__(self, *values: Any) -> Sequence[Array]:
         copies = [_copy(value, type) for value, type in zip(values, self.takes, strict=True)]
-        with jax.enable_x64(False):
+        with jax.enable_x64(jax.enable_x64.get_global()):  # as the user has it
             result = self.function(*trees.unflatten(self.parameters, copies))
         parts = zip(trees.flatten(result, self.result, "result"), self.gives, strict=True)
         return [np.array(to_array(part, type, path)) for (part, _, path), type in parts]

@@ -4,7 +4,7 @@ Code with such a call compiles and runs like any other, but only in the process 
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +28,15 @@ _side_by_side = [1]
 class Call:
     """`function(arrays, write)` writes its results. It may neither change nor keep the arrays.
 
-    `fingerprint` stands for what the function does, in a program's hash.
+    `fingerprint` stands for what the function does, in a program's hash. `code` has the user's
+    functions and objects that it runs, by name. `cause` says why they were not traced.
     """
 
     name: str
     fingerprint: str
     function: Callable[[list[Array], Write], None]
+    code: Mapping[str, Any]
+    cause: str = ""
 
     def bind(self, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
         if jax.default_backend() != "cpu":

@@ -6,6 +6,7 @@ import numpy as np
 
 from covey.errors import CoveyError, warn
 from covey.ir import trees
+from covey.ir.precision import needs_64_bits
 from covey.ir.trees import Array
 from covey.types import Tensor
 from covey.types.kinds import COMPLEX, FLOATS, INTEGERS, subject
@@ -34,9 +35,8 @@ def to_array(value: Any, type: Tensor, path: str = "") -> Array:
             lost = np.isfinite(given) & ~np.isfinite(array)
         if lost.any():
             raise CoveyError(f"{subject(path)} holds {given[lost][0]}, which {type.dtype} cannot.")
-        if hasattr(value, "dtype") and not np.array_equal(
-            array.astype(given.dtype), given, equal_nan=True
-        ):
+        is_same = np.array_equal(array.astype(given.dtype), given, equal_nan=True)
+        if not is_same and (hasattr(value, "dtype") or needs_64_bits(given.astype(complex))):
             warn(
                 f"{subject(path)} is {found.dtype} and was rounded to {type.dtype}. "
                 f"Declare it as {found.dtype}, or convert it with .astype."

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import ml_dtypes
+import numpy as np
 
 from covey.types import Tensor
 
@@ -16,6 +18,38 @@ WHY_64_BITS = (
 def is_wide(*trees: Any) -> bool:
     """Whether any array or tensor type in `trees` has 64-bit elements."""
     return any(str(getattr(leaf, "dtype", "")) in WIDE for leaf in jax.tree.leaves(trees))
+
+
+def needs_64_bits(values: Any) -> bool:
+    """Whether 32 bits would change what these numbers say, and not only round them.
+
+    That is so for an integer out of range. It is so for floats if one would move by half a
+    hundredth, as a timestamp would, or by a thousandth of their range. A round number such as 1e30
+    stands for its size, and may move.
+    """
+    array = np.asarray(values)
+    if array.dtype.name not in WIDE or not array.size:
+        return False
+    if array.dtype.kind == "c":
+        return needs_64_bits(array.real) or needs_64_bits(array.imag)
+    if array.dtype.kind != "f":
+        limits = np.iinfo(f"{array.dtype.kind}4")
+        return bool(array.min() < limits.min or array.max() > limits.max)
+    with np.errstate(over="ignore"):
+        finite = array[np.isfinite(array)]
+        errors = abs(finite.astype(np.float32) - finite)
+        if not (largest := errors.max(initial=0)):
+            return False
+        size, spread = abs(finite).max(), np.ptp(finite)
+        is_constant = spread <= 1e-14 * size  # but for float64's own rounding
+        if np.isinf(largest) or largest > 1e-3 * (size if is_constant else spread):
+            return True
+    return any(float(f"{x:.6g}") != x for x in np.unique(finite[errors >= 0.005]))
+
+
+def epsilon_of(array: Any) -> float:
+    """The gap between 1 and the next float of this array's dtype."""
+    return float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def precision_of(*trees: Any) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from covey.errors import CoveyError
+from covey.ir.precision import needs_64_bits
 from covey.types import Federated, Struct, Tensor, Type
 from covey.types.kinds import DTYPES, subject
 from covey.types.notation import MAX_DEPTH
@@ -93,10 +94,12 @@ def type_of(value: Any) -> Type:
 
 
 def tensor_type(value: Any, path: str = "") -> Tensor:
-    """The type of an array. Python numbers are 32 bits wide, but for integers that need 64."""
+    """The type of an array. Python numbers are 32 bits wide, but for those that need 64."""
     if type(value) in _PYTHON_DTYPES:
-        large = type(value) is int and not -(2**31) <= value < 2**31
-        return Tensor("int64" if large else _PYTHON_DTYPES[type(value)])
+        if type(value) is int and not -(2**31) <= value < 2**31:
+            return Tensor("int64")
+        large = type(value) is float and needs_64_bits(value)
+        return Tensor("float64" if large else _PYTHON_DTYPES[type(value)])
     dtype = getattr(value, "dtype", None)
     if not isinstance(dtype, np.dtype):
         raise CoveyError(f"{subject(path)} is a {type(value).__name__}, not an array or a number.")

@@ -17,6 +17,7 @@ from covey.ir.bodies import TracedBody, operations_in
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import context
+from covey.language.constants import Constants
 from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure
 from covey.language.unknown_sizes import counting_unknown_sizes, refusing_equal_sizes
 from covey.language.values import Value
@@ -35,11 +36,13 @@ def trace_body(
     like: Type | None = None,
     batch: int | None = None,
     wide: bool = False,
+    constants: Constants | None = None,
 ) -> tuple[TracedBody, Type]:
     """Trace `function`, and return its body and the type of its result.
 
     With `like`, the result's fields are put in that type's order. `batch` is the position of a
-    parameter whose leading unknown sizes are known to be equal.
+    parameter whose leading unknown sizes are known to be equal. `constants` are those of the
+    user's code in it.
     """
     everything = Struct.of(parameters)
     _check_parameters(everything, name)
@@ -47,26 +50,37 @@ def trace_body(
     given = ", ".join(map(str, parameters)) or "no arguments"
     what = f"`{name}` failed on {textwrap.shorten(given, 300, placeholder='its arguments')}"
 
-    def flat(*arrays: Array) -> list[Array]:
-        nonlocal result_type
+    def call(*arrays: Array) -> Any:
         with (
             context.inside("local code"),
             explaining_failure(what),
             refusing_equal_sizes(),
             counting_unknown_sizes(),
         ):
-            result = function(*trees.unflatten(everything, arrays))
+            return function(*trees.unflatten(everything, arrays))
+
+    def flat(*arrays: Array) -> list[Array]:
+        nonlocal result_type
+        result = call(*arrays)
         result_type, results = _describe_result(result, like, name)
         return results
 
+    constants = constants or Constants()
+
+    def traced(shapes: Shapes) -> TracedBody:
+        body = _trace(flat, shapes, wide or constants.are_wide, name)
+        is_narrowed = not body.wide and constants.made_wide_by(call, shapes)
+        return _trace(flat, shapes, True, name) if is_narrowed else body
+
     wide = wide or is_wide(tensors(everything))
     *earlier, last = _candidate_shapes(parameters, batch)
-    for shapes in earlier:
-        try:
-            return _trace(flat, shapes, wide, name), result_type
-        except CoveyError:  # perhaps it needs some of the unknown sizes to be equal
-            continue
-    return _trace(flat, last, wide, name), result_type
+    with constants.refusing_draws(name):
+        for shapes in earlier:
+            try:
+                return traced(shapes), result_type
+            except CoveyError:  # perhaps it needs some of the unknown sizes to be equal
+                continue
+        return traced(last), result_type
 
 
 def name_of(function: Any) -> str:

@@ -12,7 +12,8 @@ from covey.ir.conversion import to_array
 from covey.ir.precision import WHY_64_BITS, is_wide
 from covey.ir.program import Group
 from covey.language.body_tracing import name_of, trace_body
-from covey.language.closures import frozen, names_large_integers
+from covey.language.closures import frozen
+from covey.language.constants import Constants
 from covey.language.operands import conform, gather
 from covey.language.python_bodies import PythonFunction
 from covey.language.values import Value, member_of, vars_of
@@ -53,7 +54,8 @@ def make_body(
         name_of(function),
         like=like,
         batch=batch,
-        wide=is_wide(template) or names_large_integers(function),
+        wide=is_wide(template),
+        constants=Constants(function, template),
     )
     return body, result, vars_of(operands)
 

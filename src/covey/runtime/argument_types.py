@@ -7,6 +7,7 @@ import numpy as np
 from covey.data import Clients
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
+from covey.ir.precision import needs_64_bits
 from covey.types import CLIENTS, SERVER, Federated, Tensor, Type
 from covey.types.analysis import leaves, with_leaves
 
@@ -36,7 +37,7 @@ def _member_type(value: Any) -> Type:
 
 
 def _lists_as_arrays(value: Any) -> Any:
-    """A list of Python numbers is one array, 32 bits wide unless its integers need more."""
+    """A list of Python numbers is one array, 32 bits wide unless they need more."""
     if type(value) is dict:
         return {key: _lists_as_arrays(part) for key, part in value.items()}
     if type(value) is tuple:
@@ -49,7 +50,9 @@ def _lists_as_arrays(value: Any) -> Any:
     except ValueError:
         raise CoveyError("It holds a list whose items differ in shape.") from None
     dtypes = [trees.tensor_type(item) for item in items] or [Tensor("bool")]
-    return np.empty(shape, _common(dtypes).numpy)
+    common = _common(dtypes)
+    is_wide = common.dtype == "float32" and needs_64_bits(np.array(items, np.float64))
+    return np.empty(shape, np.float64 if is_wide else common.numpy)
 
 
 def _common(types: Any) -> Tensor:
