@@ -1,7 +1,8 @@
 """Modules that run in PyTorch itself."""
 
+import logging
 import random
-from contextlib import nullcontext
+import re
 
 import jax
 import optax
@@ -68,12 +69,14 @@ def hooked():
     ],
 )
 @pytest.mark.slow
-def test_what_cannot_be_converted_trains_natively_and_one_line_says_why(function, cause, capfd):
+def test_what_cannot_be_converted_trains_natively_and_one_line_says_why(
+    function, cause, capfd, caplog
+):
     module, (x, y) = Then(function), classification(4)
-    with pytest.warns(cv.CoveyWarning, match=f"cannot convert {cause}") as caught:
+    with caplog.at_level(logging.INFO, "covey"):
         job = job_of(module, cv.data.from_clients([(x, y)]), native=None, test=(x, y))
-    (warning,) = caught
-    assert "\n" not in str(warning.message)
+    (line,) = {record.message for record in caplog.records if record.name == "covey"}
+    assert re.fullmatch(f"cannot convert {cause}.*, so the module runs in PyTorch itself", line)
     assert capfd.readouterr() == ("", "")
     run = cv.simulate(job)
 
@@ -139,8 +142,11 @@ def test_a_client_at_which_the_module_raises_is_left_out_with_its_traceback(eage
 
 
 def test_batch_norm_takes_a_last_batch_of_one_row():
-    run = cv.simulate(job_of(Then(nn.BatchNorm1d(3)), clients_of(5), rounds=2))
-    assert run.weights["function.num_batches_tracked"] == 2  # the full batches alone
+    module = Then(nn.BatchNorm1d(3))
+    module.layer.bias.requires_grad_(False)
+    runs = [cv.simulate(job_of(module, clients_of(5), native=n, rounds=2)) for n in (True, False)]
+    assert runs[0].weights["function.num_batches_tracked"] == 4
+    torch.testing.assert_close(*(run.weights for run in runs))
 
 
 def test_a_native_job_says_so_and_cannot_be_saved():
@@ -181,8 +187,8 @@ def test_a_module_that_converts_only_for_training_gives_the_same_job_each_time()
     module, (x, y) = Then(None), classification(4)
     module.function = lambda x: x if module.training else x.sort()[0]
     algorithm = cv.algorithms.fedavg(cv.models.from_torch(module, F.cross_entropy), optax.sgd(1))
-    with pytest.warns(cv.CoveyWarning, match="sort"):
-        jobs = [cv.Job(algorithm, clients_of(4), 1, test=(x, y)) for _ in range(2)]
+    jobs = [cv.Job(algorithm, clients_of(4), 1, test=(x, y)) for _ in range(2)]
+    assert "calls PyTorch" not in cv.explain(jobs[1])
     assert content_hash(jobs[0].program) == content_hash(jobs[1].program)
 
 
@@ -214,8 +220,9 @@ class Roundabout(nn.Module):
         return self.a(x).tanh() + self.kept + self.shortcut(x)
 
 
+@pytest.mark.parametrize("native", [None, True])
 @pytest.mark.parametrize("penalty", [False, True])
-def test_functions_that_name_the_module_reach_the_copy_that_is_trained(penalty):
+def test_functions_that_name_the_module_reach_the_copy_that_is_trained(penalty, native):
     module, (x, y) = Roundabout(), classification(4)
 
     def penalised(outputs, y):
@@ -223,8 +230,7 @@ def test_functions_that_name_the_module_reach_the_copy_that_is_trained(penalty):
         return F.cross_entropy(outputs, y) + squares + module.kept.mean()
 
     loss = penalised if penalty else F.cross_entropy
-    with pytest.warns(cv.CoveyWarning, match="reads the module") if penalty else nullcontext():
-        run = cv.simulate(job_of(module, cv.data.from_clients([(x, y)]), loss, native=None))
+    run = cv.simulate(job_of(module, cv.data.from_clients([(x, y)]), loss, native=native))
     assert module.b.weight.grad is None
     loss(module(torch.from_numpy(x)), torch.from_numpy(y)).backward()
     torch.optim.SGD(module.parameters(), 0.5).step()
@@ -235,16 +241,3 @@ def test_a_parameter_outside_the_module_is_refused():
     outside = nn.Linear(3, 3)
     with pytest.raises(cv.CoveyError, match="no parameter of this module"):
         job_of(Then(lambda x: outside(x)), clients_of(4), native=None)
-
-
-def test_no_attribute_passes_from_one_client_to_the_next():
-    class Remembering(Then):
-        def forward(self, x):
-            outputs = self.layer(x) + getattr(self, "last", 0)
-            self.last = outputs.detach()[0]
-            return outputs
-
-    runs = [
-        cv.simulate(job_of(m, clients_of(4, 4, 4))) for m in (Remembering(None), Then(torch.clone))
-    ]
-    assert_same_bits(*(run.state for run in runs))

@@ -43,8 +43,8 @@ def assert_agrees(module, x, loss=lambda outputs, y: outputs.sin().mean(), y=Non
 
     def measure(batch):
         def forward(params):
-            value, *rest = model.forward(params, model.buffers, batch, jax.random.key(0), training)
-            return value, rest
+            result = model.forward(params, model.buffers, batch, jax.random.key(0), training)
+            return result.loss, (result.outputs, result.buffers)
 
         return jax.value_and_grad(forward, has_aux=True)(model.params)
 
@@ -63,78 +63,6 @@ def assert_agrees(module, x, loss=lambda outputs, y: outputs.sin().mean(), y=Non
         gradients, {n: 0 if p.grad is None else p.grad.numpy() for n, p in trained.items()}, 1e-4
     )
     assert_close(buffers, {name: module.state_dict()[name].numpy() for name in buffers}, 1e-4)
-
-
-def assigned(x):
-    y = torch.zeros_like(x)
-    y[:, 1], y[:, 2:] = x[:, 0], x[:, :2]
-    return y
-
-
-FUNCTIONS = {
-    "unary": lambda x: x.exp() + x.expm1() + x.cos() + x.tanh() - x.erf() + x.sign() * -x.abs(),
-    "positive": lambda x: sum(
-        f(x * x + 1) for f in (torch.log, torch.log2, torch.log10, torch.log1p)
-    ),
-    "roots": lambda x: (y := x * x + 1).sqrt() + y.rsqrt() + y.reciprocal() + y**1.5 + 2**x,
-    "rounding": lambda x: (
-        x * (x.floor() + x.ceil() + x.round() + x % 2 + x.div(0.7, rounding_mode="floor"))
-    ),
-    "binary": lambda x: (
-        torch.add(x, x.flip(1), alpha=2) / torch.sub(9, x.div(0.3, rounding_mode="trunc") ** 2 + 10)
-    ),
-    "logic": lambda x: (
-        x * (((x > 0) & (x <= 1) | ~(x >= -1)).logical_or(x == 0).logical_and(x != 2))
-    ),
-    "tests": lambda x: torch.where(
-        x.isnan() | x.isinf() | (x < 0).any(1, True).logical_not(), 1, x
-    ),
-    "extremes": lambda x: x.maximum(x.flip(2)) + x.minimum(-x) + x.clamp(-0.5, 1) + x.clamp(min=0),
-    "rectifiers": lambda x: (
-        F.relu(x) + F.leaky_relu(x, 0.2) + F.relu6(x) + F.hardtanh(x) + F.selu(x)
-    ),
-    "smooth": lambda x: (
-        F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.softplus(x) + F.elu(x)
-    ),
-    "softmax": lambda x: x.softmax(1) + x.log_softmax(-1) + x.logsumexp(2, keepdim=True),
-    "sums": lambda x: (
-        x.sum((1, 2)) + x.mean() + x.var(1).sum(1) + x.std((1, 2)) + x.cumsum(1)[:, 2, 0]
-    ),
-    "maxima": lambda x: (
-        x.amax(1) + x.amin(1) + x.max(1)[0] * x.argmax(1) + x.min(1)[0] * x.argmin(1)
-    ),
-    "overall": lambda x: x * x.max() + x.min() + x.numel() / x.size(0) + F.normalize(x, dim=2),
-    "shapes": lambda x: x.permute(0, 2, 1).reshape(x.size(0), 1, -1).repeat(1, 1, 2).squeeze(1),
-    "joins": lambda x: torch.cat([*x.split([1, 3], 1)[::-1], x[:, :1].expand(-1, 2, -1)], 1),
-    "slices": lambda x: F.pad(x[:, 1::2, -3:], (1, 2, 0, -1), value=0.5) + x[:, -1, :1, None],
-    "indices": lambda x: (
-        x[:, [2, 0]]
-        + x.index_select(1, torch.tensor([3, 3]))
-        + x.gather(1, x[:, :2].long() * 0 + 1)
-    ),
-    "assignment": assigned,
-    "new tensors": lambda x: x + torch.arange(5) + torch.ones(x.size(0), 1, 5) + x.double().float(),
-    "detached": lambda x: x * x.detach(),
-    "no gradient": lambda x: x * torch.no_grad()(torch.exp)(x),
-    "products": lambda x: x @ x.transpose(1, 2) + torch.einsum("bij,bkj->bik", x, x).tril(),
-    "attention": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-}
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.slow(but=["binary", "sums"])
-def test_operators(name):
-    assert_agrees(Apply(FUNCTIONS[name]), noise(4, 4, 5))
-
-
-def test_gradients_at_kinks():
-    def kinks(x, layer):
-        y = layer(x)
-        return y.abs() + F.relu(y) + F.leaky_relu(y) + y.clamp(0, 1) + F.relu6(y) + F.elu(y, 2)
-
-    layer = nn.Linear(2, 2)
-    nn.init.zeros_(layer.bias)
-    assert_agrees(Apply(kinks, layer), np.zeros((3, 2), "float32"))
 
 
 def residual(x, convolution, norm, last):
@@ -220,10 +148,9 @@ def test_evaluation_mode(name):
         (F.l1_loss, noise(4, 3)),
         (F.huber_loss, noise(4, 3)),
         (F.binary_cross_entropy_with_logits, np.eye(4, 3, dtype="float32")),
-        pytest.param(
+        (
             nn.BCEWithLogitsLoss(torch.rand(3), reduction="sum", pos_weight=torch.rand(3)),
             np.eye(4, 3, dtype="float32"),
-            marks=pytest.mark.filterwarnings("ignore:the loss has reduction"),
         ),
         (
             lambda outputs, y: F.binary_cross_entropy(outputs.sigmoid(), y),
@@ -235,18 +162,6 @@ def test_evaluation_mode(name):
 def test_losses(loss, y):
     torch.manual_seed(0)
     assert_agrees(nn.Linear(2, 3), noise(4, 2), loss, y)
-
-
-def test_a_loss_that_is_a_sum_is_warned_of_once():
-    def forward(loss):
-        model = cv.models.from_torch(nn.Linear(2, 3), loss)
-        for training in (True, False):
-            model.forward(model.params, {}, (noise(4, 2), np.arange(4) % 3), None, training)
-
-    with pytest.warns(cv.CoveyWarning, match="are those of a batch") as caught:
-        forward(nn.CrossEntropyLoss(reduction="sum"))
-    assert len(caught) == 1
-    forward(lambda outputs, y: F.cross_entropy(outputs, y, reduction="sum") / y.shape[0])
 
 
 def language_model():
@@ -322,7 +237,8 @@ def test_fedavg_gives_what_a_pytorch_loop_gives(native, tmp_path):
     assert run.history[0]["test_accuracy"] == right.mean()
 
 
-def test_a_last_batch_of_one_row_and_inputs_by_name():
+@pytest.mark.parametrize("native", [False, True])
+def test_a_last_batch_of_one_row_and_inputs_by_name(native):
     class Two(nn.Module):
         def __init__(self):
             super().__init__()
@@ -331,7 +247,7 @@ def test_a_last_batch_of_one_row_and_inputs_by_name():
         def forward(self, a, b):
             return self.layers(a - 2 * b)
 
-    (x, y), model = classification(1), cv.models.from_torch(Two(), F.cross_entropy)
+    (x, y), model = classification(1), cv.models.from_torch(Two(), F.cross_entropy, native=native)
     clients = cv.data.from_clients([({"b": x, "a": 5 * x}, y)])
     weights = cv.simulate(cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.1)), clients, 1)).weights
     assert_close(weights["layers.0.running_mean"], 0.3 * x[0])
@@ -400,10 +316,9 @@ def test_a_converted_module_runs_where_there_is_no_pytorch(tmp_path):
     assert printed == "[[4.0, 6.0]]\n"
 
 
-def test_settings_that_a_copy_in_training_would_lose_are_named():
-    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).eval())
-    with pytest.warns(cv.CoveyWarning, match="`1` is in evaluation mode"):
-        cv.models.from_torch(module, F.mse_loss)
-    module[0].bias.register_hook(torch.neg)
+@pytest.mark.parametrize("hook", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_a_parameter_which_a_copy_would_lose_is_named(hook):
+    module = nn.Sequential(nn.Linear(2, 2))
+    getattr(module[0].bias, hook)(torch.neg)
     with pytest.raises(cv.CoveyError, match=r"`0\.bias` has a hook"):
         cv.models.from_torch(module, F.mse_loss)

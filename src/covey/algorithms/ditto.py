@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from covey import language as cv
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.fedprox import pull
+from covey.algorithms.local_steps import weight_of_metrics
 from covey.algorithms.optimizers import Scheduled
 from covey.algorithms.training import Options, Training
 from covey.errors import number_in
@@ -41,7 +42,8 @@ def ditto(
         state, own, metrics = training.finish(state, own, trained, gradient)
         personal = {"personal": {name: mine[name] for name in first}, "started": mine.rows > 0}
         if "train_loss" in metrics:
-            metrics["personal_loss"] = training.aggregator.mean(mine.metrics.loss, mine.rows)
+            weight = weight_of_metrics(mine)
+            metrics["personal_loss"] = training.aggregator.mean(mine.metrics.loss, weight)
         return state, own | personal, metrics
 
     first = {"params": model.params, "buffers": model.buffers}

@@ -2,7 +2,8 @@
 
 Both start from `params`, `buffers` and `round`, and call `correct(gradient, params, context)` on
 each gradient. Both give new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
-`gradient`, the mean over the steps of the gradients before their correction.
+`gradient`, the mean over the steps of the gradients before their correction. Where a batch may have
+no loss, as when PyTorch ignores all its labels, `scored` counts the rows of the others.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.algorithms.optimizers import Optimizer, in_dtypes_of
+from covey.algorithms.optimizers import Optimizer, in_dtypes_of, with_new_keys
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array, type_of
 from covey.language import Value
@@ -32,9 +33,9 @@ class Descent:
     optimizer: Callable[[Array], Optimizer]
     correct: Correction | None
 
-    def begin(self, start: Any) -> Any:
+    def begin(self, start: Any, key: Array) -> Any:
         params = start["params"]
-        moments = self.optimizer(start["round"]).init(params)
+        moments = with_new_keys(self.optimizer(start["round"]).init(params), key)
         weights = {"params": params, "buffers": start["buffers"], "optimizer": moments}
         return weights | {"gradient": jax.tree.map(jnp.zeros_like, params), "steps": 0}
 
@@ -56,26 +57,39 @@ def with_optimizer(
     model: Model, descent: Descent, start: Value, batches: Value, context: Any
 ) -> Value:
     def begin(start: Any, key: Array) -> Any:
-        return descent.begin(start) | {"key": key, "loss": 0.0, "rows": 0}
+        counts = dict.fromkeys(("rows", "scored") if model.may_lack_loss else ("rows",), 0)
+        return descent.begin(start, key) | {"key": key, "loss": 0.0} | counts
 
     def step(state: Any, batch: Any, round: Array, context: Any) -> Any:
         key, next_key = jax.random.split(state["key"])
+        rows = rows_in(batch)
 
         def objective(params: Any) -> tuple[Array, Any]:
-            return model.loss(params, state["buffers"], batch, key)
+            result = model.forward(params, state["buffers"], batch, key, training=True)
+            return result.loss, (result.loss * (1 if result.is_sum else rows), result.buffers)
 
-        (loss, buffers), gradient = jax.value_and_grad(objective, has_aux=True)(state["params"])
+        (loss, (total, buffers)), gradient = jax.value_and_grad(objective, has_aux=True)(
+            state["params"]
+        )
         extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
-        new, rows = descent.stepped(state, gradient, round, context, **extra), rows_in(batch)
-        totals = {"loss": state["loss"] + loss * rows, "rows": state["rows"] + rows}
+        new = descent.stepped(state, gradient, round, context, **extra)
+        if model.may_lack_loss:  # a fault that is more than that spoils the gradient too
+            total = jnp.where(jnp.isnan(loss), 0, total)
+            new["scored"] = state["scored"] + jnp.where(jnp.isnan(loss), 0, rows)
+        totals = {"loss": state["loss"] + total, "rows": state["rows"] + rows}
         return in_dtypes_of(state, new | totals | {"buffers": buffers, "key": next_key})
 
     def end(state: Any) -> Any:
-        loss = state["loss"] / jnp.maximum(state["rows"], 1)
-        return descent.end(state) | {"rows": state["rows"], "metrics": {"loss": loss}}
+        counts = {name: state[name] for name in ("rows", "scored") if name in state}
+        loss = state["loss"] / jnp.maximum(counts.get("scored", state["rows"]), 1)
+        return descent.end(state) | counts | {"metrics": {"loss": loss}}
 
     first = cv.map(begin, start, cv.key(cv.CLIENTS))
     return cv.map(end, cv.reduce(step, first, batches, start["round"], context))
+
+
+def weight_of_metrics(trained: Value) -> Value:
+    return trained["scored" if "scored" in trained.keys() else "rows"]  # noqa: SIM118
 
 
 def with_function(

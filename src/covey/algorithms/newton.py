@@ -46,15 +46,17 @@ def newton(
     def add(totals: Any, batch: Any, params: Any, key: Array) -> Any:
         w, unravel = ravel_pytree(params)
 
-        def loss(w: Array) -> Array:
-            mean = model.forward(unravel(w), model.buffers, batch, key, training=False)[0]
-            return mean * rows_in(batch)
+        def loss(w: Array) -> tuple[Array, Array | None]:
+            result = model.forward(unravel(w), model.buffers, batch, key, training=False)
+            return result.pooled(rows_in(batch))[0], result.weight
 
-        terms = *jax.value_and_grad(loss)(w), jax.hessian(loss)(w)
-        return jax.tree.map(jnp.add, totals[0], terms), totals[1] + rows_in(batch)
+        (total, weight), gradient = jax.value_and_grad(loss, has_aux=True)(w)
+        terms = total, gradient, jax.hessian(lambda w: loss(w)[0])(w)
+        count = totals[1] + (rows_in(batch) if weight is None else weight)
+        return jax.tree.map(jnp.add, totals[0], terms), count
 
     def means(totals: Any, count: Array) -> Any:
-        return jax.tree.map(lambda total: total / jnp.maximum(count, 1), totals)
+        return jax.tree.map(lambda total: total / jnp.where(count, count, 1), totals)
 
     def step(params: Any, gradient: Array, hessian: Array) -> Any:
         w, unravel = ravel_pytree(params)

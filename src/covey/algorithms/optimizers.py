@@ -1,11 +1,13 @@
 """Optax optimizers as algorithms use them."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from covey.errors import mistake, number_in
@@ -14,14 +16,14 @@ from covey.ir.trees import Array, is_key
 
 Scheduled = optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
 
-_KINDS = optax.GradientTransformation | optax.MultiSteps
+KINDS = optax.GradientTransformation | optax.MultiSteps
 
 
 class Optimizer:
     """Any Optax optimizer, with its state kept in the dtypes that it starts in."""
 
     def __init__(self, optimizer: Any, name: str) -> None:
-        if not isinstance(optimizer, _KINDS):
+        if not isinstance(optimizer, KINDS):
             raise mistake(
                 f"`{name}` must be an Optax optimizer, not {' '.join(repr(optimizer).split()):.60}",
                 "Make one with optax.sgd(0.1, momentum=0.9) or optax.adam(1e-3), for any model.",
@@ -32,11 +34,16 @@ class Optimizer:
         with precision_of(params):
             return self._optimizer.init(jax.tree.map(jnp.asarray, params))
 
-    def step(self, params: Any, state: Any, gradient: Any, **extra: Any) -> tuple[Any, Any]:
-        """New parameters and state. Optax's line searches and Polyak steps read `extra`."""
+    def update(self, params: Any, state: Any, gradient: Any, **extra: Any) -> tuple[Any, Any]:
+        """The change and the new state. Optax's line searches and Polyak steps read `extra`."""
         with precision_of(params):
             updates, new = self._optimizer.update(gradient, state, params, grad=gradient, **extra)
-            return optax.apply_updates(params, updates), in_dtypes_of(state, new)
+            return updates, in_dtypes_of(state, new)
+
+    def step(self, params: Any, state: Any, gradient: Any, **extra: Any) -> tuple[Any, Any]:
+        updates, state = self.update(params, state, gradient, **extra)
+        with precision_of(params):
+            return optax.apply_updates(params, updates), state
 
 
 def by_round(optimizer: Any) -> Callable[[Array], Optimizer]:
@@ -69,6 +76,21 @@ def adaptive(
 
     return optax.chain(
         optax.GradientTransformation(init, update), optax.scale_by_learning_rate(rate)
+    )
+
+
+def with_new_keys(state: Any, key: Array) -> Any:
+    """An optimizer's first state, with any random key in it made to depend on `key` too."""
+
+    def renewed(path: Any, x: Array) -> Array:
+        is_named = re.search("key|rng", jax.tree_util.keystr(path[-1:]))
+        is_raw = is_named and getattr(x, "dtype", None) == np.uint32 and x.shape == (2,)
+        if not (is_raw or (is_key(x) and not x.shape)):
+            return x
+        return jax.random.fold_in(jax.random.fold_in(x, key[0]), key[1])
+
+    return jax.tree.unflatten(
+        jax.tree.structure(state), [renewed(*pair) for pair in jax.tree.leaves_with_path(state)]
     )
 
 

@@ -12,15 +12,25 @@ from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.aggregators.codecs import Codec, for_downloads
 from covey.algorithms.algorithm import Algorithm
-from covey.algorithms.local_steps import Correction, Descent, with_function, with_optimizer
-from covey.algorithms.optimizers import Optimizer, Scheduled, by_round, in_dtypes_of
+from covey.algorithms.local_steps import (
+    Correction,
+    Descent,
+    weight_of_metrics,
+    with_function,
+    with_optimizer,
+)
+from covey.algorithms.optimizers import KINDS, Optimizer, Scheduled, by_round, in_dtypes_of
 from covey.algorithms.private_steps import DpSgd
-from covey.errors import mistake, warn, whole_number
+from covey.algorithms.restarts import refuse_cut_short
+from covey.errors import mistake, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value
 from covey.language.sequences import length_of_training
+from covey.language.values import member_of
+from covey.models import trials
+from covey.models.dependence import Dependence
 from covey.models.model import Model, checked_model
-from covey.models.names import matching, names_in, picked, replaced
+from covey.models.names import by_name, matching, names_in, picked, replaced
 
 _GROUPS = ("params", "buffers")
 
@@ -94,11 +104,7 @@ class Training:
         kept = matching(local, [*names["params"], *names["buffers"]], "local")
         self._kept = {"params": kept, "buffers": set(names["buffers"]) if local_buffers else kept}
         self._shared = {group: set(names[group]) - self._kept[group] for group in _GROUPS}
-        if self.aggregator.noise and self._shared["buffers"]:
-            warn(
-                f"under gaussian no buffer is sent, so `{min(self._shared['buffers'])}` stays as "
-                "it is. For BatchNorm, use GroupNorm in its place, or local_buffers=True."
-            )
+        self._is_by_round = not isinstance(optimizer, KINDS)
 
     def algorithm(
         self,
@@ -146,6 +152,7 @@ class Training:
         `gradient`: the mean over the steps of the gradients before their correction.
         """
         start, batches = cv.zip(start), cv.batches(rows, **self._batching)
+        self._check(rows)
         if self.model.trainer:
             return with_function(self.model.trainer, start, batches, correct, context)
         assert self.optimizer
@@ -200,7 +207,7 @@ class Training:
             else:
                 others = cv.max(others)
             floats = aggregator.beside(floats, trained.rows)
-            return floats, others, {**aggregator.mean(trained.metrics, trained.rows)}
+            return floats, others, {**aggregator.mean(trained.metrics, weight_of_metrics(trained))}
 
         floats, others, metrics = combined()
         return (
@@ -208,6 +215,28 @@ class Training:
             {**own, **cv.map(self._to_keep, trained)},
             {f"train_{name}": value for name, value in metrics.items()},
         )
+
+    def _check(self, rows: Value) -> None:
+        """Refuse what would not do, on rows such as these, what it does outside covey."""
+        (row,), model = member_of(rows).parts, self.model
+        if self.optimizer:
+            steps = (
+                [self._private_steps]
+                if self._privacy
+                else _steps_on(trials.sizes(), self._batching)
+            )
+            refuse_cut_short(self.optimizer, model.params, steps, self._is_by_round)
+        buffers = by_name(model.buffers)
+        unsent = {
+            n for n in self._shared["buffers"] if jnp.issubdtype(buffers[n].dtype, jnp.inexact)
+        }
+        if self.aggregator.noise and unsent:
+            stale = unsent if model.trainer else unsent & Dependence(model, row).buffers
+            if stale:
+                raise mistake(
+                    f"under gaussian no buffer is sent, so `{min(stale)}` would stay as it began",
+                    "For BatchNorm, use GroupNorm in its place, or local_buffers=True.",
+                )
 
     def _sent(self, weights: Any, group: str = "params") -> dict[str, Any]:
         return picked(weights, self._shared[group])
@@ -221,6 +250,14 @@ class Training:
     def _filled(self, shared: Any) -> Any:
         with precision_of(self.model.params):
             return replaced(jax.tree.map(jnp.zeros_like, self.model.params), shared)
+
+
+def _steps_on(sizes: Any, batching: Any) -> list[int] | None:
+    """How many steps clients of these sizes take in a round, or None if that is not known."""
+    size, epochs, steps = (batching[name] for name in ("size", "epochs", "steps"))
+    if steps or size is None:
+        return [steps or epochs or 1]
+    return None if sizes is None else [-(-n // size) * (epochs or 1) for n in sizes.tolist() if n]
 
 
 def _checked(privacy: Any, model: Model, batch_size: int | None) -> DpSgd:

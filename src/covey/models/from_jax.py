@@ -1,16 +1,24 @@
 """Models written in JAX."""
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.trees import Array
-from covey.models.model import Model, composed
+from covey.ir.bodies import operations_in
+from covey.ir.precision import precision_of
+from covey.ir.trees import Array, type_of
+from covey.language import context
+from covey.language.constants import Constants, widened
+from covey.models.model import Model, Result, grows_with_rows, not_one_for_each_example, rows_in
+from covey.models.trials import row_types
 from covey.types.analysis import AVERAGEABLE
 
 
@@ -19,7 +27,7 @@ def from_jax(
 ) -> Model:
     """A model from a pytree of parameters, `apply(params, x)` and `loss(outputs, y)`.
 
-    The loss gives one number for each example, or their mean. With `buffers`, the model is
+    The loss gives one number for each example, or their mean or sum. With `buffers`, the model is
     `apply(params, buffers, x, key, training) -> (outputs, buffers)`, and its weights are the pair
     `(params, buffers)`.
     """
@@ -37,7 +45,7 @@ def from_jax(
         advice = "Parameters are floats. Put counters and tables in buffers=."
         raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
     if buffers is None:
-        run = composed(lambda p, b, x, *_: (apply(p, x), b), loss)
+        run = _Run(lambda p, b, x, *_: (apply(p, x), b), loss, apply)
         return Model(params, (), run, loss, lambda p, b: p)
 
     def with_buffers(params: Any, buffers: Any, x: Any, key: Array, training: bool) -> Any:
@@ -52,8 +60,67 @@ def from_jax(
             )
         return result
 
-    run = composed(with_buffers, loss)
+    run = _Run(with_buffers, loss, apply)
     return Model(params, _copied(buffers, "buffers"), run, loss, lambda p, b: (p, b))
+
+
+class _Run:
+    """A model's `run`, from `apply(params, buffers, x, key, training)` and a loss."""
+
+    def __init__(self, apply: Callable[..., Any], loss: Callable[..., Any], own: Any) -> None:
+        """`own` is the user's function inside `apply`."""
+        self._apply, self._loss, self._own = apply, loss, own
+        self._is_wide: dict[Any, bool] = {}
+        self._is_sum: dict[Any, bool] = {}
+
+    def __call__(
+        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
+    ) -> Result:
+        shell, arrays = trees.split((params, buffers, key, x, y))
+        identity = row_types((x, y)), training
+
+        def forward(wide: bool, arrays: list[Array]) -> tuple[Array, Any, Any]:
+            params, buffers, key, x, y = trees.unflatten(shell, arrays)
+            with widened() if wide else contextlib.nullcontext():
+                # Labels are usually int64, which must not make the user's jnp.zeros(...) float64.
+                with jax.enable_x64(True) if wide else precision_of(params, buffers, x):
+                    outputs, updated = self._apply(params, buffers, x, key, training)
+                return jnp.asarray(self._loss(outputs, y)), outputs, updated
+
+        if context.is_tracing() or identity not in self._is_wide:
+            constants = Constants(self._own, self._loss)
+            with constants.refusing_draws("apply"):
+                result = forward(wide := constants.are_wide, arrays)
+                if not wide and constants.made_wide_by(functools.partial(forward, True), [arrays]):
+                    result = forward(wide := True, arrays)
+            self._is_wide[identity] = wide
+        else:
+            result = forward(wide := self._is_wide[identity], arrays)
+        values, outputs, updated = result
+        if values.shape[:1] not in ((), (rows_in(y),)) or _crosses_rows(self._loss, outputs, y):
+            raise not_one_for_each_example(f"outputs {type_of(outputs)} and labels {type_of(y)}")
+
+        def loss_of(copies: int) -> Array:
+            data = trees.mapped(lambda a: np.ones((2 * copies, *a.shape[1:]), a.dtype), (x, y))
+            given = trees.split((params, buffers, key, *data))[1]
+            shapes = jax.eval_shape(lambda arrays: forward(wide, arrays)[1], given)
+            guesses = jax.tree.map(lambda a: np.full(a.shape, 0.25).astype(a.dtype), shapes)
+            with jax.core.eval_context():
+                return self._loss(guesses, data[1])
+
+        if identity not in self._is_sum:
+            self._is_sum[identity] = not values.ndim and grows_with_rows(loss_of)
+        return Result(values, outputs, updated, self._is_sum[identity])
+
+
+def _crosses_rows(losses: Callable[[Any, Any], Array], outputs: Any, y: Any) -> bool:
+    """Whether the loss pairs every output with every label, because one is a column."""
+    shapes = {getattr(array, "shape", None) for array in (outputs, y)}
+    rows = rows_in(y)
+    if isinstance(rows, int) or shapes != {(rows,), (rows, 1)}:
+        return False
+    equations = operations_in(jax.make_jaxpr(losses)(outputs, y).jaxpr)
+    return any(getattr(v.aval, "shape", ()) == (rows, rows) for e in equations for v in e.outvars)
 
 
 def _copied(tree: Any, what: str) -> Any:

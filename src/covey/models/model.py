@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from covey.data.labels import LABEL_NAMES, inputs_and_labels
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import operations_in
 from covey.ir.checker import batch_of
-from covey.ir.precision import precision_of, summed_in
+from covey.ir.precision import summed_in
 from covey.ir.trees import Array, type_of
 from covey.language.body_tracing import trace_body
 from covey.language.failures import explaining_failure
@@ -21,18 +21,44 @@ from covey.types import Tensor, Type
 if TYPE_CHECKING:
     from covey.models.from_python import Trainer
 
-Forward = Callable[[Any, Any, Any, Any, Array, bool], tuple[Array, Any, Any]]
+
+class Result(NamedTuple):
+    """What a model makes of a batch. `loss` is one number, in at least float32.
+
+    It is a mean over the rows unless it `is_sum`. Where the model knows better, `weight` is how
+    many rows it is a mean over: a row counts for less than one if its label is ignored, or of a
+    lighter class than the heaviest. `accuracy` is the count of right guesses and of all, where the
+    loss changes or ignores some labels.
+    """
+
+    loss: Array
+    outputs: Any
+    buffers: Any
+    is_sum: bool = False
+    weight: Array | None = None
+    accuracy: tuple[Array, Array] | None = None
+
+    def pooled(self, rows: Any) -> tuple[Array, Array]:
+        """The loss as a total and a count, which can each be added up over batches."""
+        if self.weight is None:
+            return self.loss if self.is_sum else self.loss * rows, rows
+        total = self.loss if self.is_sum else self.loss * self.weight
+        return jnp.where(self.weight == 0, 0, total), self.weight
+
+
+Forward = Callable[[Any, Any, Any, Any, Array, bool], Result]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """`params` are trained; `buffers`, such as running statistics, are updated by the model itself.
 
-    `run(params, buffers, x, y, key, training)` gives the losses, the outputs and new buffers.
+    `run(params, buffers, x, y, key, training)` gives a batch's `Result`.
     `losses(outputs, y)` works on real arrays. `arranged(params, buffers)` puts arrays, untouched,
     in the containers that the user gave, and `outward` converts one to the user's framework.
-    `weigh(y)` gives each label's weight in the loss, where that is known to be no plain mean over
-    rows. A model with a `trainer` takes its own steps.
+    `mixing_layer` names the layer in which rows meet, if it can. If it `may_lack_loss`, a batch
+    whose loss is NaN can still have a gradient to step by. A model with a `trainer` takes its own
+    steps.
     """
 
     params: Any
@@ -41,7 +67,8 @@ class Model:
     losses: Callable[[Any, Any], Array]
     arranged: Callable[[Any, Any], Any]
     outward: Callable[[Array], Any] = lambda array: array
-    weigh: Callable[[Array], Array | None] = lambda y: None
+    mixing_layer: Callable[[list[Any]], str] = lambda batches: ""
+    may_lack_loss: bool = False
     trainer: "Trainer | None" = None
 
     def weights(self, params: Any, buffers: Any) -> Any:
@@ -49,26 +76,24 @@ class Model:
         return trees.mapped(self.outward, self.arranged(params, buffers))
 
     def loss(self, params: Any, buffers: Any, batch: Any, key: Array) -> tuple[Array, Any]:
-        """The mean training loss of a batch, and the new buffers."""
-        loss, _, buffers = self.forward(params, buffers, batch, key, training=True)
-        return loss, buffers
+        """The training loss of a batch, and the new buffers."""
+        result = self.forward(params, buffers, batch, key, training=True)
+        return result.loss, result.buffers
 
-    def forward(
-        self, params: Any, buffers: Any, batch: Any, key: Array, training: bool
-    ) -> tuple[Array, Any, Any]:
-        """The mean loss of a batch, in at least float32, the outputs, and the new buffers."""
+    def forward(self, params: Any, buffers: Any, batch: Any, key: Array, training: bool) -> Result:
         x, y = split_batch(batch)
         params = trees.in_order_of(self.params, params)
         buffers = trees.in_order_of(self.buffers, buffers)
         with explaining_failure(f"the model failed on a batch of {type_of(batch)}"):
-            losses, outputs, updated = self.run(params, buffers, x, y, key, training)
-        return losses.astype(summed_in(trees.tensor_type(losses)).numpy).mean(), outputs, updated
+            result = self.run(params, buffers, x, y, key, training)
+        losses = result.loss.astype(summed_in(trees.tensor_type(result.loss)).numpy)
+        return result._replace(loss=losses.mean())
 
     def output_type(self, row: Type) -> Type:
         """The type of the outputs for a batch of such rows."""
 
         def outputs(batch: Any, params: Any, buffers: Any, key: Array) -> Any:
-            return self.forward(params, buffers, batch, key, training=False)[1]
+            return self.forward(params, buffers, batch, key, training=False).outputs
 
         types = [
             batch_of(row),
@@ -77,21 +102,6 @@ class Model:
             Tensor("uint32", (2,)),
         ]
         return trace_body(outputs, types, "apply", batch=0)[1]
-
-
-def composed(apply: Callable[..., tuple[Any, Any]], losses: Callable[[Any, Any], Array]) -> Forward:
-    """A model's `run`, from `apply(params, buffers, x, key, training)` and a loss, both in JAX."""
-
-    def run(params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool) -> Any:
-        # Labels are usually int64, which must not make the user's jnp.zeros(...) float64.
-        with precision_of(params, buffers, x):
-            outputs, updated = apply(params, buffers, x, key, training)
-        values = jnp.asarray(losses(outputs, y))
-        if values.shape[:1] not in ((), (rows_in(y),)) or _crosses_rows(losses, outputs, y):
-            raise not_one_for_each_example(f"outputs {type_of(outputs)} and labels {type_of(y)}")
-        return values, outputs, updated
-
-    return run
 
 
 def not_one_for_each_example(operands: str) -> CoveyError:
@@ -113,14 +123,13 @@ def rows_in(batch: Any) -> Any:
     return jax.tree.leaves(batch)[0].shape[0]
 
 
-def _crosses_rows(losses: Callable[[Any, Any], Array], outputs: Any, y: Any) -> bool:
-    """Whether the loss pairs every output with every label, because one is a column."""
-    shapes = {getattr(array, "shape", None) for array in (outputs, y)}
-    rows = rows_in(y)
-    if isinstance(rows, int) or shapes != {(rows,), (rows, 1)}:
+def grows_with_rows(loss_of: Callable[[int], Any]) -> bool:
+    """Whether a loss is a sum, given its value on so many copies of the same rows."""
+    try:
+        once, twice = (abs(float(np.mean(loss_of(copies)))) for copies in (1, 2))
+    except Exception:  # it cannot take such rows, so nothing says that it is no mean
         return False
-    equations = operations_in(jax.make_jaxpr(losses)(outputs, y).jaxpr)
-    return any(getattr(v.aval, "shape", ()) == (rows, rows) for e in equations for v in e.outvars)
+    return twice > 1.5 * once > 0
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:

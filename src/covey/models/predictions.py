@@ -1,5 +1,6 @@
 """Scoring a model through a `predict` and a `loss` in plain Python."""
 
+import functools
 import threading
 from typing import Any
 
@@ -10,8 +11,9 @@ from covey.errors import mistake
 from covey.ir import callbacks, trees
 from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
+from covey.models import trials
 from covey.models.forms import Form, as_numpy
-from covey.models.model import rows_in
+from covey.models.model import Result, grows_with_rows, rows_in
 from covey.models.trials import Outputs, row_types
 
 
@@ -20,7 +22,7 @@ class Predictions:
 
     def __init__(self, form: Form, predict: Any, loss: Any) -> None:
         self._form, self._predict, self._loss = form, predict, loss
-        self._outputs: dict[Any, Outputs] = {}
+        self._outputs: dict[Any, tuple[Outputs, bool]] = {}
         self._lock = threading.Lock()
 
     def losses(self, outputs: Any, y: Any) -> Array:
@@ -28,13 +30,13 @@ class Predictions:
 
     def __call__(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> tuple[Array, Any, Any]:
+    ) -> Result:
         if self._predict is None:
             raise mistake("this model cannot be scored", "Give from_python predict= and loss=.")
         if (identity := row_types(x)) not in self._outputs:
-            first = self._form.params, self._form.buffers
-            self._outputs[identity] = Outputs(lambda x: self._predicted(*first, x), x)
-        outputs, (shell, arrays) = self._outputs[identity], trees.split((params, buffers, x, y))
+            self._outputs[identity] = self._tried(x, y)
+        outputs, is_sum = self._outputs[identity]
+        shell, arrays = trees.split((params, buffers, x, y))
 
         def score(arrays: list[Array], write: callbacks.Write) -> None:
             *given, labels = trees.unflatten(shell, arrays)
@@ -43,10 +45,21 @@ class Predictions:
                 write([np.mean(self.losses(predicted, labels)), *trees.split(predicted)[1]])
 
         shapes = [jax.ShapeDtypeStruct((), np.float32), *outputs.shapes(rows_in(y))]
-        loss, *results = callbacks.Call(f"`{name_of(self._predict)}`", "", score).bind(
-            shapes, *arrays
-        )
-        return loss, trees.unflatten(outputs.type, results), buffers
+        code = {"predict": self._predict, "loss": self._loss}
+        call = callbacks.Call(f"`{name_of(self._predict)}`", "", score, code)
+        loss, *results = call.bind(shapes, *arrays)
+        return Result(loss, trees.unflatten(outputs.type, results), buffers, is_sum)
+
+    def _tried(self, x: Any, y: Any) -> tuple[Outputs, bool]:
+        """The shapes of the outputs, and whether the loss is a sum over the rows."""
+        predicted = functools.partial(self._predicted, self._form.params, self._form.buffers)
+
+        def loss_of(copies: int) -> Array:
+            inputs, labels = trials.repeated(trials.batch((x, y), 4), copies)
+            with jax.core.eval_context():
+                return self.losses(predicted(inputs), labels)
+
+        return Outputs(predicted, x), grows_with_rows(loss_of)
 
     def _predicted(self, params: Any, buffers: Any, x: Any) -> Any:
         weights = self._form.weights(params, buffers)

@@ -1,15 +1,106 @@
-"""Learning the shapes of a model's outputs by running it, for a model that JAX cannot trace."""
+"""Learning about a model by running it on trial batches, which are the job's own rows if it can."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from covey.data import Clients
+from covey.data.labels import inputs_and_labels
 from covey.errors import CoveyError, mistake, user_line
+from covey.ir import intrinsics as op
 from covey.ir import trees
+from covey.ir.program import Equation
+from covey.ir.trees import Array
+from covey.language import context
 from covey.types import Type
 from covey.types.analysis import tensors
+
+_MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
+
+_job: ContextVar[tuple[Clients, list[Equation]] | None] = ContextVar("job", default=None)
+
+
+@contextmanager
+def on(clients: Clients) -> Iterator[None]:
+    """Try models on these rows, in the batches that the program which is being traced makes."""
+    token = _job.set((clients, context.builder().equations if context.is_tracing() else []))
+    try:
+        yield
+    finally:
+        _job.reset(token)
+
+
+def has_job() -> bool:
+    return _job.get() is not None
+
+
+def sizes() -> Any:
+    """The distinct numbers of rows that the job's clients have, or None if they are not counted."""
+    clients = (job := _job.get()) and job[0]
+    if clients is None or (clients.source and not clients.source.stand_ins):
+        return None
+    return None if clients.loader and clients.loader.sizes is None else clients.expected_sizes
+
+
+def batch_sizes() -> tuple[set[int], float]:
+    """The sizes of batch that the job's clients will have, and the most that any other could."""
+    if (job := _job.get()) is None:
+        return set(), np.inf
+    clients, equations = job
+    is_counted = sizes() is not None and not clients.source
+    rows, found, most = clients.expected_sizes, set[int](), 2.0
+    for size in (e.settings["size"] for e in equations if e.intrinsic is op.BATCHES):
+        found.update((rows if size is None else np.r_[rows % size, rows.clip(max=size)]).tolist())
+        if size and not is_counted:
+            found.update([*range(min(size, _MAX_GUESSED_SIZES)), size])
+        most = max(most, size or np.inf)
+    return found - {0}, most
+
+
+def batch(like: Any, rows: int, seed: int = 0) -> Any:
+    """So many of the job's rows as `(x, y)`, if they are of the type of `like`, or else made up.
+
+    Rows with a number that is not finite are passed over.
+    """
+    job = _job.get()
+    pair = job and inputs_and_labels(trees.unflatten(job[0].row, job[0].table.columns))
+    if not job or not pair or row_types(pair) != row_types(like) or not job[0].table.bounds[-1]:
+        return made_up(like, rows, seed)
+    drawn = np.random.default_rng([rows, seed]).integers(job[0].table.bounds[-1], size=2 * rows)
+    shell, columns = trees.split(pair)
+    columns = [column[drawn] for column in columns]
+    is_finite = np.all([np.isfinite(x).reshape(2 * rows, -1).all(1) for x in columns], 0)
+    chosen = np.argsort(~is_finite, kind="stable")[:rows]
+    return trees.unflatten(shell, (column[chosen] for column in columns))
+
+
+def made_up(like: Any, rows: int, seed: int = 0) -> Any:
+    """Rows that most models take: floats between 0 and 1, and otherwise zeros and ones."""
+    rng = np.random.default_rng([rows, seed])
+
+    def column(x: Array) -> Array:
+        values = rng.random((rows, *x.shape[1:]))
+        return (values if jnp.issubdtype(x.dtype, np.inexact) else values > 0.3).astype(x.dtype)
+
+    return trees.mapped(column, like)
+
+
+def repeated(batch: Any, copies: int) -> Any:
+    return trees.mapped(lambda x: np.concatenate([x] * copies), batch)
+
+
+def without_zeros(params: Any) -> Any:
+    """Weights that start at zero would hide all that lies behind them from a trial."""
+    rng = np.random.default_rng(0)
+    return trees.mapped(
+        lambda x: x if x.all() else np.where(x, x, rng.normal(0, 0.05, x.shape)).astype(x.dtype),
+        params,
+    )
 
 
 class TrialFailed(CoveyError):

@@ -20,6 +20,7 @@ from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
 from covey.language.values import member_of
+from covey.models import trials
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
 from covey.types.analysis import ALL_REAL, tensors
@@ -66,7 +67,7 @@ def trace_round(
         for at in grown:
             fields = {name: values[at][name] for name in values[at].keys()[:-1]}
             values[at] = _next_state(fields, plain[at].type, at)
-        with memory.in_use():
+        with memory.in_use(), trials.on(clients):
             *new, metrics = _run(
                 algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
             )

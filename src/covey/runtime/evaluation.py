@@ -25,6 +25,7 @@ from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import trace
+from covey.models import trials
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.runtime.scoring import Metrics, Scoring
 from covey.runtime.stages import StageRunner, Values
@@ -78,7 +79,8 @@ class AtServer:
         scoring = _scoring(algorithm, test, metrics)
 
         def totals(state: Value, rows: Value) -> Value:
-            return scoring.totals(algorithm.weights_in(state), rows, _BATCH_AT_SERVER)
+            with trials.on(test):
+                return scoring.totals(algorithm.weights_in(state), rows, _BATCH_AT_SERVER)
 
         parameters = [Federated(type, SERVER) for type in (state, types.Sequence(test.row))]
         plan = compile_program(trace(totals, parameters))
@@ -134,8 +136,10 @@ class AtClients:
             if algorithm.own_weights:
                 weights = cv.map(algorithm.own_weights, weights, own)
             if fine_tune:
-                weights = fine_tune.train(weights | {"round": 1}, train[0])
-            return scoring.totals(weights, rows, _BATCH_AT_CLIENTS)
+                with trials.on(like):
+                    weights = fine_tune.train(weights | {"round": 1}, train[0])
+            with trials.on(test):
+                return scoring.totals(weights, rows, _BATCH_AT_CLIENTS)
 
         placed = map(Federated, states, (SERVER, CLIENTS))
         parameters = [*placed, test.type, *[like.type] * bool(fine_tune)]
@@ -209,7 +213,8 @@ def _scoring(algorithm: Algorithm, test: Clients, metrics: Metrics | None) -> Sc
         raise mistake("test data needs a model", "Give the algorithm one, with model=.")
     if not test.table.bounds[-1]:
         raise mistake("the test data has no rows", "Leave test= out to train without it.")
-    return Scoring(algorithm.model, test, metrics)
+    with trials.on(test):
+        return Scoring(algorithm.model, test, metrics)
 
 
 def read_test_data(test: Any, like: Clients) -> Clients:

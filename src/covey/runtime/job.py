@@ -23,7 +23,7 @@ from covey.runtime.durations import Durations, by_number
 from covey.runtime.evaluation import AtClients, AtServer, read_test_data
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import CohortChoice, Sampler
-from covey.runtime.scores import warn_of_negative_classes
+from covey.runtime.scores import refuse_negative_classes
 from covey.runtime.scoring import Metrics
 from covey.types.analysis import leaves
 
@@ -88,7 +88,7 @@ class Job:
         self.description = Description(facts=self._facts())
         reported = dict(leaves(self.program.result.parts[-1]))
         if algorithm.model:
-            warn_of_negative_classes(algorithm.model, clients)
+            refuse_negative_classes(algorithm.model, clients)
         self.test = None if test is None else read_test_data(test, clients)
         self.evaluation = self._evaluation(isinstance(test, Clients))
         if self.evaluation and (taken := reported.keys() & self.evaluation.names):

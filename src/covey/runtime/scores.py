@@ -9,10 +9,10 @@ import numpy as np
 
 from covey.data import Clients
 from covey.data.labels import inputs_and_labels
-from covey.errors import warn
+from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.trees import Array
-from covey.models import Model
+from covey.models import Model, trials
 from covey.types import Struct, Tensor, Type
 
 _IGNORED = -100  # PyTorch's mark for a row with no label
@@ -44,8 +44,7 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
         axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
 
         def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
-            weights = model.weigh(y)
-            counts = (y >= 0) if weights is None else (y >= 0) & (weights > 0)
+            counts = y >= 0
             guesses = outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape)
             return (counts & (guesses == y)).sum(), counts.sum()
 
@@ -61,15 +60,26 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
     return _r2(labels.mean(0, dtype=float))
 
 
-def warn_of_negative_classes(model: Model, clients: Clients) -> None:
-    """JAX reads class -1 as the last class, so labels of -1 and 1 train quietly and wrongly."""
+def refuse_negative_classes(model: Model, clients: Clients) -> None:
+    """JAX reads class -1 as the last class, so labels of -1 and 1 would train a wrong model."""
     labels = labels_of(clients)
-    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or labels.ndim > 1:
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or model.trainer:
         return
-    if (lowest := labels.min(initial=0, where=labels != _IGNORED)) < 0 and not model.trainer:
+    if (label := labels.max(initial=_IGNORED, where=labels < 0)) == _IGNORED:
+        return
+    with trials.on(clients):
         outputs = model.output_type(clients.row)
-        if isinstance(outputs, Tensor) and _beyond_rows(outputs.shape):
-            warn(f"some labels are {lowest}, but classes are numbered from 0")
+    shape = _two_of(outputs) if isinstance(outputs, Tensor) else ()
+    if None not in shape and len(shape) == labels.ndim + 1 and shape[-1] > max(1, -label - 1):
+        assert isinstance(outputs, Tensor)
+        guesses = np.random.default_rng(0).random(shape).astype(outputs.numpy)
+        y = np.full((2, *labels.shape[1:]), label, labels.dtype)
+        losses = [_loss_of(model, guesses, each) for each in (y, y + shape[-1])]
+        if np.isfinite(losses[0]) and losses[0] == losses[1]:
+            raise mistake(
+                f"some labels are {label}, which this loss takes for the class {label + shape[-1]}",
+                "Number the classes from 0, as with np.unique(y, return_inverse=True)[1].",
+            )
 
 
 def labels_of(clients: Clients) -> Any:
@@ -112,10 +122,10 @@ def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:
 
 
 def _loss_of(model: Model, outputs: Array, y: Array) -> float:
-    """Infinite if the loss needs more than these outputs, such as other fields or the module."""
+    """Infinite if the loss needs more than these outputs, or refuses these labels."""
     try:
         return float(np.mean(model.losses(outputs, y)))
-    except (AttributeError, KeyError):
+    except (AttributeError, KeyError, IndexError):
         return np.inf
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
@@ -59,13 +58,13 @@ class Scoring:
 
         def measure(batch: Any, weights: Any, key: Array, zero: Array) -> Any:
             params, buffers = weights["params"], weights["buffers"]
-            loss, outputs, _ = self._model.forward(params, buffers, batch, key, training=False)
-            y, count = split_batch(batch)[1], zero + rows_in(batch)
-            by_label = self._model.weigh(y)
-            weight = count if by_label is None else zero + by_label.sum()
-            sums = {"loss": (jnp.where(weight == 0, 0, loss * weight), weight), "rows": count}
+            result = self._model.forward(params, buffers, batch, key, training=False)
+            outputs, y, count = result.outputs, split_batch(batch)[1], zero + rows_in(batch)
+            total, weight = result._replace(loss=zero + result.loss).pooled(count)
+            sums = {"loss": (total, zero + weight), "rows": count}
             if score := self._score:
-                sums[score.name] = tuple(zero + x for x in score.totals(outputs, y))
+                own = result.accuracy if score.name == "accuracy" else None
+                sums[score.name] = tuple(zero + x for x in own or score.totals(outputs, y))
             if self._totalled:
                 sums["own"] = jax.tree.map(lambda x: zero + x, self._totalled.totals(outputs, y))
             return sums, (outputs, y) if self._metrics else ()

@@ -60,7 +60,7 @@ def evaluate(
     types = job.state_type, job.client_state_type
     metrics = job.metrics if metrics is None else metrics
     test = read_test_data(test, job.clients)
-    scoring = AtClients.of(job.algorithm, types, job.clients, test, metrics, fine_tune)
+    scoring = AtClients.of(job.algorithm, types, train, test, metrics, fine_tune)
 
     states = Shelf()
     for name in filter(run.client_states.__contains__, test.names):

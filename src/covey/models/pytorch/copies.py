@@ -1,4 +1,4 @@
-"""Copying a module with its loss, so that neither still points at the original."""
+"""Copying a module, so that none of its functions still points at the original."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-def copied(module: Any, loss: Any, share_frozen: bool = False) -> tuple[Any, Any]:
+def copied(module: Any, share_frozen: bool = False) -> Any:
     """`deepcopy` leaves functions alone, so a lambda that names a layer would use the old one."""
     memo: dict[int, Any] = {
         id(p): p for p in module.parameters() if share_frozen and not p.requires_grad
@@ -29,7 +29,7 @@ def copied(module: Any, loss: Any, share_frozen: bool = False) -> tuple[Any, Any
         for holder in (vars(layer), *vars(layer).values()):  # hooks are held in dicts
             if isinstance(holder, dict | list):
                 rebind(holder)
-    return module, _rebound(copy.deepcopy(loss, memo), twins)
+    return module
 
 
 def _rebound(function: Any, twins: dict[int, Any]) -> Any:

@@ -1,62 +1,86 @@
-"""Exporting a PyTorch module to its core operators, if that keeps what the module does."""
+"""Exporting a PyTorch module to a graph of operators whose gradients are those of eager PyTorch."""
 
 import contextlib
 import io
 import logging
 import random
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
-from torch.utils import _pytree
 
 from covey.data.foreign import to_tensor
 from covey.errors import user_line
-from covey.ir.trees import Array
+from covey.ir import trees
 from covey.models.pytorch import Unconvertible
 from covey.models.pytorch.copies import copied
-from covey.models.pytorch.gradients import mark_stopped_gradients, refuse_own_backward
+from covey.models.pytorch.gradients import mark_stopped_gradients
+from covey.models.pytorch.objective import Objective
+from covey.models.pytorch.replica import repeatably
 
 _EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
-_MAX_TRIED_ROWS = 1024
+_SEARCHED_ROWS = 1024
+
+# PyTorch can take many more operators apart, but the gradient of the pieces is then often not the
+# operator's own, at a kink or where a piece overflows. The tests hold each of these to PyTorch.
+EXACT_IN_PIECES = (
+    "_fused_rms_norm _prelu_kernel _scaled_dot_product_flash_attention_for_cpu _unsafe_index "
+    "_unsafe_view _weight_norm_interface addcdiv addcmul all arange baddbmm bernoulli "
+    "channel_shuffle clamp_max clamp_min count_nonzero deg2rad diag_embed dot eye fill "
+    "floor_divide glu huber_loss im2col isin isneginf isposinf lerp linalg_cross linspace "
+    "logaddexp logit logsumexp masked_fill mse_loss mv nan_to_num nansum new_empty new_full "
+    "new_ones new_zeros norm ones ones_like pixel_shuffle pixel_unshuffle rad2deg "
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
+    "replication_pad3d rot90 rsub sgn silu smooth_l1_loss soft_margin_loss split squeeze stack "
+    "sum t threshold transpose tril triu unbind unsafe_split upsample_linear1d "
+    "upsample_trilinear3d zero zeros zeros_like "
+)
 
 
-def export(module: Any, inputs: list[Array], nesting: Any) -> Any:
-    """The module's graph for any number of rows like those of `inputs`."""
-
-    def examples(rows: int) -> list[Any]:
-        return [to_tensor(np.zeros((rows, *x.shape[1:])[: x.ndim], x.dtype)) for x in inputs]
-
-    given, sizes = examples(_EXAMPLE_ROWS), torch.export.ShapesCollection()
-    for example in (x for x in given if x.ndim):
+def export(objective: Objective, like: Any, training: bool) -> Any:
+    """The graph for any number of rows like those of the batch `like`."""
+    batch = trees.mapped(
+        lambda x: to_tensor(np.zeros((_EXAMPLE_ROWS, *x.shape[1:]), x.dtype)), like
+    )
+    sizes = torch.export.ShapesCollection()
+    for example in trees.split(batch)[1]:
         sizes[example] = {0: torch.export.Dim.DYNAMIC}
-    generators = _python_generators()
-    with _quietly():
+    objective = copied(objective, share_frozen=True).train(training)
+    with repeatably(), _quietly():
+        generators = _python_generators()
         try:
-            arguments = _pytree.tree_unflatten(given, nesting)
-            program = torch.export.export(
-                copied(module, None, True)[0], *arguments, dynamic_shapes=sizes
-            )
+            program = torch.export.export(objective, batch, dynamic_shapes=sizes)
+            for node in program.graph.nodes:
+                if re.search("multi(label)?_margin_loss", str(node.target)):  # always taken apart
+                    raise Unconvertible(f"the PyTorch operator {node.target}")
             mark_stopped_gradients(program.graph_module)
             program = program.run_decompositions(_decompositions())
-            outputs, calls = _run(module, given, nesting)
+        except Unconvertible:
+            raise
         except Exception as error:
             raise Unconvertible(_in_words(error)) from error
-        refuse_own_backward(outputs)
         if _python_generators() != generators:
             raise Unconvertible("a draw from Python's or NumPy's random numbers")
-        # An export takes a test such as `x.size(0) > 1` for a fact about every batch.
-        limits = [r.upper for r in program.range_constraints.values() if r.upper < _MAX_TRIED_ROWS]
-        for rows in (1, 2, *(int(limit) + 1 for limit in limits)):
-            try:
-                others = _run(module, examples(rows), nesting)[1]
-            except (RuntimeError, ValueError, IndexError):  # as BatchNorm does for one row
-                continue
-            if others != calls:
-                raise Unconvertible("a branch on the size of the batch")
     return program
+
+
+def doubtful_sizes(program: Any) -> set[int]:
+    """For each test of the batch's size that the export took for a fact, a size that fails it."""
+    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    shapes = (size for x in values for size in getattr(x, "shape", ()))
+    size = next(size for size in shapes if isinstance(size, torch.SymInt))
+    doubtful = set()
+    for test in {guard.expr for guard in size.node.shape_env.guards}:
+        near = (abs(int(x)) + step for x in test.atoms() if x.is_Integer for step in (-1, 0, 1))
+        for rows in sorted({*range(2, _SEARCHED_ROWS), *near} - {-1, 0, 1}):
+            if not test.xreplace(dict.fromkeys(test.free_symbols, sympy.Integer(rows))):
+                doubtful.add(rows)
+                break
+    return {rows for rows in doubtful if rows < 2**31}
 
 
 def _in_words(error: Exception) -> str:
@@ -67,30 +91,6 @@ def _in_words(error: Exception) -> str:
     if "Constraints violated" in text:
         return "a fixed batch size, as len(x) gives where x.size(0) would not"
     return f"what torch.export stops on{where} ({text.partition(chr(10))[0]:.120})"
-
-
-class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Lists the functions that make tensors."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
-            self.names.append(function.__name__)
-        return result
-
-
-def _run(module: Any, examples: list[Any], nesting: Any) -> tuple[Any, list[str]]:
-    """The outputs of a copy of `module`, with autograd's record, and the calls that made them."""
-    module = copied(module, None, share_frozen=True)[0]
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        inputs = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in examples]
-        args, kwargs = _pytree.tree_unflatten(inputs, nesting)
-        with _Calls() as calls:
-            return module(*args, **kwargs), calls.names
 
 
 def _python_generators() -> Any:
@@ -112,9 +112,17 @@ def _quietly() -> Iterator[None]:
 
 
 def _decompositions() -> Any:
-    """PyTorch's own, but for loops, and for a loss whose pieces have no curvature at zero."""
+    """Eager PyTorch differentiates a composite operator by its pieces too, so those are exact.
+
+    Recurrent and linear layers stay whole, since that is faster. So does the cosine similarity,
+    one of whose pieces runs with gradients off.
+    """
     table, aten = torch.export.default_decompositions(), torch.ops.aten
-    loops = [loop.input for loop in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)]
-    for kept in (*loops, aten.linear.default, aten.binary_cross_entropy_with_logits.default):
-        table.pop(kept)
-    return table
+    exact = EXACT_IN_PIECES.split()
+    whole = {aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu, aten.linear, aten.cosine_similarity}
+    return {
+        operator: pieces
+        for operator, pieces in table.items()
+        if operator.overloadpacket not in whole
+        and (operator._can_decompose() or operator.overloadpacket.__name__ in exact)
+    }

@@ -1,117 +1,191 @@
 """What running a module and its loss on trial batches shows about them."""
 
+import contextlib
 import functools
-import inspect
 import warnings
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
+import jax
 import torch
-import torch.nn.functional as F
 
-from covey.data.foreign import from_tensor, to_tensor
-from covey.errors import mistake, warn
+from covey.data.foreign import from_tensor, is_tensor, to_tensor
+from covey.errors import mistake
 from covey.ir import trees
-from covey.ir.trees import Array
-from covey.models.model import not_one_for_each_example, rows_in
-from covey.models.pytorch.arguments import plain
-from covey.models.pytorch.copies import copied
+from covey.language import closures
+from covey.models import trials
+from covey.models.dependence import mixes_rows
+from covey.models.model import grows_with_rows, not_one_for_each_example
 from covey.models.pytorch.gradients import steps_behind
-from covey.models.pytorch.replica import Replica, seeded
+from covey.models.pytorch.objective import CrossEntropies, Objective
+from covey.models.pytorch.replica import Replica, repeatably
 from covey.models.pytorch.weights import Weights, changes_a_constant
-from covey.models.trials import Outputs, row_types
 
 
 class Inspection:
-    """The attributes hold what has been seen so far. A change that would be lost is refused."""
+    """Of one mode and one type of rows. A module that would lose a change of its own is refused.
 
-    def __init__(self, module: Any, loss: Callable[..., Any], weights: Weights) -> None:
-        self._module, self._loss, self._weights = module, loss, weights
-        self._outputs: dict[Any, Outputs] = {}
-        self._class_loss: dict[str, Any] | None = None
-        self.is_random = self.loss_reads_module = self._is_summed = False
+    `outputs` has the shapes of all that the objective gives. It `is_random` if it draws from
+    PyTorch's generator, and it `is_repeatable` if it has no other source of chance. It
+    `changes_labels` if its loss shifts, picks or ignores some.
+    """
 
-    def outputs(self, x: Any, y: Any, training: bool) -> Outputs:
-        """The loss and the outputs for such a batch."""
-        if (identity := (row_types((x, y)), training)) not in self._outputs:
-            self._outputs[identity] = Outputs(functools.partial(self._try, training), (x, y))
-        return self._outputs[identity]
+    def __init__(self, objective: Objective, weights: Weights, like: Any, training: bool) -> None:
+        self._objective, self._weights, self.training = objective, weights, training
+        self._arrays = [*trials.without_zeros(weights.params).values(), *weights.buffers.values()]
+        self.is_random = self.changes_labels = False
+        self.outputs = trials.Outputs(self._try, like)
+        self.is_repeatable, self.is_sum = True, False
+        replica = Replica(objective, weights)
+        with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
+            for source in (trials.batch, trials.made_up):
+                # A bad row is the concern of its client, and not of the job.
+                with contextlib.suppress(_Raised):
+                    first, second = (source(like, 4, seed) for seed in range(2))
+                    self._see_what_it_remembers(first, second)
+                    self._see_labels(replica, first)
+                    self.is_sum |= grows_with_rows(functools.partial(self._loss_of, replica, first))
 
-    def weigh(self, y: Array) -> Array | None:
-        """Each label's weight, if the loss is cross-entropy's mean over the labels that count."""
-        if self._class_loss is None:
-            return None
-        by_class, counts = self._class_loss["weight"], y != self._class_loss["ignore_index"]
-        return (
-            counts if by_class is None else counts * jnp.take(from_tensor(by_class), y, mode="clip")
-        )
-
-    def _try(self, training: bool, batch: Any) -> Any:
-        replica = Replica(*copied(self._module, self._loss), self._weights)
-        module, rows = replica.module, rows_in(batch)
-        replica.load([*self._weights.params.values(), *self._weights.buffers.values()], training)
-        batch, watch = trees.mapped(to_tensor, batch), _Losses()
-        with seeded(np.zeros(2, np.uint32)), torch.enable_grad(), warnings.catch_warnings():
+    def _try(self, batch: Any) -> Any:
+        replica = Replica(self._objective, self._weights, share_frozen=False)
+        replica.load(self._arrays, self.training)
+        objective, (x, y) = replica.objective, trees.mapped(to_tensor, batch)
+        with repeatably(), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using a target size")
             state = torch.get_rng_state()
-            with watch:
-                loss, outputs = replica.forward(batch, rows)
+            result = objective(x, y)
             self.is_random |= not torch.equal(state, torch.get_rng_state())
-            if _crosses_rows(replica.loss, outputs, batch[1]):
+            if _crosses_rows(objective.loss, result["outputs"], y):
                 raise not_one_for_each_example("these outputs and labels")
-        self._class_loss = watch.calls.get(id(loss), (None, None))[1]
-        if any(loss is total for total in watch.sums) and not self._is_summed:
-            self._is_summed = True
-            warn(
-                'the loss has reduction="sum", so train_loss and test_loss are those of a batch, '
-                'and grow with its size. For those of a row, use "mean" and a higher learning rate.'
-            )
-        own, results = set(map(id, module.parameters())), trees.split(plain(outputs))[1]
-        if any(id(leaf) not in own for leaf in _leaves_behind(loss, [])):
+        own = set(map(id, objective.module.parameters()))
+        leaves = (getattr(step, "variable", None) for step in steps_behind([result["loss"]]))
+        if any(leaf is not None and id(leaf) not in own for leaf in leaves):
             raise mistake(
                 "the loss's gradient reaches a tensor that is no parameter of this module",
                 "covey trains a copy, which a function finds only if it names the module itself.",
                 "Make that tensor a parameter of the module, or detach it.",
             )
-        self.loss_reads_module |= bool(_leaves_behind(loss, results))
-        before = dict([*self._module.named_parameters(), *self._module.named_buffers()])
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        before = dict(_tensors_of(self._objective)) | dict(
+            zip(self._weights.params, map(to_tensor, self._arrays), strict=False)
+        )
+        for name, tensor in _tensors_of(objective):
             constant = name in before and name not in self._weights.buffers
-            if constant and not torch.equal(tensor, before[name]):
+            if constant and not _is_same(tensor, before[name]):
                 raise changes_a_constant(name)
-        return trees.mapped(from_tensor, (loss, plain(outputs)))
+        return trees.mapped(from_tensor, result)
+
+    def _see_what_it_remembers(self, first: Any, second: Any) -> None:
+        """Refuse a value that outlasts a batch and then counts, since no client would keep it."""
+
+        def run(*batches: Any) -> Iterator[tuple[list[Any], dict[str, str]]]:
+            replica = Replica(self._objective, self._weights)
+            replica.load(self._arrays, self.training)
+            yield [], _state_of(replica)
+            for batch in batches:
+                replica.load_weights(self._arrays)
+                with _trying(batch) as (x, y):
+                    result = trees.split(replica.objective(x, y))[1]
+                replica.load_weights(self._arrays)
+                yield result, _state_of(replica)
+
+        _, (alone, _) = run(second)
+        (_, start), (_, one), (after, two), (again, three) = run(first, second, second)
+        is_same = all(map(_is_same, [*alone, *alone], [*after, *again]))
+        changing = [path for path in two if two[path] != three.get(path, two[path])]
+        changed = [path for path in one if one[path] != start.get(path)] * (not is_same)
+        has_generator = any(isinstance(x, _GENERATORS) for _, x in _reached(self._objective))
+        if has_generator:  # whose draws are meant to differ, so only a count is sure to be state
+            changing, changed = [path for path in changing if two[path].isdigit()], []
+        if paths := changing or changed:
+            raise mistake(
+                f"the model carries `{paths[0]}` from one batch to the next, which would be lost",
+                "Each client starts from the weights alone. Keep it in a buffer, as with",
+                'self.register_buffer("steps", torch.zeros((), dtype=torch.long)).',
+            )
+        self.is_repeatable &= is_same and not has_generator
+
+    def _see_labels(self, replica: Replica, batch: Any) -> None:
+        replica.load(self._arrays, self.training)
+        with _trying(batch) as (x, y), CrossEntropies() as seen:
+            loss = replica.objective.loss(replica.objective.outputs(x), y)
+        if id(loss) in seen.calls:
+            _, _, target, options = seen.calls[id(loss)]
+            has_all = options["weight"] is None or bool(options["weight"].all())
+            is_whole = is_tensor(y) and _is_same(target.flatten().long(), y.flatten().long())
+            self.changes_labels |= not (has_all and is_whole and options["ignore_index"] < 0)
+
+    def _loss_of(self, replica: Replica, batch: Any, copies: int) -> float:
+        """Over several copies, so that dropout does not decide."""
+        replica.load(self._arrays, self.training)
+        with _trying(trials.repeated(batch, copies * (4 if self.is_random else 1))) as (x, y):
+            return float(replica.objective.loss_alone(x, y))
 
 
-class _Losses(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Holds each mean cross-entropy over integer labels with its arguments, by its identity.
+def mixing_layer(objective: Objective, weights: Weights, batches: list[Any]) -> str:
+    """The first layer whose outputs for one row depend on others, given four crossed batches."""
+    replica, seen = Replica(objective, weights), defaultdict[str, list[Any]](list)
 
-    `sums` has the result of each loss that adds up its rows.
-    """
+    def record(name: str, layer: Any, args: Any, outputs: Any) -> None:
+        if is_tensor(outputs):
+            what = (
+                f"`{name}` ({type(layer).__name__})" if name else f"{type(layer).__name__}.forward"
+            )
+            seen[what].append(from_tensor(outputs).copy())
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: dict[int, tuple[Any, dict[str, Any]]] = {}
-        self.sums: list[Any] = []
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        if (kwargs or {}).get("reduction") == "sum":
-            self.sums.append(result)
-        if function in (F.cross_entropy, F.nll_loss):
-            call = inspect.signature(function).bind(*args, **kwargs or {})
-            call.apply_defaults()
-            given = call.arguments
-            if given["reduction"] == "mean" and not given["target"].is_floating_point():
-                self.calls[id(result)] = result, given
-        return result
+    for name, layer in replica.objective.module.named_modules():
+        layer.register_forward_hook(functools.partial(record, name))
+    for batch in batches:
+        replica.load(
+            [*trials.without_zeros(weights.params).values(), *weights.buffers.values()], True
+        )
+        with _trying(batch) as (x, _):
+            replica.objective.outputs(x)
+    return next((what for what, x in seen.items() if len(x) == 4 and mixes_rows(x)), "")
 
 
-def _leaves_behind(tensor: Any, stops: list[Any]) -> list[Any]:
-    """The tensors that a gradient would reach from `tensor` without going through `stops`."""
-    steps = steps_behind([tensor], {stop.grad_fn for stop in stops})
-    return [step.variable for step in steps if hasattr(step, "variable")]
+_GENERATORS = *closures.GENERATORS, torch.Generator
+
+
+class _Raised(Exception):
+    """The module or its loss raised on a batch."""
+
+
+@contextlib.contextmanager
+def _trying(batch: Any) -> Iterator[Any]:
+    try:
+        with repeatably(), torch.enable_grad():
+            yield trees.mapped(to_tensor, batch)
+    except Exception as error:
+        raise _Raised from error
+
+
+def _reached(objective: Objective) -> list[tuple[str, Any]]:
+    return closures.reachable({"self": objective.module, "loss": objective.loss})
+
+
+def _state_of(replica: Replica) -> dict[str, str]:
+    """A fingerprint of each value but the parameters that the module and its loss can read."""
+    return {
+        path: closures.fingerprint(from_tensor(x) if _is_dense(x) else x)
+        for path, x in _reached(replica.objective)
+        if not isinstance(x, (torch.nn.Parameter, *_GENERATORS))
+    }
+
+
+def _is_dense(value: Any) -> bool:
+    return is_tensor(value) and value.layout is torch.strided and not value.is_meta
+
+
+def _tensors_of(objective: Objective) -> list[tuple[str, Any]]:
+    return [*objective.module.named_parameters(), *objective.module.named_buffers()]
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    a, b = a.to_dense(), b.to_dense()
+    return bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def _crosses_rows(loss: Callable[..., Any], outputs: Any, y: Any) -> bool:

@@ -1,10 +1,11 @@
-"""PyTorch's operators for convolution, pooling, normalisation and embedding, in JAX.
+"""PyTorch's operators for convolution, pooling, normalisation, embedding and dropout, in JAX.
 
 Where an operator has further results, such as indices or saved statistics that only PyTorch's own
 backward pass reads, they are left out.
 """
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -15,6 +16,36 @@ from jax import lax
 
 from covey.ir.trees import Array
 from covey.models.pytorch import Unconvertible
+
+
+class Draws:
+    """The random numbers of one forward pass."""
+
+    def __init__(self, key: Array) -> None:
+        self._keys = (jax.random.fold_in(key, number) for number in itertools.count())
+
+    def bernoulli(self, chance: Any, shape: Any) -> Array:
+        return jax.random.bernoulli(next(self._keys), jnp.asarray(chance, np.float32), shape)
+
+    def uniform(self, shape: Any, dtype: Any) -> Array:
+        return jax.random.uniform(next(self._keys), shape, dtype)
+
+    def normal(self, shape: Any, dtype: Any) -> Array:
+        return jax.random.normal(next(self._keys), shape, dtype)
+
+
+def dropped(draws: Draws, x: Array, share: float) -> Array:
+    return jnp.where(draws.bernoulli(1 - share, x.shape), x / (1 - share or 1), 0)
+
+
+def spoiled(x: Array, is_wrong: Array) -> Array:
+    """NaN in the value and in the gradient, for an index at which PyTorch would raise.
+
+    An integer becomes the largest there is, which spoils what it is in turn an index of.
+    """
+    if not jnp.issubdtype(x.dtype, np.inexact):
+        return x if x.dtype == bool else jnp.where(is_wrong, np.iinfo(x.dtype).max, x)
+    return x * jnp.where(is_wrong, np.nan, 1).astype(x.dtype)
 
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -55,6 +86,8 @@ def max_pool(
 ) -> tuple[Array]:
     if set(_each(2, dilation)) != {1}:
         raise Unconvertible("max pooling with a dilation")  # which JAX cannot differentiate
+    if x.ndim == 3:  # with no channels, moving an axis would change which of two equals is first
+        return (max_pool(x[:, None], size, stride, padding, dilation, ceil)[0][:, 0],)
     windows = [(w[0], *w[2:], w[1]) for w in _windows(x, size, stride, padding, ceil)]
     return (channels_first(lax.reduce_window(channels_last(x), -np.inf, lax.max, *windows)),)
 

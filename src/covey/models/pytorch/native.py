@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,49 +15,51 @@ from covey.data.foreign import from_tensor, is_tensor, to_tensor
 from covey.errors import mistake
 from covey.ir import callbacks, trees
 from covey.ir.callbacks import Write
-from covey.ir.precision import precision_of
+from covey.ir.precision import is_wide
 from covey.ir.trees import Array
+from covey.language.constants import widened
 from covey.models.model import rows_in
-from covey.models.pytorch.arguments import plain
-from covey.models.pytorch.copies import copied
 from covey.models.pytorch.inspection import Inspection
-from covey.models.pytorch.replica import Replica, seeded
+from covey.models.pytorch.objective import Objective
+from covey.models.pytorch.replica import Replica, gradients_of, seeded
 from covey.models.pytorch.weights import Weights
+from covey.types.analysis import tensors
 
 
 class Native:
-    """A model's `run`. Clients that run at the same time each get a replica of the module."""
+    """Clients that run at the same time each get a replica of the module."""
 
-    def __init__(
-        self, module: Any, loss: Callable[..., Any], weights: Weights, seen: Inspection
-    ) -> None:
-        self._module, self._loss, self._weights = module, loss, weights
+    def __init__(self, objective: Objective, weights: Weights) -> None:
+        self._objective, self._weights = objective, weights
         self._idle: list[Replica] = []
-        self._seen = seen
         self._cores = torch.get_num_threads()
 
     def __call__(
-        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> tuple[Array, Any, Any]:
-        with precision_of(params, buffers, x, y):  # PyTorch needs its int64 labels as they are
-            return self._bind(params, buffers, x, y, key, training)
+        self, params: Any, buffers: Any, batch: Any, key: Array, seen: Inspection, cause: str
+    ) -> tuple[Any, Any]:
+        """What the objective gives, and the new buffers. `cause` is why it is not converted."""
+        wide = is_wide(params, buffers, batch, tensors(seen.outputs.type))
+        with widened() if wide else contextlib.nullcontext():
+            return self._bind(params, buffers, batch, key, seen, cause)
 
     def _bind(
-        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> tuple[Array, Any, Any]:
-        outputs, (shell, data) = self._seen.outputs(x, y, training), trees.split((x, y))
+        self, params: Any, buffers: Any, batch: Any, key: Array, seen: Inspection, cause: str
+    ) -> tuple[Any, Any]:
+        outputs, (shell, data) = seen.outputs, trees.split(batch)
         weights = [*params.values(), *buffers.values()]
-        seed = jax.random.key_data(key) if self._seen.is_random else np.zeros(2, np.uint32)
-        loss, *others = outputs.shapes(rows_in(y))
+        seed = jax.random.key_data(key) if seen.is_random else np.zeros(2, np.uint32)
+        loss, *others = outputs.shapes(rows_in(batch))
         shapes = [loss, *map(jax.ShapeDtypeStruct.like, weights)]
         count = len(params)
 
         def call(gradients: bool, params: list[Array], rest: list[Array]) -> list[Array]:
             """The loss, then the gradients or else the outputs, and then the new buffers."""
-            step = functools.partial(self._step, shell, training, gradients)
+            step = functools.partial(self._step, shell, seen, gradients)
             results = shapes if gradients else [loss, *others, *shapes[1 + count :]]
-            fingerprint = f"{self._fingerprint} {training}"
-            return callbacks.Call("PyTorch", fingerprint, step).bind(results, *params, *rest)
+            fingerprint = f"{self._fingerprint} {seen.training}"
+            code = {"module": self._objective.module, "loss": self._objective.loss}
+            bound = callbacks.Call("PyTorch", fingerprint, step, code, cause)
+            return bound.bind(results, *params, *rest)
 
         def with_gradients(params: Any, rest: Any) -> tuple[list[Array], list[Array]]:
             if any(array.perturbed for array in rest):
@@ -76,13 +77,12 @@ class Native:
         run = jax.custom_vjp(functools.partial(call, False))
         run.defvjp(with_gradients, pull_back, symbolic_zeros=True)
         results = iter(run(weights[:count], [*weights[count:], seed, *data]))
-        value, given = trees.unflatten(outputs.type, results)
-        return value, given, dict(zip(buffers, results, strict=True))
+        return trees.unflatten(outputs.type, results), dict(zip(buffers, results, strict=True))
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        module, loss = self._module, self._loss
-        parts = [module, *module.state_dict(keep_vars=True).values()]
+        module, loss = self._objective.module, self._objective.loss
+        parts = [module, self._objective.frozen, *module.state_dict(keep_vars=True).values()]
         if isinstance(loss, torch.nn.Module):
             settings = [x for x in vars(loss).items() if isinstance(x[1], int | float | str)]
             parts += [loss, settings, *loss.buffers()]
@@ -94,7 +94,7 @@ class Native:
         return digest.hexdigest()
 
     def _step(
-        self, shell: Any, training: bool, gradients: bool, arrays: list[Array], write: Write
+        self, shell: Any, seen: Inspection, gradients: bool, arrays: list[Array], write: Write
     ) -> None:
         if torch.get_num_threads() != (threads := callbacks.cores_each(self._cores)):
             _use_threads(threads, self._cores)
@@ -104,13 +104,20 @@ class Native:
         try:
             replica = self._idle.pop()
         except IndexError:
-            replica = Replica(*copied(self._module, self._loss, share_frozen=True), self._weights)
-        replica.load(arrays[:count], training)
+            replica = Replica(self._objective, self._weights)
+        replica.load(arrays[:count], seen.training)
         with torch.set_grad_enabled(gradients):
-            with seeded(seed) if self._seen.is_random else contextlib.nullcontext():
-                loss, outputs = replica.forward(batch, len(data[0]))
-            middle = replica.gradients(loss) if gradients else trees.split(plain(outputs))[1]
-        write(map(from_tensor, (loss, *middle, *replica.buffers())))
+            with (
+                seeded(seed) if seen.is_random else contextlib.nullcontext(),
+                replica.taking_one_row() if len(data[0]) == 1 else contextlib.nullcontext(),
+            ):
+                found = (replica.objective.loss_alone if gradients else replica.objective)(*batch)
+            results = (
+                [found, *gradients_of(found, replica.params)]
+                if gradients
+                else trees.split(found)[1]
+            )
+        write(map(from_tensor, (*results, *replica.buffers())))
         self._idle.append(replica)
 
 
@@ -125,5 +132,5 @@ def _use_threads(count: int, usual: int) -> None:
 def _only_the_loss() -> Exception:
     return mistake(
         "a module that runs in PyTorch itself has one derivative: of its loss, by its parameters",
-        "For any other, write the module so that covey can convert it.",
+        "For any other, as newton needs, use a PyTorch module that covey can convert.",
     )

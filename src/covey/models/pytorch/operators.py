@@ -1,6 +1,7 @@
 """PyTorch's core operators in JAX, by name, or by name and overload where those differ.
 
-Each takes PyTorch's arguments. At a kink, each has PyTorch's gradient.
+Each takes PyTorch's arguments, and has PyTorch's gradient, also at a kink and where it saturates.
+An operator that is not here runs in PyTorch itself, so add one only with a test that shows this.
 """
 
 import functools
@@ -14,7 +15,8 @@ import numpy as np
 from jax import lax
 
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible, layers, recurrent
+from covey.models.pytorch import Unconvertible, layers, losses, recurrent
+from covey.models.pytorch.layers import Draws
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -39,17 +41,43 @@ def _variance(x: Array, dim: Any = None, correction: Any = None, keepdim: bool =
     return _reduction(jnp.var)(x, dim, keepdim, ddof=1 if correction is None else correction)
 
 
+def _deviation(x: Array, dim: Any = None, **options: Any) -> Array:
+    return _root(_variance(x, dim, **options), 2)
+
+
+def _root(x: Array, order: float) -> Array:
+    """With the gradient 0 at 0, as norms and deviations have it."""
+    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / order))
+
+
 def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
     if not 0 < order < np.inf:
         raise Unconvertible(f"a norm of order {order}")
-    total = _reduction(jnp.sum)((x * jnp.sign(x)) ** order, dim, keepdim)
-    return jnp.where(total == 0, 0, jnp.where(total == 0, 1, total) ** (1 / order))
+    size = jnp.where(x == 0, 1, x * jnp.sign(x))
+    return _root(_reduction(jnp.sum)(jnp.where(x == 0, 0, size**order), dim, keepdim), order)
+
+
+def _cosine_similarity(x: Array, y: Array, dim: int = 1, eps: float = 1e-8) -> Array:
+    """PyTorch raises a norm to `eps` in a way that its gradient does not see."""
+
+    def unit(x: Array) -> Array:
+        norm = _norm(x, 2, dim, keepdim=True)
+        return x / (norm + lax.stop_gradient(jnp.maximum(eps - norm, 0)))
+
+    return jnp.multiply(*map(unit, jnp.broadcast_arrays(x, y))).sum(dim)
 
 
 def _divide(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return jnp.floor_divide(x, y)
+    if rounding_mode and jnp.issubdtype(dtype := jnp.result_type(x, y), np.integer):
+        return lax.div(*(part.astype(dtype) for part in jnp.broadcast_arrays(x, y)))
     return jnp.trunc(jnp.divide(x, y)) if rounding_mode else jnp.divide(x, y)
+
+
+def _power(x: Any, y: Any) -> Array:
+    is_both = isinstance(x, jax.Array) and isinstance(y, jax.Array)
+    return jnp.power(jnp.where((x == 0) & (y == 0), 1, x) if is_both else x, y)
 
 
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
@@ -57,9 +85,23 @@ def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
     return x if max is None else jnp.where(x > max, max, x)
 
 
+def _relu(x: Array) -> Array:
+    return jnp.where(x <= 0, 0, x)
+
+
 def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
     below = alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale)
     return scale * jnp.where(x > 0, x, below)
+
+
+def _softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+def _safe_softmax(x: Array, dim: int) -> Array:
+    """A row that is all masked gives zeros."""
+    masked = (x == -np.inf).all(dim, keepdims=True)
+    return jnp.where(masked, 0, jax.nn.softmax(jnp.where(masked, 0, x), dim))
 
 
 def _along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
@@ -92,14 +134,15 @@ def _pad(x: Array, pad: Any, value: float = 0) -> Array:
 
 
 def _gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
-    """An index out of range, for which PyTorch raises, gives NaN."""
     limits = [x.shape[i] if i == dim % x.ndim else size for i, size in enumerate(index.shape)]
-    index = jnp.where(index < 0, x.shape[dim], index)
-    return jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="fill")
+    found = jnp.take_along_axis(lax.slice(x, [0] * x.ndim, limits), index, dim, mode="clip")
+    return layers.spoiled(found, (index < 0) | (index >= x.shape[dim]))
 
 
 def _index(x: Array, indices: Any) -> Array:
-    return x.at[tuple(slice(None) if i is None else i for i in indices)].get(mode="fill")
+    at = tuple(slice(None) if i is None else i for i in indices)
+    is_inside = jnp.ones(x.shape, bool).at[at].get(mode="fill", fill_value=False)
+    return layers.spoiled(x.at[at].get(mode="clip"), ~is_inside)
 
 
 def _add_product(bias: Array, a: Array, b: Array, beta: float = 1, alpha: float = 1) -> Array:
@@ -110,24 +153,14 @@ def _times(factor: Any, x: Array) -> Array:
     return x if factor == 1 else factor * x
 
 
-def _loss_from_logits(
-    x: Array, y: Array, weight: Any = None, pos_weight: Any = None, reduction: int = 1
-) -> Array:
-    positive = y if pos_weight is None else y * pos_weight
-    losses = positive * jax.nn.softplus(-x) + (1 - y) * jax.nn.softplus(x)
-    losses = losses if weight is None else losses * weight
-    return (_same, jnp.mean, jnp.sum)[reduction](losses)
-
-
 def _same(x: Array) -> Array:
     return x
 
 
-def _dropout(key: Array, x: Array, p: float, train: bool | None) -> tuple[Array]:
+def _dropout(draws: Draws, x: Array, p: float, train: bool | None) -> tuple[Array]:
     if train is False:
         return (x,)
-    kept = jax.random.bernoulli(key, np.float32(1 - p), x.shape)
-    return (jnp.where(kept, x / (1 - p or 1), 0),)
+    return (layers.dropped(draws, x, p),)
 
 
 _SAME_IN_JAX = (
@@ -137,7 +170,7 @@ _SAME_IN_JAX = (
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _SAME_IN_JAX.split()},
-    **dict.fromkeys(("alias", "clone", "_to_copy", "lift_fresh_copy"), _same),
+    **dict.fromkeys(("alias", "clone", "_to_copy"), _same),
     "stop_gradient": lax.stop_gradient,
     # Elementwise
     "abs": lambda x: x * jnp.sign(x),
@@ -149,7 +182,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "sub": lambda x, y, alpha=1: jnp.subtract(x, _times(alpha, y)),
     "mul": jnp.multiply,
     "div": _divide,
-    "pow": jnp.power,
+    "pow": _power,
     "eq": jnp.equal,
     "ne": jnp.not_equal,
     "lt": jnp.less,
@@ -158,12 +191,19 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ge": jnp.greater_equal,
     "clamp": _clamp,
     # Activations
-    "relu": jax.nn.relu,
+    "relu": _relu,
     "sigmoid": jax.nn.sigmoid,
     "elu": _elu,
+    "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "hardsigmoid": lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 3) / 6)),
     "gelu": lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
     "leaky_relu": lambda x, slope=0.01: jnp.where(x > 0, x, slope * x),
     "hardtanh": lambda x, low=-1, high=1: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+    "softplus": _softplus,
+    "log_sigmoid_forward": lambda x: (jax.nn.log_sigmoid(x),),
+    "mish": lambda x: x * jnp.tanh(jax.nn.softplus(x)),
+    "hardswish": lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, x, x * (x + 3) / 6)),
+    "_safe_softmax": _safe_softmax,
     "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
     "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
     # Reductions
@@ -179,11 +219,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "argmin": _reduction(jnp.argmin),
     "any": _reduction(jnp.any),
     "var.correction": _variance,
+    "std.correction": _deviation,
     "linalg_vector_norm": _norm,
+    "cosine_similarity": _cosine_similarity,
     "cumsum": jnp.cumsum,
     # Shapes and indexing
     "sym_size": lambda x, dim: x.shape[dim],
-    "sym_numel": lambda x: x.size,
     "view.default": jnp.reshape,
     "permute": jnp.transpose,
     "expand": _expand,
@@ -199,12 +240,13 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "slice": lambda x, dim=0, *span: x[_along(x, dim, _span(*span))],
     "select_scatter": lambda x, y, dim, index: x.at[_along(x, dim, index)].set(y),
     "slice_scatter": lambda x, y, dim=0, *span: x.at[_along(x, dim, _span(*span))].set(y),
-    "index_select": lambda x, dim, index: jnp.take(x, index, dim),
+    "index_select": lambda x, dim, index: _index(x, [*[None] * (dim % x.ndim), index.reshape(-1)]),
     "index.Tensor": _index,
     "gather": _gather,
     # New tensors
     "arange": jnp.arange,
     "empty": jnp.zeros,
+    "empty_like": jnp.zeros_like,
     "full": jnp.full,
     "full_like": lambda x, value: jnp.full(x.shape, value),
     "scalar_tensor": jnp.asarray,
@@ -223,19 +265,24 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit.no_stats": layers.batch_norm_without_statistics,
     "native_layer_norm": layers.layer_norm,
     "native_group_norm": layers.group_norm,
-    "binary_cross_entropy_with_logits": _loss_from_logits,
+    # Losses
+    "binary_cross_entropy": losses.binary_cross_entropy,
+    "binary_cross_entropy_with_logits": losses.binary_cross_entropy_with_logits,
+    "nll_loss_forward": losses.negative_log_likelihood,
+    "nll_loss2d_forward": losses.negative_log_likelihood,
+    "xlogy": losses.xlogy,
 }
 
-# These take a key first.
+# These take the draws first.
 RANDOM: dict[str, Callable[..., Any]] = {
     "native_dropout": _dropout,
-    "bernoulli": lambda key, x, p=None: jax.random.bernoulli(key, x if p is None else p, x.shape),
-    "rand": lambda key, shape: jax.random.uniform(key, shape, np.float32),
-    "randn": lambda key, shape: jax.random.normal(key, shape, np.float32),
-    "rand_like": lambda key, x: jax.random.uniform(key, x.shape, x.dtype),
-    "randn_like": lambda key, x: jax.random.normal(key, x.shape, x.dtype),
+    "bernoulli": lambda draws, x, p=None: draws.bernoulli(x if p is None else p, x.shape),
+    "rand": lambda draws, shape: draws.uniform(shape, np.float32),
+    "randn": lambda draws, shape: draws.normal(shape, np.float32),
+    "rand_like": lambda draws, x: draws.uniform(x.shape, x.dtype),
+    "randn_like": lambda draws, x: draws.normal(x.shape, x.dtype),
     "lstm.input": functools.partial(recurrent.recurrent, recurrent.lstm_cell),
     "gru.input": functools.partial(recurrent.recurrent, recurrent.gru_cell),
     "rnn_tanh.input": functools.partial(recurrent.recurrent, recurrent.plain_cell(jnp.tanh)),
-    "rnn_relu.input": functools.partial(recurrent.recurrent, recurrent.plain_cell(jax.nn.relu)),
+    "rnn_relu.input": functools.partial(recurrent.recurrent, recurrent.plain_cell(_relu)),
 }

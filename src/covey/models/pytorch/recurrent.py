@@ -11,7 +11,7 @@ from jax import lax
 
 from covey.ir.trees import Array
 from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.layers import linear
+from covey.models.pytorch.layers import Draws, dropped, linear
 
 State = tuple[Array, ...]  # the hidden state comes first
 Cell = Callable[[Array, Array, State], State]  # from the products of the input and of that state
@@ -42,7 +42,7 @@ def _sigmoid(x: Array) -> Array:
 
 def recurrent(
     cell: Cell,
-    key: Array,
+    draws: Draws,
     x: Array,
     first: Any,
     weights: Sequence[Array],
@@ -61,8 +61,7 @@ def recurrent(
     x, finals = x.swapaxes(0, 1) if batch_first else x, list[State]()
     for layer in range(layers):
         if layer and training and dropout:
-            kept = jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - dropout, x.shape)
-            x = jnp.where(kept, x / (1 - dropout or 1), 0)
+            x = dropped(draws, x, dropout)
         outputs = []
         for backwards in range(directions):
             i = len(finals)

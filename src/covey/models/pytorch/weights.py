@@ -18,8 +18,8 @@ class Weights:
         held = {id(buffer) for buffer in module.buffers()}
         self.params: dict[str, Array] = {}
         self.buffers: dict[str, Array] = {}
-        self.stored_as: dict[str, str] = {}  # tied weights are stored under their first name
-        first: dict[int, str] = {}
+        self._stored_as: dict[str, str] = {}  # tied weights are stored under their first name
+        self._first: dict[int, str] = {}
         for name, tensor in self._original.items():
             if not isinstance(tensor, torch.Tensor):
                 advice = "Register what get_extra_state returns as a buffer."
@@ -28,22 +28,22 @@ class Weights:
                 continue
             array = _copied(name, tensor)
             if id(tensor) in trained or np.isfinite(array).all():  # a mask cannot be averaged
-                self.stored_as[name] = first.setdefault(id(tensor), name)
+                self._stored_as[name] = self._first.setdefault(id(tensor), name)
                 group = self.params if id(tensor) in trained else self.buffers
-                group.setdefault(self.stored_as[name], array)
+                group.setdefault(self._stored_as[name], array)
         if not self.params:
             raise mistake("this module has no parameter to train", "Is every one frozen?")
 
     def arranged(self, params: Any, buffers: Any) -> Any:
-        arrays = self.by_every_name(params, buffers)
+        stored = {**params, **buffers}
         return OrderedDict(
-            (name, arrays[name] if name in arrays else from_tensor(x))
+            (name, stored[self._stored_as[name]] if name in self._stored_as else from_tensor(x))
             for name, x in self._original.items()
         )
 
-    def by_every_name(self, params: Any, buffers: Any) -> dict[str, Array]:
-        stored = {**params, **buffers}
-        return {name: stored[first] for name, first in self.stored_as.items()}
+    def name_of(self, tensor: Any) -> str | None:
+        """The name under which one of the module's tensors is stored, or None for a constant."""
+        return self._first.get(id(tensor))
 
 
 def changes_a_constant(name: str) -> CoveyError:

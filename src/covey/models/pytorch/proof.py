@@ -1,0 +1,237 @@
+"""Holding a converted module to eager PyTorch, on the job's own rows, before it is used.
+
+The exported graph is run in PyTorch at every size of batch, which needs no compiling. The JAX code,
+which is the same for every size, is compiled and run at one. Both must give eager PyTorch's loss,
+outputs, buffers and gradients.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from covey.data.foreign import from_tensor, to_tensor
+from covey.ir import trees
+from covey.ir.bodies import TracedBody
+from covey.ir.checker import batch_of
+from covey.ir.precision import epsilon_of, full_precision
+from covey.ir.trees import Array
+from covey.language.body_tracing import trace_body
+from covey.models import trials
+from covey.models.model import rows_in
+from covey.models.names import by_name
+from covey.models.pytorch import Unconvertible
+from covey.models.pytorch.exporting import doubtful_sizes
+from covey.models.pytorch.gradients import Watch
+from covey.models.pytorch.graphs import Converted
+from covey.models.pytorch.layers import Draws
+from covey.models.pytorch.objective import Objective
+from covey.models.pytorch.replica import Replica, gradients_of, repeatably
+from covey.models.pytorch.weights import Weights
+from covey.types import Tensor, Type
+
+_COMPILED_ROWS = 8
+_MAX_DOUBTFUL_ROWS = 1024  # a branch beyond that is not tried, and is taken to matter
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
+_Measured = dict[str, Array]
+
+
+class Proof:
+    """For one mode and one type of rows. Each size is tried once, however many jobs ask."""
+
+    def __init__(
+        self, objective: Objective, weights: Weights, like: Any, training: bool, is_random: bool
+    ) -> None:
+        self.converted = Converted(objective, weights, like, training)
+        self._objective, self._weights = objective, weights
+        self._training, self._is_random = training, is_random
+        self._doubtful = doubtful_sizes(self.converted.program)
+        self._params = trials.without_zeros(weights.params)
+        self._tried: set[int] = set()
+
+    def extend(self, like: Any, sizes: set[int], most: float) -> None:
+        """Raises `Unconvertible` unless it holds for these sizes, and for any up to `most`."""
+        doubtful = {rows for rows in self._doubtful if rows <= most}
+        if max(doubtful, default=0) > max(_MAX_DOUBTFUL_ROWS, *sizes, 0):
+            raise Unconvertible("a branch on the size of the batch")
+        if sizes := {1, 2, *sizes, *doubtful} - self._tried:
+            replica = Replica(self._objective, self._weights)
+            with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
+                for rows in sorted(sizes):
+                    cause = "a branch on the size of the batch" if rows in doubtful else ""
+                    self._hold(self._graph, replica, like, rows, cause)
+                if not self._tried:
+                    self._hold_compiled(replica, like, int(min(most, _COMPILED_ROWS)))
+            self._tried |= sizes
+
+    def _hold_compiled(self, replica: Replica, like: Any, rows: int) -> None:
+        if not self._training:  # which is compared without gradients, though `newton` takes them
+            with contextlib.suppress(_Raised):
+                self._eager(replica, self._params, trials.batch(like, 2), watched=True)
+        compiled = functools.partial(self._compiled, *self._body(like))
+        if not self._hold(compiled, replica, like, rows, ""):
+            raise Unconvertible("a module that gave no finite loss on any trial batch")
+        if self.converted.squeezes:
+            self._hold(compiled, replica, like, 1, "squeeze, which drops the axis of a single row")
+
+    def _hold(
+        self, run: Callable[[Any], _Measured], replica: Replica, like: Any, rows: int, cause: str
+    ) -> bool:
+        """Whether PyTorch gave a loss for so many rows. With BatchNorm it gives none for one."""
+        for source in (trials.batch, trials.made_up):
+            batch = source(like, rows)
+            try:
+                expected = self._eager(replica, self._params, batch, watched=self._training)
+            except _Raised:
+                continue
+            if _first_apart(found := run(batch), expected, expected):
+                # Kinks and small batches can magnify rounding, so see how far PyTorch itself moves.
+                moved = self._eager(replica, _nudged(self._params), batch, watched=False)
+                if name := _first_apart(found, expected, moved):
+                    other = f"a step that PyTorch computes otherwise, which changes {name}"
+                    raise Unconvertible(f"{cause or other} in a batch of {rows}")
+            if np.isfinite(expected["the loss"]):
+                return True
+        return False
+
+    def _eager(self, replica: Replica, params: Any, batch: Any, watched: bool) -> _Measured:
+        replica.load([*params.values(), *self._weights.buffers.values()], self._training)
+        watch, learns = Watch(), self._training or watched
+        try:
+            with repeatably(), torch.set_grad_enabled(learns), self._constant_draws():
+                with watch if watched else contextlib.nullcontext():
+                    result = replica.objective(*trees.mapped(to_tensor, batch))
+                if watched:
+                    watch.refuse_any(result["loss"])
+                gradients = gradients_of(result["loss"], replica.params) if self._training else []
+        except Unconvertible:
+            raise
+        except Exception as error:
+            raise _Raised from error
+        buffers = dict(zip(self._weights.buffers, replica.buffers(), strict=True))
+        return self._named(*trees.mapped(_copy, (result, buffers, gradients)))
+
+    def _graph(self, batch: Any) -> _Measured:
+        params, buffers = trees.mapped(to_tensor, (self._params, self._weights.buffers))
+        leaves = [x.requires_grad_() for x in params.values()]
+        try:
+            with torch.set_grad_enabled(self._training), self._constant_draws():
+                given = trees.mapped(to_tensor, batch)
+                result, buffers = self.converted.in_pytorch(params, buffers, given)
+                gradients = gradients_of(result["loss"], leaves) if self._training else []
+        except (RuntimeError, IndexError) as error:
+            what = f"a graph that fails on a batch of {rows_in(batch)}, which PyTorch takes"
+            raise Unconvertible(what) from error
+        return self._named(*trees.mapped(_copy, (result, buffers, gradients)))
+
+    def _body(self, like: Any) -> tuple[TracedBody, Type]:
+        def measure(batch: Any, params: Any) -> Any:
+            def loss(params: Any) -> tuple[Array, Any]:
+                ordered = {name: params[name] for name in self._weights.params}
+                found = self.converted(ordered, self._weights.buffers, batch, _Constant(None))
+                return found[0]["loss"], found
+
+            if not self._training:
+                return *loss(params)[1], []
+            gradients, found = jax.grad(loss, has_aux=True)(params)
+            return *found, [gradients[name] for name in self._weights.params]
+
+        row = trees.describe(like, lambda x, _: Tensor(x.dtype.name, x.shape[1:]))[0]
+        types = [batch_of(row), trees.type_of(self._weights.params)]
+        return trace_body(measure, types, "the converted module", batch=0, wide=True)
+
+    def _compiled(self, body: TracedBody, type: Type, batch: Any) -> _Measured:
+        arrays = trees.split((batch, self._params))[1]
+        with full_precision():
+            results = jax.jit(body.stage).lower(*arrays).compile(_QUICKLY)(*arrays)
+        return self._named(*trees.unflatten(type, map(np.asarray, results)))
+
+    def _constant_draws(self) -> contextlib.AbstractContextManager[Any]:
+        return _ConstantInPyTorch() if self._is_random else contextlib.nullcontext()
+
+    def _named(self, result: Any, buffers: Any, gradients: Any) -> _Measured:
+        """A tie between two classes may go either way, so the count of right ones is left out."""
+        of_params = zip(self._weights.params, gradients, strict=self._training)
+        parts = {name: result.get(name) for name in ("loss", "outputs", "weight")}
+        return {
+            **{f"the {name}": x for name, x in by_name(parts).items()},
+            **{f"`{name}`": x for name, x in buffers.items()},
+            **{f"the gradient of `{name}`": x for name, x in of_params},
+        }
+
+
+class _Raised(Exception):
+    """Eager PyTorch raised, so there is nothing to compare with."""
+
+
+class _Constant(Draws):
+    """The two libraries cannot share a generator, so for the proof both draw constants."""
+
+    def bernoulli(self, chance: Any, shape: Any) -> Array:
+        return jnp.ones(shape, bool)
+
+    def uniform(self, shape: Any, dtype: Any) -> Array:
+        return jnp.full(shape, 0.5, dtype)
+
+    normal = uniform
+
+
+class _ConstantInPyTorch(TorchDispatchMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
+        if name == "native_dropout" and args[2] is not False:
+            return args[0] / (1 - args[1] or 1), torch.ones_like(result[1])
+        if name in ("bernoulli", "bernoulli_", "rand", "randn", "rand_like", "randn_like"):
+            result.fill_(1 if name.startswith("bernoulli") else 0.5)
+        return result
+
+
+def _copy(tensor: Any) -> Array:
+    return np.array(from_tensor(tensor))
+
+
+def _nudged(params: Any) -> Any:
+    """Each weight, moved by somewhat more than rounding would move it."""
+    rng = np.random.default_rng(0)
+
+    def nudged(x: Array) -> Array:
+        step = epsilon_of(x) ** 0.75
+        return (x * (1 + step * rng.normal(size=x.shape))).astype(x.dtype)
+
+    return trees.mapped(nudged, params)
+
+
+def _first_apart(found: _Measured, expected: _Measured, moved: _Measured) -> str | None:
+    """The name of the first array that differs by more than rounding, and than `moved` does."""
+    floats = [x for x in expected.values() if jnp.issubdtype(x.dtype, np.inexact)]
+    eps = max(epsilon_of(x) for x in floats)
+    gradients = [_norm(x) for name, x in expected.items() if name.startswith("the gradient")]
+    for name, truth in expected.items():
+        if name not in found or found[name].shape != truth.shape:
+            return name
+        ours, truth, other = map(_widened, (found[name], truth, moved[name]))
+        if (np.isfinite(truth) & ~np.isfinite(ours)).any():
+            return name
+        # A gradient that should be zero is the rounding of larger ones.
+        floor = eps**0.6 * max(gradients) if name.startswith("the gradient") else 0
+        with np.errstate(invalid="ignore"):
+            allowed = eps**0.5 * _norm(truth) + 3 * _norm(other - truth) + floor
+            if _norm(ours - truth) > allowed:
+                return name
+    return None
+
+
+def _norm(array: Array) -> float:
+    return float(np.linalg.norm(_widened(array[np.isfinite(array)])))
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(complex if array.dtype.kind == "c" else float)
