@@ -71,7 +71,7 @@ def test_a_second_run_compiles_nothing(job_file, tmp_path):
     assert "COMPILATION CACHE MISS" not in second.stderr
     assert "Finished" in second.stdout
     assert second.stdout == first.stdout
-    assert list(tmp_path.glob("covey/*-cache"))
+    assert list(tmp_path.glob("covey/code/*-cache"))
 
 
 def test_a_terminal_gets_a_live_bar(job_file):

@@ -20,6 +20,7 @@ from sklearn.preprocessing import MinMaxScaler
 import covey as cv
 
 TIMES = [1_700_000_001.0, 1_700_000_031.0]
+SCALARS = tuple(map(np.float64, TIMES))
 LARGE = 5_000_000_001
 
 
@@ -51,7 +52,7 @@ def used_before():
 
 ROUTES = {
     "a closure": lambda: closing_over(np.array(TIMES)),
-    "scalars": lambda: lambda zero, t=tuple(map(np.float64, TIMES)): (zero + t[1]) - t[0],
+    "scalars": lambda: lambda zero, t=SCALARS: (zero + t[1]) - t[0],
     "a partial": lambda: functools.partial(gap, np.array(TIMES)),
     "a method": lambda: Holder(np.array(TIMES)).gap,
     "a class": lambda: lambda zero: gap(Holder.shared, zero),

@@ -111,20 +111,6 @@ def test_a_jobs_own_settings_are_recorded_and_must_stay(tmp_path):
         job(loss=print)
 
 
-def test_an_edited_training_function_resumes_with_a_warning(tmp_path):
-    def run(rate, rounds):
-        def train(weights, data):
-            return weights + rate, {"loss": 0.0}
-
-        model = cv.models.from_python(np.zeros(1, "float32"), train)
-        job = cv.Job(cv.algorithms.fedavg(model), cv.data.iid([1, 2], 2), rounds)
-        return cv.simulate(job, tmp_path).weights
-
-    assert [run(1.0, 1), run(1.0, 2)] == [1, 2]
-    with pytest.warns(cv.CoveyWarning, match="train` has changed since the first 2 rounds"):
-        assert run(10.0, 3) == 12
-
-
 def test_fewer_rounds_than_are_done_are_refused(unbroken):
     with pytest.raises(cv.CoveyError, match="already has 10 rounds"):
         cv.simulate(make_job(rounds=9), unbroken)

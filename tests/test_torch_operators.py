@@ -73,11 +73,11 @@ def filled(x, y):
 
 
 def unary(names, home=torch):
-    return {name: lambda x, y, f=getattr(home, name): f(x) for name in names.split()}
+    return {name: lambda x, y, name=name: getattr(home, name)(x) for name in names.split()}
 
 
 def binary(names, home=torch):
-    return {name: lambda x, y, f=getattr(home, name): f(x, y) for name in names.split()}
+    return {name: getattr(home, name) for name in names.split()}
 
 
 def layer(build, use=lambda layer, x: layer(x)):

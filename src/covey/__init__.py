@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from covey._version import __version__ as __version__
 from covey.errors import CoveyError, CoveyWarning
-
-__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from covey import (

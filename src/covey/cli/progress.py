@@ -35,6 +35,8 @@ def summary(record: Record) -> str:
         parts.append(f"{record['left_out']} left out")
     if "masked" in record:
         parts.append("masked" if record["masked"] else "summed without masks")
+    if isinstance(record.get("privacy"), str):
+        parts.append("seeded noise, which protects nobody")
     if "skipped" in record:
         parts.append("skipped")
     return "  ".join(parts)

@@ -28,6 +28,9 @@ def simulate(
     masking: Annotated[
         bool, typer.Option("--masking", help="Run secure sums through the real protocol.")
     ] = False,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume although the job's code has changed.")
+    ] = False,
 ) -> None:
     """Run a job on this machine."""
     with _resumable(out):
@@ -41,6 +44,7 @@ def simulate(
                 on_round=on_round,
                 tensorboard=tensorboard,
                 masking=masking,
+                accept_changes=accept_changes,
             )
     _report(run.history, job, out)
 

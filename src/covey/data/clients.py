@@ -129,7 +129,7 @@ class Clients:
             held = _held_out(sizes, share).clip(0).astype(np.int64)
             sizes = held if is_held else sizes - held
         identity = f"{self.loader.identity} split {share} {seed} {is_held}"
-        part = loaded_by(Loader(load, identity, sizes), self.names)
+        part = loaded_by(Loader(load, identity, sizes, self.loader.function), self.names)
         return replace(part, headers=self.headers)
 
     def __len__(self) -> int:

@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Loader:
-    """`load(i)` gives client i's data. `identity` tells this source from others, for resuming."""
+    """`load(i)` gives client i's data. `identity` tells this source from others, for resuming.
+
+    `function` is the user's own, if the rows come of one.
+    """
 
     load: Callable[[int], Any]
     identity: str
     sizes: NDArray[np.int64] | None = None
+    function: Callable[[int], Any] | None = None
 
 
 @dataclass(frozen=True)

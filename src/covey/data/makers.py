@@ -43,7 +43,7 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
         raise mistake("from_function takes a function from a client's number to its data")
     if whole_number("clients", clients) > MAX_LOADED:
         raise mistake(f"`clients` may be at most {MAX_LOADED:,}")
-    return loaded_by(Loader(load, "a function"), Numbered(int(clients)))
+    return loaded_by(Loader(load, "a function", function=load), Numbered(int(clients)))
 
 
 def from_parquet(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from covey import types
@@ -50,6 +50,11 @@ class TracedBody:
     @functools.cached_property
     def calls(self) -> tuple[Call, ...]:
         return tuple(filter(None, map(call_of, operations_in(self.jaxpr.jaxpr))))
+
+    @property
+    def holds_array(self) -> bool:
+        """Whether its code has an array as a constant. That of a loaded body cannot be seen."""
+        return self.stored is not None or any(map(np.ndim, _constants_in(self.jaxpr)))
 
     @functools.cached_property
     def exported(self) -> jax.export.Exported:
@@ -140,6 +145,16 @@ def operations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             pending += inner
             if not inner:
                 yield equation
+
+
+def _constants_in(code: ClosedJaxpr | Jaxpr) -> Iterator[Array]:
+    jaxpr = code.jaxpr if isinstance(code, ClosedJaxpr) else code
+    yield from getattr(code, "consts", ())
+    atoms = (atom for equation in jaxpr.eqns for atom in equation.invars)
+    yield from (atom.val for atom in (*atoms, *jaxpr.outvars) if isinstance(atom, Literal))
+    for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if isinstance(inner, ClosedJaxpr | Jaxpr):
+            yield from _constants_in(inner)
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,7 +110,7 @@ class _Run:
         if equation.intrinsic is op.BATCHES:
             return [_batches(list(groups[0][0]), seed, **settings)]
         if equation.intrinsic in mechanisms.NOISY:
-            entropy = self.entropy if values is self.server else Entropy.simulated(seed)
+            entropy = self.entropy if values is self.server else self.entropy.of_client(seed)
             return list(mechanisms.carry_out(equation, groups, entropy, stacked))
         (body,) = equation.bodies
         if equation.intrinsic is op.MAP:

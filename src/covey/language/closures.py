@@ -107,7 +107,9 @@ def _parts_of(path: str, value: Any) -> _Found | None:
     """None for what belongs to a library."""
     if isinstance(value, dict):
         items = enumerate(itertools.islice(value.items(), _MAX_ITEMS))
-        return [(f"{path}[{key if is_plain(key) else i!r}]", part) for i, (key, part) in items]
+        return [
+            (f"{path}[{key if isinstance(key, str) else i!r}]", part) for i, (key, part) in items
+        ]
     if isinstance(value, list | tuple) or type(value).__name__ == "deque":
         return [(f"{path}[{i}]", x) for i, x in enumerate(itertools.islice(value, _MAX_ITEMS))]
     if isinstance(value, functools.partial):

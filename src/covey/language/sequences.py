@@ -14,6 +14,8 @@ from covey.language.values import Value, member_of, placement_of, vars_of
 from covey.types import Sequence, Type
 from covey.types.analysis import SUMMABLE, tensors
 
+_LONGEST = {"epochs": 10**4, "steps": 10**6}  # the order of all their rows is made at once
+
 
 def batches(
     rows: Value,
@@ -55,10 +57,16 @@ def length_of_training(epochs: Any, steps: Any) -> dict[str, Any]:
     """The two settings, checked."""
     if epochs is not None and steps is not None:
         raise mistake("give either epochs= or steps=, and not both")
-    return {
+    length = {
         "epochs": 1 if epochs is None else whole_number("epochs", epochs),
         "steps": None if steps is None else whole_number("steps", steps),
     }
+    for name, most in _LONGEST.items():
+        if (length[name] or 0) > most:
+            raise mistake(
+                f"`{name}` may be at most {most:,} in a round", "Use more rounds instead."
+            )
+    return length
 
 
 def reduce(step: Callable[..., Any], initial: Any, sequence: Value, *args: Any) -> Value:

@@ -1,7 +1,7 @@
 """What a model carries from row to row in training, which differential privacy cannot allow.
 
 Four batches are made of the halves a, b, c and d. A loss that is a sum over rows has
-f(a, b) + f(c, d) = f(a, d) + f(c, b), and an output that keeps to one row depends on one half alone.
+f(a, b) + f(c, d) = f(a, d) + f(c, b), and an output that keeps to its row depends on one half.
 Each batch gets the same key, and each place in it so the same dropout.
 """
 

@@ -21,6 +21,7 @@ from covey.types import Type
 from covey.types.analysis import tensors
 
 _MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
+_MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
 
 _job: ContextVar[tuple[Clients, list[Equation]] | None] = ContextVar("job", default=None)
 
@@ -57,7 +58,7 @@ def batch_sizes() -> tuple[set[int], float]:
     for size in (e.settings["size"] for e in equations if e.intrinsic is op.BATCHES):
         found.update((rows if size is None else np.r_[rows % size, rows.clip(max=size)]).tolist())
         if size and not is_counted:
-            found.update([*range(min(size, _MAX_GUESSED_SIZES)), size])
+            found.update([*range(min(size, _MAX_GUESSED_SIZES)), min(size, _MAX_GUESSED_ROWS)])
         most = max(most, size or np.inf)
     return found - {0}, most
 

@@ -68,11 +68,20 @@ class Entropy:
 
     key: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
     round: int = 1
+    is_secret: bool = True
 
     @classmethod
     def simulated(cls, seed: Any, round: int = 1) -> "Entropy":
         """Repeatable, and so no secret from whoever knows the seed."""
-        return cls(int(seed).to_bytes(32), round)
+        return cls(int(seed).to_bytes(32), round, is_secret=False)
+
+    def of_client(self, seed: Any) -> "Entropy":
+        """For the simulated client that has this seed in this round. It is as secret as this."""
+        if not self.is_secret:
+            return Entropy.simulated(seed)
+        return Entropy(
+            hashlib.sha256(self.key + b"client" + int(seed).to_bytes(8)).digest(), self.round
+        )
 
     def stream(self, draw: int, rounds_ago: int = 0) -> Stream:
         key = hashlib.sha256(self.key + draw.to_bytes(8)).digest()

@@ -29,6 +29,7 @@ class Course:
 
     Each of its leaves is a position among the state's arrays, or an array that never changes.
     A real coordinator has a `secret`, from which come noise and the sampling that privacy rests on.
+    So has a private simulation with no seed.
     """
 
     plan: Plan

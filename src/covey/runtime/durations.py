@@ -19,7 +19,7 @@ def by_number(durations: Durations, names: Sequence[str]) -> Callable[[int], flo
         return lambda client: checked(client, function(client))
     if isinstance(durations, Mapping):
         by_name = {str(name): seconds for name, seconds in durations.items()}
-        durations = map(by_name.get, names)  # type: ignore[arg-type]
+        durations = map(by_name.get, names[: len(by_name) + 1])  # type: ignore[arg-type]
     if not isinstance(durations, Iterable) or len(listed := list(durations)) != len(names):
         raise mistake(
             f"`durations` must give the seconds of each of the {len(names)} clients",

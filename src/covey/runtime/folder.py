@@ -20,11 +20,14 @@ from covey.wire import files
 
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
 LATEST, BEST = "model.safetensors", "best.safetensors"
+NOISE_KEY = "noise.key"
 PREPARATION = "covey_preparation"  # in a model's metadata
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], accept_changes: bool = False) -> None:
+        """With `accept_changes`, a job whose code differs may go on with the run."""
+        self._accept_changes = accept_changes
         if "://" in os.fspath(path):
             raise mistake(f"{path} is a URL", "A run folder is a path on this machine.")
         self.path = Path(path).expanduser().absolute()
@@ -61,7 +64,8 @@ class RunFolder:
         with files.sole_use(self.path):
             found = self.read()
             if found:
-                settings = continued(self.settings(), settings, len(found[1]), str(self.path))
+                done, where = len(found[1]), str(self.path)
+                settings = continued(self.settings(), settings, done, where, self._accept_changes)
                 if len(found[1]) > settings.rounds:
                     what = f"{self.path} already has {len(found[1])} rounds"
                     raise mistake(what, "Ask for at least so many, or read it with cv.open_run.")
@@ -78,12 +82,32 @@ class RunFolder:
             history.flush()
             os.fsync(history.fileno())
 
+    def write_settings(self, settings: Settings) -> None:
+        self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
+
+    def noise_key(self) -> bytes:
+        """Empty if the folder has none."""
+        return self._read(NOISE_KEY)
+
+    def keep_noise_key(self, key: bytes | None) -> None:
+        """For this user alone, since whoever reads it can take the noise off. None deletes it."""
+        path = self.path / NOISE_KEY
+        if key is None:
+            with files.explaining(path):
+                path.unlink(missing_ok=True)
+            return
+        with files.replacing(path) as file:
+            os.chmod(file.name, 0o600)
+            file.write(key)
+
     def _restore(self, settings: Settings, found: tuple[Checkpoint, list[Record]] | None) -> None:
         with files.explaining(self.path):
             files.remove_partial_files(self.path)
-        self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
+        self.write_settings(settings)
         if preparation := settings.description.preparation:
             self._metadata = {PREPARATION: msgspec.json.encode(preparation).decode()}
+        if settings.description.privacy and settings.has_seeded_noise:
+            self._metadata["covey_privacy"] = settings.description.privacy
         if found:
             self._write_models(found[0])
         self._write(HISTORY, _lines(found[1] if found else []))

@@ -22,10 +22,15 @@ from covey.runtime.description import Description
 from covey.runtime.durations import Durations, by_number
 from covey.runtime.evaluation import AtClients, AtServer, read_test_data
 from covey.runtime.guarantee import Guarantee
-from covey.runtime.sampling import CohortChoice, Sampler
+from covey.runtime.sampling import MAX_COHORT, CohortChoice, Sampler
 from covey.runtime.scores import refuse_negative_classes
 from covey.runtime.scoring import Metrics
 from covey.types.analysis import leaves
+
+SEEDED = (
+    "This simulation's noise comes from its seed, so it protects nobody. "
+    "What follows holds only with no seed, or at real sites."
+)
 
 
 class Job:
@@ -34,6 +39,8 @@ class Job:
     `cohort` may also list names, or be a function from the round to names. With
     `sampling="poisson"` it is the expected size. Each chosen client fails to answer with the
     probability `dropouts`. `test` is rows at the server, or clients that each score their own.
+    `seed` decides cohorts, shuffles and keys, and is 0 if unset. If it is set, it also decides a
+    simulation's privacy noise, which then repeats and protects nobody.
     `faults` makes some simulated clients lie, and `faulty` has their names.
     With `patience`, it stops once so many rounds in a row have not lowered the best loss.
     With `buffer`, `cohort` clients work at once, and a round ends when so many have answered. One
@@ -54,7 +61,7 @@ class Job:
         sampling: str = "fixed",
         dropouts: float = 0.0,
         faults: Faults | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         test: Any = None,
         metrics: Metrics | None = None,
         patience: int | None = None,
@@ -71,14 +78,19 @@ class Job:
         self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
         self.settings = _checked_settings(settings)
         self.rounds = whole_number("rounds", rounds)
-        self.seed = whole_number("seed", seed, least=0)
-        self._cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
+        self.is_seeded = seed is not None
+        self.seed = 0 if seed is None else whole_number("seed", seed, least=0)
+        self.cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
         self._sampling = sampling, dropouts
         if not isinstance(faults, Faults | None):
             raise mistake(
                 '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
             )
         self.faults = faults
+        for name, everyone in (("faults", clients if faults else ()), ("test", test)):
+            if isinstance(everyone, Clients) and len(everyone) > MAX_COHORT:
+                what = f"`{name}` goes through every client, and takes at most {MAX_COHORT:,}"
+                raise mistake(what, f"These are {len(everyone):,}. Give it a smaller population.")
         self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
         self.buffer = None if buffer is None else Buffer.of(buffer, max_staleness)
         self.durations = None if durations is None else by_number(durations, clients.names)
@@ -142,7 +154,7 @@ class Job:
         return guarantee
 
     def _sampler(self, turns: int) -> Sampler:
-        return Sampler(self.clients.names, self._cohort, *self._sampling, turns)
+        return Sampler(self.clients.names, self.cohort, *self._sampling, turns)
 
     @functools.cached_property
     def sampler(self) -> Sampler:
@@ -169,11 +181,11 @@ class Job:
             algorithm,
             clients,
             self.rounds,
-            cohort=self._cohort,
+            cohort=self.cohort,
             sampling=self._sampling[0],
             dropouts=self._sampling[1],
             faults=self.faults,
-            seed=self.seed,
+            seed=self.seed if self.is_seeded else None,
             test=test if test is not None else self.test and self.test[0],
             metrics=self.metrics,
             patience=self.patience,

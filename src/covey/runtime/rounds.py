@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Protocol
 
 import jax
@@ -24,6 +24,8 @@ from covey.runtime.shelf import Shelf
 from covey.runtime.tensorboard import writing_events
 
 Callback = Callable[[Record], Any]
+NO_PRIVACY = "the noise comes from the seed, so it protects nobody"
+
 log = logging.getLogger("covey")
 
 
@@ -56,9 +58,13 @@ class Loop:
         for number in range(len(self.history) + 1, course.rounds + 1):
             if course.patience and number - 1 - self._best.round >= course.patience:
                 break
-            spent = {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
+            spent: Record = (
+                {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
+            )
             if course.guarantee and not course.guarantee.budget.allows(spent["epsilon"]):
                 break
+            if course.guarantee and not course.secret:
+                spent["privacy"] = NO_PRIVACY
             record, notes = self._one_round(number, spent, told)
             self.by_client |= record.pop(BY_CLIENT, {})
             self._best.see(record)
@@ -79,8 +85,12 @@ class Loop:
         callbacks: list[Callback],
         report: Callable[[RunFolder], None],
         tensorboard: bool = False,
+        keeping: Callable[[RunFolder], AbstractContextManager[Callback]] | None = None,
     ) -> None:
-        """Run the rounds that `folder` does not hold yet. However that ends, `report` on it."""
+        """Run the rounds that `folder` does not hold yet. However that ends, `report` on it.
+
+        `keeping` is entered once the folder is held, and gives a callback that comes first.
+        """
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
                 self._resume(*found)
@@ -92,6 +102,8 @@ class Loop:
             if tensorboard:
                 events = writing_events(folder.path / "tensorboard" / "covey", self.history)
                 callbacks = [stack.enter_context(events), *callbacks]
+            if keeping:
+                callbacks = [stack.enter_context(keeping(folder)), *callbacks]
             try:
                 self.run(callbacks, folder)
             except BaseException as error:

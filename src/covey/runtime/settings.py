@@ -1,32 +1,37 @@
 """The record of what a run is a run of, and telling whether a job is the same one."""
 
 import importlib.metadata
-import inspect
 import itertools
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
 
+from covey._version import __version__
 from covey.data import Clients
 from covey.data.loaders import Numbered
-from covey.errors import mistake, warn
+from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.bodies import PythonBody
 from covey.ir.storage import bodies_of, content_hash
 from covey.runtime.description import Description
-from covey.runtime.job import Job
+from covey.runtime.job import SEEDED, Job
+from covey.runtime.python_code import DATA, digests_of
 
 FORMAT = 1  # of the whole folder, the history included
+SECRET_NOISE = (
+    "secret_noise"  # in the record of a simulation whose noise did not come from its seed
+)
 
 _IN_WORDS = {
     "data": "the clients' names or rows",
     "test_data": "the test data",
     "durations": "the clients' durations",
     "first_state": "the first weights or state",
+    SECRET_NOISE: "the source of the noise, which is the operating system only if no seed is given",
     "frozen": "the frozen weights, such as a base model",
     "program": "the round's code: the model, the loss, an optimizer, the aggregator or a setting",
     "test_program": "the code that scores the model",
@@ -39,7 +44,7 @@ class Settings(msgspec.Struct):
     """`job` holds all that decides a round's result. How many rounds there are may change.
 
     `earlier` has the versions and the code that made the first rounds, where those were others.
-    `python` has a hash of the text of each of the user's functions that runs as plain Python.
+    `python` has a hash of each function and variable of the user's that runs as plain Python.
     """
 
     format: int
@@ -51,16 +56,32 @@ class Settings(msgspec.Struct):
     earlier: list[dict[str, Any]] = []
     python: dict[str, str] = {}
 
+    def __post_init__(self) -> None:
+        privacy = self.description.privacy
+        if privacy and self.has_seeded_noise and SEEDED not in privacy:
+            self.description = msgspec.structs.replace(
+                self.description, privacy=f"{SEEDED} {privacy}"
+            )
+
+    @property
+    def has_seeded_noise(self) -> bool:
+        """Whether any noise in the run could be made again by whoever knows the seed."""
+        return self.job.get("place") == "simulation" and not self.job.get(SECRET_NOISE)
+
     def code_of(self, rounds: int) -> tuple[str, ...]:
         """A text for each version of the code that made any of so many rounds."""
         now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
         stages: list[dict[str, Any]] = [{"through_round": 0}, *self.earlier, now]
         spans = itertools.pairwise(stages)
         used = (each for last, each in spans if each["through_round"] > last["through_round"])
-        return tuple(dict.fromkeys(f"{each['program']} {each['python']}" for each in used))
+        return tuple(dict.fromkeys(f"{each['program']} {_alike(each['python'])}" for each in used))
 
 
-def settings_of(job: Job, place: str) -> Settings:
+def _alike(python: dict[str, str]) -> dict[str, str]:
+    return {n: x for n, x in python.items() if not n.startswith(DATA) and "seed" not in n.lower()}
+
+
+def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
     clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
     equations = () if trainer else job.plan.program.equations  # which makes its own batches
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
@@ -87,42 +108,58 @@ def settings_of(job: Job, place: str) -> Settings:
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
     }
-    packages = (*_TRACERS, "numpy")
-    versions = {name: importlib.metadata.version(name) for name in packages}
+    identity |= {SECRET_NOISE: True} if has_secret else {}
+    versions = {"covey": __version__}
+    versions |= {name: importlib.metadata.version(name) for name in (*_TRACERS[1:], "numpy")}
     versions["python"] = platform.python_version()
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
-    functions = {body.name.partition("#")[0]: body.function for body in python}
-    functions |= {trainer.name: trainer.function} if trainer else {}
-    texts = {name: _digest_of_text(function) for name, function in functions.items()}
-    return Settings(FORMAT, job.rounds, job.patience, identity, versions, description, [], texts)
+    digests = digests_of(job)
+    return Settings(FORMAT, job.rounds, job.patience, identity, versions, description, [], digests)
 
 
-def continued(stored: Settings, new: Settings, rounds: int, where: str) -> Settings:
+def continued(
+    stored: Settings, new: Settings, rounds: int, where: str, accept_changes: bool = False
+) -> Settings:
     """The settings for going on after `rounds`. A different job is refused, with what differs."""
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
-    if differing and not (set(differing) <= set(_CODE) and set(changed) & set(_TRACERS)):
+    edited = _edited(stored, new)
+    is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
+    if not is_code_alone or (not accept_changes and (edited or (differing and not is_retraced))):
+        can_accept = is_code_alone and new.job["place"] == "simulation"
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
             *_changes(stored.description.facts, new.description.facts, {}),
             *_changes(stored.job, new.job, _IN_WORDS),
             *_changes(stored.job["settings"], new.job["settings"], {}),
+            f"- in the job's Python: {first_of(edited)}" if edited else "",
             "Use another folder, or put the job back as it was.",
+            "If the change is meant, pass accept_changes=True or --accept-changes." * can_accept,
         )
-    if edited := _differing(stored.python, new.python):
-        warn(
-            f"`{edited[0]}` has changed since the first {rounds} rounds in {where}, which stay. "
-            "For a run of the new one, use another folder."
-        )
+    is_unknown = edited is None or (bool(differing) and is_retraced)
     if changed:
         versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
-        unchecked = ", so its code cannot be compared with this job's" * bool(differing)
+        unchecked = ", so its code cannot be compared with this job's" * is_unknown
         warn(f"the run in {where} was made with {versions}{unchecked}")
-    if rounds == new.rounds and (changed or edited):  # so the new code makes none of them
+    is_other = bool(changed or edited or differing)
+    if rounds == new.rounds and is_other:  # so the new code makes none of them
         return msgspec.structs.replace(stored, rounds=rounds)
     past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
-    return msgspec.structs.replace(new, earlier=stored.earlier + [past] * bool(changed or edited))
+    python = new.python if edited or edited is None else stored.python
+    return msgspec.structs.replace(new, earlier=stored.earlier + [past] * is_other, python=python)
+
+
+def _edited(stored: Settings, new: Settings) -> list[str] | None:
+    """The functions and variables that differ, or None if their hashes cannot be compared.
+
+    A name that the record lacks is one that the run changes itself.
+    """
+    pythons = {each.versions.get("python", "").rpartition(".")[0] for each in (stored, new)}
+    if stored.python and (len(pythons) > 1 or not any(n.endswith("()") for n in stored.python)):
+        return None
+    differing = (n for n, digest in stored.python.items() if new.python.get(n, digest) != digest)
+    return [f"`{name.removeprefix(DATA)}`" for name in differing]
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) -> list[str]:
@@ -132,25 +169,6 @@ def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) ->
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in new | old if old.get(name) != new.get(name)]
-
-
-def _digest_of_text(function: Callable[..., Any]) -> str:
-    """Of its source and the plain values that it names, seeds apart, but not of what it calls."""
-    try:
-        named, source = inspect.getclosurevars(function), inspect.getsource(function)
-    except (TypeError, OSError, ValueError):  # it is no plain function, or has no file
-        return ""
-    values = sorted({**named.globals, **named.nonlocals}.items())
-    plain = [(name, x) for name, x in values if _is_plain(x) and "seed" not in name.lower()]
-    return xxhash.xxh3_128_hexdigest(f"{source}{plain}".encode(errors="replace"))
-
-
-def _is_plain(value: Any) -> bool:
-    """A list is not, since one that a function names is more often its log than its settings."""
-    parts = (
-        value.values() if isinstance(value, dict) else value if type(value) is tuple else [value]
-    )
-    return all(isinstance(part, int | float | str | None) for part in parts)
 
 
 def _digest_of(clients: Clients) -> str:

@@ -29,7 +29,7 @@ class BufferedPopulation(SimulatedPopulation):
     """
 
     def __init__(self, job: Job, training: Simulator, testing: Engine | None) -> None:
-        super().__init__(job, training, testing)
+        super().__init__(job, job.course, training, testing)
         self._simulator = training
         self.pending |= {"working": [], "sent": {}}
 

@@ -1,15 +1,99 @@
-"""Keeping compiled code for the next run."""
+"""Keeping compiled code for the next run, but never a user's array.
+
+JAX has one cache for its whole process. So it is on only while a job runs, and only the threads
+that run the job write to it. That takes a setting which JAX keeps private.
+"""
+
+import ctypes
+import gc
+import math
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import jax
 import platformdirs
+from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
+from jax._src.util import clear_all_caches
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+from covey.ir.bodies import Body, TracedBody
 
 # JAX reads the whole folder for each entry that it adds, so a larger one would slow a first run.
 _MOST_BYTES = 64 * 2**20
 
 
-def keep_compiled_code() -> None:
-    """Turn on JAX's cache for this process, unless the user has given it a folder already."""
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("covey"))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+@contextmanager
+def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
+    """Nothing is kept if the user's Python runs too, or if JAX has a cache of the user's own."""
+    home = Path(platformdirs.user_cache_dir("covey"))
+    with suppress(OSError):
+        for file in (*home.glob("*-cache"), *home.glob("*-atime")):  # which may hold any array
+            file.unlink()
+    is_safe = not runs_python and all(
+        isinstance(b, TracedBody) and not b.holds_array for b in bodies
+    )
+    if not is_safe or jax.config.values["jax_compilation_cache_dir"] or not _made(home / "code"):
+        yield
+        return
+    settings = {
+        "jax_compilation_cache_dir": str(home / "code"),
+        "jax_compilation_cache_max_size": _MOST_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": math.inf,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+    _configure(settings)
+    try:
+        with least_seconds(0.0):
+            yield
+    finally:
+        _configure(before)
+
+
+@contextmanager
+def freeing_memory() -> Iterator[None]:
+    """JAX's caches of traces would hold every job for ever. The user's compiled functions stay."""
+    try:
+        yield
+    finally:
+        clear_all_caches()
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def as_here(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, keeping what it compiles only if this thread now does, wherever it is called."""
+    seconds = least_seconds.value
+
+    def call(*args: Any) -> Any:
+        with least_seconds(seconds):
+            return function(*args)
+
+    return call
+
+
+def keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of the user's. Its own cache, if it has one, stays as it is."""
+
+    def call(*args: Any) -> Any:
+        with least_seconds(least_seconds.get_global()):
+            return function(*args)
+
+    return call
+
+
+def _made(folder: Path) -> bool:
+    """For this user alone, since whoever can write compiled code there can have it run."""
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return True
+    return False
+
+
+def _configure(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    reset_cache()

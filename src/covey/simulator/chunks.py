@@ -10,6 +10,7 @@ from typing import Any
 
 from covey.compiler.fold import Arrays
 from covey.ir.randomness import Seeds
+from covey.privacy.streams import Entropy
 
 MAX_CHUNK_ROWS = 2048  # a chunk takes no further client once it has this many
 CHUNKS = 8  # about so many at least: more would suit more cores, but each has a cost
@@ -31,6 +32,7 @@ class Chunk:
     seeds: Seeds
     own: list[list[Any]]
     capacity: int
+    entropy: Entropy
     failed: dict[int, Exception] = field(default_factory=dict)
 
 

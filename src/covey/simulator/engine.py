@@ -28,7 +28,7 @@ from covey.simulator.workers import Threads, Workers
 from covey.types import SERVER
 
 # Runs a program on its inputs, for the clients with these numbers, from a seed and the
-# server's entropy.
+# entropy of all its noise.
 Engine = Callable[[Sequence[Any], Sequence[int], Seeds, Entropy | None], Outcome]
 
 
@@ -51,10 +51,10 @@ class Simulator:
         given = dict(zip(program.inputs, inputs, strict=True))
         at_server = {var: given[var] for var in program.inputs_at(SERVER)}
         own = {var: x for var, x in given.items() if var not in at_server}
-        cohort = SimulatedCohort(
-            self, Holdings(randomness.client_seeds(seed, clients), own), len(clients)
-        )
-        outcome, entropy = cohort.outcome, entropy or Entropy.simulated(seed)
+        entropy = entropy or Entropy.simulated(seed)
+        holdings = Holdings(randomness.client_seeds(seed, clients), own, entropy)
+        cohort = SimulatedCohort(self, holdings, len(clients))
+        outcome = cohort.outcome
         outcome.masked = self._masking
         try:
             at_server = self.server.run(at_server, cohort, seed, entropy)

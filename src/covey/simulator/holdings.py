@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.ir.program import Group, Var
 from covey.ir.randomness import Seeds
+from covey.privacy.streams import Entropy
 from covey.runtime.shelf import Shelf
 from covey.simulator.chunks import Chunk
 from covey.types import Tensor
@@ -33,6 +34,7 @@ class Holdings:
 
     seeds: Seeds
     own: dict[Var, Any]
+    entropy: Entropy = field(default_factory=Entropy)
     shared: dict[Var, Any] = field(default_factory=dict)
 
     def at(self, position: int, vars: Iterable[Var]) -> dict[Var, Any]:
@@ -42,7 +44,7 @@ class Holdings:
         """A client's values are read together, since on disk they lie together."""
         held = [self.own[var] for var in vars]
         own = [[values[position] for values in held] for position in positions]
-        return Chunk(positions, self.seeds[positions], own, capacity)
+        return Chunk(positions, self.seeds[positions], own, capacity, self.entropy)
 
     def keep_only(self, vars: Iterable[Var]) -> None:
         kept = set(vars)

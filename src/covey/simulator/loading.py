@@ -38,4 +38,6 @@ def _with_table(chunk: Chunk, slot: int, like: Table, expected: Any) -> Chunk:
         for party, i in enumerate(parties)
     ]
     positions = [chunk.positions[i] for i in parties]
-    return Chunk(positions, chunk.seeds[list(parties)], own, chunk.capacity, failed)
+    return replace(
+        chunk, positions=positions, seeds=chunk.seeds[list(parties)], own=own, failed=failed
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from covey.data import Clients
 from covey.ir.outcome import Outcome, refuse_if_all_crashed
 from covey.ir.trees import Array
+from covey.runtime.course import Course
 from covey.runtime.job import Job
 from covey.runtime.shelf import Shelf
 from covey.simulator.engine import Engine
@@ -15,7 +16,8 @@ from covey.simulator.holdings import Lookup
 class SimulatedPopulation:
     """`pending` has the seconds on the `clock` that the job's `durations` make."""
 
-    def __init__(self, job: Job, training: Engine, testing: Engine | None) -> None:
+    def __init__(self, job: Job, course: Course, training: Engine, testing: Engine | None) -> None:
+        self._course = course
         self._job, self._training, self._testing = job, training, testing
         self.states, self.receipts = Shelf(), dict[str, str]()
         self.pending: Any = {"clock": 0.0}
@@ -23,7 +25,7 @@ class SimulatedPopulation:
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         job = self._job
         inputs = inputs_of(job, self.states, job.clients, cohort)
-        seed, entropy = job.course.round_seed(round), job.course.entropy(round)
+        seed, entropy = self._course.round_seed(round), self._course.entropy(round)
         outcome = self._training([*state, *inputs], cohort, seed, entropy)
         if job.durations:
             self.pending["clock"] += max(map(job.durations, cohort), default=0)
@@ -39,7 +41,7 @@ class SimulatedPopulation:
         assert self._testing
         everyone = range(len(job.test))
         inputs = inputs_of(job, self.states, job.test, everyone)
-        return self._testing([*state, *inputs], everyone, job.course.round_seed(round), None)
+        return self._testing([*state, *inputs], everyone, self._course.round_seed(round), None)
 
     def _advance(self, cohort: Sequence[int], outcome: Outcome, states: list[Any]) -> None:
         """`states` has a list over the cohort for each array of the new ones."""

@@ -3,6 +3,7 @@
 import functools
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,20 @@ from covey.ir import trees
 from covey.ir.interpreter import interpret
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
+from covey.ir.storage import bodies_of
 from covey.report import write_report
 from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
+from covey.runtime.python_code import loaders_in, python_in
 from covey.runtime.rounds import Callback, Loop
 from covey.runtime.run import ClientStates, Run
 from covey.runtime.settings import settings_of
 from covey.simulator.buffered import BufferedPopulation
-from covey.simulator.caching import keep_compiled_code
+from covey.simulator.caching import freeing_memory, keeping_code, keeping_nothing
 from covey.simulator.engine import Engine, Simulator
 from covey.simulator.population import SimulatedPopulation
+from covey.simulator.resuming import resumable, secret_for
 from covey.simulator.workers import Threads, Workers
 
 
@@ -37,6 +41,7 @@ def simulate(
     tensorboard: bool = False,
     eager: bool = False,
     masking: bool = False,
+    accept_changes: bool = False,
 ) -> Run:
     """Run `job` on this machine, on `workers` threads or one for each core.
 
@@ -45,6 +50,7 @@ def simulate(
     `on_round` is called with each new line of the history, and ends the run by returning True.
     `eager` runs local code slowly, as plain Python, so that `print` and a debugger work in it.
     `masking` runs secure sums through the real protocol, which gives the same results.
+    `accept_changes` lets the run in `out` go on although the job's code has changed.
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
@@ -62,29 +68,33 @@ def simulate(
     if eager and (job.buffer or ray):
         raise mistake("`eager` runs neither with `buffer` nor on Ray", "Leave one of them out.")
 
+    folder = None if out is None else RunFolder(out, accept_changes)
+    course = replace(job.course, secret=secret_for(job, folder))
+    plans = [job.plan, *([job.evaluation.plan] if job.evaluation else [])]
+    bodies = [body for plan in plans for body in bodies_of(plan.program)]
+    runs_python = eager or bool(python_in(job) or loaders_in(job))
+    callbacks = [keeping_nothing(on_round)] if on_round else []
+
     def engine(plan: Plan, program: Program) -> Engine:
         if eager:
             return functools.partial(interpret, program, eager=True)
         return Simulator(plan, pool, masking)
 
-    keep_compiled_code()
-    with _workers(ray, workers, job) as pool:
+    with freeing_memory(), keeping_code(bodies, runs_python), _workers(ray, workers, job) as pool:
         test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
         testing = engine(test, test.program) if test else None
         population = (
             BufferedPopulation(job, Simulator(job.plan, pool), testing)
             if job.buffer
-            else SimulatedPopulation(job, engine(job.plan, job.program), testing)
+            else SimulatedPopulation(job, course, engine(job.plan, job.program), testing)
         )
-        loop, callbacks = (
-            Loop(job.course, job.initial_state, population),
-            [on_round] if on_round else [],
-        )
-        if out is None:
+        loop = Loop(course, job.initial_state, population)
+        if folder is None:
             loop.run(callbacks)
         else:
-            settings = settings_of(job, "simulation")
-            loop.run_into(RunFolder(out), settings, callbacks, write_report, tensorboard)
+            settings = settings_of(job, "simulation", has_secret=bool(course.secret))
+            keeping = functools.partial(resumable, job, course.secret)
+            loop.run_into(folder, settings, callbacks, write_report, tensorboard, keeping)
     weights = state = trees.unflatten(job.state_type, map(np.array, loop.state))
     if model := job.algorithm.model:
         weights = model.weights(*job.algorithm.weights_in(state).values())

@@ -7,7 +7,6 @@ from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.ir.callbacks import cause_of
 from covey.ir.precision import full_precision
-from covey.privacy.streams import Entropy
 from covey.runtime.stages import StageRunner, Values
 from covey.simulator.chunks import Chunk, ChunkResult
 
@@ -27,7 +26,7 @@ class SteppedTask:
             for position, seed, own in zip(chunk.positions, chunk.seeds, chunk.own, strict=True):
                 try:
                     values = shared | dict(zip(differing, own, strict=True))
-                    values |= self._stage(values, seed, Entropy.simulated(seed))
+                    values |= self._stage(values, seed, chunk.entropy.of_client(seed))
                     upload = [values[var] for var in exchange.aggregated]
                     kept = jax.block_until_ready([values[var] for var in exchange.separate])
                     result.total = jax.block_until_ready(self._accumulate(result.total, upload))

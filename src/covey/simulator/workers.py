@@ -12,6 +12,7 @@ from covey.errors import whole_number
 from covey.ir.precision import full_precision
 from covey.runtime.stages import Values
 from covey.simulator import devices
+from covey.simulator.caching import as_here
 from covey.simulator.chunks import Chunk, ChunkResult
 from covey.simulator.tasks import Task
 from covey.types import Tensor
@@ -43,7 +44,7 @@ class Threads:
         try:
             for _ in range(count):
                 for each in itertools.islice(chunks, 3 * self._count - len(pending)):
-                    pending.append(self._pool.submit(task.run, shared, each))
+                    pending.append(self._pool.submit(as_here(task.run), shared, each))
                 yield pending.popleft().result()
         finally:
             for future in pending:
