@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from dataclasses import replace
 
 import dp_accounting
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ import covey as cv
 from covey import aggregators as a
 from covey import wire
 from covey.privacy import noise
-from covey.privacy.accounting import banded_sensitivity
+from covey.privacy.accounting import banded_sensitivity, rounded_up
 from covey.privacy.streams import Stream
 
 SGD, DELTA = optax.sgd(0.1), 1e-5
@@ -75,6 +77,7 @@ def test_epsilon_is_true_survives_a_resume_and_stops_the_run(tmp_path):
     assert wire.load(tmp_path / "checkpoint.covey").ledger == [(10, 1, 100)]
 
     last = cv.simulate(job(100, epsilon=2)).history[-1]
+    assert f"stops it after round {last['round']}." in cv.explain(job(10**30, epsilon=2))
     assert last["epsilon"] <= 2 < exact_epsilon(10 / math.sqrt(last["round"] + 1))
 
 
@@ -95,15 +98,83 @@ def test_only_poisson_sampling_that_the_server_hides_earns_credit():
     for unsampled in (
         counted,
         epsilon(),
-        epsilon(a.secure(), sampling="poisson"),
         epsilon(dropouts=0.5),
     ):
         assert unsampled == pytest.approx(exact_epsilon(50**-0.5), rel=1e-3)
+    in_two_shares = epsilon(a.secure(), sampling="poisson")
+    assert in_two_shares == pytest.approx(exact_epsilon(100**-0.5), rel=1e-3)
 
 
 def test_a_delta_that_protects_nobody_draws_a_warning():
-    with pytest.warns(cv.CoveyWarning, match="publishes one client in 4 whole"):
-        summing(a.chain(a.clip(1.0), a.gaussian(1.0, delta=0.25)), [[1.0]] * 4)
+    with pytest.warns(cv.CoveyWarning, match="publishes one client in 100 whole"):
+        summing(a.chain(a.clip(1.0), a.gaussian(1.0, delta=0.01)), [[1.0]] * 100)
+
+
+@pytest.mark.parametrize("delta", [0.9, 0.2, 0.011, np.float32(0.5), 1, 7])
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda delta: a.gaussian(epsilon=1, delta=delta),
+        lambda delta: cv.algorithms.dp_sgd(1.0, sample_rate=0.1, epsilon=1, delta=delta),
+        lambda delta: cv.analytics.algorithm(dict, epsilon=1, delta=delta),
+        lambda delta: cv.privacy.epsilon(noise_multiplier=1, delta=delta),
+        lambda delta: cv.privacy.noise_multiplier(epsilon=1, delta=delta),
+    ],
+)
+def test_a_large_delta_is_refused_wherever_it_is_given(given, delta):
+    with pytest.raises(cv.CoveyError, match=r"`delta` may be at most 0\.01"):
+        given(delta)
+
+
+def test_delta_is_held_to_the_rows_of_all_clients_together():
+    rows = [classification(60), classification(39)]
+    job = row_private(linear_model(), rows, sample_rate=0.5, noise_multiplier=1.0, delta=0.01)
+    job.guarantee.check_delta(job.clients)
+    with pytest.raises(cv.CoveyError, match="publishes one row in 100 whole"):
+        job.guarantee.check_delta(clients_of(60, 40))
+    job.guarantee.check_delta(cv.data.at_sites("rows", classification(100), sites=["a", "b"]))
+
+
+@pytest.mark.parametrize("threshold", [2, 3])
+def test_epsilon_holds_against_a_client_that_knows_its_own_share(threshold):
+    aggregator = private(a.secure(threshold=threshold), multiplier=None, epsilon=3)
+    job = summing(aggregator, [np.zeros(200_000)] * threshold)
+    run = cv.simulate(job)
+    others = (run.state["mean"] * threshold).std() * math.sqrt((threshold - 1) / threshold)
+    assert exact_epsilon(others) == pytest.approx(run.history[0]["epsilon"], rel=0.01)
+    assert 2.99 < run.history[0]["epsilon"] <= 3
+    assert "or any one client" in cv.explain(job)
+
+
+def test_a_printed_epsilon_is_rounded_up():
+    job = summing(private(multiplier=3.0), [[1]])
+    printed = float(re.search(r"at epsilon (\S+)", cv.explain(job))[1])
+    assert job.guarantee.epsilon(1) <= printed < job.guarantee.epsilon(1) + 1e-3
+    assert [rounded_up(x) for x in (0.99801, 3.0, 0.1, math.inf)] == [0.9981, 3, 0.1, math.inf]
+
+
+def test_a_billion_rounds_are_accounted_for():
+    """So many sampled steps are all but one Gaussian release (Dong et al. 2019)."""
+    job = row_private(linear_model(), [classification(9)], 10**9, sample_rate=0.1, epsilon=3)
+    noise = job.guarantee.budget.multiplier
+    assert 2.7 < exact_epsilon(1 / (0.1 * math.sqrt(10**10 * math.expm1(noise**-2)))) <= 3
+    assert "at epsilon 2.99" in cv.explain(job)
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate", "steps"), [(1e3, 1e-8, 10**12), (100, 1e-3, 10**9), (5, 1e-3, 2**18 + 1)]
+)
+def test_epsilon_is_not_too_small_for_any_number_of_steps(noise, rate, steps):
+    alike = 1 / (rate * math.sqrt(steps * math.expm1(noise**-2)))
+    found = cv.privacy.epsilon(noise_multiplier=noise, delta=1e-7, steps=steps, sample_rate=rate)
+    assert exact_epsilon(alike, 1e-7) <= found < 1.15 * exact_epsilon(alike, 1e-7) + 0.2
+
+
+def test_the_banded_sensitivity_of_a_long_run():
+    for bands, rounds in ((2, 5001), (7, 9999), (noise.MAX_BANDS, 80_000)):
+        effects = scipy.signal.lfilter([1], noise.band(bands), np.arange(rounds) % bands == 0)
+        assert banded_sensitivity(bands, rounds) == pytest.approx(np.linalg.norm(effects), 1e-11)
+    assert banded_sensitivity(2, 10**12) == pytest.approx((10**12 * (16 + 4) / 9 / 2) ** 0.5)
 
 
 def test_from_epsilon_to_noise_and_back():
@@ -114,7 +185,8 @@ def test_from_epsilon_to_noise_and_back():
         < cv.privacy.epsilon(noise_multiplier=found, delta=DELTA, steps=100, sample_rate=0.1)
         <= 3
     )
-    assert cv.privacy.epsilon(noise_multiplier=0, delta=DELTA) == math.inf
+    for too_little in (0, 1e-200):
+        assert cv.privacy.epsilon(noise_multiplier=too_little, delta=DELTA) == math.inf
 
     aggregator = private(multiplier=None, epsilon=2)
     scaffold = cv.algorithms.scaffold(linear_model(), SGD, aggregator=aggregator)
@@ -132,7 +204,8 @@ def test_every_entry_gets_the_noise(ends):
     assert mean.std() == pytest.approx(expected, rel=0.02)
     assert (abs(mean.mean()) < 0.002, np.count_nonzero(mean) > 97_000) == (True, True)
     assert abs(scipy.stats.kurtosis(mean)) < 0.1
-    assert run.history[0]["epsilon"] == pytest.approx(exact_epsilon(1), rel=1e-3)
+    unknown = math.sqrt(1 - 1 / ends[0].least) if ends else 1
+    assert run.history[0]["epsilon"] == pytest.approx(exact_epsilon(unknown), rel=1e-3)
 
 
 @pytest.mark.parametrize("ends", [(), (a.secure(),)])
@@ -351,6 +424,11 @@ NOISE = a.gaussian(1.0, delta=DELTA)
     [
         (lambda: a.gaussian(delta=DELTA), "give `noise_multiplier`, or an `epsilon`"),
         (lambda: a.gaussian(1.0, delta=0), "`delta` must be"),
+        (lambda: summing(private(multiplier=None, epsilon=3), [[1]], 10**30), "at most 1,000,000,"),
+        (lambda: summing(private(multiplier=None, epsilon=0.01), [[1]], 10**9), "fewer rounds"),
+        (lambda: cv.privacy.epsilon(noise_multiplier=1, delta=DELTA, steps=10**400), "at most 1,"),
+        (lambda: cv.privacy.epsilon(noise_multiplier=None, delta=DELTA), "must be a number"),
+        (lambda: fedavg(privacy=replace(DP_SGD, rate=1e-10)), "Raise that, or set `steps`"),
         (lambda: a.chain(NOISE), "just clipped"),
         (lambda: a.chain(a.clip(1), a.sparsify(0.1), NOISE), "any codecs before that"),
         (lambda: a.chain(a.clip(1), NOISE, a.median()), "End with gaussian"),

@@ -52,6 +52,11 @@ def noisy_steps(
     **settings: Any,
 ) -> Value:
     """`step(state, sum, size, args)` repeated, on sums of `of_row(state, row, args, key)`."""
+    if settings["steps"] >= 2**31:
+        what = (
+            f"a round may have fewer than 2**31 noisy steps, and this has {settings['steps']:.3g}"
+        )
+        raise mistake(what, "An epoch is 1 / `sample_rate` steps. Raise that, or set `steps`.")
     args, state = gather(args, CLIENTS), member_of(initial)
     (row,), given = member_of(rows).parts, member_of(args)
 

@@ -1,8 +1,10 @@
 """From noise to epsilon and back, by dp-accounting's privacy loss distributions.
 
+Where those would take too long, as for millions of steps, it is by Rényi divergences.
 Neighbours differ by one unit's presence. Every estimate errs towards a larger epsilon.
 """
 
+import decimal
 import functools
 import math
 from collections import Counter
@@ -16,8 +18,15 @@ from covey.errors import mistake, number_in, share_of, whole_number
 from covey.privacy.noise import MAX_BANDS, band
 
 MOST_NOISE = 1e6
+MOST_DELTA = 0.01
+MAX_STEPS = 10**12
 _NO_PRIVACY = 1 / 32  # with a smaller multiplier, epsilon is over 500 and counts as infinite
 _MAX_GRID = 2**15  # points for the largest loss of one step
+_MAX_COMPOSED = 2**18  # sampled steps in one privacy loss distribution
+_MAX_SPREAD = 2**14  # points for the deviation of all steps' loss
+_ORDERS = np.unique(np.geomspace(2, 1024, 48).round())
+_RENYI_ERROR = 1e-13  # above the rounding error in one step's divergence
+_SETTLED = 200  # cycles of `bands` rounds, after which each adds the same to the sensitivity
 
 
 class Charge(NamedTuple):
@@ -41,15 +50,27 @@ class Budget:
     def of(
         cls, multiplier: float | None, epsilon: float | None, delta: float, bands: int = 1
     ) -> "Budget":
+        if number_in("delta", delta, 1e-12) > MOST_DELTA:
+            raise mistake(
+                f"`delta` may be at most {MOST_DELTA}, not {delta!r}",
+                "It is the chance that the guarantee fails, and gives someone's data away whole.",
+                "Use one well below 1 over the number of rows or clients, such as 1e-6.",
+            )
+        return cls(multiplier, epsilon, delta, bands).checked()
+
+    def checked(self) -> "Budget":
+        """Refuses one that cannot be accounted for. A stored job may have any delta."""
+        multiplier, epsilon = self.multiplier, self.epsilon
         if multiplier is None and epsilon is None:
             raise mistake("give `noise_multiplier`, or an `epsilon` to work it out from, or both")
-        if whole_number("bands", bands) > MAX_BANDS:
+        if whole_number("bands", self.bands) > MAX_BANDS:
             raise mistake(f"`bands` may be at most {MAX_BANDS}")
         if multiplier is not None:
             multiplier = number_in("noise_multiplier", multiplier, 0, MOST_NOISE)
         if epsilon is not None:
             epsilon = number_in("epsilon", epsilon, 1e-3, 500)
-        return cls(multiplier, epsilon, number_in("delta", delta, 1e-12, 1), int(bands))
+        delta = number_in("delta", self.delta, 1e-12, 1)
+        return Budget(multiplier, epsilon, delta, int(self.bands))
 
     def allows(self, spent: float) -> bool:
         return self.epsilon is None or spent <= self.epsilon
@@ -59,19 +80,38 @@ def epsilon(
     *, noise_multiplier: float, delta: float, steps: int = 1, sample_rate: float = 1.0
 ) -> float:
     """The epsilon of so many noisy sums, each of which has a unit with chance `sample_rate`."""
-    charge = Charge(
-        noise_multiplier, share_of("sample_rate", sample_rate), whole_number("steps", steps)
-    )
-    return epsilon_of([charge], Budget.of(noise_multiplier, None, delta).delta)
+    rate, steps = share_of("sample_rate", sample_rate), checked_steps(steps)
+    noise = number_in("noise_multiplier", noise_multiplier, 0, MOST_NOISE)
+    return epsilon_of([Charge(noise, rate, steps)], Budget.of(noise, None, delta).delta)
 
 
 def noise_multiplier(
     *, epsilon: float, delta: float, steps: int = 1, sample_rate: float = 1.0
 ) -> float:
     """The least noise multiplier, to within 0.2%, with which those sums keep to `epsilon`."""
-    rate, steps = share_of("sample_rate", sample_rate), whole_number("steps", steps)
-    delta = Budget.of(None, epsilon, delta).delta
+    rate, steps = share_of("sample_rate", sample_rate), checked_steps(steps)
+    delta = Budget.of(None, number_in("epsilon", epsilon, 1e-3, 500), delta).delta
     return calibrated(lambda each: epsilon_of([Charge(each, rate, steps)], delta), epsilon)
+
+
+def checked_steps(steps: int) -> int:
+    if whole_number("steps", steps) > MAX_STEPS:
+        what = f"privacy is accounted for over at most {MAX_STEPS:,} noisy steps in all"
+        raise mistake(what, "Use fewer rounds, or fewer steps in each.")
+    return int(steps)
+
+
+def rounded_up(epsilon: float, digits: int = 4) -> float:
+    """For printing, so that no figure is too small."""
+    return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(str(epsilon)))
+
+
+def unknown_to_a_client(threshold: int) -> float:
+    """Of the deviation of noise in so many shares, the part that is left without one's own.
+
+    The share of the client in question is always left.
+    """
+    return math.sqrt(1 - 1 / threshold) if threshold > 1 else 1.0
 
 
 def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
@@ -89,7 +129,8 @@ def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
     far = stride
     while excess(noise(far)) * stride > 0:
         if noise(far := far + stride) >= MOST_NOISE:
-            raise mistake(f"no noise is enough for an epsilon of {target:g}", "Use a larger one.")
+            what = f"an epsilon of {target:g} needs a noise multiplier near or over {MOST_NOISE:g}"
+            raise mistake(what, "Use a larger epsilon, or fewer rounds.")
     power = brentq(lambda power: excess(noise(power)), far - stride, far, xtol=0.5) - 1
     while excess(noise(power)) > 0:
         power += 1
@@ -98,10 +139,11 @@ def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
 
 def joint(charges: Iterable[Charge]) -> float:
     """The multiplier of the one release that is as good as these, all of the same sample."""
-    precisions = (c.times / c.multiplier**2 if c.multiplier else math.inf for c in charges)
+    precisions = (c.times / square if (square := c.multiplier**2) else math.inf for c in charges)
     return float(sum(precisions) ** -0.5)
 
 
+@functools.lru_cache(64)
 def banded_sensitivity(bands: int, rounds: int) -> float:
     """Under `band`'s noise, for a client that takes part at most once in any `bands` rounds.
 
@@ -110,7 +152,12 @@ def banded_sensitivity(bands: int, rounds: int) -> float:
     """
     from scipy.signal import lfilter
 
-    return float(np.linalg.norm(lfilter([1], band(bands), np.arange(rounds) % bands == 0)))
+    first = min(rounds, _SETTLED * bands)
+    effects = lfilter([1], band(bands), np.arange(first) % bands == 0)
+    if first == rounds:
+        return float(np.linalg.norm(effects))
+    (cycles, rest), cycle = divmod(rounds - first, bands), np.square(effects[-bands:])
+    return math.sqrt(np.square(effects).sum() + cycles * cycle.sum() + cycle[:rest].sum())
 
 
 def epsilon_of(charges: Iterable[Charge], delta: float) -> float:
@@ -128,9 +175,28 @@ def epsilon_of(charges: Iterable[Charge], delta: float) -> float:
     steps = [part._replace(times=1) for part in parts]
     widest = max(np.logaddexp(1, math.log(rate) + 10 / z + z**-2 / 2) for z, rate, _ in steps)
     interval = max(min(map(_spread, steps)) / 16, float(widest) / _MAX_GRID)
+    is_long = sum(part.times for part in parts) > _MAX_COMPOSED
+    if is_long or math.hypot(*map(_spread, parts)) > _MAX_SPREAD * interval:
+        return _by_divergences(parts, delta)
     losses = (_losses(*part, interval) for part in parts)
     total = functools.reduce(lambda first, second: first.compose(second), losses)
     return float(total.get_epsilon_for_delta(delta))
+
+
+def _by_divergences(charges: Iterable[Charge], delta: float) -> float:
+    """About a tenth more than the true epsilon, in a time that does not grow with the steps."""
+    from dp_accounting.rdp import compute_epsilon
+
+    total = sum(float(times) * _divergences(z, rate) for z, rate, times in charges)
+    return float(compute_epsilon(_ORDERS, total, delta)[0])
+
+
+@functools.lru_cache(64)
+def _divergences(multiplier: float, rate: float) -> Any:
+    import dp_accounting as dp
+
+    step = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier))
+    return np.maximum(dp.rdp.RdpAccountant(_ORDERS).compose(step).rdp, 0) + _RENYI_ERROR
 
 
 def _spread(charge: Charge) -> float:
@@ -150,6 +216,6 @@ def _losses(multiplier: float, rate: float, count: int, interval: float) -> Any:
             multiplier, sampling_prob=rate, value_discretization_interval=interval
         )
     of = functools.partial(_losses, multiplier, rate)
-    if (lowest := count & -count) == count:
+    if (lowest := count & -count) == count or lowest >= 2**12:
         return of(1, interval).self_compose(count)
     return of(count - lowest, interval).compose(of(lowest, interval))

@@ -6,27 +6,41 @@ from dataclasses import dataclass, replace
 
 from covey.compiler.flows import Unit, hides_cohort, prove
 from covey.compiler.plan import Plan
+from covey.data import Clients
 from covey.errors import mistake
 from covey.ir import intrinsics as op
 from covey.privacy.accounting import (
+    MAX_STEPS,
     Budget,
     Charge,
     banded_sensitivity,
     calibrated,
+    checked_steps,
     epsilon_of,
     joint,
+    rounded_up,
+    unknown_to_a_client,
 )
+from covey.runtime.checkpoint import Checkpoint, Record
 from covey.runtime.sampling import Sampler
+
+# How the guarantee ends in a run folder whose epsilons count each client's own share as noise.
+_OF_ALL_SHARES = "even against the coordinator, if the other clients add their shares of the noise."
 
 
 @dataclass(frozen=True)
 class Guarantee:
-    """`charges` are those of one round. If it is `central`, the server adds the noise."""
+    """`charges` are those of one round. If it is `central`, the server adds the noise.
+
+    Noise in `shares` is the sum of at least so many. A client knows its own, so epsilon counts
+    only the others.
+    """
 
     budget: Budget
     unit: Unit
     central: bool
     charges: tuple[Charge, ...]
+    shares: int = 0
 
     @classmethod
     def of(cls, plan: Plan, budget: Budget, sampler: Sampler | None) -> "Guarantee":
@@ -49,21 +63,44 @@ class Guarantee:
             # Sampling hides a client only from those who see nothing but the server's results.
             is_hidden = central and hides_cohort(plan)
             charges = (Charge(joint(charges), sampler.rate if sampler and is_hidden else 1.0),)
-        return cls(budget, unit, central, charges)
+        shared = {v for e in proof.charges if e.intrinsic is op.NOISY_SHARE for v in e.results}
+        sums = (e for x in plan.exchanges for e in x.secure_sums if not shared.isdisjoint(e.reads))
+        thresholds = (max(equation.settings["threshold"], 2) for equation in sums)
+        return cls(budget, unit, central, charges, min(thresholds, default=0))
+
+    def check_delta(self, clients: Clients) -> None:
+        """Refuse a delta that a job would meet if it gave away one of its rows or clients."""
+        units = len(clients)
+        if self.unit == "row" and (clients.source is None or clients.source.stand_ins):
+            is_known = clients.loader is None or clients.loader.sizes is not None
+            units = int(clients.sizes.sum() if is_known else units * clients.expected_sizes[0])
+        if self.budget.delta * units >= 1:
+            raise mistake(
+                f"a delta of {self.budget.delta:g} is met even by a job that publishes one "
+                f"{self.unit} in {units:,} whole",
+                f"Use one well below 1 / {units:,}, such as 1e-{len(str(units)) + 1}.",
+            )
 
     @property
     def counts_on_sampling(self) -> bool:
         return self.unit == "client" and any(charge.rate < 1 for charge in self.charges)
 
+    @property
+    def _steps(self) -> int:
+        return max(sum(charge.times for charge in self.charges), 1)
+
     def ledger(self, rounds: int) -> list[Charge]:
         """Every round is charged, whoever took part and whether or not it was skipped."""
+        checked_steps(max(rounds * self._steps, 1))
         if self.budget.bands > 1:
             reach = banded_sensitivity(self.budget.bands, rounds)
             return [Charge(charge.multiplier / reach) for charge in self.charges]
         return [charge._replace(times=charge.times * rounds) for charge in self.charges]
 
     def epsilon(self, rounds: int) -> float:
-        return epsilon_of(self.ledger(rounds), self.budget.delta)
+        unknown = unknown_to_a_client(self.shares)
+        charges = (c._replace(multiplier=c.multiplier * unknown) for c in self.ledger(rounds))
+        return epsilon_of(charges, self.budget.delta)
 
     def allows(self, rounds: int) -> bool:
         return self.budget.epsilon is None or self.budget.allows(self.epsilon(rounds))
@@ -80,7 +117,9 @@ class Guarantee:
 
     def in_words(self, rounds: int) -> str:
         who = "one row of a client" if self.unit == "row" else "all of one client's rows"
-        last = bisect.bisect(range(1, rounds + 1), False, key=lambda n: not self.allows(n))
+        last, most = rounds, min(rounds, MAX_STEPS // self._steps)
+        if not self.allows(most):
+            last = bisect.bisect(range(1, most), False, key=lambda n: not self.allows(n))
         if (epsilon := self.epsilon(last)) == math.inf:
             return "The noise is too little to give any guarantee."
         trust = (
@@ -88,9 +127,36 @@ class Guarantee:
             if self.central
             else "even against the coordinator"
             if self.unit == "row"
-            else "even against the coordinator, if the other clients add their shares of the noise"
+            else "even against the coordinator or any one client, if the others add their shares"
         )
         return (
             f"With a noise multiplier of {self.budget.multiplier:g}, the run protects {who} at "
-            f"epsilon {epsilon:.4g} and delta {self.budget.delta:g}, {trust}."
+            f"epsilon {rounded_up(epsilon, 5):g} and delta {self.budget.delta:g}, {trust}."
         ) + f" The budget stops it after round {last}." * (last < rounds)
+
+
+def restated(
+    words: str, delta: float, checkpoint: Checkpoint, history: list[Record]
+) -> tuple[str, list[Record]]:
+    """A run folder's guarantee and history, with epsilons that hold against any one client.
+
+    A folder does not record the threshold, so this is for the worst, which is 2.
+    """
+    if _OF_ALL_SHARES not in words or not checkpoint.ledger:
+        return words, history
+    from dp_accounting import get_epsilon_gaussian
+
+    noise = checkpoint.ledger[0][0] * unknown_to_a_client(2)
+
+    def spent(record: Record) -> float | None:
+        return record["epsilon"] and float(
+            get_epsilon_gaussian(noise / record["round"] ** 0.5, delta)
+        )
+
+    history = [record | {"epsilon": spent(record)} for record in history]
+    return (
+        f"The rounds so far protect all of one client's rows at epsilon "
+        f"{rounded_up(history[-1]['epsilon'] or math.inf):g} and delta {delta:g}, even against the "
+        "coordinator or any one client, if the others add their shares. That allows for the lowest "
+        "threshold, since the run does not record its own."
+    ), history
