@@ -4,15 +4,18 @@ import itertools
 import json
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from browser import opened, rows_of
+from bs4 import BeautifulSoup
 from deployment import covey
-from helpers import classification, linear_model
+from helpers import classification, clients_of, linear_model
 from PIL import Image
 
 import covey as cv
+from covey.report import words
 from covey.report.charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
 
 NAMES = ["<script>document.title='hit'</script>", '"><img src=//127.0.0.1:9/x>', "{{ 7 * 7 }}"]
@@ -144,6 +147,104 @@ def test_a_run_that_diverged_or_was_stopped_does_not_pass_for_a_whole_one(tmp_pa
     assert "2 has only 1 of 9 rounds" in covey("report", tmp_path, "--mean")[1]
 
 
+def page_in(path):
+    return BeautifulSoup(path.read_text(), "html.parser")
+
+
+def charts_in(page):
+    """The labels of the curves, by the title of their chart."""
+    figures = page.select("#curves figure")
+    return [(f.h3.text, [label.text for label in f.select(".legend bdi")]) for f in figures]
+
+
+@pytest.mark.filterwarnings("ignore:test_auc lacks")
+@pytest.mark.parametrize("at_clients", [False, True])
+def test_each_metric_is_drawn_once_and_none_is_taken_for_one_of_coveys(tmp_path, at_clients):
+    names = ["train_gap", "test_test", "alone_loss", "auc_hidden", "reasons", "gap_mean", "{0}", ""]
+    clients = clients_of(4, 4)
+    job = cv.Job(
+        cv.algorithms.fedavg(linear_model(), optax.sgd(0.1)),
+        clients,
+        2,
+        test=clients if at_clients else classification(9),
+        metrics=dict.fromkeys(names, lambda outputs, y: np.ones(len(y))),
+    )
+    cv.simulate(job, tmp_path)
+    page = page_in(tmp_path / "report.html")
+    curves = ["test rows", *["mean of clients", "worst tenth"] * at_clients]
+    assert all((words.titled(name), curves) in charts_in(page) for name in names[:-1])
+    assert len(charts_in(page)) == len(names) + 3 + 2 * at_clients
+    assert ("site alone" in page.text, "The AUC lacks" in page.text) == (False, False)
+    assert not at_clients or "Alone loss" in rows_of(page, "clients")[0]
+
+
+def reporting(folder, metrics, seed=0, **options):
+    algorithm = cv.Algorithm(lambda n, rows: (n + 1, metrics), 0)
+    cv.simulate(cv.Job(algorithm, cv.data.iid([1, 2], 2), 2, seed=seed, **options), folder)
+
+
+def test_a_metric_of_any_value_is_reported_and_compared(tmp_path):
+    odd = {"huge": np.float64(1.7e308), "tiny": np.float64(5e-324), "long": np.int64(2**63 - 1)}
+    odd |= {"nan": np.nan, "inf": np.inf, "nested": {"a": 1.0}, "train_": 1.0, "test": 2.0}
+    reporting(tmp_path / "a", odd | {"test_loss": 1.0, "gap": 1.0})
+    reporting(tmp_path / "b", odd | {"test_loss": np.ones(2), "gap": {"a": 1.0}})
+    for seed in (0, 1):
+        reporting(tmp_path / f"c{seed}", odd | {"gap": np.ones(3)}, seed, settings={"c": 1})
+    assert covey("report", tmp_path, "--out", tmp_path / "each.html")[0] == 0
+    means(tmp_path)
+    table = {
+        n: cells
+        for n, *cells in zip(*rows_of(page_in(tmp_path / "all.html"), "summary"), strict=True)
+    }
+    assert (table["Gap"], table["Test loss"]) == (["1.000", "\u2013", "\u2013"],) * 2
+
+
+def test_settings_of_any_name_and_length_are_shown_and_keep_runs_apart(tmp_path):
+    for seed in (0, 1):
+        settings = dict.fromkeys(["items", "optimizer.rate", "0", "delta", "own delta"], seed + 7)
+        settings |= {"algorithm": "mine", "where": "home", "empty": ""}
+        reporting(tmp_path / "a" / str(seed), {"n": 1.0}, seed, settings=settings)
+        reporting(tmp_path / "b" / str(seed), {"n": 1.0}, seed, settings={"x": [0] * 200 + [seed]})
+    assert "±" not in means(tmp_path / "a") + means(tmp_path / "b")
+    rows = rows_of(page_in(tmp_path / "a/all.html"), "settings")
+    for name in ("items", "optimizer.rate", "0", "own delta", "own own delta"):
+        assert [name, "7", "8"] in rows
+    assert ["own where", "home", "home"] in rows
+    assert "simulated clients" in (tmp_path / "a/0/report.html").read_text()
+
+
+def private_run(folder, seed, ends=(), rounds=3, **more):
+    noise = cv.aggregators.gaussian(3.0, delta=1e-5)
+    aggregator = cv.aggregators.chain(cv.aggregators.clip(1.0), noise, *ends)
+    algorithm = cv.Algorithm(lambda s, rows: (aggregator(cv.reduce(jnp.add, 0.0, rows)), {}), 0.0)
+    job = cv.Job(algorithm, cv.data.iid(np.ones(2, "float32"), 2), rounds, seed=seed)
+    return cv.simulate(job, folder, **more).history[-1]["epsilon"]
+
+
+def test_the_epsilon_of_repeats_holds_for_each_of_them(tmp_path):
+    private_run(tmp_path / "0", 0, on_round=lambda record: True)
+    most = private_run(tmp_path / "1", 1)
+    assert most <= float(re.search(r"0, 1 +(\S+)\n", means(tmp_path))[1]) < most + 1e-3
+
+
+def test_a_stored_epsilon_that_counts_a_clients_own_share_is_shown_without_it(tmp_path):
+    true = private_run(tmp_path, 0, [cv.aggregators.secure()])
+    too_small = cv.privacy.epsilon(noise_multiplier=3, delta=1e-5, steps=3)
+    settings, checkpoint = tmp_path / "run.json", cv.wire.load(tmp_path / "checkpoint.covey")
+    stored = json.loads(settings.read_text())
+    stored["description"]["privacy"] = (
+        f"With a noise multiplier of 3, the run protects all of one client's rows at epsilon "
+        f"{too_small:.4g} and delta 1e-05, even against the coordinator, if the other clients add "
+        "their shares of the noise."
+    )
+    settings.write_text(json.dumps(stored))
+    checkpoint.record["epsilon"] = too_small
+    cv.wire.dump(checkpoint, tmp_path / "checkpoint.covey")
+    assert covey("report", tmp_path)[0] == 0
+    shown = re.findall(r"(?:ε|at epsilon) ([\d.]+)", page_in(tmp_path / "report.html").text)
+    assert list(map(float, shown)) == pytest.approx([true] * 2, abs=2e-3)
+
+
 def test_scores_by_client_outlast_a_resume_and_stay_out_of_the_history(runs):
     for folder, run in runs.items():
         assert cv.open_run(folder).by_client == run.by_client
@@ -168,7 +269,17 @@ def test_a_run_that_is_stopped_has_a_report_and_one_that_is_refused_keeps_it(tmp
 
 @pytest.mark.parametrize(
     "values",
-    [[0], [5, 5], [-3, -3], [1, np.nan, 2], [1e-300, 2e-300], [-1e308, 1e308], [1e9, 1e9 + 0.01]],
+    [
+        [0],
+        [5, 5],
+        [-3, -3],
+        [1, np.nan, 2],
+        [1e-300, 2e-300],
+        [-1e308, 1e308],
+        [1e9, 1e9 + 0.01],
+        [5e-324],
+        [2**64 - 1, -1],
+    ],
     ids=str,
 )
 def test_any_curve_stays_within_its_axes(values):

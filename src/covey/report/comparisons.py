@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -32,10 +33,14 @@ class Entry:
 
     def last(self, metric: str) -> str:
         """With repeats, the mean and the sample's deviation. A run with no value leaves none."""
-        values = np.array([run.last(metric) for run in self.runs], float)
-        if len(values) == 1 or np.isnan(values).any():
-            return words.number(self.runs[0].last(metric) if len(values) == 1 else None)
-        return f"{words.number(float(values.mean()))} ± {values.std(ddof=1):.2g}"
+        values: list[Any] = [run.last(metric) for run in self.runs]
+        if metric == "epsilon":  # the largest, which holds for each. With no noise it is infinite.
+            return words.epsilon(None if None in values else max(values))
+        if len(values) == 1 or not all(map(words.is_number, values)):
+            return words.number(values[0] if len(values) == 1 else None)
+        with np.errstate(all="ignore"):
+            mean, spread = np.mean(values, dtype=float), np.std(values, dtype=float, ddof=1)
+        return f"{words.number(float(mean))} ± {spread:.2g}"
 
     def total(self, field: str) -> float:
         return float(np.mean([run.total(field) for run in self.runs]))
@@ -108,4 +113,4 @@ def _named(groups: list[list[Shown]]) -> list[Entry]:
 
 
 def _label(fact: str, text: str) -> str:
-    return text if fact == "algorithm" else f"{fact} {text}"
+    return text if fact == "algorithm" else f"{fact} {text:.300}"

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,9 @@ HEADERS = {  # for serving a page
 
 _SCORES = "auc", "accuracy", "r2", "rmse", "loss"  # in the order in which they are shown
 # A chart has a score's curves of these kinds, with a colour and perhaps dashes each.
-_CURVES = {
-    "test_{}": ("test rows", 0, False),
-    "train_{}": ("training rows", 1, False),
-    "test_alone_{}": ("each site alone", 2, True),
+_CURVES = {"test_{}": ("test rows", 0, False), "train_{}": ("training rows", 1, False)}
+_OF_A_TABLE = {"test_alone_{}": ("each site alone", 2, True)}
+_OF_CLIENTS = {
     "test_{}_mean": ("mean of clients", 3, True),
     "test_{}_worst_decile": ("worst tenth", 4, True),
 }
@@ -61,7 +61,7 @@ def page_of(run: Shown, **more: Any) -> bytes:
     sent = chart(
         "Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], words.size
     )
-    return render("run.html", run=run, charts=_some(itertools.chain(_curves(run), [sent])), **more)
+    return render("run.html", run=run, charts=_some(_curves(run), sent), **more)
 
 
 def comparison_of(entries: Sequence[Entry]) -> bytes:
@@ -72,16 +72,16 @@ def comparison_of(entries: Sequence[Entry]) -> bytes:
     metrics = metrics_of(entries)
     lines = [entry.series(functools.partial(_so_far, way="up")) for entry in entries]
     sent = chart("Sent by the clients so far", lines, words.size)
-    runs = [run for entry in entries for run in entry.runs]
+    runs, facts = [run for entry in entries for run in entry.runs], [e.facts for e in entries]
     return render(
         "comparison.html",
         entries=entries,
         runs=runs,
         metrics=metrics,
         cautions=cautions(entries),
-        charts=_some(itertools.chain(map(drawn, metrics), [sent])),
+        charts=_some(map(drawn, metrics), sent),
         tables=list(map(_clients, runs)) if len(runs) == len(entries) else [],
-        facts=list({name: None for entry in entries for name in entry.facts}),
+        facts={name: [each.get(name, "") for each in facts] for name in _keys_of(facts)},
     )
 
 
@@ -102,7 +102,8 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        f.__name__: f for f in (words.number, words.size, words.duration, words.titled)
+        f.__name__: f
+        for f in (words.number, words.epsilon, words.size, words.duration, words.titled)
     }
     environment.globals |= {"policy": _POLICY, "box": charts, "is_number": words.is_number}
     return environment
@@ -111,37 +112,58 @@ def _environment() -> jinja2.Environment:
 def _in_order(metrics: list[str]) -> list[str]:
     def rank(name: str) -> tuple[bool, int]:
         known = [i for i, score in enumerate(_SCORES) if score in name.split("_")]
-        return not name.startswith("test_") or "alone" in name, min(known, default=len(_SCORES))
+        is_beside = not name.startswith("test_") or name.startswith("test_alone_")
+        return is_beside, min(known, default=len(_SCORES))
 
     return sorted(dict.fromkeys(metrics), key=rank)
 
 
 def _curves(run: Shown) -> Iterator[Chart | None]:
-    left = _in_order(run.metrics)
-    while left:
-        score = left[0].removeprefix("test_").removeprefix("train_")
-        kinds = {
-            form.format(score): kind for form, kind in _CURVES.items() if form.format(score) in left
-        }
-        kinds = kinds or {score: ("", 0, False)}
+    """Each metric is in one chart, with any others that are the same score of other rows."""
+    left = dict.fromkeys(_in_order(run.metrics))
+    recorded = {name for record in run.history for name in record}
+    for metric in sorted(left, key=lambda name: _is_of_clients(name, recorded)):
+        if metric not in left:
+            continue
+        kind, _, score = metric.partition("_")
+        kinds = {metric: ("", 0, False)}
+        if kind in ("test", "train") and score:
+            forms = _CURVES | (_OF_A_TABLE if run.is_of_table else {})
+            forms |= _OF_CLIENTS if _is_of_clients(f"test_{score}_mean", recorded) else {}
+            named = {form.format(score): curve for form, curve in forms.items()}
+            kinds = {name: curve for name, curve in named.items() if name in left}
+        else:
+            score = metric
+        for name in kinds:
+            del left[name]
         yield chart(
             words.titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()]
         )
-        left = [name for name in left if name not in kinds]
+
+
+def _is_of_clients(metric: str, recorded: set[str]) -> bool:
+    """Whether it sums up the clients' scores, which always come as a set of three."""
+    pooled = re.sub("_(mean|worst_decile)$", "", metric)
+    return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded
 
 
 def _so_far(run: Shown, way: str) -> list[float]:
     return list(itertools.accumulate(run.values(f"bytes_{way}")))
 
 
-def _some(drawn: Iterator[Chart | None]) -> list[Chart]:
-    return list(itertools.islice(filter(None, drawn), _MOST_CHARTS))
+def _some(drawn: Iterator[Chart | None], last: Chart | None) -> list[Chart]:
+    return [*itertools.islice(filter(None, drawn), _MOST_CHARTS), *filter(None, [last])]
+
+
+def _keys_of(dicts: Iterable[Mapping[str, Any]]) -> dict[str, None]:
+    return {name: None for each in dicts for name in each}
 
 
 def _clients(run: Shown) -> ClientTable:
-    names = {name: None for scores in run.by_client.values() for name in scores}
+    names = _keys_of(run.by_client.values())
     scores = [s for s in _SCORES if s in names or words.is_number(run.tested(s))]
-    scores += [n for n in names if n not in (*_SCORES, "rows") and not n.startswith("alone_")]
+    others = (name for name in names if name not in (*_SCORES, "rows"))
+    scores += [name for name in others if not (run.is_of_table and name.startswith("alone_"))]
     rows = list(run.by_client.items())
     if (omitted := len(rows) - _MOST_CLIENTS) > 0:
         rows.sort(key=lambda row: -loss if words.is_number(loss := row[1].get("loss")) else 0)  # type: ignore[operator]

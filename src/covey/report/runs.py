@@ -1,16 +1,19 @@
 """What there is to show of one run."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from covey.errors import mistake
 from covey.report import words
 from covey.runtime.checkpoint import ByClient, Record
 from covey.runtime.folder import RunFolder
+from covey.runtime.guarantee import restated
 from covey.runtime.records import metrics_in
 from covey.runtime.run import Best
 from covey.runtime.settings import Settings
@@ -52,9 +55,17 @@ class Shown:
             raise mistake(f"{folder.path} holds no finished round of a run", at="")
         (checkpoint, history), settings = found, folder.settings()
         name = name or settings.description.title or folder.path.name
+        about, delta = settings.description, settings.job["delta"]
+        privacy, history = restated(about.privacy, delta, checkpoint, history)
+        settings = replace(settings, description=replace(about, privacy=privacy))
         return cls(name, settings, history, checkpoint.by_client, checkpoint.weights)
 
     @property
+    def is_of_table(self) -> bool:
+        """Only then do names such as `test_alone_loss` have a meaning of covey's."""
+        return self.settings.description.preparation is not None
+
+    @functools.cached_property
     def metrics(self) -> list[str]:
         return list({name: None for record in self.history for name in metrics_in(record)})
 
@@ -80,8 +91,20 @@ class Shown:
             return "none"
         return "masked" if last["masked"] else "simulated without masks"
 
-    @property
+    @functools.cached_property
     def facts(self) -> dict[str, str]:
+        """covey's own and the user's, whose names never take the place of covey's."""
+        facts = {name: text for name, text in self.standard_facts.items() if text}
+        for name, value in self.settings.job["settings"].items():
+            text = str(value).removesuffix(".0" * isinstance(value, float)) or "''"
+            if self.standard_facts.get(name) != text:
+                while name in facts or name in self.standard_facts:
+                    name = f"own {name}"
+                facts[name] = text
+        return facts
+
+    @functools.cached_property
+    def standard_facts(self) -> dict[str, str]:
         settings, job = self.settings, self.settings.job
         facts = {
             "where": job.get("place"),
@@ -94,11 +117,7 @@ class Shown:
         facts |= {"secure sums": self.masking, "delta": job.get("delta")}
         facts["versions"] = [f"{name} {version}" for name, version in settings.versions.items()]
         listed = {n: v if isinstance(v, list) else [v] for n, v in facts.items()}
-        texts = {n: ", ".join(str(part) for part in parts if part) for n, parts in listed.items()}
-        for name, value in job["settings"].items():
-            text = str(value).removesuffix(".0" * isinstance(value, float))
-            texts[name if texts.get(name, "") in ("", text) else f"own {name}"] = text
-        return {name: f"{text:.300}" for name, text in texts.items() if text}
+        return {n: ", ".join(str(part) for part in parts if part) for n, parts in listed.items()}
 
     @property
     def is_unfinished(self) -> bool:
@@ -111,9 +130,8 @@ class Shown:
     def failures(self) -> list[Failure]:
         found = defaultdict[str, tuple[list[int], Counter[str]]](lambda: ([], Counter()))
         for record in self.history:
-            reasons = {
-                f"no scores: {why}": who for why, who in record.get("test_reasons", {}).items()
-            }
+            unscored = record["test_reasons"] if type(record.get("test_reasons")) is dict else {}
+            reasons = {f"no scores: {why}": who for why, who in unscored.items()}
             reasons |= record.get("reasons", {})
             reasons |= {f"skipped: {record['skipped']}": []} if "skipped" in record else {}
             for reason, clients in reasons.items():

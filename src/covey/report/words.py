@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from covey.privacy.accounting import rounded_up
+
 _NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE"}
 
 
@@ -16,6 +18,11 @@ def number(value: Any) -> str:
     if abs(value) < 1e12 and (type(value) is int or abs(value) >= 1000):
         return f"{value:,.0f}"
     return f"{value:.3f}" if 0.1 <= abs(value) <= 1 else f"{value:.4g}"
+
+
+def epsilon(value: float | None) -> str:
+    """A history has None for one that is infinite."""
+    return "∞" if value is None else f"{rounded_up(value):g}"
 
 
 def size(count: float) -> str:
