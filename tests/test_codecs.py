@@ -8,6 +8,7 @@ from helpers import assert_close, clients_of, linear_model
 
 import covey as cv
 from covey.aggregators import chain, compress, mindspore, quantize, sparsify, top_k
+from covey.aggregators.damping import momentum_of
 from covey.compression import bits
 from covey.compression.largest import largest
 
@@ -135,17 +136,91 @@ def test_the_preset_sends_fifty_times_less_of_a_large_model():
     assert repeated(compress(), normal(199_210), 1).history[0]["bytes_up"] * 50 < 4 * 199_210
 
 
-def test_the_preset_converges_where_each_round_solves_the_problem_and_sparsify_does_not():
-    x = normal((400, 30))
-    clients = cv.data.iid((x, x.sum(1)), 4)
-    model = cv.models.from_jax(np.zeros(30, "float32"), lambda w, x: x @ w, optax.l2_loss)
+@pytest.mark.parametrize("size", [1, 30, 1500, 20_000])
+def test_the_preset_is_unbiased_beside_a_large_entry_and_errs_as_much_as_it_says(size):
+    (codec,), vector, times = compress().codecs, normal(size), 300
+    vector[0] = 3 * size**0.5
+    error = sent(codec, vector, times)[1].astype(float) - vector
+    variance = np.square(error).sum(1).mean() / np.square(vector).sum()
+    assert variance <= 1.4 * codec._variance(size, 1)
+    assert np.square(error.mean(0)).sum() <= 2 * np.square(error).sum(1).mean() / times + 1e-9
 
-    def error(aggregator):
-        algorithm = cv.algorithms.fedavg(model, optax.sgd(0.3), epochs=5, aggregator=aggregator)
-        return abs(cv.simulate(cv.Job(algorithm, clients, 20)).weights - 1).max()
 
-    assert error(compress()) < 1e-3
-    assert error(sparsify(0.3)) > 1
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_the_preset_keeps_to_any_scale(scale):
+    (codec,) = compress().codecs
+    (unit,), (scaled,) = (sent(codec, normal(100) * np.float32(s), 1)[1] for s in (1, scale))
+    np.testing.assert_allclose(scaled, unit * scale, atol=1e-4 * scale)
+
+
+def regression(aggregator, clients=4, rounds=20, algorithm=cv.algorithms.fedavg, **options):
+    """Test losses over the first, where a plain round goes all the way to the optimum."""
+    x = normal((2700, 200))
+    y = x[:2500] @ x[2500:, :100]
+    model = cv.models.from_jax(
+        np.zeros((200, 100), "float32"), lambda w, x: x @ w, lambda z, y: ((z - y) ** 2).sum(1)
+    )
+    options = {"steps": 63, "aggregator": aggregator} | options
+    job = cv.Job(
+        algorithm(model, optax.sgd(0.05), **options),
+        cv.data.iid((x[:2000], y[:2000]), clients),
+        rounds,
+        test=(x[2000:2500], y[2000:]),
+    )
+    return np.array([r["test_loss"] for r in cv.simulate(job).history]) / (y**2).sum(1).mean()
+
+
+OVERSHOOTING = {
+    "four clients": (compress(), {}, 1e-7),
+    "one client": (compress(), {"clients": 1}, 2e-3),
+    "near the limit": (compress(), {"clients": 1, "server_optimizer": optax.sgd(1.9)}, 1e-2),
+    "scaffold": (
+        compress(),
+        {"clients": 1, "algorithm": cv.algorithms.scaffold, "rounds": 40},
+        1e-3,
+    ),
+    "secure": (chain(compress(), cv.aggregators.secure(8.0)), {"clients": 2}, 2e-2),
+    "sparsify": (sparsify(0.1), {"clients": 1, "rounds": 80}, 1e-2),
+    "one bit": (quantize(1), {"clients": 1, "rounds": 60}, 1e-2),
+    "top_k": (top_k(0.05), {"clients": 1, "rounds": 100}, 1e-2),
+    "download": (None, {"clients": 1, "rounds": 40, "download": quantize(2)}, 0.1),
+}
+
+
+@pytest.mark.parametrize("name", OVERSHOOTING)
+@pytest.mark.slow(but=["four clients", "near the limit"])
+def test_a_compressed_run_converges_where_each_round_solves_the_problem(name):
+    aggregator, options, most = OVERSHOOTING[name]
+    assert regression(aggregator, **options)[-1] < most
+
+
+def test_updates_that_agree_are_not_damped_and_those_that_reverse_are():
+    def scale(sign):
+        def one_round(state, rows):
+            mean = chain(sparsify(0.5))(cv.sequence_sum(rows) * cv.broadcast(state["sign"]))
+            return {"sign": state["sign"] * sign, "mean": mean}, {}
+
+        algorithm = cv.Algorithm(one_round, {"sign": 1.0, "mean": np.zeros(4000, "float32")})
+        job = cv.Job(algorithm, cv.data.iid(np.ones((1, 4000), "float32"), 1), 2)
+        return abs(cv.simulate(job).state["mean"]).max() / 2
+
+    # Two masks share half their entries, so the cosine is -1/2. The variance is 1.
+    assert scale(1) == 1
+    assert scale(-1) == pytest.approx(np.exp(1.5 * (0.05 - 2**0.5 / 2)), rel=0.08)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "momentum"),
+    [
+        (None, 0),
+        (optax.adam(0.1), 0),
+        (optax.sgd(optax.linear_schedule(0, 1, 10), 0.99), 0.99),
+        (optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0, 0.5, nesterov=True)), 0.5),
+        (optax.partition({1: optax.sgd(1.0, 0.9), 2: optax.sgd(1.0)}, {"w": 1, "b": 2}), 0.9),
+    ],
+)
+def test_the_servers_momentum_is_measured(optimizer, momentum):
+    assert momentum_of(optimizer, linear_model().params) == momentum
 
 
 @pytest.mark.parametrize("codec", [quantize(8), mindspore()])

@@ -33,6 +33,63 @@ def test_large_weights_do_not_overflow():
     assert (record["secure_error"] < 1e-6, record["secure_clipped"]) == (True, 0)
 
 
+@pytest.mark.parametrize("engine", [{}, {"masking": True}, {"eager": True}])
+def test_no_weight_and_no_entry_is_clipped_unless_that_is_asked_for(engine):
+    def mean(values, weights):
+        run = cv.simulate(weighted(a.secure(8.0), values, weights), **engine)
+        assert run.history[0]["secure_clipped"] == 0
+        return run.state["mean"]
+
+    assert mean([1, 0], [3 * 2**20, 2**20]) == 0.75
+    assert mean([2**-7, 0], [3 * 2**38, 2**38]) == 0.75 * 2**-7  # as many as a corpus has tokens
+    assert mean([-1000, 40], [1, 3]) == -220
+
+
+@pytest.mark.parametrize(
+    ("values", "weights", "reason"),
+    [
+        ([8, 8], [2**31, 2**31], "overflow secure's sum"),
+        ([1, -3e38], [1, 2**40], "overflow secure's sum"),
+        ([1, 0], [3e-6, 1e-6], "weights are too small"),
+    ],
+)
+def test_a_mean_that_the_grid_cannot_hold_is_refused(values, weights, reason):
+    with pytest.warns(cv.CoveyWarning, match=reason):
+        run = cv.simulate(weighted(a.secure(8.0), values, weights))
+    assert (run.state["mean"], reason in run.history[0]["skipped"]) == (0, True)
+
+
+def test_a_sum_just_within_the_modulus_keeps_its_sign():
+    run = cv.simulate(weighted(a.secure(8.0), [[8, -8]] * 2, [2**31, 0.99 * 2**31]), masking=True)
+    assert_close(run.state["mean"], np.array([8, -8]))
+
+
+def test_float64_updates_get_a_finer_grid():
+    mean = cv.federated("{float64}@CLIENTS", "{int32}@CLIENTS")(
+        lambda x, weight: a.chain(a.secure(8.0))(x, weight)
+    )
+    assert mean([1 / 3, -1 / 7], [100, 300]) == pytest.approx(1 / 12 - 3 / 28, abs=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "too_large"),
+    [("int32", 2**30 - 1, 2**30), ("int64", 2**52 - 1, 2**52), ("float16", 30_000, 40_000)],
+)
+def test_a_total_that_its_type_cannot_hold_is_an_error(dtype, fitting, too_large):
+    total = cv.federated(f"{{{dtype}}}@CLIENTS")(lambda x: a.chain(a.secure(1.0)).sum(x))
+    assert total([fitting] * 2) == 2 * fitting
+    with pytest.raises(cv.CoveyError, match="overflows its type"):
+        total([too_large] * 2)
+
+
+def test_a_cap_on_weights_holds_for_all_parts_of_a_round():
+    clients = cv.data.from_clients([np.float32([[1]] * 30), np.float32([[-3]] * 10)])
+    algorithm = cv.algorithms.kmeans([[2.0], [-2.0]], aggregator=a.secure(8.0, max_weight=10))
+    with pytest.warns(cv.CoveyWarning, match="secure clipped"):
+        run = cv.simulate(cv.Job(algorithm, clients, 1))
+    assert_close(run.state["centers"], np.array([[1], [-3]]), 1e-4)
+
+
 def test_the_largest_sum_fits_and_clipping_is_reported():
     job = weighted(a.secure(2.0, max_weight=8), [[2, -2], [2, -2], [9, -2], [2, -2]], [8, 8, 8, 99])
     with pytest.warns(cv.CoveyWarning, match="secure clipped an update"):
@@ -63,7 +120,9 @@ def test_every_engine_does_the_same_arithmetic_and_says_whether_it_masked():
     assert [run.history[0]["masked"] for run in (quick, real)] == [False, True]
     error = abs(quick.state["mean"] - np.average(values, 0, [10, 20, 30, 40, 0])).max()
     assert error <= quick.history[0]["secure_error"] < 1e-3
-    assert 4 < quick.history[0]["bytes_up"] / values.size <= 4.4
+    assert quick.history[0]["bytes_up"] / values.size == pytest.approx(6, abs=0.05)
+    narrow = weighted(a.secure(8.0, max_weight=2**20), values, [10, 20, 30, 40, 0])
+    assert 4 < cv.simulate(narrow).history[0]["bytes_up"] / values.size <= 4.4
     assert "A simulation does not" in cv.explain(job)
 
 
@@ -119,7 +178,7 @@ def test_explain_names_what_goes_round_the_masks():
         (lambda: a.chain(a.median(), a.secure(1)), "median must see each update"),
         (lambda: a.chain(a.secure(1), a.clip(1)), "End with secure"),
         (lambda: a.chain(a.top_k(0.1), a.secure(1)), "cannot add up the messages of top_k"),
-        (lambda: a.chain(a.compress(), a.secure(1)), "without `rotate`"),
+        (lambda: a.chain(a.quantize(rotate=True), a.secure(1)), "without `rotate`"),
         (lambda: a.secure(1, threshold=1), "at least 2"),
         (lambda: weighted(a.secure(1, threshold=3), [1, 2], [1, 1]), "needs 3 clients in a round"),
         (lambda: cv.simulate(weighted(a.mean(), [1], [1]), masking=True), "needs a secure sum"),

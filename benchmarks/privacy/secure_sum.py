@@ -31,7 +31,7 @@ WEIGHT = 600
 
 def measure(clients, size):
     def one_round(state, own, rows):
-        mean = cv.aggregators.chain(cv.aggregators.secure(8.0))
+        mean = cv.aggregators.chain(cv.aggregators.secure(8.0, max_weight=2**20))
         return mean(own, cv.reduce(jnp.add, 0.0, rows)), own, {}
 
     update = np.random.default_rng(0).normal(size=size).astype("float32")

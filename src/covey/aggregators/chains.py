@@ -1,20 +1,23 @@
 """Steps in a row, as one aggregator."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from covey import language as cv
 from covey.aggregators import memory, weights
 from covey.aggregators.bounds import Bound, Clip
 from covey.aggregators.codecs import Codec, uploaded
 from covey.aggregators.combiners import Combiner, Mean, median
+from covey.aggregators.damping import damped, momentum_of
 from covey.aggregators.faulty import Faults
 from covey.aggregators.masking import Secure
 from covey.aggregators.noising import Gaussian
 from covey.aggregators.orders import Part, objections
-from covey.aggregators.rounding import Quantize, quantize
+from covey.aggregators.rounding import Compress, Quantize
 from covey.aggregators.sparse import Sparsify, sparsify
 from covey.aggregators.steps import Step, step_name, through
 from covey.aggregators.vectors import Layout
@@ -45,24 +48,26 @@ def chain(*steps: "Steps") -> "Aggregator":
                 "Your own is an instance of a subclass of Step, Codec or Combiner.",
             )
         parts += step.parts if isinstance(step, Aggregator) else [step]
+    if parts and isinstance(parts[-1], Secure):  # which can add up only what has one mask
+        parts = [sparsify(0.3, at_least=4096) if isinstance(p, Compress) else p for p in parts]
     if reason := next(objections(parts), None):
         raise mistake(f"this chain makes no sense: {reason[0]}", reason[1])
     return Aggregator(tuple(parts))
 
 
 def compress() -> "Aggregator":
-    """Uploads that are 50 times smaller, for a large model.
+    """Uploads that are 50 times smaller for a large model, and 30 times for a small one.
 
-    A small one keeps more entries. Its rounds often go most of the way to the optimum, and
-    rescaling would make them overshoot.
+    Before `secure` it is `sparsify(0.3, at_least=4096)`, since signs cannot be added under masks.
     """
-    return chain(sparsify(0.3, at_least=4096), quantize(2, rotate=True))
+    return chain(Compress())
 
 
 class Aggregator:
     """What `chain` makes. In a program, call it as you would `cv.mean`."""
 
-    def __init__(self, parts: tuple[Part, ...]) -> None:
+    def __init__(self, parts: tuple[Part, ...], momentum: Callable[[], float] = float) -> None:
+        self._momentum = momentum
         self.parts, self.is_plain = parts, parts in ((), (Mean(),))
         self.codecs = [part for part in parts if isinstance(part, Codec)]
         self.combiner = next((part for part in parts if isinstance(part, Combiner)), Mean())
@@ -77,6 +82,9 @@ class Aggregator:
     def __call__(self, values: Any, weight: Value | None = None) -> Value:
         values, weight = checked_mean(values, weight)
         memory.mention(map(step_name, self.parts))
+        return damped(self._aggregated(values, weight), self.codecs, self._momentum)
+
+    def _aggregated(self, values: Value, weight: Value | None) -> Value:
         if self.is_plain or not (layout := Layout(values)).size:
             return cv.mean(memory.discounted(memory.tampered(values)), weight)
         if self.secure:
@@ -100,6 +108,8 @@ class Aggregator:
         It takes the chain's mean if that is how the chain ends, and otherwise the median.
         """
         values, weight = checked_mean(values, weight)
+        if self.secure and self.secure.max_weight and weight is not None:  # as for the updates
+            weight = cv.map(jnp.minimum, weights.checked(weight), self.secure.max_weight)
         if self.combiner == Mean() or not (layout := Layout(values)).size:
             return self.mean(values, weight)
         combiner = self.combiner if isinstance(self.combiner, Mean) else median()
@@ -164,9 +174,10 @@ class Aggregator:
 Steps = Part | Aggregator
 
 
-def aggregator_of(steps: Steps | None) -> Aggregator:
-    """What `aggregator=steps` asks for."""
-    return chain() if steps is None else chain(steps)
+def aggregator_of(steps: Steps | None, optimizer: Any = None, params: Any = None) -> Aggregator:
+    """What `aggregator=steps` asks for, where the server steps `params` by an Optax `optimizer`."""
+    parts = () if steps is None else chain(steps).parts
+    return Aggregator(parts, functools.partial(momentum_of, optimizer, params))
 
 
 def _combined(combiner: Combiner, update: Value, weight: Value, layout: Layout) -> Value:

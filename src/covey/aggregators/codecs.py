@@ -42,10 +42,15 @@ class Codec(abc.ABC):
         codec, values = self._for_downloads(), cv.zip(values)
         if not (layout := Layout(values)).size:
             return cv.broadcast(values)
+        memory.note_download(codec._variance(layout.size, 1))
         codec, shared = codec._fitted(layout.sizes)
         message = cv.map(codec.encode, layout.joined(values), shared, cv.key(SERVER))
         received = _decoded(codec, cv.broadcast(message), layout.vector, cv.broadcast(shared))
         return layout.parted(received)
+
+    def _variance(self, size: int, clients: int) -> float:
+        """The usual squared error in a mean of so many like vectors, over their squared norm."""
+        return 0.0
 
     def _fitted(self, sizes: tuple[int, ...]) -> tuple["Codec", Value]:
         """The codec for arrays of these sizes, laid end to end, and what all parties share."""

@@ -1,5 +1,6 @@
 """The end of a chain that lets the server learn only sums."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,28 +11,31 @@ import numpy as np
 from covey import language as cv
 from covey.aggregators import memory, vectors, weights
 from covey.compression.bits import random_bits
-from covey.errors import number_in, whole_number
+from covey.errors import mistake, number_in, whole_number
 from covey.ir import reasons, trees
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of
+from covey.types import Tensor
 from covey.types.analysis import tensors
 
-_WIDTH = 35  # bits of a sum by default, which keeps an upload within 1.1 times float32
+_NARROW = 35  # bits of a sum with `max_weight`, which keeps an upload within 1.1 times float32
+_WEIGHT_BITS = 32  # without it, the room for the weights of all clients together
 _LIMB = 2.0**39  # an exact sum is made of parts, each below this
 
 
 def secure(
-    bound: float | None = None, *, max_weight: float = 2**20, threshold: int | None = None
+    bound: float | None = None, *, max_weight: float | None = None, threshold: int | None = None
 ) -> "Secure":
-    """The weighted mean by secure aggregation. Entries are clipped to `bound` on either side of 0.
+    """The weighted mean by secure aggregation. `bound` is the size of an update's largest entries.
 
-    A round needs `threshold` clients, or two thirds of the cohort. After `gaussian`, the clients
-    add its noise in shares, and its clipping takes the place of `bound` and `max_weight`.
+    It sets the grid, and nothing is clipped. With `max_weight`, sums are narrower, and what is
+    beyond either limit is clipped and counted. A round needs `threshold` clients, or two thirds of
+    the cohort. After `gaussian`, the clients add its noise in shares, and need neither limit.
     """
     return Secure(
         None if bound is None else number_in("bound", bound, 1e-30, 1e30),
-        number_in("max_weight", max_weight, 1, 2**32 + 1),
+        None if max_weight is None else number_in("max_weight", max_weight, 1, 2**32 + 1),
         None if threshold is None else whole_number("threshold", threshold, least=2),
     )
 
@@ -39,7 +43,7 @@ def secure(
 @dataclass(frozen=True)
 class Secure:
     bound: float | None
-    max_weight: float
+    max_weight: float | None
     least: int | None
 
     @property
@@ -54,34 +58,70 @@ class Secure:
         The grid has 2**bits steps across the bound for each unit of weight.
         """
         assert self.bound
-        bound, most = self.bound * gain, 1 if weight is None else self.max_weight
-        spare = _WIDTH - math.ceil(math.log2(memory.cohort() or 8)) - math.ceil(math.log2(most))
-        half = 2 ** ((bits or min(max(spare, 8), 24)) - 1)
-        step, zero = bound / half, math.ceil(half * most)
+        (vector,), bound = tensors(update.type), self.bound * gain
+        cohort_bits = math.ceil(math.log2(memory.cohort() or 8))
+        if self.max_weight is None:
+            room = 8 + cohort_bits if weight is None else _WEIGHT_BITS
+            grid = bits or (30 if vector.dtype == "float64" else 24 if weight is None else 16)
+            summed = functools.partial(self._whole, modulus=2 ** min(grid + room, 62))
+        else:
+            most = 1 if weight is None else self.max_weight
+            grid = bits or min(max(_NARROW - cohort_bits - math.ceil(math.log2(most)), 8), 24)
+            summed = functools.partial(self._clipped, zero=math.ceil(2 ** (grid - 1) * most))
+        step = bound / 2 ** (grid - 1)
 
         def encode(update: Array, weight: Array, key: Array) -> Any:
-            was_clipped = (weight > 0) & ((abs(update) > bound).any() | (weight > most))
-            weight = jnp.minimum(weight.astype(np.float64), most)
-            scaled = jnp.clip(update.astype(np.float64), -bound, bound) * (weight / step)
+            counted = jnp.minimum(weight.astype(np.float64), self.max_weight or np.inf)
             chance = (random_bits(key, len(update)) >> 16) / np.float64(2**16)
-            codes = jnp.clip(jnp.floor(scaled + chance) + zero, 0, 2 * zero - 1)
-            return codes.astype(np.uint32 if zero <= 2**31 else np.int64), weight, was_clipped * 1
+            codes = jnp.floor(update.astype(np.float64) * (counted / step) + chance)
+            return codes, counted, counted < weight
 
         def decode(codes: Array, count: Array, mass: Array) -> Any:
-            mean = (codes - count.astype(np.int64) * zero) * (step / mass)
-            return mean.astype(tensors(update.type)[0].numpy), (count * step / mass).astype(
-                np.float32
-            )
+            mean, error = codes * (step / mass), count * step / mass
+            is_fine = jnp.sqrt(count) * step / mass <= bound / 128
+            return mean.astype(vector.numpy), error.astype(np.float32), is_fine
 
-        codes, weight, was_clipped = cv.map(
-            encode, update, weights.checked(weight), cv.key(cv.CLIENTS)
-        )
-        count, mass, clipped = self.total((cv.value(1, cv.CLIENTS), weight, was_clipped))
+        encoded = cv.map(encode, update, weights.checked(weight), cv.key(cv.CLIENTS))
+        codes, count, mass, clipped = summed(*encoded)
         cv.require(mass > 0, reasons.NO_WEIGHT)
-        total = cv.secure_sum(codes, bound=2 * zero - 1, threshold=self.threshold)
-        mean, error = cv.map(decode, total, count, mass)
+        mean, error, is_fine = cv.map(decode, codes, count, mass)
+        if not bits:
+            cv.require(is_fine, "the weights are too small for secure's grid: use counts of rows")
         memory.report({"secure_clipped": clipped, "secure_error": error})
         return mean
+
+    def _whole(self, codes: Value, weight: Value, _: Value, modulus: int) -> tuple[Value, ...]:
+        """The sum of the codes, the clients, their weights and none clipped, if nothing wraps."""
+
+        def encode(codes: Array) -> Any:
+            half = modulus // 2
+            wrapped = jnp.clip(codes, -half, half).astype(np.int64) & (modulus - 1)
+            return wrapped, jnp.minimum(abs(codes).max() / half, 1)
+
+        def signed(total: Array) -> Array:
+            return jnp.where(total < modulus // 2, total, total - modulus)
+
+        wrapped, used = cv.map(encode, codes)
+        count, mass, used = self.total((cv.value(1, cv.CLIENTS), weight, used))
+        cv.require(used < 0.9999, "the weighted updates overflow secure's sum: raise its `bound`")
+        total = cv.secure_sum(wrapped, modulus=modulus, threshold=self.threshold)
+        return cv.map(signed, total), count, mass, cv.value(0, cv.SERVER)
+
+    def _clipped(self, codes: Value, weight: Value, capped: Value, zero: int) -> tuple[Value, ...]:
+        """The same, with each client's codes kept to `zero` on either side of 0."""
+
+        def encode(codes: Array, capped: Array) -> Any:
+            kept = jnp.clip(codes + zero, 0, 2 * zero - 1)
+            was_clipped = capped | (abs(codes) > zero + 1).any()
+            return kept.astype(np.uint32 if zero <= 2**31 else np.int64), was_clipped * 1
+
+        def signed(total: Array, count: Array) -> Array:
+            return total - count.astype(np.int64) * zero
+
+        kept, was_clipped = cv.map(encode, codes, capped)
+        count, mass, clipped = self.total((cv.value(1, cv.CLIENTS), weight, was_clipped))
+        total = cv.secure_sum(kept, bound=2 * zero - 1, threshold=self.threshold)
+        return cv.map(signed, total, count), count, mass, clipped
 
     def exact_mean(self, values: Value, weight: Value | None) -> Value:
         """For the few numbers that have no bound, such as metrics and buffers."""
@@ -102,14 +142,24 @@ class Secure:
     def total(self, values: Any, wide: bool = False) -> Value:
         """The sum of any real numbers below 2**78, to within 2**-39 each.
 
-        If `wide`, they may reach 2**195, and are kept to 2**-195.
+        If `wide`, they may reach 2**195, and are kept to 2**-195. Integers must stay below 2**53.
         """
         values = cv.zip(values)
+        types = tensors(values.type)
+        if any(type.numpy.kind == "c" for type in types):
+            what = f"a secure sum takes real numbers, not {values.type}"
+            raise mistake(what, "Give the real and the imaginary part as two arrays.")
         units = _LIMB ** (np.arange(4, -6, -1) if wide else np.arange(1, -2, -1))
+        ends = np.cumsum([math.prod(type.fixed_shape or ()) for type in types])
+
+        def is_held(x: Array) -> Array:
+            """Whether each part of the vector is exact in float64, and fits its own type."""
+            parts = zip(jnp.split(x, ends[:-1]), map(_range_of, types), strict=True)
+            return jnp.array([((low <= x) & (x <= high)).all() for x, (low, high) in parts]).all()
 
         def encode(values: Any) -> Any:
             x = vectors.join(values, np.float64)
-            fits, limbs = (abs(x) < units[0] * _LIMB).all(), []
+            fits, limbs = (abs(x) < units[0] * _LIMB).all() & is_held(x), []
             for unit in units:
                 limbs.append((jnp.rint if unit == units[-1] else jnp.trunc)(x / unit))
                 x -= limbs[-1] * unit
@@ -118,9 +168,24 @@ class Secure:
         def decode(sums: Array) -> Any:
             limbs = (sums[:-1] - sums[-1]).astype(np.float64).reshape(len(units), -1)
             total = sum(limb * unit for limb, unit in zip(limbs, units, strict=True))
-            return vectors.part(total, member_of(values))
+            return vectors.part(total, member_of(values)), is_held(total)
 
         limbs, fits = cv.map(encode, values)
-        most = round(math.log2(units[0] * _LIMB))
-        cv.require(fits, f"it gave a secure sum a value that is not finite, or is over 2**{most}")
-        return cv.map(decode, cv.secure_sum(limbs, bound=2 * int(_LIMB), threshold=self.threshold))
+        most = f"2**{round(math.log2(units[0] * _LIMB))}"
+        most += ", or 2**53 for an integer" * any(type.dtype.endswith("int64") for type in types)
+        cv.require(fits, f"it gave a secure sum a value that is not finite, or is over {most}")
+        sums = cv.secure_sum(limbs, bound=2 * int(_LIMB), threshold=self.threshold)
+        total, fits = cv.map(decode, sums)
+        cv.require(
+            fits, "the total of a secure sum overflows its type, or is an integer over 2**53"
+        )
+        return total
+
+
+def _range_of(type: Tensor) -> tuple[float, float]:
+    if jnp.issubdtype(type.numpy, jnp.floating):
+        most = float(jnp.finfo(type.numpy).max)  # type: ignore[no-untyped-call]
+        return -most, most
+    if type.dtype == "bool":
+        return 0, 1
+    return max(np.iinfo(type.numpy).min, 1 - 2.0**53), min(np.iinfo(type.numpy).max, 2.0**53 - 1)

@@ -31,7 +31,8 @@ class Memory:
     `held` has this round's values, once the states have room for them. `tamper` is what a
     simulation's faulty clients do to an update. `cohort` is how many clients a round expects.
     `budget` is the privacy that was asked for, and `multiplier` the noise if that leaves it open.
-    If the job `is_buffered`, an update may come from an earlier round.
+    If the job `is_buffered`, an update may come from an earlier round. The server's state
+    `has_room` for more if it is a dict. `download_variance` is that of the round's downloads.
     """
 
     budget: Budget | None
@@ -43,8 +44,9 @@ class Memory:
         cohort: int | None,
         multiplier: float,
         is_buffered: bool,
+        has_room: bool = True,
     ) -> None:
-        self.is_buffered = is_buffered
+        self.is_buffered, self.has_room, self.download_variance = is_buffered, has_room, 0.0
         self.held, self.tamper, self.cohort = held, tamper, cohort
         self.multiplier, self.budget = multiplier, None
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
@@ -91,6 +93,22 @@ def cohort() -> int | None:
     """How many clients a round expects, if this is a job that knows them."""
     memory = _current.get()
     return memory.cohort if memory else None
+
+
+def has_room() -> bool:
+    """Whether this is a job in which the server can remember something."""
+    memory = _current.get()
+    return bool(memory and memory.has_room)
+
+
+def note_download(variance: float) -> None:
+    if memory := _current.get():
+        memory.download_variance = max(memory.download_variance, variance)
+
+
+def download_variance() -> float:
+    memory = _current.get()
+    return memory.download_variance if memory else 0.0
 
 
 def noise_for(budget: Budget) -> float:

@@ -1,6 +1,7 @@
-"""The codec that rounds each entry to a few bits."""
+"""Codecs that round each entry to a few bits, or to its sign."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 
 _MAX_BLOCK = 2**16
+_SIGN_BLOCK = 1024
+_FEWEST_BYTES = 76  # of a block's 128 bytes of signs. With its scale, that is 0.625 bits an entry.
+_SMALL_UPLOAD = 1024  # bytes of signs, below which none is dropped
 
 
 def quantize(bits: int = 8, *, block: int = 1024, rotate: bool = False) -> Codec:
@@ -41,17 +45,17 @@ class Quantize(Codec):
             count * width - len(vector), 0 if self.rotate else vector[-1], vector.dtype
         )
         blocks = jnp.concatenate([vector, padding]).reshape(count, 8, -1)
-        message: Message = self._each(self._encoded, blocks, random_bits(own, count, 4))
+        message: Message = _each(self._encoded, self._block, blocks, random_bits(own, count, 4))
         return message | ({"key": own} if self.rotate else {})
 
     def decode(self, message: Message, size: int, shared: Array) -> Array:
         codes, low, high = message["codes"], message["low"], message["high"]
         keys = random_bits(message["key"] if self.rotate else (), len(low), 4)
-        return self._each(self._decoded, codes, low, high, keys).ravel()[:size]
+        return _each(self._decoded, self._block, codes, low, high, keys).ravel()[:size]
 
-    def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """`function` of each block, on as many at a time as fit in a processor's cache."""
-        return lax.map(lambda one: function(*one), arrays, batch_size=2**18 // self._block)
+    def _variance(self, size: int, clients: int) -> float:
+        """For normal entries, of which a block spans about 6.4 deviations."""
+        return float(6.4 / self._top) ** 2 / 6 / clients
 
     def _encoded(self, block: Array, keys: Array) -> Message:
         if self.rotate:
@@ -65,6 +69,59 @@ class Quantize(Codec):
     def _decoded(self, codes: list[Array], low: Array, high: Array, keys: Array) -> Array:
         block = low + unpack(codes, self.bits).astype(low.dtype) * ((high - low) / self._top)
         return _turned(block, back=True) * _signs(keys, block) if self.rotate else block
+
+
+class Compress(Codec):
+    """Some of the signs of each block after a random rotation, and a scale (Vargaftik et al. 2022).
+
+    The scale makes the error orthogonal to the block, and so unbiased as far as the rotation is
+    uniform. One Hadamard matrix is not enough for that: a large entry would decide every sign.
+    Each client has its own rotation, so their errors average out.
+    """
+
+    sparse = True
+
+    def encode(self, vector: Array, shared: Array, own: Array) -> Message:
+        count, width, kept = self._shape(len(vector))
+
+        def encoded(block: Array, keys: Array) -> Message:
+            unit = jnp.maximum(abs(block).max(), np.finfo(block.dtype).tiny)  # for the squares
+            block = block / unit
+            turned = _turned(_turned(block * _signs(keys, block)) * _signs(keys[2:], block))
+            sent = turned[:, :kept]
+            scale = unit * (jnp.square(block).sum() / jnp.maximum(abs(sent).sum(), 1e-3))
+            return {"signs": pack((sent > 0).astype(np.uint8), 1), "scale": scale}
+
+        blocks = jnp.pad(vector, (0, count * width - len(vector))).reshape(count, 8, -1)
+        message: Message = _each(encoded, width, blocks, random_bits(own, count, 4))
+        return message | {"key": own}
+
+    def decode(self, message: Message, size: int, shared: Array) -> Array:
+        count, width, kept = self._shape(size)
+
+        def decoded(signs: list[Array], scale: Array, keys: Array) -> Array:
+            block = 2 * unpack(signs, 1).astype(scale.dtype) - 1
+            block = jnp.pad(block, ((0, 0), (0, width // 8 - kept)))
+            block = _turned(block, back=True) * _signs(keys[2:], block)
+            return _turned(block, back=True) * _signs(keys, block) * scale
+
+        keys = random_bits(message["key"], count, 4)
+        return _each(decoded, width, message["signs"], message["scale"], keys).ravel()[:size]
+
+    def _variance(self, size: int, clients: int) -> float:
+        count, width, kept = self._shape(size)
+        return (math.pi / 2 * width / (8 * kept) - 1) * size / (count * width) / clients
+
+    def _shape(self, size: int) -> tuple[int, int, int]:
+        """How many blocks there are, their width, and the bytes of signs that each sends."""
+        count = -(-size // _SIGN_BLOCK)
+        width = min(max(2 << (size - 1).bit_length(), 64), _SIGN_BLOCK)
+        return count, width, min(max(_FEWEST_BYTES, _SMALL_UPLOAD // count), width // 8)
+
+
+def _each(function: Callable[..., Any], width: int, *arrays: Any) -> Any:
+    """`function` of each block, on as many at a time as fit in a processor's cache."""
+    return lax.map(lambda one: function(*one), arrays, batch_size=2**18 // width)
 
 
 def _signs(keys: Array, block: Array) -> Array:

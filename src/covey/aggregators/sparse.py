@@ -33,6 +33,9 @@ class _Sparse(Codec):
     def count(self, size: int) -> int:
         return max(min(self._at_least, size), round(self._keep * size))
 
+    def _variance(self, size: int, clients: int) -> float:
+        return size / self.count(size) - 1
+
 
 class Sparsify(_Sparse):
     def encode(self, vector: Array, shared: Array, own: Array) -> Message:
@@ -58,6 +61,10 @@ class Sparsify(_Sparse):
 
 class TopK(_Sparse):
     error_feedback = True
+
+    def _variance(self, size: int, clients: int) -> float:
+        """The smaller half of the entries holds little of a vector."""
+        return super()._variance(size, clients) if self._keep < 0.5 else 0.0
 
     def encode(self, vector: Array, shared: Array, own: Array) -> Message:
         positions = largest(vector, self.count(len(vector)))
