@@ -67,7 +67,8 @@ def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
             command = [alone, *covey, "simulate", file, "--out", out, "--ray", "local"]
         else:
             command = [*covey, "rehearse", file, "--out", out]
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, check=True)
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
+        subprocess.run(command, check=True)
     else:
         cv.simulate(job_of(*case), out)
 

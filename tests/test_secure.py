@@ -3,6 +3,7 @@
 import numpy as np
 import optax
 import pytest
+from deployment import Deployment
 from helpers import assert_close, assert_same_bits, clients_of, linear_model, with_buffers
 
 import covey as cv
@@ -43,6 +44,23 @@ def test_no_weight_and_no_entry_is_clipped_unless_that_is_asked_for(engine):
     assert mean([1, 0], [3 * 2**20, 2**20]) == 0.75
     assert mean([2**-7, 0], [3 * 2**38, 2**38]) == 0.75 * 2**-7  # as many as a corpus has tokens
     assert mean([-1000, 40], [1, 3]) == -220
+
+
+@pytest.mark.slow
+def test_real_sites_keep_weights_that_the_job_could_not_know(tmp_path):
+    def one_round(state, rows):
+        weight = cv.sequence_sum(rows)
+        return a.chain(a.secure(8.0))((weight > 2**21) * 1.0, weight), {}
+
+    with Deployment(tmp_path) as federation:
+        for name, weight in (("north", 3 * 2**20), ("south", 2**20)):
+            federation.add_site(name, [weight])
+        for name in ("coordinator", "north", "south"):
+            federation.start(name)
+        clients = cv.data.at_sites("rows", np.ones(1, "float32"), sites=["north", "south"])
+        job = cv.Job(cv.Algorithm(one_round, 0.0), clients, 1)
+        run = federation.finished(federation.submit(job))
+    assert (run.state, run.history[0]["masked"]) == (0.75, True)
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def chain(*steps: "Steps") -> "Aggregator":
 
 
 def compress() -> "Aggregator":
-    """Uploads that are 50 times smaller for a large model, and 30 times for a small one.
+    """Uploads that are 50 times smaller, for a large model.
 
     Before `secure` it is `sparsify(0.3, at_least=4096)`, since signs cannot be added under masks.
     """
