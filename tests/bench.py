@@ -55,13 +55,13 @@ class Bench:
         return self.sent[-1]
 
     async def run(self, order):
-        job = LoadedJob(order.job, self.context)
-        return job.run(order.task) if order.task else job.review()
+        return LoadedJob(order.job, self.context).carry_out(order)
 
     async def fetch(self, path, target, limit, sync=False):
         wire.dump(self.given, target)
 
     async def tell(self, method, path, data):
+        self.report = data
         self.sent.append(data.cause)
 
     async def ask(self, method, path, kind, data, **_):

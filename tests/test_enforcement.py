@@ -194,17 +194,115 @@ def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):
         assert (cause, words in review.split("\n\n")[-2]) == (Cause.UNPROTECTED, True)
 
 
+def with_test(scores, data_set="rows", sites=NAMES):
+    """Gives an offer a test plan that no `cv.Job` would build."""
+    types = "int32@SERVER", "{float32[2000]}@CLIENTS", "{float32*}@CLIENTS"
+    plan = bytes(cv.wire.dumps(compile_program(cv.federated(*types)(scores).program)))
+
+    def change(offer):
+        test = msgspec.structs.replace(
+            offer.parts["train"], plan=plan, data_set=data_set, sites=list(sites)
+        )
+        return msgspec.structs.replace(offer, parts=offer.parts | {"test": test})
+
+    return change
+
+
+@cv.python("float32[2000]", returns="float32[2000]")
+def remembers(vector, seen=[]):  # noqa: B006
+    seen.append(vector)
+    return seen[0]
+
+
+def of_the_state(state, own, rows):
+    return cv.zip({"mean": cv.map(jnp.mean, own)})
+
+
+def of_python(state, own, rows):
+    return cv.zip({"mean": cv.map(jnp.mean, cv.map(remembers, own))})
+
+
+def keeping(own, rows, total):
+    return total, {"a": shares(total)}
+
+
+def forgetting(own, rows, total):
+    return own, {"a": shares(total)}
+
+
+def through_python(own, rows, total):
+    return own, {"a": shares(cv.map(remembers, total))}
+
+
+@pytest.mark.parametrize("data_set", ["rows", "free"])
+@pytest.mark.parametrize(
+    ("training", "scores", "words"),
+    [
+        (keeping, of_the_state, "its scores depend on a state that comes of these rows"),
+        (through_python, of_python, "both run Python code"),
+        (forgetting, of_the_state, None),
+    ],
+)
+def test_a_proof_covers_what_training_leaves_for_a_test(
+    federation, training, scores, words, data_set
+):
+    free = {"data": {"rows": "rows.npy", "free": "rows.npy"}, "python": {"remembers": __file__}}
+    guarded = free | {"data": free["data"] | budget()["data"]}
+    job, change = job_of(training), with_test(scores, data_set)
+    for settings, policy, refusal in (
+        (free, {"secure_threshold": 2}, Cause.UNMASKED),
+        (guarded, {}, Cause.UNPROTECTED),
+        (free, {}, Cause.DONE),
+    ):
+        cause, review = stance(federation, job, settings=settings, policy=policy, change=change)
+        review = review.split("\n\n")[-2]
+        assert cause is (refusal if words else Cause.DONE)
+        assert cause is Cause.DONE or words in review
+        assert ["only in sums" in review, "noise covers all" in review] == [not words] * 2
+
+
+def test_a_test_at_other_sites_is_no_route_from_this_one(federation):
+    change, policy = with_test(of_the_state, sites=["south"]), {"secure_threshold": 2}
+    assert stance(federation, job_of(keeping), change=change, policy=policy)[0] is Cause.DONE
+
+
+def test_the_review_adds_up_what_training_and_scoring_cost_one_data_set(federation):
+    job = job_of(lambda own, rows, total: (own, {"a": cv.sum(steps(rows))}))
+    change = with_test(lambda state, own, rows: cv.zip({"a": steps(rows)}))
+    both = [
+        cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=2 * 4 * rounds, sample_rate=0.5)
+        for rounds in (1, 2, 9)
+    ]
+    _, review = stance(federation, job, settings=budget(both[1] + 0.01), change=change)
+    assert f"All the rounds cost a row epsilon {both[2]:.4g}" in review
+    assert "Only 2 of the job's 9 further rounds fit" in review
+    assert (
+        stance(federation, job, settings=budget(both[0] - 0.01), change=change)[0] is Cause.BUDGET
+    )
+
+
+@pytest.mark.parametrize(("least", "told"), [(0, 2), (2, None)])
+def test_where_sums_are_demanded_a_failed_check_does_not_spell_out_a_value(federation, least, told):
+    def guessing(own, rows, total):
+        for guess in range(1, 6):
+            cv.require(total[0] != guess, f"the total is {guess}")
+        return forgetting(own, rows, total)
+
+    async def report():
+        bench = Bench(federation, [1, 2], policy={"secure_threshold": least})
+        await bench.offer(job_of(guessing))
+        assert await bench.do() is Cause.UNMET
+        return bench.report, covey("review", bench.settings.folder)[1]
+
+    sent, review = asyncio.run(report())
+    assert (sent.requirement, "at which of its checks" in review) == (told, told is not None)
+
+
 def test_a_test_plan_cannot_fill_a_secure_sum_with_zeros(federation):
-    @cv.federated("int32@SERVER", "{float32[2000]}@CLIENTS", "{float32*}@CLIENTS")
     def scores(state, own, rows):
         return cv.zip({"a": cv.broadcast(cv.secure_sum(cv.value(0, cv.CLIENTS), bound=1))})
 
-    def with_test(offer):
-        plan = bytes(cv.wire.dumps(compile_program(scores.program)))
-        test = msgspec.structs.replace(offer.parts["train"], plan=plan)
-        return msgspec.structs.replace(offer, parts=offer.parts | {"test": test})
-
-    cause, review = stance(federation, job_of(PLANS["shares"][0]), change=with_test)
+    cause, review = stance(federation, job_of(PLANS["shares"][0]), change=with_test(scores))
     assert (cause, "its test sends more than its scores" in review) == (Cause.MALFORMED, True)
 
 

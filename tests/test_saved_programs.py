@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -88,6 +89,29 @@ def test_a_python_body_is_stored_by_name_alone(tmp_path):
     for wrong in ([], [cv.python("str", returns="int64")(length)]):
         with pytest.raises(cv.CoveyError, match=r"Python body `length`(.|\n)*python=\[length\]"):
             cv.load_program(tmp_path / "p", python=wrong)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: jax.lax.rng_uniform(x, x + 1, ()), "stablehlo.rng"),
+        (lambda x: x + jax.lax.empty((), "float32"), "the call AllocateBuffer"),
+    ],
+)
+def test_loading_refuses_the_operations_that_a_site_does(tmp_path, function, name):
+    cv.federated("{float32}@CLIENTS")(lambda x: cv.sum(cv.map(function, x))).save(tmp_path / "p")
+    with pytest.raises(cv.CoveyError, match=f"p holds {name}, which a saved program may not"):
+        cv.load_program(tmp_path / "p")
+
+
+def test_rarer_array_operations_load(tmp_path):
+    def solved(x):
+        linalg = jax.lax.linalg
+        solution = linalg.tridiagonal_solve(0 * x, 2 + 0 * x, 0 * x, x[:, None])[:, 0]
+        return jax.lax.approx_max_k(linalg.tridiagonal(jnp.diag(solution))[1], 1)[0]
+
+    cv.federated("float32[3]@SERVER")(lambda x: cv.map(solved, x)).save(tmp_path / "p")
+    assert cv.load_program(tmp_path / "p")([2, 8, 4]) == [4]
 
 
 def replace_in_equation(position, value):

@@ -1,6 +1,9 @@
 """What a site checks before it reads a row, and how its engine is held to its limits."""
 
 import asyncio
+import dataclasses
+import subprocess
+import sys
 import time
 import zipfile
 
@@ -21,10 +24,12 @@ import covey as cv
 from covey import wire
 from covey.cli.job_files import load_job
 from covey.compiler import compile_program
+from covey.coordinator.intake import take_in
 from covey.federation import records
+from covey.federation.identity import Identity
 from covey.federation.link import Unreachable
 from covey.federation.messages import SiteRecord, Stop, Task, Versions
-from covey.federation.offers import Terms
+from covey.federation.offers import SignedOffer, Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
 from covey.ir.allowed import forbidden_in
 from covey.runtime.checkpoint import Checkpoint
@@ -214,6 +219,80 @@ def test_python_code_runs_only_if_it_is_allowed_and_of_the_jobs_type(federation,
     assert stance(federation, job, settings={"python": {"act": "../other.py"}})[0] is Cause.PYTHON
     cause, review = stance(federation, job, settings={"python": {"act": site_code.__file__}})
     assert (cause, "runs this site's own Python code 'act'" in review) == (Cause.DONE, True)
+
+
+MARKING = """
+import pathlib, numpy as np
+from site_code import act
+pathlib.Path(__file__).with_name("ran").touch()
+def rows():
+    return np.float32([1, 2])
+"""
+
+
+@pytest.mark.parametrize(
+    ("policy", "decision", "cause"),
+    [
+        ({"approve_from": []}, None, Cause.NOT_APPROVED),
+        ({}, False, Cause.DECLINED),
+        ({"metrics": []}, True, Cause.METRICS),
+    ],
+)
+def test_no_file_runs_for_a_job_that_may_not(federation, tmp_path, policy, decision, cause):
+    (tmp_path / "installed.py").write_text(MARKING)
+    data = {"rows": {"loader": "../installed.py:rows", "row": "float32"}}
+    bench = Bench(federation, policy=policy, data=data, python={"act": "../installed.py"})
+
+    def decided(offer):
+        if decision is not None:
+            bench.history.decide(SignedOffer.by(Identity(bench.admin), offer).hash(), decision)
+        return offer
+
+    async def run():
+        assert await bench.offer(acting(at("north")), decided) is cause
+        assert await bench.do(np.array(0, "int32"), np.array(0, "float32")) is cause
+
+    asyncio.run(run())
+    assert "runs this site's own Python code 'act'" in covey("review", bench.settings.folder)[1]
+    assert not (tmp_path / "ran").exists()
+
+
+CHECK_ALONE = """
+import sys
+from jax._src import xla_bridge
+from covey.site.orders import Context, Order
+from covey.site.settings import read_settings
+from covey.site.work import LoadedJob
+from covey.site.workspace import Workspace
+from pathlib import Path
+
+files = Workspace(sys.argv[1])
+context = Context("north", read_settings(Path(sys.argv[2])).data, {}, 0, 5)
+for is_approved in (False, True):
+    LoadedJob(files, context).carry_out(Order(files, None, [], is_approved))
+    print(xla_bridge.backends_are_initialized())
+"""
+
+
+def test_checking_a_job_starts_no_compiler(federation):
+    bench = Bench(federation)
+    asyncio.run(bench.offer(counting(at("north"), 1)))
+    command = [sys.executable, "-c", CHECK_ALONE, bench.job.files.path, bench.settings.folder]
+    assert subprocess.check_output(command, text=True).split() == ["False", "True"]
+
+
+def test_a_coordinator_runs_its_python_files_only_for_a_job_that_passes(federation, tmp_path):
+    def one_round(state, rows):
+        return state, {"total": cv.map(site_code.act, 0, 0.0, cv.sum(cv.sequence_sum(rows)))}
+
+    (tmp_path / "installed.py").write_text(MARKING)
+    made = submission(cv.Job(cv.Algorithm(one_round, 0), at("north"), 1), federation.admin)
+    python = {"act": tmp_path / "installed.py"}
+    with pytest.raises(cv.CoveyError, match="seed"):
+        take_in(dataclasses.replace(made, seed=-1), python)
+    assert not (tmp_path / "ran").exists()
+    take_in(made, python)
+    assert (tmp_path / "ran").exists()
 
 
 FROZEN = """

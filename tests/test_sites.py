@@ -83,6 +83,26 @@ def test_a_submitters_whole_way_with_the_owners_approval(federation, tmp_path):
     assert wire.load(kept).values == [3]
 
 
+def test_an_installed_file_first_runs_when_its_job_is_approved(federation, tmp_path):
+    (tmp_path / "installed.py").write_text(
+        "import pathlib\nfrom site_code import act\npathlib.Path(__file__).with_name('ran').touch()"
+    )
+    python = {"act": str(tmp_path / "installed.py")}
+    west = federation.add_site(
+        "west", data={"other": "rows.npy"}, rows=[5], policy={"approve_from": []}, python=python
+    )
+    federation.start("west")
+    id = federation.submit(
+        acting(cv.data.at_sites("other", np.zeros(2, "float32"), sites=["west"]))
+    )
+    until(lambda: "covey approve" in covey("review", west)[1])
+    assert "`act` is to come from" in covey("preflight", west)[1]
+    assert not (tmp_path / "ran").exists()
+    covey("approve", west, id)
+    assert (federation.finished(id).history[0]["mean"], (tmp_path / "ran").exists()) == (5, True)
+    federation.kill("west")
+
+
 def test_two_jobs_at_once_agree_with_simulation(federation):
     ids = [federation.submit(counting(at(*ROWS), 6, cohort=2, seed=seed)) for seed in (1, 2)]
     for seed, id in enumerate(ids, 1):

@@ -13,6 +13,7 @@ from covey.compiler.explaining import in_words
 from covey.compiler.flows import unmasked
 from covey.errors import mistake, whole_number
 from covey.ir import randomness
+from covey.ir.allowed import forbidden_in
 from covey.ir.interpreter import interpret
 from covey.ir.outcome import Outcome, warn_of_failures
 from covey.ir.printer import show
@@ -152,6 +153,12 @@ def load_program(
         raise mistake(f"{path} holds a {type(program).__name__}, not a program")
     if not all(isinstance(function, PythonFunction) for function in functions):
         raise mistake("python= takes functions that are decorated with @cv.python")
+    if forbidden := forbidden_in(program):
+        raise mistake(
+            f"the code in {path} holds {', '.join(forbidden)}, which a saved program may not",
+            "It may have only operations that compute arrays from arrays, as at a site.",
+            "Call the program from its source, or save it again without that.",
+        )
     program = with_python(program, {f.body.name: f.body for f in functions})
     return FederatedFunction(_stand_in(program), program)
 
@@ -181,11 +188,10 @@ def explain(subject: FederatedFunction | Job) -> str:
 
 def _privacy_in_words(job: Job) -> Iterator[str]:
     if any(exchange.masked for exchange in job.plan.exchanges):
-        seen = unmasked(job.plan)
-        if isinstance(job.evaluation, AtClients):
-            seen += unmasked(job.evaluation.plan, is_test=True)
+        test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
+        seen = unmasked(job.plan, other=test) + (unmasked(test, True, job.plan) if test else [])
         if seen:
-            yield f"Not all that leaves a client is masked: {'; '.join(seen)}."
+            yield f"Not all that leaves a client is masked: {'; '.join(dict.fromkeys(seen))}."
         else:
             yield "At real sites, all that comes of the rows reaches the server in secure sums."
     if job.guarantee:

@@ -2,6 +2,9 @@
 
 A value is raw if it may depend on the rows in any way. All that local code makes of a raw value is
 raw, and so is all that Python code makes. Only the intrinsics named here give results that are not.
+
+A job that scores at its clients has two plans there, which share the client's state and its Python.
+A proof about one of them holds for the job only if it is also given the `other`.
 """
 
 import math
@@ -30,13 +33,19 @@ class Proof:
     raw: set[Var]
 
 
-def unmasked(plan: Plan, is_test: bool = False) -> list[str]:
+def unmasked(plan: Plan, is_test: bool = False, other: Plan | None = None) -> list[str]:
     """What the server sees of one client's rows, outside any secure sum."""
     raw = _follow(plan, lambda equation, raw: equation.intrinsic is op.SECURE_SUM)
-    return list(_sent(plan, raw, is_test))
+    return [*_sent(plan, raw, is_test), *_passed_on(plan, raw, is_test, other)]
 
 
-def prove(plan: Plan, unit: Unit, trusts_server: bool = False, is_test: bool = False) -> Proof:
+def prove(
+    plan: Plan,
+    unit: Unit,
+    trusts_server: bool = False,
+    is_test: bool = False,
+    other: Plan | None = None,
+) -> Proof:
     """That all that leaves the clients is differentially private, or all that leaves the server.
 
     A charge is for a whole client, but that of noisy steps is for one row.
@@ -64,7 +73,8 @@ def prove(plan: Plan, unit: Unit, trusts_server: bool = False, is_test: bool = F
 
     raw = _follow(plan, is_private)
     leaks = _released(plan, raw) if trusts_server else _sent(plan, raw, is_test)
-    return Proof([*dict.fromkeys([*leaks, *_told(plan, raw)])], charges, raw)
+    elsewhere = _passed_on(plan, raw, is_test, other)
+    return Proof([*dict.fromkeys([*leaks, *_told(plan, raw), *elsewhere])], charges, raw)
 
 
 def hides_cohort(plan: Plan) -> bool:
@@ -121,6 +131,21 @@ def _sent(plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
             senders = [e for e in readers if e.placement is SERVER or e.intrinsic is op.UPLOAD]
             what = f"it sends {var.type.member}, which comes of the rows, as it is"
             yield _at(senders[0], what) if senders else what
+
+
+def _passed_on(plan: Plan, raw: set[Var], is_test: bool, other: Plan | None) -> Iterator[str]:
+    """The `other` plan may not even read a raw value, since its failing on one would show."""
+    if other is None:
+        return
+    ours, theirs = plan.program, other.program
+    used = {*theirs.outputs, *(var for equation in theirs.equations for var in equation.reads)}
+    states = zip(ours.inputs_at(CLIENTS)[:-1], theirs.inputs_at(CLIENTS), strict=False)
+    # A test leaves the state as it found it.
+    if not is_test and any(written in raw and read in used for written, read in states):
+        yield "its scores depend on a state that comes of these rows"
+    is_given_rows = any(_runs_python(e) and not raw.isdisjoint(e.reads) for e in ours.equations)
+    if is_given_rows and any(map(_runs_python, theirs.equations)):
+        yield "its training and its scoring both run Python code, which could pass these rows on"
 
 
 def _released(plan: Plan, raw: set[Var]) -> Iterator[str]:

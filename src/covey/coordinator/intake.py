@@ -1,7 +1,8 @@
 """From a submission to what the round loop runs."""
 
-from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from covey.runtime.buffering import Buffer
 from covey.runtime.course import Course
 from covey.runtime.evaluation import AtClients, AtServer
 from covey.runtime.guarantee import Guarantee
-from covey.runtime.installed import supplied
+from covey.runtime.installed import require_allowed, supplied
 from covey.runtime.payloads import check_values
 from covey.runtime.sampling import Sampler
 from covey.runtime.settings import Settings
@@ -38,18 +39,18 @@ class Intake:
 
 
 def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
-    """`python` has the code that the coordinator's owner allows."""
+    """`python` has the code that the coordinator's owner allows. It runs after every check."""
     offer = submission.offer.offer()
     part = offer.parts["train"]
-    plan = _runnable(part.plan, python, is_test=False)
+    plan = _checked(part.plan, python)
     check_values(submission.first_state, plan.program.inputs_at(SERVER))
     evaluation: AtServer | AtClients | None = None
     if submission.tally and submission.test_plan:
-        test_plan = _runnable(submission.test_plan, python, is_test=True)
+        test_plan = _checked(submission.test_plan, python)
         evaluation = AtServer(test_plan, submission.tally, Table.joining([submission.test_rows]))
     elif submission.tally:
         test = offer.parts["test"]
-        test_plan = _runnable(test.plan, python, is_test=True)
+        test_plan = _checked(test.plan, python)
         evaluation = AtClients(test_plan, submission.tally, test.sites)
     budget = submission.budget and Budget.of(*astuple(submission.budget))
     drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
@@ -71,6 +72,10 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         buffer,
     )
     settings = msgspec.json.decode(submission.settings, type=Settings)
+    course = replace(course, plan=_runnable(plan, python, is_test=False))
+    if evaluation:
+        evaluation = replace(evaluation, plan=_runnable(evaluation.plan, python, is_test=True))
+        course = replace(course, evaluation=evaluation)
     return Intake(offer, submission.offer.hash(), course, settings, submission.first_state)
 
 
@@ -78,12 +83,24 @@ def _cohort(stored: Any) -> Any:
     return (lambda round: stored[round - 1]) if isinstance(stored, tuple) else stored
 
 
-def _runnable(message: bytes, python: Mapping[str, Path], is_test: bool) -> Plan:
+def _checked(message: bytes, python: Mapping[str, Path]) -> Plan:
     plan = read_plan(message)
     if forbidden := forbidden_in(plan.program):
         raise CoveyError(f"its code holds {', '.join(forbidden)}, which is not allowed")
-    try:
+    with _about_python():
+        require_allowed(plan, SERVER, python)
+    return plan
+
+
+def _runnable(plan: Plan, python: Mapping[str, Path], is_test: bool) -> Plan:
+    with _about_python():
         return supplied(plan, SERVER, python, is_test)
+
+
+@contextmanager
+def _about_python() -> Iterator[None]:
+    try:
+        yield
     except CoveyError as error:
         advice = "The coordinator's owner allows such code with `covey server --python NAME=FILE`."
         raise CoveyError(f"at the server, {error}\n{advice}") from None

@@ -89,7 +89,9 @@ class Uploads:
 
     def _reason_in(self, report: Report) -> CoveyError:
         equations, position = self.exchange.requirements, report.requirement
-        if report.cause is Cause.UNMET and position is not None and position < len(equations):
+        if report.cause is Cause.UNMET:
+            if position is None or position >= len(equations):
+                return Unmet(str(report))
             return Unmet.at(equations[position], equations[position].settings["reason"])
         passes = report.outcome is TaskOutcome.INTERRUPTED or report.cause in _PASSING
         return (Passing if passes else CoveyError)(str(report))

@@ -1,7 +1,7 @@
 """The operations that portable code may hold when it comes from another party.
 
 They compute arrays from arrays. None reads or writes a file, a socket or another device, calls back
-into Python, or carries machine code.
+into Python, carries machine code, or gives memory that it has not written, which could hold rows.
 """
 
 import re
@@ -38,9 +38,9 @@ _OPERATIONS = frozenset(
 # Checks of sizes, a few operations for unknown sizes, and dense linear algebra.
 _CUSTOM_CALLS = re.compile(
     r"shape_assertion|mhlo\.(topk|erf|tan)|cu_threefry2x32_ffi|cu_lu_pivots_to_permutation"
-    r"|stablehlo\.dynamic_(top_k|reduce_window|rng_bit_generator)"
-    r"|lapack_[sdcz](potrf|getrf|geqrf|orgqr|ungqr|gesdd|gesvd|syevd|heevd|trsm)_ffi"
-    r"|cusolver_(potrf|getrf|geqrf|orgqr|gesvd|gesvdj|syevd)_ffi"
+    r"|stablehlo\.dynamic_(top_k|approx_top_k|reduce_window|rng_bit_generator)|ApproxTopK"
+    r"|lapack_[sdcz](potrf|getrf|geqrf|orgqr|ungqr|gesdd|gesvd|syevd|heevd|trsm|sytrd|hetrd|gtsv)_ffi"
+    r"|cusolver_(potrf|getrf|geqrf|orgqr|gesvd|gesvdj|syevd|sytrd)_ffi|cusparse_gtsv2_ffi"
 )
 
 

@@ -20,7 +20,8 @@ from covey.types import Placement
 
 def run_file(path: Path) -> dict[str, Any]:
     """Run a Python file as an import would, and return what it defines."""
-    sys.path.insert(0, str(path.resolve().parent))  # so that it can import its neighbours
+    folder = str(path.resolve().parent)  # first, so that the file can import its neighbours
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
     return runpy.run_path(str(path), run_name="covey_job")
 
 
@@ -29,13 +30,23 @@ def python_names(plan: Plan, placement: Placement) -> list[str]:
     return sorted({_allowed_as(body) for body in _needed(plan, placement)})
 
 
+def require_allowed(plan: Plan, placement: Placement, allowed: Mapping[str, Path]) -> None:
+    """Refuse a plan that needs Python code for which there is no file. This runs none."""
+    names = python_names(plan, placement)
+    if missing := [name for name in names if name not in allowed]:
+        raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}")
+    for name in names:
+        if not allowed[name].is_file():
+            raise CoveyError(f"{name!r} is to come from {allowed[name]}, which is missing")
+
+
 def supplied(plan: Plan, placement: Placement, allowed: Mapping[str, Path], is_test: bool) -> Plan:
     """A loaded plan, with the Python bodies at `placement` taken from the files that are allowed.
 
     A file defines a function of that name with `@cv.python`, or else a `job` that has such a body.
+    This runs the files, so it is for a job that has passed every check and is approved.
     """
-    if missing := [name for name in python_names(plan, placement) if name not in allowed]:
-        raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}")
+    require_allowed(plan, placement, allowed)
 
     @functools.cache
     def installed(path: Path) -> dict[str, list[Body]]:

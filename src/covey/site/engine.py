@@ -56,10 +56,9 @@ class _Engine:
 
     def _carry_out(self, order: Order) -> Result:
         self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
-        if order.task is None or order.job not in self._jobs:
+        if not (order.task or order.is_approved) or order.job not in self._jobs:
             self._jobs[order.job] = LoadedJob(order.job, self._context)
-        job = self._jobs[order.job]
-        return job.run(order.task) if order.task else job.review()
+        return self._jobs[order.job].carry_out(order)
 
     def _interrupt(self, *_: object) -> None:
         if self._working and self._working == self._stopped:

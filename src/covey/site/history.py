@@ -64,7 +64,7 @@ class History:
     def job(self, hash: str) -> sqlite3.Row | None:
         return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
 
-    def put_stance(self, job: str, cause: Cause, detail: str) -> None:
+    def put_stance(self, job: str, cause: Cause | None, detail: str) -> None:
         self._db.run("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
 
     def end_job(self, job: str) -> None:

@@ -44,14 +44,21 @@ class SiteJob:
         self.reviewed = asyncio.Event()
         self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
         self._stance: Cause | None = None
+        self._is_loaded = False
         self._spent: Failure | None = None
         self.masking: Masking | None = None
 
     async def review(self) -> None:
+        """Check the job. Only if it may then run are the owner's Python files loaded for it."""
+        self.reviewed.clear()
         for _ in range(_TRIES):
             try:
                 with failing_as(Cause.MALFORMED):
-                    self._verdict = await self._review()
+                    if isinstance(self._verdict, Failure):
+                        self._verdict = await self._review()
+                    if self._awaits_loading():
+                        await self.order(None, is_approved=True)
+                        self._is_loaded = True
             except Failure as failure:
                 self._verdict = failure
                 if failure.report.cause is Cause.CRASHED:  # which need not be the job's fault
@@ -59,9 +66,13 @@ class SiteJob:
             break
         self.reviewed.set()
 
-    async def order(self, task: Task | None) -> Result:
+    def is_due(self) -> bool:
+        """Whether `review` has more to do, as when the owner has just approved the job."""
+        return self._awaits_loading()
+
+    async def order(self, task: Task | None, is_approved: bool = False) -> Result:
         running = [job.files for job in self.site.jobs.values()]
-        return await self.site.engine.run(Order(self.files, task, running))
+        return await self.site.engine.run(Order(self.files, task, running, is_approved))
 
     def permitted(self) -> Review:
         """Raises `Failure` unless the job is valid, within the policy, and approved right now."""
@@ -77,17 +88,19 @@ class SiteJob:
 
     async def look_ahead(self, review: Review) -> None:
         """Refuse early if no further round fits, so that the other sites spend nothing on it."""
-        for part in review.parts.values():
-            if budget := self.site.settings.data[part.data_set].budget:
-                where = self.site.history, part.data_set, budget
+        for name, releases in review.releases.items():
+            if budget := self.site.settings.data[name].budget:
                 try:
-                    await asyncio.to_thread(ledger.check, *where, part.releases)
+                    await asyncio.to_thread(ledger.check, self.site.history, name, budget, releases)
                 except Failure as failure:
                     self._spent = failure
 
     def stance(self) -> Cause | None:
         """DONE if the site would run the job, why not, or None while it is reviewed."""
-        if not self.reviewed.is_set():
+        if not self.reviewed.is_set() or self._awaits_loading():
+            if self._stance is Cause.NOT_APPROVED:
+                self._stance = None
+                self.site.history.put_stance(self.id, None, "")
             return None
         try:
             self.permitted()
@@ -101,6 +114,12 @@ class SiteJob:
             self.site.history.put_stance(self.id, cause, detail)
             log.info("job %s: %s. %s", self.id, words, records.printable(detail, 2000))
         return cause
+
+    def _awaits_loading(self) -> bool:
+        try:
+            return not self._is_loaded and any(p.python for p in self.permitted().parts.values())
+        except Failure:
+            return False
 
     async def _review(self) -> Review:
         site = self.site

@@ -1,6 +1,7 @@
 """What a site and its engine say to each other, over a pipe."""
 
 import enum
+from pathlib import Path
 
 import msgspec
 
@@ -23,13 +24,21 @@ class Context(Record, frozen=True):
     min_rows: int
     min_cell: int
 
+    @property
+    def python_files(self) -> dict[str, Path]:
+        return {name: Path(file) for name, file in self.python.items()}
+
 
 class Order(Record, frozen=True):
-    """To run a task, or with none to review the job. All jobs but the `running` are forgotten."""
+    """To run a task, or with none to review the job. All jobs but the `running` are forgotten.
+
+    A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files.
+    """
 
     job: Workspace
     task: Task | None
     running: list[Workspace]
+    is_approved: bool = False
 
 
 class Command(Record, frozen=True):

@@ -13,28 +13,34 @@ import numpy as np
 from covey.errors import CoveyError
 from covey.site import ledger
 from covey.site.history import Demand, History
+from covey.site.orders import Release
 from covey.site.settings import Allowance, DataSet, Settings
 from covey.tables.readings import Examples, decode_reading
 
 
 def outlook(job: sqlite3.Row, settings: Settings, history: History) -> Iterator[str]:
     last = history.last_released_in(job["id"])
-    for demand in msgspec.json.decode(job["demands"], type=list[Demand]):
-        if data_set := settings.data.get(demand.data_set):
-            if data_set.budget:
-                left = demand.rounds - (last["round"] if last else 0)
-                yield from _of_budget(demand, left, data_set.budget, history)
+    demands = msgspec.json.decode(job["demands"], type=list[Demand])
+    for name, data_set in settings.data.items():
+        asked = [demand for demand in demands if demand.data_set == name]
+        if asked and data_set.budget:
+            left = asked[0].rounds - (last["round"] if last else 0)
+            releases = [release for demand in asked for release in demand.releases]
+            yield from _of_budget(name, releases, left, data_set.budget, history)
+        for demand in asked:
             if demand.reading and data_set.is_table:
                 notes = _of_table(demand.reading, data_set, demand.site)
                 yield from (f"In this site's file, {note}." for note in notes)
 
 
-def _of_budget(demand: Demand, left: int, budget: Allowance, history: History) -> Iterator[str]:
-    yield f"{ledger.balance(history, demand.data_set, budget)} No round may pass that."
-    spent = history.spent(demand.data_set)
+def _of_budget(
+    data_set: str, releases: list[Release], left: int, budget: Allowance, history: History
+) -> Iterator[str]:
+    yield f"{ledger.balance(history, data_set, budget)} No round may pass that."
+    spent = history.spent(data_set)
 
     def passes(rounds: int) -> bool:
-        more = ledger.repeated(demand.releases, rounds)
+        more = ledger.repeated(releases, rounds)
         return ledger.epsilon_after([*spent, *more], budget) > budget.epsilon
 
     if left > 0 and passes(left):

@@ -11,7 +11,7 @@ from covey.federation.offers import Terms
 from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
 from covey.site.ledger import epsilon_after, repeated
-from covey.site.orders import MetricKind, PartReview, Traffic
+from covey.site.orders import MetricKind, PartReview, Release, Traffic
 from covey.site.settings import Allowance, Policy, Settings
 
 
@@ -29,6 +29,14 @@ class Review:
     @property
     def exchanges(self) -> list[Traffic]:
         return [traffic for part in self.parts.values() for traffic in part.exchanges]
+
+    @property
+    def releases(self) -> dict[str, list[Release]]:
+        """By data set, the noisy sums of one round with its scoring."""
+        found: dict[str, list[Release]] = {}
+        for part in self.parts.values():
+            found.setdefault(part.data_set, []).extend(part.releases)
+        return found
 
 
 def enforce(settings: Settings, review: Review) -> None:
@@ -82,8 +90,7 @@ def in_words(review: Review, settings: Settings) -> str:
     ]
     for purpose, part in review.parts.items():
         lines += _part(purpose, part, review.terms)
-        budget = settings.data[part.data_set].budget
-        lines += _privacy(part, review.rounds, budget)
+    lines += _privacy(review, settings)
     return "\n".join(printable(line, 2000) for line in lines)
 
 
@@ -114,18 +121,25 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
         yield f"  It names {len(part.sites):,} sites ({named}), with a quorum of {terms.quorum}."
 
 
-def _privacy(part: PartReview, rounds: int, budget: Allowance | None) -> Iterator[str]:
-    if not part.unmasked:
-        yield "  All that comes of the rows reaches the coordinator only in sums."
+def _privacy(review: Review, settings: Settings) -> Iterator[str]:
+    """Each sentence is about all of the job's plans together."""
+    parts = review.parts.values()
+    if any(part.unmasked for part in parts):
+        yield "The coordinator can read what this site sends in the clear, before it is added up."
     else:
-        yield "  The coordinator can read what this site sends in the clear, before it is added up."
-    if not part.leaks and (releases := part.releases):
-        terms = budget or Allowance(1, 1e-5)
-        epsilon = epsilon_after(repeated(releases, rounds), terms)
+        which = ", and at which of its checks" * (not settings.policy.secure_threshold)
         yield (
-            f"  This site's own noise covers all that leaves. All the rounds cost a {terms.unit} "
-            f"epsilon {epsilon:.4g} at delta {terms.delta:g}."
+            "All that comes of the rows reaches the coordinator only in sums, apart from whether "
+            f"the job fails on them{which}."
         )
+    for name, releases in review.releases.items():
+        if releases and not any(part.leaks for part in parts if part.data_set == name):
+            terms = settings.data[name].budget or Allowance(1, 1e-5)
+            epsilon = epsilon_after(repeated(releases, review.rounds), terms)
+            yield (
+                f"This site's own noise covers all that leaves of {name!r}. All the rounds cost a "
+                f"{terms.unit} epsilon {epsilon:.4g} at delta {terms.delta:g}."
+            )
 
 
 def _listed(types: list[str]) -> str:

@@ -115,6 +115,9 @@ class _Service:
     def _stances(self) -> dict[str, Cause]:
         if self._fault:  # such as a full disk, on which nothing can be recorded
             raise self._fault
+        for id, job in self._site.jobs.items():
+            if self._reviews[id].done() and job.is_due():
+                self._review(job)
         return {id: stance for id, job in self._site.jobs.items() if (stance := job.stance())}
 
     def _take(self, reply: Reply) -> None:
@@ -128,14 +131,17 @@ class _Service:
         for id in reply.jobs:
             if id not in jobs and len(jobs) < _MAX_JOBS:
                 jobs[id] = SiteJob(id, self._site)
-                self._reviews[id] = asyncio.create_task(jobs[id].review())
-                self._watch(self._reviews[id])
+                self._review(jobs[id])
         for new in reply.tasks:
             if new.job in jobs:
                 if before := self._tasks.get(new.job):
                     before.stop()
                 self._tasks[new.job] = SiteTask(new, jobs[new.job], before)
                 self._watch(self._tasks[new.job].running)
+
+    def _review(self, job: SiteJob) -> None:
+        self._reviews[job.id] = asyncio.create_task(job.review())
+        self._watch(self._reviews[job.id])
 
     def _end(self, id: str, receipt: str | None) -> None:
         """Of all that the job made here, only the site's last state that counted stays."""

@@ -73,6 +73,9 @@ class SiteTask:
         except Failure as failure:
             history.fail(task, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal().strip().split(chr(10))[-1])}")
+            if self._site.settings.policy.secure_threshold:
+                # With a check for each value of a mean, the one that fails would spell it out.
+                return Report(failure.report.cause)
             return failure.report
         except asyncio.CancelledError:
             history.fail(task, Failure(Cause.STOPPED))

@@ -1,13 +1,15 @@
-"""Checking a job's plan at a site, and finding what it would send. No row is read here."""
+"""Checking a job's plan at a site, and finding what it would send. No row is read here.
+
+This comes before approval, so nothing is compiled, and neither a Python file nor a loader is run.
+"""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from covey import types, wire
 from covey.analytics.pools import MIN_CELL
-from covey.compiler.flows import Proof, prove, stalling, unmasked
+from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation.messages import Purpose
@@ -20,7 +22,7 @@ from covey.ir.program import Group, Var
 from covey.ir.trees import Array
 from covey.privacy.rings import masked_bytes
 from covey.runtime.checkpoint import BY_CLIENT
-from covey.runtime.installed import python_names, supplied
+from covey.runtime.installed import python_names, require_allowed
 from covey.runtime.payloads import Parcel, check_values, uploaded
 from covey.runtime.submission import read_plan
 from covey.site import tables
@@ -37,7 +39,8 @@ from covey.wire.payload import PayloadKind
 class ValidPart:
     """`own` are the plan's inputs for the site's state, and `rows` is that for its data.
 
-    `raw` are the values that may depend on the rows without noise.
+    `raw` are the values that may depend on the rows without noise. The plan's Python bodies are
+    only names.
     """
 
     plan: Plan
@@ -50,12 +53,24 @@ class ValidPart:
     reading: Reading | None
 
 
-def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
+def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
+    """The parts of the job that name this site, each proved in view of the other."""
+    plans: dict[Purpose, Plan] = {}
+    for purpose, part in offer.parts.items():
+        if context.site in part.sites:
+            if part.data_set not in context.data:
+                raise Failure(Cause.DATA_SET, f"the job wants the data set `{part.data_set}`")
+            with failing_as(Cause.MALFORMED):
+                plans[purpose] = _loaded(part.plan)
+    return {purpose: _valid_part(offer, purpose, plans, context) for purpose in plans}
+
+
+def _valid_part(
+    offer: Offer, purpose: Purpose, plans: dict[Purpose, Plan], context: Context
+) -> ValidPart:
     part, is_test = offer.parts[purpose], purpose == "test"
-    if part.data_set not in context.data:
-        raise Failure(Cause.DATA_SET, f"the job wants the data set `{part.data_set}`")
+    plan, other = plans[purpose], plans.get("train" if is_test else "test")
     with failing_as(Cause.MALFORMED):
-        plan = _loaded(part.plan)
         *own, rows = plan.program.inputs_at(CLIENTS)
         row = _check_signature(plan, tuple(own), is_test)
         first_state = wire.loads(offer.first_state, tags=())
@@ -68,10 +83,9 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
             remarks.append(f"{what}. covey's statistics do, unproved. Its training cannot.")
         if forbidden := forbidden_in(plan.program):
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
-        proof = prove(plan, "client" if budget and budget.unit == "site" else "row", False, is_test)
+        unit: Unit = "client" if budget and budget.unit == "site" else "row"
+        proof = prove(plan, unit, is_test=is_test, other=other)
         sites, leaks = sorted(set(part.sites)), proof.leaks or stalling(plan, proof.raw)
-        if not (leaks or is_test) and "test" in offer.parts and _test_reads(offer, proof.raw, own):
-            leaks = ["its scores depend on a state that comes of these rows"]
         review = PartReview(
             part.data_set,
             str(row),
@@ -80,7 +94,7 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
             _metrics(plan, is_test),
             python_names(plan, CLIENTS),
             0 if is_test else _known_bytes(tuple(own)),
-            unmasked(plan, is_test),
+            unmasked(plan, is_test, other),
             leaks,
             remarks,
         )
@@ -89,8 +103,7 @@ def validated(offer: Offer, purpose: Purpose, context: Context) -> ValidPart:
     else:
         check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
-        allowed = {name: Path(file) for name, file in context.python.items()}
-        plan = supplied(plan, CLIENTS, allowed, is_test)
+        require_allowed(plan, CLIENTS, context.python_files)
     return ValidPart(plan, tuple(own), rows, row, first_state, review, proof.raw, reading)
 
 
@@ -135,14 +148,6 @@ def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
     at = paths.index(MIN_CELL)
     first_state[at] = np.maximum(first_state[at], np.int32(least)).astype(first_state[at].dtype)
     return True
-
-
-def _test_reads(offer: Offer, raw: set[Var], own: list[Var]) -> bool:
-    """Whether the test's plan uses a part of the site's state that training makes raw."""
-    program = _loaded(offer.parts["test"].plan).program
-    used = {*program.outputs, *(var for equation in program.equations for var in equation.reads)}
-    pairs = zip(own, program.inputs_at(CLIENTS), strict=False)
-    return any(ours in raw and theirs in used for ours, theirs in pairs)
 
 
 def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -> Traffic:

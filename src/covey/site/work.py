@@ -18,12 +18,13 @@ from covey.ir.program import Var
 from covey.ir.randomness import Seeds
 from covey.privacy.rings import masked_bytes
 from covey.privacy.streams import Entropy
+from covey.runtime.installed import supplied
 from covey.runtime.payloads import Parcel, uploaded
 from covey.runtime.stages import StageRunner, Values
 from covey.site.data_sets import read_rows
 from covey.site.failures import failing_as
 from covey.site.fallback import Fallback
-from covey.site.orders import Context, Result
+from covey.site.orders import Context, Order, Result
 from covey.site.tables import read_table
 from covey.site.validation import ValidPart, validated
 from covey.site.workspace import Workspace
@@ -36,29 +37,35 @@ log = logging.getLogger("covey")
 
 
 class LoadedJob:
-    """Making one validates it. Between tasks it holds only compiled code and rows."""
+    """Making one validates it, and runs nothing. Between tasks it holds compiled code and rows."""
 
     def __init__(self, files: Workspace, context: Context) -> None:
         self._context, self._files = context, files
         with failing_as(Cause.MALFORMED):
             offer = records.read(self._files.offer, SignedOffer).offer()
-        mine = {
-            purpose: part for purpose, part in offer.parts.items() if context.site in part.sites
-        }
-        self._headers = {purpose: part.headers for purpose, part in mine.items()}
-        self._parts = {purpose: validated(offer, purpose, context) for purpose in mine}
-        self._stages = {
-            purpose: [StageRunner(exchange.task) for exchange in part.plan.exchanges]
-            for purpose, part in self._parts.items()
-        }
+        self._headers = {purpose: part.headers for purpose, part in offer.parts.items()}
+        self._parts = validated(offer, context)
+        self._stages: dict[Purpose, list[StageRunner]] = {}
         self._rows: dict[Purpose, tuple[Rows, int]] = {}
 
-    def review(self) -> Result:
-        return Result(
-            Report(Cause.DONE), review={p: part.review for p, part in self._parts.items()}
-        )
+    def carry_out(self, order: Order) -> Result:
+        if order.task or order.is_approved:
+            self._load()
+        if order.task:
+            return self._run(order.task)
+        reviews = {purpose: part.review for purpose, part in self._parts.items()}
+        return Result(Report(Cause.DONE), review=reviews)
 
-    def run(self, task: Task) -> Result:
+    def _load(self) -> None:
+        """Run the owner's Python files that the job names, and make its stages ready."""
+        for purpose, part in self._parts.items():
+            if purpose not in self._stages:
+                with failing_as(Cause.PYTHON):
+                    allowed = self._context.python_files
+                    plan = supplied(part.plan, CLIENTS, allowed, purpose == "test")
+                self._stages[purpose] = [StageRunner(exchange.task) for exchange in plan.exchanges]
+
+    def _run(self, task: Task) -> Result:
         part, is_test = self._parts[task.purpose], task.purpose == "test"
         exchange = part.plan.exchanges[task.exchange]
         with failing_as(Cause.MALFORMED):
