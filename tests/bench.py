@@ -8,6 +8,8 @@ from covey import wire
 from covey.federation.identity import Identity
 from covey.federation.messages import Progress, Task
 from covey.federation.offers import SignedOffer
+from covey.federation.outcomes import Cause
+from covey.site.failures import failing_as
 from covey.site.history import History
 from covey.site.jobs import Premises, SiteJob
 from covey.site.orders import Context
@@ -39,6 +41,11 @@ class Bench:
         await self.job.review()
         return self.job.stance()
 
+    async def restart(self):
+        """The job as the site knows it after starting again."""
+        self.job = self.site.jobs[self.job.id] = SiteJob(self.job.id, self.site)
+        await self.job.review()
+
     def begin(self, *values, exchange=0, after=None, round=1, id=None, step=0):
         self.tasks += 1
         task = Task(
@@ -55,7 +62,8 @@ class Bench:
         return self.sent[-1]
 
     async def run(self, order):
-        return LoadedJob(order.job, self.context).carry_out(order)
+        with failing_as(Cause.CRASHED):
+            return LoadedJob(order.job, self.context).carry_out(order)
 
     async def fetch(self, path, target, limit, sync=False):
         wire.dump(self.given, target)

@@ -437,8 +437,7 @@ def test_a_site_masks_only_with_its_roster_and_never_answers_twice(federation):
         await pair.until(Step.MASK)
         pair.server.advance()
         assert {path.suffix for path in bench.job.files.folder.iterdir()} == {".covey", ".kept"}
-        bench.job = type(bench.job)(bench.job.id, bench.site)  # as after a restart
-        await bench.job.review()
+        await bench.restart()
         assert await pair.ask() is Cause.STOPPED
 
     asyncio.run(run())

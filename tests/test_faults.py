@@ -1,9 +1,11 @@
-"""Processes are killed at random moments of a long job."""
+"""Processes are killed at random moments of a long job, and run many short ones."""
 
 import json
 import random
 import time
 
+import numpy as np
+import psutil
 import pytest
 from deployment import Deployment, at, until
 from site_code import assert_counted_once, counting
@@ -56,3 +58,18 @@ def test_no_round_is_lost_and_no_contribution_counts_twice(tmp_path):
             federation, [restarting(federation, v) for v in victims], deadline=1
         )
         assert {record["clients"] for record in history} == {2, 3}
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_many_jobs_while_another_goes_on(tmp_path):
+    with Deployment(tmp_path) as federation:
+        federation.add_site("north", [1])
+        for name in ("coordinator", "north"):
+            federation.start(name)
+        federation.submit(counting(at("north", "absent"), 1), quorum=2)
+        sizes = []
+        for _ in range(30):
+            federation.finished(federation.submit(counting(at("north"), 1)))
+            coordinator, site = (psutil.Process(p.pid) for p in federation.processes.values())
+            sizes.append([p.memory_info().rss for p in (site, coordinator, *site.children())])
+        assert (np.max(sizes[5:], 0) < 1.1 * np.array(sizes[4])).all(), sizes

@@ -20,7 +20,7 @@ from covey.cli.common import (
 from covey.cli.job_files import JobFile, is_study, load_job
 from covey.cli.submitting import Submitter, SurveyId, follow, linked
 from covey.errors import CoveyError
-from covey.federation.messages import JobList, JobStatus, Sites
+from covey.federation.messages import JobList, JobState, JobStatus, Sites
 
 if TYPE_CHECKING:
     from covey.federation.link import Link
@@ -50,13 +50,12 @@ def submit(
 
     For a table, this first submits a survey of its columns, and waits for that.
     """
-    options = {"deadline": deadline, "wait": wait}
     if survey and not is_study(job_file):
         raise CoveyError("--survey is for a job on a table")
-    first = Submitter(member, quorum, options)
-    job = load_job(job_file, lambda job: first.survey(job, survey), is_local=False)
-    options["over_selection"] = over_selection
-    print(Submitter(member, quorum, options).submit(job, leave_out or ()))
+    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait})
+    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False)
+    submitter.options["over_selection"] = over_selection
+    print(submitter.submit(job, leave_out or ()))
 
 
 @app.command()
@@ -103,6 +102,11 @@ def watch(id: JobId, member: Member) -> None:
 def cancel(id: JobId, member: Member) -> None:
     """Stop a job. Its finished rounds stay."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
+    if status.state is JobState.RUNNING:
+        raise CoveyError(
+            f"job {id} is cancelled, but its own code still runs at the coordinator. If that does "
+            "not end, the coordinator's owner must start it again."
+        )
     print(f"Job {id} is {status.state}, after {status.done} rounds.")
 
 
@@ -132,9 +136,16 @@ def sites(member: Member) -> None:
     """List the sites that have connected, and their data sets."""
     known = linked(member, lambda link: link.ask("GET", "/sites", Sites)).sites
     print_table(
-        ["site", "last seen", "covey", "jax", "data sets"],
+        ["site", "last seen", "certificate until", "covey", "jax", "data sets"],
         (
-            [s.name, when(s.last_seen), s.versions.covey, s.versions.jax, ", ".join(s.data_sets)]
+            [
+                s.name,
+                when(s.last_seen),
+                when(s.expires) if s.expires else "-",
+                s.versions.covey,
+                s.versions.jax,
+                ", ".join(s.data_sets),
+            ]
             for s in sorted(known, key=lambda site: site.name)
         ),
     )

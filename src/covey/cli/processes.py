@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +16,16 @@ from covey.errors import CoveyError
 
 T = TypeVar("T")
 
+_MOST_KILLS = 10
+_GRACE = 60  # seconds that a process has to end by itself
+
 
 class Processes:
     """They end with this process, however it ends."""
 
     def __init__(self) -> None:
         self._by_log: dict[Path, subprocess.Popen[bytes]] = {}
+        self._kills = Counter[Path]()
 
     def start(self, log: Path, *arguments: str | Path) -> None:
         self._start(log, [sys.executable, "-m", "covey", *arguments])
@@ -35,6 +41,10 @@ class Processes:
         for log, process in self._by_log.items():
             if (code := process.poll()) == -signal.SIGKILL:
                 process.communicate()
+                self._kills[log] += 1
+                if self._kills[log] >= _MOST_KILLS:
+                    what = f"a process was killed {_MOST_KILLS} times, as when memory runs out"
+                    raise CoveyError(f"{what}. Its log is {log}")
                 self._start(log, process.args)
             elif code is not None:
                 raise CoveyError(f"a process ended early, with the code {code}. Its log is {log}")
@@ -43,7 +53,11 @@ class Processes:
         for process in self._by_log.values():
             process.terminate()
         for process in self._by_log.values():
-            process.communicate()
+            with process, suppress(subprocess.TimeoutExpired):
+                try:
+                    process.wait(_GRACE)
+                finally:
+                    process.kill()
 
     def _start(self, log: Path, command: Any) -> None:
         with log.open("ab") as file:

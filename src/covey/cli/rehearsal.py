@@ -15,14 +15,13 @@ import psutil
 from covey import wire
 from covey.cli.job_files import is_study
 from covey.cli.processes import Processes
-from covey.cli.submitting import follow
+from covey.cli.submitting import follow, terms_of
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity
 from covey.federation.authority import Authority
 from covey.federation.certificates import Role, checked_name
 from covey.federation.link import Link, persistently
-from covey.federation.messages import Hello
 from covey.federation.offers import Terms
 from covey.runtime.checkpoint import Record, plain
 from covey.runtime.folder import RunFolder
@@ -37,6 +36,7 @@ from covey.types import CLIENTS, SERVER, Placement
 from covey.wire import files
 
 _BYTES_A_SITE = 400 * 10**6
+_START = 600  # seconds that the coordinator has to start, beside all the sites
 _LOADER = """\
 from pathlib import Path
 
@@ -66,21 +66,23 @@ class Rehearsal(ExitStack):
         self._quorum, self._options = quorum, options
         self._kept, self._states = self._run.path / "rehearsal", list[Path]()
         self._folder, self._processes = self._kept / "scratch", Processes()
+        self._survey: str | None = None
 
     def survey(self, job: Job) -> Record:
         submission = self._submission(job, terms_for(job, 1))
         self._follow(submission, is_quiet=True)
-        return open_run(self._folder / "coordinator" / "runs" / submission.offer.id()).history[0]
+        self._survey = submission.offer.id()
+        return open_run(self._folder / "coordinator" / "runs" / self._survey).history[0]
 
     def train(self, job: Job) -> None:
-        terms = terms_for(job, self._quorum, **self._options)
         _site_names(job)
+        terms = terms_of(job, self._quorum, self._options, self._survey)
         with self._run.claimed(settings_of(job, "sites")):  # which refuses another job's folder
             pass
         id = (submission := self._submission(job, terms)).offer.id()
         (self._folder / "coordinator" / "runs" / id).symlink_to(self._run.path)
         for state in self._states:
-            _carry_over(state, id)
+            _carry_over(state, id, self._survey)
         self._follow(submission, is_quiet=False)
 
     def _submission(self, job: Job, terms: Terms) -> Submission:
@@ -111,7 +113,7 @@ class Rehearsal(ExitStack):
     def _follow(self, submission: Submission, is_quiet: bool) -> None:
         async def run() -> None:
             async with Link(self._admin()) as link:
-                await persistently(lambda: link.ask("GET", "/hello", Hello))
+                await persistently(link.hello, seconds=_START)
                 await follow(link, (await client.submit(link, submission)).id, is_quiet)
 
         asyncio.run(self._processes.during(run()))
@@ -132,15 +134,15 @@ def _site_names(job: Job) -> list[str]:
     everyone = clients_by_purpose(job).values()
     for clients in everyone:
         clients.require_at_hand()
-    names = list(
-        dict.fromkeys(checked_name(name) for clients in everyone for name in clients.names)
+    room, count = psutil.virtual_memory().available // _BYTES_A_SITE, max(map(len, everyone))
+    if count <= room:  # there may be too many even to list
+        names = list(dict.fromkeys(checked_name(n) for clients in everyone for n in clients.names))
+        if (count := len(names)) <= room:
+            return names
+    raise CoveyError(
+        f"a rehearsal starts a site for each of the job's {count:,} clients, and this machine has "
+        f"memory for about {room}. Rehearse with fewer clients."
     )
-    if len(names) > (room := psutil.virtual_memory().available // _BYTES_A_SITE):
-        raise CoveyError(
-            f"a rehearsal starts a site for each of the job's {len(names)} clients, and this "
-            f"machine has memory for about {room}. Rehearse with fewer clients."
-        )
-    return names
 
 
 def _python_names(job: Job, placement: Placement) -> set[str]:
@@ -185,15 +187,18 @@ def _copies(job: Job, site: str, folder: Path) -> dict[str, Any]:
     return data
 
 
-def _carry_over(state: Path, id: str) -> None:
+def _carry_over(state: Path, id: str, survey: str | None) -> None:
     """Each rehearsal submits a new job, which takes over a site's states from those before."""
     with files.explaining(state):
         new = Workspace.of(state, id)
         new.folder.mkdir(parents=True)
-        for earlier in set(new.folder.parent.iterdir()) - {new.folder}:
+        for earlier in set(new.folder.parent.iterdir()) - {
+            new.folder,
+            new.beside(survey or id).folder,
+        }:
             old = Workspace(str(earlier))
             for task in old.all_kept():
-                with suppress(FileNotFoundError):  # the site may be clearing the survey's away
+                with suppress(FileNotFoundError):  # the site may be clearing them away
                     old.kept(task).rename(new.kept(task))
             shutil.rmtree(earlier, ignore_errors=True)
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+from msgspec.structs import replace
 
 from covey.cli.progress import show_progress
 from covey.errors import CoveyError, first_of
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
-from covey.federation.messages import Hello, JobState, JobStatus, Sites
+from covey.federation.messages import JobState, JobStatus, Sites
+from covey.federation.offers import Terms
 from covey.federation.records import printable
 
 if TYPE_CHECKING:
@@ -24,20 +26,23 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_TRIES = 10  # about ten seconds, in which a coordinator can start
+MAX_SITES = 100_000
+MAX_LISTED = 500_000  # names in all of a job's cohorts
+_START = 10  # seconds, in which a coordinator can start
 
 SurveyId = Annotated[
     str | None, typer.Option(metavar="ID", help="Use this survey, which was submitted earlier.")
 ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Submitter:
-    """`options` are those of a job's terms."""
+    """`options` are those of a job's terms. A job after a `survey` is held to that one's rows."""
 
     member: Path
     quorum: int | None
     options: dict[str, float]
+    _survey: str | None = None
 
     def submit(self, job: "Job", leave_out: Collection[str] = ()) -> str:
         """Returns the job's id."""
@@ -45,8 +50,15 @@ class Submitter:
         from covey.runtime import submission
 
         known = linked(self.member, lambda link: link.ask("GET", "/sites", Sites)).sites
+        for clients in submission.clients_by_purpose(job).values():
+            if clients.source is None and len(clients) > MAX_SITES:
+                raise CoveyError(
+                    f"the job has {len(clients):,} clients, and may have at most {MAX_SITES:,} "
+                    "real sites. To ask for a data set at the sites that have it, use "
+                    'cv.data.at_sites("name", like=clients).'
+                )
         job = submission.without_metrics(submission.among(job, known), leave_out)
-        terms = submission.terms_for(job, self.quorum, **self.options)
+        terms = terms_of(job, self.quorum, self.options, self._survey)
         data_sets = {
             purpose: clients.source.name if clients.source else purpose
             for purpose, clients in submission.clients_by_purpose(job).items()
@@ -76,7 +88,23 @@ class Submitter:
                 found := folder.read()
             ):
                 raise CoveyError(f"job {id} is no survey of these columns with these settings")
+            self._survey = id
             return found[1][0]
+
+
+def terms_of(
+    job: "Job", quorum: int | None, options: dict[str, float], survey: str | None
+) -> Terms:
+    from covey.runtime.submission import terms_for
+
+    is_listed = job.sampler.settings["cohort"] == "a function"
+    if is_listed and job.rounds * max(job.sampler.size, 1) > MAX_LISTED:
+        raise CoveyError(
+            f"a `cohort` function is called for all {job.rounds:,} rounds before they run at real "
+            f"sites, and may list at most {MAX_LISTED:,} names in all. Ask for fewer rounds, or "
+            "give `cohort` as a number."
+        )
+    return replace(terms_for(job, quorum, **options), survey=survey)
 
 
 async def follow(link: "Link", id: str, is_quiet: bool = False) -> JobStatus:
@@ -108,7 +136,7 @@ def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
 
     async def run() -> T:
         async with Link(Identity(member, Role.SUBMITTER, Role.ADMIN)) as link:
-            await persistently(lambda: link.ask("GET", "/hello", Hello), _TRIES)
+            await persistently(link.hello, seconds=_START)
             return await work(link)
 
     return asyncio.run(run())

@@ -1,9 +1,10 @@
 """Where jobs' threads and sites' requests meet: who is there, and which tasks are open."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
@@ -30,6 +31,7 @@ class Ticket:
     report: Report | None = None
     received: int = 0
     writer: object = None  # the one request that may write the upload
+    fault: OSError | None = None  # why the coordinator could not store the upload
 
     def answer(self, report: Report | None) -> None:
         if not self.answered:
@@ -39,13 +41,21 @@ class Ticket:
 
 @dataclass(eq=False)
 class Presence:
-    """`listener` is the site's check-in that is being held."""
+    """`listener` is the site's check-in that is being held. The next is `due` by then.
+
+    One `process` speaks for the site, and last `asked` then. `rivals` has when each other came.
+    """
 
     record: SiteRecord | None = None
     stances: dict[str, Cause] = field(default_factory=dict)
     tickets: dict[str, Ticket] = field(default_factory=dict)
     heard: float | None = None
     listener: asyncio.Event | None = None
+    process: str | None = None
+    address: str | None = None
+    asked: float = -math.inf
+    due: float = -math.inf
+    rivals: dict[str | None, float] = field(default_factory=dict)
 
     def wake(self) -> None:
         if self.listener:
@@ -56,9 +66,15 @@ _NOBODY = Presence()
 
 
 class Board:
-    """Only the event loop changes it. Any thread may call its methods."""
+    """Only the event loop changes it. Any thread may call its methods.
 
-    def __init__(self, known: Iterable[SiteRecord]) -> None:
+    `bars` says what is wrong with a site's certificate, if anything.
+    """
+
+    def __init__(
+        self, known: Iterable[SiteRecord], bars: Callable[[SiteRecord], str | None]
+    ) -> None:
+        self._bars = bars
         self.soon = asyncio.get_running_loop().call_soon_threadsafe
         self._started = time.monotonic()
         self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
@@ -85,10 +101,18 @@ class Board:
         return self.sites.get(site, _NOBODY).heard is not None and not self.is_absent(site)
 
     def is_absent(self, site: str) -> bool:
-        """Whether it has been silent for long. Silence counts from the start of this process."""
+        """Whether it is barred or long silent. Silence counts from the start of this process."""
         presence = self.sites.get(site, _NOBODY)
         silence = time.monotonic() - (presence.heard or self._started)
-        return presence.listener is None and silence > ABSENT_AFTER
+        return bool(self.barred(site)) or (presence.listener is None and silence > ABSENT_AFTER)
+
+    def barred(self, site: str) -> str | None:
+        """Why a site cannot connect, which it has no way to say itself."""
+        record = self.sites.get(site, _NOBODY).record
+        return self._bars(record) if record else None
+
+    def why_silent(self, site: str) -> str:
+        return self.barred(site) or "it did not answer in time"
 
     def _wake(self, names: Iterable[str]) -> None:
         for name in names:

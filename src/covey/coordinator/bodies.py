@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from aiohttp import web
 
 from covey import wire
 from covey.federation import records
-from covey.federation.messages import MAX_REQUEST
+from covey.federation.messages import MAX_REQUEST, SILENCE
 from covey.federation.records import R, Record
 
 _BLOCK = 2**17
@@ -29,9 +30,21 @@ def length_of(request: web.Request, limit: int) -> int:
     return request.content_length
 
 
+async def blocks_in(request: web.Request) -> AsyncIterator[bytes]:
+    while True:
+        try:
+            async with asyncio.timeout(SILENCE):
+                block = await request.content.readany()
+        except OSError:  # of the network, which must not pass for one of the disk
+            raise Refusal(408, "the rest of the request did not come") from None
+        if not block:
+            return
+        yield block
+
+
 async def body_of(request: web.Request, limit: int) -> bytes:
     length_of(request, limit)
-    return await request.content.read()
+    return b"".join([block async for block in blocks_in(request)])
 
 
 async def record_in(request: web.Request, kind: type[R]) -> R:
@@ -70,6 +83,12 @@ async def send_file(request: web.Request, path: Path, missing: Refusal) -> web.S
         response.content_length = size - file.seek(start)
         await response.prepare(request)
         while block := file.read(min(_BLOCK, size - file.tell())):
-            await response.write(block)
+            try:
+                async with asyncio.timeout(SILENCE):
+                    await response.write(block)
+            except OSError as error:
+                if request.transport:
+                    request.transport.abort()
+                raise ConnectionError from error
             await asyncio.sleep(0)  # a fast reader must not keep the other sites waiting
     return response

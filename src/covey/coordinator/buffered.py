@@ -116,7 +116,8 @@ class BufferedCohort(SiteCohort):
                 continue
             total = self._added(total, ticket) if ticket in flights.open else total
         for client in idle if len(self._staleness) < self._quorum else ():
-            self.outcome.left_out[self._place(client)] = Passing("it is not ready")
+            why = self._unready(self._course.names[client]) or "it is not ready"
+            self.outcome.left_out[self._place(client)] = Passing(why)
         self._require_quorum()
         self.outcome.facts = {"staleness": float(np.mean(self._staleness))}
         return total, [self._collected.pop(position) for position in self.counted]
@@ -165,7 +166,7 @@ class BufferedCohort(SiteCohort):
         for ticket, flight in list(self._flights.open.items()):
             is_late = time.monotonic() > flight.due or self._venue.board.is_absent(ticket.site)
             if is_late and not ticket.answered:
-                self._give_up(ticket, Passing("it did not answer in time"))
+                self._give_up(ticket, Passing(self._venue.board.why_silent(ticket.site)))
 
     def _give_up(self, ticket: Ticket, why: Exception) -> None:
         self.outcome.left_out[self._place(self._flights.open[ticket].client)] = why

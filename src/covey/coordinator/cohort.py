@@ -155,7 +155,7 @@ class SiteCohort:
     def _unanswered(self, poll: Poll, count: int) -> dict[int, Exception]:
         if count == self._target:
             return dict.fromkeys(poll.awaited, Spare("the round had enough sites without it"))
-        return dict.fromkeys(poll.awaited, Passing("it did not answer in time"))
+        return {p: Passing(self._venue.board.why_silent(self.sites[p])) for p in poll.awaited}
 
     def _write_download(
         self, task: Task, position: int, server: Mapping[Var, Array], path: Path

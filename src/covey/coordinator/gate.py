@@ -1,9 +1,9 @@
 """What every request passes first: its certificate, its role and its rate."""
 
 import contextlib
+import datetime as dt
 import functools
 import logging
-import sqlite3
 import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any
@@ -13,11 +13,11 @@ from cryptography import x509
 
 from covey.coordinator.bodies import Refusal
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.store import Store
+from covey.coordinator.store import Store, storage_fault
 from covey.errors import CoveyError
 from covey.federation.certificates import Member, Role, read_revoked
 from covey.federation.identity import REVOKED, Identity
-from covey.federation.messages import PREFIX
+from covey.federation.messages import PREFIX, SiteRecord
 from covey.wire import files
 
 Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
@@ -49,6 +49,15 @@ class Gate:
             file.write(pem)
         self.revoked = revoked
 
+    def bars(self, site: SiteRecord) -> str | None:
+        if int(site.serial, 16) in self.revoked:
+            return "its certificate is revoked"
+        if site.expires and time.time() > site.expires:
+            day = dt.datetime.fromtimestamp(site.expires, dt.UTC)
+            advice = "The federation's owner makes a new one with `covey federation renew`."
+            return f"its certificate expired on {day:%F}. {advice}"
+        return None
+
     def route(self, method: str, path: str, roles: Collection[Role], handler: Handler) -> Any:
         async def guarded(request: web.Request) -> web.StreamResponse:
             member = member_on(request.transport)
@@ -59,11 +68,11 @@ class Gate:
                 return await handler(request, member)
             except ConnectionError:  # the member went away, and nobody reads this
                 return web.Response(status=499)
-            except (Refusal, CoveyError) as error:
+            except (Refusal, CoveyError, OSError) as error:
                 status, text = error.status if isinstance(error, Refusal) else 400, str(error)
-                if isinstance(error.__cause__, OSError | sqlite3.Error):  # such as a full disk
-                    log.error("%s", error)
-                    status, text = 503, "its storage failed, as its log says"
+                if fault := storage_fault(error):
+                    log.error("%s: %s", self._identity.folder, error)
+                    status, text = 503, fault
                 with contextlib.suppress(CoveyError):
                     self._record(member, status, f"{method} {path}: {error}")
                 response = web.Response(status=status, text=text)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import psutil
 
 from covey.compiler.plan import Plan
 from covey.data.table import Table
@@ -27,6 +28,7 @@ from covey.runtime.sampling import Sampler
 from covey.runtime.settings import Settings
 from covey.runtime.submission import Submission, read_plan
 from covey.types import SERVER
+from covey.types.analysis import bytes_of
 
 
 @dataclass
@@ -71,6 +73,7 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         Guarantee.of(plan, budget, sampler) if budget else None,
         buffer,
     )
+    _require_memory(plan, sampler.size)
     settings = msgspec.json.decode(submission.settings, type=Settings)
     course = replace(course, plan=_runnable(plan, python, is_test=False))
     if evaluation:
@@ -81,6 +84,21 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
 
 def _cohort(stored: Any) -> Any:
     return (lambda round: stored[round - 1]) if isinstance(stored, tuple) else stored
+
+
+def _require_memory(plan: Plan, cohort: int) -> None:
+    """A job that cannot fit would end the coordinator, and again each time that it starts."""
+    room = psutil.virtual_memory().total
+    for exchange in plan.exchanges:
+        one, each = (
+            sum(bytes_of(var.type.member) or 0 for var in group)
+            for group in (exchange.up + exchange.masked, exchange.collected)
+        )
+        if (needed := one + each * cohort) > room:
+            raise CoveyError(
+                f"an exchange with {cohort:,} sites takes at least {needed // 10**6:,} MB of "
+                f"memory, and the coordinator has {room // 10**6:,}"
+            )
 
 
 def _checked(message: bytes, python: Mapping[str, Path]) -> Plan:

@@ -9,7 +9,7 @@ from pathlib import Path
 from aiohttp import web
 
 from covey import wire
-from covey.coordinator.bodies import Refusal, length_of, reply, send_file
+from covey.coordinator.bodies import Refusal, blocks_in, length_of, reply, send_file
 from covey.coordinator.gate import Route
 from covey.coordinator.intake import Intake, take_in
 from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Jobs
@@ -44,7 +44,7 @@ class JobRoutes:
         incoming = self._jobs.folder / "incoming" / secrets.token_hex(8)
         try:
             with files.replacing(incoming, sync=False) as file:
-                async for block in request.content.iter_any():
+                async for block in blocks_in(request):
                     file.write(block)
                 file.flush()
                 await asyncio.to_thread(os.fsync, file.fileno())

@@ -19,12 +19,13 @@ from covey.coordinator.monitoring import Monitor
 from covey.coordinator.polls import Halted, Venue
 from covey.coordinator.population import SitePopulation, with_reasons
 from covey.coordinator.reserve import Reserve
-from covey.coordinator.store import Store
+from covey.coordinator.store import Store, storage_fault
 from covey.errors import CoveyError
 from covey.federation.certificates import is_signed_by_site
 from covey.federation.identity import Identity
 from covey.federation.messages import JobState, JobStatus
 from covey.report import write_report
+from covey.runtime.caches import Sweeper
 from covey.runtime.checkpoint import Record
 from covey.runtime.folder import RunFolder
 from covey.runtime.rounds import Loop
@@ -51,6 +52,7 @@ class Jobs:
         self.board, self.store, self.monitor, self.python = board, store, monitor, python
         self.statuses = {status.id: status for status in store.jobs()}
         self.running: dict[str, Runner] = {}
+        self.sweeper = Sweeper()
         self._receipts = functools.lru_cache(MAX_RUNNING)(self._read_receipts)
 
     def files_of(self, job: str) -> Path:
@@ -92,7 +94,7 @@ class Runner:
 
     def rest_for(self, site: str) -> float:
         """Seconds for which this job will not need a site, going by its quickest recent round."""
-        rounds = self._population.rounds_free[site] if self._population else 0
+        rounds = population.rounds_free[site] if (population := self._population) else 0
         return min(rounds * min(self._seconds, default=0), _MAX_REST)
 
     def cancel(self) -> None:
@@ -108,18 +110,30 @@ class Runner:
             if not self._cancelled:
                 return  # the coordinator is stopping, and the job goes on when it starts again
             state = JobState.CANCELLED
-        except CoveyError as error:
-            state, note = JobState.FAILED, str(error)
         except Exception as error:
-            log.exception("job %s failed", self._id)
-            state, note = JobState.FAILED, f"the coordinator's log has this error: {error!r:.500}"
+            state, note = JobState.FAILED, self._explained(error)
         try:
             self._catch_up()
             jobs.store.put_job(self._status(state=state, note=note))
             jobs.store.audit("coordinator", f"job {self._id} {state}", note)
         except CoveyError as error:  # such as a full disk
-            state, note = JobState.FAILED, note or str(error)
+            state, note = JobState.FAILED, note or self._explained(error)
+        self._population = None
+        jobs.sweeper.sweep(1, len(jobs.running) - 1)
         jobs.board.soon(self._end, self._status(state=state, note=note))
+
+    def _explained(self, error: Exception) -> str:
+        """The job's note. What only the coordinator's owner can mend also goes in the log."""
+        if fault := storage_fault(error):
+            log.error(
+                "job %s stopped, and can be resumed: %s: %s", self._id, self._jobs.folder, error
+            )
+            advice = f"Once its owner has mended that, go on with `covey jobs resume {self._id}`."
+            return f"the coordinator cannot go on, since {fault}. {advice}"
+        if isinstance(error, CoveyError):
+            return str(error)
+        log.error("job %s failed", self._id, exc_info=error)
+        return f"the coordinator's log has this error: {error!r:.500}"
 
     def _end(self, status: JobStatus) -> None:
         """On the event loop, so that no request sees half of it."""

@@ -196,12 +196,12 @@ class SitePopulation:
 
     def _refuses(self, site: str) -> bool:
         stance = self._venue.board.stance(site, self._venue.job)
-        return stance not in (None, Cause.DONE, Cause.NOT_APPROVED)
+        return stance not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.STORAGE)
 
     def _unready(self, site: str) -> str | None:
         stance = self._venue.board.stance(site, self._venue.job)
         if not self._venue.board.is_connected(site):
-            return "it is not connected"
+            return self._venue.board.barred(site) or "it is not connected"
         if stance is None:
             return _CHECKING
         return None if stance is Cause.DONE else str(Report(stance))

@@ -3,10 +3,12 @@
 import asyncio
 import asyncio.sslproto
 import ctypes
+import functools
 import logging
 import platform
 import resource
 import shutil
+import ssl
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -29,9 +31,10 @@ from covey.federation.certificates import Member, Role
 from covey.federation.identity import Identity
 from covey.federation.link import BLOCK
 from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
-from covey.wire.files import sole_use
+from covey.wire.files import explaining, sole_use
 
 _MAX_REVOCATIONS = 2**24  # bytes
+_GRACE = 30  # seconds that jobs have to stop. Their folders are safe from a crash at any moment.
 
 log = logging.getLogger("covey")
 
@@ -45,7 +48,8 @@ async def serve(
     _give_back_freed_arrays()
     with sole_use(folder), closing(Store(folder)) as store:
         shutil.rmtree(folder / "incoming", ignore_errors=True)
-        (folder / "incoming").mkdir()
+        with explaining(folder):
+            (folder / "incoming").mkdir()
         server = _Server(identity, store, rate, python)
         await server.run(bind, port or URL(identity.member.address).port or 443)
 
@@ -55,8 +59,8 @@ class _Server:
         self, identity: Identity, store: Store, rate: float, python: Mapping[str, Path]
     ) -> None:
         self._identity, self._store, self._monitor = identity, store, Monitor()
-        self._board = board = Board(store.sites())
         self._gate = Gate(identity, store, self._monitor, rate)
+        self._board = board = Board(store.sites(), self._gate.bars)
         self._jobs = jobs = Jobs(identity, board, store, self._monitor, python)
         watchers = [Role.MONITOR, Role.ADMIN]
         self.routes: list[Route] = [
@@ -100,6 +104,7 @@ class _Server:
                 if status.state is JobState.RUNNING:
                     self._jobs.start(status)
             tls = self._identity.tls()
+            tls.sslobject_class = _Connection
             try:
                 await web.TCPSite(self._http, bind, port, ssl_context=tls, backlog=4096).start()
             except OSError as error:
@@ -107,14 +112,18 @@ class _Server:
             log.info(
                 "listening on %s:%s. Members dial %s", bind, port, self._identity.member.address
             )
+            while not (fault := self._identity.member.out_of_date()):
+                await asyncio.sleep(1)
+            log.error("No member can connect, since %s Then start the coordinator again.", fault)
             await asyncio.Event().wait()
         finally:
             runners = list(self._jobs.running.values())
             for runner in runners:
                 runner.halt.set()
             await self._http.cleanup()
+            end = time.monotonic() + _GRACE
             for runner in runners:
-                await asyncio.to_thread(runner.thread.join)
+                await asyncio.to_thread(runner.thread.join, end - time.monotonic())
 
     async def _hello(self, request: web.Request, member: Member) -> web.Response:
         return reply(Hello(time.time(), Versions.here()))
@@ -146,6 +155,22 @@ class _Server:
             if peer and peer.certificate.serial_number in serials and not is_this_one:
                 connection.force_close()
         return web.Response(status=204)
+
+
+class _Connection(ssl.SSLObject):
+    """asyncio drops a refused handshake without a word, to the member or to the log."""
+
+    def do_handshake(self) -> None:
+        try:
+            super().do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            _log_refusal(error.verify_message, time.strftime("%F %R", time.gmtime()))
+            raise
+
+
+@functools.lru_cache(16)  # which makes it once a minute for each reason
+def _log_refusal(reason: str, minute: str) -> None:
+    log.warning("refused a connection: %s. This machine's clock says %s UTC.", reason, minute)
 
 
 def _allow_many_connections() -> None:

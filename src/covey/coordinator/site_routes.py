@@ -5,9 +5,18 @@ import contextlib
 import time
 
 from aiohttp import web
+from msgspec.structs import replace
 
-from covey.coordinator.board import Presence, Ticket
-from covey.coordinator.bodies import Refusal, length_of, number_in, record_in, reply, send_file
+from covey.coordinator.board import ABSENT_AFTER, Presence, Ticket
+from covey.coordinator.bodies import (
+    Refusal,
+    blocks_in,
+    length_of,
+    number_in,
+    record_in,
+    reply,
+    send_file,
+)
 from covey.coordinator.gate import Route
 from covey.coordinator.jobs import OFFER, Jobs
 from covey.federation.certificates import Member, Role
@@ -16,6 +25,7 @@ from covey.federation.outcomes import Cause, Report
 
 _IDLE_REST = 4.0  # seconds, for a site that is in no job
 _LEAST_REST = 0.5  # a site that is needed sooner than this is held instead
+_GRACE = 3.0  # seconds past a check-in that was due, after which a site's process counts as ended
 _GONE = "this task is not open, or not this site's"
 
 
@@ -35,40 +45,49 @@ class SiteRoutes:
     async def _check_in(self, request: web.Request, member: Member) -> web.Response:
         """Held until there is news, so it is both the site's heartbeat and its way to get work."""
         said, presence = await record_in(request, CheckIn), self._board.sites[member.name]
+        if not _may_speak(presence, said.process, member.name):
+            return reply(Reply([], {}, [], [], (0.2, 0.4)))
+        presence.process, presence.address = said.process, request.remote
+        presence.asked = presence.due = asked = time.monotonic()
         self._note(presence, member, said)
         presence.wake()
         presence.listener = listener = asyncio.Event()
+
+        def is_contested() -> bool:
+            return any(came > asked for came in presence.rivals.values())
+
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(min(said.wait, MAX_WAIT)):
                     while not self._has_news(self._reply(member.name, said), said):
                         await listener.wait()
                         listener.clear()
-                        if presence.listener is not listener:
+                        if presence.listener is not listener or is_contested():
                             break
         finally:
-            presence.heard = time.monotonic()
+            presence.heard = presence.due = time.monotonic()
             if presence.listener is listener:
                 presence.listener = None
-        return reply(self._reply(member.name, said))
+        answer = self._reply(member.name, said)
+        answer = replace(answer, come_back=(0, 0)) if is_contested() else answer
+        presence.due += answer.come_back[1]
+        return reply(answer)
 
     def _note(self, presence: Presence, member: Member, said: CheckIn) -> None:
-        serial, old = f"{member.certificate.serial_number:x}", presence.record
-        record = SiteRecord(member.name, serial, time.time(), said.versions, said.data_sets)
-        changed = not old or (old.serial, old.versions, old.data_sets) != (
-            serial,
-            said.versions,
-            said.data_sets,
-        )
-        if changed or presence.heard is None:
+        """The site is heard before anything is written, so a full disk does not make it absent."""
+        serial, expires = f"{member.certificate.serial_number:x}", member.expires.timestamp()
+        now = time.time()
+        record = SiteRecord(member.name, serial, now, said.versions, said.data_sets, expires)
+        old, stances, is_first = presence.record, presence.stances, presence.heard is None
+        presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
+        if is_first or not old or replace(old, last_seen=now) != record:
             self._jobs.store.put_site(record)
             self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
         for job, stance in said.stances.items():
-            if job in self._jobs.running and presence.stances.get(job) != stance:
+            if job in self._jobs.running and stances.get(job) != stance:
                 refusal = "" if stance is Cause.DONE else str(Report(stance))
                 what = "does not run" if refusal else "is ready for"
                 self._jobs.store.audit(member.name, f"{what} job {job}", refusal)
-        presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
 
     def _reply(self, site: str, said: CheckIn) -> Reply:
         running, tickets = dict(self._jobs.running), self._board.sites[site].tickets
@@ -118,6 +137,10 @@ class SiteRoutes:
                 await self._receive(request, ticket)
             except FileNotFoundError:
                 raise Refusal(410, _GONE) from None
+            except OSError as error:
+                ticket.fault, ticket.is_open = error.with_traceback(None), False
+                ticket.answer(None)
+                raise
             if ticket.writer is request and ticket.received == size:
                 ticket.answer(None)
         return reply(Progress(ticket.received, ticket.answered))
@@ -126,7 +149,7 @@ class SiteRoutes:
         ticket.upload.touch()
         with ticket.upload.open("r+b") as file:
             file.truncate(file.seek(ticket.received))
-            async for block in request.content.iter_any():
+            async for block in blocks_in(request):
                 if not ticket.is_open:
                     raise Refusal(410, _GONE)
                 if ticket.writer is not request or ticket.answered:
@@ -140,11 +163,11 @@ class SiteRoutes:
         if report.cause is Cause.DONE:
             raise Refusal(400, "success is an upload")
         if not ticket.answered:
+            ticket.answer(report)
             outcome, task = report.outcome, ticket.task
             self._jobs.monitor.failures.labels(outcome.phase, outcome.status, report.cause).inc()
             what = f"failed in round {task.round} of job {task.job}"
             self._jobs.store.audit(member.name, what, f"{outcome.phase} {outcome.status} {report}")
-        ticket.answer(report)
         return web.Response(status=204)
 
     def _ticket(self, request: web.Request, member: Member) -> Ticket:
@@ -152,3 +175,26 @@ class SiteRoutes:
         if ticket is None or not ticket.is_open:
             raise Refusal(410, _GONE)
         return ticket
+
+
+def _may_speak(presence: Presence, process: str | None, name: str) -> bool:
+    """Whether this is the site's one process. Two would each have their own states and ledger.
+
+    A new one waits. If the old one checks in meanwhile, the new one is a copy. If the old one is
+    overdue, the site has started again.
+    """
+    now = time.monotonic()
+    if process == presence.process:
+        return True
+    if presence.listener is None and now > presence.due + _GRACE:
+        presence.rivals.clear()
+        return True
+    presence.rivals = {p: came for p, came in presence.rivals.items() if now - came < ABSENT_AFTER}
+    if presence.asked > presence.rivals.setdefault(process, now):
+        raise Refusal(
+            409,
+            f"another copy of the site {name} is running, at {presence.address}. Only one may: "
+            "stop that one first, or enrol this one under a name of its own.",
+        )
+    presence.wake()
+    return False

@@ -1,6 +1,8 @@
 """What a coordinator remembers beside its run folders: jobs, sites and the audit log."""
 
+import errno
 import logging
+import sqlite3
 import time
 from pathlib import Path
 
@@ -17,6 +19,18 @@ CREATE TABLE audit (number INTEGER PRIMARY KEY, time REAL, who TEXT, what TEXT, 
 _PAGE = 50
 
 log = logging.getLogger("covey")
+
+
+def storage_fault(error: BaseException) -> str | None:
+    """What the members may be told, if `error` is about the coordinator's own files."""
+    origin = error if isinstance(error, OSError) else error.__cause__
+    if isinstance(origin, OSError):
+        is_full = origin.errno in (errno.ENOSPC, errno.EDQUOT)
+    elif isinstance(origin, sqlite3.Error):
+        is_full = getattr(origin, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+    else:
+        return None
+    return "its disk is full" if is_full else "its storage failed, as its log says"
 
 
 class Store:

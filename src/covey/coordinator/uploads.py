@@ -69,6 +69,8 @@ class Uploads:
 
     @contextmanager
     def _answered(self, ticket: Ticket) -> Iterator[None]:
+        if ticket.fault:  # which is not the site's, and ends the job
+            raise ticket.fault
         if ticket.report:
             raise self._reason_in(ticket.report)
         try:
@@ -97,7 +99,7 @@ class Uploads:
         return (Passing if passes else CoveyError)(str(report))
 
 
-_PASSING = (Cause.NOT_APPROVED, Cause.CRASHED)
+_PASSING = (Cause.NOT_APPROVED, Cause.CRASHED, Cause.STORAGE)
 
 
 def _checks_on(exchange: Exchange) -> Stage:

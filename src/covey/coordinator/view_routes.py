@@ -71,7 +71,7 @@ class ViewRoutes:
     def _site(self, name: str, job: JobStatus | None) -> _Site:
         board = self._jobs.board
         presence = board.sites.get(name, Presence())
-        state = "connected" if board.is_connected(name) else "not connected"
+        state = "connected" if board.is_connected(name) else board.barred(name) or "not connected"
         is_awaited = False
         if job:
             tasks = [

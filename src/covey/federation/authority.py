@@ -21,6 +21,7 @@ from covey.federation.certificates import (
     name_in,
     new_key,
     read_key,
+    read_pem,
     read_revoked,
 )
 from covey.federation.identity import CERTIFICATE, KEY, REVOKED, enrol
@@ -217,8 +218,7 @@ def _builder(
 
 def _read_request(path: Path) -> x509.CertificateSigningRequest:
     try:
-        with files.explaining(path):
-            request = x509.load_pem_x509_csr(path.read_bytes())
+        request = x509.load_pem_x509_csr(read_pem(path))
         key = request.public_key()
         if request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey):
             return request
@@ -229,8 +229,7 @@ def _read_request(path: Path) -> x509.CertificateSigningRequest:
 
 def _read_certificate(path: Path) -> x509.Certificate:
     try:
-        with files.explaining(path):
-            return x509.load_pem_x509_certificate(path.read_bytes())
+        return x509.load_pem_x509_certificate(read_pem(path))
     except ValueError:
         raise CoveyError(f"{path} is not a certificate, and is left as it is") from None
 

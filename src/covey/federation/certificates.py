@@ -19,6 +19,7 @@ from covey.wire import files
 PEM = serialization.Encoding.PEM
 ECDSA = ec.ECDSA(hashes.SHA256())
 MAX_NAME = 64  # bytes, which is X.509's limit
+MAX_PEM = 2**26  # bytes, which hold the certificates of 40,000 sites
 
 
 class Role(enum.StrEnum):
@@ -60,12 +61,13 @@ class Member:
     def out_of_date(self) -> str | None:
         """What is wrong with the certificate's dates, by this machine's clock."""
         now, start = dt.datetime.now(dt.UTC), self.certificate.not_valid_before_utc
+        clock = f"This machine's clock says {now:%F %R} UTC"
         if now < start:
-            return f"the certificate of {self.name} starts on {start:%F}. Check the clock."
+            return f"the certificate of {self.name} starts on {start:%F}. {clock}. Set it right."
         if now > self.expires:
             return (
-                f"the certificate of {self.name} expired on {self.expires:%F}. The federation's "
-                "owner makes a new one with `covey federation renew`."
+                f"the certificate of {self.name} expired on {self.expires:%F}. {clock}. If that is "
+                "right, the federation's owner makes a new one with `covey federation renew`."
             )
         return None
 
@@ -118,6 +120,14 @@ def fingerprint(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256())[:16].hex(" ", 2)
 
 
+def read_pem(path: Path) -> bytes:
+    with files.explaining(path), path.open("rb") as file:
+        content = file.read(MAX_PEM + 1)
+    if len(content) > MAX_PEM:
+        raise CoveyError(f"{path} has over {MAX_PEM:,} bytes, so it is no key or certificate")
+    return content
+
+
 def new_key(path: Path) -> ec.EllipticCurvePrivateKey:
     """Make a key, in a file that only its owner can read."""
     key = ec.generate_private_key(ec.SECP256R1())
@@ -131,8 +141,7 @@ def new_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
     try:
-        with files.explaining(path):
-            key = serialization.load_pem_private_key(path.read_bytes(), None)
+        key = serialization.load_pem_private_key(read_pem(path), None)
         if isinstance(key, ec.EllipticCurvePrivateKey):
             return key
     except (ValueError, TypeError):
@@ -154,8 +163,7 @@ def read_revoked(pem: bytes, authority: x509.Certificate) -> set[int]:
 def read_roster(path: Path) -> dict[str, bytes]:
     """The keys by name, in members' certificate files that are joined end to end."""
     try:
-        with files.explaining(path):
-            members = map(Member, x509.load_pem_x509_certificates(path.read_bytes()))
+        members = map(Member, x509.load_pem_x509_certificates(read_pem(path)))
     except ValueError:
         raise CoveyError(f"{path} must hold the sites' certificates, one after another") from None
     return {member.name: member.key for member in members}

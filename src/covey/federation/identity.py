@@ -16,6 +16,7 @@ from covey.federation.certificates import (
     checked_name,
     new_key,
     read_key,
+    read_pem,
 )
 from covey.wire import files
 
@@ -51,8 +52,7 @@ class Identity:
             )
         self._key = read_key(folder / KEY)
         try:
-            with files.explaining(path):
-                own, self.authority = x509.load_pem_x509_certificates(path.read_bytes())
+            own, self.authority = x509.load_pem_x509_certificates(read_pem(path))
             self.member = member = Member(own)
             role = member.role
         except (ValueError, IndexError):

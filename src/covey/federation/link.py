@@ -1,11 +1,14 @@
 """A member's way to the coordinator: mutual TLS, outbound only, through a proxy if one is set."""
 
 import asyncio
+import logging
+import math
 import random
 import ssl
+import time
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,7 +19,7 @@ from covey import wire
 from covey.errors import CoveyError
 from covey.federation import records
 from covey.federation.identity import Identity
-from covey.federation.messages import PREFIX
+from covey.federation.messages import PREFIX, SILENCE, Hello
 from covey.federation.records import R, Record, printable
 from covey.wire import Secret, files
 
@@ -25,13 +28,16 @@ T = TypeVar("T")
 BLOCK = 2**20
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _MAX_REPLY = 2**24
-_SILENCE = 120  # seconds without a byte, after which a connection counts as dead
+_CONNECT = 20  # seconds for a connection: the name, any proxy's tunnel, and the TLS handshake
+_ANSWER = 30  # seconds for a request that needs no work, its connection included
 _CERTIFICATE_FAULTS = {  # by OpenSSL's codes
     9: "is not valid yet. Check this machine's clock.",
     10: "has expired. Check this machine's clock, or have the federation's owner renew it.",
     **dict.fromkeys((62, 64), "is for another name. Dial one that was given to it with --host."),
 }
 _FOREIGN = "is not from this federation. Check the address, and that no proxy inspects TLS."
+
+log = logging.getLogger("covey")
 
 
 class Unreachable(CoveyError):
@@ -52,7 +58,7 @@ class Link:
     def __init__(
         self, identity: Identity, address: str | None = None, proxy: Secret[str] | None = None
     ) -> None:
-        self._identity = identity
+        self._identity, self._was_answered = identity, False
         self.address = _url(
             address or identity.member.address, "https", "the coordinator's address"
         )
@@ -69,8 +75,8 @@ class Link:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._identity.tls()),
-            timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE),
+            connector=aiohttp.TCPConnector(ssl=self._identity.tls(), limit=0),
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT, sock_read=SILENCE),
             proxy=self._proxy.reveal(),
             auto_decompress=False,
             read_bufsize=BLOCK,
@@ -79,6 +85,9 @@ class Link:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
+
+    async def hello(self) -> Hello:
+        return await self.ask("GET", "/hello", Hello, held=0)
 
     async def ask(self, method: str, path: str, kind: type[R], **options: Any) -> R:
         """The reply to a request. The options are aiohttp's, but `data` may be a record."""
@@ -119,21 +128,21 @@ class Link:
 
     @asynccontextmanager
     async def request(
-        self, method: str, path: str, data: Any = None, **options: Any
+        self, method: str, path: str, data: Any = None, held: float | None = None, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """`held` is for a short request, whose answer is held back for at most so many seconds."""
         body = bytes(wire.dumps(data)) if isinstance(data, Record) else data
         url = self.address.with_path(PREFIX + path)
         try:
-            async with self._session.request(
-                method, url, data=body, allow_redirects=False, **options
-            ) as response:
-                if response.status >= 300:
-                    said = (await response.content.read(4096)).decode(errors="replace")
-                    reason = "\n  ".join(printable(s.strip(), 1000) for s in said.splitlines())
-                    if response.status in (408, 429, 500, 502, 503, 504):
-                        raise Unreachable(f"the coordinator cannot answer now: {reason}")
-                    raise Refused(response.status, f"the coordinator refused: {reason}")
-                yield response
+            async with asyncio.timeout(None if held is None else held + _ANSWER) as limit:
+                body = _watched(body, limit) if isinstance(body, AsyncIterator) else body
+                async with self._session.request(
+                    method, url, data=body, allow_redirects=False, **options
+                ) as response:
+                    self._was_answered = True
+                    if response.status >= 300:
+                        raise await _refusal_in(response)
+                    yield response
         except (aiohttp.ClientError, TimeoutError, ConnectionError, ssl.SSLError) as error:
             raise self._explained(error) from None
 
@@ -152,8 +161,23 @@ class Link:
             cause = "what answers there does not speak TLS 1.3"
         elif isinstance(error, aiohttp.ClientConnectorError):
             cause = f"nothing answers at {error.host}:{error.port}"
+        elif isinstance(error, aiohttp.ConnectionTimeoutError) and self._proxy.reveal():
+            cause = (
+                f"the proxy did not answer CONNECT, or passed no TLS handshake, in {_CONNECT} s. "
+                "Ask whoever runs it to allow this host and port"
+            )
+        elif isinstance(error, aiohttp.ConnectionTimeoutError):
+            cause = (
+                f"no connection and TLS handshake were made in {_CONNECT} s. A firewall may drop "
+                "them, or the coordinator may hang"
+            )
+        elif isinstance(error, TimeoutError):
+            cause = "it was connected, and then it timed out in silence"
         else:
-            cause = "it timed out" if isinstance(error, TimeoutError) else "the connection broke"
+            cause = "the connection broke" + (not self._was_answered) * (
+                " before any answer. The coordinator does that if this certificate is out of date "
+                "by its own clock, and then its log says so"
+            )
         return Unreachable(f"cannot reach {self.route}: {cause}")
 
 
@@ -165,14 +189,19 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.5, 30)
 
 
-async def persistently(attempt: Callable[[], Awaitable[T]], tries: int | None = None) -> T:
-    """`attempt` again and again, for as long as its faults may pass."""
+async def persistently(
+    attempt: Callable[[], Awaitable[T]], tries: int | None = None, seconds: float = math.inf
+) -> T:
+    """`attempt` again and again while its faults may pass, within so many tries and seconds."""
+    end, told = time.monotonic() + seconds, ""
     for number, pause in enumerate(pauses(), 1):
         try:
             return await attempt()
-        except Unreachable:
-            if number == tries:
+        except Unreachable as error:
+            if number == tries or time.monotonic() > end:
                 raise
+            if told != (told := str(error)):
+                log.info("%s. Trying again.", told)
         await asyncio.sleep(pause)
     raise AssertionError
 
@@ -182,6 +211,27 @@ async def blocks_of(path: Path, offset: int = 0) -> AsyncIterator[bytes]:
         file.seek(offset)
         while block := file.read(BLOCK):
             yield block
+
+
+async def _watched(blocks: AsyncIterator[bytes], limit: asyncio.Timeout) -> AsyncIterator[bytes]:
+    """aiohttp's own limit on silence starts only once all of a request is sent."""
+
+    def allow(seconds: float | None) -> None:
+        with suppress(RuntimeError):  # the request may have had its answer already
+            limit.reschedule(seconds and asyncio.get_running_loop().time() + seconds)
+
+    async for block in blocks:
+        allow(SILENCE)
+        yield block
+    allow(None)
+
+
+async def _refusal_in(response: aiohttp.ClientResponse) -> CoveyError:
+    said = (await response.content.read(4096)).decode(errors="replace")
+    reason = "\n  ".join(printable(line.strip(), 1000) for line in said.splitlines())
+    if response.status in (408, 429, 500, 502, 503, 504):
+        return Unreachable(f"the coordinator cannot answer now: {reason}")
+    return Refused(response.status, f"the coordinator refused: {reason}")
 
 
 def _url(text: str, scheme: str, what: str) -> URL:

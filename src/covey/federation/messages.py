@@ -12,6 +12,7 @@ from covey.federation.records import Count, JobId, Name, Positive, Record, Secon
 PREFIX = "/v1"
 MAX_REQUEST = 2**16  # bytes of a message to the coordinator, apart from jobs and uploads
 MAX_WAIT = 60  # seconds for which a check-in is held
+SILENCE = 120  # seconds in which a transfer must move, or its connection counts as dead
 
 # In this order, a copy of a running job's folder never has a history behind its checkpoint.
 RUN_FILES = (
@@ -43,6 +44,7 @@ class CheckIn(Record, frozen=True):
     """`stances` has, for each job that the site has reviewed, why it refuses, or DONE.
 
     It is not offered `held` tasks again, and wants to be told if it can stop `computing` ones.
+    `process` is drawn anew whenever the site starts, and tells two copies of one site apart.
     """
 
     versions: Versions
@@ -52,6 +54,7 @@ class CheckIn(Record, frozen=True):
     held: list[TaskId]
     computing: list[TaskId]
     wait: Seconds
+    process: TaskId | None = None
 
 
 class Task(Record, frozen=True):
@@ -98,11 +101,14 @@ class Progress(Record, frozen=True):
 
 
 class SiteRecord(Record, frozen=True):
+    """`serial` and `expires` are of the certificate that the site last showed."""
+
     name: str
     serial: str
     last_seen: float
     versions: Versions
     data_sets: list[str]
+    expires: float | None = None
 
 
 class Sites(Record, frozen=True):

@@ -12,7 +12,7 @@ from covey.federation import records
 from covey.federation.certificates import PEM, Member, Role, signer
 from covey.federation.identity import Identity
 from covey.federation.messages import Purpose
-from covey.federation.records import Name, Positive, Record
+from covey.federation.records import JobId, Name, Positive, Record
 
 MAX_JOB = 2**34  # bytes of a whole submission
 _CONTEXT = b"covey offer 1:"
@@ -21,12 +21,16 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class Terms(Record, frozen=True):
-    """How a job's rounds are run among real sites: the options that it was submitted with."""
+    """How a job's rounds are run among real sites: the options that it was submitted with.
+
+    Training on a table has the scales that its `survey` found, and so needs that job's rows.
+    """
 
     quorum: Positive
     over_selection: Annotated[float, msgspec.Meta(ge=1, le=10)] = 1.0
     deadline: _Duration = 600.0
     wait: _Duration = 86400.0
+    survey: JobId | None = None
 
 
 class Part(Record, frozen=True):

@@ -48,6 +48,8 @@ class Cause(enum.StrEnum):
     UNREADABLE = enum.auto()
     STATE_LOST = enum.auto()
     FEW_ROWS = enum.auto()
+    ROWS_CHANGED = enum.auto()
+    STORAGE = enum.auto()
 
 
 _CAUSES = {
@@ -83,6 +85,8 @@ _CAUSES = {
     TaskOutcome.DATA_ERROR: {
         Cause.UNREADABLE: "it cannot read its data",
         Cause.STATE_LOST: "it has lost its state for this job",
+        Cause.ROWS_CHANGED: "its rows have changed since the job or its survey began, so it left",
+        Cause.STORAGE: "its disk is full or cannot be written, which its owner must mend",
     },
     TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
 }

@@ -14,6 +14,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.outcomes import Cause, Failure, Report
 from covey.federation.records import R
+from covey.runtime.caches import Sweeper
 from covey.site.failures import failing_as
 from covey.site.orders import LENGTH, Command, Context, Order, Result
 from covey.site.work import LoadedJob
@@ -25,6 +26,7 @@ class _Engine:
         self._commands, self._results = commands, results
         self._context = self._receive(Context)
         self._jobs: dict[Workspace, LoadedJob] = {}
+        self._sweeper = Sweeper()
         self._orders = queue.SimpleQueue[Order]()
         self._working: str | None = None
         self._stopped: str | None = None
@@ -55,7 +57,9 @@ class _Engine:
             return Result(failure.report, failure.detail.reveal())
 
     def _carry_out(self, order: Order) -> Result:
+        before = len(self._jobs)
         self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
+        self._sweeper.sweep(before - len(self._jobs), len(self._jobs))
         if not (order.task or order.is_approved) or order.job not in self._jobs:
             self._jobs[order.job] = LoadedJob(order.job, self._context)
         return self._jobs[order.job].carry_out(order)

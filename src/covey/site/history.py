@@ -1,5 +1,7 @@
 """A site's own record: the jobs that it saw, its owner's decisions, and what ran and was sent."""
 
+import logging
+import math
 import re
 import sqlite3
 import time
@@ -33,6 +35,8 @@ CREATE INDEX by_job ON tasks (job, released);
 CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
 """
 
+log = logging.getLogger("covey")
+
 
 class Demand(msgspec.Struct, frozen=True):
     """What a job asks of a data set: `releases` in each round, and for a table a `reading`."""
@@ -65,10 +69,10 @@ class History:
         return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
 
     def put_stance(self, job: str, cause: Cause | None, detail: str) -> None:
-        self._db.run("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
+        self._note("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
 
     def end_job(self, job: str) -> None:
-        self._db.run("UPDATE jobs SET is_over = 1 WHERE id = ?", job)
+        self._note("UPDATE jobs SET is_over = 1 WHERE id = ?", job)
 
     def open_jobs(self) -> list[sqlite3.Row]:
         return self._db.run("SELECT * FROM jobs WHERE NOT is_over ORDER BY seen")
@@ -110,7 +114,7 @@ class History:
 
     def fail(self, task: Task, failure: Failure) -> None:
         values = failure.report.cause, failure.detail.reveal()[-20_000:], task.id
-        self._db.run("UPDATE tasks SET cause = ?, detail = ? WHERE id = ?", *values)
+        self._note("UPDATE tasks SET cause = ?, detail = ? WHERE id = ?", *values)
 
     def fail_unfinished(self) -> None:
         sql = "UPDATE tasks SET cause = ?, detail = 'the site ended' WHERE cause IS NULL"
@@ -125,7 +129,7 @@ class History:
         )
 
     def deliver(self, task: str | None) -> None:
-        self._db.run("UPDATE tasks SET delivered = 1 WHERE id = ?", task)
+        self._note("UPDATE tasks SET delivered = 1 WHERE id = ?", task)
 
     def spent(self, data_set: str) -> list[Release]:
         rows = self._db.run("SELECT * FROM ledger WHERE data_set = ?", data_set)
@@ -139,11 +143,28 @@ class History:
             sync=True,
         )
 
-    def last_release(self, data_set: str, purpose: str) -> float:
+    def rows_in(self, job: str, purpose: str) -> int | None:
+        """How many rows a job had, once it has released something of them."""
+        sql = "SELECT rows FROM tasks WHERE job = ? AND purpose = ? AND rows >= 0 LIMIT 1"
+        return next((row[0] for row in self._db.run(sql, job, purpose)), None)
+
+    def last_release(self, data_set: str, purpose: str, until: float = math.inf) -> float:
         """When a round last began with something from this data set, in any job."""
-        sql = "SELECT max(released) FROM tasks WHERE data_set = ? AND purpose = ? AND exchange = 0"
-        return self._db.run(sql, data_set, purpose)[0][0] or 0.0
+        sql = (
+            "SELECT max(released) FROM tasks "
+            "WHERE data_set = ? AND purpose = ? AND exchange = 0 AND released <= ?"
+        )
+        return self._db.run(sql, data_set, purpose, until)[0][0] or 0.0
 
     def last_released_in(self, job: str) -> sqlite3.Row | None:
-        sql = "SELECT * FROM tasks WHERE job = ? AND released > 0 ORDER BY released DESC LIMIT 1"
+        """A job's tasks start in turn, so their order does not rest on the clock."""
+        # The plus signs keep SQLite from the indexes, with which it would sort all the job's tasks.
+        sql = "SELECT * FROM tasks WHERE +job = ? AND +released > 0 ORDER BY rowid DESC LIMIT 1"
         return next(iter(self._db.run(sql, job)), None)
+
+    def _note(self, sql: str, *values: object) -> None:
+        """Record what nothing rests on. On a full disk, the site must still be able to say so."""
+        try:
+            self._db.run(sql, *values)
+        except CoveyError as error:
+            log.error("%s", error)

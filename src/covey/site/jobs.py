@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass, field
 
 from covey.federation import records
@@ -19,8 +20,10 @@ from covey.site.policy import Review, enforce, in_words
 from covey.site.settings import Settings
 from covey.site.supervisor import Supervisor
 from covey.site.workspace import Workspace
+from covey.wire.files import explaining
 
 _TRIES = 3
+_PAUSE = 10  # seconds, after which a job is checked again if the disk stopped that
 
 log = logging.getLogger("covey")
 
@@ -44,7 +47,7 @@ class SiteJob:
         self.reviewed = asyncio.Event()
         self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
         self._stance: Cause | None = None
-        self._is_loaded = False
+        self._is_loaded, self._reviewed_at = False, 0.0
         self._spent: Failure | None = None
         self.masking: Masking | None = None
 
@@ -64,15 +67,24 @@ class SiteJob:
                 if failure.report.cause is Cause.CRASHED:  # which need not be the job's fault
                     continue
             break
+        self._reviewed_at = time.monotonic()
         self.reviewed.set()
 
     def is_due(self) -> bool:
         """Whether `review` has more to do, as when the owner has just approved the job."""
+        if isinstance(self._verdict, Failure) and self._verdict.report.cause is Cause.STORAGE:
+            return time.monotonic() > self._reviewed_at + _PAUSE
         return self._awaits_loading()
 
     async def order(self, task: Task | None, is_approved: bool = False) -> Result:
         running = [job.files for job in self.site.jobs.values()]
-        return await self.site.engine.run(Order(self.files, task, running, is_approved))
+        rows = self.site.history.rows_in(self.id, task.purpose) if task else None
+        try:
+            return await self.site.engine.run(Order(self.files, task, running, is_approved, rows))
+        except Failure as failure:
+            if failure.report.cause is Cause.ROWS_CHANGED:  # no later task reads or is charged
+                self._verdict = failure
+            raise
 
     def permitted(self) -> Review:
         """Raises `Failure` unless the job is valid, within the policy, and approved right now."""
@@ -124,6 +136,7 @@ class SiteJob:
     async def _review(self) -> Review:
         site = self.site
         site.history.put_job(self.id)
+        self._stance = None
         signed = await self._fetched()
         hash, offer = signed.hash(), signed.offer()
         submitter = signed.submitter(site.identity.authority).name
@@ -153,7 +166,8 @@ class SiteJob:
         """The offer is fetched once, so what the owner saw is what runs."""
         path, is_new = self.files.offer, not self.files.offer.exists()
         if is_new:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            with explaining(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
             await self.site.link.fetch(f"/offers/{self.id}", path, MAX_JOB, sync=True)
         signed = records.read(path, SignedOffer)
         fault = None if signed.hash().startswith(self.id) else "its hash is not its id"

@@ -8,10 +8,8 @@ from covey.federation import records
 from covey.federation.certificates import PEM, is_signed_by_site
 from covey.federation.identity import Identity
 from covey.federation.messages import Task
-from covey.federation.outcomes import Cause
 from covey.privacy.masker import Masker
 from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, Step, place_of
-from covey.site.failures import failing_as
 from covey.site.policy import Review
 from covey.site.settings import Settings
 from covey.wire.payload import TAGS, Payload, PayloadKind
@@ -48,8 +46,7 @@ class Masking:
         self.advert = self._masker.advert
 
     def answer(self, task: Task, download: Path) -> Boxes | Payload:
-        with failing_as(Cause.MASKING):
-            answer = self._masker.answer(records.read(download, QUESTIONS[Step(task.step)]))
+        answer = self._masker.answer(records.read(download, QUESTIONS[Step(task.step)]))
         if isinstance(answer, Boxes):
             return answer
         return Payload(PayloadKind.CONTRIBUTION, task.id, [*self._clear, answer])

@@ -33,12 +33,14 @@ class Order(Record, frozen=True):
     """To run a task, or with none to review the job. All jobs but the `running` are forgotten.
 
     A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files.
+    `rows` is how many the job's earlier tasks of this purpose had, if it has had any.
     """
 
     job: Workspace
     task: Task | None
     running: list[Workspace]
     is_approved: bool = False
+    rows: int | None = None
 
 
 class Command(Record, frozen=True):

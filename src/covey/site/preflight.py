@@ -61,7 +61,7 @@ def preflight(settings: Settings) -> Iterator[Check]:
 def _coordinator(settings: Settings, identity: Identity) -> Iterator[Check]:
     async def greet(link: Link) -> Hello:
         async with link:
-            return await link.ask("GET", "/hello", Hello)
+            return await link.hello()
 
     try:
         link = Link(identity, settings.coordinator, settings.proxy)

@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import random
+import secrets
 import time
 from contextlib import closing
 from typing import Any
-
-import aiohttp
 
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
@@ -49,7 +48,7 @@ async def run_site(settings: Settings) -> None:
 
 class _Service:
     def __init__(self, site: Premises) -> None:
-        self._site, self._versions = site, Versions.here()
+        self._site, self._versions, self._process = site, Versions.here(), secrets.token_hex(16)
         self._tasks: dict[str, SiteTask] = {}  # each job's latest
         self._reviews: dict[str, asyncio.Task[None]] = {}
         self._busy: set[asyncio.Task[None]] = set()
@@ -99,10 +98,10 @@ class _Service:
             [task.task.id for task in held],
             [task.task.id for task in held if task.is_computing],
             0 if at_once else site.settings.heartbeat,
+            self._process,
         )
-        limit = aiohttp.ClientTimeout(said.wait + 30)
         asking = asyncio.create_task(
-            site.link.ask("POST", "/check-in", Reply, data=said, timeout=limit)
+            site.link.ask("POST", "/check-in", Reply, data=said, held=said.wait)
         )
         try:
             while not (await asyncio.wait([asking], timeout=_TICK))[0]:
@@ -113,7 +112,7 @@ class _Service:
             asking.cancel()
 
     def _stances(self) -> dict[str, Cause]:
-        if self._fault:  # such as a full disk, on which nothing can be recorded
+        if self._fault:
             raise self._fault
         for id, job in self._site.jobs.items():
             if self._reviews[id].done() and job.is_due():

@@ -19,6 +19,7 @@ from covey.site.orders import LENGTH, Command, Context, Order, Result
 from covey.site.settings import Limits
 
 _TICK = 0.05  # seconds between looks at the engine's memory
+_START = 600  # seconds that the engine has for its imports
 
 
 class Supervisor:
@@ -68,8 +69,11 @@ class Supervisor:
         )
         self._send(process, self._context)
         try:
-            if await self._receive(process) is None:
+            if await asyncio.wait_for(self._receive(process), _START) is None:
                 raise Failure(Cause.CRASHED, "the engine did not start. See the site's log.")
+        except TimeoutError:
+            await self.close()
+            raise Failure(Cause.CRASHED, f"the engine did not start in {_START} s") from None
         except asyncio.CancelledError:
             await self.close()
             raise

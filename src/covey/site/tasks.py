@@ -66,9 +66,9 @@ class SiteTask:
             # The site restarted. What it released once is sent again, and never computed again.
             is_whole = earlier["cause"] != Cause.DONE or self._upload.exists()
             return Report(Cause(earlier["cause"]) if is_whole else Cause.STOPPED)
-        history.start(task)
         try:
             with failing_as(Cause.CRASHED):
+                history.start(task)
                 await self._compute(self._job.permitted())
         except Failure as failure:
             history.fail(task, failure)
@@ -123,9 +123,10 @@ class SiteTask:
             self._job.permitted()
             if not masking or masking.first.id != task.after:
                 raise Failure(Cause.STOPPED, "the site has started again since the sum began")
-            await self._download(MAX_MESSAGE)
-            download = self._job.files.download(task.id)
-            self._write(await asyncio.to_thread(masking.answer, task, download))
+            with failing_as(Cause.MASKING):
+                await self._download(MAX_MESSAGE)
+                download = self._job.files.download(task.id)
+                self._write(await asyncio.to_thread(masking.answer, task, download))
         except Failure as failure:
             if masking and masking.first.id == task.after and task.step <= Step.MASK:
                 self._site.history.fail(masking.first, failure)
@@ -172,10 +173,11 @@ class SiteTask:
         history, task = self._site.history, self.task
         data_set = review.parts[task.purpose].data_set
         between = 0 if task.exchange else self._site.settings.policy.min_seconds_between
-        while (
-            between
-            and (wait := history.last_release(data_set, task.purpose) + between - time.time()) > 0
-        ):
+        last = functools.partial(history.last_release, data_set, task.purpose)
+        if between and last() > time.time():  # the clock was set back, by who knows how much
+            await asyncio.sleep(between)
+        while between and (wait := last(now := time.time()) + between - now) > 0:
+            self._log(f"its result waits {wait:.0f} s, for min_seconds_between")
             await asyncio.sleep(wait)
         self._job.permitted()  # the owner may have changed their mind
         if failure:

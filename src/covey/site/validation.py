@@ -11,6 +11,7 @@ from covey import types, wire
 from covey.analytics.pools import MIN_CELL
 from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
 from covey.compiler.plan import Plan
+from covey.data.columns import Headers
 from covey.errors import CoveyError
 from covey.federation.messages import Purpose
 from covey.federation.offers import Offer
@@ -51,6 +52,7 @@ class ValidPart:
     review: PartReview
     raw: set[Var]
     reading: Reading | None
+    headers: Headers
 
 
 def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
@@ -78,6 +80,8 @@ def _valid_part(
         reading = decode_reading(part.reading) if part.reading else None
         budget = context.data[part.data_set].budget
         remarks = [*tables.in_words(reading, context.min_cell, bool(budget))] if reading else []
+        if reading and offer.terms.survey:
+            remarks.append(f"It needs the rows that its survey, job {offer.terms.survey}, read.")
         if _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1:
             what = f"It is told to keep in cells of fewer than {context.min_cell} rows"
             remarks.append(f"{what}. covey's statistics do, unproved. Its training cannot.")
@@ -104,7 +108,8 @@ def _valid_part(
         check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
         require_allowed(plan, CLIENTS, context.python_files)
-    return ValidPart(plan, tuple(own), rows, row, first_state, review, proof.raw, reading)
+    taken = tuple(own), rows, row, first_state
+    return ValidPart(plan, *taken, review, proof.raw, reading, part.headers)
 
 
 def _loaded(message: bytes) -> Plan:

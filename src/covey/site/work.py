@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.data.table import Rows
 from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer
@@ -21,11 +20,10 @@ from covey.privacy.streams import Entropy
 from covey.runtime.installed import supplied
 from covey.runtime.payloads import Parcel, uploaded
 from covey.runtime.stages import StageRunner, Values
-from covey.site.data_sets import read_rows
 from covey.site.failures import failing_as
 from covey.site.fallback import Fallback
 from covey.site.orders import Context, Order, Result
-from covey.site.tables import read_table
+from covey.site.rows import JobRows, job_rows
 from covey.site.validation import ValidPart, validated
 from covey.site.workspace import Workspace
 from covey.types import CLIENTS
@@ -43,16 +41,15 @@ class LoadedJob:
         self._context, self._files = context, files
         with failing_as(Cause.MALFORMED):
             offer = records.read(self._files.offer, SignedOffer).offer()
-        self._headers = {purpose: part.headers for purpose, part in offer.parts.items()}
-        self._parts = validated(offer, context)
+        self._parts, self._survey = validated(offer, context), offer.terms.survey
         self._stages: dict[Purpose, list[StageRunner]] = {}
-        self._rows: dict[Purpose, tuple[Rows, int]] = {}
+        self._rows: dict[Purpose, JobRows] = {}
 
     def carry_out(self, order: Order) -> Result:
         if order.task or order.is_approved:
             self._load()
         if order.task:
-            return self._run(order.task)
+            return self._run(order.task, order.rows)
         reviews = {purpose: part.review for purpose, part in self._parts.items()}
         return Result(Report(Cause.DONE), review=reviews)
 
@@ -65,16 +62,20 @@ class LoadedJob:
                     plan = supplied(part.plan, CLIENTS, allowed, purpose == "test")
                 self._stages[purpose] = [StageRunner(exchange.task) for exchange in plan.exchanges]
 
-    def _run(self, task: Task) -> Result:
+    def _run(self, task: Task, used: int | None) -> Result:
         part, is_test = self._parts[task.purpose], task.purpose == "test"
         exchange = part.plan.exchanges[task.exchange]
         with failing_as(Cause.MALFORMED):
             parcel = Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down)
             values = dict(zip(parcel.vars, parcel.read(self._files.download(task.id)), strict=True))
         values |= self._remembered(part, task)
-        values[part.rows], count = self._rows_for(task.purpose)
+        if task.purpose not in self._rows:
+            place = self._files, task.purpose, self._survey
+            self._rows[task.purpose] = job_rows(part, *place, self._context, used)
+        values[part.rows] = (own := self._rows[task.purpose]).rows
         with failing_as(Cause.RAISED):
             values |= self._computed(task, values, self._runner(part, task))
+        own.hold_to(self._files.fingerprint(task.purpose))
         kept = _kept_after(part, task, task.exchange)
         if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
             kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)
@@ -84,7 +85,7 @@ class LoadedJob:
         size = sent.write([values[var] for var in sent.vars], path)
         size -= sum(np.asarray(values[var]).nbytes for var in exchange.masked)
         size += masked_bytes(exchange.summands, len(part.review.sites))
-        return Result(Report(Cause.DONE), rows=count, bytes_up=size)
+        return Result(Report(Cause.DONE), rows=own.count, bytes_up=size)
 
     def _remembered(self, part: ValidPart, task: Task) -> dict[Var, Any]:
         if task.exchange:
@@ -96,21 +97,6 @@ class LoadedJob:
         with failing_as(Cause.STATE_LOST):
             values = parcel.read(self._files.kept(task.after or "")) if parcel.vars else []
         return dict(zip(parcel.vars, values, strict=True))
-
-    def _rows_for(self, purpose: Purpose) -> tuple[Rows, int]:
-        """What the plan takes, and how many rows the data set has."""
-        part, least = self._parts[purpose], self._context.min_rows
-        if purpose not in self._rows:
-            data_set = self._context.data[part.review.data_set]
-            if part.reading:
-                table, count = read_table(data_set, part.reading, self._context)
-            else:
-                table = read_rows(data_set, part.row, self._headers[purpose])
-                count = len(table.rows(0))
-            if count < least:
-                raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {least}")
-            self._rows[purpose] = table.rows(0), count
-        return self._rows[purpose]
 
     def _runner(self, part: ValidPart, task: Task) -> _Runner:
         stage = self._stages[task.purpose][task.exchange]

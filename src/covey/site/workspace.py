@@ -1,8 +1,10 @@
-"""Where a site keeps one job's files. All but the offer are named after the task that made them."""
+"""Where a site keeps one job's files. Most are named after the task that made them."""
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import get_args
 
+from covey.federation.messages import Purpose
 from covey.federation.records import Record
 
 
@@ -21,6 +23,12 @@ class Workspace(Record, frozen=True):
     def offer(self) -> Path:
         return self.folder / "offer.covey"
 
+    def beside(self, job: str) -> "Workspace":
+        return Workspace(str(self.folder.with_name(job)))
+
+    def fingerprint(self, purpose: Purpose) -> Path:
+        return self.folder / f"{purpose}-rows.covey"
+
     def download(self, task: str) -> Path:
         return self.folder / f"{task}.download"
 
@@ -37,6 +45,7 @@ class Workspace(Record, frozen=True):
         return [path.stem for path in self.folder.glob("*.kept")]
 
     def clear(self, but_kept: Collection[str | None]) -> None:
-        staying = {self.offer, *(self.kept(task) for task in but_kept if task)}
+        staying = {self.offer, *map(self.fingerprint, get_args(Purpose))}
+        staying |= {self.kept(task) for task in but_kept if task}
         for path in set(self.folder.glob("*")) - staying:
             path.unlink(missing_ok=True)

@@ -1,0 +1,136 @@
+"""Reading a job's rows at a site, and holding the job to the rows that it began with.
+
+The engine keeps them in memory, and reads them again only after a restart. By then a file may have
+been replaced, so the job's folder has a fingerprint of them. The rows themselves are not copied.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+
+from covey import wire
+from covey.data.table import Rows, Table
+from covey.federation import records
+from covey.federation.messages import Purpose
+from covey.federation.outcomes import Cause, Failure
+from covey.federation.records import Record
+from covey.site.data_sets import read_rows
+from covey.site.failures import failing_as
+from covey.site.orders import Context
+from covey.site.settings import DataSet
+from covey.site.tables import read_table
+from covey.site.validation import ValidPart
+from covey.site.workspace import Workspace
+from covey.tables.readings import decode_reading
+from covey.wire import files
+
+_BLOCK = 2**22  # bytes
+
+
+class Fingerprint(Record, frozen=True):
+    """`rows` is a hash of the rows as the job takes them, in whichever order they come.
+
+    A table also has the job's `reading`, and a hash of its `file` with the owner's settings for it.
+    """
+
+    data_set: str
+    rows: str
+    reading: bytes | None = None
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class JobRows:
+    """What a plan takes, and the `count` of the data set's rows that it uses."""
+
+    rows: Rows
+    count: int
+    fingerprint: Fingerprint
+
+    def hold_to(self, path: Path) -> None:
+        """Call this once something has come of the rows. Until then, the owner may mend them."""
+        if not path.exists():
+            wire.dump(self.fingerprint, path)
+
+
+def job_rows(
+    part: ValidPart,
+    job: Workspace,
+    purpose: Purpose,
+    survey: str | None,
+    context: Context,
+    used: int | None,
+) -> JobRows:
+    """Raises `Failure` unless they are the rows of the job's earlier tasks, or of its `survey`.
+
+    `used` is how many rows those tasks had, which is all that is known without a fingerprint.
+    """
+    name, reading = part.review.data_set, part.reading
+    data_set, own = context.data[name], _stored(job.fingerprint(purpose), name)
+    if reading is None:
+        table = read_rows(data_set, part.row, part.headers)
+        count, found = len(table.rows(0)), Fingerprint(name, _hash_of_rows(table))
+    else:
+        file = _hash_of_file(data_set)
+        # Under a budget, any change to the file counts. If only the cells that a job reads did,
+        # the job could choose them so that the site's leaving tells of one row.
+        if own and data_set.budget and own.file != file:
+            raise _changed(name, data_set, "when the job began")
+        earlier = survey and not own and _stored(job.beside(survey).fingerprint("train"), name)
+        if earlier and earlier.file != file and not _has_rows_of(earlier, data_set, context):
+            raise _changed(name, data_set, f"in the job's survey, {survey}")
+        table, count = read_table(data_set, reading, context)
+        if _hash_of_file(data_set) != file:
+            raise Failure(Cause.UNREADABLE, f"{data_set.file} changed while it was read")
+        found = Fingerprint(name, _hash_of_rows(table), msgspec.json.encode(reading), file)
+    if not (found.rows == own.rows if own else used in (None, count)):
+        raise _changed(name, data_set, "when the job began")
+    if count < context.min_rows:
+        raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {context.min_rows}")
+    return JobRows(table.rows(0), count, found)
+
+
+def _has_rows_of(survey: Fingerprint, data_set: DataSet, context: Context) -> bool:
+    """Whether a table, read as that job read it, still gives the same."""
+    if data_set.budget or survey.reading is None:
+        return False
+    table, _ = read_table(data_set, decode_reading(survey.reading), context)
+    return _hash_of_rows(table) == survey.rows
+
+
+def _changed(name: str, data_set: DataSet, since: str) -> Failure:
+    return Failure(
+        Cause.ROWS_CHANGED,
+        f"`{name}` does not have the rows that it had {since}, so the site has left the job. To "
+        f"rejoin, put back those of {data_set.file or data_set.loader} and start the site again. "
+        "New rows need a new job.",
+    )
+
+
+def _stored(path: Path, data_set: str) -> Fingerprint | None:
+    with failing_as(Cause.STATE_LOST):
+        found = records.read(path, Fingerprint) if path.exists() else None
+    return found if found and found.data_set == data_set else None
+
+
+def _hash_of_file(data_set: DataSet) -> str:
+    settings = data_set.client, data_set.header, data_set.decimal, data_set.sheet
+    digest, path = xxhash.xxh3_128(msgspec.json.encode(settings)), Path(str(data_set.file))
+    with failing_as(Cause.UNREADABLE), files.explaining(path), path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _hash_of_rows(table: Table) -> str:
+    """The sum of each row's hash, since a query or an export need not keep their order."""
+    total, count = 0, len(table.rows(0))
+    step = 1 + _BLOCK * count // max(sum(column.nbytes for column in table.columns), 1)
+    for start in range(0, count, step):
+        blocks = (column[start : start + step] for column in table.columns)
+        rows = np.hstack([block.reshape(len(block), -1).view(np.uint8) for block in blocks])
+        total += sum(map(xxhash.xxh3_128_intdigest, rows))
+    return f"{total % 2**128:032x}"
