@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import aiohttp
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -22,6 +23,8 @@ from site_code import counting
 
 import covey as cv
 from covey.cli import submitting
+from covey.cli.processes import Processes
+from covey.coordinator import bodies
 from covey.coordinator.store import storage_fault
 from covey.federation import authority, link
 from covey.federation.certificates import Member
@@ -236,6 +239,26 @@ def test_a_request_ends_though_a_peer_neither_reads_nor_answers_it(alone, monkey
                 writer.transport.abort()
 
     asyncio.run(asyncio.wait_for(run(), 120))
+
+
+def test_the_coordinator_gives_up_on_a_body_that_stops_coming(monkeypatch):
+    monkeypatch.setattr(bodies, "SILENCE", 0.1)
+
+    async def run():
+        request = mock.Mock(content=aiohttp.StreamReader(mock.Mock(), 2**16), content_length=9)
+        request.headers = {}
+        request.content.feed_data(b"half")
+        await bodies.body_of(request, 9)
+
+    with pytest.raises(bodies.Refusal, match="did not come"):
+        asyncio.run(asyncio.wait_for(run(), 120))
+
+
+def test_a_rehearsal_ends_if_a_process_is_killed_whenever_it_starts(tmp_path):
+    with contextlib.closing(Processes()) as processes:
+        processes._start(tmp_path / "log", ["sh", "-c", "kill -9 $$"])
+        with pytest.raises(cv.CoveyError, match="killed 10 times, as when memory runs out"):
+            asyncio.run(processes.during(asyncio.sleep(120)))
 
 
 JOB = """

@@ -507,6 +507,7 @@ def test_a_loaders_frame_is_matched_by_name_and_held_to_its_declared_row(tmp_pat
         ("[policy]\nmetrics = 'train_loss'", "Expected `array`"),
         ("[data]\na = 1 2", "line 2, column 7)\n  'a = 1 2'"),
         ("[data]\nproxy = 'http://a:1'", "Move it above the first heading"),
+        ("data.a = { file = 'f', budget = { epsilon = 1, delta = 0.9 } }", "<= 0.01"),
         ("data.a = { path = 'f' }", "The keys in a data set are file,"),
         ("data.a = { loader = 'f.py:g' }", "data.a must be"),
         ("data.a = { loader = 'f.py:g', row = 'float' }", "the row of data.a is not a type"),

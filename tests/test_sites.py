@@ -87,6 +87,7 @@ def test_an_installed_file_first_runs_when_its_job_is_approved(federation, tmp_p
     (tmp_path / "installed.py").write_text(
         "import pathlib\nfrom site_code import act\npathlib.Path(__file__).with_name('ran').touch()"
     )
+    shutil.copy(site_code.__file__, tmp_path)
     python = {"act": str(tmp_path / "installed.py")}
     west = federation.add_site(
         "west", data={"other": "rows.npy"}, rows=[5], policy={"approve_from": []}, python=python

@@ -44,7 +44,7 @@ class Allowance(_Table, frozen=True):
     """All that a data set may ever spend, to protect one of its rows or the site as a whole."""
 
     epsilon: Annotated[float, msgspec.Meta(gt=0, le=500)]
-    delta: Annotated[float, msgspec.Meta(ge=1e-12, lt=1)]
+    delta: Annotated[float, msgspec.Meta(ge=1e-12, le=0.01)]
     unit: Literal["row", "site"] = "row"
 
 
