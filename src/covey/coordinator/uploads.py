@@ -69,6 +69,8 @@ class Uploads:
 
     @contextmanager
     def _answered(self, ticket: Ticket) -> Iterator[None]:
+        if ticket.fault:  # which is not the site's, and ends the job
+            raise ticket.fault
         if ticket.report:
             raise self._reason_in(ticket.report)
         try:
@@ -89,13 +91,15 @@ class Uploads:
 
     def _reason_in(self, report: Report) -> CoveyError:
         equations, position = self.exchange.requirements, report.requirement
-        if report.cause is Cause.UNMET and position is not None and position < len(equations):
+        if report.cause is Cause.UNMET:
+            if position is None or position >= len(equations):
+                return Unmet(str(report))
             return Unmet.at(equations[position], equations[position].settings["reason"])
         passes = report.outcome is TaskOutcome.INTERRUPTED or report.cause in _PASSING
         return (Passing if passes else CoveyError)(str(report))
 
 
-_PASSING = (Cause.NOT_APPROVED, Cause.CRASHED)
+_PASSING = (Cause.NOT_APPROVED, Cause.CRASHED, Cause.STORAGE)
 
 
 def _checks_on(exchange: Exchange) -> Stage:
