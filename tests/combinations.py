@@ -67,4 +67,4 @@ def job_of(algorithm, chain, model, place, rounds=2):
     made = getattr(cv.algorithms, algorithm)(*arguments, **options)
     test = None if algorithm in ("fedbn", "ditto") else classification(9)
     buffer = 3 if place == "buffered" else None  # all clients, so that none is stale
-    return cv.Job(made, clients_of(8, 4, 12), rounds, test=test, buffer=buffer)
+    return cv.Job(made, clients_of(8, 4, 12), rounds, test=test, buffer=buffer, seed=0)

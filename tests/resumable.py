@@ -40,7 +40,7 @@ def make_job(rounds=10, noise=0.1, start=0.0, rows=20, **options):
     state = {"params": params, "optimizer": MOMENTUM.init(params)}
     clients = cv.data.iid(np.arange(rows, dtype="float32"), 5)
     algorithm = cv.Algorithm(one_round, state, client_state=0)
-    return cv.Job(algorithm, clients, rounds, **{"cohort": 2, **options})
+    return cv.Job(algorithm, clients, rounds, **{"cohort": 2, "seed": 0, **options})
 
 
 def run(folder, fault, number):

@@ -218,7 +218,7 @@ def test_the_contract(name, tmp_path):
 
     state, population = (
         job.initial_state,
-        SimulatedPopulation(job, partial(interpret, job.program), None),
+        SimulatedPopulation(job, job.course, partial(interpret, job.program), None),
     )
     for number in range(1, 5):
         state = population.run_round(number, state, range(4)).outputs[: len(state)]

@@ -83,7 +83,7 @@ def test_the_order_of_asking_has_everyone_once_and_favours_none():
     [
         (lambda: fedavg(aggregator=a.secure(1.0)), {}, "start together"),
         (
-            lambda: fedavg(aggregator=a.chain(a.clip(1), a.gaussian(1, delta=0.1))),
+            lambda: fedavg(aggregator=a.chain(a.clip(1), a.gaussian(1, delta=1e-5))),
             {},
             "start together",
         ),

@@ -180,6 +180,7 @@ OVERSHOOTING = {
         1e-3,
     ),
     "secure": (chain(compress(), cv.aggregators.secure(8.0)), {"clients": 2}, 2e-2),
+    "momentum": (compress(), {"algorithm": cv.algorithms.fedavgm, "rounds": 60}, 2e-2),
     "sparsify": (sparsify(0.1), {"clients": 1, "rounds": 80}, 1e-2),
     "one bit": (quantize(1), {"clients": 1, "rounds": 60}, 1e-2),
     "top_k": (top_k(0.05), {"clients": 1, "rounds": 100}, 1e-2),
@@ -192,6 +193,12 @@ OVERSHOOTING = {
 def test_a_compressed_run_converges_where_each_round_solves_the_problem(name):
     aggregator, options, most = OVERSHOOTING[name]
     assert regression(aggregator, **options)[-1] < most
+
+
+def test_a_round_whose_state_is_no_dict_goes_without_damping():
+    algorithm = cv.Algorithm(lambda s, rows: (compress()(cv.sequence_sum(rows)), {}), 0.0)
+    run = cv.simulate(cv.Job(algorithm, cv.data.iid(np.ones(2, "float32"), 2), 2))
+    assert run.state == pytest.approx(1)
 
 
 def test_updates_that_agree_are_not_damped_and_those_that_reverse_are():

@@ -19,6 +19,7 @@ REFUSED = {
     **{(a, n): "covers only updates" for a in ("fednova", "newton") for n in NOISES},
     **{("newton", codec): "takes no codec" for codec in ("compress", "top_k")},
     **{(chain, "buffered"): "to start together" for chain in ("secure", *NOISES)},
+    **{(noise, "buffers"): "no buffer is sent" for noise in NOISES},
     ("fedsgd", "python"): "needs gradients",
     ("newton", "python"): "needs a JAX or PyTorch model",
     ("newton", "native"): "needs a derivative",
@@ -50,7 +51,6 @@ def test_it_is_refused_when_it_is_built(pair, monkeypatch):
 
 
 @pytest.mark.slow(but=["fedavg-mean-jax-resumed"])
-@pytest.mark.filterwarnings("ignore:under gaussian no buffer is sent")
 @pytest.mark.parametrize("case", list(pairwise()), ids="-".join)
 def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
     (*choices, place), out = case, tmp_path / "run"

@@ -319,7 +319,8 @@ def test_a_policy_can_demand_secure_sums_among_so_many(federation):
 
 def test_the_ledger_charges_redone_rounds_and_outlives_jobs_and_restarts(federation):
     job = job_of(PLANS["shares"][0], cohort=2, sampling="poisson")
-    after = [cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=n) for n in range(1, 5)]
+    own = 2 / math.sqrt(2)  # of two shares, the other site knows one
+    after = [cv.privacy.epsilon(noise_multiplier=own, delta=1e-5, steps=n) for n in range(1, 5)]
 
     async def tries(count, first_id):
         bench = Bench(federation, **budget(after[2] + 0.01, unit="site"))
@@ -336,7 +337,7 @@ def test_the_ledger_charges_redone_rounds_and_outlives_jobs_and_restarts(federat
     assert f"it would take `rows` to epsilon {after[3]:.4g}" in out
 
     federation.add_site("north", **budget())  # one row can move an update twice as far
-    doubled = cv.privacy.epsilon(noise_multiplier=1, delta=1e-5, steps=3)
+    doubled = cv.privacy.epsilon(noise_multiplier=own / 2, delta=1e-5, steps=3)
     assert f"epsilon {doubled:.4g} of" in covey("history", federation.root / "north")[1]
 
 

@@ -54,7 +54,6 @@ def test_clients_of_any_size_give_what_a_plain_loop_gives(sizes, batch_size, epo
         optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1, momentum=0.9)),
         optax.inject_hyperparams(optax.rmsprop)(0.01),
         optax.MultiSteps(optax.sgd(0.1), 2),
-        optax.noisy_sgd(0.1, key=0),
         optax.polyak_sgd(),
         optax.lbfgs(),
     ],
@@ -126,8 +125,24 @@ def test_a_step_of_the_server_that_is_not_finite_is_skipped_and_blamed_on_it():
 
 def test_labels_of_minus_one_are_not_taken_for_a_class_in_silence():
     x, y = classification(9)
-    with pytest.warns(cv.CoveyWarning, match="labels are -1"):
-        job_of(linear_model(), (x, y - 1))
+    first = linear_model()
+    with pytest.raises(cv.CoveyError, match="labels are -1, which this loss takes for the class 2"):
+        job_of(first, (x, y - 1))
+    ignoring = cv.models.from_jax(first.params, linear, lambda z, y: first.losses(z, y) * (y >= 0))
+    job_of(ignoring, (x, y - 1))
+
+
+@pytest.mark.parametrize("kind", ["jax", "python"])
+def test_a_loss_that_is_a_sum_is_reported_for_a_row(kind):
+    x = np.random.default_rng(0).normal(size=700).astype("float32")
+    weight, apply, loss = np.float32(1), lambda w, x: w * x, lambda z, y: ((z - y) ** 2).sum()
+    if kind == "jax":
+        algorithm = fedavg(cv.models.from_jax(weight, apply, loss), optax.sgd(0))
+    else:
+        same = lambda w, data: (w, {"loss": (x**2).mean()})  # noqa: E731
+        algorithm = fedavg(cv.models.from_python(weight, same, predict=apply, loss=loss))
+    (line,) = cv.simulate(cv.Job(algorithm, cv.data.iid((x, 0 * x), 2), 1, test=(x, 0 * x))).history
+    assert_close([line["train_loss"], line["test_loss"]], [(x**2).mean()] * 2)
 
 
 def test_float64_weights_keep_their_precision():

@@ -31,7 +31,7 @@ def job_of(optimizer, rows=(2,), rounds=1, make=cv.algorithms.fedavg, sites=Fals
 )
 def test_gradients_that_would_be_lost_are_refused(optimizer, options):
     with pytest.raises(cv.CoveyError, match=r"gradients of 4 steps(.|\n)*multiple of 4"):
-        job_of(optimizer, **options)
+        job_of(optimizer, rounds=2, **options)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_gradients_that_would_be_lost_are_refused(optimizer, options):
 )
 def test_a_schedule_that_would_never_get_far_is_refused(optimizer, change):
     with pytest.raises(cv.CoveyError, match=rf"{change}(.|\n)*lambda round: optax"):
-        job_of(optimizer)
+        job_of(optimizer, rounds=2)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_schedule_that_would_never_get_far_is_refused(optimizer, change):
         (optax.sgd(optax.linear_schedule(0, 0.2, 2)), {"rows": (4,)}, 0.5),
         (optax.sgd(lambda count: 0.4 * 0.5**count), {}, 0.6),
         (optax.inject_hyperparams(optax.sgd)(0.1), {}, 0.2),
-        (optax.sgd(optax.constant_schedule(0.1)), {"sites": False}, 0.2),
+        (optax.sgd(optax.constant_schedule(0.1)), {}, 0.2),
         (lambda round: optax.sgd(WARM_UP(round - 1)), {"rounds": 3}, 0.006),
         (lambda round: optax.sgd(WARM_UP), {"rounds": 3}, 0.003),
     ],
@@ -79,3 +79,9 @@ def test_an_optimizers_own_noise_differs_by_round_and_client(private):
 
     first, second = weights(1), weights(2)
     assert len(set(np.round([*first, *(second - first)], 4))) == 4
+
+
+@pytest.mark.parametrize("optimizer", [optax.MultiSteps(optax.sgd(0.1), 4), optax.sgd(WARM_UP)])
+def test_even_one_round_must_get_under_way(optimizer):
+    with pytest.raises(cv.CoveyError, match="starts afresh each round"):
+        job_of(optimizer)

@@ -105,8 +105,8 @@ def test_only_poisson_sampling_that_the_server_hides_earns_credit():
     assert in_two_shares == pytest.approx(exact_epsilon(100**-0.5), rel=1e-3)
 
 
-def test_a_delta_that_protects_nobody_draws_a_warning():
-    with pytest.warns(cv.CoveyWarning, match="publishes one client in 100 whole"):
+def test_a_delta_that_protects_nobody_is_refused():
+    with pytest.raises(cv.CoveyError, match="publishes one client in 100 whole"):
         summing(a.chain(a.clip(1.0), a.gaussian(1.0, delta=0.01)), [[1.0]] * 100)
 
 
@@ -236,10 +236,10 @@ def test_an_empty_poisson_cohort_still_gets_noise():
 
 def test_buffers_counters_and_metrics_are_not_sent():
     """Case 11."""
-    with pytest.warns(cv.CoveyWarning, match="no buffer is sent"):
-        algorithm = cv.algorithms.fedavg(
-            with_buffers(), optax.sgd(0.0), aggregator=private(clip=a.clip(5.0))
-        )
+    options = {"aggregator": private(clip=a.clip(5.0))}
+    with pytest.raises(cv.CoveyError, match="no buffer is sent, so `mean` would stay as it began"):
+        cv.Job(cv.algorithms.fedavg(with_buffers(), optax.sgd(0.0), **options), clients_of(4), 1)
+    algorithm = cv.algorithms.fedavg(with_buffers(), optax.sgd(0.0), local="mean", **options)
     job = cv.Job(algorithm, clients_of(4, 70), 1)
     assert [str(var.type.member) for var in job.plan.exchanges[0].up] == [
         "float32[5,3]",

@@ -242,6 +242,7 @@ def test_a_stored_epsilon_that_counts_a_clients_own_share_is_shown_without_it(tm
     cv.wire.dump(checkpoint, tmp_path / "checkpoint.covey")
     assert covey("report", tmp_path)[0] == 0
     shown = re.findall(r"(?:ε|at epsilon) ([\d.]+)", page_in(tmp_path / "report.html").text)
+    assert cv.open_run(tmp_path).history[-1]["epsilon"] == pytest.approx(true, abs=1e-3)
     assert list(map(float, shown)) == pytest.approx([true] * 2, abs=2e-3)
 
 

@@ -271,3 +271,19 @@ def test_what_would_go_through_a_huge_population_is_refused(options, message):
     options = {name: clients if x == "all" else x for name, x in options.items()}
     with pytest.raises(cv.CoveyError, match=message):
         cv.Job(cv.Algorithm(lambda n, rows: (n, {}), 0), clients, 1, **options)
+
+
+def test_a_run_from_before_its_codec_was_damped_goes_on(tmp_path, monkeypatch):
+    def job(rounds):
+        codec = cv.aggregators.sparsify(0.2)
+        algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1), aggregator=codec)
+        return cv.Job(algorithm, clients_of(4, 4), rounds)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("covey.aggregators.memory.has_room", lambda: False)
+        earlier.setattr("covey.runtime.settings.__version__", "0.1.0")
+        before = cv.simulate(job(2), tmp_path)
+    with pytest.warns(cv.CoveyWarning, match="was made with covey 0.1.0"):
+        run = cv.simulate(job(3), tmp_path)
+    assert ("aggregator" in before.state, "aggregator" in run.state) == (False, True)
+    assert (run.history[:2], run.state["round"]) == (before.history, 4)

@@ -102,6 +102,16 @@ def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(st
         assert any(private.name in entry.what for entry in federation.audit())
 
 
+def test_shares_in_a_sites_ledger_are_counted_once_without_a_fellow_sites(stored):
+    state = stored / "federation/north/state"
+    with closing(sqlite3.connect(state / "site.sqlite")) as database, database:
+        database.execute("INSERT INTO ledger VALUES ('rows', 2.0, 1.0, 3, 0)")
+    for _ in range(2):
+        with closing(History(state)) as history:
+            assert history.spent("rows")[0].multiplier == pytest.approx(2**0.5, rel=1e-4)
+            assert history.spent("pairs")[0].multiplier == NOISE["noise_multiplier"]
+
+
 def later_database(path):
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 9")

@@ -26,7 +26,7 @@ from covey.language.tracing import call, trace
 from covey.runtime.argument_types import infer_type
 from covey.runtime.arguments import read_arguments, shape_result
 from covey.runtime.evaluation import AtClients
-from covey.runtime.job import Job
+from covey.runtime.job import SEEDED, Job
 from covey.simulator.engine import Simulator
 from covey.types import Function, Type
 
@@ -195,4 +195,4 @@ def _privacy_in_words(job: Job) -> Iterator[str]:
         else:
             yield "At real sites, all that comes of the rows reaches the server in secure sums."
     if job.guarantee:
-        yield job.guarantee.in_words(job.rounds)
+        yield f"{SEEDED} " * job.is_seeded + job.guarantee.in_words(job.rounds)

@@ -16,6 +16,7 @@ from optax.schedules import InjectHyperparamsState, InjectStatefulHyperparamsSta
 from covey.algorithms.optimizers import Optimizer
 from covey.errors import mistake
 from covey.ir.trees import Array
+from covey.models import trials
 
 _SCHEDULES = optax.ScaleByScheduleState, InjectHyperparamsState, InjectStatefulHyperparamsState
 _ACCUMULATORS = optax.MultiStepsState, optax.ApplyEvery
@@ -29,6 +30,7 @@ def refuse_cut_short(
     """`steps` are those that clients take in a round, if that is known.
 
     A schedule `is_meant` to start again if the user makes the optimizer anew for each round.
+    In a job of one round nothing starts again, so it is enough that training gets under way.
     """
     with jax.core.eval_context():
         optimizer = by_round(jnp.int32(1))
@@ -50,7 +52,7 @@ def _steps_an_update(optimizer: Optimizer, probe: Any) -> int:
 
 
 def _refuse_lost_gradients(every: int, steps: list[int] | None) -> None:
-    uneven = [n for n in steps or () if n % every]
+    uneven = [n for n in steps or () if n < every or (n % every and trials.rounds() > 1)]
     if uneven or (steps is None and every > 1):
         takes = f"takes {uneven[0]} in a round" if uneven else "may take any number in a round"
         raise mistake(
@@ -87,7 +89,7 @@ def _refuse_unfinished_schedule(
     top, fall = int(np.argmax(sizes >= 0.99 * peak)), peak - sizes[-1]
     if peak > 1.25 * inside.max() or (peak and not sizes[counts < most].any()):
         change = f"warms up over about {counts[top]:,} steps"
-    elif fall > 0.01 * peak and inside.max() - inside[-1] < 0.25 * fall:
+    elif trials.rounds() > 1 and fall > 0.01 * peak and inside.max() - inside[-1] < 0.25 * fall:
         half = top + np.argmax(sizes[top:] < peak - fall / 2)
         change = f"is halfway down after about {counts[half]:,} steps"
     else:

@@ -83,8 +83,8 @@ class Training:
                 f"The shared ones are {', '.join(Options.__annotations__)}.",
                 "A learning rate belongs to the optimizer, as in optax.sgd(0.1).",
             )
-        self.aggregator, self._download = aggregator_of(aggregator), for_downloads(download)
-        self.model = checked_model(model)
+        self.model, self._download = checked_model(model), for_downloads(download)
+        self.aggregator = aggregator_of(aggregator, server_optimizer, model.params)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
         length = length_of_training(epochs, steps)
         self._privacy = privacy and _checked(privacy, model, batch_size)
@@ -218,14 +218,14 @@ class Training:
 
     def _check(self, rows: Value) -> None:
         """Refuse what would not do, on rows such as these, what it does outside covey."""
-        (row,), model = member_of(rows).parts, self.model
+        (row,), model, sizes = member_of(rows).parts, self.model, trials.sizes()
         if self.optimizer:
-            steps = (
-                [self._private_steps]
-                if self._privacy
-                else _steps_on(trials.sizes(), self._batching)
-            )
+            steps = [self._private_steps] if self._privacy else _steps_on(sizes, self._batching)
             refuse_cut_short(self.optimizer, model.params, steps, self._is_by_round)
+        epochs = self._batching["epochs"] or 1
+        if sizes is not None and int(sizes[-1]) * epochs >= 2**31:
+            what = f"a client would train on {int(sizes[-1]) * epochs:,} rows in a round"
+            raise mistake(f"{what}, and the most is 2^31 - 1", "Use fewer epochs, and more rounds.")
         buffers = by_name(model.buffers)
         unsent = {
             n for n in self._shared["buffers"] if jnp.issubdtype(buffers[n].dtype, jnp.inexact)

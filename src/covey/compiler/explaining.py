@@ -98,6 +98,7 @@ def _step(equation: Equation) -> str:
         what += "" if intrinsic is op.MAP else " on each element of a sequence"
         if isinstance(body, TracedBody) and body.calls:
             what += f", which calls {body.calls[0].name} and is not portable"
+            what += f" (covey {body.calls[0].cause})" * bool(body.calls[0].cause)
     return what + _where(equation)
 
 

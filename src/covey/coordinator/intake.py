@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from covey.federation.offers import Offer
 from covey.ir import trees
 from covey.ir.allowed import forbidden_in
 from covey.ir.trees import Array
-from covey.privacy.accounting import Budget
 from covey.runtime.buffering import Buffer
 from covey.runtime.course import Course
 from covey.runtime.evaluation import AtClients, AtServer
@@ -54,7 +53,7 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         test = offer.parts["test"]
         test_plan = _checked(test.plan, python)
         evaluation = AtClients(test_plan, submission.tally, test.sites)
-    budget = submission.budget and Budget.of(*astuple(submission.budget))
+    budget = submission.budget and submission.budget.checked()
     drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
     sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
     if buffer := submission.buffer and Buffer.of(*submission.buffer):

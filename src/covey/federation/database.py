@@ -9,21 +9,21 @@ from typing import Any
 
 from covey.errors import CoveyError
 
-FORMAT = 1
-
 
 class Database:
-    def __init__(self, path: Path, schema: str) -> None:
+    def __init__(self, path: Path, *scripts: str) -> None:
+        """The first script makes format 1, and each further one the next format."""
         self._path, self._lock = path, threading.Lock()
         with self._explaining():
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
             self._db.row_factory = sqlite3.Row
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
+            if version > len(scripts):
                 raise CoveyError(f"{path} has format {version}, and needs a newer covey")
             if not version:
                 self._db.execute("PRAGMA journal_mode = WAL")
-                self._db.executescript(f"BEGIN; {schema}; PRAGMA user_version = {FORMAT}; COMMIT")
+            for number, script in enumerate(scripts[version:], version + 1):
+                self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
 
     def run(self, sql: str, *values: Any, sync: bool = False) -> list[sqlite3.Row]:
         """A change outlasts a crash of the process, and with `sync` also a power cut."""

@@ -35,8 +35,8 @@ def to_array(value: Any, type: Tensor, path: str = "") -> Array:
             lost = np.isfinite(given) & ~np.isfinite(array)
         if lost.any():
             raise CoveyError(f"{subject(path)} holds {given[lost][0]}, which {type.dtype} cannot.")
-        is_same = np.array_equal(array.astype(given.dtype), given, equal_nan=True)
-        if not is_same and (hasattr(value, "dtype") or needs_64_bits(given.astype(complex))):
+        is_meant = hasattr(value, "dtype") or needs_64_bits(given.astype(complex))
+        if is_meant and not np.array_equal(array.astype(given.dtype), given, equal_nan=True):
             warn(
                 f"{subject(path)} is {found.dtype} and was rounded to {type.dtype}. "
                 f"Declare it as {found.dtype}, or convert it with .astype."

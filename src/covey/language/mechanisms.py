@@ -66,6 +66,7 @@ def noisy_steps(
     if not (is_portable(first) and is_portable(second)):
         raise mistake(
             "privacy for each row needs a model in JAX, or one that covey converts",
+            *(f"covey {call.cause}." for call in getattr(first, "calls", ())[:1] if call.cause),
             "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
         )
     groups, bodies = map(vars_of, (initial, rows, args)), [first, second]

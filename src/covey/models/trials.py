@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,17 +23,29 @@ from covey.types.analysis import tensors
 _MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
 _MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
 
-_job: ContextVar[tuple[Clients, list[Equation]] | None] = ContextVar("job", default=None)
+
+class _Job(NamedTuple):
+    clients: Clients
+    equations: list[Equation]
+    rounds: int
+
+
+_job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
 @contextmanager
-def on(clients: Clients) -> Iterator[None]:
+def on(clients: Clients, rounds: int = 1) -> Iterator[None]:
     """Try models on these rows, in the batches that the program which is being traced makes."""
-    token = _job.set((clients, context.builder().equations if context.is_tracing() else []))
+    equations = context.builder().equations if context.is_tracing() else []
+    token = _job.set(_Job(clients, equations, rounds))
     try:
         yield
     finally:
         _job.reset(token)
+
+
+def rounds() -> int:
+    return job.rounds if (job := _job.get()) else 1
 
 
 def has_job() -> bool:
@@ -42,7 +54,7 @@ def has_job() -> bool:
 
 def sizes() -> Any:
     """The distinct numbers of rows that the job's clients have, or None if they are not counted."""
-    clients = (job := _job.get()) and job[0]
+    clients = (job := _job.get()) and job.clients
     if clients is None or (clients.source and not clients.source.stand_ins):
         return None
     return None if clients.loader and clients.loader.sizes is None else clients.expected_sizes
@@ -52,7 +64,7 @@ def batch_sizes() -> tuple[set[int], float]:
     """The sizes of batch that the job's clients will have, and the most that any other could."""
     if (job := _job.get()) is None:
         return set(), np.inf
-    clients, equations = job
+    clients, equations, _ = job
     is_counted = sizes() is not None and not clients.source
     rows, found, most = clients.expected_sizes, set[int](), 2.0
     for size in (e.settings["size"] for e in equations if e.intrinsic is op.BATCHES):
@@ -69,10 +81,17 @@ def batch(like: Any, rows: int, seed: int = 0) -> Any:
     Rows with a number that is not finite are passed over.
     """
     job = _job.get()
-    pair = job and inputs_and_labels(trees.unflatten(job[0].row, job[0].table.columns))
-    if not job or not pair or row_types(pair) != row_types(like) or not job[0].table.bounds[-1]:
+    pair = job and inputs_and_labels(trees.unflatten(job.clients.row, job.clients.table.columns))
+    if (
+        not job
+        or not pair
+        or row_types(pair) != row_types(like)
+        or not job.clients.table.bounds[-1]
+    ):
         return made_up(like, rows, seed)
-    drawn = np.random.default_rng([rows, seed]).integers(job[0].table.bounds[-1], size=2 * rows)
+    drawn = np.random.default_rng([rows, seed]).integers(
+        job.clients.table.bounds[-1], size=2 * rows
+    )
     shell, columns = trees.split(pair)
     columns = [column[drawn] for column in columns]
     is_finite = np.all([np.isfinite(x).reshape(2 * rows, -1).all(1) for x in columns], 0)

@@ -5,6 +5,7 @@ import gc
 import platform
 
 import jax
+from jax._src.util import clear_all_caches
 
 
 class Sweeper:
@@ -23,6 +24,16 @@ class Sweeper:
         if self._ended >= max(going_on, 1):
             self._ended = 0
             jax.clear_caches()
-            gc.collect()
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+            _give_back()
+
+
+def forget_traces() -> None:
+    """For a process that is the user's, whose own compiled functions must stay as they are."""
+    clear_all_caches()
+    _give_back()
+
+
+def _give_back() -> None:
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -45,6 +45,7 @@ class State(NamedTuple):
 def trace_round(
     algorithm: Algorithm,
     clients: Clients,
+    rounds: int,
     faults: Faults | None,
     cohort: int | None,
     noise: float,
@@ -63,11 +64,12 @@ def trace_round(
         values = {SERVER: server, CLIENTS: own}
         grown = [at for at in values if states[at] is not plain[at]]
         held = {at: values[at][MEMORY] for at in grown}
-        memory = Memory(held, faults.tampering() if faults else None, cohort, noise, is_buffered)
+        tamper, has_room = faults.tampering() if faults else None, type(algorithm.state) is dict
+        memory = Memory(held, tamper, cohort, noise, is_buffered, has_room)
         for at in grown:
             fields = {name: values[at][name] for name in values[at].keys()[:-1]}
             values[at] = _next_state(fields, plain[at].type, at)
-        with memory.in_use(), trials.on(clients):
+        with memory.in_use(), trials.on(clients, rounds):
             *new, metrics = _run(
                 algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
             )

@@ -14,6 +14,7 @@ import msgspec
 from covey import wire
 from covey.errors import CoveyError, mistake
 from covey.runtime.checkpoint import Checkpoint, Record
+from covey.runtime.guarantee import restated
 from covey.runtime.model_file import write_model
 from covey.runtime.settings import FORMAT, Settings, continued
 from covey.wire import files
@@ -43,7 +44,7 @@ class RunFolder:
                 if has_model or b"\n" in self._read(HISTORY):
                     raise self._damaged(f"It has results, but no {CHECKPOINT}.")
                 return None
-        self.settings()
+        settings = self.settings()
         checkpoint = wire.load(self.path / CHECKPOINT)
         if not isinstance(checkpoint, Checkpoint) or checkpoint.format != FORMAT:
             raise self._damaged(f"{CHECKPOINT} is not a checkpoint in format {FORMAT}.")
@@ -56,7 +57,8 @@ class RunFolder:
             raise self._damaged(f"A line of {HISTORY} cannot be read: {error}") from None
         if [record.get("round") for record in history] != list(range(1, earlier + 1)):
             raise self._damaged(f"{HISTORY} does not hold rounds 1 to {earlier}, in order.")
-        return checkpoint, [*history, checkpoint.record]
+        words, delta = settings.description.privacy, settings.job["delta"]
+        return checkpoint, restated(words, delta, checkpoint, [*history, checkpoint.record])[1]
 
     @contextmanager
     def claimed(self, settings: Settings) -> Iterator[tuple[Checkpoint, list[Record]] | None]:

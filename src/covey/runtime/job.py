@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,7 @@ from covey.runtime.scoring import Metrics
 from covey.types.analysis import leaves
 
 SEEDED = (
-    "This simulation's noise comes from its seed, so it protects nobody. "
+    "In simulation, this job's noise comes from its seed, so it protects nobody. "
     "What follows holds only with no seed, or at real sites."
 )
 
@@ -105,6 +106,10 @@ class Job:
         self.evaluation = self._evaluation(isinstance(test, Clients))
         if self.evaluation and (taken := reported.keys() & self.evaluation.names):
             raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
+        if self.evaluation and (
+            twice := [n for n, k in Counter(self.evaluation.names).items() if k > 1]
+        ):
+            raise mistake(f"the history would have `{twice[0]}` twice", "Rename your metric.")
         self.patience = None if patience is None else whole_number("patience", patience)
         if patience and test is None and "train_loss" not in reported:
             advice = "Give the job test data, or have the round report `train_loss`."
@@ -120,7 +125,13 @@ class Job:
         sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later
         size = self.buffer.size if self.buffer else sampler.size if sampler else None
         self.program, state, client_state, asked = trace_round(
-            self.algorithm, self.clients, self.faults, size, noise, self.buffer is not None
+            self.algorithm,
+            self.clients,
+            self.rounds,
+            self.faults,
+            size,
+            noise,
+            self.buffer is not None,
         )
         budget, self._steps = asked.budget, list(asked.steps)
         self.state_type, self.initial_state = state
@@ -136,12 +147,7 @@ class Job:
         if isinstance(test, Clients):
             what = "scores at the clients would tell of their rows without noise"
             raise mistake(what, "Give test= rows that the server may see.")
-        units = len(self.clients) if guarantee.unit == "client" else self.clients.expected_sizes[-1]
-        if guarantee.budget.delta * units >= 1:
-            warn(
-                f"a delta of {guarantee.budget.delta:g} is met even by a job that publishes one "
-                f"{guarantee.unit} in {units:,} whole. Use one well below {1 / units:.1g}."
-            )
+        guarantee.check_delta(self.clients)
         if guarantee.budget.multiplier is None:
             noise = guarantee.factor_for(self.rounds)
             guarantee = self._compiled(noise) or guarantee

@@ -91,7 +91,7 @@ def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
     if record.get("test_loss", 0) is None and "test_left_out" not in record:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
-    if record.get("test_auc_hidden"):
+    if record.get("test_auc_hidden") and "test_alone_loss" in record:
         cause = "they are at sites with fewer than `min_cell` held-out rows of a class"
         notes[cause] = f"test_auc lacks {record['test_auc_hidden']:,.0f} rows, and may be biased"
     if record.get("secure_clipped"):

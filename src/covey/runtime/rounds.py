@@ -14,6 +14,7 @@ from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
 from covey.runtime.checkpoint import BY_CLIENT, ByClient, Checkpoint, Record
+from covey.runtime.contract import MEMORY
 from covey.runtime.course import Course
 from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
@@ -121,7 +122,10 @@ class Loop:
                 "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
                 "Use another folder, or put the job back as it was.",
             )
-        parts = trees.flatten(checkpoint.state, self._course.state_type)
+        state, first = checkpoint.state, self._course.laid_out(self.state)[1]
+        if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
+            state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
+        parts = trees.flatten(state, self._course.state_type)
         self.state = [np.array(array) for array, _, _ in parts]
         self._population.pending = checkpoint.pending
         self._population.receipts = dict(checkpoint.receipts)

@@ -17,9 +17,11 @@ from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.bodies import PythonBody
 from covey.ir.storage import bodies_of, content_hash
+from covey.runtime.contract import MEMORY
 from covey.runtime.description import Description
 from covey.runtime.job import SEEDED, Job
 from covey.runtime.python_code import DATA, digests_of
+from covey.types.analysis import leaves
 
 FORMAT = 1  # of the whole folder, the history included
 SECRET_NOISE = (
@@ -103,7 +105,7 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
         "steps": [batching["steps"] for batching in batchings],
         "data": _digest_of(clients),
         "test_data": None if job.test is None else _digest_of(job.test),
-        "first_state": _digest([*job.initial_state, *job.initial_client_state]),
+        "first_state": _digest([*_undamped(job), *job.initial_client_state]),
         "frozen": sorted({body.name.partition("#")[2] for body in python if "#" in body.name}),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
@@ -169,6 +171,13 @@ def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) ->
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in new | old if old.get(name) != new.get(name)]
+
+
+def _undamped(job: Job) -> list[Any]:
+    """The first state without that of damping, which follows from the code and may be added later."""
+    paths = (path for path, _ in leaves(job.state_type))
+    pairs = zip(paths, job.initial_state, strict=True)
+    return [array for path, array in pairs if not path.startswith(f"{MEMORY}.Damping")]
 
 
 def _digest_of(clients: Clients) -> str:

@@ -4,10 +4,7 @@ JAX has one cache for its whole process. So it is on only while a job runs, and 
 that run the job write to it. That takes a setting which JAX keeps private.
 """
 
-import ctypes
-import gc
 import math
-import platform
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +13,6 @@ from typing import Any
 import jax
 import platformdirs
 from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
-from jax._src.util import clear_all_caches
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 from covey.ir.bodies import Body, TracedBody
@@ -50,18 +46,6 @@ def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
             yield
     finally:
         _configure(before)
-
-
-@contextmanager
-def freeing_memory() -> Iterator[None]:
-    """JAX's caches of traces would hold every job for ever. The user's compiled functions stay."""
-    try:
-        yield
-    finally:
-        clear_all_caches()
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def as_here(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from covey.ir import trees
 from covey.ir.conversion import to_array
 from covey.ir.trees import Array
 from covey.models.names import names_in
+from covey.runtime.caches import forget_traces
 from covey.runtime.evaluation import AtClients, Evaluation, read_test_data
 from covey.runtime.job import Job
 from covey.runtime.run import Run
@@ -73,9 +74,10 @@ def evaluate(
             raise mistake(f"client {strangers[0]} has no rows to fine-tune on", advice)
         inputs.append(train.rows_of(positions))
     state, seed = _arrays(run.state, job.state_type), job.course.round_seed(0)
-    return scoring.summary(
-        Simulator(scoring.plan, Threads(workers))([*state, *inputs], range(len(test)), seed)
-    )
+    simulator = Simulator(scoring.plan, Threads(workers))
+    outcome = simulator([*state, *inputs], range(len(test)), seed)
+    forget_traces()
+    return scoring.summary(outcome)
 
 
 def _arrays(state: object, type: Type) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.ir.storage import bodies_of
 from covey.report import write_report
+from covey.runtime.caches import forget_traces
 from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
@@ -24,7 +25,7 @@ from covey.runtime.rounds import Callback, Loop
 from covey.runtime.run import ClientStates, Run
 from covey.runtime.settings import settings_of
 from covey.simulator.buffered import BufferedPopulation
-from covey.simulator.caching import freeing_memory, keeping_code, keeping_nothing
+from covey.simulator.caching import keeping_code, keeping_nothing
 from covey.simulator.engine import Engine, Simulator
 from covey.simulator.population import SimulatedPopulation
 from covey.simulator.resuming import resumable, secret_for
@@ -80,7 +81,10 @@ def simulate(
             return functools.partial(interpret, program, eager=True)
         return Simulator(plan, pool, masking)
 
-    with freeing_memory(), keeping_code(bodies, runs_python), _workers(ray, workers, job) as pool:
+    with ExitStack() as stack:
+        stack.callback(forget_traces)
+        stack.enter_context(keeping_code(bodies, runs_python))
+        pool = stack.enter_context(_workers(ray, workers, job))
         test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
         testing = engine(test, test.program) if test else None
         population = (

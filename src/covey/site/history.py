@@ -34,6 +34,12 @@ CREATE TABLE ledger (
 CREATE INDEX by_job ON tasks (job, released);
 CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
 """
+# Format 1 counted a fellow site's share as noise. It has no threshold, so this is for the worst, 2.
+# The sign keeps a changed row from meeting the key of one that is not changed yet.
+_WITHOUT_ONE_SHARE = """
+UPDATE ledger SET multiplier = -0.7071 * multiplier WHERE NOT of_row;
+UPDATE ledger SET multiplier = -multiplier WHERE NOT of_row
+"""
 
 log = logging.getLogger("covey")
 
@@ -54,7 +60,7 @@ class History:
     def __init__(self, state: Path) -> None:
         with files.explaining(state):
             state.mkdir(0o700, parents=True, exist_ok=True)
-        self._db = Database(state / "site.sqlite", _SCHEMA)
+        self._db = Database(state / "site.sqlite", _SCHEMA, _WITHOUT_ONE_SHARE)
         self.close = self._db.close
 
     def put_job(self, id: str, hash: str = "", title: str = "", submitter: str = "") -> None:

@@ -21,6 +21,7 @@ from covey.ir.exports import OtherVersion
 from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
+from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.runtime.installed import python_names, require_allowed
@@ -167,8 +168,17 @@ def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -
         [str(var.type.member) for var in exchange.masked],
         exchange.summands,
         exchange.threshold,
-        [Release(*proof.charges[e], e.intrinsic is NOISY_STEPS) for e in charged],
+        [
+            _release(proof.charges[e], e.intrinsic is NOISY_STEPS, exchange.threshold)
+            for e in charged
+        ],
     )
+
+
+def _release(charge: Charge, of_row: bool, threshold: int) -> Release:
+    """Noise that is not a row's is in shares, and each of the other sites knows its own."""
+    unknown = 1.0 if of_row else unknown_to_a_client(threshold)
+    return Release(charge.multiplier * unknown, charge.rate, charge.times, of_row)
 
 
 def _metrics(plan: Plan, is_test: bool) -> list[Metric]:

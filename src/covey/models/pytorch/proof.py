@@ -65,8 +65,8 @@ class Proof:
         if sizes := {1, 2, *sizes, *doubtful} - self._tried:
             replica = Replica(self._objective, self._weights)
             with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
-                for rows in sorted(sizes):
-                    cause = "a branch on the size of the batch" if rows in doubtful else ""
+                for rows in sorted(sizes, key=lambda rows: (rows == 1, rows)):
+                    cause = "a branch on the size of the batch" if rows in {1, *doubtful} else ""
                     self._hold(self._graph, replica, like, rows, cause)
                 if not self._tried:
                     self._hold_compiled(replica, like, int(min(most, _COMPILED_ROWS)))
