@@ -1,6 +1,8 @@
 """Small tables and jobs on them, for tests."""
 
 import shutil
+import tempfile
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -11,7 +13,9 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from covey.tables.readings import HELD_OUT, Split
+from covey.tables.loading import read_cells
+from covey.tables.schema import Column, Schema
+from covey.tables.splits import HELD_OUT, Split
 
 
 def visits(rows=400, seed=0):
@@ -50,11 +54,16 @@ def heart_disease(shared, folder):
     return folder / shutil.copy(ROOT / "src/covey/examples/heart_disease.toml", folder)
 
 
-def split(frame, client):
-    """The rows to train on and those held out, as a job with the default split has them."""
-    is_held = frame.groupby(client)[client].transform(
-        lambda rows: Split(0.2).roles(np.ones(len(rows), bool)) == HELD_OUT
-    )
+def split(frame, client, label="outcome", numbers=("age", "dose", "year"), categories=("ward",)):
+    """The rows to train on and those held out, as a job on these columns has them by default."""
+    kinds = dict.fromkeys(numbers, "number") | dict.fromkeys(categories, "category")
+    schema = Schema({name: Column(kind) for name, kind in ({label: "category"} | kinds).items()})
+    with tempfile.NamedTemporaryFile() as file:
+        frame.to_csv(file.name, index=False)
+        cells = read_cells(Path(file.name), schema, client)
+    is_held = np.zeros(len(frame), bool)
+    for rows in cells.by_owner().values():
+        is_held[rows] = Split(0.2, 0, "values").roles(cells.at(rows), schema, label) == HELD_OUT
     return frame[~is_held], frame[is_held]
 
 

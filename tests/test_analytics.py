@@ -45,6 +45,10 @@ def x_of(batch):
     return batch["x"]
 
 
+def wide(batch):
+    return jnp.tile(batch["x"], 500)
+
+
 def cells(rows):
     return {
         "rows": analytics.count(rows),
@@ -169,7 +173,7 @@ def test_noise_is_as_large_as_its_budget_demands():
         return {"cells": analytics.histogram(rows, range=(0, 1), bins=5000)}
 
     found = run(statistics, [np.full(50, 0.5)] * 4, epsilon=1.0)
-    deviation = 2 * cv.privacy.noise_multiplier(epsilon=1.0, delta=1e-6) / np.sqrt(15 / 16)
+    deviation = 2 * cv.privacy.noise_multiplier(epsilon=1.0, delta=1e-9) / np.sqrt(15 / 16)
     counts = np.array(found["cells"]["counts"])
     close(np.delete(counts, 2500).std(), deviation, 0.05)
     assert abs(counts[2500] - 200) < 4 * deviation
@@ -214,6 +218,27 @@ def test_strings_beyond_the_capacity_are_unlisted_and_never_wrong():
         assert found["unlisted"] == 1800 - 2 * len(strings)
 
 
+@pytest.mark.slow(but=["plain"])
+@pytest.mark.parametrize(
+    "options", [{}, {"secure": True}, {"epsilon": 3}], ids=["plain", "secure", "noise"]
+)
+def test_an_event_other_than_0_and_1_gives_no_curve(options):
+    sites = [(np.arange(300.0), np.full(300, status)) for status in (1, 2, 1)]
+    with pytest.warns(cv.CoveyWarning, match="some events are neither 0 nor 1"):
+        found = run(lambda rows: {"s": analytics.kaplan_meier(rows, times=[9])}, sites, **options)
+    assert found["s"]["survival"] is None
+
+
+def test_whole_numbers_that_a_float_would_round_give_no_statistic():
+    def statistics(start):
+        return lambda rows: {"m": analytics.moments(rows, lambda n: n - start)}
+
+    sites = [np.array([2**53 + 1]), np.array([2**53 + 3])]
+    with pytest.warns(cv.CoveyWarning, match="subtract a starting value"):
+        assert run(statistics(0), sites)["m"]["mean"] is None
+    assert run(statistics(2**53), sites)["m"]["variance"] == 2
+
+
 def test_a_statistic_runs_in_any_program(program):
     mean = program("{float32*}@CLIENTS")(lambda rows: analytics.moments(rows))
     assert mean([[1.0, np.nan], [], [2.0, 6.0]]) == pytest.approx(
@@ -228,7 +253,22 @@ def test_a_statistic_runs_in_any_program(program):
         (lambda rows: analytics.moments(rows, lambda b: b["age"]), {}, "`of` failed"),
         (lambda rows: analytics.moments(rows, x_of), {"epsilon": 1}, "cannot be given noise"),
         (lambda rows: analytics.histogram(rows, x_of, range=(1, 1)), {}, "`range` must be"),
-        (lambda rows: analytics.histogram(rows, x_of, range=(0, 1), bins=2**23), {}, "cells"),
+        (
+            lambda rows: analytics.histogram(rows, x_of, range=(0, 1), bins=10**8),
+            {},
+            "`bins` may be",
+        ),
+        (lambda rows: analytics.histogram(rows, wide, range=(0, 1), bins=2**20), {}, "cells"),
+        (lambda rows: analytics.correlations(rows, wide), {}, "cells"),
+        (lambda rows: analytics.quantiles(rows, wide, at=[0.5] * 9), {}, "cells"),
+        (lambda rows: analytics.quantiles(rows, x_of, at=np.zeros(10**6)), {}, "at most 1,024"),
+        (lambda rows: analytics.kaplan_meier(rows, times=range(10**10)), {}, "`times` may be"),
+        (lambda rows: analytics.category_counts(rows, categories=10**9), {}, "`categories` may"),
+        (lambda rows: analytics.frequent_strings(rows, each=10**9), {}, "`each` may be"),
+        (lambda rows: analytics.frequent_strings(rows, x_of, capacity=10**9), {}, "`capacity` may"),
+        (lambda rows: analytics.encode(["a"], 10**10), {}, "`length` may be"),
+        (analytics.count, {"min_cell": 2**40}, "`min_cell` may be"),
+        (analytics.count, {"epsilon": 1, "delta": 0.9}, "a `delta` of 0.9"),
         (lambda rows: analytics.quantiles(rows, x_of, at=[50]), {}, "shares from 0 to 1"),
         (lambda rows: analytics.auc(rows, x_of), {}, "a tuple of 2"),
         (lambda rows: analytics.kaplan_meier(rows, times=[2, 1]), {}, "rising"),

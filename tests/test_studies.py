@@ -16,9 +16,12 @@ from studies import job_file, pooled_model, split, visits
 
 import covey as cv
 from covey.studies.study import Study
+from covey.tables.splits import HELD_OUT
 
 LIMITS = {"age": {"range": [20, 90]}, "dose": {"range": [0, 3000]}, "year": "text"}
 LIMITS |= {"ward": {"categories": ["A", "B", "C"]}, "outcome": {"categories": ["well", "Ill"]}}
+
+CURVE = {"time": "days", "event": "status", "until": 3}
 
 
 def succeeding(*args):
@@ -166,12 +169,14 @@ def test_a_new_file_may_differ_and_its_text_stays_text(fitted):
     assert unseen.tolist() == predictions(folder, new.assign(ward="")).probability_Ill.tolist()
     new.drop(columns="age").to_csv(folder / "c", index=False)
     assert "no column `age`" in covey("predict", folder / "run", folder / "c")[1]
+    (folder / "d").write_text("patient id,age,dose,ward\n1,50,900,A\n2,60,800,B\nTotal,110,1700,\n")
+    assert "seems to be a total" in covey("predict", folder / "run", folder / "d")[1]
     assert "itself" in covey("predict", folder / "run", folder / "b", "--out", folder / "b")[1]
 
 
 @pytest.mark.slow
 def test_three_classes_and_a_measurement_are_the_pooled_ones(tmp_path_factory):
-    train, test = split(visits(), "hospital")
+    train, test = split(visits(), "hospital", "stage")
     trained(job_file(folder := tmp_path_factory.mktemp("stage"), label="stage"))
     found = predictions(folder, test).filter(like="probability")
     np.testing.assert_allclose(
@@ -181,6 +186,7 @@ def test_three_classes_and_a_measurement_are_the_pooled_ones(tmp_path_factory):
     run = trained(
         job_file(folder := tmp_path_factory.mktemp("cost"), label="cost", model={"kind": "Linear"})
     )
+    train, test = split(visits(), "hospital", "cost", ["age", "dose", "year", "cost"])
     expected = pooled_model(Ridge(), ["age", "dose"], ["ward"]).fit(train, train.cost)
     np.testing.assert_allclose(
         predictions(folder, test).prediction, expected.predict(test), atol=0.5
@@ -214,8 +220,10 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
 )
 def test_secure_sums_privacy_and_compression_are_a_line_each(tmp_path, lines):
     frame, privacy = visits(3000), lines.get("privacy", {})
-    path = job_file(tmp_path, frame, columns=LIMITS, **lines)
-    (train, test), last = split(frame, "hospital"), trained(path).history[-1]
+    frame["dose"] = frame.dose.clip(500, 2000)  # since DP-SGD is slow to learn from a wide range
+    path = job_file(tmp_path, frame, columns=LIMITS | {"dose": {"range": [500, 2000]}}, **lines)
+    train, test = split(frame, "hospital", numbers=["age", "dose"])
+    last = trained(path).history[-1]
     best = roc_auc_score(test.outcome, logistic().fit(train, train.outcome).decision_function(test))
     assert last["test_auc"] > best - 0.02
     assert last.get("epsilon", 0) == pytest.approx(privacy.get("epsilon", 0), rel=0.01)
@@ -225,7 +233,7 @@ def test_secure_sums_privacy_and_compression_are_a_line_each(tmp_path, lines):
 @pytest.mark.slow
 def test_labels_that_are_spelled_apart_or_rare_are_not_passed_over(tmp_path):
     frame = visits()
-    spellings = {"north": ("yes", "no"), "south": ("Y", "N"), "west": ("yes", "no")}
+    spellings = {"north": ("yes", "no"), "south": ("Y", "no"), "west": ("yes", "no")}
     frame["outcome"] = [
         spellings[row.hospital][row.outcome == "well"] for row in frame.itertuples()
     ]
@@ -270,6 +278,13 @@ def test_a_draft_is_a_schema_that_fits_its_file(tmp_path):
         ({"columns": {"ward": "number"}}, "row 2, column `ward`: 'D' is not a number"),
         ({"privacy": {"epsilon": 1}}, "must give a `range` or the `categories` of age, dose,"),
         ({"privacy": {"delta": 0.1}}, "without an `epsilon`"),
+        ({"privacy": {"epsilon": 1, "delta": 0.9}}, "a `delta` of 0.9 is met even by publishing"),
+        ({"stats": {"bins": 10**8}}, "<= 1000 - at `stats.bins`"),
+        ({"stats": {"quantiles": [0.5] * 33}}, "<= 32 - at `stats.quantiles`"),
+        ({"stats": {"survival": CURVE | {"until": 1e12, "every": 1e-300}}}, "over 100,000 steps"),
+        ({"train": {"rounds": 10**6}, "privacy": {"epsilon": 1}}, "may be at most 10,000"),
+        ({"train": {"rounds": 10**9}}, "<= 1000000 - at `train.rounds`"),
+        ({"model": {"kind": "mlp", "hidden": [4096] * 8}}, "the limit is 33,554,432"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -284,9 +299,10 @@ def test_mistakes_name_the_way_out(tmp_path, tables, message):
 @pytest.mark.parametrize("secure", [False, True])
 def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     frame = visits()
-    held = split(frame, "hospital")[1]
-    south = held.index[held.hospital == "south"]
-    frame.loc[south, "outcome"] = ["Ill"] * 2 + ["well"] * (len(south) - 2)
+    frame.loc[frame.hospital == "south", "outcome"] = "well"
+    frame.loc[frame.index[frame.hospital == "south"][:8], "outcome"] = "Ill"
+    south = split(frame, "hospital")[1].query("hospital == 'south'")
+    assert 0 < (south.outcome == "Ill").sum() < 3
     lines = {
         "privacy": {"min_cell": 3, "secure": secure},
         "train": {"rounds": 1, "by_client": True},
@@ -345,3 +361,97 @@ def test_sites_that_do_not_fit_together_are_noted(tmp_path):
         "c has no row with a `outcome`, and so takes no part",
         "no site tells of a training row whose `outcome` is ['sick'], which `positive` lists",
     ]
+
+
+def job_on(folder, files, lines=""):
+    for name, content in files.items():
+        (folder / name).write_text(content)
+    named = "".join(f'files.{name} = "{name}"\n' for name in files)
+    (folder / "job.toml").write_text(f"[data]\n{named}{lines}")
+    return folder / "job.toml"
+
+
+def refusal(*args):
+    code, out = covey(*args)
+    assert code == 1, out
+    return out
+
+
+def test_one_decimal_sign_for_several_sites_holds_only_where_it_suits_the_file(tmp_path):
+    files = {"de": "x;y\n1,016;a\n", "us": "x\ty\n1,234\ta\n2,766\ta\n"}
+    out = refusal("stats", job_on(tmp_path, files, 'decimal = ","'))
+    assert "us: row 2, column `x`: '1,234' may be a fraction or thousands" in out
+    assert "column `x`: '1,234' may be" in refusal("schema", tmp_path / "us")
+    assert "range = [1000, 3000]" in succeeding("schema", tmp_path / "us", "--decimal", ".")
+
+
+def test_classes_that_one_site_spells_apart_are_refused(tmp_path):
+    files = {"a": "x,y\n1,ill\n2,well\n", "b": "x,y\n1,sick\n2,healthy\n"}
+    for positive in ("", 'positive = "ill"'):
+        out = refusal("simulate", job_on(tmp_path, files, f'label = "y"\n{positive}'))
+        assert "no other site has a `y` of those at a, b" in out
+
+
+def test_codes_that_differ_in_case_between_sites_are_refused_and_drafted_apart(tmp_path):
+    out = refusal("stats", job_on(tmp_path, {"a": "g\nAA\nBB\n", "b": "g\nAa\nBB\n"}))
+    assert "`g` has AA, Aa, where letter case may matter" in out
+    (tmp_path / "c").write_text("g\n" + "AA\nAa\naa\n" * 10)
+    assert tomllib.loads(succeeding("schema", tmp_path / "c"))["columns"] == {
+        "g": {"categories": ["AA", "Aa", "aa"]}
+    }
+
+
+def test_a_model_learns_from_a_file_with_units_codes_and_a_subheader(tmp_path):
+    rng, start = np.random.default_rng(0), 1_700_000_000_000_000
+    weight, gene, late = rng.integers(50, 99, 60), rng.integers(0, 3, 60), rng.integers(0, 30, 60)
+    due = start + weight + 100 * gene + late
+    rows = zip(weight, np.array(["AA", "Aa", "aa"])[gene], start + late, due, strict=True)
+    content = "weight,gene,seen,due,phone\n" + "Response," * 4 + "Response\n"
+    content += "".join(f"{w} kg,{g},{s},{d},555{i * 7:07}\n" for i, (w, g, s, d) in enumerate(rows))
+    lines = 'label = "due"\nsubheader = "Response"\n[model]\nkind = "linear"\nl2 = 0\n'
+    genes = '[columns]\ngene = { categories = ["AA", "Aa", "aa"] }'
+    run = trained(job_on(tmp_path, {"a": content}, lines + genes))
+    assert run.weights["weights_0"].shape == (5, 1)  # without the phone
+    (tmp_path / "new").write_text(f"weight,gene,seen,,note,note\n70 kg,aa,{start + 5},a,b,c\n")
+    header, row = succeeding("predict", tmp_path / "run", tmp_path / "new").splitlines()[-2:]
+    assert (header, row[:6]) == ("column 4,note,note,prediction", "a,b,c,")
+    assert float(row[6:]) - start == pytest.approx(275, abs=0.5)
+
+
+@pytest.mark.slow(but=["flags0"])
+@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
+    def curve(extra="", days=3):
+        files = {"a": "days,status\n1,1\n", "b": f"days,status\n2,2\n{days},1\n"}
+        wish = f'time = "days", event = "status", until = 3{extra}'
+        return job_on(tmp_path, files, f"[stats]\nsurvival = {{ {wish} }}")
+
+    assert "say which value is the event, as positive = 2" in refusal("stats", curve(), *flags)
+    if not flags:
+        assert stats(curve(", positive = 2"))["survival"]["survival"] == [1, 1, 0.5, 0.5]
+        assert "no row's `status` is ['3']" in refusal("stats", curve(", positive = 3"))
+        assert "a `days` below 0" in refusal("stats", curve(", positive = 2", days=-9))
+
+
+def test_the_default_delta_suits_a_hundred_million_rows_at_sites(tmp_path):
+    (path := tmp_path / "job.toml").write_text(
+        '[data]\nfiles.north = "-"\nlabel = "y"\npositive = 1\n[privacy]\nepsilon = 3\n'
+        "[train]\nrounds = 1\n[columns]\nx = { range = [0, 1] }"
+    )
+    assert Study(path, False, print).job(None).guarantee.budget.delta * 10**8 <= 0.1
+
+
+def test_rows_that_are_added_to_a_file_move_none_into_the_held_out_part(tmp_path):
+    def held_out(frame):
+        study = Study(job_file(tmp_path, frame, train={"rounds": 1}), True, print)
+        job = study.job(lambda job: cv.simulate(job).history[-1])
+        (x, y), found = job.clients["north"], job.description
+        scale = found.preparation.scales["dose"]
+        assert found.summary.held_out == len(split(frame, "hospital")[1])
+        doses = x["numbers"][y["role"] == HELD_OUT, 1].astype(float) * scale.spread + scale.center
+        return set(doses.round(2))
+
+    frame = visits().dropna()
+    first, later = held_out(frame[:300]), held_out(frame[::-1])
+    assert len(first) > 15
+    assert later - set(frame.dose[300:]) == first

@@ -2,16 +2,24 @@
 
 import csv
 import io
+import itertools
+import re
+import zipfile
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 import covey as cv
 from covey.tables.drafts import guess_columns
+from covey.tables.files import MAX_ROW
 from covey.tables.loading import read_cells
 from covey.tables.schema import Column, Notation, Schema
+from covey.tables.splits import HELD_OUT, Split
 
 HEADER = ["blood pressure", "dose", "ward", "site"]
 ROWS = [
@@ -81,18 +89,24 @@ FORMS = {
     "spellings": CLEAN.replace("Süd", " \uff33ÜD.", 1),
     "?": written(missing="?"),
     "NA": written(missing="NA"),
+    "None": CLEAN.replace("\n,", "\nNone,"),
+    "exponents": written(number="{:.6e}".format, delimiter=";"),
     "xlsx": workbook([], [["Visits"], [], HEADER, *ROWS[:2], [], *ROWS[2:]]),
+    "xlsx with notes": workbook([["Read me"], ["Doses are in mg."]], [HEADER, *ROWS]),
+    "NUL": CLEAN.replace("Süd", "Süd\0"),
     "Parquet": pd.DataFrame(ROWS, columns=HEADER).to_parquet(),
 }
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, columns=COLUMNS, client="site", guarded=False, clip=False, **notation):
+    def read(
+        content, columns=COLUMNS, client="site", guarded=False, clip=False, site=None, **notation
+    ):
         path = tmp_path / "it's [a] file*.dat"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         schema = Schema(columns, Notation(**notation), clip)
-        return read_cells(path, schema, client, guarded=guarded)
+        return read_cells(path, schema, client, guarded=guarded, site=site)
 
     return read
 
@@ -137,7 +151,7 @@ def test_what_is_ambiguous_is_asked_for(read):
     assert read("x,y\n1.234,a\n", columns, None).numbers.tolist() == [[1.234]]
     for content, sign in (("x,y\n1.234,a\n", ","), ("x;y\n1,234;a\n", ".")):
         with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* for one site"):
-            read(content, columns, None, decimal=sign)
+            read(content, columns, None, decimal=sign, site="one of several")
     assert_clean(read(workbook([["notes"]], [HEADER, *ROWS])))
     two = workbook([HEADER], [HEADER, *ROWS])
     with pytest.raises(cv.CoveyError, match="its sheets are Sheet 0, Sheet 1"):
@@ -155,6 +169,9 @@ def test_what_is_ambiguous_is_asked_for(read):
         (CLEAN + "449.75,9,Total:,\n", "seems to be a total"),
         (CLEAN + "1,9,Total (n=4),\n", "seems to be a total"),
         (written([*ROWS * 3, [3 * 349.75, None, None, None]]), "seems to be a total"),
+        (CLEAN + "Source: the registry,,,\n", "a footnote"),
+        (CLEAN.replace("98.0", "none"), "'none' is not a number"),
+        (CLEAN.replace("98.0", "98 mmHg"), "unit = 'mmHg'"),
         (CLEAN.replace("98.0", "9_8"), "'9_8' is not a number"),
         ("blood pressure;dose;ward;site\n1,012;1.5;a;b", "'1,012' may be a fraction"),
         (CLEAN + "Total,4\n", "row 6 has 2 cells, and the header has 4"),
@@ -211,8 +228,15 @@ def test_marks_and_ranges(read):
 
 def test_guarded_reading_lets_no_cell_decide_an_error_or_another_cell(read):
     columns = {"x": Column("number", range=(0, 9))}
-    found = read("x;y\n1,234;a\nten;b\n12;c\n2,5;d\n", columns, None, guarded=True).numbers
-    np.testing.assert_array_equal(found[:, 0], [np.nan, np.nan, 9, 2.5])
+    content = 'x,y\n"1,234",a\nten,b\n12,c\n"2,5",d\n1.234,e\n'
+    found = read(content, columns, None, guarded=True).numbers
+    np.testing.assert_array_equal(found[:, 0], [np.nan, np.nan, 9, 2.5, 1.234])
+    content = "x;y\n1,234;a\nten;b\n1.5;c\n1.002;d\n"
+    found = read(content, columns, None, guarded=True, decimal=",").numbers
+    np.testing.assert_array_equal(found[:, 0], [1.234, np.nan, 1.5, 9])
+    for content in ("x;y\n1;a\n", "x\ty\n1.5\ta\n"):  # whatever the cells, lest some be lost
+        with pytest.raises(cv.CoveyError, match="Give the site's data set its sign"):
+            read(content, columns, None, guarded=True)
 
 
 def test_kinds_are_guessed_from_names_and_cells(tmp_path):
@@ -225,8 +249,6 @@ def test_kinds_are_guessed_from_names_and_cells(tmp_path):
     kinds = ["text", "number", "category", "number", "category", "text", "text"]
     assert [guess.kind for guess in guesses.values()] == kinds
     assert "seems to number the rows" in guesses["paid"].reason
-    pd.DataFrame({"oxygen": [f"{85 + i % 15}%" for i in range(99)]}).to_csv(tmp_path / "a.csv")
-    assert "'85%'" in guess_columns([tmp_path / "a.csv"], Notation(), {})["oxygen"].reason
 
 
 def test_a_large_file_keeps_its_order(read):
@@ -240,3 +262,324 @@ def test_a_file_that_several_threads_read_keeps_its_order(read):
     content = "x,y\n" + "".join(f"{i},{'text' * 25}\n" for i in range(600_000))
     cells = read(content, {"x": Column("number"), "y": Column("text")}, None)
     assert (cells.numbers[:, 0] == np.arange(600_000)).all()
+
+
+X = {"x": Column("number")}
+MANY = 1500  # rows, which is more than the sample has
+
+
+def column(cells, separator="\t", other="a"):
+    return written([[cell, other] for cell in cells], ["x", "y"], delimiter=separator)
+
+
+def parquet(**columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+def edited(book, old, new):
+    with zipfile.ZipFile(io.BytesIO(book)) as source:
+        parts = {name: source.read(name) for name in source.namelist()}
+    assert any(re.search(old, part) for part in parts.values())
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as target:
+        for name, part in parts.items():
+            target.writestr(name, re.sub(old, new, part))
+    return file.getvalue()
+
+
+@pytest.fixture
+def guess(tmp_path):
+    def guess(content, named=(), ignored=()):
+        path = tmp_path / "guessed"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return guess_columns([path], Notation(), dict.fromkeys([*named, *ignored], ()), ignored)
+
+    return guess
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+@pytest.mark.parametrize("kind", ["decimal", "float32", "float64", "xlsx"])
+def test_a_typed_number_is_never_read_as_text(read, kind, decimal):
+    values, texts = [1.125, 2.718], ["21,5", "22,5"]
+    stored = [Decimal(str(x)) for x in values] if kind == "decimal" else values
+    content = (
+        workbook([["x", "y"], *zip(values, texts, strict=True)])
+        if kind == "xlsx"
+        else parquet(x=np.array(stored, kind) if "float" in kind else stored, y=texts)
+    )
+    cells = read(content, X | {"y": Column("number")}, None, decimal=decimal)
+    assert cells.numbers.tolist() == [[1.125, 21.5], [2.718, 22.5]]
+    assert read(content, {"x": Column("category")}, None).categories["x"].texts == [
+        "1.125",
+        "2.718",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "settings"),
+    [
+        (column(["1,234", "2,766"]), {"decimal": ",", "site": "one of several"}),
+        (column(["1.234", "2.766"]), {"decimal": ".", "site": "one of several"}),
+        (column(["1,234"], ","), {"decimal": ",", "site": "one of several"}),
+        *((column(["950", "1.050", "12.000"], separator), {}) for separator in "\t,;|"),
+        (column(["1.050", "12.000"]), {}),
+        (column(["1.050"] * MANY + ["950"], ","), {}),
+        (column(["950"] * MANY + ["1.050"], ","), {}),
+        (column(["1.5"] * MANY + ["1.234", "1.234,5"], ";"), {}),
+        (column(["1.012", "1,02"], ","), {}),
+        (column(["1.250"], ",", other="21,5"), {}),
+        (column(["1,250"], ";", other="21,5"), {}),
+        (workbook([["x", "y"], [1.5, 1], ["1.050", 1]]), {}),
+        (parquet(x=["1.050"], y=[1.5]), {}),
+    ],
+    ids=itertools.count(),
+)
+def test_a_number_that_could_be_two_is_refused(read, content, settings):
+    columns = X | ({"y": Column("number")} if "21,5" in str(content) else {})
+    with pytest.raises(cv.CoveyError, match=r"column `x`: '.*' may be a fraction or thousands"):
+        read(content, columns, None, **settings)
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "first"),
+    [
+        (column(["1.012", "1.005"], ","), {}, 1.012),
+        (column(["1.012", "1.005"], other="72.5"), {}, 1.012),
+        (column(["1.012", "1", "0.998"]), {}, 1.012),
+        (column(["1,012"] * MANY + ["1,5"]), {}, 1.012),
+        (column(["1,012"] * MANY + ["1,012.5"]), {}, 1012),
+        (column(["1.050", "950", "1.050.000"], ","), {}, 1050),
+        (column(["1.050", "950"]), {"decimal": ","}, 1050),
+        (column(["1,016"], ";"), {"decimal": ",", "site": "one of several"}, 1.016),
+        (column(["1,016"]), {"decimal": {"north": ","}, "site": "north"}, 1.016),
+        (column(["1.016", "1.5"]), {"decimal": ","}, 1.016),
+    ],
+    ids=itertools.count(),
+)
+def test_its_column_or_its_site_says_what_a_number_is(read, content, settings, first):
+    columns = X | ({"y": Column("number")} if "72.5" in content else {})
+    assert read(content, columns, None, **settings).numbers[0, 0] == first
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_the_first_accent_may_come_late(read, encoding):
+    rows = 2 * MAX_ROW // 100
+    content = "x,y\n" + f"1,{'a' * 97}\n" * rows + "2,Süd\n" * rows * 20
+    coded = read(content.encode(encoding), {"y": Column("category")}, None).categories["y"]
+    assert (coded.texts[0], coded.counts().tolist()) == ("Süd", [20 * rows, rows])
+
+
+@pytest.mark.parametrize("before", [1, MANY])
+@pytest.mark.parametrize("line", ["a", "a,", "a" * 99 + "\n"], ids=["cell", "cells", "lines"])
+@pytest.mark.parametrize("size", [1.1, 4])
+def test_a_huge_row_is_refused_by_its_size(read, before, line, size):
+    huge = line * int(size * MAX_ROW / len(line))
+    content = "x,y\n" + "1,a\n" * before + (f'2,"{huge}"\n' if "\n" in line else f"2,{huge}\n")
+    with pytest.raises(cv.CoveyError, match="has over 2,000,000 bytes"):
+        read(content, X, None)
+
+
+def test_a_late_row_of_very_many_cells_is_refused(read):
+    with pytest.raises(cv.CoveyError, match="over 4,096 columns"):
+        read("x,y\n" + "1,a\n" * MANY + "a," * 300_000, X, None)
+
+
+def test_a_long_note_and_stray_quotes_are_no_huge_row(read):
+    assert len(read(column(["1"] * 3, ",", other="word " * 50_000), X, None)) == 3
+    assert len(read("x,y\n1,5'10\"\n" + f"2,{'a' * 97}\n" * 50_000, X, None)) == 50_001
+
+
+@pytest.mark.parametrize("texts", ["AA Aa aa", "AaBb AABB aabb", "K k", "mM mm", "A/A A/a"])
+def test_codes_that_differ_in_case_are_refused_until_they_are_listed(read, texts):
+    texts = sorted(texts.split())
+    content = column(texts * 10)
+    with pytest.raises(cv.CoveyError, match=f"`x` has {', '.join(texts)}, where letter case"):
+        read(content, {"x": Column("category")}, None)
+    apart = read(content, {"x": Column("category", texts)}, None).categories["x"]
+    assert apart.among(texts).tolist() == list(range(len(texts))) * 10
+    assert (apart.among(texts[1:2]) == 0).sum() == 10
+    merged = read(content, {"x": Column("category", texts[:1])}, None).categories["x"]
+    assert merged.counts().tolist() == [10 * len(texts)]
+
+
+@pytest.mark.parametrize("texts", ["Male male MALE", "M m", "No NO no", "II ii", "HbA1c HBA1C"])
+def test_words_that_differ_in_case_merge(read, texts):
+    coded = read(column(texts.split() * 10), {"x": Column("category")}, None).categories["x"]
+    assert len(coded.texts) == 1
+
+
+def test_a_workbook_that_lacks_values_which_it_shows_is_refused(read, guess):
+    unsaved = workbook([["x", "y"], [1, "=A2*2"], [2, "=A3*2"]])
+    both, zeros = X | {"y": Column("number")}, edited(unsaved, rb"<v ?/>|<v></v>", b"<v>0</v>")
+    for content in (unsaved, zeros):
+        with pytest.raises(cv.CoveyError, match="the formula in cell B3 has no saved value"):
+            read(content, both, None)
+        with pytest.raises(cv.CoveyError, match="has no saved value"):
+            guess(content)
+    assert len(read(unsaved, X, None)) == 2
+    assert "x" in guess(unsaved, ignored=["y"])
+    computed = edited(zeros, b'fullCalcOnLoad="1"', b"")
+    assert read(computed, both, None).numbers.tolist() == [[1, 0], [2, 0]]
+    blank = edited(unsaved, rb'(<c r="B[23]")', rb'\1 t="str"')  # as ="" is saved
+    assert np.isnan(read(blank, both, None).numbers[:, 1]).all()
+    merged = b'</sheetData><mergeCells><mergeCell ref="B2:B3"/></mergeCells>'
+    with pytest.raises(cv.CoveyError, match="the cells B2:B3 are merged"):
+        read(edited(workbook([["x", "y"], [1, 5], [2]]), b"</sheetData>", merged), both, None)
+
+
+ANSWERS = [["Yes", 41, "f"], ["No", 35, "m"], ["Yes", 50, "m"]] * 6
+
+
+@pytest.mark.parametrize("form", [lambda rows: written(rows, None), workbook], ids=["CSV", "xlsx"])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        [["Response"] * 3],
+        [["", "years", ""]],
+        [["Do you smoke?", "Your age?", "Your sex?"], ["QID1", "QID2", "QID3"]],
+    ],
+    ids=["survey", "units", "two rows"],
+)
+@pytest.mark.parametrize(
+    "columns", [{"smokes": "category"}, {"smokes": "category", "age": "number"}], ids=len
+)
+def test_rows_that_continue_the_header_are_refused_until_they_are_named(read, form, extra, columns):
+    columns, header = (
+        {name: Column(kind) for name, kind in columns.items()},
+        ["smokes", "age", "sex"],
+    )
+    content, cells = form([header, *extra, *ANSWERS]), [row[1] for row in extra]
+    with pytest.raises(cv.CoveyError, match=r"row 2 seems to continue the header.* subheader = "):
+        read(content, columns, None)
+    for each in (content, form([header, *ANSWERS])):
+        smokes = read(each, columns, None, subheader=[*cells, "Yes"]).categories["smokes"]
+        assert smokes.among(["No", "Yes"]).tolist() == [1, 0, 1] * 6
+
+
+def test_a_subheader_is_told_from_an_unusual_first_row(read):
+    columns = {"smokes": Column("category"), "age": Column("number", missing=["Response", "lost"])}
+    words = "Yes,f\nNo,m\nYes,m\n" * 6
+    with pytest.raises(cv.CoveyError, match="continue the header"):
+        read("smokes,age\nResponse,Response\nYes,41\nNo,35\nYes,50\n", columns, None)
+    assert len(read("smokes,age\n,lost\nYes,41\nNo,35\n", columns, None)) == 3
+    assert len(read("smokes,age\nOnce,41\n" + "No,35\n" * 99, columns, None)) == 100
+    smokes = {"smokes": Column("category")}
+    assert len(read("smokes,sex\nOnce,f\n" + words, smokes, None)) == 19
+    with pytest.raises(cv.CoveyError, match="continue the header"):
+        read("smokes,sex\nResponse,Response\n" + words, smokes, None)
+    with pytest.raises(cv.CoveyError, match="its header comes again"):
+        read(f"smokes,sex\n{words}" * 2, smokes, None)
+    assert len(read("smokes,sex\n" + "smokes,f\nnever,m\n" * 3, smokes, None)) == 6
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("x,,y,\n1,5,a,7\n2,6,b,8\n", "column 2, column 4"),
+        ("x,y,,\n" + "a,b,c,d\na,b,c,e\n" * 3, "column 3, column 4"),
+        (",x\n1.5,1\n2.5,2\n", "column 1"),
+        (",x\nf,1\nm,2\nf,3\n", "column 1"),
+        ("x,y,\n" + "1,a,\n" * MANY + "1,a,late\n", "column 3"),
+        (workbook([["x", "y"], [1, 2, 3]]), "column 3"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_filled_column_with_no_name_is_refused_until_the_job_names_it(guess, content, names):
+    with pytest.raises(cv.CoveyError, match=f"no name for the values in {names}\\."):
+        guess(content)
+    assert guess(content, ["x", *names.split(", ")]).keys() >= set(names.split(", "))
+
+
+@pytest.mark.parametrize("names", [["1", "2", "9"], ["Ann", "Bo", "Cy"], [*"0123401234"]], ids=len)
+def test_the_names_of_rows_are_passed_over(guess, names):
+    assert list(guess(written([[name, 1.5] for name in names], ["", "x"]))) == ["x"]
+
+
+def test_columns_whose_names_differ_only_in_case_are_not_taken_for_one(guess):
+    with pytest.raises(cv.CoveyError, match="columns 1 and 2 are both called `t`"):
+        guess("T,t\n1,5\n2,6\n")
+
+
+def test_a_header_that_is_a_row_of_words_is_refused(guess):
+    with pytest.raises(cv.CoveyError, match="row 1 has values where a header has a name"):
+        guess("Yes,f\nNo,m\nYes,m\nNo,f\n")
+
+
+@pytest.mark.parametrize(
+    ("form", "unit"),
+    [("{} kg", "kg"), ("{}kg/m²", "kg/m²"), ("{}%", "%"), ("${}", "$"), ("{} °C", "°C")],
+)
+@pytest.mark.parametrize("rows", [3, 50])
+def test_numbers_with_one_unit_are_numbers(read, guess, form, unit, rows):
+    values = [60.5 + i for i in range(rows)]
+    content = column(map(form.format, values))
+    assert (guess(content)["x"].kind, guess(content)["x"].unit) == ("number", unit)
+    columns = {"x": Column("number", unit=unit)}
+    assert read(content, columns, None).numbers[:, 0].tolist() == values
+    with pytest.raises(cv.CoveyError, match=r"'150 lb' is not in the column's unit"):
+        read(content + "150 lb\ta\n", columns, None)
+
+
+def test_a_bare_number_is_in_its_columns_unit_but_is_no_percentage(read):
+    assert read(column(["70"]), {"x": Column("number", unit="kg")}, None).numbers[0, 0] == 70
+    for content in (column(["0.91"]), workbook([["x"], [0.91]])):
+        with pytest.raises(cv.CoveyError, match=r"'0\.91' is not in the column's unit"):
+            read(content, {"x": Column("number", unit="%")}, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "kind"),
+    [
+        *((n, range(5551230000, 5551239999, 97), "text") for n in ("phone", "Home phone", "SSN")),
+        ("Patient No.", range(0, 90, 3), "text"),
+        ("USUBJID", range(0, 90, 3), "text"),
+        ("X", range(1, 50), "text"),
+        ("serial", range(2**53, 2**53 + 30), "text"),
+        ("zip", [10115, 80331] * 20, "category"),
+        ("dose", ["10 mg", "20 mg"] * 20, "category"),
+        ("phone", [0, 1] * 20, "number"),
+        ("minutes on phone", range(0, 300, 7), "number"),
+        ("seconds", range(1_700_000_000, 1_700_000_300, 7), "number"),
+        ("lactate", ["not done"] * 50 + [i / 8 for i in range(20)], "number"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_digits_that_measure_nothing_are_no_numbers(guess, name, cells, kind):
+    assert guess(written([[cell, "a"] for cell in cells], [name, "y"]))[name].kind == kind
+
+
+@pytest.mark.parametrize("form", [column, lambda x: parquet(x=x)], ids=["CSV", "Parquet"])
+def test_whole_numbers_keep_their_differences_or_are_refused(read, form):
+    found = read(form([2**53 - 3, 2**53 - 1]), X, None).numbers
+    assert np.diff(found[:, 0]) == 2
+    with pytest.raises(cv.CoveyError, match="'9007199254740993' has more digits than a number"):
+        read(form([2**53 + 1, 2**53 + 3]), X, None)
+    days = [1_700_000_000 * 10**9 + 1 + day * 86_400 * 10**9 for day in range(2)]
+    assert np.diff(read(form(days), X, None).numbers[:, 0]) == pytest.approx(86_400e9, rel=1e-11)
+
+
+def held_out(read, frame, seed=0, **options):
+    columns = {n: Column("category" if n == "ward" else "number") for n in frame if n != "id"}
+    cells = read(frame.to_csv(index=False, **options), columns, None)
+    return Split(0.2, seed, "values").roles(cells, Schema(columns), "y") == HELD_OUT
+
+
+def test_a_rows_part_in_the_split_does_not_depend_on_other_rows(read):
+    rng, rows = np.random.default_rng(0), 20_000
+    frame = pd.DataFrame({"x": rng.random(rows).round(12), "y": rng.integers(0, 2, rows)})
+    frame["ward"] = rng.choice(["eye", "ear", ""], rows)
+    held = held_out(read, frame)
+    assert held.mean() == pytest.approx(0.2, abs=0.01)
+    some = frame.sample(frac=0.9, random_state=0)
+    other = some.assign(ward=some.ward.str.upper(), id=range(len(some))).iloc[:, ::-1]
+    assert (held_out(read, other, sep=";", decimal=",") == held[some.index]).all()
+    assert (held & held_out(read, frame, seed=1)).mean() == pytest.approx(0.04, abs=0.01)
+
+
+def test_equal_rows_are_shared_between_the_parts(read):
+    frame = pd.DataFrame({"x": [0, 1] * 4000, "y": [0, 0, 1, 1] * 2000})
+    held = held_out(read, frame)
+    counts = frame[held].value_counts().sort_index()
+    assert counts.tolist() == pytest.approx([400] * 4, abs=60)
+    assert (held_out(read, pd.concat([frame, frame[:100]]))[:8000] == held).all()
+    assert frame[::-1][held_out(read, frame[::-1])].value_counts().sort_index().equals(counts)

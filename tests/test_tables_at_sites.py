@@ -21,13 +21,14 @@ from sklearn.metrics import roc_auc_score
 from studies import heart_disease, job_file, pooled_model, split, visits
 
 import covey as cv
-from covey.federation.outcomes import Cause
+from covey.federation.outcomes import Cause, Failure
 from covey.site.orders import Context, Release
-from covey.site.settings import DataSet
+from covey.site.settings import Allowance, DataSet
 from covey.site.tables import read_table
 from covey.studies.study import Study
-from covey.tables.readings import TALLY, Split, Survey
+from covey.tables.readings import Survey, decode_reading
 from covey.tables.schema import Column, Notation, Schema
+from covey.tables.splits import HELD_OUT, TALLY
 
 BUDGET = {"epsilon": 9, "delta": 1e-6}
 
@@ -152,10 +153,34 @@ def test_a_job_cannot_rename_columns_to_get_at_another_sites_rows(tmp_path):
     assert read_table(data_set, reading, context)[0].columns[0].tolist() == [[30]]
 
 
-def test_the_split_is_an_exact_share_and_keeps_a_last_row():
-    is_labelled = np.arange(105) >= 5
-    assert np.bincount(Split(0.2).roles(is_labelled)).tolist() == [80, 20, 5]
-    assert Split(0.9).roles(np.ones(1, bool)).tolist() == [0]
+def test_one_decimal_sign_for_all_sites_is_not_the_owners_word(tmp_path):
+    (tmp_path / "a").write_text("x\ty\n1,016\ta\n")
+    reading = Survey(Schema({"x": Column("number")}, Notation(decimal=",")))
+    context = Context("north", {}, {}, 0, 5)
+    with pytest.raises(Failure) as caught:
+        read_table(DataSet(str(tmp_path / "a")), reading, context)
+    assert "may be a fraction or thousands" in caught.value.detail.reveal()
+    table, _ = read_table(DataSet(str(tmp_path / "a"), decimal="."), reading, context)
+    assert table.columns[0].tolist() == [[1016]]
+
+
+def test_a_job_may_pass_over_a_subheader_but_not_under_a_budget(tmp_path):
+    (tmp_path / "a").write_text("x,y\nkg,Response\n1,a\n2,a\n")
+    reading = Survey(Schema({"x": Column("number")}, Notation(subheader=["kg"])))
+    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": Allowance(9, 1e-6)}, 3)):
+        data_set = DataSet(str(tmp_path / "a"), **limits)
+        assert read_table(data_set, reading, Context("north", {}, {}, 0, 5))[1] == rows
+
+
+def test_a_job_that_covey_0_1_stored_keeps_its_held_out_rows(tmp_path):
+    (tmp_path / "a").write_text("y\n" + "".join(f"{i * 7 % 20}\n" for i in range(20)))
+    reading = decode_reading(
+        b'{"type":"examples","preparation":{"schema":{"columns":{"y":{"kind":"number"}}},'
+        b'"label":"y","scales":{"y":{"center":0,"spread":1}}},"split":{"share":0.2}}'
+    )
+    table, _ = read_table(DataSet(str(tmp_path / "a")), reading, Context("north", {}, {}, 0, 5))
+    (roles,) = (column for column in table.columns if column.dtype == np.int8)
+    assert np.flatnonzero(roles == HELD_OUT).tolist() == [2, 4, 6, 19]  # as that release gives
 
 
 @pytest.mark.slow
@@ -176,7 +201,7 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     )
     categories = ["chest pain", "ECG", "ST slope", "thallium"]
     numbers = [name for name in data["header"][:-1] if name not in categories]
-    train, test = split(frame, "site")
+    train, test = split(frame, "site", "disease", numbers, categories)
     model = pooled_model(LogisticRegression(tol=1e-8, max_iter=1000), numbers, categories)
     model.fit(train, train.disease > 0)
     accuracy = model.score(test, test.disease > 0)

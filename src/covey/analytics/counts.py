@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.analytics.pools import Pool, Selection, pool_of, values_in, zeros
+from covey.analytics.pools import Pool, Selection, at_most, pool_of, values_in, zeros
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
 
 MAX_CELLS = 2**24  # of one statistic
+MAX_BINS = 2**20  # of one column
 
 
 def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) -> Value:
@@ -22,8 +23,9 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
     `range` is a pair of numbers or of arrays, or such a pair at the server. As in NumPy, only the
     last bin holds its upper edge.
     """
-    pool, bins = pool_of(rows), whole_number("bins", bins)
+    pool, bins = pool_of(rows), bins_of("bins", bins)
     shape = pool.shape_of(of)
+    cell_zeros(*shape, bins + 2)  # which refuses too many before the edges are made
 
     def spaced(low: Array, high: Array, xp: Any = jnp) -> Array:
         low, high = (xp.broadcast_to(x, shape).astype(float).reshape(-1, 1) for x in (low, high))
@@ -51,7 +53,7 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
 
 def category_counts(rows: Any, of: Selection = None, *, categories: int) -> Value:
     """Each column's `counts` of 0, 1 and so on, and how many are `other` or `hidden`."""
-    pool, categories = pool_of(rows), whole_number("categories", categories)
+    pool, categories = pool_of(rows), bins_of("categories", categories)
     shape = pool.shape_of(of)
 
     def cell_of(x: Array) -> Array:
@@ -98,10 +100,14 @@ def limits_of(range: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
     raise mistake("`range` must be (low, high), as finite numbers or with one for each column")
 
 
-def cell_zeros(*shape: int) -> Any:
+def bins_of(name: str, bins: Any) -> int:
+    return at_most(f"`{name}`", whole_number(name, bins), MAX_BINS)
+
+
+def cell_zeros(*shape: int, dtype: Any = np.int64) -> Any:
     if math.prod(shape) > MAX_CELLS:
         raise mistake(f"this statistic has over {MAX_CELLS:,} cells", "Ask for fewer.")
-    return zeros(*shape)
+    return zeros(*shape, dtype=dtype)
 
 
 def _cells(

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.analytics.counts import cell_zeros, counted, limits_of, merged
-from covey.analytics.pools import pool_of
-from covey.errors import mistake, whole_number
+from covey.analytics.counts import MAX_BINS, bins_of, cell_zeros, counted, limits_of, merged
+from covey.analytics.pools import Pool, at_most, length_of, pool_of, zeros
+from covey.errors import mistake
 from covey.ir.trees import Array
 from covey.language import Value
 
@@ -20,22 +20,33 @@ def kaplan_meier(rows: Any, of: Pair = None, *, times: Any) -> Value:
     """From pairs of a time and whether an event ended it: `survival` and its `error` at `times`.
 
     `events` and `censored` count up to each time from the one before, and `at_risk` at its start.
-    The curve lacks any rows that are `hidden`.
+    The curve lacks any rows that are `hidden`. An event is a bool, or 0 or 1.
     """
-    pool, times = pool_of(rows), np.asarray(times)
+    reason = "some events are neither 0 nor 1. Say which value is the event, as in `status == 2`."
+    return survival_curve(pool_of(rows), of, times, reason)
+
+
+def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
+    """`reason` is given if some events are neither 0 nor 1."""
+    at_most("the number of `times`", length_of(times), MAX_BINS)
+    times = np.asarray(times)
     is_grid = times.dtype.kind in "fiu" and times.ndim == 1 and len(times)
     if not is_grid or not np.isfinite(times).all() or (times[1:] <= times[:-1]).any():
         raise mistake("`times` must be a list of rising numbers")
     pool.shape_of(of, parts=2)
 
-    def add(total: Array, batch: Any, is_real: Array) -> Array:
+    def add(total: Any, batch: Any, is_real: Array) -> Any:
         time, event = of(batch) if of else batch
         grid = times.astype(time.dtype if time.dtype.kind == "f" else float)
-        return by_outcome(total, jnp.searchsorted(grid, time), event, is_real & ~jnp.isnan(time))
+        is_real &= ~jnp.isnan(time) & ~jnp.isnan(event)
+        is_odd = is_real & (event != 0) & (event != 1)
+        counts = by_outcome(total[0], jnp.searchsorted(grid, time), event, is_real & ~is_odd)
+        return counts, total[1] + is_odd.sum()
 
-    def hide(counts: Array, least: Array) -> Any:
-        sent = shown(counts, least)
-        return sent, (counts.sum() - sent.sum()) * (least > 1)
+    def hide(total: Any, least: Array) -> Any:
+        (counts, odd), sent = total, shown(total[0], least)
+        hidden = (counts.sum() - sent.sum()) * (least > 1)
+        return sent, hidden, odd if pool.noise else jnp.minimum(odd, 1)
 
     def finish(counts: Array, hidden: Array) -> Any:
         at_risk = jnp.maximum(counts.sum(0)[::-1].cumsum()[::-1], 0)[:-1]
@@ -52,8 +63,10 @@ def kaplan_meier(rows: Any, of: Pair = None, *, times: Any) -> Value:
             "hidden": hidden,
         }
 
-    own = pool.totals(add, cell_zeros(2, len(times) + 1), reach=1)
-    return cv.map(finish, *pool.sum(pool.hiding(hide, own)))
+    own = pool.totals(add, (cell_zeros(2, len(times) + 1), zeros()), reach=1)
+    counts, hidden, odd = pool.sum(pool.hiding(hide, own))
+    pool.require_none(odd, reason)
+    return cv.map(finish, counts, hidden)
 
 
 def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) -> Value:
@@ -65,7 +78,7 @@ def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) ->
         scores, labels = of(batch) if of else batch
         return with_scores(total, (scores - low) / (high - low), labels, is_real)
 
-    own = pool.totals(add, cell_zeros(2, whole_number("bins", bins)), reach=1)
+    own = pool.totals(add, cell_zeros(2, bins_of("bins", bins)), reach=1)
     return cv.map(area, pool.sum(pool.hiding(shown, own)))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from jax import lax
 
 from covey.ir.trees import Array
+from covey.tables.splits import mixed
 
 
 def as_words(values: Array) -> Array:
@@ -28,10 +29,3 @@ def hashed(words: Array) -> Array:
     """A uint64 for each row of words."""
     places = np.arange(1, words.shape[-1] + 1, dtype=np.uint64) << np.uint64(32)
     return mixed(mixed(words.astype(np.uint64) + places).sum(-1))
-
-
-def mixed(x: Array) -> Array:
-    """The last step of SplitMix64."""
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31

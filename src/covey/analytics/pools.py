@@ -15,7 +15,7 @@ from covey.aggregators import memory
 from covey.aggregators.masking import Secure
 from covey.aggregators.masking import secure as secure_step
 from covey.algorithms.algorithm import Algorithm
-from covey.errors import mistake, whole_number
+from covey.errors import mistake, number_in, whole_number
 from covey.ir import trees
 from covey.ir.checker import MAX_MODULUS, batch_of
 from covey.ir.mechanisms import COUNT_PART
@@ -31,7 +31,8 @@ from covey.types.analysis import tensors
 Selection = Callable[[Any], Any] | None
 
 MIN_CELL = "min_cell"  # the field of a client's state that a site raises to its policy's
-DELTA = 1e-6
+DELTA = 1e-9  # a tenth of 1 over 10^8 rows. It is fixed, since the number of rows is private too.
+MAX_DELTA = 1e-3
 _BATCH = 512
 
 
@@ -45,12 +46,16 @@ class Pool:
     noise: Budget | None = None
     shared: dict[Any, Any] = field(default_factory=dict)
 
-    def shape_of(self, of: Selection, parts: int = 0) -> tuple[int, ...]:
-        """The shape of one row's values in `of(batch)`, which is an array or so many `parts`."""
+    def selected(self, of: Selection) -> Any:
+        """The shapes and dtypes of `of(batch)`."""
         row = batch_of(member_of(self.rows).parts[0], _BATCH)
         blanks = (jax.ShapeDtypeStruct(t.fixed_shape or (), t.numpy) for t in tensors(row))
         with explaining_failure(f"`of` failed on a batch of {row}"), full_precision():
-            found = jax.eval_shape(of or _all, trees.unflatten(row, blanks))
+            return jax.eval_shape(of or _all, trees.unflatten(row, blanks))
+
+    def shape_of(self, of: Selection, parts: int = 0) -> tuple[int, ...]:
+        """The shape of one row's values in `of(batch)`, which is an array or so many `parts`."""
+        found = self.selected(of)
         arrays = found if parts and isinstance(found, tuple) else [found]
         shapes = {getattr(array, "shape", ()) for array in arrays}
         if len(arrays) != (parts or 1) or {shape[:1] for shape in shapes} != {(_BATCH,)}:
@@ -94,7 +99,7 @@ class Pool:
             return jax.tree.map(_as_floats, add(total, batch, np.ones(1, bool), *context))
 
         settings = {"multiplier": memory.noise_for(self.noise), "rate": 1.0, "steps": 1}
-        bound = reach * (1 + 1e-9) / math.sqrt(1 - COUNT_PART**2)
+        bound = _bound(reach)
         first = cv.map(lambda zero: jax.tree.map(_as_floats, zero), first)
         return noisy_steps(of_row, _noisy_total, first, self.rows, context, bound=bound, **settings)
 
@@ -105,6 +110,12 @@ class Pool:
         if types.is_structure_of_integers(member_of(totals)):
             return cv.secure_sum(totals, modulus=MAX_MODULUS, threshold=self.secure.threshold)
         return self.secure.total(totals, wide)
+
+    def require_none(self, count: Value, reason: str) -> None:
+        """Void the round if this count of rows, whose reach was 1, is more than its noise."""
+        multiplier = memory.noise_for(self.noise) if self.noise else 0
+        slack = 6 * multiplier * _bound(1) * math.sqrt(memory.cohort() or 1)
+        cv.require(cv.map(lambda count: count <= slack, count), reason)
 
     def hiding(self, hide: Callable[[Any, Array], Any], totals: Value) -> Value:
         """`hide(totals, least)` at each client. Noise takes the place of hiding."""
@@ -129,7 +140,7 @@ def algorithm(
     secure: bool | int = False,
     min_cell: int = 0,
     epsilon: float | None = None,
-    delta: float = DELTA,
+    delta: float | None = None,
 ) -> Algorithm:
     """For a job whose history has the dict `statistics(rows)`.
 
@@ -137,13 +148,34 @@ def algorithm(
     their client. With `epsilon`, each client adds noise that protects each of its rows.
     """
     masking = masking_for(secure)
-    noise = None if epsilon is None else Budget.of(None, epsilon, delta)
+    noise = None if epsilon is None else Budget.of(None, epsilon, checked_delta(delta))
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
         return state, own, statistics(Pool(rows, own[MIN_CELL], masking, noise))
 
-    least = np.int32(whole_number("min_cell", min_cell, least=0))
+    least = np.int32(at_most("`min_cell`", whole_number("min_cell", min_cell, least=0), 10**6))
     return Algorithm(one_round, {}, client_state={MIN_CELL: least})
+
+
+def checked_delta(delta: float | None) -> float:
+    """A job checks it against its rows, but those of real sites are not at hand."""
+    if delta is not None and number_in("delta", delta, 0) > MAX_DELTA:
+        raise mistake(
+            f"a `delta` of {delta:g} is met even by publishing one row in {1 / delta:.3g} whole",
+            f"Leave it out, or use one of at most {MAX_DELTA:g} and well below 1 over the rows.",
+        )
+    return DELTA if delta is None else delta
+
+
+def at_most(name: str, size: int, limit: int) -> int:
+    if size > limit:
+        raise mistake(f"{name} may be at most {limit:,}, and is {size:,}")
+    return size
+
+
+def length_of(values: Any) -> int:
+    """Without making an array of a long range."""
+    return len(values) if isinstance(values, range) else int(np.size(values))
 
 
 def masking_for(secure: bool | int) -> Secure | None:
@@ -158,6 +190,10 @@ def values_in(batch: Any, is_real: Array, of: Selection) -> Array:
     """A float64 matrix with a row for each of the batch's, in which NaN stands for no value."""
     values = jnp.asarray((of or _all)(batch)).astype(np.float64).reshape(len(is_real), -1)
     return jnp.where(is_real[:, None], values, np.nan)
+
+
+def _bound(reach: float) -> float:
+    return reach * (1 + 1e-9) / math.sqrt(1 - COUNT_PART**2)
 
 
 def _all(batch: Any) -> Any:

@@ -13,7 +13,7 @@ from jax import lax
 
 from covey import language as cv
 from covey.analytics.counts import cell_zeros, counted, in_steps
-from covey.analytics.pools import Pool, Selection, pool_of, values_in
+from covey.analytics.pools import Pool, Selection, at_most, length_of, pool_of, values_in
 from covey.analytics.spread import center_and_scale, flat_moments, own_moments, standardised
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
@@ -23,6 +23,7 @@ _DIGIT = 9  # bits
 _ONE = np.float64(1).view(np.int64)
 _SIZE_BITS = 56  # of a size below 2**16 deviations, which no value in 2**32 rows can pass
 _MAX_PASSES = 6
+MAX_QUANTILES = 1024
 
 
 def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> Value:
@@ -31,6 +32,7 @@ def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> V
     A value that lies z deviations from the mean is found to within (1 + z) / 2**(9 passes - 5) of
     a deviation, and the number with the fewest digits there is taken.
     """
+    at_most("the number of shares in `at`", length_of(at), MAX_QUANTILES)
     pool, shares = pool_of(rows), np.asarray(at)
     if shares.dtype.kind not in "fi" or not (shares.size and ((shares >= 0) & (shares <= 1)).all()):
         raise mistake("`at` must be shares from 0 to 1, such as [0.25, 0.5, 0.75]")
@@ -79,14 +81,18 @@ def extremes(rows: Any, of: Selection = None) -> Value:
 def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) -> Value:
     """The values with so many others below them. Each column has `count` of `ranks`."""
     width, moments = math.prod(pool.shape_of(of)), flat_moments(pool, of)
+    zero = cell_zeros(width, count * 2**_DIGIT)
     sizes, known = own_moments(pool, of)["count"], cv.broadcast(moments)
 
     def first_alike(starts: Array, keys: Array) -> Array:
         """Along the last axis of `keys`, the first search of its column that each one fits."""
+
+        def tried(step: Array, slots: Array) -> Array:
+            slot = (count - 1 - step).astype(np.int32)
+            return jnp.where(keys == starts[:, slot], slot, slots)
+
         slots = jnp.full(keys.shape, count, np.int32)
-        for slot in reversed(range(count)):
-            slots = jnp.where(keys == starts[:, slot], slot, slots)
-        return slots
+        return lax.fori_loop(0, count, tried, slots, unroll=min(count, 16))
 
     def add(total: Any, batch: Any, is_real: Array, moments: Any, search: Any) -> Any:
         x = values_in(batch, is_real, of)
@@ -121,7 +127,7 @@ def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) 
     own = cv.eval(lambda: jnp.zeros((width, count, 2**_DIGIT + 1), np.int64), cv.CLIENTS)
     for _ in range(passes):
         told = cv.broadcast(search)
-        counts = pool.totals(add, cell_zeros(width, count * 2**_DIGIT), known, told)
+        counts = pool.totals(add, zero, known, told)
         own, sent = cv.map(running, counts, own, told, sizes, pool.least)
         search = cv.map(narrowed, search, pool.sum(sent), ranks)
     return cv.map(finish, search, moments)

@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.analytics.counts import limits_of
+from covey.analytics.counts import cell_zeros, limits_of
 from covey.analytics.pools import Pool, Selection, pool_of, values_in, zeros
 from covey.ir.trees import Array
 from covey.language import Value
+from covey.tables.numbers import MAX_WHOLE
+
+_ROUNDED = (
+    "some whole numbers reach 2^53, beyond which a float64 loses digits. In `of`, subtract a "
+    "starting value, or convert them to floats."
+)
 
 
 def count(rows: Any, of: Selection = None) -> Value:
@@ -96,8 +102,15 @@ def own_moments(pool: Pool, of: Selection) -> Value:
         zero = dict.fromkeys(("count", "missing"), zeros(width))
         floats = "origin", "mean", "squares", "min", "max"
         zero |= dict.fromkeys(floats, zeros(width, dtype=np.float64))
-        pool.shared["own", of] = pool.totals(add, zero)
+        pool.shared["own", of] = own = pool.totals(add, zero)
+        if pool.selected(of).dtype in (np.int64, np.uint64):
+            pool.require_none(pool.sum(cv.map(_is_rounded, own)), _ROUNDED)
     return pool.shared["own", of]  # type: ignore[no-any-return]
+
+
+def _is_rounded(own: Any) -> Array:
+    is_huge = (own["count"] > 0) & (jnp.maximum(-own["min"], own["max"]) >= MAX_WHOLE)
+    return is_huge.any().astype(np.int32)
 
 
 def standardised(x: Array, moments: Any) -> Array:
@@ -126,7 +139,7 @@ def correlations(rows: Any, of: Selection = None) -> Value:
         spread = jnp.where(spread > 1e-10 * jnp.maximum(squares, 1), spread, np.nan)
         return jnp.clip((products - sums * sums.T / n) / jnp.sqrt(spread * spread.T), -1, 1)
 
-    zero = zeros(4, width, width, dtype=np.float64)
+    zero = cell_zeros(4, width, width, dtype=np.float64)
     own = pool.totals(add, zero, cv.broadcast(flat_moments(pool, of)))
     shown = pool.hiding(lambda own, least: jnp.where(own[0] >= least, own, 0), own)
     return cv.map(finish, pool.sum(shown))

@@ -15,21 +15,25 @@ from numpy.typing import NDArray
 
 from covey import language as cv
 from covey.analytics.counts import cell_zeros
-from covey.analytics.hashing import as_words, hashed, mixed
-from covey.analytics.pools import Selection, pool_of
+from covey.analytics.hashing import as_words, hashed
+from covey.analytics.pools import Selection, at_most, pool_of
 from covey.analytics.spread import count
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
+from covey.tables.splits import mixed
 
+MAX_STRINGS = 2**20
+MAX_LENGTH = 2**16  # bytes
 _TABLES = 4
 _SWEEPS = 32
 
 
 def encode(strings: Iterable[str], length: int = 32) -> NDArray[np.uint8]:
     """Strings as rows of `length` bytes, which portable code can take."""
+    at_most("`length`", whole_number("length", length), MAX_LENGTH)
     encoded = [str(string).encode() for string in strings]
-    if len(longest := max(encoded, key=len, default=b"")) > whole_number("length", length):
+    if len(longest := max(encoded, key=len, default=b"")) > length:
         raise mistake(f"{longest.decode()!r:.60} has {len(longest)} bytes", "Raise `length`.")
     return np.array(encoded, f"S{length}").view(np.uint8).reshape(-1, length)
 
@@ -48,7 +52,7 @@ def frequent_strings(
 
     There is room for `capacity` different ones. `unlisted` counts the rows of all others.
     """
-    pool, each = pool_of(rows), whole_number("each", each)
+    pool, each = pool_of(rows), at_most("`each`", whole_number("each", each), MAX_STRINGS)
     if pool.noise:
         raise mistake("strings cannot be found with noise", "List them, and use category_counts.")
     shape = pool.shape_of(of)
@@ -80,7 +84,8 @@ def frequent_strings(
 
 def blank_sketch(capacity: int, length: int) -> Any:
     """For so many strings of `length` bytes. Its last axis has a count, a hash, and the words."""
-    return cell_zeros(_TABLES, whole_number("capacity", capacity) // 2 + 64, 2 + -(-length // 4))
+    at_most("`capacity`", whole_number("capacity", capacity), MAX_STRINGS)
+    return cell_zeros(_TABLES, capacity // 2 + 64, 2 + -(-length // 4))
 
 
 def with_strings(sketch: Array, words: Array, counts: Array) -> Array:

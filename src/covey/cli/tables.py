@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import msgspec
 import typer
@@ -25,6 +25,10 @@ Header = Annotated[
 ]
 Sheet = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
 Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal sign.")]
+Subheader = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CELL", help="A cell of a row that continues the header."),
+]
 
 
 def stats(
@@ -59,7 +63,7 @@ def stats(
     else:
         found = study.statistics(simulated)
     if json:
-        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+        print(msgspec.json.format(msgspec.json.encode(found)).decode(), file=_in_utf8())
     else:
         print_summary(found)
 
@@ -69,11 +73,12 @@ def schema(
     header: Header = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    subheader: Subheader = None,
 ) -> None:
     """Print a draft of a job, with the kind and the limits of each of a file's columns."""
     from covey.studies.drafting import drafted
 
-    print("\n".join(drafted(file, _notation(header, decimal, sheet))))
+    print("\n".join(drafted(file, _notation(header, decimal, sheet, subheader))), file=_in_utf8())
 
 
 def predict(
@@ -83,15 +88,16 @@ def predict(
     header: Header = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    subheader: Subheader = None,
 ) -> None:
     """Score each row of a file with a table's model."""
     from covey.studies.prediction import Predictions
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise CoveyError(f"--out would replace {file} itself. Name another file.")
-    predictions = Predictions(run, file, _notation(header, decimal, sheet), note)
+    predictions = Predictions(run, file, _notation(header, decimal, sheet, subheader), note)
     if out is None:
-        predictions.write(sys.stdout)
+        predictions.write(_in_utf8())
         return
     with files.replacing(out) as binary:
         predictions.write(text := io.TextIOWrapper(binary, "utf-8", newline=""))
@@ -99,10 +105,19 @@ def predict(
     print(f"Scored {len(predictions):,} rows into {out}")
 
 
-def _notation(header: str | None, decimal: Any, sheet: str | None) -> "Notation":
+def _in_utf8() -> TextIO:
+    """Standard output, for what is a file's content in any locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    return sys.stdout
+
+
+def _notation(
+    header: str | None, decimal: Any, sheet: str | None, subheader: list[str] | None
+) -> "Notation":
     from covey.tables.schema import Notation
 
     if decimal not in (None, ".", ","):
         raise CoveyError("--decimal is . or ,")
     names = [name.strip() for name in header.split(",")] if header else None
-    return Notation(names, decimal, sheet)
+    return Notation(names, decimal, sheet, subheader or None)

@@ -15,8 +15,9 @@ from covey.site.failures import failing_as
 from covey.site.orders import Context
 from covey.site.settings import DataSet
 from covey.tables.cells import Cells
-from covey.tables.readings import USED, Reading, Survey
+from covey.tables.readings import Reading, Survey
 from covey.tables.schema import Notation, Schema, name_key, text_key
+from covey.tables.splits import USED
 from covey.types import Type
 
 
@@ -41,6 +42,8 @@ def in_words(reading: Reading, min_cell: int, has_budget: bool) -> Iterator[str]
         yield f"Unless the data set says otherwise, it takes the file's columns to be {header}."
     if sheet := reading.schema.notation.sheet:
         yield f"Unless the data set says otherwise, it reads the sheet {sheet!r}."
+    if (subheader := reading.schema.notation.subheader) and not has_budget:
+        yield f"It passes over rows just under the header that have a cell of {subheader}."
     for name, column in reading.schema.columns.items():
         if named := [*(column.categories or ()), *column.missing]:
             is_told = ", and can tell which rows have them, however few" * (not has_budget)
@@ -68,12 +71,13 @@ def own_cells(data_set: DataSet, schema: Schema, site: str) -> Cells:
 
     # Where the owner limits what is read, a job may not say which column is which.
     is_limited = bool(data_set.budget or data_set.fields or data_set.client)
-    notation = notation_of(data_set, Notation() if is_limited else schema.notation)
+    allowed = Notation(subheader=None if data_set.budget else schema.notation.subheader)
+    notation = notation_of(data_set, allowed if is_limited else schema.notation)
     cells = read_cells(
         Path(str(data_set.file)),
         replace(schema, notation=notation),
         data_set.client,
-        site=site,
+        site=None if data_set.decimal else site,
         known=data_set.fields or [] if is_limited else None,
         guarded=data_set.budget is not None,
     )
@@ -86,4 +90,4 @@ def own_cells(data_set: DataSet, schema: Schema, site: str) -> Cells:
 def notation_of(data_set: DataSet, given: Notation) -> Notation:
     """The owner's word comes before a job's."""
     names = Notation.__struct_fields__
-    return Notation(*(getattr(data_set, name) or getattr(given, name) for name in names))
+    return Notation(*(getattr(data_set, name, None) or getattr(given, name) for name in names))

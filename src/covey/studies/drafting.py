@@ -4,12 +4,12 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from covey.errors import CoveyError
 from covey.federation.records import printable
 from covey.tables.drafts import guess_columns
 from covey.tables.loading import read_cells
@@ -23,12 +23,10 @@ _PREFACE = """\
 def drafted(path: Path, notation: Notation) -> Iterator[str]:
     """The lines of a job's file."""
     guesses = guess_columns([path], notation, {})
-    schema = Schema({name: Column(guess.kind) for name, guess in guesses.items()}, notation)
-    try:
-        cells = read_cells(path, schema)
-    except CoveyError as error:
-        cells = read_cells(path, schema, guarded=True)
-        yield f"# {printable(str(error), 500)}"
+    columns = {name: Column(guess.kind, unit=guess.unit) for name, guess in guesses.items()}
+    schema, faults = Schema(columns, notation), list[str]()
+    cells = read_cells(path, schema, on_fault=faults.append)
+    yield from (f"# {printable(fault, 500)}" for fault in faults)
     yield from ("[data]", f"files = {{ {_key(path.stem)} = {_value(str(path))} }}")
     given = {name: getattr(notation, name) for name in notation.__struct_fields__}
     yield from (f"{name} = {_value(value)}" for name, value in given.items() if value)
@@ -37,7 +35,8 @@ def drafted(path: Path, notation: Notation) -> Iterator[str]:
     for name, guess in guesses.items():
         entry = _value(guess.kind)
         if name in values and not np.isnan(values[name]).all():
-            entry = f"{{ range = {_round_about(values[name])} }}"
+            unit = f", unit = {_value(guess.unit)}" * bool(guess.unit)
+            entry = f"{{ range = {_round_about(values[name])}{unit} }}"
         elif name in cells.categories and 0 < len(cells.categories[name].texts) <= MAX_CATEGORIES:
             entry = f"{{ categories = {_value(in_order(cells.categories[name].texts))} }}"
         yield f"{_key(name)} = {entry}" + f"  # it {guess.reason}" * bool(guess.reason)
@@ -45,10 +44,11 @@ def drafted(path: Path, notation: Notation) -> Iterator[str]:
 
 def _round_about(values: Any) -> str:
     """Limits in round numbers, so that they are no one row's values."""
-    low, high = np.nanmin(values), np.nanmax(values)
-    unit = 10.0 ** math.floor(math.log10(high - low or abs(high) or 1))
+    low, high = (Decimal(repr(float(end(values)))) for end in (np.nanmin, np.nanmax))
+    unit = Decimal(10) ** (high - low or abs(high) or Decimal(1)).adjusted()
     first = math.floor(low / unit)
-    return f"[{first * unit:.15g}, {max(math.ceil(high / unit), first + 1) * unit:.15g}]"
+    ends = float(first * unit), float(max(math.ceil(high / unit), first + 1) * unit)
+    return f"[{', '.join(repr(end).removesuffix('.0') for end in ends)}]"
 
 
 def _key(name: str) -> str:

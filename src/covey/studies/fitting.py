@@ -10,7 +10,7 @@ import optax
 from covey import aggregators, algorithms
 from covey import language as cv
 from covey.algorithms.algorithm import Algorithm
-from covey.analytics.pools import DELTA, MIN_CELL, Pool, masking_for, zeros
+from covey.analytics.pools import MIN_CELL, Pool, checked_delta, masking_for, zeros
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.models import Model, from_jax
@@ -18,7 +18,7 @@ from covey.studies.network import Network
 from covey.studies.newton import Newton
 from covey.studies.scores import scored
 from covey.studies.spec import Spec
-from covey.tables.readings import USED
+from covey.tables.splits import USED
 from covey.tables.summary import Summary
 
 ALONE = "alone"
@@ -116,7 +116,7 @@ def _with_scores(
 def _private(spec: Spec, model: Model, is_deep: bool) -> Fitting:
     privacy = spec.privacy
     steps = algorithms.dp_sgd(
-        1.0, sample_rate=0.1, epsilon=privacy.epsilon, delta=privacy.delta or DELTA
+        1.0, sample_rate=0.1, epsilon=privacy.epsilon, delta=checked_delta(privacy.delta)
     )
     rate = spec.train.learning_rate or (0.25 if is_deep else 0.5)
     algorithm = algorithms.fedavg(

@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.errors import CoveyError
 from covey.ir.trees import Array
 from covey.tables.preparation import Preparation
-from covey.tables.readings import USED
+from covey.tables.splits import USED
 
 Params = dict[str, Array]
+
+MAX_WEIGHTS = 2**25
 
 
 class Network:
@@ -24,9 +27,11 @@ class Network:
 
     def first_params(self, hidden: Sequence[int], seed: int) -> Params:
         rng, params = np.random.default_rng(seed), {}
-        for i, (before, after) in enumerate(
-            itertools.pairwise([self.inputs, *hidden, self.outputs])
-        ):
+        layers = list(itertools.pairwise([self.inputs, *hidden, self.outputs]))
+        if (size := sum(before * after for before, after in layers)) > MAX_WEIGHTS:
+            what = f"the model would have {size:,} weights, and the limit is {MAX_WEIGHTS:,}"
+            raise CoveyError(f"{what}. Make `hidden` smaller, or use fewer columns.")
+        for i, (before, after) in enumerate(layers):
             deviation = (2 / before) ** 0.5 * (i < len(hidden))
             params[f"weights_{i}"] = rng.normal(0, deviation, (before, after)).astype(np.float32)
             # With no bias, all units bend at the mean, and training is slow to move them apart.

@@ -16,7 +16,7 @@ from covey.analytics.pools import Pool, zeros
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.studies.network import Network, Params
-from covey.tables.readings import USED
+from covey.tables.splits import USED
 
 
 class Newton:

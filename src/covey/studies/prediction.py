@@ -9,6 +9,7 @@ import jax
 import msgspec
 import numpy as np
 import safetensors
+from msgspec.structs import replace
 
 from covey.errors import CoveyError
 from covey.runtime.folder import LATEST, PREPARATION
@@ -29,11 +30,15 @@ class Predictions:
     def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
         preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
         self._network, schema = Network(preparation), preparation.unlabelled()
-        header, decimal = schema.notation.header, schema.notation.decimal
-        notation = Notation(given.header or header, given.decimal or decimal, given.sheet)
-        self._cells = read_cells(
-            file, msgspec.structs.replace(schema, notation=notation), others=True
+        own = schema.notation
+        notation = Notation(
+            given.header or own.header,
+            given.decimal or own.decimal,
+            given.sheet,
+            given.subheader or own.subheader,
         )
+        site = None if given.decimal else ""  # since the job's sign was for other files
+        self._cells = read_cells(file, replace(schema, notation=notation), site=site, others=True)
         for misfit in self._cells.misfits(schema):
             say(misfit)
         for name, values in zip(preparation.numbers, self._cells.numbers.T, strict=True):
@@ -53,10 +58,11 @@ class Predictions:
         writer, kept = csv.writer(file, lineterminator="\n"), self._cells.verbatim
         classes = self._network.preparation.classes
         results = ["prediction", *(f"probability_{text}" for text in classes)]
-        if taken := kept.keys() & results:
+        names = [name for name, _ in kept]
+        if taken := set(names).intersection(results):
             raise CoveyError(f"the file has a column `{min(taken)}` already. Rename or remove it.")
-        writer.writerow(map(as_text, [*kept, *results]))
-        copied = (map(as_text, column) for column in kept.values())
+        writer.writerow(map(as_text, [*names, *results]))
+        copied = (map(as_text, column) for _, column in kept)
         writer.writerows(
             [*row[:-1], *row[-1]] for row in zip(*copied, self._results(), strict=True)
         )
@@ -71,7 +77,10 @@ class Predictions:
             outputs: Any = np.asarray(apply(self._params, features), float)
             if not classes:
                 scale = preparation.scales[preparation.label]
-                yield from ([f"{scale.center + scale.spread * z:.10g}"] for z in outputs[:, 0])
+                # Enough digits for the differences too, where those are small beside the values.
+                digits = int(np.clip(8 + np.log10(1 + abs(scale.center) / scale.spread), 10, 17))
+                values = scale.center + scale.spread * outputs[:, 0]
+                yield from ([f"{value:.{digits}g}"] for value in values)
                 continue
             logits = outputs if len(classes) > 2 else np.c_[0 * outputs, outputs]
             odds = np.exp(logits - logits.max(1, keepdims=True))

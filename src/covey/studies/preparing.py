@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from covey.errors import CoveyError
 from covey.tables.preparation import Preparation, Scale
-from covey.tables.schema import MOST_FOUND, Column, Schema, text_key
+from covey.tables.schema import MOST_FOUND, Column, Schema, cased_among, text_key
 from covey.tables.summary import Categories, Numbers, Summary
 
 MAX_INPUTS = 20_000
@@ -14,12 +14,13 @@ _YES, _NO = {"yes", "y", "true", "t", "1", "ja"}, {"no", "n", "false", "f", "0",
 def from_summary(schema: Schema, label: str, positive: list[str], found: Summary) -> Preparation:
     """A column that is the same in all rows tells nothing, and is left out."""
     if not found.rows:
-        raise CoveyError(f"no row has a label under `{label}`")
+        held = " but those that are held out. Lower `held_out`." * bool(found.held_out)
+        raise CoveyError(f"no row has a label under `{label}`{held}")
     columns, scales = {}, {}
     for name, column in schema.columns.items():
         facts = found.columns[name]
         if isinstance(facts, Numbers):
-            is_spread = (facts.std or 0) > 1e-12 * abs(facts.mean or 0)
+            is_spread = (facts.std or 0) > 2**-52 * abs(facts.mean or 0)  # more than rounding
             if is_spread or (facts.count and facts.missing) or name == label:
                 spread = facts.std if is_spread and facts.std else 1.0
                 columns[name], scales[name] = (
@@ -91,10 +92,11 @@ def _checked(
     column: Column = schema.columns[label]
     classes = column.categories or []
     if positive:
-        keys = set(map(text_key, positive))
-        if classes and keys.isdisjoint(map(text_key, classes)):
+        cased = cased_among(classes)
+        keys = {text_key(text, cased) for text in positive}
+        others = [text for text in classes if text_key(text, cased) not in keys]
+        if classes and others == classes:
             raise CoveyError(f"`{label}` has {classes}, and none of `positive`, {positive}")
-        others = [text for text in classes if text_key(text) not in keys]
         if classes and not others:
             raise CoveyError(f"all of {classes}, which `{label}` has, are `positive`")
         classes = [*others, *positive] if len(others) == len(positive) == 1 else ["0", "1"]

@@ -1,35 +1,44 @@
 """What a user should know of the files and of a survey's results, lest a number mislead."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
+from covey.errors import CoveyError
 from covey.tables.cells import Cells, Coded
 from covey.tables.preparation import Preparation
-from covey.tables.schema import Schema, text_key
+from covey.tables.schema import Schema, cased_among, text_key
 from covey.tables.summary import Categories, Summary
 
 
-def on_sites(owned: Mapping[str, Cells], schema: Schema, label: str | None) -> Iterator[str]:
-    """What only the files at hand can show, since sums do not tell of one site."""
-    for name in schema.of_kind("category"):
+def on_sites(
+    owned: Mapping[str, Cells], schema: Schema, label: str | None, positive: list[str]
+) -> Iterator[str]:
+    """What only the files at hand can show, since sums do not tell of one site.
+
+    Classes that one site seems to spell in its own way are an error until the job lists them.
+    """
+    for name, column in schema.of_kind("category").items():
         keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
         sites_with = Counter(key for own in keys.values() for key in own)
         shared = {key for key, sites in sites_with.items() if sites > 1}
         apart = [site for site, own in keys.items() if len(own) > 1 and own.isdisjoint(shared)]
         if apart and sum(map(bool, keys.values())) > 1:
-            yield (
-                f"no other site has a `{name}` of those at {', '.join(apart):.200}. "
-                "If they mean the same, spell them alike"
-            )
+            what = f"no other site has a `{name}` of those at {', '.join(apart):.200}"
+            what += ". If they mean the same, spell them alike"
+            is_open = any(keys[site].isdisjoint(map(text_key, positive)) for site in apart)
+            if name == label and is_open and not column.categories:
+                advice = "or list each site's as `positive`. If not, list all its `categories`."
+                raise CoveyError(f"{what}, {advice}")
+            yield what
     for site, cells in owned.items():
         if label and not cells.has(label, schema).any():
             yield f"{site} has no row with a `{label}`, and so takes no part"
 
 
 def _keys_in(coded: Coded) -> set[str]:
-    return {text_key(coded.texts[code]) for code in np.flatnonzero(coded.counts())}
+    return set(itertools.compress(coded.keys, coded.counts()))
 
 
 def on_statistics(found: Summary, distinct: list[str]) -> Iterator[str]:
@@ -63,14 +72,15 @@ def on_training(found: Summary, schema: Schema, preparation: Preparation) -> Ite
 
 
 def _on_classes(facts: Categories, preparation: Preparation) -> Iterator[str]:
-    label, positive = preparation.label, set(map(text_key, preparation.positive))
+    key = functools.partial(text_key, cased=cased_among(facts.categories))
+    label, positive = preparation.label, set(map(key, preparation.positive))
     counts = [
-        f"{text}{' (positive)' * (text_key(text) in positive)}: {count:,}"
+        f"{text}{' (positive)' * (key(text) in positive)}: {count:,}"
         for text, count in facts.categories.items()
     ]
     yield f"the training rows of `{label}` are {', '.join(counts):.500}"
-    seen = {text_key(text) for text, count in facts.categories.items() if count}
-    if unseen := [text for text in preparation.positive if text_key(text) not in seen]:
+    seen = {key(text) for text, count in facts.categories.items() if count}
+    if unseen := [text for text in preparation.positive if key(text) not in seen]:
         yield f"no site tells of a training row whose `{label}` is {unseen}, which `positive` lists"
     if not positive and (unknown := facts.other + facts.hidden):
         yield (

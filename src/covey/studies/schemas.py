@@ -25,7 +25,9 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
     unread = [*filter(None, [data.client]), *names(data.ignore)]
     named = [*entries, *filter(None, [data.label])]
     marks = {n: texts(entries[n].missing) if n in entries else [] for n in [*named, *unread]}
-    guesses = guess_columns(at_hand, notation, marks | {"": texts(data.missing)})
+    guesses = guess_columns(
+        at_hand, notation, marks | {"": texts(data.missing)}, names(data.ignore)
+    )
     found = {name_key(name): name for name in guesses or data.header or () if name}
     for name in [*named, *unread] if at_hand else ():
         if name_key(name) not in found:
@@ -40,15 +42,20 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
         if key in map(name_key, unread):
             continue
         entry, guess = entries.get(name, ColumnEntry()), guesses.get(found.get(key, ""))
-        kind = entry.kind or ("category" if entry.categories else entry.range and "number")
+        is_amount = entry.range or entry.unit
+        kind = entry.kind or ("category" if entry.categories else "number" if is_amount else None)
         if key == name_key(data.label or "") and (for_training or not (kind or guess)):
             kind, entry = _label_kind(spec, name, kind, guess), _as_label(spec, entry)
         elif not kind and guess and guess.reason:
             if guess.kind != "text":
                 notes.append(f"`{name}` is taken for a {guess.kind}, and {guess.reason}")
-            elif for_training:
-                notes.append(f"`{name}` {guess.reason}, so no model uses it")
-        columns[name] = _column(name, entry, kind or (guess.kind if guess else "number"), spec)
+            else:
+                what = "no model uses it" if for_training else "it is taken for text"
+                notes.append(f"`{name}` {guess.reason}, so {what}")
+        kind = (kind or (guess.kind if guess else "number")).strip().lower()
+        if guess and kind == "number" and entry.unit is None:
+            entry = msgspec.structs.replace(entry, unit=guess.unit)
+        columns[name] = _column(name, entry, kind, spec)
     return Schema(columns, notation, clip=spec.privacy.epsilon is not None), notes
 
 
@@ -63,11 +70,12 @@ def column_named(name: str, schema: Schema, *kinds: Kind) -> str:
 
 
 def _column(name: str, entry: ColumnEntry, kind: str, spec: Spec) -> Column:
-    if (kind := kind.strip().lower()) not in get_args(Kind):
+    if kind not in get_args(Kind):
         raise CoveyError(f'`{name}` must be "number", "category" or "text", and not {kind!r}')
     fields: dict[str, Any] = {
         "kind": kind,
         "categories": entry.categories and texts(entry.categories),
+        "unit": (entry.unit or "").strip(),
     }
     fields |= {"range": entry.range, "missing": texts(spec.data.missing) + texts(entry.missing)}
     try:
@@ -83,7 +91,8 @@ def _label_kind(spec: Spec, name: str, stated: str | None, guess: Guess | None) 
         if spec.data.positive != [] or stated == "category" or (values and not is_number):
             raise CoveyError(f'the label `{name}` has classes, which need kind = "logistic"')
         return "number"
-    is_whole = all(text.lstrip("-").isdigit() for text in values if numbers.is_number(text))
+    is_whole = not (guess and guess.unit)
+    is_whole &= all(text.lstrip("-").isdigit() for text in values if numbers.is_number(text))
     if spec.data.positive != [] or not is_number:
         return "category"
     if kind == "mlp":

@@ -14,7 +14,7 @@ from covey.language import Value
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.runtime.scoring import Totalled
 from covey.studies.network import Network
-from covey.tables.readings import HELD_OUT, USED
+from covey.tables.splits import HELD_OUT, USED
 
 _BINS = 512  # of log-odds up to 27 either way, the finest about 0
 

@@ -11,7 +11,7 @@ from covey.data.columns import read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError
 from covey.studies.remarks import on_sites
-from covey.studies.spec import Data
+from covey.studies.spec import Data, texts
 from covey.tables.cells import Cells
 from covey.tables.loading import read_cells
 from covey.tables.readings import Reading, Survey
@@ -49,7 +49,9 @@ class Sources:
             is_first = isinstance(reading, Survey) and reading.label
             if not self._kept:
                 label = reading.label if isinstance(reading, Survey) else reading.preparation.label
-                self.notes |= dict.fromkeys(on_sites(owned, schema, label))
+                self.notes |= dict.fromkeys(
+                    on_sites(owned, schema, label, texts(self.data.positive))
+                )
             names, self._kept = list(owned), (schema, dict(owned)) if is_first else None
             each = (owned.pop(name).narrowed(schema, reading.schema) for name in names)
             parties = [read_columns(reading.arrays(cells, min_cell)).arrays for cells in each]
@@ -63,12 +65,19 @@ class Sources:
             path = self.data.path_of(name, self.job_file)
             if (first := first_with.setdefault(path.resolve(), name)) != name:
                 self.notes[f"{name} has the same file as {first}, so its rows count twice"] = None
-            yield name, read_cells(path, schema, site=name)
+            is_alone = len(self.data.files) == 1 and not isinstance(self.data.decimal, dict)
+            yield name, self._read(path, schema, None, None if is_alone else name)
         if self.data.file:
             (path,), client = self.paths, self.data.client
-            cells = read_cells(path, schema, client)
+            cells = self._read(path, schema, client, None)
             if not (owned := cells.by_owner()):
                 raise CoveyError(f"{path} has no row with a `{client}`")
             if lost := len(cells) - sum(map(len, owned.values())):
                 self.notes[f"{path.name}: dropped {lost:,} of its rows, with no `{client}`"] = None
             yield from ((name, cells.at(rows)) for name, rows in owned.items())
+
+    def _read(self, path: Path, schema: Schema, client: str | None, site: str | None) -> Cells:
+        cells = read_cells(path, schema, client, site=site)
+        if cells.clipped:
+            self.notes |= dict.fromkeys(f"{path.name}: {text}" for text in cells.misfits(schema))
+        return cells

@@ -1,5 +1,6 @@
 """The keys of a job's TOML file."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -7,12 +8,23 @@ import msgspec
 from msgspec import Meta
 
 from covey.errors import CoveyError
-from covey.tables.schema import MAX_CATEGORIES, Fixed, Notation, Sign, Text, Texts, spelled
+from covey.tables.schema import (
+    MAX_CATEGORIES,
+    Fixed,
+    Notation,
+    Sign,
+    Text,
+    Texts,
+    spelled,
+)
 from covey.wire.settings_files import Homes, read_toml
 
 Cell = bool | int | float | Text
+Values = Cell | Annotated[list[Cell], Meta(max_length=MAX_CATEGORIES)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 
+MAX_STEPS = 100_000  # of a survival curve
+MAX_PRIVATE_ROUNDS = 10_000  # beyond which working out the noise takes minutes
 KINDS = ("logistic", "linear", "mlp")
 
 
@@ -21,12 +33,13 @@ class Data(Fixed, frozen=True):
     files: dict[Text, Text] = {}
     client: Text | None = None
     label: Text | None = None
-    positive: Cell | list[Cell] = []
+    positive: Values = []
     name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     header: Texts | None = None
-    missing: Cell | list[Cell] = []
+    missing: Values = []
     decimal: Sign | dict[Text, Sign] | None = None
     sheet: Text | None = None
+    subheader: Text | Texts = []
     ignore: Text | Texts = []
 
     def __post_init__(self) -> None:
@@ -41,7 +54,7 @@ class Data(Fixed, frozen=True):
 
     @property
     def notation(self) -> Notation:
-        return Notation(self.header, self.decimal, self.sheet)
+        return Notation(self.header, self.decimal, self.sheet, names(self.subheader) or None)
 
     def path_of(self, client: str, job_file: Path) -> Path:
         return job_file.parent / Path(self.file or self.files[client]).expanduser()
@@ -51,7 +64,8 @@ class ColumnEntry(Fixed, frozen=True):
     kind: Text | None = None
     categories: Annotated[list[Cell], Meta(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     range: tuple[float, float] | None = None
-    missing: Cell | list[Cell] = []
+    missing: Values = []
+    unit: Text | None = None
 
 
 class Model(Fixed, frozen=True):
@@ -93,7 +107,15 @@ class Survival(Fixed, frozen=True):
     event: Text
     until: Positive
     every: Positive = 1
-    positive: Cell | list[Cell] = []
+    positive: Values = []
+
+    def __post_init__(self) -> None:
+        if self.until / self.every > MAX_STEPS:
+            raise ValueError(f"`survival` has over {MAX_STEPS:,} steps. Raise `every`")
+
+    @property
+    def steps(self) -> int:
+        return max(math.ceil(self.until / self.every - 1e-9), 1)
 
 
 class Stats(Fixed, frozen=True):
@@ -129,6 +151,10 @@ def read_spec(path: Path) -> Spec:
     spec = read_toml(path, Spec, _HOMES)
     if spec.train.by_client and spec.privacy.epsilon:
         raise CoveyError(f"{path}: `by_client` would tell of rows without noise. Leave it out.")
+    if spec.privacy.epsilon and (spec.train.rounds or 0) > MAX_PRIVATE_ROUNDS:
+        raise CoveyError(
+            f"{path}: with an `epsilon`, `rounds` may be at most {MAX_PRIVATE_ROUNDS:,}"
+        )
     return spec
 
 

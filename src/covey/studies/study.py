@@ -1,6 +1,7 @@
 """From a TOML file to jobs. Training is the second of two, after a survey of the columns."""
 
 import gc
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import xxhash
 from msgspec.structs import replace
 
 from covey import analytics
-from covey.analytics.pools import DELTA
+from covey.analytics.pools import checked_delta
 from covey.data import Clients
 from covey.errors import CoveyError
 from covey.ir import trees
@@ -22,8 +23,10 @@ from covey.studies.schemas import column_named, schema_of
 from covey.studies.sources import Sources
 from covey.studies.spec import Stats, names, read_spec, texts
 from covey.studies.survey import Surveyor
-from covey.tables.readings import HELD_OUT, UNLABELLED, USED, Examples, Split, Survey
-from covey.tables.schema import Column, Schema, name_key
+from covey.studies.survival import with_events
+from covey.tables.readings import Examples, Survey
+from covey.tables.schema import Schema, name_key
+from covey.tables.splits import HELD_OUT, UNLABELLED, USED, Split
 from covey.tables.summary import Summary
 
 Runner = Callable[[Job], Record]  # runs a job of one round, and gives its line of the history
@@ -36,6 +39,7 @@ class Study:
         self.path, self.spec, self._say = path, read_spec(path), say
         self.sources = Sources(self.spec.data, path, is_local)
         self._notes: list[str] = []
+        checked_delta(self.spec.privacy.delta)
 
     def statistics(self, run: Runner) -> Summary:
         schema, wishes = self._schema(for_training=False), self.spec.stats
@@ -45,13 +49,8 @@ class Study:
                 column_named(curve.time, schema, "number"),
                 column_named(curve.event, schema),
             )
-            if positive := texts(curve.positive):
-                column = Column("category", positive, missing=schema.columns[event].missing)
-                schema = replace(schema, columns=schema.columns | {event: column})
-            elif schema.columns[event].kind != "number":
-                advice = 'In `survival`, say which values mean an event, as positive = "yes".'
-                raise CoveyError(f"`{event}` is not a number. {advice}")
-            wishes = replace(wishes, survival=replace(curve, time=time, event=event))
+            wishes = replace(wishes, survival=(curve := replace(curve, time=time, event=event)))
+            schema = with_events(schema, curve)
         if self.spec.privacy.epsilon:
             preparing.require_limits(schema)
         found = self._surveyed(Survey(schema, distinct=distinct), wishes, run)
@@ -71,7 +70,7 @@ class Study:
         )
         label, positive = column_named(spec.data.label, schema), texts(spec.data.positive)
         can_score = self.sources.is_local or not is_private
-        split, found = Split(spec.train.held_out * can_score, spec.train.seed), None
+        split, found = Split(spec.train.held_out * can_score, spec.train.seed, "values"), None
         if is_private:
             preparation = preparing.from_schema(schema, label, positive)
         else:
@@ -79,7 +78,9 @@ class Study:
             gc.collect()  # the survey's copy of the rows is in a cycle
             preparation = preparing.from_summary(schema, label, positive, found)
             self._note(*remarks.on_training(found, schema, preparation))
-        net, clients = network.Network(preparation), self._clients(Examples(preparation, split))
+        unused = {n: c for n, c in schema.columns.items() if n not in preparation.schema.columns}
+        net = network.Network(preparation)
+        clients = self._clients(Examples(preparation, split, unused))
         how, test = fitting.fitting_for(spec, net, found), None
         if is_private and self.sources.is_local:
             test = self._held_out(clients, label)
@@ -94,7 +95,7 @@ class Study:
         )
         facts = {"model": spec.model.kind, "label": label, "algorithm": how.method}
         facts |= {
-            "held out": f"{split.share:.0%}",
+            "held out": f"{split.share:.0%}" + ", picked by each row's values" * bool(split.share),
             "compressed": "yes" if spec.train.compress else "no",
         }
         job.description = Description(self.path.name, facts, "", self._notes, found, preparation)
@@ -119,13 +120,16 @@ class Study:
             secure=privacy.secure,
             min_cell=privacy.min_cell,
             epsilon=privacy.epsilon,
-            delta=privacy.delta or DELTA,
+            delta=privacy.delta,
         )
         job = Job(algorithm, self._clients(reading), rounds=1, seed=self.spec.train.seed)
         source = job.clients.source and job.clients.source.name, list(self.spec.data.files)
         digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode([reading, wishes, privacy, source]))
         job.description = Description(f"statistics for {self.path.name}", {"survey": digest})
-        if "skipped" in (record := run(job)):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "round 1 changed nothing")  # which is an error here
+            record = run(job)
+        if "skipped" in record:
             raise CoveyError(f"the statistics could not be found: {record['skipped']}")
         found = surveyor.summary(record)
         for reason, sites in found.left_out.items():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,9 @@ from covey.studies.spec import Stats
 from covey.studies.survival import Curve
 from covey.tables import summary
 from covey.tables.cells import MISSING
-from covey.tables.readings import HELD_OUT, UNLABELLED, USED, WORD, Survey
-from covey.tables.schema import MOST_FOUND, in_order, text_key
+from covey.tables.readings import WORD, Survey
+from covey.tables.schema import MOST_FOUND, case_in_doubt, codes_in_doubt, in_order, text_key
+from covey.tables.splits import HELD_OUT, UNLABELLED, USED
 
 METRIC = "statistics"
 _MOST_TEXTS = 8192  # in all columns and at all sites together
@@ -77,6 +79,10 @@ class Surveyor:
                 hidden = count - sum(texts[name].values())
                 columns[name] = summary.Categories(count - hidden, missing, hidden, texts[name], 0)
         pairs = zip(self._numbers, found.get("correlations", ()), strict=False)
+        curve = None
+        if self.wishes and (wish := self.wishes.survival):
+            events = None if record.get("epsilon") else columns[wish.event]
+            curve = Curve(wish, self.reading).summary(found["survival"], events)
         return summary.Summary(
             record["clients"],
             rows,
@@ -85,7 +91,7 @@ class Surveyor:
             unlabelled,
             record.get("reasons", {}),
             {name: dict(zip(self._numbers, row, strict=True)) for name, row in pairs},
-            self._curve().summary(found["survival"]) if "survival" in found else None,
+            curve,
             record.get("epsilon"),
         )
 
@@ -119,14 +125,9 @@ class Surveyor:
             found["histogram"] = analytics.histogram(pool, _values, range=ends, bins=bins)
         if self.wishes.correlations:
             found["correlations"] = analytics.correlations(pool, _values)
-        if self.wishes.survival:
-            found["survival"] = self._curve().statistic(pool, _values, _codes)
+        if wish := self.wishes.survival:
+            found["survival"] = Curve(wish, self.reading).statistic(pool, _values, _codes)
         return found
-
-    def _curve(self) -> Curve:
-        assert self.wishes
-        assert self.wishes.survival
-        return Curve(self.wishes.survival, self.reading)
 
     def _texts(self, pool: Pool) -> Value:
         """The site's own code has tallied them, in a few rows after the table's."""
@@ -154,18 +155,21 @@ class Surveyor:
                 'categories that matter, or make a column with very many "text".'
             )
         columns = self.reading.unlisted
-        merged: dict[str, dict[str, tuple[str, int]]] = {name: {} for name in columns}
+        counts: dict[str, dict[str, int]] = {name: {} for name in columns}
         for words, count in zip(found["words"], found["counts"], strict=True):
             word = np.array(words, "<u4").tobytes()
             if count and (column := int.from_bytes(word[:2])) < len(columns):
-                text, known = (
-                    word[2:].rstrip(b"\0").decode(errors="replace"),
-                    merged[columns[column]],
-                )
-                first, before = known.get(text_key(text), (text, 0))
-                known[text_key(text)] = first, before + count
-        counts = {name: dict(known.values()) for name, known in merged.items()}
-        return {name: {t: each[t] for t in in_order(list(each))} for name, each in counts.items()}
+                counts[columns[column]][word[2:].rstrip(b"\0").decode(errors="replace")] = count
+        return {name: _merged(name, each) for name, each in counts.items()}
+
+
+def _merged(column: str, counts: dict[str, int]) -> dict[str, int]:
+    if codes := codes_in_doubt([text] for text in counts):  # which may all be of different sites
+        raise CoveyError(case_in_doubt(column, codes))
+    firsts, merged = dict[str, str](), Counter[str]()
+    for text, count in counts.items():
+        merged[firsts.setdefault(text_key(text), text)] += count
+    return {text: merged[text] for text in in_order(list(merged))}
 
 
 def _is_used(batch: Any) -> Array:

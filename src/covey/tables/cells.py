@@ -14,21 +14,36 @@ MISSING, OTHER = -1, -2  # codes
 
 @dataclass(frozen=True)
 class Coded:
-    """A column of text. Each row has a position in `texts`, or is `MISSING`."""
+    """A column of text. Each row has a position in `texts`, or is `MISSING`.
+
+    Letter case tells texts apart only where their key is `cased`.
+    """
 
     texts: list[str]
     codes: NDArray[np.int32]
+    cased: frozenset[str] = frozenset()
 
     @classmethod
-    def merging(cls, cells: Sequence[str], codes: NDArray[Any], marks: Collection[str]) -> "Coded":
+    def merging(
+        cls,
+        cells: Sequence[str],
+        codes: NDArray[Any],
+        marks: Collection[str],
+        cased: frozenset[str],
+    ) -> "Coded":
         """Spellings of one text become the commonest. `codes` are positions in `cells`."""
-        keys, positions, texts = list(map(text_key, cells)), dict[str, int](), list[str]()
+        keys, positions, texts = [text_key(c, cased) for c in cells], dict[str, int](), list[str]()
         counts = np.bincount(codes, minlength=len(cells)).tolist()
         for _, cell, key in sorted(zip((-n for n in counts), cells, keys, strict=True)):
             if key not in marks and key not in positions:
                 positions[key] = len(texts)
                 texts.append(spelled(cell))
-        return cls(texts, np.array([positions.get(key, MISSING) for key in keys], np.int32)[codes])
+        merged = np.array([positions.get(key, MISSING) for key in keys], np.int32)
+        return cls(texts, merged[codes], cased)
+
+    @property
+    def keys(self) -> list[str]:
+        return [text_key(text, self.cased) for text in self.texts]
 
     def counts(self) -> NDArray[np.int64]:
         """How many rows have each of the `texts`."""
@@ -36,8 +51,8 @@ class Coded:
 
     def among(self, categories: Sequence[str]) -> NDArray[np.int32]:
         """Each row's position in `categories`, or `MISSING`, or `OTHER`."""
-        positions = {text_key(category): i for i, category in enumerate(categories)}
-        found = [positions.get(text_key(text), OTHER) for text in self.texts]
+        positions = {text_key(category, self.cased): i for i, category in enumerate(categories)}
+        found = [positions.get(key, OTHER) for key in self.keys]
         return np.array([*found, MISSING], np.int32)[self.codes]
 
 
@@ -45,15 +60,16 @@ class Coded:
 class Cells:
     """`numbers` has the schema's columns of that kind, with NaN for no value.
 
-    `digests` has a hash of each cell of a text column, or 0. `verbatim` has cells as they stand.
-    `unread` counts a column's cells that were no number, and `clipped` those beyond its range.
+    `digests` has a hash of each cell of a text column, or 0. `verbatim` has columns as they
+    stand, each with its name. `unread` counts a column's cells that were no number, and `clipped`
+    those beyond its range.
     """
 
     numbers: NDArray[np.float64]
     categories: dict[str, Coded]
     digests: dict[str, NDArray[np.uint64]]
     owners: Coded | None = None
-    verbatim: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+    verbatim: list[tuple[str, NDArray[np.object_]]] = field(default_factory=list)
     unread: dict[str, int] = field(default_factory=dict)
     clipped: dict[str, int] = field(default_factory=dict)
 
@@ -79,7 +95,7 @@ class Cells:
         for name, count in self.unread.items():
             yield f"{count:,} of the rows have a `{name}` that is no number, and counts as missing"
         for name, count in self.clipped.items():
-            limits = "{:g} to {:g}".format(*schema.columns[name].range or ())
+            limits = "{:.15g} to {:.15g}".format(*schema.columns[name].range or ())
             yield f"{count:,} of the rows have a `{name}` outside {limits}, which is clipped"
         for name, coded in self.categories.items():
             listed = schema.columns[name].categories
@@ -87,9 +103,12 @@ class Cells:
                 yield f"{count:,} of the rows have a `{name}` that is none of its categories"
 
     def narrowed(self, read: Schema, wanted: Schema) -> "Cells":
-        """These cells, which were `read` by one schema, as those of another with fewer columns."""
-        kept = [name in wanted.columns for name in read.of_kind("number")]
-        return self if all(kept) else replace(self, numbers=self.numbers[:, kept])
+        """These cells, `read` by one schema, as those of another with some of its columns."""
+        places = {name: i for i, name in enumerate(read.of_kind("number"))}
+        kept = [places[name] for name in wanted.of_kind("number")]
+        if kept == list(range(len(kept))):
+            return replace(self, numbers=self.numbers[:, : len(kept)])
+        return replace(self, numbers=self.numbers[:, kept])
 
     @classmethod
     def blank(cls, schema: Schema) -> "Cells":

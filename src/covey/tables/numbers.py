@@ -1,27 +1,38 @@
 """Numbers as people write them. Only 1,234 and 1.234 can be read in two ways."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 MARKS = ("", "?", ".", "na", "n/a", "#n/a", "nan", "null", "<na>")  # for a missing value
-NUMBER_MARKS = (*MARKS, "none", "-", "--", "\u2013", "n.a.")
+NUMBER_MARKS = (*MARKS, "-", "--", "\u2013", "n.a.")
+NONE = "None"  # as Python writes no value. A person who types "none" may mean 0.
+MAX_WHOLE = 2**53  # beyond which a float64 lacks some whole numbers
 
 _GAPS = " '\u2019\u00a0\u202f"  # between thousands
 _MINUS = "\u2212"
 _OTHER = {".": ",", ",": "."}
+_SHAPE = str.maketrans("23456789", "1" * 8)
+_PLAIN = {s: str.maketrans(s + _MINUS, ".-", _OTHER[s] + _GAPS) for s in _OTHER}
+_AMOUNT = re.compile(r"([$€£¥]?) ?([-+\u2212]?\d[\d.,]*)\s?((?:[^\W\d_]|[%°$€£/])[\w%°/ ]{0,11})?")
 
 
-def _written_with(sign: str) -> str:
+def _written_with(sign: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}(?:[{_OTHER[sign]}{_GAPS}]\d{{3}})+"
-    return rf"[-+{_MINUS}]?(?:(?:\d+|{grouped})(?:[{sign}]\d*)?|[{sign}]\d+)(?:[eE][-+]?\d+)?"
+    plain = rf"(?:\d+(?:[{sign}]\d*)?|[{sign}]\d+)(?:[eE][-+]?\d+)?"
+    return re.compile(rf"[-+{_MINUS}]?(?:{plain}|{grouped}(?:[{sign}]\d*)?)", re.ASCII)
 
 
 _FORMS = {sign: _written_with(sign) for sign in _OTHER}
-_IS_WITH_POINT, _IS_WITH_COMMA = (re.compile(form, re.ASCII).fullmatch for form in _FORMS.values())
+
+
+def signs_of(cell: str) -> set[str]:
+    """The decimal signs with which it is a number."""
+    return {sign for sign, form in _FORMS.items() if form.fullmatch(cell.strip())}
 
 
 def is_number(cell: str) -> bool:
-    return bool(_IS_WITH_POINT(cell.strip()) or _IS_WITH_COMMA(cell.strip()))
+    return bool(_FORMS["."].fullmatch(cell.strip()) or _FORMS[","].fullmatch(cell.strip()))
 
 
 def is_plain(text: str) -> bool:
@@ -29,39 +40,69 @@ def is_plain(text: str) -> bool:
     return bool(re.fullmatch(r"-?\d+(\.\d+)?(e[-+]\d+)?", text, re.ASCII))
 
 
-def signs_in(cells: Iterable[str]) -> set[str]:
-    """The decimal signs that some of these cells prove."""
-    signs = set[str]()
-    for cell in map(str.strip, cells):
-        if ("," in cell and "," not in signs) or ("." in cell and "." not in signs):
-            with_point, with_comma = _IS_WITH_POINT(cell), _IS_WITH_COMMA(cell)
-            if bool(with_point) != bool(with_comma):
-                signs.add("." if with_point else ",")
-    return signs
+def is_ambiguous(cell: str) -> bool:
+    return ("." in cell or "," in cell) and len(signs_of(cell)) == 2
 
 
-def as_number(cell: str, marks: Iterable[str], sign: str | None, point_is_safe: bool) -> str:
-    """SQL for the value of the text `cell`: NaN if it is missing, and infinity if it is no number.
+def is_rounded(cell: str) -> bool:
+    """Whether it is a whole number that a float64 cannot hold."""
+    return bool(re.fullmatch(r"[-+]?\d{16,300}", cell)) and int(cell) != float(cell)
 
-    With no decimal `sign`, 1,234 is none, and neither is 1.234 unless a `point_is_safe`.
+
+def unit_of(cell: str) -> str:
+    """What stands after its number, or a currency's sign before it."""
+    found = None if is_number(cell) else _AMOUNT.fullmatch(cell.strip())
+    return found[1] + (found[3] or "") if found and is_number(found[2]) else ""
+
+
+def without_unit(cell: str, unit: str) -> str:
+    """A cell may lack its column's unit, except for %, since 0.9 may then stand for 90%."""
+    bare = cell.removeprefix(unit).removesuffix(unit).strip()
+    return "unreadable" if unit == "%" and bare == cell else bare
+
+
+def shape_of(cell: str) -> str:
+    """With 1 for each digit but 0. It is read as the cell is, and a column has few of them."""
+    return cell.translate(_SHAPE)
+
+
+class Usage:
+    """How the shapes of one column's cells use the point and the comma.
+
+    `shown` has, for each of the two, the decimal signs of the cells in which its use is clear.
     """
-    barred = "_." if sign == "," or not (sign or point_is_safe) else "_"  # DuckDB takes 1_2 for 12
-    is_odd = " OR ".join(f"contains({cell}, '{each}')" for each in barred)
-    swapped = f"replace({cell}, ',', '.')" if sign == "," else cell
-    quick = f"CASE WHEN NOT ({is_odd}) THEN try_cast({swapped} AS DOUBLE) END"
-    text = trimmed(cell)
-    fits = {each: f"regexp_full_match({text}, {quoted(_FORMS[each])})" for each in _OTHER}
-    cases = [f"WHEN {is_missing(cell, marks)} THEN 'nan'::DOUBLE"]
-    if not sign:
-        has_sign = f"regexp_matches({text}, '[.,]')"
-        cases.append(f"WHEN {fits['.']} AND {fits[',']} AND {has_sign} THEN NULL")
-    for each in sorted(_OTHER, key=lambda each: each != sign):
-        signs = quoted(f"{each}{_MINUS}{_OTHER[each]}{_GAPS}")
-        cases.append(f"WHEN {fits[each]} THEN try_cast(translate({text}, {signs}, '.-') AS DOUBLE)")
-    return f"coalesce({quick}, CASE {' '.join(cases)} END, 'inf'::DOUBLE)"
+
+    def __init__(self, shapes: Iterable[str]) -> None:
+        signs = {shape: found for shape in set(shapes) if (found := signs_of(shape))}
+        clear = {shape: min(found) for shape, found in signs.items() if len(found) == 1}
+        self.shown = {mark: {s for shape, s in clear.items() if mark in shape} for mark in _OTHER}
+        self.is_all_points = bool(signs) and all("." in shape for shape in signs)
+
+    def signs(self, decimal: str | None, has_points: bool) -> dict[str, str | None]:
+        """The decimal sign of 1.234 and of 1,234, by its mark. A file may show it `has_points`."""
+        given = {".": decimal or ("." if has_points and self.is_all_points else None), ",": decimal}
+        return {
+            mark: None if len(shown) > 1 else min(shown, default=given[mark])
+            for mark, shown in self.shown.items()
+        }
 
 
-def is_missing(cell: str, marks: Iterable[str]) -> str:
+def values_of(cells: list[str], shapes: list[str], signs: dict[str, str | None]) -> list[float]:
+    """Infinity stands for a cell that is no number, or whose mark has none of the `signs`."""
+
+    def sign_of(shape: str) -> str | None:
+        is_open = is_ambiguous(shape)
+        return (
+            signs["." if "." in shape else ","] if is_open else min(signs_of(shape), default=None)
+        )
+
+    plain = {shape: _PLAIN[sign] for shape in set(shapes) if (sign := sign_of(shape))}
+    pairs = zip(cells, map(plain.get, shapes), strict=True)
+    return [float(cell.translate(table)) if table else math.inf for cell, table in pairs]
+
+
+def is_missing(cell: str, marks: Collection[str]) -> str:
+    """As SQL."""
     listed = ", ".join(quoted(mark.strip().lower()) for mark in sorted(marks))
     return f"({cell} IS NULL OR lower({trimmed(cell)}) IN ({listed}))"
 

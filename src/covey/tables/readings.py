@@ -1,6 +1,6 @@
 """The two ways in which a job takes a table: for statistics, and as a model's examples."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,26 +9,12 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.tables.cells import OTHER, Cells, Coded
 from covey.tables.preparation import Preparation
-from covey.tables.schema import MOST_FOUND, TEXT_BYTES, Fixed, Schema, Text, Texts
+from covey.tables.schema import MOST_FOUND, TEXT_BYTES, Columns, Fixed, Schema, Text, Texts
+from covey.tables.splits import TALLY, UNLABELLED, USED, Split
 
 Arrays = dict[str, NDArray[Any]]
 
-# What a row is for. A tally is no row of the file: it has a text, and how many rows have that.
-USED, HELD_OUT, UNLABELLED, TALLY = range(4)
 WORD = 2 + TEXT_BYTES  # a tally's column, and then its text
-
-
-class Split(Fixed, frozen=True):
-    """Holds out this `share` of a site's labelled rows, rounded, but never its last."""
-
-    share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
-    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
-
-    def roles(self, is_labelled: NDArray[np.bool]) -> NDArray[np.int8]:
-        rows = np.random.default_rng(self.seed).permutation(np.flatnonzero(is_labelled))
-        roles = np.where(is_labelled, USED, UNLABELLED).astype(np.int8)
-        roles[rows[: min(int(len(rows) * self.share + 0.5), len(rows) - 1)]] = HELD_OUT
-        return roles
 
 
 class Survey(Fixed, frozen=True, tag="survey"):
@@ -59,7 +45,7 @@ class Survey(Fixed, frozen=True, tag="survey"):
         """No text of fewer than `min_cell` rows is among them, and above 1, no hash."""
         role = np.full(len(cells), USED, np.int8)
         if self.label:
-            role = self.split.roles(cells.has(self.label, self.schema))
+            role = self.split.roles(cells, self.schema, self.label)
         is_used = role == USED
         codes = (cells.categories[name].among(each) for name, each in self.listed.items())
         digests = (cells.digests[name] * (min_cell <= 1) for name in self.distinct)
@@ -97,14 +83,19 @@ class Survey(Fixed, frozen=True, tag="survey"):
 
 
 class Examples(Fixed, frozen=True, tag="examples"):
-    """Every row of the file gives one, so that no count of them depends on a cell."""
+    """Every row of the file gives one, so that no count of them depends on a cell.
+
+    The survey read the `unused` columns too, and so the split needs them.
+    """
 
     preparation: Preparation
     split: Split = Split()
+    unused: Columns = {}
 
     @property
     def schema(self) -> Schema:
-        return self.preparation.schema
+        schema = self.preparation.schema
+        return msgspec.structs.replace(schema, columns=schema.columns | self.unused)
 
     @property
     def mixes_rows(self) -> bool:
@@ -112,8 +103,9 @@ class Examples(Fixed, frozen=True, tag="examples"):
 
     def arrays(self, cells: Cells, min_cell: int) -> Any:
         """Pairs of the features and the `value` and `role` of the label."""
-        values, is_labelled = self.preparation.labels(cells)
-        roles = self.split.roles(is_labelled)
+        roles = self.split.roles(cells, self.schema, self.preparation.label)
+        cells = cells.narrowed(self.schema, self.preparation.schema)
+        values, _ = self.preparation.labels(cells)
         # Held-out rows are the same as in the survey, which did not know the classes yet.
         roles[(values == OTHER) & bool(self.preparation.classes)] = UNLABELLED
         values = np.where(roles == UNLABELLED, 0, values).astype(values.dtype)
