@@ -67,7 +67,7 @@ def test_epsilon_is_true_survives_a_resume_and_stops_the_run(tmp_path):
     """Cases 10 and 16."""
 
     def job(rounds, **options):
-        return summing(private(multiplier=10, **options), [[1], [2]], rounds)
+        return summing(private(multiplier=10, **options), [[1], [2]], rounds, seed=0)
 
     cv.simulate(job(40), tmp_path)
     resumed, unbroken = cv.simulate(job(100), tmp_path), cv.simulate(job(100))
@@ -445,7 +445,7 @@ NOISE = a.gaussian(1.0, delta=DELTA)
         (lambda: fedavg(aggregator=private(), test=clients_of(2)), "scores at the clients"),
         (lambda: fedavg(aggregator=private(), privacy=DP_SGD), "Use dp_sgd or gaussian"),
         (lambda: fedavg(privacy=DP_SGD, batch_size=8), "samples its own batches"),
-        (lambda: fedavg(with_buffers(), privacy=DP_SGD), "Replace BatchNorm"),
+        (lambda: fedavg(with_buffers(), privacy=DP_SGD), "changes its buffer `mean`"),
         (lambda: fedavg(privacy=NOISE), "made by cv.algorithms.dp_sgd"),
         (
             lambda: cv.Job(

@@ -16,6 +16,8 @@ from write_stored import (
     NOISE,
     ROUNDS,
     ROWS,
+    TABLE,
+    TABLE_JOB,
     add_sites,
     adding,
     known_key,
@@ -71,6 +73,14 @@ def test_a_tables_model_scores_and_its_report_is_made(stored):
     assert scores == pytest.approx([30, 70], abs=0.01)
     assert covey("report", stored / "table")[0] == 0
     assert "dose" in (stored / "table/report.html").read_text()
+
+
+def test_a_tables_run_goes_on_with_the_rows_that_it_held_out(stored):
+    (stored / "table.csv").write_text(TABLE)
+    (stored / "table.toml").write_text(TABLE_JOB + "rounds = 3\n")
+    before = cv.open_run(stored / "table").history
+    assert covey("simulate", stored / "table.toml", "--out", stored / "table")[0] == 0
+    assert cv.open_run(stored / "table").history[:-1] == before
 
 
 def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(stored):

@@ -220,8 +220,7 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
 )
 def test_secure_sums_privacy_and_compression_are_a_line_each(tmp_path, lines):
     frame, privacy = visits(3000), lines.get("privacy", {})
-    frame["dose"] = frame.dose.clip(500, 2000)  # since DP-SGD is slow to learn from a wide range
-    path = job_file(tmp_path, frame, columns=LIMITS | {"dose": {"range": [500, 2000]}}, **lines)
+    path = job_file(tmp_path, frame, columns=LIMITS, **lines)
     train, test = split(frame, "hospital", numbers=["age", "dose"])
     last = trained(path).history[-1]
     best = roc_auc_score(test.outcome, logistic().fit(train, train.outcome).decision_function(test))

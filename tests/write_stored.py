@@ -34,6 +34,9 @@ NOISE = {"noise_multiplier": 2.0, "delta": 1e-5}
 TABLE = "ward,dose,cost\n" + "".join(
     f"{'ab'[i % 2]},{i},{3 * i + 10 * (i % 2)}\n" for i in range(40)
 )
+TABLE_JOB = (
+    '[data]\nfiles.north = "table.csv"\nlabel = "cost"\n[model]\nkind = "linear"\nl2 = 0\n[train]\n'
+)
 _LEFT_OUT = [
     *("key.pem", "request.pem", "report.html", "*lock", "exchanges", "admin"),
     *("*.npy", "*.npz", "*.toml", "*.csv", *(f"{name}.log" for name in ("coordinator", *ROWS))),
@@ -118,8 +121,7 @@ def write_all():
     cv.simulate(adding(simulated_clients(), 2), "run")
     cv.simulate(training(2), "training")
     Path("table.csv").write_text(TABLE)
-    job = '[data]\nfiles.north = "table.csv"\nlabel = "cost"\n[model]\nkind = "linear"\nl2 = 0\n'
-    Path("table.toml").write_text(job + "[train]\nrounds = 2\n")
+    Path("table.toml").write_text(TABLE_JOB + "rounds = 2\n")
     assert covey("simulate", "table.toml", "--out", "table")[0] == 0
     write_federation(Path("federation").absolute())
 

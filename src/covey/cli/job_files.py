@@ -27,10 +27,13 @@ def simulated(job: "cv.Job") -> dict[str, Any]:
 
 
 def load_job(
-    path: Path, survey: Callable[["cv.Job"], dict[str, Any]] = simulated, is_local: bool = True
+    path: Path,
+    survey: Callable[["cv.Job"], dict[str, Any]] = simulated,
+    is_local: bool = True,
+    out: Path | None = None,
 ) -> "cv.Job":
     """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites."""
-    return load_study(path, is_local).job(survey) if is_study(path) else _in_python(path)
+    return load_study(path, is_local).job(survey, out) if is_study(path) else _in_python(path)
 
 
 def is_study(path: Path) -> bool:

@@ -34,7 +34,7 @@ def simulate(
 ) -> None:
     """Run a job on this machine."""
     with _resumable(out):
-        job = load_job(job_file)
+        job = load_job(job_file, out=out)
         with show_progress(job.rounds) as on_round:
             run = cv.simulate(
                 job,
@@ -85,7 +85,7 @@ def rehearse(
         folder = out or Path(scratch)
         try:
             with Rehearsal(job_file, folder, quorum, options) as rehearsal:
-                rehearsal.train(job := load_job(job_file, rehearsal.survey))
+                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out))
         except cv.CoveyError as error:
             if (folder / "rehearsal").exists():
                 where = out / "rehearsal" if out else "the folder that --out names"

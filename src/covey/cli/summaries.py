@@ -3,6 +3,7 @@
 from typing import Any
 
 from covey.cli.common import print_table
+from covey.privacy.accounting import rounded_up
 from covey.tables.summary import Categories, Numbers, Summary, Texts
 
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -10,7 +11,8 @@ _MOST_CATEGORIES = 8
 
 
 def print_summary(found: Summary) -> None:
-    noise = f", with noise at epsilon {found.epsilon:.3g}" if found.epsilon else ""
+    noise = f", with noise at epsilon {rounded_up(found.epsilon, 3):g}" if found.epsilon else ""
+    noise += f", but {found.privacy}" * bool(found.privacy)
     print(f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}")
     columns = found.columns.items()
     _print("number", {name: _of_numbers(c) for name, c in columns if isinstance(c, Numbers)})

@@ -33,6 +33,7 @@ class RunFolder:
             raise mistake(f"{path} is a URL", "A run folder is a path on this machine.")
         self.path = Path(path).expanduser().absolute()
         self._metadata: dict[str, str] = {}
+        self._keeps_best = True
         if self.path.is_file():
             raise mistake(f"{self.path} is a file, not a folder")
 
@@ -108,6 +109,8 @@ class RunFolder:
         self.write_settings(settings)
         if preparation := settings.description.preparation:
             self._metadata = {PREPARATION: msgspec.json.encode(preparation).decode()}
+            # Its scores are of the sites' own rows, with no noise, so they must not pick a model.
+            self._keeps_best = not settings.description.privacy
         if settings.description.privacy and settings.has_seeded_noise:
             self._metadata["covey_privacy"] = settings.description.privacy
         if found:
@@ -117,7 +120,7 @@ class RunFolder:
     def _write_models(self, checkpoint: Checkpoint) -> None:
         # The last checkpoint can always make the latest model again, but not an earlier best one.
         write_model(checkpoint, self.path / LATEST, self._metadata, sync=checkpoint.is_best)
-        if checkpoint.is_best:
+        if checkpoint.is_best and self._keeps_best:
             try:
                 files.replace_with_link(self.path / BEST, self.path / LATEST)
             except CoveyError:  # some file systems have no links

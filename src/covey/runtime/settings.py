@@ -174,7 +174,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _undamped(job: Job) -> list[Any]:
-    """The first state without that of damping, which follows from the code and may be added later."""
+    """The first state without that of damping, which an upgrade may add to a run."""
     paths = (path for path, _ in leaves(job.state_type))
     pairs = zip(paths, job.initial_state, strict=True)
     return [array for path, array in pairs if not path.startswith(f"{MEMORY}.Damping")]

@@ -120,6 +120,7 @@ def _table(settings: Settings, name: str) -> Check:
         with opened(Path(str(data_set.file)), notation_of(data_set, Notation()), ()) as file:
             ((rows,),) = file.database.sql(f"SELECT count(*) FROM {file.rows()}").fetchall()
             file.check_rows()
+            file.check_columns(range(len(file.header)))
             columns = printable(", ".join(filter(None, file.header)))
     except NoHeader:
         is_usable = not (data_set.fields or data_set.budget)

@@ -64,6 +64,7 @@ class DataSet(_Table, frozen=True):
     header: list[str] | None = None
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
+    subheader: list[str] | None = None
 
     @property
     def is_table(self) -> bool:

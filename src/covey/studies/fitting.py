@@ -38,7 +38,7 @@ class Fitting:
 def fitting_for(spec: Spec, network: Network, found: Summary | None) -> Fitting:
     """With no summary of the rows, it is differentially private."""
     hidden = [] if spec.model.kind != "mlp" else spec.model.hidden or [64]
-    params = network.first_params(hidden, spec.train.seed)
+    params = network.first_params(hidden, spec.train.seed or 0)
     model = from_jax(params, network.apply, network.training_losses)
     if found is None:
         return _private(spec, model, bool(hidden))
@@ -71,7 +71,7 @@ class _Averaging:
             optimizer,
             batch_size=size,
             steps=int(np.clip(each / size, 20, 100)),
-            aggregator=_aggregator(spec, found.rows),
+            aggregator=_aggregator(spec),
         )
         self.first = {"params": model.params, "round": np.int32(1)}
 
@@ -124,12 +124,12 @@ def _private(spec: Spec, model: Model, is_deep: bool) -> Fitting:
         lambda round: optax.sgd(rate / (1 + round / 10)),
         steps=5,
         privacy=steps,
-        aggregator=_aggregator(spec, 2**20),
+        aggregator=_aggregator(spec),
     )
     return Fitting(algorithm, "federated averaging with DP-SGD", 30)
 
 
-def _aggregator(spec: Spec, most_rows: int) -> aggregators.Aggregator:
+def _aggregator(spec: Spec) -> aggregators.Aggregator:
     steps: list[Any] = []
     if spec.train.compress:
         bits = (
@@ -137,7 +137,7 @@ def _aggregator(spec: Spec, most_rows: int) -> aggregators.Aggregator:
         )
         steps += [aggregators.sparsify(0.3, at_least=4096), bits]
     if masking := masking_for(spec.privacy.secure):
-        steps.append(aggregators.secure(8.0, max_weight=most_rows, threshold=masking.least))
+        steps.append(aggregators.secure(8.0, threshold=masking.least))
     return aggregators.chain(*steps)
 
 

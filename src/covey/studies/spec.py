@@ -84,7 +84,7 @@ class Model(Fixed, frozen=True):
 class Train(Fixed, frozen=True):
     rounds: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.2
-    seed: Annotated[int, Meta(ge=0)] = 0
+    seed: Annotated[int, Meta(ge=0)] | None = None
     cohort: Annotated[int, Meta(ge=1)] | None = None
     learning_rate: Positive | None = None
     compress: bool = False

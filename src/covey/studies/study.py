@@ -17,6 +17,7 @@ from covey.errors import CoveyError
 from covey.ir import trees
 from covey.runtime.checkpoint import Record
 from covey.runtime.description import Description
+from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
 from covey.studies import preparing, remarks
 from covey.studies.schemas import column_named, schema_of
@@ -30,6 +31,8 @@ from covey.tables.splits import HELD_OUT, UNLABELLED, USED, Split
 from covey.tables.summary import Summary
 
 Runner = Callable[[Job], Record]  # runs a job of one round, and gives its line of the history
+
+_BY_VALUES = ", picked by each row's values"
 
 
 class Study:
@@ -57,7 +60,8 @@ class Study:
         self._note(*remarks.on_statistics(found, distinct))
         return found
 
-    def job(self, run: Runner) -> Job:
+    def job(self, run: Runner, out: Path | None = None) -> Job:
+        """A run that is in `out` already keeps to the way in which its rows were held out."""
         from covey.studies import fitting, network, scores  # which statistics need not wait for
 
         spec, is_private = self.spec, self.spec.privacy.epsilon is not None
@@ -70,7 +74,10 @@ class Study:
         )
         label, positive = column_named(spec.data.label, schema), texts(spec.data.positive)
         can_score = self.sources.is_local or not is_private
-        split, found = Split(spec.train.held_out * can_score, spec.train.seed, "values"), None
+        split, found = Split(spec.train.held_out * can_score, spec.train.seed or 0, "values"), None
+        if out and RunFolder(out).read():
+            stored = RunFolder(out).settings().description.facts.get("held out", "")
+            split = split if _BY_VALUES in stored else replace(split, by="position")
         if is_private:
             preparation = preparing.from_schema(schema, label, positive)
         else:
@@ -95,7 +102,8 @@ class Study:
         )
         facts = {"model": spec.model.kind, "label": label, "algorithm": how.method}
         facts |= {
-            "held out": f"{split.share:.0%}" + ", picked by each row's values" * bool(split.share),
+            "held out": f"{split.share:.0%}"
+            + _BY_VALUES * (split.by == "values" and split.share > 0),
             "compressed": "yes" if spec.train.compress else "no",
         }
         job.description = Description(self.path.name, facts, "", self._notes, found, preparation)
@@ -131,7 +139,7 @@ class Study:
             record = run(job)
         if "skipped" in record:
             raise CoveyError(f"the statistics could not be found: {record['skipped']}")
-        found = surveyor.summary(record)
+        found = replace(surveyor.summary(record), privacy=record.get("privacy", ""))
         for reason, sites in found.left_out.items():
             self._note(f"the statistics lack {', '.join(sites)}: {reason}")
         return found

@@ -64,3 +64,4 @@ class Summary(msgspec.Struct, omit_defaults=True):
     correlations: dict[str, dict[str, float | None]] = {}
     survival: Survival | None = None
     epsilon: float | None = None
+    privacy: str = ""  # says so if the noise came from a seed
