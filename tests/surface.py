@@ -1,4 +1,8 @@
-"""Lists all that a release promises, one fact to a line: `python tests/surface.py`."""
+"""Lists what users rely on, one fact to a line.
+
+`python tests/surface.py` gives the names that the manual shows, as in `surface.txt`. With the
+argument `formats` it gives the fields of what is stored or sent, as in `formats.txt`.
+"""
 
 import asyncio
 import dataclasses
@@ -6,6 +10,7 @@ import enum
 import inspect
 import re
 import sqlite3
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -29,6 +34,10 @@ from covey.site.history import History
 from covey.site.settings import _File
 from covey.studies.spec import Spec
 from covey.wire import registry
+
+ROOT = Path(__file__).resolve().parents[1]
+# The last name in a line for a Python name, a flag or a key.
+NAMES = re.compile(r"(?:^cv\.[\w.]*?|^covey.* (?=--)|^\w+\.toml\S*\.)(--[\w-]+|(?<=\.)\w+(?= =|$))")
 
 # A class's other attributes are covey's own.
 MEMBERS = {
@@ -154,13 +163,37 @@ async def federation(root):
 
 
 def surface():
-    lines = [*names(), *commands(typer.main.get_command(app), "covey"), *messages()]
-    for name, cls in {"job.toml": Spec, "site.toml": _File, "run.json": Settings}.items():
+    """A line counts if the manual shows its last name, and for an argument its function too."""
+    manual = " ".join(page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    shown = set(re.findall(r"--[\w-]+|\w+", manual)) | {"__call__"}
+
+    def is_shown(line):
+        if found := re.match(r"[\w.]*?(\w+)\((\d+: |\*+)?(\w+)", line):  # by position, or by name
+            return found[1] in shown and (bool(found[2]) or found[3] in shown)
+        return all(name in shown for name in NAMES.findall(line)[:1])
+
+    lines = [*offered(), *(f"history {key}" for key in _RESERVED)]
+    return sorted({*filter(is_shown, lines), *(x for x in federated() if x.startswith("covey_"))})
+
+
+def offered():
+    """Every public name, command and key, whether or not the manual shows it."""
+    lines = [*names(), *commands(typer.main.get_command(app), "covey")]
+    for name, cls in {"job.toml": Spec, "site.toml": _File}.items():
         lines += fields(kinds.type_info(cls), name)
-    lines += [f"history {key}" for key in _RESERVED] + [f"cause {c.value}" for c in Cause]
+    return lines
+
+
+def formats():
+    lines = [*messages(), *fields(kinds.type_info(Settings), "run.json")]
+    lines += [f"cause {cause.value}" for cause in Cause]
+    return sorted({*lines, *(line for line in federated() if not line.startswith("covey_"))})
+
+
+def federated():
     with tempfile.TemporaryDirectory() as root:
-        return sorted({*lines, *asyncio.run(federation(Path(root)))})
+        return asyncio.run(federation(Path(root)))
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    print("\n".join(formats() if sys.argv[1:] == ["formats"] else surface()))

@@ -117,6 +117,22 @@ def test_statistics_with_noise(tmp_path):
     assert "min" not in found["columns"]["age"]
 
 
+def test_noise_repeats_only_with_a_seed_and_then_says_that_it_protects_nobody(tmp_path):
+    def twice(**train):
+        path = job_file(tmp_path, columns=LIMITS, privacy={"epsilon": 1}, train=train)
+        first, second = stats(path), stats(path)
+        told = ["protects nobody" in text for text in (str(first), succeeding("stats", path))]
+        return [first == second, *told]
+
+    assert (twice(), twice(seed=0)) == ([False] * 3, [True] * 3)
+
+
+def test_scores_without_noise_pick_no_private_model(tmp_path):
+    path = job_file(tmp_path, columns=LIMITS, privacy={"epsilon": 1}, train={"rounds": 2})
+    succeeding("simulate", path, "--out", tmp_path / "run")
+    assert [file.name for file in (tmp_path / "run").glob("*.safetensors")] == ["model.safetensors"]
+
+
 def test_a_logistic_model_is_the_pooled_one(fitted):
     (folder, out), (train, test) = fitted, split(visits(), "hospital")
     run, expected = cv.open_run(folder / "run"), logistic().fit(train, train.outcome)
@@ -220,7 +236,8 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
 )
 def test_secure_sums_privacy_and_compression_are_a_line_each(tmp_path, lines):
     frame, privacy = visits(3000), lines.get("privacy", {})
-    path = job_file(tmp_path, frame, columns=LIMITS, **lines)
+    train = {"seed": 0} | lines.get("train", {})
+    path = job_file(tmp_path, frame, columns=LIMITS, **lines | {"train": train})
     train, test = split(frame, "hospital", numbers=["age", "dose"])
     last = trained(path).history[-1]
     best = roc_auc_score(test.outcome, logistic().fit(train, train.outcome).decision_function(test))

@@ -1,23 +1,27 @@
-"""What a release promises stays, and the manual names it."""
+"""What the manual shows and what users have stored stays, unless the changelog says otherwise."""
 
-import re
 from pathlib import Path
 
-from helpers import ROOT
-from surface import surface
-
-PINNED = Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines()
+from surface import NAMES, formats, offered, surface
 
 
-def test_the_surface_is_what_was_pinned():
-    now = surface()
-    assert sorted({*PINNED} - {*now}) == [], "users' programs and files rely on these"
-    assert sorted({*now} - {*PINNED}) == [], "if these are to last, add them to surface.txt"
+def pinned(name):
+    return {*Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()}
 
 
-def test_the_manual_has_every_name_flag_and_key():
-    manual = " ".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    patterns = r"cv\.[\w.]*?(\w+)$", r"covey.* (--[\w-]+)", r"\w+\.toml\S*\.(\w+)( =.*)?$"
-    named = {found[1] for line in PINNED for p in patterns if (found := re.match(p, line))}
-    assert len(named) > 200
-    assert named - set(re.findall(r"--[\w-]+|\w+", manual)) == {"__call__"}
+def test_the_names_that_the_manual_shows_stay():
+    then, now = pinned("surface.txt"), {*surface()}
+    assert sorted(then - now) == [], "a break needs a gain for users, and a step in CHANGELOG.md"
+    assert sorted(now - then) == [], "add what the manual now shows to surface.txt"
+
+
+def test_the_fields_that_are_stored_or_sent_stay():
+    then, now = pinned("formats.txt"), {*formats()}
+    assert sorted(then - now) == [], "this needs a new version, with a migration and samples"
+    assert sorted(now - then) == [], "add new fields to formats.txt"
+
+
+def test_the_manual_has_every_public_name_flag_and_key():
+    named = {line for line in offered() if NAMES.match(line)}
+    assert len(named) > 300
+    assert sorted(named - {*surface()}) == []

@@ -118,7 +118,9 @@ def _private(spec: Spec, model: Model, is_deep: bool) -> Fitting:
     steps = algorithms.dp_sgd(
         1.0, sample_rate=0.1, epsilon=privacy.epsilon, delta=checked_delta(privacy.delta)
     )
-    rate = spec.train.learning_rate or (0.25 if is_deep else 0.5)
+    assert privacy.epsilon
+    # The less noise there is, the longer the steps that it allows.
+    rate = spec.train.learning_rate or min(max(privacy.epsilon, 1), 3) / (4 if is_deep else 2)
     algorithm = algorithms.fedavg(
         model,
         lambda round: optax.sgd(rate / (1 + round / 10)),
