@@ -164,7 +164,9 @@ async def federation(root):
 
 def surface():
     """A line counts if the manual shows its last name, and for an argument its function too."""
-    manual = " ".join(page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    manual = " ".join(
+        page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    )
     shown = set(re.findall(r"--[\w-]+|\w+", manual)) | {"__call__"}
 
     def is_shown(line):

@@ -268,7 +268,7 @@ def test_a_statistic_runs_in_any_program(program):
         (lambda rows: analytics.frequent_strings(rows, x_of, capacity=10**9), {}, "`capacity` may"),
         (lambda rows: analytics.encode(["a"], 10**10), {}, "`length` may be"),
         (analytics.count, {"min_cell": 2**40}, "`min_cell` may be"),
-        (analytics.count, {"epsilon": 1, "delta": 0.9}, "a `delta` of 0.9"),
+        (analytics.count, {"epsilon": 1, "delta": 0.9}, "`delta` may be at most 0.001"),
         (lambda rows: analytics.quantiles(rows, x_of, at=[50]), {}, "shares from 0 to 1"),
         (lambda rows: analytics.auc(rows, x_of), {}, "a tuple of 2"),
         (lambda rows: analytics.kaplan_meier(rows, times=[2, 1]), {}, "rising"),

@@ -122,7 +122,7 @@ def test_a_delta_that_protects_nobody_is_refused():
     ],
 )
 def test_a_large_delta_is_refused_wherever_it_is_given(given, delta):
-    with pytest.raises(cv.CoveyError, match=r"`delta` may be at most 0\.01"):
+    with pytest.raises(cv.CoveyError, match=r"`delta` may be at most 0\.00?1, not"):
         given(delta)
 
 

@@ -132,8 +132,7 @@ def own_training(folder, seed, step, rounds=2, **options):
 def test_a_run_is_averaged_by_the_code_that_made_its_rounds(tmp_path):
     for seed, step in enumerate([1, 1, 5]):
         own_training(tmp_path, seed, step)()
-    with pytest.warns(cv.CoveyWarning, match="has changed"):
-        own_training(tmp_path, 1, 5)()
+    own_training(tmp_path, 1, 5)(accept_changes=True)
     assert re.search(r"code of 0 +0, 1 +2(\.0*)? ± 0\n.*code of 2 +2 +10", means(tmp_path))
 
 

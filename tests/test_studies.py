@@ -294,7 +294,7 @@ def test_a_draft_is_a_schema_that_fits_its_file(tmp_path):
         ({"columns": {"ward": "number"}}, "row 2, column `ward`: 'D' is not a number"),
         ({"privacy": {"epsilon": 1}}, "must give a `range` or the `categories` of age, dose,"),
         ({"privacy": {"delta": 0.1}}, "without an `epsilon`"),
-        ({"privacy": {"epsilon": 1, "delta": 0.9}}, "a `delta` of 0.9 is met even by publishing"),
+        ({"privacy": {"epsilon": 1, "delta": 0.9}}, "`delta` may be at most 0.001"),
         ({"stats": {"bins": 10**8}}, "<= 1000 - at `stats.bins`"),
         ({"stats": {"quantiles": [0.5] * 33}}, "<= 32 - at `stats.quantiles`"),
         ({"stats": {"survival": CURVE | {"until": 1e12, "every": 1e-300}}}, "over 100,000 steps"),

@@ -184,9 +184,7 @@ CASES = {
             x * torch.arange(6) + torch.linspace(0, 1, 6) * torch.eye(4, 6)
         ),
         "full zeros ones sym_size": lambda x, y: torch.ones(x.size(0), 1, 6) + torch.zeros(6) + x,
-        "full_like ones_like empty empty_like": lambda x, y: (
-            torch.ones_like(x) + torch.empty_like(x).copy_(y) + torch.empty(6).fill_(1)
-        ),
+        "full_like ones_like empty": lambda x, y: torch.ones_like(x) + torch.empty(6).fill_(1),
         "new_empty new_full new_ones new_zeros": lambda x, y: (
             x + x.new_empty(6).fill_(1) + x.new_full((6,), 2) + x.new_ones(6) + x.new_zeros(6)
         ),

@@ -161,8 +161,9 @@ def checked_delta(delta: float | None) -> float:
     """A job checks it against its rows, but those of real sites are not at hand."""
     if delta is not None and number_in("delta", delta, 0) > MAX_DELTA:
         raise mistake(
-            f"a `delta` of {delta:g} is met even by publishing one row in {1 / delta:.3g} whole",
-            f"Leave it out, or use one of at most {MAX_DELTA:g} and well below 1 over the rows.",
+            f"`delta` may be at most {MAX_DELTA:g}, not {delta:g}",
+            "It is the chance that the guarantee fails, and gives someone's row away whole.",
+            "Leave it out, or use one well below 1 over the number of rows.",
         )
     return DELTA if delta is None else delta
 

@@ -5,7 +5,11 @@ import gc
 import platform
 
 import jax
+import psutil
 from jax._src.util import clear_all_caches
+
+_GROWTH = 1.04
+_resident = 0  # bytes, when traces were last forgotten
 
 
 class Sweeper:
@@ -24,16 +28,24 @@ class Sweeper:
         if self._ended >= max(going_on, 1):
             self._ended = 0
             jax.clear_caches()
-            _give_back()
+            gc.collect()
+            _trim()
 
 
 def forget_traces() -> None:
-    """For a process that is the user's, whose own compiled functions must stay as they are."""
-    clear_all_caches()
-    _give_back()
+    """For a process that is the user's, whose own compiled functions must stay as they are.
+
+    The next job then traces JAX's own functions again, so this waits until memory has grown.
+    """
+    global _resident
+    _trim()
+    if psutil.Process().memory_info().rss > _GROWTH * _resident:
+        clear_all_caches()
+        gc.collect()
+        _trim()
+        _resident = psutil.Process().memory_info().rss
 
 
-def _give_back() -> None:
-    gc.collect()
+def _trim() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

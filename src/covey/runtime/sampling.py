@@ -16,7 +16,6 @@ CohortChoice = int | Iterable[str] | Callable[[int], Iterable[str]] | None
 
 DROPPED = "it dropped out, as the job's `dropouts` asks"
 MAX_COHORT = 10**7
-_MAX_LISTED_ROUNDS = 10**6
 _DROPOUTS = 2  # the label of their seed; 0 and 1 are the server's and the clients'
 
 
@@ -82,11 +81,6 @@ class Sampler:
         """The arguments that make this sampler again, a function being a list for each round."""
         cohort: Any = self._cohort
         if callable(cohort):
-            if rounds > _MAX_LISTED_ROUNDS:
-                what = (
-                    f"a function as `cohort` travels as a list, of at most {_MAX_LISTED_ROUNDS:,}"
-                )
-                raise mistake(f"{what} rounds", "Ask for fewer rounds.")
             cohorts = (self._named(cohort(round)) for round in range(1, rounds + 1))
             cohort = tuple([self.names[i] for i in positions] for positions in cohorts)
         return cohort, self.settings["sampling"], self._dropouts

@@ -144,7 +144,8 @@ class _Service:
 
     def _end(self, id: str, receipt: str | None) -> None:
         """Of all that the job made here, only the site's last state that counted stays."""
-        self._site.jobs.pop(id, None)
+        if job := self._site.jobs.pop(id, None):
+            job.stance()  # which records a refusal that ended the job before the next check-in
         self._left_open.discard(id)
         if task := self._tasks.pop(id, None):
             task.stop()

@@ -132,5 +132,6 @@ def _use_threads(count: int, usual: int) -> None:
 def _only_the_loss() -> Exception:
     return mistake(
         "a module that runs in PyTorch itself has one derivative: of its loss, by its parameters",
-        "For any other, as newton needs, use a PyTorch module that covey can convert.",
+        "For what needs a derivative beyond that, as newton does,",
+        "use a PyTorch module that covey can convert.",
     )

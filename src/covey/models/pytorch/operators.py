@@ -246,7 +246,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     # New tensors
     "arange": jnp.arange,
     "empty": jnp.zeros,
-    "empty_like": jnp.zeros_like,
     "full": jnp.full,
     "full_like": lambda x, value: jnp.full(x.shape, value),
     "scalar_tensor": jnp.asarray,
