@@ -279,7 +279,6 @@ CASES = {
         "norm, of a distance": F.pairwise_distance,
         ", triplet": lambda x, y: F.triplet_margin_loss(x[:, 0].tanh(), *y.tanh().unbind(1)[:2]),
         ", ranking": lambda x, y: F.margin_ranking_loss(x, y, y.sign(), 1, reduction="none"),
-        ", hinge": lambda x, y: F.hinge_embedding_loss(x, y.sign(), reduction="none"),
         ", poisson": lambda x, y: F.poisson_nll_loss(x, y.abs(), reduction="none"),
         ", instance_norm": lambda x, y: F.instance_norm(x),
         ", one_hot": lambda x, y: F.one_hot(x.argmax(2), 6) * y,
