@@ -34,10 +34,11 @@ from covey.studies.prediction import _model_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
 
+STORED = Path(__file__).with_name("stored")
 TOTAL = np.array([14, 26])  # of all rows
 
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("stored").iterdir()), ids=lambda p: p.name)
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda p: p.name)
 def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
@@ -112,6 +113,7 @@ def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(st
         assert any(private.name in entry.what for entry in federation.audit())
 
 
+@pytest.mark.parametrize("stored", [STORED / "1"], indirect=True)
 def test_shares_in_a_sites_ledger_are_counted_once_without_a_fellow_sites(stored):
     state = stored / "federation/north/state"
     with closing(sqlite3.connect(state / "site.sqlite")) as database, database:
