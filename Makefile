@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Most installed files are never imported, so each is compiled when it first is.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+# For the tests that are not about numbers, most of whose time would go to optimising tiny programs.
+HURRIED := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-install lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
@@ -10,10 +13,11 @@ demo: .venv/examples
 	$(BIN)/covey simulate src/covey/examples/digits.py --out runs/digits
 
 test: .venv/installed
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(PYTEST) -m numerical
+	XLA_FLAGS="$(HURRIED)" $(PYTEST) -m "not numerical"
 
 test-all: .venv/scale
-	$(BIN)/pytest -q -n auto --dist worksteal --all
+	$(PYTEST) --all
 
 test-install:
 	$(PYTHON) tests/install.py $(or $(PYTHONS),python3.11 python3.13)

@@ -18,17 +18,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Most of the suite's time is spent compiling tiny programs, so XLA is told to hurry and to keep its
-# results for this process and its children. `XLA_FLAGS= make test` tests the optimised code.
+# Most of the suite's time is spent compiling tiny programs, so the results are kept for this
+# process and its children.
 CACHE = tempfile.TemporaryDirectory()
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew
 
+# `make test` compiles these as a user's run would, and has XLA hurry with all others.
+NUMERICAL = {
+    *("aggregators", "algorithms", "analytics", "codecs", "constants", "cpu_forms", "evaluation"),
+    *("fedavg", "frameworks", "mindspore", "native", "numbers", "optimizers", "privacy", "secure"),
+    *("side_by_side", "simulator", "torch", "torch_operators", "torch_training"),
+}
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
@@ -37,13 +40,15 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_slow(item):
-        mark, case = item.get_closest_marker("slow"), getattr(item, "callspec", None)
-        return mark and not (case and case.id in mark.kwargs.get("but", ()))
-
     if not config.getoption("all"):
-        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-        items[:] = [item for item in items if not is_slow(item)]
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in NUMERICAL:
+        item.add_marker("numerical")
 
 
 def pytest_collection_finish():

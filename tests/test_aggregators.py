@@ -224,7 +224,6 @@ def test_a_liar_skips_a_bound_before_the_codec_but_not_one_after():
     assert_close([mean(a.clip(1), a.sparsify(1)), mean(a.sparsify(1), a.clip(1))], [-9, -1])
 
 
-@pytest.mark.slow
 def test_training_goes_on_when_a_fifth_of_the_clients_lie():
     def accuracy(aggregator):
         algorithm = cv.algorithms.fedavg(linear_model(), SGD, batch_size=10, aggregator=aggregator)
@@ -273,7 +272,6 @@ ALGORITHMS = {
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.slow(but=["fedsgd", "fednova"])
 def test_steps_that_lose_nothing_change_no_algorithm(name):
     codecs = [] if name in ("newton", "kmeans") else [a.top_k(1)]
     aggregator = a.chain(
@@ -295,7 +293,6 @@ def remembering_job(rounds):
     return cv.Job(algorithm, clients_of(4, 5, 6), rounds, cohort=2, faults=a.faults(0.3, "noise"))
 
 
-@pytest.mark.slow
 def test_what_steps_remember_survives_a_resume(tmp_path):
     cv.simulate(remembering_job(2), tmp_path)
     resumed, unbroken = (cv.simulate(remembering_job(5), out) for out in (tmp_path, None))
@@ -303,7 +300,6 @@ def test_what_steps_remember_survives_a_resume(tmp_path):
     assert without_times(resumed.history) == without_times(unbroken.history)
 
 
-@pytest.mark.slow
 def test_every_step_is_code_that_a_site_allows():
     chains = [a.compress(), a.mindspore(), a.top_k(0.01), a.adaptive_zero(), a.median(), a.krum(0)]
     for aggregator in chains:

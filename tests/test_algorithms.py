@@ -191,7 +191,6 @@ def build(name):
 
 
 @pytest.mark.parametrize("name", [n for n in algorithms.__all__ if n.islower() and n != "dp_sgd"])
-@pytest.mark.slow(but=["fedavg", "scaffold", "kmeans"])
 def test_the_contract(name, tmp_path):
     """It learns beside an empty and a broken client, resumes, and agrees with the interpreter."""
     x, y = classification(12)

@@ -81,7 +81,6 @@ def close(actual, expected, tolerance=1e-9):
     np.testing.assert_allclose(np.array(actual, float), expected, rtol=tolerance)
 
 
-@pytest.mark.slow(but=["False"])
 @pytest.mark.parametrize("secure", [False, True])
 def test_every_statistic_equals_the_pooled_one(secure):
     found = run(everything, secure=secure)
@@ -147,7 +146,6 @@ def test_small_cells_stay_at_their_client():
     assert found["curve"]["events"] == [6, 4, 4]  # 5, 2, 3 became 6, 0, 4
 
 
-@pytest.mark.slow
 def test_hiding_biases_no_median_and_no_curve_unseen():
     def statistics(rows):
         return {
@@ -167,7 +165,6 @@ def test_merged_cells_are_never_small_and_lose_no_row():
     assert abs(found.cumsum(1) - counts.cumsum(1)).max() < 7
 
 
-@pytest.mark.slow
 def test_noise_is_as_large_as_its_budget_demands():
     def statistics(rows):
         return {"cells": analytics.histogram(rows, range=(0, 1), bins=5000)}
@@ -180,7 +177,6 @@ def test_noise_is_as_large_as_its_budget_demands():
     assert 0.99 < found["epsilon"] <= 1
 
 
-@pytest.mark.slow
 def test_slight_noise_leaves_the_statistics_near():
     def statistics(rows):
         return cells(rows) | {"age": analytics.moments(rows, lambda b: b["x"][:, 2], range=(0, 99))}
@@ -194,7 +190,6 @@ def test_slight_noise_leaves_the_statistics_near():
     assert found["rows"] != exact["rows"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 1, 40, 200_000])
 def test_distinct_counts_over_a_wide_range(count):
     values = np.tile(np.arange(count), 2)
@@ -205,7 +200,6 @@ def test_distinct_counts_over_a_wide_range(count):
     )
 
 
-@pytest.mark.slow
 def test_strings_beyond_the_capacity_are_unlisted_and_never_wrong():
     sites = [analytics.encode([f"{site}.{n}" for n in range(300)] * 2, 8) for site in range(3)]
     for capacity, least in ((900, 900), (500, 0)):
@@ -218,7 +212,6 @@ def test_strings_beyond_the_capacity_are_unlisted_and_never_wrong():
         assert found["unlisted"] == 1800 - 2 * len(strings)
 
 
-@pytest.mark.slow(but=["plain"])
 @pytest.mark.parametrize(
     "options", [{}, {"secure": True}, {"epsilon": 3}], ids=["plain", "secure", "noise"]
 )

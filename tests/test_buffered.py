@@ -54,7 +54,6 @@ def test_a_buffer_of_everyone_is_a_synchronous_round_that_waits_for_the_slowest(
     assert [r["clock"] for r in full.history] == [r["clock"] for r in plain.history] == [3, 6, 9]
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::covey.CoveyWarning")
 def test_a_resumed_run_has_the_same_bits_though_clients_fail_and_a_codec_remembers(tmp_path):
     clients = cv.data.from_function(lambda i: clients_of(8)[0] if i % 7 < 6 else 1 / 0, 1000)

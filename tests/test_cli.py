@@ -44,7 +44,6 @@ def test_an_example_is_written_but_never_over_a_file(tmp_path):
     assert "Choose one of digits.py, " in covey("example", "../errors.py", cwd=tmp_path).stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "weight", "shape"),
     [("digits.py", "output", (64, 10)), ("digits_cnn.py", "6.weight", (10, 512))],
@@ -62,7 +61,6 @@ def test_the_digits_examples_learn(name, weight, shape, tmp_path, monkeypatch):
     assert safetensors.numpy.load_file(out / "model.safetensors")[weight].shape == shape
 
 
-@pytest.mark.slow
 def test_a_second_run_compiles_nothing(job_file, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "JAX" not in name}
     environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "true"}
@@ -122,7 +120,6 @@ def test_explain(job_file):
         (JOB.format(rate="float('nan')"), "every round was skipped"),
     ],
 )
-@pytest.mark.slow
 def test_failures_are_plain_and_exit_with_1(job_file, text, message):
     job_file.write_text(text) if text else job_file.unlink()
     done = covey("simulate", job_file)

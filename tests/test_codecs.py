@@ -189,7 +189,6 @@ OVERSHOOTING = {
 
 
 @pytest.mark.parametrize("name", OVERSHOOTING)
-@pytest.mark.slow(but=["four clients", "near the limit"])
 def test_a_compressed_run_converges_where_each_round_solves_the_problem(name):
     aggregator, options, most = OVERSHOOTING[name]
     assert regression(aggregator, **options)[-1] < most

@@ -40,7 +40,6 @@ def pairwise():
         yield best
 
 
-@pytest.mark.slow(but=["newton-compress", "secure-buffered"])
 @pytest.mark.parametrize("pair", REFUSED, ids="-".join)
 def test_it_is_refused_when_it_is_built(pair, monkeypatch):
     if "side_by_side" in pair:
@@ -50,8 +49,16 @@ def test_it_is_refused_when_it_is_built(pair, monkeypatch):
         job_of(*case)
 
 
-@pytest.mark.slow(but=["fedavg-mean-jax-resumed"])
-@pytest.mark.parametrize("case", list(pairwise()), ids="-".join)
+def by_cost(cases):
+    """Those that start processes are slow, but for the first at real sites with each chain."""
+    chains = set()
+    for case in cases:
+        is_slow = case[-1] == "ray" or (case[-1] == "sites" and case[1] in chains)
+        chains |= {case[1]} if case[-1] == "sites" else set()
+        yield pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize("case", list(by_cost(pairwise())))
 def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
     (*choices, place), out = case, tmp_path / "run"
     expected = cv.simulate(job_of(*choices, "here"), tmp_path / "expected", eager=True)

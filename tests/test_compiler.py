@@ -211,7 +211,6 @@ def test_a_server_draw_that_is_sent_and_used_later_is_drawn_once():
     assert echo.using(clients=2)() == 0
 
 
-@pytest.mark.slow
 def test_long_chains_and_deep_calls_meet_no_recursion_limit():
     nested = step = cv.federated("{int32}@CLIENTS")(lambda x: x + 1)
     for _ in range(1100):

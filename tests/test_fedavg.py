@@ -58,7 +58,6 @@ def test_clients_of_any_size_give_what_a_plain_loop_gives(sizes, batch_size, epo
         optax.lbfgs(),
     ],
 )
-@pytest.mark.slow(but=["optimizer0"])
 def test_one_client_equals_central_training_with_any_optimizer(optimizer):
     model, (x, y) = linear_model(), classification(14)
     algorithm = fedavg(model, optimizer, batch_size=5, shuffle=False)
@@ -168,7 +167,6 @@ def test_buffers_are_averaged_or_counted_and_never_stepped():
     assert_same_bits(buffers, expected)
 
 
-@pytest.mark.slow
 def test_a_recurrent_model_with_dropout_stays_float32_beside_int64_labels():
     seen = set()
 

@@ -153,7 +153,6 @@ def with_equinox():
 
 
 @pytest.mark.parametrize("build", [with_linen, with_nnx, with_equinox])
-@pytest.mark.slow(but=["with_linen"])
 def test_jax_libraries_with_state_and_dropout(build, tmp_path):
     model, clients = build(), cv.data.iid((X + 5, Y), 3)
     algorithm = cv.algorithms.fedavg(model, optax.sgd(2.0), batch_size=None)

@@ -68,7 +68,6 @@ def hooked():
         (lambda x: x * 2 if x.size(0) < 4 else x, "a branch on the size of the batch"),
     ],
 )
-@pytest.mark.slow
 def test_what_cannot_be_converted_trains_natively_and_one_line_says_why(
     function, cause, capfd, caplog
 ):
@@ -92,7 +91,6 @@ def test_native_false_makes_it_an_error():
         job_of(Then(lambda x: x.sort()[0]), clients_of(4), native=False)
 
 
-@pytest.mark.slow
 def test_corrected_gradients_and_kept_weights_agree_with_the_converted_module():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
@@ -106,7 +104,6 @@ def test_corrected_gradients_and_kept_weights_agree_with_the_converted_module():
     torch.testing.assert_close(train(True), train(False))
 
 
-@pytest.mark.slow
 def test_dropout_follows_the_seed_for_any_number_of_workers_and_resumes(tmp_path):
     module, clients = Then(nn.Dropout()), clients_of(*[8] * 12)
     before = torch.get_rng_state()
@@ -126,7 +123,6 @@ def test_dropout_follows_the_seed_for_any_number_of_workers_and_resumes(tmp_path
 
 
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.slow
 def test_a_client_at_which_the_module_raises_is_left_out_with_its_traceback(eager):
     def picky(x):
         if len(x) == 1:

@@ -20,7 +20,6 @@ def run(algorithm, clients, rounds=1, **options):
 
 
 @pytest.mark.parametrize("name", ["fedadam", "fedprox", "scaffold", "fednova", "fedbn", "ditto"])
-@pytest.mark.slow(but=["fedprox"])
 def test_a_pytorch_loop_gives_what_covey_s_own_steps_give(name):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(5, 3, bias=False), nn.BatchNorm1d(3))

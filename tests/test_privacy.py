@@ -373,7 +373,6 @@ def audited_epsilon(with_canary, without):
 
 
 @pytest.mark.parametrize("kind", ["central", "shares", "rows"])
-@pytest.mark.slow(but=["central"])
 def test_a_canary_audit_stays_below_epsilon_unless_the_noise_is_switched_off(kind, monkeypatch):
     def job(canary):
         if kind == "rows":  # the step divides by the noisy count, and that is part of the test

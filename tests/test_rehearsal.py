@@ -94,7 +94,6 @@ def assert_agree(file, folder):
 
 
 @pytest.mark.parametrize("name", JOBS)
-@pytest.mark.slow(but=["two exchanges"])
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
     code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")
@@ -103,7 +102,6 @@ def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     assert_agree(file, tmp_path / "run")
 
 
-@pytest.mark.slow
 def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_path):
     for rounds in (2, 5):
         file = written(tmp_path, SCAFFOLD.format(rounds=rounds))
@@ -164,7 +162,6 @@ job = cv.Job(algorithm, clients_of(200, 200), rounds=9, test=classification(200)
 """
 
 
-@pytest.mark.slow
 def test_a_private_job_has_the_simulations_epsilon_and_other_noise(tmp_path):
     code, out = covey("rehearse", file := written(tmp_path, PRIVATE), "--out", tmp_path / "run")
     assert (code, "with the privacy budget spent" in out) == (0, True), out
@@ -173,7 +170,6 @@ def test_a_private_job_has_the_simulations_epsilon_and_other_noise(tmp_path):
     assert 1e-4 < abs(real.weights["w"] - simulated.weights["w"]).max() < 0.2
 
 
-@pytest.mark.slow
 def test_a_rehearsal_that_is_killed_leaves_no_process(tmp_path):
     file = written(tmp_path, COUNTING.format("clients_of(1)", 10**9))
     command = [sys.executable, "-m", "covey", "rehearse", file, "--out", tmp_path / "run"]

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -73,7 +74,6 @@ def test_a_kill_at_any_step_of_saving_loses_only_the_round_in_progress(tmp_path,
 @pytest.mark.parametrize(
     ("limit", "name"), [(100, "states-1.log"), (600, "checkpoint.covey"), (1000, "history.jsonl")]
 )
-@pytest.mark.slow
 def test_a_full_disk_is_explained_and_the_run_resumes(tmp_path, unbroken, limit, name):
     assert f"CoveyError: cannot use {tmp_path / name}" in with_fault(tmp_path, "full", limit).stderr
     cv.simulate(make_job(), tmp_path)
@@ -201,7 +201,8 @@ def test_ctrl_c_stops_cleanly_and_says_how_to_go_on(tmp_path):
     (tmp_path / "job.py").write_text(f"import sys\nsys.path.append({str(ROOT / 'tests')!r})\n{job}")
     command = [sys.executable, "-m", "covey", "simulate", tmp_path / "job.py", "--out", tmp_path]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **pipes) as process:
         assert process.stdout.readline().startswith("round 1/")
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)

@@ -32,7 +32,6 @@ print(share_above.hash)
 """
 
 
-@pytest.mark.slow
 def test_a_program_runs_without_its_source_and_its_hash_ignores_where_that_lay(tmp_path):
     def save(name, source):
         (script := tmp_path / name).parent.mkdir(exist_ok=True)

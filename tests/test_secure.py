@@ -46,7 +46,6 @@ def test_no_weight_and_no_entry_is_clipped_unless_that_is_asked_for(engine):
     assert mean([-1000, 40], [1, 3]) == -220
 
 
-@pytest.mark.slow
 def test_real_sites_keep_weights_that_the_job_could_not_know(tmp_path):
     def one_round(state, rows):
         weight = cv.sequence_sum(rows)
@@ -166,7 +165,6 @@ ALGORITHMS = {
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.slow(but=["fedavg with buffers", "kmeans"])
 def test_an_algorithm_sends_nothing_in_the_clear_and_gets_the_same(name):
     steps = [a.adaptive_clip(9.0)] * (name == "fedavg with buffers") or [a.clip(9.0)]
     plain, masked = (

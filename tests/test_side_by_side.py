@@ -51,7 +51,6 @@ def chunks(monkeypatch):
     return sizes
 
 
-@pytest.mark.slow(but=["scaffold"])
 @pytest.mark.parametrize("name", JOBS)
 def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
     algorithm, clients, *_ = *JOBS[name](), clients_of(*SIZES)
@@ -64,7 +63,6 @@ def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
         assert_close(*((run.state, dict(run.client_states)) for run in (found, other)))
 
 
-@pytest.mark.slow
 def test_chunks_and_rows_fit_a_small_memory_and_a_bad_client_spoils_no_other(chunks, monkeypatch):
     data = [classification(400 + i, seed=i) for i in range(12)]
     data[5][0][7] = np.nan

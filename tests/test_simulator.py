@@ -29,7 +29,6 @@ def test_the_same_seed_gives_the_same_bits_for_any_number_of_workers():
     assert (cv.simulate(uneven_job(cohort=40, seed=1)).weights["w"] != first.weights["w"]).all()
 
 
-@pytest.mark.slow
 def test_shuffled_training_agrees_with_the_reference_interpreter():
     job = uneven_job(clients=12, cohort=7)
     assert_close(cv.simulate(job).weights, cv.simulate(job, eager=True).weights)
@@ -65,7 +64,6 @@ cv.simulate(job, workers=2, on_round=peak)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory in Linux's units")
-@pytest.mark.slow
 def test_memory_grows_with_neither_rounds_nor_cohort():
     def peaks(cohort, rounds):
         command = [sys.executable, "-c", MEMORY, str(cohort), str(rounds)]

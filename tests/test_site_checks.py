@@ -398,7 +398,6 @@ def with_a_real_engine(federation, limits, steps):
     asyncio.run(run())
 
 
-@pytest.mark.slow
 def test_the_engine_is_held_to_its_time_and_the_site_lives(federation):
     def engines():
         return [p.pid for p in psutil.Process().children() if "covey.site.engine" in p.cmdline()]
@@ -413,7 +412,6 @@ def test_the_engine_is_held_to_its_time_and_the_site_lives(federation):
     with_a_real_engine(federation, {"seconds": 3, "grace": 0.5}, steps)
 
 
-@pytest.mark.slow
 def test_the_site_outlives_an_engine_that_takes_too_much_memory_or_crashes(federation):
     async def steps(do):
         assert await do(site_code.HOG, 600) is Cause.MEMORY_LIMIT

@@ -111,7 +111,6 @@ def test_two_jobs_at_once_agree_with_simulation(federation):
         assert_close(history, without_times(simulated(counting, 6, cohort=2, seed=seed).history))
 
 
-@pytest.mark.slow
 def test_a_counter_outlasts_restarts_of_its_site_and_the_coordinator(federation):
     """Cases 16, 19 and 23."""
     cohort = {1: ["north", "south"], 2: ["south"], 3: ["east"], 4: ["north"]}.get
@@ -151,7 +150,6 @@ def test_a_site_may_compute_for_longer_than_a_proxy_waits(federation):
     assert federation.proxy.dropped_idle >= before + 2
 
 
-@pytest.mark.slow
 def test_a_round_closes_at_its_deadline_when_a_site_is_killed(federation):
     """Case 17. The site's engine ends with it."""
     federation.finished(federation.submit(acting(at("north", "south"))))  # so that both are warm

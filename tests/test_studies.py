@@ -78,7 +78,6 @@ def test_statistics_equal_those_of_pandas(tmp_path):
     assert "Ill: " in succeeding("stats", path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("secure", [False, True])
 def test_further_statistics(tmp_path, secure):
     frame = visits().assign(died=lambda f: f.outcome == "Ill").astype({"died": int})
@@ -103,7 +102,6 @@ def test_further_statistics(tmp_path, secure):
     assert all(word in succeeding("stats", path) for word in ("50%", "█", "correlation", "at_risk"))
 
 
-@pytest.mark.slow
 def test_statistics_with_noise(tmp_path):
     frame = visits(4000)
     found = stats(
@@ -190,7 +188,6 @@ def test_a_new_file_may_differ_and_its_text_stays_text(fitted):
     assert "itself" in covey("predict", folder / "run", folder / "b", "--out", folder / "b")[1]
 
 
-@pytest.mark.slow
 def test_three_classes_and_a_measurement_are_the_pooled_ones(tmp_path_factory):
     train, test = split(visits(), "hospital", "stage")
     trained(job_file(folder := tmp_path_factory.mktemp("stage"), label="stage"))
@@ -212,7 +209,6 @@ def test_three_classes_and_a_measurement_are_the_pooled_ones(tmp_path_factory):
     assert run.history[-1]["test_rmse"] == pytest.approx(error, rel=1e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("label", ["outcome", "cost"])
 def test_a_network_learns_what_no_line_can(tmp_path, label):
     a, b = np.random.default_rng(0).normal(size=(2, 1500))
@@ -222,7 +218,6 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
     assert last["test_accuracy" if label == "outcome" else "test_r2"] > 0.92
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines",
     [
@@ -246,7 +241,6 @@ def test_secure_sums_privacy_and_compression_are_a_line_each(tmp_path, lines):
     assert ("all that comes of the rows" in succeeding("explain", path)) is ("secure" in privacy)
 
 
-@pytest.mark.slow
 def test_labels_that_are_spelled_apart_or_rare_are_not_passed_over(tmp_path):
     frame = visits()
     spellings = {"north": ("yes", "no"), "south": ("Y", "no"), "west": ("yes", "no")}
@@ -311,7 +305,6 @@ def test_mistakes_name_the_way_out(tmp_path, tables, message):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow(but=["False"])
 @pytest.mark.parametrize("secure", [False, True])
 def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     frame = visits()
@@ -335,7 +328,6 @@ def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     assert "AUC lacks" not in (fitted[0] / "run/report.html").read_text()
 
 
-@pytest.mark.slow(but=["flags0"])
 @pytest.mark.parametrize("flags", [[], ["--rehearse"]])
 def test_each_site_may_have_its_own_decimal_sign(tmp_path, flags):
     (tmp_path / "us").write_text("age,gravity\n70,1.012\n40,1.005\n")
@@ -434,7 +426,6 @@ def test_a_model_learns_from_a_file_with_units_codes_and_a_subheader(tmp_path):
     assert float(row[6:]) - start == pytest.approx(275, abs=0.5)
 
 
-@pytest.mark.slow(but=["flags0"])
 @pytest.mark.parametrize("flags", [[], ["--rehearse"]])
 def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
     def curve(extra="", days=3):

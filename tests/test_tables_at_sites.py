@@ -183,7 +183,6 @@ def test_a_job_that_covey_0_1_stored_keeps_its_held_out_rows(tmp_path):
     assert np.flatnonzero(roles == HELD_OUT).tolist() == [2, 4, 6, 19]  # as that release gives
 
 
-@pytest.mark.slow
 def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_path):
     path = heart_disease(shared, tmp_path)
     code, out = covey("rehearse", path, "--out", tmp_path / "run")
@@ -215,7 +214,6 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     assert [row[0] for row in table[1:]] == [*data["files"], "All together"]
 
 
-@pytest.mark.slow
 def test_a_rehearsal_on_one_file_equals_a_simulation_and_resumes(tmp_path):
     frame = visits().query("hospital != 'west'")
     for rounds in (2, 4):
@@ -230,7 +228,6 @@ def test_a_rehearsal_on_one_file_equals_a_simulation_and_resumes(tmp_path):
     assert rehearsed.by_client["north"] == pytest.approx(simulated.by_client["north"], abs=1e-3)
 
 
-@pytest.mark.slow
 def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_path):
     frame = visits()
     frame.loc[frame.index[frame.hospital == "north"][:2], "ward"] = "Secret ward"

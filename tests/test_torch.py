@@ -117,7 +117,6 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.slow(but=["mlp", "conv"])
 def test_layers(name):
     torch.manual_seed(0)
     build, shape = LAYERS[name]
@@ -125,7 +124,6 @@ def test_layers(name):
 
 
 @pytest.mark.parametrize("name", ["residual", "transformer"])
-@pytest.mark.slow
 def test_evaluation_mode(name):
     torch.manual_seed(0)
     build, shape = LAYERS[name]
@@ -158,7 +156,6 @@ def test_evaluation_mode(name):
         ),
     ],
 )
-@pytest.mark.slow(but=["mse_loss-y4"])
 def test_losses(loss, y):
     torch.manual_seed(0)
     assert_agrees(nn.Linear(2, 3), noise(4, 2), loss, y)
