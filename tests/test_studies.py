@@ -440,6 +440,15 @@ def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
         assert "a `days` below 0" in refusal("stats", curve(", positive = 2", days=-9))
 
 
+def test_a_site_with_0_and_1_is_not_pooled_with_one_that_has_1_and_2(tmp_path):
+    files = {"a": "days,status\n1,0\n2,1\n", "b": "days,status\n2,2\n3,1\n"}
+    curve = '[stats]\nsurvival = { time = "days", event = "status", until = 3, positive = 2 }\n'
+    for command, lines in (("stats", curve), ("simulate", 'label = "status"\npositive = 2')):
+        assert "a has ['0', '1'] in `status`" in refusal(command, job_on(tmp_path, files, lines))
+    listed = job_on(tmp_path, files, curve + "[columns]\nstatus = { categories = [0, 1, 2] }")
+    assert stats(listed)["survival"]["survival"] == pytest.approx([1, 1, 2 / 3, 2 / 3])
+
+
 def test_the_default_delta_suits_a_hundred_million_rows_at_sites(tmp_path):
     (path := tmp_path / "job.toml").write_text(
         '[data]\nfiles.north = "-"\nlabel = "y"\npositive = 1\n[privacy]\nepsilon = 3\n'

@@ -150,7 +150,7 @@ def test_what_is_ambiguous_is_asked_for(read):
         assert read(content, columns, None, decimal=sign).numbers.tolist() == [[value]]
     assert read("x,y\n1.234,a\n", columns, None).numbers.tolist() == [[1.234]]
     for content, sign in (("x,y\n1.234,a\n", ","), ("x;y\n1,234;a\n", ".")):
-        with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* for one site"):
+        with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* must name each site"):
             read(content, columns, None, decimal=sign, site="one of several")
     assert_clean(read(workbook([["notes"]], [HEADER, *ROWS])))
     two = workbook([HEADER], [HEADER, *ROWS])
@@ -520,6 +520,29 @@ def test_numbers_with_one_unit_are_numbers(read, guess, form, unit, rows):
         read(content + "150 lb\ta\n", columns, None)
 
 
+def test_no_unit_is_guessed_for_numbers_that_lack_it(read, guess):
+    months = [f"{n}m" for n in range(1, 24)]
+    found = guess(column([*months, "2", "3"]))["x"]
+    assert (found.kind, found.reason[:32]) == ("text", "has '2' beside numbers in 'm', a")
+    assert guess(column([*months, "0"]))["x"].unit == "m"
+    days = read(column(["1 day", "2 days"]), {"x": Column("number", unit="days")}, None)
+    assert days.numbers[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("row", ["1. Do you smoke?,2. Your age", "per day,10^9/L"])
+def test_a_subheader_may_begin_with_a_digit(read, row):
+    with pytest.raises(cv.CoveyError, match="continue the header"):
+        read(f"x,y\n{row}\n" + "Yes,41\nNo,35\n" * 9, {"x": Column("category")}, None)
+
+
+@pytest.mark.parametrize("end", ["Median,30\nSD,11.7\n", f",{287 / 21}\n"])
+def test_rows_of_summaries_are_no_patients(read, end):
+    content = "x,y\n" + "".join(f"a,{n}\n" for n in [*range(20), 97])
+    assert len(read(content + ",13.61234\n", {"y": Column("number")}, None)) == 22
+    with pytest.raises(cv.CoveyError, match="a total, a mean or a footnote"):
+        read(content + end, {"y": Column("number")}, None)
+
+
 def test_a_bare_number_is_in_its_columns_unit_but_is_no_percentage(read):
     assert read(column(["70"]), {"x": Column("number", unit="kg")}, None).numbers[0, 0] == 70
     for content in (column(["0.91"]), workbook([["x"], [0.91]])):
@@ -532,6 +555,8 @@ def test_a_bare_number_is_in_its_columns_unit_but_is_no_percentage(read):
     [
         *((n, range(5551230000, 5551239999, 97), "text") for n in ("phone", "Home phone", "SSN")),
         ("Patient No.", range(0, 90, 3), "text"),
+        ("MRN_no", range(0, 90, 3), "text"),
+        ("tumour_cell_num", range(40_000, 49_000, 97), "number"),
         ("USUBJID", range(0, 90, 3), "text"),
         ("X", range(1, 50), "text"),
         ("serial", range(2**53, 2**53 + 30), "text"),

@@ -68,7 +68,7 @@ _CAUSES = {
     TaskOutcome.INVALID_PLAN: {
         Cause.NOT_APPROVED: "its owner has not approved the job",
         Cause.DECLINED: "its owner has declined the job",
-        Cause.MALFORMED: "the job or the task is not valid",
+        Cause.MALFORMED: "the job or the task is not valid, or needs a newer covey at the site",
         Cause.VERSIONS: "its version of JAX cannot load the job's code",
         Cause.OPERATION: "the job's code has an operation that sites do not allow",
         Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",

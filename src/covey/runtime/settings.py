@@ -70,6 +70,11 @@ class Settings(msgspec.Struct):
         """Whether any noise in the run could be made again by whoever knows the seed."""
         return self.job.get("place") == "simulation" and not self.job.get(SECRET_NOISE)
 
+    @property
+    def first_release(self) -> str:
+        """That of covey which began the run."""
+        return str((self.earlier[0]["versions"] if self.earlier else self.versions)["covey"])
+
     def code_of(self, rounds: int) -> tuple[str, ...]:
         """A text for each version of the code that made any of so many rounds."""
         now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
@@ -149,7 +154,8 @@ def continued(
     past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
     python = new.python if edited or edited is None else stored.python
-    return msgspec.structs.replace(new, earlier=stored.earlier + [past] * is_other, python=python)
+    earlier = [*stored.earlier, past] if is_other else stored.earlier
+    return msgspec.structs.replace(new, earlier=earlier, python=python)
 
 
 def _edited(stored: Settings, new: Settings) -> list[str] | None:

@@ -117,7 +117,13 @@ def _stored(path: Path, data_set: str) -> Fingerprint | None:
 
 
 def _hash_of_file(data_set: DataSet) -> str:
-    settings = data_set.client, data_set.header, data_set.decimal, data_set.sheet
+    settings = (
+        data_set.client,
+        data_set.header,
+        data_set.subheader,
+        data_set.decimal,
+        data_set.sheet,
+    )
     digest, path = xxhash.xxh3_128(msgspec.json.encode(settings)), Path(str(data_set.file))
     with failing_as(Cause.UNREADABLE), files.explaining(path), path.open("rb") as file:
         while block := file.read(_BLOCK):

@@ -37,6 +37,20 @@ def on_sites(
             yield f"{site} has no row with a `{label}`, and so takes no part"
 
 
+def refuse_other_codes(owned: Mapping[str, Cells], name: str, positive: list[str]) -> None:
+    """Of a site with 0 and 1 beside one with 1 and 2, whose events would all be lost."""
+    keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
+    wanted = set(map(text_key, positive))
+    usual = set[str]().union(*(own for own in keys.values() if own & wanted))
+    for site, own in keys.items():
+        if len(own) == len(usual) == 2 and not own & wanted:
+            raise CoveyError(
+                f"{site} has {sorted(own)} in `{name}`, and so none that is `positive`, where "
+                f"others have {sorted(usual)}. Give all sites the same codes. If they have, list "
+                "all its `categories` in [columns]."
+            )
+
+
 def _keys_in(coded: Coded) -> set[str]:
     return set(itertools.compress(coded.keys, coded.counts()))
 

@@ -10,7 +10,7 @@ from covey.data.clients import Clients, Source
 from covey.data.columns import read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError
-from covey.studies.remarks import on_sites
+from covey.studies.remarks import on_sites, refuse_other_codes
 from covey.studies.spec import Data, texts
 from covey.tables.cells import Cells
 from covey.tables.loading import read_cells
@@ -20,12 +20,16 @@ from covey.tables.schema import Schema
 
 @dataclass
 class Sources:
-    """Unless `is_local`, any files at hand only show the columns. `notes` tell of odd ones."""
+    """Unless `is_local`, any files at hand only show the columns. `notes` tell of odd ones.
+
+    `outcome` is a column of which the job lists no values but the positive ones, with those.
+    """
 
     data: Data
     job_file: Path
     is_local: bool
     notes: dict[str, None] = field(default_factory=dict)
+    outcome: tuple[str, list[str]] | None = None
     _kept: tuple[Schema, dict[str, Cells]] | None = None
 
     @property
@@ -52,6 +56,8 @@ class Sources:
                 self.notes |= dict.fromkeys(
                     on_sites(owned, schema, label, texts(self.data.positive))
                 )
+                if self.outcome:
+                    refuse_other_codes(owned, *self.outcome)
             names, self._kept = list(owned), (schema, dict(owned)) if is_first else None
             each = (owned.pop(name).narrowed(schema, reading.schema) for name in names)
             parties = [read_columns(reading.arrays(cells, min_cell)).arrays for cells in each]

@@ -32,8 +32,6 @@ from covey.tables.summary import Summary
 
 Runner = Callable[[Job], Record]  # runs a job of one round, and gives its line of the history
 
-_BY_VALUES = ", picked by each row's values"
-
 
 class Study:
     """With `is_local`, the rows are those of the files at hand. `say` is told what to note."""
@@ -53,6 +51,7 @@ class Study:
                 column_named(curve.event, schema),
             )
             wishes = replace(wishes, survival=(curve := replace(curve, time=time, event=event)))
+            self.sources.outcome = _unlisted(schema, event, texts(curve.positive))
             schema = with_events(schema, curve)
         if self.spec.privacy.epsilon:
             preparing.require_limits(schema)
@@ -73,11 +72,11 @@ class Study:
             schema, columns={name: columns[name] for name in sorted(columns, key=name_key)}
         )
         label, positive = column_named(spec.data.label, schema), texts(spec.data.positive)
+        self.sources.outcome = _unlisted(schema, label, positive)
         can_score = self.sources.is_local or not is_private
         split, found = Split(spec.train.held_out * can_score, spec.train.seed or 0, "values"), None
-        if out and RunFolder(out).read():
-            stored = RunFolder(out).settings().description.facts.get("held out", "")
-            split = split if _BY_VALUES in stored else replace(split, by="position")
+        if out and RunFolder(out).read() and RunFolder(out).settings().first_release == "0.1.0":
+            split = replace(split, by="position")
         if is_private:
             preparation = preparing.from_schema(schema, label, positive)
         else:
@@ -102,8 +101,7 @@ class Study:
         )
         facts = {"model": spec.model.kind, "label": label, "algorithm": how.method}
         facts |= {
-            "held out": f"{split.share:.0%}"
-            + _BY_VALUES * (split.by == "values" and split.share > 0),
+            "held out": f"{split.share:.0%}",
             "compressed": "yes" if spec.train.compress else "no",
         }
         job.description = Description(self.path.name, facts, "", self._notes, found, preparation)
@@ -165,3 +163,7 @@ class Study:
             if note not in self._notes:
                 self._notes.append(note)
                 self._say(note)
+
+
+def _unlisted(schema: Schema, name: str, positive: list[str]) -> tuple[str, list[str]] | None:
+    return (name, positive) if positive and not schema.columns[name].categories else None

@@ -16,12 +16,13 @@ from covey.tables.schema import MOST_FOUND, Kind, Notation, name_key, text_key
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid|mrn)$|^id[\W_]|^unnamed: \d+$|^__index_level_\d+__$"
     r"|^(u?subj|pat|patient|subject|participant|person|case|record|study|sample)id$"
+    r"|(^|[\W_])(id|mrn)[\W_]+(number|no\.?|nr\.?|#)$"
     r"|(patient|subject|participant|case|record|chart|account|member|customer|nhs|serial|row)"
     r"[\W_]*(number|no\.?|nr\.?|#)$)|[a-z]I[Dd]$"
 )
 # These name a code only above long numbers. Above 0 and 1, `phone` says whether there is one.
 _CODE = re.compile(
-    r"(?i)(phone|telefon|(^|[\W_])(tel|mobile|cell(?=.*n[uo])|fax|ssn|npi|nhs|iban|passport|zip|plz"
+    r"(?i)(phone|telefon|^cell(?=.*n[uo])|(^|[\W_])(tel|mobile|fax|ssn|npi|nhs|iban|passport|zip|plz"
     r"|(zip|post|postal|bar)[\W_]?code|(contact|hospital|insurance|security|policy|card)(?=.*n[uo])"
     r"))[\W_]*(number|nummer|num|no|nr|home|work|\d)?\W*$"
 )
@@ -130,6 +131,9 @@ def _guess(name: str, cells: list[str]) -> Guess:
     unit = max(units, key=units.__getitem__, default="")
     has_unit = unit and 2 * units[unit] > len(values)
     if has_unit and _is_varied(cells):
+        if bare := next((cell for cell in as_numbers if cell.strip("0.,")), None):
+            reason = f"has {bare!r} beside numbers in {unit!r}, and its `unit` is not stated"
+            return Guess("text", reason, cells)
         return Guess("number", f"has the unit {unit!r}", cells, unit)
     distinct = len(set(map(text_key, set(cells))))
     is_text = distinct > MOST_FOUND or distinct > max(len(cells) / 2, 10)

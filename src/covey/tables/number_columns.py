@@ -13,8 +13,8 @@ from covey.tables.schema import Column, Schema
 
 _LEAST_SPREAD = 2**-32  # of a column's size, above which rounding to a float64 harms no result
 _DECIMAL = (
-    'Give the decimal sign, "." or ",": in a job for one site, as decimal = { SITE = "," }, or as '
-    "`decimal` in that site's data set, or with --decimal."
+    'Give the decimal sign, "." or ",", as `decimal` in the job or the site\'s data set, or with '
+    '--decimal. A job with several `files` must name each site, as decimal = { SITE = "," }.'
 )
 
 
@@ -105,8 +105,11 @@ class NumberColumn:
         advice = (
             'Correct it, or in the job list it under `missing` or make the column a "category".'
         )
-        of_unit = f" If its numbers are all in that unit, give the column unit = {unit!r}."
-        return f"{where} is not a number. {advice}{of_unit * bool(unit)}"
+        if unit == "%":
+            advice += " Since 0.9 may stand for 90%, write all of its numbers with % or none."
+        elif unit:
+            advice += f" If its numbers are all in that unit, give the column unit = {unit!r}."
+        return f"{where} is not a number. {advice}"
 
     def outside(self, row: int) -> str:
         advice = "Correct it, widen the `range`, or list it under `missing`."

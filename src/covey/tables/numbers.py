@@ -58,6 +58,8 @@ def unit_of(cell: str) -> str:
 def without_unit(cell: str, unit: str) -> str:
     """A cell may lack its column's unit, except for %, since 0.9 may then stand for 90%."""
     bare = cell.removeprefix(unit).removesuffix(unit).strip()
+    if len(unit) > 3 and unit.endswith("s"):  # 1 day, among days
+        bare = bare.removesuffix(unit[:-1]).strip()
     return "unreadable" if unit == "%" and bare == cell else bare
 
 

@@ -18,7 +18,11 @@ from covey.tables.schema import Column, text_key
 
 _LEAST_CHANCE = 0.02  # of a first row that counts as data
 _DIGITS = "0"  # for any cell that begins with a number
-_TOTAL = r"\s*(totals?|grand total|sum|mean|average|summe|gesamt) ?(\(.*\))?:*\s*"
+_NUMBERED = re.compile(r"\d+[a-z]?[.):] +[^\W\d]|\W*10[\^*]")  # as a question or a unit may be
+_TOTAL = (
+    r"\s*(totals?|grand total|sum|mean|average|avg|median|minimum|maximum|standard deviation"
+    r"|st(d\.? ?)?dev|summe|gesamt|mittelwert) ?(\(.*\))?:*\s*"
+)
 _FOOTNOTE = r"(?s)\s*[*†#].*|.*\pL: .*|\s*(\S+\s+){3,}\S.*"
 _FEWEST_SUMMED = 8  # numbers other than 0, below which a last one may equal their sum by chance
 
@@ -59,7 +63,8 @@ def _odd_column(sample: Sequence[Record], marks: Sequence[Collection[str]]) -> i
 
 
 def _value_of(cell: str) -> str:
-    return _DIGITS if re.match(r"\W*\d", cell) else cell.strip().lower()
+    is_number = re.match(r"\W*\d", cell) and not _NUMBERED.match(cell)
+    return _DIGITS if is_number else cell.strip().lower()
 
 
 def refuse_a_second_header(file: TableFile, categories: Mapping[int, Coded]) -> None:
@@ -86,13 +91,14 @@ def refuse_a_footer(flags: Any, matrix: NDArray[np.float64]) -> None:
     """In a column of categories, such a word may be one, and then other rows have it too."""
     rows = np.flatnonzero(np.from_dlpack(flags.combine_chunks()))
     is_named = len(rows) and rows[0] >= max(len(flags) - len(rows) - 2, len(rows) + 1)
-    if is_named or any(map(_ends_in_its_sum, matrix.T)):
+    if is_named or any(_ends_in_its_sum(x) or _ends_in_its_mean(x) for x in matrix.T):
         raise CoveyError(
             "a row at its end seems to be a total, a mean or a footnote. Remove it, or if it is "
             "data, move it up."
         )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
     """The first rows rule out most columns, which spares a pass over them."""
     last, others = column[-1:], column[:-1]
@@ -100,3 +106,16 @@ def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
         return False
     terms = others[np.isfinite(others) & (others != 0)]
     return len(terms) >= _FEWEST_SUMMED and math.isclose(terms.sum(), last[0], rel_tol=1e-6)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _ends_in_its_mean(column: NDArray[np.float64]) -> bool:
+    """Only a mean with many digits is beyond chance. The first rows again rule out most columns."""
+    first = column[:-1][:SAMPLE]
+    if len(first := first[np.isfinite(first)]) < _FEWEST_SUMMED:
+        return False
+    last, spread = float(column[-1]), first.std()
+    has_many_digits = float(f"{last:.5g}") != last and not last.is_integer()
+    if not (has_many_digits and abs(first.mean() - last) < spread / 5) or last in first:
+        return False
+    return bool(abs(column[:-1].mean(where=np.isfinite(column[:-1])) - last) < 1e-7 * spread)
