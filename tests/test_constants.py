@@ -67,6 +67,11 @@ ROUTES = {
         lambda zero, f=pd.DataFrame({"t": TIMES}): gap(f["t"].to_numpy(), zero)  # noqa: B008
     ),
     "an array that it makes": lambda: lambda zero: gap(np.array(TIMES), zero),
+    "a list": lambda: lambda zero: gap(jnp.asarray(TIMES), zero),
+    "a literal": lambda: lambda zero: gap(jnp.array([1_700_000_001.0, 1_700_000_031.0]), zero),
+    "a tensor": lambda: (
+        lambda zero, t=torch.tensor(TIMES, dtype=torch.float64): gap(t.numpy(), zero)  # noqa: B008
+    ),
     "an array in use": used_before,
 }
 
@@ -77,7 +82,7 @@ def test_timestamps_keep_their_gap(route, program):
     assert program("float32@SERVER")(lambda x: cv.map(function, x))(0.0) == 30
 
 
-@pytest.mark.parametrize("route", ["a closure", "a method", "an array that it makes"])
+@pytest.mark.parametrize("route", ["a closure", "a method", "an array that it makes", "a list"])
 def test_timestamps_keep_their_gap_in_a_model(route):
     function = ROUTES[route]()
     model = cv.models.from_jax(

@@ -85,3 +85,18 @@ def test_an_optimizers_own_noise_differs_by_round_and_client(private):
 def test_even_one_round_must_get_under_way(optimizer):
     with pytest.raises(cv.CoveyError, match="starts afresh each round"):
         job_of(optimizer)
+
+
+def test_a_schedule_of_some_parameters_is_not_hidden_by_the_others():
+    params = {"body": np.float32(0), "head": np.float32(0)}
+    model = cv.models.from_jax(params, lambda p, x: x * (p["body"] + p["head"]), lambda z, y: z)
+    parts = {"body": optax.sgd(WARM_UP), "head": optax.sgd(10.0)}
+    optimizer = optax.multi_transform(parts, {name: name for name in params})
+    clients = cv.data.from_clients([(np.ones(2, "float32"),) * 2])
+    with pytest.raises(cv.CoveyError, match="warms up over about 10"):
+        cv.Job(cv.algorithms.fedavg(model, optimizer), clients, 2)
+
+
+def test_one_large_client_does_not_excuse_a_schedule_and_the_advice_counts_steps():
+    with pytest.raises(cv.CoveyError, match=r"schedule\(\(round - 1\) \* 3\)"):
+        job_of(optax.sgd(WARM_UP), (2, 3, 200), rounds=2)

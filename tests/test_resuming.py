@@ -1,5 +1,6 @@
 """A resumed simulation keeps to its code and its noise, and leaves nothing of the user's behind."""
 
+import argparse
 import json
 import os
 import shutil
@@ -142,6 +143,48 @@ def test_an_edit_to_a_module_that_runs_in_pytorch_is_refused(tmp_path):
     assert [len(run(rounds, 1).history) for rounds in (1, 2)] == [1, 2]
     with pytest.raises(cv.CoveyError, match="`power`"):
         run(3, 2)
+
+
+def adding(read):
+    def train(weights, data):
+        return weights + np.float32(read()), {"loss": 0.0}
+
+    return cv.algorithms.fedavg(cv.models.from_python(np.zeros(1, "float32"), train))
+
+
+def held_by(value):
+    return lambda: len([value])
+
+
+@pytest.mark.parametrize(
+    "made_with",
+    [
+        lambda n: {n: 0.1},
+        lambda n: torch.optim.SGD([torch.ones(1)], n),
+        lambda n: torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 1), n),
+        lambda n: torch.utils.data.DataLoader([0], batch_size=n),
+        lambda n: optax.adam(optax.linear_schedule(0, 1, n)),
+    ],
+)
+def test_an_edit_to_a_setting_that_an_object_holds_is_refused(made_with, tmp_path):
+    def run(rounds, setting):
+        job = cv.Job(adding(held_by(made_with(setting))), clients_of(4), rounds)
+        return cv.simulate(job, tmp_path)
+
+    assert [run(rounds, 1).weights for rounds in (1, 2)] == [1, 2]
+    with pytest.raises(cv.CoveyError, match="`value"):
+        run(3, 2)
+
+
+def test_the_rounds_in_a_configuration_may_change_unless_the_code_reads_them(tmp_path):
+    def run(rounds, folder):
+        args, config = argparse.Namespace(rate=1, rounds=rounds), {"rate": 1, "n_rounds": rounds}
+        read = {"a": lambda: args.rate * config["rate"], "b": lambda: config["n_rounds"]}[folder]
+        return cv.simulate(cv.Job(adding(read), clients_of(4), rounds), tmp_path / folder).weights
+
+    assert (run(1, "a"), run(2, "a"), run(1, "b")) == (1, 2, 1)
+    with pytest.raises(cv.CoveyError, match="`config`"):
+        run(2, "b")
 
 
 NOISE = {"noise_multiplier": 1.0, "delta": 1e-5}

@@ -284,6 +284,15 @@ def test_a_label_out_of_range_still_leaves_its_client_out(loss):
         cv.simulate(cv.Job(algorithm, clients, 1))
 
 
+@both_ways
+def test_a_missing_label_that_the_loss_does_not_mask_leaves_its_client_out(native):
+    model = cv.models.from_torch(zero_layer(1, 1), F.l1_loss, native=native)
+    labels = np.float32([[1], [1]]), np.float32([[1], [np.nan]])
+    clients = cv.data.from_clients([(ONE.repeat(2, 0), y) for y in labels])
+    with pytest.warns(cv.CoveyWarning, match="left out client 1"):
+        cv.simulate(cv.Job(cv.algorithms.fedavg(model, optax.sgd(1)), clients, 1))
+
+
 def privately(*args, **options):
     privacy = cv.algorithms.dp_sgd(100.0, sample_rate=1, noise_multiplier=1e-6, delta=1e-5)
     return job_of(*args, rate=1, privacy=privacy, **options)
@@ -330,6 +339,24 @@ def test_dp_sgd_names_what_makes_rows_depend_on_each_other(last, loss, message):
         privately(nn.Sequential(nn.Linear(5, 3), last), classification(30), loss)
 
 
+def test_dp_sgd_sees_rows_that_depend_on_each_other_through_a_rare_class():
+    def loss(z, y):
+        return F.cross_entropy(z, y, torch.tensor([1.0, 499])) + 1e-4 * z.square().mean()
+
+    x = np.random.default_rng(0).normal(size=(4000, 3)).astype("float32")
+    with pytest.raises(cv.CoveyError, match="the loss makes rows depend"):
+        privately(nn.Linear(3, 2), (x, np.int64(np.arange(4000) % 1000 == 999)), loss)
+
+
+def test_dp_sgd_takes_a_mean_over_rows_that_is_as_wide_as_a_trial_batch():
+    def loss(outputs, y):
+        return F.mse_loss(outputs[0], y) + outputs[1].sum()
+
+    module, x = Scaled(lambda _, z: (z, z.square().mean(0))), classification(8)[0].T / 8
+    weights = cv.simulate(privately(module, (x, 0 * x), loss)).weights
+    assert_close(weights["w"], in_pytorch(module, (x, 0 * x), loss, 1)["w"], 1e-3)
+
+
 def test_dp_sgd_takes_dropout_and_frozen_batch_norm():
     module = nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3).eval(), nn.Dropout())
     run = cv.simulate(privately(module, classification(30), F.cross_entropy))
@@ -366,6 +393,33 @@ def test_a_loss_that_shifts_and_ignores_labels_is_scored_on_those(native):
     outputs, y = module(torch.tensor(x)).detach(), torch.tensor(x)
     right = (outputs.argmax(2)[:, :-1] == y[:, 1:])[y[:, 1:] != 0].float().mean()
     assert_close((line["test_loss"], line["test_accuracy"]), (next_token(outputs, y), right))
+
+
+def next_tokens(z, y):
+    return F.cross_entropy(z[:, :-1].flatten(0, 1), y[:, 1:].flatten())
+
+
+def shifted_in_place(z, y):
+    target = torch.full_like(y, -100)
+    target[:, :-1] = y[:, 1:]
+    return F.cross_entropy(z.transpose(1, 2), target.to(z.device), reduction="none").mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "accuracy"),
+    [
+        (lambda z, y: next_tokens(z, y) + 1e-4 * z.logsumexp(-1).square().mean(), 0.75),
+        (lambda z, y: next_tokens(z[:, :3], y[:, :3]) + next_tokens(z[:, 2:], y[:, 2:]), 0.75),
+        (lambda z, y: next_tokens(z, y) + F.cross_entropy(z[:, 0], z[:, 0].argmax(1)), 0.75),
+        (shifted_in_place, 0.75),
+        (lambda z, y: -z[:, :-1].log_softmax(2).gather(2, y[:, 1:, None]).mean(), None),
+    ],
+)
+def test_accuracy_follows_the_labels_of_any_term_or_is_undefined(loss, accuracy):
+    module = nn.Embedding.from_pretrained(torch.eye(5).roll(1, 1), freeze=False)
+    x = np.array([[0, 1, 2, 3, 0]] * 3)
+    (line,) = trained(module, (x, x), loss, None, 0, (x, x)).history
+    assert line["test_accuracy"] == accuracy
 
 
 class Pooled(nn.Module):

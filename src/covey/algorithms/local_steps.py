@@ -21,7 +21,7 @@ from covey.ir.trees import Array, type_of
 from covey.language import Value
 from covey.language.values import member_of
 from covey.models.from_python import Trainer
-from covey.models.model import Model, rows_in
+from covey.models.model import Model, rows_in, split_batch
 
 Correction = Callable[[Any, Any, Any], Any]
 
@@ -74,8 +74,9 @@ def with_optimizer(
         extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
         new = descent.stepped(state, gradient, round, context, **extra)
         if model.may_lack_loss:  # a fault that is more than that spoils the gradient too
-            total = jnp.where(jnp.isnan(loss), 0, total)
-            new["scored"] = state["scored"] + jnp.where(jnp.isnan(loss), 0, rows)
+            has_none = jnp.isnan(loss) & ~_has_gaps(split_batch(batch)[1])
+            total = jnp.where(has_none, 0, total)
+            new["scored"] = state["scored"] + jnp.where(has_none, 0, rows)
         totals = {"loss": state["loss"] + total, "rows": state["rows"] + rows}
         return in_dtypes_of(state, new | totals | {"buffers": buffers, "key": next_key})
 
@@ -86,6 +87,12 @@ def with_optimizer(
 
     first = cv.map(begin, start, cv.key(cv.CLIENTS))
     return cv.map(end, cv.reduce(step, first, batches, start["round"], context))
+
+
+def _has_gaps(labels: Any) -> Array:
+    """Whether some labels are NaN among others, which a loss that masks them would have scored."""
+    missing = [jnp.isnan(part) for part in jax.tree.leaves(labels)]
+    return jnp.array([part.any() & ~part.all() for part in missing], bool).any()
 
 
 def weight_of_metrics(trained: Value) -> Value:

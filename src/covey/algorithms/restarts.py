@@ -4,6 +4,7 @@ A client's optimizer starts afresh each round. One that counts its steps, to acc
 to follow a schedule, would then never get where it was meant to.
 """
 
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -66,8 +67,8 @@ def _refuse_lost_gradients(every: int, steps: list[int] | None) -> None:
 def _refuse_unfinished_schedule(
     optimizer: Optimizer, probe: Any, every: int, steps: list[int] | None
 ) -> None:
-    """It must all but finish rising within a round, and fall by a quarter of its whole fall."""
-    most = max(steps or [every]) // every
+    """Each parameter's schedule is tried by itself, on the steps of the median client."""
+    most = statistics.median_low(steps or [every]) // every
     counts = np.unique(np.r_[:64, most - 1, most, np.geomspace(1, _LONGEST, 400)].astype(np.int32))
 
     def size_of_update(count: Array) -> Array:
@@ -79,28 +80,33 @@ def _refuse_unfinished_schedule(
 
         def step(state: Any, _: None) -> tuple[Any, Array]:
             change, state = _stepped(optimizer, probe, state)
-            return state, optax.tree.norm(change)
+            return state, jnp.stack([abs(x).sum() for x in jax.tree.leaves(change)])
 
         state = jax.tree.map(at_count, optimizer.init(probe), is_leaf=_is_a(_SCHEDULES))
-        return jax.lax.scan(step, state, length=every)[1].sum()
+        return jax.lax.scan(step, state, length=every)[1].sum(0)
 
-    sizes = np.asarray(jax.lax.map(size_of_update, counts))
-    inside, peak = sizes[counts <= most], sizes.max()
+    for sizes in np.asarray(jax.lax.map(size_of_update, counts)).T:
+        if change := _left_unfinished(sizes, counts, most):
+            takes = f"a typical client takes {most}" if steps else "a client may take only a few"
+            done = f"(round - 1) * {most if steps else 'steps'}"
+            raise mistake(
+                f"this optimizer's schedule {change}, but {takes} in a round",
+                "The optimizer starts afresh each round, so the schedule would never get further.",
+                f"To go on with it each round, give lambda round: optax.sgd(schedule({done})).",
+                "If it is meant to start again each round, give lambda round: optimizer.",
+            )
+
+
+def _left_unfinished(sizes: Array, counts: Array, steps: int) -> str:
+    """Within so many steps, a warm-up must reach 80% of its peak and a decay go a quarter down."""
+    inside, peak = sizes[counts <= steps], sizes.max()
     top, fall = int(np.argmax(sizes >= 0.99 * peak)), peak - sizes[-1]
-    if peak > 1.25 * inside.max() or (peak and not sizes[counts < most].any()):
-        change = f"warms up over about {counts[top]:,} steps"
-    elif trials.rounds() > 1 and fall > 0.01 * peak and inside.max() - inside[-1] < 0.25 * fall:
+    if peak > 1.25 * inside.max() or (peak and not sizes[counts < steps].any()):
+        return f"warms up over about {counts[top]:,} steps"
+    if trials.rounds() > 1 and fall > 0.01 * peak and inside.max() - inside[-1] < 0.25 * fall:
         half = top + np.argmax(sizes[top:] < peak - fall / 2)
-        change = f"is halfway down after about {counts[half]:,} steps"
-    else:
-        return
-    takes = f"takes at most {most} in a round" if steps else "may take only a few in a round"
-    raise mistake(
-        f"this optimizer's schedule {change}, but a client {takes}",
-        "The optimizer starts afresh each round, so the schedule would never get further.",
-        "For a schedule by round, give lambda round: optax.sgd(schedule(round - 1)).",
-        "If it is meant to start again each round, give lambda round: optimizer.",
-    )
+        return f"is halfway down after about {counts[half]:,} steps"
+    return ""
 
 
 def _stepped(optimizer: Optimizer, probe: Any, state: Any) -> tuple[Any, Any]:

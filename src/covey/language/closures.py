@@ -24,6 +24,8 @@ GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 _PLAIN = numbers.Number, str, bytes, PurePath, enum.Enum, range, itertools.count, type(None)
 _MAX_ITEMS = 10_000  # of one container, which beyond that holds data and not settings
+# Modules whose objects and closures keep what the user made them with, such as a rate.
+_HOLD_SETTINGS = "optax.", "torch.optim.", "torch.utils.data.dataloader", "torchvision.transforms."
 
 _Found = list[tuple[str, Any]]
 
@@ -46,8 +48,8 @@ def reachable(roots: Mapping[str, Any]) -> _Found:
     """All that the user's own code in `roots` can read, each with a path such as `config.rates[0]`.
 
     It follows variables, attributes and containers. Each function of the user's gives its code
-    object. Of a library's object it takes only the attributes that the user's code names, and it
-    never enters a library's function or module.
+    object. Of a library's object it takes only the attributes that the user's code names, unless
+    that is an optimizer, a loader or a transform. It never enters a library's code.
     """
     found: _Found = []
     seen, names = set[int](), set[str]()
@@ -59,17 +61,31 @@ def reachable(roots: Mapping[str, Any]) -> _Found:
         if not (is_plain(value) or is_array(value) or id(value) in seen):
             seen.add(id(value))
             if isinstance(value, CodeType):
-                names |= _names_in(value)
+                names |= names_in(value)
             elif (parts := _parts_of(path, value)) is not None:
                 pending += parts[::-1]
             elif not isinstance(value, ModuleType | type | FunctionType) or _is_users(value):
                 opaque.append((path, value, set()))
-        for path, value, taken in opaque * (not pending):
+        if pending:
+            continue
+        for path, value, taken in opaque:
             attributes = getattr(value, "__dict__", {})
             new = sorted(names & attributes.keys() - taken)
             pending += [(f"{path}.{name}", attributes[name]) for name in new]
             taken.update(new)
     return found
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Of the variables and attributes that it names, and the texts that it could look one up by."""
+    texts = (x for x in constants_in(code) if isinstance(x, str))
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return set(code.co_names).union(texts, *inner)
+
+
+def constants_in(code: CodeType) -> Iterator[Any]:
+    for x in code.co_consts:
+        yield from constants_in(x) if isinstance(x, CodeType) else x if type(x) is tuple else [x]
 
 
 def is_plain(value: Any) -> bool:
@@ -107,9 +123,7 @@ def _parts_of(path: str, value: Any) -> _Found | None:
     """None for what belongs to a library."""
     if isinstance(value, dict):
         items = enumerate(itertools.islice(value.items(), _MAX_ITEMS))
-        return [
-            (f"{path}[{key if isinstance(key, str) else i!r}]", part) for i, (key, part) in items
-        ]
+        return [(f"{path}[{key if is_plain(key) else i!r}]", part) for i, (key, part) in items]
     if isinstance(value, list | tuple) or type(value).__name__ == "deque":
         return [(f"{path}[{i}]", x) for i, x in enumerate(itertools.islice(value, _MAX_ITEMS))]
     if isinstance(value, functools.partial):
@@ -133,10 +147,12 @@ def _parts_of(path: str, value: Any) -> _Found | None:
     if wrapped := attributes.get("__wrapped__") or _wrapped_by_descriptor(value):
         return [(path, wrapped)]
     is_layer = "_modules" in attributes  # of PyTorch, which may hold the user's own
-    if not (is_layer or isinstance(value, SimpleNamespace | argparse.Namespace)) and not any(
-        map(_is_users, type(value).__mro__)
-    ):
-        return None
+    is_namespace = isinstance(value, SimpleNamespace | argparse.Namespace)
+    if not (is_layer or is_namespace or any(map(_is_users, type(value).__mro__))):
+        if not str(getattr(value, "__module__", "")).startswith(_HOLD_SETTINGS):
+            return None
+        held = _closed_over(value) if isinstance(value, FunctionType) else attributes.items()
+        return [(f"{path}.{name}", part) for name, part in held if not name.startswith("_")]
     slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
     attributes |= {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
     attributes |= attributes.pop("_modules", {})
@@ -154,9 +170,7 @@ def _named_by(function: FunctionType) -> _Found:
     if function.__doc__ and code.co_consts[:1] == (function.__doc__,):
         code = code.replace(co_consts=(None, *code.co_consts[1:]))
     found: _Found = [(name, code), (name, function.__defaults__), (name, function.__kwdefaults__)]
-    for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not assigned yet
-            found.append((variable, cell.cell_contents))
+    found += _closed_over(function)
     for operation, operand in dict.fromkeys(_instructions(code)):
         if operation in ("LOAD_GLOBAL", "LOAD_NAME") and operand in scope:
             found.append((operand, scope[operand]))
@@ -165,16 +179,17 @@ def _named_by(function: FunctionType) -> _Found:
     return found
 
 
+def _closed_over(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            yield name, cell.cell_contents
+
+
 def _instructions(code: CodeType) -> Iterator[tuple[str, str]]:
     yield from ((x.opname, x.argval) for x in dis.get_instructions(code) if x.opcode in dis.hasname)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _instructions(inner)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
-    return set(code.co_names).union(*inner)
 
 
 def _users_module(name: str) -> Path | None:

@@ -8,7 +8,7 @@ import contextlib
 import gc
 import random
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from covey.language import closures, context
 
 
 class Constants:
-    """Those of some functions of the user's. They `are_wide` if any needs 64 bits."""
+    """The constants of some of the user's functions. `are_wide` says if any needs 64 bits."""
 
     def __init__(self, *functions: Any) -> None:
         found = closures.reachable({"its argument": functions})
@@ -31,7 +31,7 @@ class Constants:
             _forget_narrowed_copy(path, array)
         self.are_wide = bool(wide)
         self._generators = [x for _, x in found if isinstance(x, closures.GENERATORS)]
-        self._calls_numpy = any(_makes_arrays(x) for _, x in found)
+        self._may_make_wide = any(_makes_arrays(x) or _holds_wide_floats(x) for _, x in found)
 
     def made_wide_by(self, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
         """Whether `function`, which calls these functions, makes such an array as it runs.
@@ -43,7 +43,7 @@ class Constants:
             with contextlib.suppress(Exception):  # what came before a failure still shows
                 return list(filter(closures.is_array, jax.tree.leaves(function(*arguments))))
 
-        if not self._calls_numpy:
+        if not self._may_make_wide:
             return False
         with jax.enable_x64(True):
             made = _constants_in(jax.make_jaxpr(attempt)(*arguments))
@@ -78,10 +78,20 @@ def _is_in_numpy(value: Any) -> bool:
 
 
 def _makes_arrays(value: Any) -> bool:
-    """Whether it is NumPy or pandas, or one of their functions."""
+    """Whether it is NumPy, pandas or PyTorch, or one of their functions."""
     is_code = isinstance(value, ModuleType) or callable(value)
     home = getattr(value, "__module__", None) or getattr(value, "__name__", "") if is_code else ""
-    return str(home).partition(".")[0] in ("numpy", "pandas")
+    return str(home).partition(".")[0] in ("numpy", "pandas", "torch")
+
+
+def _holds_wide_floats(value: Any) -> bool:
+    """Whether code could make an array that needs 64 bits of this tensor or Python's floats."""
+    if closures.is_array(value):
+        return str(getattr(value, "dtype", "")) in ("torch.float64", "torch.int64")
+    if isinstance(value, CodeType):
+        return any(map(_holds_wide_floats, closures.constants_in(value)))
+    items = value if isinstance(value, list | tuple) else [value]
+    return bool(floats := [x for x in items if isinstance(x, float)]) and needs_64_bits(floats)
 
 
 def _forget_narrowed_copy(path: str, array: Any) -> None:

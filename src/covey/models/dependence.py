@@ -22,7 +22,7 @@ from covey.types import Type
 from covey.types.analysis import tensors
 
 _ROWS = 4  # in each half of a batch
-_TRIALS = 3
+_TRIALS = 3  # on rows drawn at random, beside those that hold each label
 
 
 class Dependence:
@@ -46,8 +46,13 @@ class Dependence:
 
         self.buffers: set[str] = set()
         self.cause, self.is_sum = "", False
-        for seed in range(_TRIALS):
-            batches = _crossed([trials.batch(like, _ROWS, 4 * seed + i) for i in range(4)])
+        with jax.core.eval_context(), full_precision():
+            of_two = jax.eval_shape(measure, params, trees.split(trials.batch(like, 2))[1])[1]
+        halves = list(trials.with_each_label(like, _ROWS))
+        more = 4 * _TRIALS + -len(halves) % 4
+        halves += [trials.batch(like, _ROWS, seed) for seed in range(more)]
+        for start in range(0, len(halves), 4):
+            batches = _crossed(halves[start : start + 4])
             with jax.core.eval_context(), full_precision():
                 try:
                     found = [measure(params, trees.split(batch)[1]) for batch in batches]
@@ -56,10 +61,12 @@ class Dependence:
                     continue
             first = by_name(model.buffers)
             self.buffers |= {n for n in first if not np.array_equal(first[n], buffers[0][n])}
-            if any(map(mixes_rows, zip(*map(jax.tree.leaves, outputs), strict=True))):
+            leaves = zip(*map(jax.tree.leaves, (of_two, *outputs)), strict=True)
+            if any(mixes_rows(four) for two, *four in leaves if two.shape != four[0].shape):
                 self.cause = model.mixing_layer(batches) or "the model's forward pass"
-            elif _exceeds_rounding(losses, lambda ab, cd, ad, cb: abs(ab + cd - ad - cb)):
-                self.cause = self.cause or "the loss"
+                break
+            if _exceeds_rounding(losses, lambda ab, cd, ad, cb: abs(ab + cd - ad - cb)):
+                self.cause = "the loss"
 
 
 def mixes_rows(outputs: Sequence[Array]) -> bool:

@@ -1,5 +1,6 @@
 """Learning about a model by running it on trial batches, which are the job's own rows if it can."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,11 +18,14 @@ from covey.ir import trees
 from covey.ir.program import Equation
 from covey.ir.trees import Array
 from covey.language import context
+from covey.models.model import rows_in
 from covey.types import Type
 from covey.types.analysis import tensors
 
 _MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
 _MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
+_MAX_SEARCHED_LABELS = 2**24
+_MAX_CLASSES = 1024  # more distinct labels are amounts or tokens
 
 
 class _Job(NamedTuple):
@@ -80,23 +84,39 @@ def batch(like: Any, rows: int, seed: int = 0) -> Any:
 
     Rows with a number that is not finite are passed over.
     """
-    job = _job.get()
-    pair = job and inputs_and_labels(trees.unflatten(job.clients.row, job.clients.table.columns))
-    if (
-        not job
-        or not pair
-        or row_types(pair) != row_types(like)
-        or not job.clients.table.bounds[-1]
-    ):
+    if (pair := _rows_like(like)) is None:
         return made_up(like, rows, seed)
-    drawn = np.random.default_rng([rows, seed]).integers(
-        job.clients.table.bounds[-1], size=2 * rows
-    )
+    drawn = np.random.default_rng([rows, seed]).integers(rows_in(pair), size=2 * rows)
     shell, columns = trees.split(pair)
     columns = [column[drawn] for column in columns]
     is_finite = np.all([np.isfinite(x).reshape(2 * rows, -1).all(1) for x in columns], 0)
     chosen = np.argsort(~is_finite, kind="stable")[:rows]
     return trees.unflatten(shell, (column[chosen] for column in columns))
+
+
+def with_each_label(like: Any, rows: int) -> Iterator[Any]:
+    """Batches of so many of the job's rows, which hold every class that a draw could miss."""
+    if (pair := _rows_like(like)) is None:
+        return
+    found: list[int] = []
+    for labels in trees.split(pair[1])[1]:
+        width = max(labels[0].size, 1)
+        step = labels.size // _MAX_SEARCHED_LABELS + 1
+        firsts = np.unique(labels[::step], return_index=True)[1]
+        if len(firsts) <= _MAX_CLASSES:
+            found += (firsts // width * step).tolist()
+    chosen = np.unique(found)
+    drawn = np.random.default_rng(0).integers(rows_in(pair), size=-len(chosen) % rows)
+    for positions in np.r_[chosen, drawn].astype(int).reshape(-1, rows):
+        yield trees.mapped(operator.itemgetter(positions), pair)
+
+
+def _rows_like(like: Any) -> Any:
+    """The job's rows as `(x, y)`, or None unless it has some of the type of `like`."""
+    if (job := _job.get()) is None or not job.clients.table.bounds[-1]:
+        return None
+    pair = inputs_and_labels(trees.unflatten(job.clients.row, job.clients.table.columns))
+    return pair if pair and row_types(pair) == row_types(like) else None
 
 
 def made_up(like: Any, rows: int, seed: int = 0) -> Any:

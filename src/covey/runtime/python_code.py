@@ -1,5 +1,6 @@
 """The parts of a job that run as plain Python, where no trace shows what they do."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from types import CodeType
@@ -14,6 +15,8 @@ from covey.language import closures
 from covey.runtime.job import Job
 
 DATA = "data: "  # before the name of what may differ between runs that are alike but for a seed
+# Settings of the job that lie beside others in a configuration, and count only if code names them.
+_MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|workers))(?:'])?$")
 
 
 def python_in(job: Job) -> dict[str, Any]:
@@ -60,7 +63,10 @@ def _digests(roots: dict[str, Any], mark: str) -> dict[str, str]:
     codes = ((name, getattr(root, "__code__", None)) for name, root in roots.items())
     reached += [(name, code) for name, code in codes if code and code.co_code not in entered]
     digests, marked = defaultdict[str, Any](xxhash.xxh3_64), set()
+    named = set[str]().union(*(closures.names_in(x) for _, x in reached if isinstance(x, CodeType)))
     for path, value in reached:
+        if (match := _MAY_CHANGE.search(path)) and match[1] not in named:
+            continue
         if not isinstance(value, (np.memmap, *closures.GENERATORS)):
             name = f"{path}()" if isinstance(value, CodeType) else path.partition("[")[0]
             digests[name].update(f"{path} {closures.fingerprint(value)}".encode(errors="replace"))

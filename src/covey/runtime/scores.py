@@ -42,9 +42,11 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
     axes = [-1] * (output_shape[:-1] == label_shape) + [1] * (output_shape[1:] == label_shape)
     if output_shape and axes and (values == values // 1).all():
         axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
+        may_be_shifted = bool(label_shape) or 0 not in values
+        is_undefined = may_be_shifted and _prefers_other_classes(model, outputs, labels, axis)
 
         def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
-            counts = y >= 0
+            counts = jnp.zeros(y.shape, bool) if is_undefined else y >= 0
             guesses = outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape)
             return (counts & (guesses == y)).sum(), counts.sum()
 
@@ -136,3 +138,17 @@ def _class_axis(model: Model, outputs: Tensor, labels: Any) -> int:
     last[..., 1] = 0.9
     losses = [_loss_of(model, guess, y) for guess in (last, last.swapaxes(1, -1).copy())]
     return -1 if losses[0] <= losses[1] else 1
+
+
+def _prefers_other_classes(model: Model, outputs: Tensor, labels: Any, axis: int) -> bool:
+    """Whether the loss shifts its labels, as to the next token or to count classes from 1."""
+    classes, shape = _beyond_rows(outputs.shape)[min(axis, 0)], (2, *labels.shape[1:])
+    y = 1 + np.arange(np.prod(shape)).reshape(2, *_beyond_rows(shape)) % (classes - 1)
+
+    def loss_of(guesses: Array) -> float:
+        scores = np.moveaxis(guesses[..., None] % classes == np.arange(classes), -1, axis)
+        scores = np.where(scores, *np.array([0.9, 0.1], outputs.numpy)).reshape(_two_of(outputs))
+        return _loss_of(model, scores, y.reshape(shape).astype(labels.dtype))
+
+    own, *others = (loss_of(y + shift) for shift in (0, 1, -1))
+    return min(others) < own - 0.01 * abs(own)

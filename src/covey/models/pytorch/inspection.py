@@ -18,8 +18,8 @@ from covey.models import trials
 from covey.models.dependence import mixes_rows
 from covey.models.model import grows_with_rows, not_one_for_each_example
 from covey.models.pytorch.gradients import steps_behind
-from covey.models.pytorch.objective import CrossEntropies, Objective
-from covey.models.pytorch.replica import Replica, repeatably
+from covey.models.pytorch.objective import CrossEntropies, CrossEntropy, Objective
+from covey.models.pytorch.replica import Replica, TrialRaised, repeatably, trying
 from covey.models.pytorch.weights import Weights, changes_a_constant
 
 
@@ -41,7 +41,7 @@ class Inspection:
         with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
             for source in (trials.batch, trials.made_up):
                 # A bad row is the concern of its client, and not of the job.
-                with contextlib.suppress(_Raised):
+                with contextlib.suppress(TrialRaised):
                     first, second = (source(like, 4, seed) for seed in range(2))
                     self._see_what_it_remembers(first, second)
                     self._see_labels(replica, first)
@@ -84,7 +84,7 @@ class Inspection:
             yield [], _state_of(replica)
             for batch in batches:
                 replica.load_weights(self._arrays)
-                with _trying(batch) as (x, y):
+                with trying(batch) as (x, y):
                     result = trees.split(replica.objective(x, y))[1]
                 replica.load_weights(self._arrays)
                 yield result, _state_of(replica)
@@ -107,18 +107,23 @@ class Inspection:
 
     def _see_labels(self, replica: Replica, batch: Any) -> None:
         replica.load(self._arrays, self.training)
-        with _trying(batch) as (x, y), CrossEntropies() as seen:
-            loss = replica.objective.loss(replica.objective.outputs(x), y)
-        if id(loss) in seen.calls:
-            _, _, target, options = seen.calls[id(loss)]
+        with trying(batch) as (x, y):
+            outputs = replica.objective.outputs(x)
+            with CrossEntropies(outputs, y) as seen:
+                replica.objective.loss(outputs, y)
+
+        def takes_all(call: CrossEntropy) -> bool:
+            _, _, target, options = call
             has_all = options["weight"] is None or bool(options["weight"].all())
             is_whole = is_tensor(y) and _is_same(target.flatten().long(), y.flatten().long())
-            self.changes_labels |= not (has_all and is_whole and options["ignore_index"] < 0)
+            return has_all and is_whole and options["ignore_index"] < 0
+
+        self.changes_labels |= bool(seen.calls) and not any(map(takes_all, seen.calls))
 
     def _loss_of(self, replica: Replica, batch: Any, copies: int) -> float:
         """Over several copies, so that dropout does not decide."""
         replica.load(self._arrays, self.training)
-        with _trying(trials.repeated(batch, copies * (4 if self.is_random else 1))) as (x, y):
+        with trying(trials.repeated(batch, copies * (4 if self.is_random else 1))) as (x, y):
             return float(replica.objective.loss_alone(x, y))
 
 
@@ -139,25 +144,12 @@ def mixing_layer(objective: Objective, weights: Weights, batches: list[Any]) -> 
         replica.load(
             [*trials.without_zeros(weights.params).values(), *weights.buffers.values()], True
         )
-        with _trying(batch) as (x, _):
+        with trying(batch) as (x, _):
             replica.objective.outputs(x)
     return next((what for what, x in seen.items() if len(x) == 4 and mixes_rows(x)), "")
 
 
 _GENERATORS = *closures.GENERATORS, torch.Generator
-
-
-class _Raised(Exception):
-    """The module or its loss raised on a batch."""
-
-
-@contextlib.contextmanager
-def _trying(batch: Any) -> Iterator[Any]:
-    try:
-        with repeatably(), torch.enable_grad():
-            yield trees.mapped(to_tensor, batch)
-    except Exception as error:
-        raise _Raised from error
 
 
 def _reached(objective: Objective) -> list[tuple[str, Any]]:

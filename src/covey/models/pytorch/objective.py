@@ -1,11 +1,16 @@
 """A module together with its loss, as one module that takes a batch."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.utils import _pytree
+
+# Of their second argument, these take the shape, the dtype or the device.
+_TAKE_ONLY_THE_FORM = {
+    getattr(torch.Tensor, name) for name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+}
 
 
 class Objective(torch.nn.Module):  # type: ignore[misc]
@@ -31,13 +36,16 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
     def forward(self, x: Any, y: Any) -> dict[str, Any]:
         """The `loss`, the `outputs`, and any `weight` and `accuracy` as in a model's `Result`."""
         outputs = self.outputs(x)
-        with CrossEntropies() as seen:
+        with CrossEntropies(outputs, y) as seen:
             loss = self.loss(outputs, y)
         result = {"loss": _one_number(loss), "outputs": plain(outputs)}
-        if id(loss) not in seen.calls:
-            return result
-        _, scores, target, options = seen.calls[id(loss)]
-        return result | _of_classes(scores, target, options, y)
+        if counts := [call.accuracy() for call in seen.calls]:
+            result["accuracy"] = tuple(map(sum, zip(*counts, strict=True)))
+        for call in seen.calls:
+            if call.loss is loss and call.options["reduction"] == "mean":
+                labels_in_a_row = max(part.shape[1:].numel() for part in _pytree.tree_leaves(y))
+                result["weight"] = call.weights().sum() / labels_in_a_row
+        return result
 
     def loss_alone(self, x: Any, y: Any) -> Any:
         return _one_number(self.loss(self.outputs(x), y))
@@ -49,18 +57,48 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
         return self.module(*x) if isinstance(x, tuple) else self.module(x)
 
 
-class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Holds each cross-entropy over integer labels that gives one number, by its identity."""
+class CrossEntropy(NamedTuple):
+    """One call. `target` has the labels as it took them, which may be shifted or picked from."""
 
-    def __init__(self) -> None:
+    loss: Any
+    scores: Any
+    target: Any
+    options: dict[str, Any]
+
+    def weights(self) -> Any:
+        """Of each label: 0 if it is ignored, and 1 if it is of the heaviest class."""
+        counts = self.target != self.options["ignore_index"]
+        if (by_class := self.options["weight"]) is None:
+            return counts.float()
+        return counts.float() * (by_class / by_class.max()).float()[self.target.long() * counts]
+
+    def accuracy(self) -> tuple[Any, Any]:
+        counts = self.weights() > 0
+        return ((self.scores.argmax(1) == self.target) & counts).sum(), counts.sum()
+
+
+class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Holds each cross-entropy whose classes come from the labels, and not from the outputs."""
+
+    def __init__(self, outputs: Any, y: Any) -> None:
         super().__init__()
-        self.calls: dict[int, tuple[Any, Any, Any, dict[str, Any]]] = {}
+        self.calls: list[CrossEntropy] = []
+        self._from_outputs, self._from_labels = _by_id(plain(outputs)), _by_id(y)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        is_of_classes = function in (F.cross_entropy, F.nll_loss) and args[1].ndim
-        if is_of_classes and not args[1].is_floating_point() and not result.ndim:
-            self.calls[id(result)] = result, *args, kwargs
+        given = _by_id((args, kwargs))
+        made = _by_id(args[0] if function is torch.Tensor.__setitem__ else result)
+        if function in _TAKE_ONLY_THE_FORM:
+            given = _by_id(args[0])
+        for derived in (self._from_outputs, self._from_labels):
+            if given.keys() & derived.keys():
+                derived.update(made)
+        if function in (F.cross_entropy, F.nll_loss):
+            scores, target = args
+            is_label = id(target) in self._from_labels and id(target) not in self._from_outputs
+            if is_label and target.ndim and not target.is_floating_point():
+                self.calls.append(CrossEntropy(result, scores, target, kwargs))
         return result
 
 
@@ -77,14 +115,5 @@ def _one_number(loss: Any) -> Any:
     return loss.mean() if loss.ndim else loss
 
 
-def _of_classes(scores: Any, target: Any, options: dict[str, Any], y: Any) -> dict[str, Any]:
-    """`target` has the labels as the loss took them, which may be `y` shifted or picked from."""
-    counts = target != options["ignore_index"]
-    weights = counts.float()
-    if (by_class := options["weight"]) is not None:
-        weights = weights * (by_class / by_class.max()).float()[target.long() * counts]
-        counts = weights > 0
-    accuracy = ((scores.argmax(1) == target) & counts).sum(), counts.sum()
-    labels_in_a_row = max(part.shape[1:].numel() for part in _pytree.tree_leaves(y))
-    is_mean = options["reduction"] == "mean"
-    return {"accuracy": accuracy} | ({"weight": weights.sum() / labels_in_a_row} if is_mean else {})
+def _by_id(tree: Any) -> dict[int, Any]:
+    return {id(x): x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)}

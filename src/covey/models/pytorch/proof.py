@@ -33,7 +33,7 @@ from covey.models.pytorch.gradients import Watch
 from covey.models.pytorch.graphs import Converted
 from covey.models.pytorch.layers import Draws
 from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import Replica, gradients_of, repeatably
+from covey.models.pytorch.replica import Replica, TrialRaised, gradients_of, trying
 from covey.models.pytorch.weights import Weights
 from covey.types import Tensor, Type
 
@@ -74,7 +74,7 @@ class Proof:
 
     def _hold_compiled(self, replica: Replica, like: Any, rows: int) -> None:
         if not self._training:  # which is compared without gradients, though `newton` takes them
-            with contextlib.suppress(_Raised):
+            with contextlib.suppress(TrialRaised):
                 self._eager(replica, self._params, trials.batch(like, 2), watched=True)
         compiled = functools.partial(self._compiled, *self._body(like))
         if not self._hold(compiled, replica, like, rows, ""):
@@ -90,7 +90,7 @@ class Proof:
             batch = source(like, rows)
             try:
                 expected = self._eager(replica, self._params, batch, watched=self._training)
-            except _Raised:
+            except TrialRaised:
                 continue
             if _first_apart(found := run(batch), expected, expected):
                 # Kinks and small batches can magnify rounding, so see how far PyTorch itself moves.
@@ -105,17 +105,12 @@ class Proof:
     def _eager(self, replica: Replica, params: Any, batch: Any, watched: bool) -> _Measured:
         replica.load([*params.values(), *self._weights.buffers.values()], self._training)
         watch, learns = Watch(), self._training or watched
-        try:
-            with repeatably(), torch.set_grad_enabled(learns), self._constant_draws():
-                with watch if watched else contextlib.nullcontext():
-                    result = replica.objective(*trees.mapped(to_tensor, batch))
-                if watched:
-                    watch.refuse_any(result["loss"])
-                gradients = gradients_of(result["loss"], replica.params) if self._training else []
-        except Unconvertible:
-            raise
-        except Exception as error:
-            raise _Raised from error
+        with trying(batch) as (x, y), torch.set_grad_enabled(learns), self._constant_draws():
+            with watch if watched else contextlib.nullcontext():
+                result = replica.objective(x, y)
+            if watched:
+                watch.refuse_any(result["loss"])
+            gradients = gradients_of(result["loss"], replica.params) if self._training else []
         buffers = dict(zip(self._weights.buffers, replica.buffers(), strict=True))
         return self._named(*trees.mapped(_copy, (result, buffers, gradients)))
 
@@ -166,10 +161,6 @@ class Proof:
             **{f"`{name}`": x for name, x in buffers.items()},
             **{f"the gradient of `{name}`": x for name, x in of_params},
         }
-
-
-class _Raised(Exception):
-    """Eager PyTorch raised, so there is nothing to compare with."""
 
 
 class _Constant(Draws):

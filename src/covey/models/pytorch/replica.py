@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from covey.data.foreign import from_tensor
+from covey.data.foreign import from_tensor, to_tensor
+from covey.ir import trees
 from covey.ir.trees import Array
+from covey.models.pytorch import Unconvertible
 from covey.models.pytorch.copies import copied
 from covey.models.pytorch.objective import Objective
 from covey.models.pytorch.weights import Weights
@@ -117,3 +119,19 @@ def repeatably() -> Iterator[None]:
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+class TrialRaised(Exception):
+    """Eager PyTorch raised on a trial batch, so that batch shows nothing."""
+
+
+@contextlib.contextmanager
+def trying(batch: Any) -> Iterator[Any]:
+    """Gives the batch as tensors, for one trial."""
+    try:
+        with repeatably(), torch.enable_grad():
+            yield trees.mapped(to_tensor, batch)
+    except Unconvertible:
+        raise
+    except Exception as error:
+        raise TrialRaised from error
