@@ -110,12 +110,12 @@ def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
 
 @np.errstate(over="ignore", invalid="ignore")
 def _ends_in_its_mean(column: NDArray[np.float64]) -> bool:
-    """Only a mean with many digits is beyond chance. The first rows again rule out most columns."""
+    """Only a mean with more decimals than the rows is beyond chance."""
     first = column[:-1][:SAMPLE]
     if len(first := first[np.isfinite(first)]) < _FEWEST_SUMMED:
         return False
     last, spread = float(column[-1]), first.std()
-    has_many_digits = float(f"{last:.5g}") != last and not last.is_integer()
-    if not (has_many_digits and abs(first.mean() - last) < spread / 5) or last in first:
+    decimals = next((n for n in range(5) if (first.round(n) == first).all()), 5)
+    if round(last, decimals) == last or not abs(first.mean() - last) < spread / 5 or last in first:
         return False
     return bool(abs(column[:-1].mean(where=np.isfinite(column[:-1])) - last) < 1e-7 * spread)
