@@ -19,7 +19,7 @@ from helpers import (
 
 import covey as cv
 from covey import aggregators as a
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.runtime.submission import terms_for, without_metrics
 
 SGD = optax.sgd(0.1)

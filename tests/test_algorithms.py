@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import covey as cv
 from covey import algorithms
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.ir.interpreter import interpret
 from covey.ir.trees import split, unflatten
 from covey.simulator.population import SimulatedPopulation

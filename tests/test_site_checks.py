@@ -31,7 +31,7 @@ from covey.federation.link import Unreachable
 from covey.federation.messages import SiteRecord, Stop, Task, Versions
 from covey.federation.offers import SignedOffer, Terms
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.runtime.checkpoint import Checkpoint
 from covey.site import data_sets
 from covey.site.orders import Context, Metric, MetricKind

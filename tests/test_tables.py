@@ -535,7 +535,9 @@ def test_a_subheader_may_begin_with_a_digit(read, row):
         read(f"x,y\n{row}\n" + "Yes,41\nNo,35\n" * 9, {"x": Column("category")}, None)
 
 
-@pytest.mark.parametrize("end", ["Median,30\nSD,11.7\n", f",{287 / 21}\n", "a,1\n" * 19 + ",7.65\n"])
+@pytest.mark.parametrize(
+    "end", ["Median,30\nSD,11.7\n", f",{287 / 21}\n", "a,1\n" * 19 + ",7.65\n"]
+)
 def test_rows_of_summaries_are_no_patients(read, end):
     content = "x,y\n" + "".join(f"a,{n}\n" for n in [*range(20), 97])
     assert len(read(content + ",13.61234\n", {"y": Column("number")}, None)) == 22

@@ -16,7 +16,7 @@ from torch import nn
 
 import covey as cv
 from covey.compiler import normalise
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.types import SERVER, Federated, Tensor
 
 

@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from covey.backends.pytorch import exporting
+from covey.backends.pytorch.graphs import Converted
+from covey.backends.pytorch.layers import Draws
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.operators import OPERATORS, RANDOM
+from covey.backends.pytorch.weights import Weights
 from covey.language.body_tracing import trace_body
-from covey.models.pytorch import exporting
-from covey.models.pytorch.graphs import Converted
-from covey.models.pytorch.layers import Draws
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.operators import OPERATORS, RANDOM
-from covey.models.pytorch.weights import Weights
 from covey.types import Struct, Tensor
 
 ROWS, SHAPE = 6, (4, 6)

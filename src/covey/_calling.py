@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, overload
 
 from covey import wire
@@ -13,15 +13,16 @@ from covey.compiler.explaining import in_words
 from covey.compiler.flows import unmasked
 from covey.errors import mistake, whole_number
 from covey.ir import randomness
-from covey.ir.allowed import forbidden_in
+from covey.ir.bodies import Body, Saved
+from covey.ir.checker import forbidden_in
 from covey.ir.interpreter import interpret
 from covey.ir.outcome import Outcome, warn_of_failures
 from covey.ir.printer import show
 from covey.ir.program import Program
-from covey.ir.storage import content_hash, with_python
+from covey.ir.storage import content_hash
 from covey.language import context
 from covey.language.body_tracing import name_of
-from covey.language.python_bodies import PythonFunction, as_type
+from covey.language.python_bodies import DeclaredFunction, as_type
 from covey.language.tracing import call, trace
 from covey.runtime.argument_types import infer_type
 from covey.runtime.arguments import read_arguments, shape_result
@@ -145,13 +146,13 @@ def federated(*types: Any) -> Any:
 
 
 def load_program(
-    path: str | os.PathLike[str], python: Iterable[PythonFunction] = ()
+    path: str | os.PathLike[str], python: Iterable[DeclaredFunction] = ()
 ) -> FederatedFunction:
     """Read and check a saved program. `python` supplies its Python bodies, if it has any."""
     program, functions = wire.load(path), list(python)
     if not isinstance(program, Program):
         raise mistake(f"{path} holds a {type(program).__name__}, not a program")
-    if not all(isinstance(function, PythonFunction) for function in functions):
+    if not all(isinstance(function, DeclaredFunction) for function in functions):
         raise mistake("python= takes functions that are decorated with @cv.python")
     if forbidden := forbidden_in(program):
         raise mistake(
@@ -159,8 +160,21 @@ def load_program(
             "It may have only operations that compute arrays from arrays, as at a site.",
             "Call the program from its source, or save it again without that.",
         )
-    program = with_python(program, {f.body.name: f.body for f in functions})
+    program = _with_python(program, {f.body.saved(): f.body for f in functions})
     return FederatedFunction(_stand_in(program), program)
+
+
+def _with_python(program: Program, given: Mapping[Saved, Body]) -> Program:
+    named = [body for body in program.bodies if not body.is_portable]
+    for body in named:
+        if body.saved() not in given:
+            takes, gives = (", ".join(map(str, types)) for types in (body.takes, body.gives))
+            raise mistake(
+                f"`{program.name}` calls the Python body `{body.name}`, stored only by name",
+                f"Pass a @cv.python function of that name from {takes or 'nothing'} to {gives}, "
+                f"as python=[{body.name}].",
+            )
+    return program.with_bodies({body: given[body.saved()] for body in named})
 
 
 def _stand_in(program: Program) -> Callable[..., Any]:

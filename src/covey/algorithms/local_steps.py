@@ -16,12 +16,15 @@ import numpy as np
 
 from covey import language as cv
 from covey.algorithms.optimizers import Optimizer, in_dtypes_of, with_new_keys
+from covey.backends.python import PythonBody
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array, type_of
 from covey.language import Value
+from covey.language.python_bodies import DeclaredFunction
 from covey.language.values import member_of
 from covey.models.from_python import Trainer
 from covey.models.model import Model, rows_in, split_batch
+from covey.types import Struct
 
 Correction = Callable[[Any, Any, Any], Any]
 
@@ -136,6 +139,7 @@ def with_function(
 
     arguments = start, batches, cv.key(cv.CLIENTS), context
     result = type_of(untrained({"params": trainer.form.params, "buffers": trainer.form.buffers}))
-    declare = cv.python(*member_of(cv.zip(arguments)).parts, returns=result)
-    train.__name__ = "#".join(filter(None, [trainer.name, trainer.frozen]))
-    return cv.map(declare(train), *arguments)
+    body = PythonBody(
+        trainer.name, Struct.of(member_of(cv.zip(arguments)).parts), result, train, trainer.frozen
+    )
+    return cv.map(DeclaredFunction(train, body), *arguments)

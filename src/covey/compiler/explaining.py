@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from covey import types
 from covey.compiler.plan import Exchange, Plan, Stage
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
 from covey.privacy.rings import masked_bytes
 from covey.types.analysis import bytes_of, tensors
@@ -61,9 +60,8 @@ def _exchange(exchange: Exchange) -> Iterator[str]:
 def _stage(heading: str, stage: Stage) -> Iterator[str]:
     if not stage.equations:
         return
-    bodies = [b for e in stage.equations for b in e.bodies if isinstance(b, TracedBody)]
-    operations = sum(body.count_operations() for body in bodies)
-    stored = sum(constant.size for body in bodies for constant in body.jaxpr.consts)
+    sizes = [body.size() for equation in stage.equations for body in equation.bodies]
+    operations, stored = sum(count for count, _ in sizes), sum(count for _, count in sizes)
     given = sum(_numbers(var) for var in stage.inputs)
     yield (
         f"{heading}: {_some(operations, 'array operation')}, with {_some(given, 'parameter')} of "
@@ -94,11 +92,8 @@ def _step(equation: Equation) -> str:
         what = _MECHANISMS[intrinsic].format(**settings)
     else:
         (body,) = equation.bodies
-        what = f"runs {'' if isinstance(body, TracedBody) else 'the Python function '}{body.name}"
-        what += "" if intrinsic is op.MAP else " on each element of a sequence"
-        if isinstance(body, TracedBody) and body.calls:
-            what += f", which calls {body.calls[0].name} and is not portable"
-            what += f" (covey {body.calls[0].cause})" * bool(body.calls[0].cause)
+        how = "" if intrinsic is op.MAP else " on each element of a sequence"
+        what = f"runs {body.in_words(how)}"
     return what + _where(equation)
 
 

@@ -15,9 +15,7 @@ from typing import Literal
 
 from covey.compiler.plan import Plan
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
-from covey.ir.steering import is_steered
 from covey.privacy.accounting import Charge
 from covey.types import CLIENTS, SERVER
 
@@ -98,7 +96,7 @@ def stalling(plan: Plan, raw: set[Var]) -> list[str]:
         if equation.placement is CLIENTS and not raw.isdisjoint(equation.reads)
         # Where noisy steps are private, their second body gets only what has its noise.
         for body in equation.bodies[: 1 if raw.isdisjoint(equation.results) else None]
-        if isinstance(body, TracedBody) and is_steered(body)
+        if body.is_portable and body.is_steered()
     ]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from covey.compiler.plan import Exchange
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.mechanisms import clipped
 from covey.ir.program import Equation
 from covey.ir.trees import Array
@@ -83,8 +82,7 @@ def _part(equation: Equation) -> _Part:
             lambda total: [total],
         )
     if equation.intrinsic is not op.SECURE_SUM:
-        bodies = [body.stage for body in equation.bodies if isinstance(body, TracedBody)]
-        return _Part(equation, *bodies)
+        return _Part(equation, *(body.stage for body in equation.bodies))
     shapes = [tensors(var.type)[0].fixed_shape for var in equation.results]
 
     def add(*arrays: Array) -> Arrays:

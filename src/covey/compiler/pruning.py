@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any
 
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
+from covey.ir.bodies import Body
 from covey.ir.program import Equation, Group, Program
 
 Mask = list[bool]
@@ -28,9 +28,9 @@ def narrowed(equation: Equation, used: Mask) -> Equation:
     """`equation` with only the `used` results, and the operands that those need."""
     if equation.intrinsic in op.ELEMENTWISE:
         return _elementwise(equation, used)
-    bodies = [body for body in equation.bodies if isinstance(body, TracedBody)]
-    prunes = bodies and equation.intrinsic in _WITH_BODIES
-    return _WITH_BODIES[equation.intrinsic](equation, used, *bodies) if prunes else equation
+    if equation.is_traceable and equation.intrinsic in _WITH_BODIES:
+        return _WITH_BODIES[equation.intrinsic](equation, used, *equation.bodies)
+    return equation
 
 
 def _elementwise(equation: Equation, used: Mask) -> Equation:
@@ -43,12 +43,12 @@ def _elementwise(equation: Equation, used: Mask) -> Equation:
     return _with(replace(equation, settings=settings), [_only(values, used), *others], used)
 
 
-def _map(equation: Equation, used: Mask, body: TracedBody) -> Equation:
+def _map(equation: Equation, used: Mask, body: Body) -> Equation:
     needs = body.needs(used)
     return _with(equation, [_only(equation.operands[0], needs)], used, body.pruned(needs, used))
 
 
-def _sequence_map(equation: Equation, used: Mask, body: TracedBody) -> Equation:
+def _sequence_map(equation: Equation, used: Mask, body: Body) -> Equation:
     sequence, args = equation.operands
     element, outputs = [True] * (len(body.takes) - len(args)), [True] * len(body.gives)
     needs = body.needs(outputs)[len(element) :]
@@ -56,7 +56,7 @@ def _sequence_map(equation: Equation, used: Mask, body: TracedBody) -> Equation:
     return _with(equation, [sequence, _only(args, needs)], used, pruned)
 
 
-def _reduce(equation: Equation, used: Mask, step: TracedBody) -> Equation:
+def _reduce(equation: Equation, used: Mask, step: Body) -> Equation:
     initial, sequence, args = equation.operands
     state = _fixed_point(used, lambda mask: step.needs(mask)[: len(initial)])
     element = [True] * (len(step.takes) - len(initial) - len(args))
@@ -65,7 +65,7 @@ def _reduce(equation: Equation, used: Mask, step: TracedBody) -> Equation:
     return _with(equation, operands, state, step.pruned(state + element + needs, state))
 
 
-def _aggregate(equation: Equation, used: Mask, *bodies: TracedBody) -> Equation:
+def _aggregate(equation: Equation, used: Mask, *bodies: Body) -> Equation:
     zero, accumulate, merge, report = bodies
     width = len(zero.gives)
 
@@ -94,7 +94,7 @@ _WITH_BODIES: dict[op.Intrinsic, Callable[..., Equation]] = {
 }
 
 
-def _with(equation: Equation, operands: list[Group], used: Mask, *bodies: TracedBody) -> Equation:
+def _with(equation: Equation, operands: list[Group], used: Mask, *bodies: Body) -> Equation:
     results = _only(equation.results, used)
     return replace(equation, operands=tuple(operands), results=results, bodies=bodies)
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 
 
@@ -28,14 +27,15 @@ def share(program: Program) -> Program:
 
 def _passed_through(equation: Equation) -> dict[int, Var]:
     """The results of a map that are simply its operands."""
-    if equation.intrinsic is op.MAP and isinstance(body := equation.bodies[0], TracedBody):
+    if equation.intrinsic is op.MAP:
+        (body,) = equation.bodies
         return {out: equation.operands[0][i] for out, i in body.passes_through().items()}
     return {}
 
 
 def _identities(equation: Equation) -> list[Any]:
     """For each result, something that equals another's only if the two always hold one value."""
-    if equation.is_random or not all(isinstance(b, TracedBody) for b in equation.bodies):
+    if equation.is_random or not equation.is_pure:
         return []  # a Python body may draw random numbers of its own
     what = (equation.intrinsic, equation.placement, equation.bodies, *equation.settings.items())
     if equation.intrinsic in op.ELEMENTWISE and not equation.settings:

@@ -8,7 +8,6 @@ from covey.compiler.plan import Exchange, Plan, Stage
 from covey.compiler.pruning import narrowed
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 from covey.ir.schedule import Phase, Schedule
 from covey.types import CLIENTS, SERVER, Placement, same_placement
@@ -105,8 +104,7 @@ def _rebuild_views(
     views = {
         e.results[0]: e
         for e in program.equations
-        if e.intrinsic in (op.BATCHES, op.SEQUENCE_MAP)
-        and all(isinstance(body, TracedBody) for body in e.bodies)
+        if e.intrinsic in (op.BATCHES, op.SEQUENCE_MAP) and e.is_pure
     }
     position = {equation: i for i, equation in enumerate(program.equations)}
     for number in range(1, count):

@@ -15,7 +15,7 @@ from covey.data.table import Table
 from covey.errors import CoveyError, whole_number
 from covey.federation.offers import Offer
 from covey.ir import trees
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.ir.trees import Array
 from covey.runtime.buffering import Buffer
 from covey.runtime.course import Course

@@ -1,13 +1,12 @@
 """PyTorch's and Hugging Face's data sets as arrays. Neither library is imported unless in use."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import ml_dtypes
 import numpy as np
 
+from covey.backends.pytorch.tensors import from_tensor, is_instance
 from covey.errors import CoveyError
 from covey.ir.precision import needs_64_bits
 from covey.ir.trees import in_order_of
@@ -17,51 +16,25 @@ _ROWS_AT_ONCE = 1024
 
 def opened(data: Any) -> Any:
     """A tensor as an array, a data set as a tuple or a dict of arrays, and all else as it is."""
-    if _is(data, "torch", "Tensor"):
+    if is_instance(data, "torch", "Tensor"):
         return from_tensor(data)
-    if _is(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+    if is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise CoveyError(f"It has the splits {list(data)}. Choose one.")
-    if _is(data, "datasets", "IterableDataset"):
+    if is_instance(data, "datasets", "IterableDataset"):
         raise CoveyError("It is a stream. Load it without streaming=True.")
-    if _is(data, "datasets", "Dataset"):
+    if is_instance(data, "datasets", "Dataset"):
         return _columns_of(data)
-    if _is(data, "torch.utils.data", "DataLoader"):
+    if is_instance(data, "torch.utils.data", "DataLoader"):
         raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
-    if _is(data, "torch.utils.data", "Dataset"):
+    if is_instance(data, "torch.utils.data", "Dataset"):
         return _read_through(data)
     return data
 
 
 def exact_column(data: Any, name: str) -> Any:
     """A column of a Hugging Face data set with its floats at full width, or else None."""
-    has_it = _is(data, "datasets", "Dataset") and name in data.column_names
+    has_it = is_instance(data, "datasets", "Dataset") and name in data.column_names
     return data.with_format(None, [name])[:][name] if has_it else None
-
-
-def from_tensor(tensor: Any) -> Any:
-    """A tensor's values in NumPy, with no copy if it is on the CPU."""
-    torch = sys.modules["torch"]
-    if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-    is_plain = tensor.is_cpu and not tensor.requires_grad
-    return tensor.numpy(force=not is_plain)  # forcing costs time even where it does nothing
-
-
-def to_tensor(array: Any) -> Any:
-    """A tensor with a copy of an array's values."""
-    torch, array = sys.modules["torch"], np.array(array)
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def is_tensor(value: Any) -> bool:
-    return _is(value, "torch", "Tensor")
-
-
-def _is(value: Any, module: str, *classes: str) -> bool:
-    """A user's own module may have the library's name, and none of its classes."""
-    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
 
 
 def _columns_of(data: Any) -> dict[str, Any]:

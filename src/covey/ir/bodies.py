@@ -1,170 +1,153 @@
-"""Local code: functions from a flat list of tensors to another, which know no placement."""
+"""Local code: functions from a flat list of tensors to another, which know no placement.
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+A back end is a subclass of `Body`. It says how its code is typed, saved, checked at a site and
+run. Everything else goes by what a body can do, and never by its class.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
+import msgspec
 
-from covey import types
-from covey.errors import mistake
-from covey.ir import cpu_forms, trees
-from covey.ir.callbacks import Call, call_of
-from covey.ir.conversion import to_array
-from covey.ir.precision import full_precision
+from covey.errors import CoveyError
 from covey.ir.trees import Array
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves, tensors
 
-PLATFORMS = ("cpu", "cuda")
+BACKENDS: dict[str, type["Body"]] = {}  # by the tag of what each saves
 
 
-@dataclass(frozen=True, eq=False)
-class TracedBody:
-    """A function traced by JAX. Unless it `calls` Python, it is portable, and runs as an export.
+class Saved(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A body as plain data. Each back end has a subclass with a `tag` of its own."""
 
-    `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode.
-    A body that was loaded keeps the bytes that it was `stored` as, and only calls that export.
+
+class OtherVersion(CoveyError):
+    """Code that another version of its library saved, and that this one cannot load."""
+
+
+class Body(abc.ABC):
+    """The defaults claim the least, so a back end overrides only what it can do better.
+
+    A body `is_pure` if its results depend on its inputs alone and threads may run it at once.
+    It `is_traceable` if it has `stage` and `pruned`, so that it can join a compiled loop.
     """
 
+    saved_as: ClassVar[type[Saved]]
+    is_pure: ClassVar[bool] = False
+    is_traceable: ClassVar[bool] = False
     name: str
-    jaxpr: ClosedJaxpr
-    wide: bool
-    function: Callable[..., Sequence[Array]]
-    stored: bytes | None = None
 
-    @functools.cached_property
-    def takes(self) -> tuple[Tensor, ...]:
-        return tuple(map(trees.tensor_type, self.jaxpr.in_avals))
+    def __init_subclass__(cls) -> None:
+        if "saved_as" in vars(cls):
+            BACKENDS[str(cls.saved_as.__struct_config__.tag)] = cls
 
-    @functools.cached_property
-    def gives(self) -> tuple[Tensor, ...]:
-        return tuple(map(trees.tensor_type, self.jaxpr.out_avals))
-
-    @functools.cached_property
-    def calls(self) -> tuple[Call, ...]:
-        return tuple(filter(None, map(call_of, operations_in(self.jaxpr.jaxpr))))
+    # Its type.
 
     @property
-    def holds_array(self) -> bool:
-        """Whether its code has an array as a constant. That of a loaded body cannot be seen."""
-        return self.stored is not None or any(map(np.ndim, _constants_in(self.jaxpr)))
+    @abc.abstractmethod
+    def takes(self) -> tuple[Type, ...]: ...
 
-    @functools.cached_property
-    def exported(self) -> jax.export.Exported:
-        def body(*arrays: Array) -> list[Array]:
-            return cpu_forms.evaluate(self.jaxpr.jaxpr, self.jaxpr.consts, arrays)
+    @property
+    @abc.abstractmethod
+    def gives(self) -> tuple[Tensor, ...]: ...
 
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in self.jaxpr.in_avals]
-        with jax.enable_x64(self.wide):
-            return jax.export.export(jax.jit(body), platforms=PLATFORMS)(*shapes)
+    # Running it.
+
+    @abc.abstractmethod
+    def __call__(self, *values: Any) -> Sequence[Array]: ...
+
+    def eagerly(self, *values: Any) -> Sequence[Array]:
+        """Run it so that `print` and a debugger work in the user's function."""
+        return self(*values)
 
     def stage(self, *arrays: Array) -> Sequence[Array]:
-        """Call the body from inside a function that JAX is tracing in full precision."""
-        if self.calls:
-            return self.eagerly(*arrays)
-        for array, type in zip(arrays, self.takes, strict=True):
-            if any(
-                a == 0 and b is None for a, b in zip(array.shape, type.shape or (), strict=True)
-            ):
-                return self.eagerly(*arrays)  # an export's unknown sizes cannot be zero
-        exported = self.exported
-        try:
-            return exported.call(*arrays)  # type: ignore[no-any-return]
-        except ValueError as error:
-            given = ", ".join(str(trees.tensor_type(array)) for array in arrays)
-            raise mistake(
-                f"`{self.name}` cannot take {given}",
-                "It combines these arrays in a way that needs their unknown sizes to be equal.",
-                at="",
-            ) from error
+        """Call it from inside a function that JAX is tracing in full precision."""
+        raise NotImplementedError
 
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Sequence[Array]]:
-        return jax.jit(self.stage)
+    # Saving it.
 
-    def __call__(self, *arrays: Array) -> Sequence[Array]:
-        with full_precision():
-            return self._compiled(*arrays)
+    @abc.abstractmethod
+    def saved(self) -> Saved:
+        """All that decides its results, which a program's hash covers."""
 
-    def eagerly(self, *arrays: Array) -> Sequence[Array]:
-        """Run the Python function itself."""
-        with jax.enable_x64(self.wide):
-            results = self.function(*map(jnp.asarray, arrays))
-            return [jnp.asarray(r, t.numpy) for r, t in zip(results, self.gives, strict=True)]
+    @classmethod
+    @abc.abstractmethod
+    def load(cls, saved: Any, name: str, jax_version: str) -> "Body":
+        """The body that was `saved`. This must not run any of it, since no owner has agreed yet."""
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether what is saved is enough to run it. If not, each party's owner must install it."""
+        return False
+
+    def sendable(self) -> "Body":
+        """This body, or if it cannot be saved, one that stands for it by name."""
+        return self
+
+    # Checking it at a site.
+
+    @abc.abstractmethod
+    def forbidden(self) -> set[str]:
+        """The names of its operations that may do more than compute arrays from arrays."""
+
+    def is_steered(self) -> bool:
+        """Whether its inputs may choose a branch or a loop's length, and so show in its time."""
+        return True
+
+    # Optimising it.
 
     def needs(self, outputs: Sequence[bool]) -> list[bool]:
-        """Which inputs the chosen outputs depend on. One of unknown size may lend its size."""
-        _, used = dce_jaxpr(self.jaxpr.jaxpr, list(outputs))
-        return [use or t.fixed_shape is None for use, t in zip(used, self.takes, strict=True)]
+        """Which inputs the chosen outputs depend on."""
+        return [True] * len(self.takes)
 
-    def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "TracedBody":
+    def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "Body":
         """This body with only the chosen inputs and outputs."""
-        if all(inputs) and all(outputs):
-            return self
-        jaxpr, _ = dce_jaxpr(self.jaxpr.jaxpr, list(outputs), instantiate=list(inputs))
-
-        def function(*arrays: Array) -> list[Array]:
-            given = iter(arrays)
-            padded = [
-                next(given) if kept else jnp.zeros(aval.shape, aval.dtype)
-                for kept, aval in zip(inputs, self.jaxpr.in_avals, strict=True)
-            ]
-            return list(compress(self.function(*padded), outputs))
-
-        return TracedBody(self.name, ClosedJaxpr(jaxpr, self.jaxpr.consts), self.wide, function)
+        raise NotImplementedError
 
     def passes_through(self) -> dict[int, int]:
         """For each output that is simply an input, the position of that input."""
-        inputs = {id(var): i for i, var in enumerate(self.jaxpr.jaxpr.invars)}
-        outputs = enumerate(map(id, self.jaxpr.jaxpr.outvars))
-        return {position: inputs[var] for position, var in outputs if var in inputs}
+        return {}
 
-    def count_operations(self) -> int:
-        """A loaded body is counted in StableHLO, which has more for the same work."""
-        return sum(
-            e.params["exported"].mlir_module().count(" = stablehlo.")
-            if "exported" in e.params
-            else 1
-            for e in operations_in(self.jaxpr.jaxpr)
-        )
+    # Describing it.
 
+    @property
+    def digest(self) -> str:
+        """A hash of what an installed copy must share with it beyond its name and its type."""
+        return ""
 
-def operations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """The array operations in `jaxpr`, those inside calls and loops included."""
-    pending = [jaxpr]
-    while pending:
-        for equation in pending.pop().eqns:
-            inner = list(jaxprs_in_params(equation.params))
-            pending += inner
-            if not inner:
-                yield equation
+    @property
+    def python_code(self) -> Mapping[str, Any]:
+        """The user's functions and objects that it runs as plain Python, by name."""
+        return {}
 
+    @property
+    def may_hold_array(self) -> bool:
+        """Whether code that is compiled with it could have one of the user's arrays in it."""
+        return True
 
-def _constants_in(code: ClosedJaxpr | Jaxpr) -> Iterator[Array]:
-    jaxpr = code.jaxpr if isinstance(code, ClosedJaxpr) else code
-    yield from getattr(code, "consts", ())
-    atoms = (atom for equation in jaxpr.eqns for atom in equation.invars)
-    yield from (atom.val for atom in (*atoms, *jaxpr.outvars) if isinstance(atom, Literal))
-    for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
-        if isinstance(inner, ClosedJaxpr | Jaxpr):
-            yield from _constants_in(inner)
+    @property
+    def why_not_portable(self) -> str:
+        """A clause such as "cannot convert ...", if covey tried to make it portable."""
+        return ""
+
+    def in_words(self, how: str = "") -> str:
+        """Its name as `cv.explain` gives it, with `how` it is applied."""
+        return self.name + how
+
+    def size(self) -> tuple[int, int]:
+        """How many array operations it has, and how many numbers are stored in it."""
+        return 0, 0
 
 
 @dataclass(frozen=True, eq=False)
-class PythonBody:
-    """Any Python function, with declared types. It gets copies, and its result is checked."""
+class DeclaredBody(Body):
+    """A body whose types are declared, and not found by tracing it."""
 
     name: str
     parameters: Struct
     result: Type
-    function: Callable[..., Any]
 
     @property
     def takes(self) -> tuple[Type, ...]:
@@ -173,33 +156,3 @@ class PythonBody:
     @property
     def gives(self) -> tuple[Tensor, ...]:
         return tuple(tensors(self.result))
-
-    def __call__(self, *values: Any) -> Sequence[Array]:
-        copies = [_copy(value, type) for value, type in zip(values, self.takes, strict=True)]
-        with jax.enable_x64(jax.enable_x64.get_global()):  # as the user has it
-            result = self.function(*trees.unflatten(self.parameters, copies))
-        parts = zip(trees.flatten(result, self.result, "result"), self.gives, strict=True)
-        return [np.array(to_array(part, type, path)) for (part, _, path), type in parts]
-
-    eagerly = __call__
-
-    def needs(self, outputs: Sequence[bool]) -> list[bool]:
-        return [True] * len(self.takes)
-
-
-def _copy(value: Any, type: Type) -> Any:
-    if isinstance(type, types.Sequence):
-        return [trees.unflatten(type.element, _copies(element)) for element in value]
-    return _copies([value])[0]
-
-
-def _copies(arrays: Iterable[Array]) -> list[Any]:
-    return [np.array(array)[()] for array in arrays]
-
-
-Body = TracedBody | PythonBody
-
-
-def is_portable(body: Body) -> bool:
-    """Whether it runs with no Python, and so at a party that has installed nothing."""
-    return isinstance(body, TracedBody) and not body.calls

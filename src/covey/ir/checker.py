@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.errors import CoveyError, mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import Body, TracedBody
+from covey.ir.bodies import Body
 from covey.ir.printer import show
 from covey.ir.program import Equation, Group, Program, Var
 from covey.privacy.accounting import MOST_NOISE
@@ -47,8 +47,7 @@ def check(program: Program) -> None:
                 _check_types(equation)
                 proven.add(shape)
             _check_settings(equation)
-            portable = all(isinstance(body, TracedBody) for body in equation.bodies)
-            if equation.intrinsic in (op.AGGREGATE, op.NOISY_STEPS) and not portable:
+            if equation.intrinsic in (op.AGGREGATE, op.NOISY_STEPS) and not equation.is_traceable:
                 raise CoveyError(f"This {equation.intrinsic} cannot run a Python body.")
             if equation.is_random:
                 _define([equation.settings["draw"]], draws, "A random draw")
@@ -256,3 +255,8 @@ def _body_types(equation: Equation, groups: list[Federated]) -> list[Function]:
     if equation.intrinsic is op.SEQUENCE_MAP:
         return [typed(body, width(0)) for body in bodies]
     return [typed(body) for body in bodies]
+
+
+def forbidden_in(program: Program) -> list[str]:
+    """The operations in `program` that no party runs for another, by name."""
+    return sorted({name for body in program.bodies for name in body.forbidden()})

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
+from covey.ir.bodies import Body
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation
 from covey.ir.trees import Array
@@ -77,7 +77,7 @@ def _steps(
 
 
 @functools.lru_cache(8)
-def _adding(of_row: TracedBody, bound: float) -> Callable[..., list[Array]]:
+def _adding(of_row: Body, bound: float) -> Callable[..., list[Array]]:
     """The loop in which the job's code sees one row at a time, and carries nothing to the next."""
 
     def add_rows(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from covey.ir.bodies import Body, is_portable
+from covey.ir.bodies import Body
 from covey.ir.intrinsics import Intrinsic
 from covey.types import Federated, Function, Placement, Struct, Type
 
@@ -46,7 +46,15 @@ class Equation:
 
     @property
     def is_portable(self) -> bool:
-        return all(map(is_portable, self.bodies))
+        return all(body.is_portable for body in self.bodies)
+
+    @property
+    def is_traceable(self) -> bool:
+        return all(body.is_traceable for body in self.bodies)
+
+    @property
+    def is_pure(self) -> bool:
+        return all(body.is_pure for body in self.bodies)
 
     def reading(self, renamed: Mapping[Var, Var]) -> "Equation":
         """This equation with some of its operands replaced."""
@@ -73,6 +81,18 @@ class Program:
         if len(parts) > 1:
             return Function(self.parameters, self.result)
         return Function(parts[0] if parts else None, self.result)
+
+    @property
+    def bodies(self) -> list[Body]:
+        return list(dict.fromkeys(body for e in self.equations for body in e.bodies))
+
+    def with_bodies(self, new: Mapping[Body, Body]) -> "Program":
+        """This program with some of its bodies replaced."""
+        equations = (
+            replace(e, bodies=tuple(new.get(body, body) for body in e.bodies))
+            for e in self.equations
+        )
+        return replace(self, equations=tuple(equations))
 
     def inputs_at(self, placement: Placement) -> Group:
         return tuple(var for var in self.inputs if var.type.placement is placement)

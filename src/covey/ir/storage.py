@@ -2,36 +2,21 @@
 
 import functools
 import hashlib
-import re
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 import jax
 import msgspec
-import numpy as np
 
 from covey import wire
 from covey.errors import CoveyError, mistake
-from covey.ir.bodies import Body, PythonBody, TracedBody
+from covey.ir.bodies import BACKENDS, Body
 from covey.ir.checker import check
-from covey.ir.exports import export_bytes, import_body
 from covey.ir.intrinsics import INTRINSICS
 from covey.ir.program import Equation, Group, Program, Var
 from covey.types import Federated, Placement, Struct, Type, parse
 
 FORMAT = 1
-
-
-class _Portable(msgspec.Struct, tag="portable", forbid_unknown_fields=True):
-    export: bytes
-
-
-class _Python(msgspec.Struct, tag="python", forbid_unknown_fields=True):
-    name: str
-    parameters: str
-    result: str
 
 
 class _Equation(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -51,7 +36,7 @@ class _Content(msgspec.Struct, forbid_unknown_fields=True):
     parameters: str
     result: str
     inputs: list[str]
-    bodies: list[_Portable | _Python]
+    bodies: list[Any]  # each as its back end saves it
     equations: list[_Equation]
     outputs: list[int]
 
@@ -71,18 +56,18 @@ def content_hash(program: Program) -> str:
 
 
 def decompose(program: Program) -> Any:
-    for body in bodies_of(program):
-        if isinstance(body, TracedBody) and body.calls:
-            what = f"cannot save `{program.name}`, because it runs {body.calls[0].name}"
+    for body in program.bodies:
+        if (named := body.sendable()) is not body:
+            what = f"cannot save `{program.name}`, because it runs {named.name}"
             raise mistake(what, "Only a model in JAX, or one that covey converts, is portable.")
     sources = [PurePath(equation.source).name for equation in program.equations]
-    names = [body.name for body in bodies_of(program)]
+    names = [body.name for body in program.bodies]
     stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, _content(program))
     return msgspec.to_builtins(stored, builtin_types=[bytes])
 
 
 def rebuild(simple: Any) -> Program:
-    """The program, checked. Its Python bodies cannot run until `with_python` supplies them."""
+    """The program, checked. Bodies that are not portable cannot run until they are supplied."""
     if simple["format"] != FORMAT:
         raise CoveyError(
             f"Its format has version {simple['format']!r:.20}. It needs a newer covey."
@@ -122,44 +107,9 @@ def rebuild(simple: Any) -> Program:
     return program
 
 
-def with_python(program: Program, given: Mapping[str, PythonBody]) -> Program:
-    """`program` with each of its Python bodies taken, by name, from `given`."""
-
-    def supplied(body: Body) -> Body:
-        if isinstance(body, TracedBody):
-            return body
-        found = given.get(body.name)
-        if found is None or (found.parameters, found.result) != (body.parameters, body.result):
-            raise mistake(
-                f"`{program.name}` calls the Python body `{body.name}`, stored only by name",
-                f"Pass a @cv.python function of that name from {body.parameters} to {body.result}, "
-                f"as python=[{body.name}].",
-            )
-        return found
-
-    return with_bodies(program, {body: supplied(body) for body in bodies_of(program)})
-
-
-def with_bodies(program: Program, new: Mapping[Body, Body]) -> Program:
-    equations = (
-        replace(e, bodies=tuple(new.get(body, body) for body in e.bodies))
-        for e in program.equations
-    )
-    return replace(program, equations=tuple(equations))
-
-
-def by_name(body: Body) -> Body:
-    """`body` as it can be stored. Code that calls Python becomes a name, such as `PyTorch#1f2e`."""
-    if isinstance(body, PythonBody) or not body.calls:
-        return body
-    digest = hashlib.sha256(msgspec.msgpack.encode(_code(body))).hexdigest()[:16]
-    name = f"{body.calls[0].name.strip('`')}#{digest}"
-    return PythonBody(name, Struct.of(body.takes), Struct.of(body.gives), body)
-
-
 def _content(program: Program) -> _Content:
     numbers: dict[Var, int] = {}
-    bodies = {body: number for number, body in enumerate(bodies_of(program))}
+    bodies = {body: number for number, body in enumerate(program.bodies)}
 
     def define(group: Group) -> list[str]:
         numbers.update({var: number for number, var in enumerate(group, len(numbers))})
@@ -177,34 +127,18 @@ def _content(program: Program) -> _Content:
         )
         for e in program.equations
     ]
-    code = list(map(_code, bodies))
+    code = [body.saved() for body in bodies]
     outputs = [numbers[var] for var in program.outputs]
     return _Content(str(program.parameters), str(program.result), inputs, code, equations, outputs)
 
 
-def _code(body: Body) -> _Portable | _Python:
-    if isinstance(body, PythonBody):
-        return _Python(body.name, str(body.parameters), str(body.result))
-    if not body.calls:
-        return _Portable(export_bytes(body))
-    # It has no export, and is only ever hashed. Its text holds the addresses of some objects.
-    text = re.sub(r"0x[0-9a-f]+", "", body.jaxpr.pretty_print(use_color=False))
-    return _Portable(b"".join([text.encode(), *(np.array(x).tobytes() for x in body.jaxpr.consts)]))
-
-
-def bodies_of(program: Program) -> list[Body]:
-    return list(dict.fromkeys(body for e in program.equations for body in e.bodies))
-
-
-def _body(stored: _Portable | _Python, name: str, jax_version: str) -> Body:
-    if isinstance(stored, _Portable):
-        return import_body(name, stored.export, jax_version)
-
-    def absent(*args: Any) -> None:
-        raise CoveyError(f"the Python body `{stored.name}` was stored only by name")
-
-    parameters = _of_kind(parse(stored.parameters), Struct)
-    return PythonBody(stored.name, parameters, parse(stored.result), absent)
+def _body(saved: Any, name: str, jax_version: str) -> Body:
+    tag = saved.get("type") if isinstance(saved, dict) else None
+    if not isinstance(tag, str) or tag not in BACKENDS:
+        raise CoveyError(f"It has code of the kind {tag!r:.60}, which this covey cannot run.")
+    backend = BACKENDS[tag]
+    typed = msgspec.convert(saved, backend.saved_as, builtin_types=[bytes])
+    return backend.load(typed, name, jax_version)
 
 
 def _of_kind(type: Type, kind: Any) -> Any:

@@ -12,7 +12,7 @@ from covey.language import context, local
 from covey.language.body_tracing import name_of
 from covey.language.functions import make_body, make_step
 from covey.language.operands import common_placement, constant_body
-from covey.language.python_bodies import PythonFunction
+from covey.language.python_bodies import DeclaredFunction
 from covey.language.values import Value, member_of, vars_of
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type, contains_only
 
@@ -120,7 +120,7 @@ def aggregate_as(label: str, values: Any, zero: Any, *functions: Callable[..., A
     """`aggregate`, to be shown to people as `label`."""
     values = _at_clients(values, op.AGGREGATE, "aggregate")
     if any(isinstance(leaf, Value) for leaf in trees.split(zero)[1]) or any(
-        isinstance(function, PythonFunction) for function in functions
+        isinstance(function, DeclaredFunction) for function in functions
     ):
         raise mistake(
             "cv.aggregate takes a constant zero, and functions that JAX can trace",

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import types
+from covey.backends.jax.body import JaxBody, operations_in
+from covey.backends.jax.compat import counting_unknown_sizes, refusing_equal_sizes
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import TracedBody, operations_in
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language import context
 from covey.language.constants import Constants
 from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure
-from covey.language.unknown_sizes import counting_unknown_sizes, refusing_equal_sizes
 from covey.language.values import Value
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves, tensors, with_leaves
@@ -37,7 +37,7 @@ def trace_body(
     batch: int | None = None,
     wide: bool = False,
     constants: Constants | None = None,
-) -> tuple[TracedBody, Type]:
+) -> tuple[JaxBody, Type]:
     """Trace `function`, and return its body and the type of its result.
 
     With `like`, the result's fields are put in that type's order. `batch` is the position of a
@@ -67,7 +67,7 @@ def trace_body(
 
     constants = constants or Constants()
 
-    def traced(shapes: Shapes) -> TracedBody:
+    def traced(shapes: Shapes) -> JaxBody:
         body = _trace(flat, shapes, wide or constants.are_wide, name)
         is_narrowed = not body.wide and constants.made_wide_by(call, shapes)
         return _trace(flat, shapes, True, name) if is_narrowed else body
@@ -94,7 +94,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> TracedBody:
+def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> JaxBody:
     """Trace in JAX's usual 32-bit mode unless that would narrow something."""
     try:
         with jax.enable_x64(wide), warnings.catch_warnings():
@@ -104,7 +104,7 @@ def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: s
         if wide:
             raise
         return _trace(flat, shapes, True, name)
-    body = TracedBody(name, jaxpr, wide, flat)
+    body = JaxBody(name, jaxpr, wide, flat)
     callbacks = sum("callback" in e.primitive.name for e in operations_in(jaxpr.jaxpr))
     if jaxpr.effects or callbacks > len(body.calls):
         raise mistake(

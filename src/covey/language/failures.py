@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
+from covey.backends.jax.callbacks import cause_of
 from covey.errors import CoveyError, mistake, user_line
-from covey.ir.callbacks import cause_of
 from covey.language.values import explaining_misuse
 
 PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."

@@ -15,7 +15,7 @@ from covey.language.body_tracing import name_of, trace_body
 from covey.language.closures import frozen
 from covey.language.constants import Constants
 from covey.language.operands import conform, gather
-from covey.language.python_bodies import PythonFunction
+from covey.language.python_bodies import DeclaredFunction
 from covey.language.values import Value, member_of, vars_of
 from covey.types import Placement, Struct, Tensor, Type
 from covey.types.analysis import tensors
@@ -36,7 +36,7 @@ def make_body(
 
     Constants among `args` reach a traced function as they are.
     """
-    if isinstance(function, PythonFunction):
+    if isinstance(function, DeclaredFunction):
         return _declared(function, leading, args, placement)
     shell, found = trees.split(tuple(args))
     operands = gather(tuple(leaf for leaf in found if isinstance(leaf, Value)), placement)
@@ -80,7 +80,7 @@ def make_step(
         )
         return body, state, result, operands
 
-    if isinstance(step, PythonFunction) and step.body.parameters.parts:
+    if isinstance(step, DeclaredFunction) and step.body.parameters.parts:
         initial = _adapted(initial, step.body.parameters.parts[0])
     body, state, result, operands = fit(initial)
     if not state.accepts(result):
@@ -122,7 +122,7 @@ def _adapted(initial: Any, result: Type) -> Any:
 
 
 def _declared(
-    function: PythonFunction,
+    function: DeclaredFunction,
     leading: Sequence[Type],
     args: Sequence[Any],
     placement: Placement | None,

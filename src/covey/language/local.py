@@ -6,7 +6,6 @@ from typing import Any
 from covey.errors import mistake
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.ir.bodies import TracedBody
 from covey.language import context
 from covey.language.body_tracing import name_of
 from covey.language.functions import make_body
@@ -76,7 +75,7 @@ def guard(condition: Value, reason: str, guarded: Any, spoils_total: bool = Fals
 
 def _map_at(function: Callable[..., Any], args: Sequence[Any], at: Placement | None) -> Value:
     body, result, operands = make_body(function, [], args, at)
-    same = isinstance(body, TracedBody) and all(var.type.all_equal for var in operands)
+    same = body.is_pure and all(var.type.all_equal for var in operands)
     return apply_locally(op.MAP, [operands], result, at, [body], all_equal=same)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import is_portable
 from covey.ir.checker import in_int64
 from covey.ir.trees import Array
 from covey.language import context, local
@@ -63,10 +62,10 @@ def noisy_steps(
     key, size = Tensor("uint32", (2,)), Tensor("float32")
     first, summed, _ = make_body(of_row, [state, row, given, key], (), CLIENTS)
     second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
-    if not (is_portable(first) and is_portable(second)):
+    if not (first.is_portable and second.is_portable):
         raise mistake(
             "privacy for each row needs a model in JAX, or one that covey converts",
-            *(f"covey {call.cause}." for call in getattr(first, "calls", ())[:1] if call.cause),
+            first.why_not_portable and f"covey {first.why_not_portable}.",
             "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
         )
     groups, bodies = map(vars_of, (initial, rows, args)), [first, second]

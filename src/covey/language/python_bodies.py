@@ -1,30 +1,31 @@
 """Local code that is not traced: any Python function with declared types."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from covey import types
+from covey.backends.python import PythonBody
 from covey.errors import mistake
-from covey.ir.bodies import PythonBody
+from covey.ir.bodies import DeclaredBody
 from covey.language.body_tracing import name_of
 from covey.types import Struct, Tensor, Type, contains_only, parse
 
 
-class PythonFunction:
-    """A function with declared types. Called directly, it is just that function."""
+class DeclaredFunction:
+    """Local code with declared types. Called directly, it is just `function`."""
 
-    def __init__(self, function: Callable[..., Any], parameters: Sequence[Type], result: Type):
+    def __init__(self, function: Callable[..., Any], body: DeclaredBody) -> None:
         functools.update_wrapper(self, function)
-        self.body = PythonBody(name_of(function), Struct.of(parameters), result, function)
+        self._function, self.body = function, body
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.body.function(*args, **kwargs)
+        return self._function(*args, **kwargs)
 
 
 def python(
     *parameters: str | Type, returns: str | Type
-) -> Callable[[Callable[..., Any]], PythonFunction]:
+) -> Callable[[Callable[..., Any]], DeclaredFunction]:
     """Declare a function for `map`, `reduce` or `sequence_map` that runs as plain Python.
 
     It gets NumPy copies of its arguments, and a sequence as a list. Its result is checked.
@@ -37,7 +38,9 @@ def python(
             "a Python body takes tensors, structs and sequences, and returns tensors and structs",
             'It runs at one party, so write "float32" where a program has "{float32}@CLIENTS".',
         )
-    return lambda function: PythonFunction(function, takes, gives)
+    return lambda function: DeclaredFunction(
+        function, PythonBody(name_of(function), Struct.of(takes), gives, function)
+    )
 
 
 def as_type(type: str | Type) -> Type:

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.data.foreign import is_tensor, opened, to_tensor
+from covey.backends.pytorch.tensors import is_tensor, to_tensor
+from covey.data.foreign import opened
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.conversion import to_array

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.backends.jax.body import operations_in
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import operations_in
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array, type_of
 from covey.language import context

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.errors import mistake, require_extra
 from covey.ir.trees import Array
 from covey.models.model import Model
@@ -22,11 +22,12 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
     require_extra("torch", "from_torch")
     import torch
 
+    from covey.backends.pytorch.compat import has_hooks
+    from covey.backends.pytorch.copies import copied
+    from covey.backends.pytorch.objective import Objective
+    from covey.backends.pytorch.weights import Weights
     from covey.models.pytorch.choice import Choice
-    from covey.models.pytorch.copies import copied
     from covey.models.pytorch.inspection import mixing_layer
-    from covey.models.pytorch.objective import Objective
-    from covey.models.pytorch.weights import Weights
 
     if not isinstance(module, torch.nn.Module) or not callable(loss) or isinstance(loss, type):
         raise mistake(
@@ -34,7 +35,7 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
             "A loss is a function such as F.cross_entropy, or an instance: nn.MSELoss().",
         )
     for name, parameter in module.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:  # a copy loses them
+        if has_hooks(parameter):  # which a copy loses
             advice = "Remove it, and mask or scale gradients in the optimizer or in forward."
             raise mistake(f"the parameter `{name}` has a hook on its gradient", advice)
     objective = copied(Objective(module, loss)).cpu()

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.backends.jax import callbacks
 from covey.errors import mistake
-from covey.ir import callbacks, trees
+from covey.ir import trees
 from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
 from covey.models import trials

@@ -6,7 +6,8 @@ import platform
 
 import jax
 import psutil
-from jax._src.util import clear_all_caches
+
+from covey.backends.jax.compat import clear_all_caches
 
 _GROWTH = 1.04
 _resident = 0  # bytes, when traces were last forgotten

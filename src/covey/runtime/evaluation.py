@@ -12,6 +12,7 @@ from covey import language as cv
 from covey import types
 from covey.algorithms import Training
 from covey.algorithms.algorithm import Algorithm
+from covey.backends.jax.callbacks import cause_of
 from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients
@@ -19,7 +20,6 @@ from covey.data.columns import Columns, read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
 from covey.ir import randomness, trees
-from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, warn_of_failures
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array

@@ -11,9 +11,8 @@ from typing import Any
 from covey.compiler import plan_of
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
-from covey.ir.bodies import Body, PythonBody
-from covey.ir.storage import bodies_of, by_name, with_bodies
-from covey.language.python_bodies import PythonFunction
+from covey.ir.bodies import Body, Saved
+from covey.language.python_bodies import DeclaredFunction
 from covey.runtime.job import Job
 from covey.types import Placement
 
@@ -27,7 +26,7 @@ def run_file(path: Path) -> dict[str, Any]:
 
 def python_names(plan: Plan, placement: Placement) -> list[str]:
     """The names that an owner must allow, for a party at `placement` to run its part."""
-    return sorted({_allowed_as(body) for body in _needed(plan, placement)})
+    return sorted({body.name for body in _needed(plan, placement)})
 
 
 def require_allowed(plan: Plan, placement: Placement, allowed: Mapping[str, Path]) -> None:
@@ -49,40 +48,32 @@ def supplied(plan: Plan, placement: Placement, allowed: Mapping[str, Path], is_t
     require_allowed(plan, placement, allowed)
 
     @functools.cache
-    def installed(path: Path) -> dict[str, list[Body]]:
+    def installed(path: Path) -> dict[Saved, list[Body]]:
         bodies = defaultdict(list)
         for body in _bodies_in(run_file(path), is_test):
-            bodies[_signature(body)].append(body)
+            if not body.is_portable:
+                bodies[body.sendable().saved()].append(body)
         return bodies
 
     found = {}
     for body in _needed(plan, placement):
-        path = allowed[_allowed_as(body)]
-        if not (candidates := installed(path)[_signature(body)]):
-            what = f"{path} has no `{_allowed_as(body)}` like the job's"
-            frozen = ", and the same frozen weights, such as a base model" * ("#" in body.name)
+        path = allowed[body.name]
+        if not (candidates := installed(path)[body.saved()]):
+            what = f"{path} has no `{body.name}` like the job's"
+            frozen = ", and the same frozen weights, such as a base model" if body.digest else ""
             raise CoveyError(f"{what}. Install the same file as was submitted{frozen}.")
         found[body] = candidates.pop(0) if len(candidates) > 1 else candidates[0]
-    return plan_of(with_bodies(plan.program, found)) if found else plan
+    return plan_of(plan.program.with_bodies(found)) if found else plan
 
 
 def _needed(plan: Plan, placement: Placement) -> list[Body]:
     equations = (e for e in plan.program.equations if e.placement is placement)
-    bodies = map(by_name, dict.fromkeys(body for e in equations for body in e.bodies))
-    return [body for body in bodies if isinstance(body, PythonBody)]
+    bodies = dict.fromkeys(body for e in equations for body in e.bodies)
+    return [body.sendable() for body in bodies if not body.is_portable]
 
 
 def _bodies_in(names: dict[str, Any], is_test: bool) -> Iterator[Body]:
     if isinstance(job := names.get("job"), Job):
         plan = job.evaluation.plan if is_test and job.evaluation else job.plan
-        yield from bodies_of(plan.program)
-    yield from (value.body for value in names.values() if isinstance(value, PythonFunction))
-
-
-def _allowed_as(body: Body) -> str:
-    return body.name.partition("#")[0]
-
-
-def _signature(body: Body) -> str:
-    named = by_name(body)
-    return f"{named.name}{named.parameters}{named.result}" if isinstance(named, PythonBody) else ""
+        yield from plan.program.bodies
+    yield from (value.body for value in names.values() if isinstance(value, DeclaredFunction))

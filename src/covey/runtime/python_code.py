@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from covey.ir.bodies import PythonBody
-from covey.ir.storage import bodies_of
 from covey.language import closures
 from covey.runtime.job import Job
 
@@ -23,12 +21,9 @@ def python_in(job: Job) -> dict[str, Any]:
     """The user's own functions and modules, by name."""
     found: dict[str, list[Any]] = defaultdict(list)
     for plan in (job.plan, *([job.evaluation.plan] if job.evaluation else [])):
-        for body in bodies_of(plan.program):
-            if isinstance(body, PythonBody):
-                found[body.name.partition("#")[0]].append(body.function)
-            for call in getattr(body, "calls", ()):
-                for name, code in call.code.items():
-                    found[name].append(code)
+        for body in plan.program.bodies:
+            for name, code in body.python_code.items():
+                found[name].append(code)
     if trainer := job.algorithm.model and job.algorithm.model.trainer:
         found[trainer.name] = [trainer.function]
     if isinstance(job.metrics, Mapping) and job.metrics:

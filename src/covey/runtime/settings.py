@@ -15,8 +15,7 @@ from covey.data import Clients
 from covey.data.loaders import Numbered
 from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
-from covey.ir.bodies import PythonBody
-from covey.ir.storage import bodies_of, content_hash
+from covey.ir.storage import content_hash
 from covey.runtime.contract import MEMORY
 from covey.runtime.description import Description
 from covey.runtime.job import SEEDED, Job
@@ -92,7 +91,6 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
     clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
     equations = () if trainer else job.plan.program.equations  # which makes its own batches
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
-    python = [body for body in bodies_of(job.program) if isinstance(body, PythonBody)]
     some = range(0, len(clients), len(clients) // 1000 + 1)
     identity = {
         "place": place,
@@ -111,7 +109,7 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
         "data": _digest_of(clients),
         "test_data": None if job.test is None else _digest_of(job.test),
         "first_state": _digest([*_undamped(job), *job.initial_client_state]),
-        "frozen": sorted({body.name.partition("#")[2] for body in python if "#" in body.name}),
+        "frozen": sorted({body.digest for body in job.program.bodies if body.digest}),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
     }

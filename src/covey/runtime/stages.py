@@ -14,7 +14,6 @@ from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import mechanisms, randomness
 from covey.ir.batching import epochs_for, row_order, stacked
-from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Var
@@ -58,7 +57,7 @@ class StageRunner:
 
 
 def _is_fusable(equation: Equation) -> bool:
-    is_map = equation.intrinsic is op.MAP and isinstance(equation.bodies[0], TracedBody)
+    is_map = equation.intrinsic is op.MAP and equation.is_traceable
     return is_map or equation.intrinsic is op.REQUIRE
 
 
@@ -77,7 +76,6 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
         values = dict(zip(takes, arrays, strict=True))
         for equation in equations:
             for body in equation.bodies:
-                assert isinstance(body, TracedBody)
                 results = body.stage(*(values[var] for var in equation.reads))
                 values.update(zip(equation.results, results, strict=True))
         return [values[var] for var in gives], [values[e.operands[0][0]] for e in requirements]

@@ -20,7 +20,6 @@ from covey.federation.identity import Identity
 from covey.federation.messages import Purpose, SiteRecord
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
 from covey.ir import trees
-from covey.ir.storage import bodies_of, by_name, with_bodies
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import call
@@ -193,5 +192,5 @@ def submission_of(
 
 
 def _message(plan: Plan) -> bytes:
-    named = {body: by_name(body) for body in bodies_of(plan.program)}
-    return bytes(wire.dumps(plan_of(with_bodies(plan.program, named))))
+    named = {body: body.sendable() for body in plan.program.bodies}
+    return bytes(wire.dumps(plan_of(plan.program.with_bodies(named))))

@@ -15,7 +15,7 @@ from covey.data.clients import Unloaded
 from covey.data.table import Rows
 from covey.errors import CoveyError
 from covey.ir import storage
-from covey.ir.bodies import PythonBody
+from covey.ir.bodies import Body
 from covey.ir.outcome import Elsewhere, Unmet, reason_for, traceback_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
@@ -26,21 +26,21 @@ from covey.simulator.workers import on_device
 
 @dataclass(frozen=True)
 class Code:
-    """A program as it is stored, with each of its Python bodies or None."""
+    """A program as it is stored, with each of its bodies that is not portable, or else None."""
 
     stored: Any
-    python: list[PythonBody | None]
+    python: list[Body | None]
 
     @classmethod
     def of(cls, program: Program) -> "Code":
-        bodies = storage.bodies_of(program)
-        python = [body if isinstance(body, PythonBody) else None for body in bodies]
+        bodies = program.bodies
+        python = [None if body.is_portable else body for body in bodies]
         return cls(storage.decompose(program), python)
 
     def plan(self) -> Plan:
         program = storage.rebuild(self.stored)
-        pairs = zip(storage.bodies_of(program), self.python, strict=True)
-        return plan_of(storage.with_bodies(program, {old: new for old, new in pairs if new}))
+        pairs = zip(program.bodies, self.python, strict=True)
+        return plan_of(program.with_bodies({old: new for old, new in pairs if new}))
 
 
 @dataclass(slots=True)

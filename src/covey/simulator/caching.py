@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 import platformdirs
-from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from covey.ir.bodies import Body, TracedBody
+from covey.backends.jax.compat import least_seconds
+from covey.ir.bodies import Body
 
 # JAX reads the whole folder for each entry that it adds, so a larger one would slow a first run.
 _MOST_BYTES = 64 * 2**20
@@ -28,9 +28,7 @@ def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
     with suppress(OSError):
         for file in (*home.glob("*-cache"), *home.glob("*-atime")):  # which may hold any array
             file.unlink()
-    is_safe = not runs_python and all(
-        isinstance(b, TracedBody) and not b.holds_array for b in bodies
-    )
+    is_safe = not (runs_python or any(body.may_hold_array for body in bodies))
     if not is_safe or jax.config.values["jax_compilation_cache_dir"] or not _made(home / "code"):
         yield
         return

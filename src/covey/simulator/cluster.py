@@ -17,7 +17,6 @@ from covey.compiler.plan import Plan
 from covey.data.clients import Unloaded
 from covey.data.table import Rows, Table
 from covey.errors import CoveyError, mistake, warn, whole_number
-from covey.ir.storage import bodies_of
 from covey.runtime.stages import Values
 from covey.simulator.actor import Actor, Code, Placed, Share
 from covey.simulator.chunks import Chunk, ChunkResult, branches
@@ -50,8 +49,10 @@ class Cluster(ExitStack):
         self._workers, self._here = list[_Worker](), Threads()
         self._places: dict[Any, tuple[Plan, int]] = {}
         for plan in plans:
-            if calls := [c for body in bodies_of(plan.program) for c in getattr(body, "calls", ())]:
-                warn(f"code with {calls[0].name} cannot be sent, so it runs here and not on Ray")
+            if named := [
+                x.name for body in plan.program.bodies if (x := body.sendable()) is not body
+            ]:
+                warn(f"code with {named[0]} cannot be sent, so it runs here and not on Ray")
             else:
                 self._places |= {e.task: (plan, i) for i, e in enumerate(plan.exchanges)}
 

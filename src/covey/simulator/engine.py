@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from covey import types
+from covey.backends.jax.callbacks import sharing_cores
 from covey.compiler.fold import with_secure_sums
 from covey.compiler.plan import Exchange, Plan
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.callbacks import sharing_cores
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Var

@@ -16,14 +16,13 @@ import numpy as np
 from jax import lax
 
 from covey import types
+from covey.backends.jax.callbacks import cause_of
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import randomness
 from covey.ir.batching import epochs_for, row_order
-from covey.ir.bodies import TracedBody
-from covey.ir.callbacks import cause_of
 from covey.ir.mechanisms import NOISY
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
@@ -48,7 +47,7 @@ def can_fuse(exchange: Exchange) -> bool:
     task = exchange.work
     states = [var for e in task.equations if e.intrinsic is op.REDUCE for var in e.results]
     return (
-        all(isinstance(body, TracedBody) for e in task.equations for body in e.bodies)
+        all(equation.is_traceable for equation in task.equations)
         and not any(equation.intrinsic in NOISY for equation in task.equations)
         and all(
             e.operands[0][0] in task.inputs for e in task.equations if e.intrinsic is op.BATCHES

@@ -12,7 +12,6 @@ from jax import lax
 from covey.compiler.fold import Arrays
 from covey.data.table import Table
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Var
 from covey.ir.trees import Array
 from covey.simulator.chunks import MAX_CHUNK_ROWS
@@ -129,7 +128,6 @@ def run_equation(equation: Equation, values: dict[Var, Any], side_by_side: bool)
     if not equation.bodies:
         return
     (body,) = equation.bodies
-    assert isinstance(body, TracedBody)
     call = body.eagerly if side_by_side else body.stage
     *others, args = [[values[var] for var in group] for group in equation.operands]
     if equation.intrinsic is op.MAP:

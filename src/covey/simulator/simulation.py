@@ -14,7 +14,6 @@ from covey.ir import trees
 from covey.ir.interpreter import interpret
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
-from covey.ir.storage import bodies_of
 from covey.report import write_report
 from covey.runtime.caches import forget_traces
 from covey.runtime.evaluation import AtClients
@@ -72,7 +71,7 @@ def simulate(
     folder = None if out is None else RunFolder(out, accept_changes)
     course = replace(job.course, secret=secret_for(job, folder))
     plans = [job.plan, *([job.evaluation.plan] if job.evaluation else [])]
-    bodies = [body for plan in plans for body in bodies_of(plan.program)]
+    bodies = [body for plan in plans for body in plan.program.bodies]
     runs_python = eager or bool(python_in(job) or loaders_in(job))
     callbacks = [keeping_nothing(on_round)] if on_round else []
 

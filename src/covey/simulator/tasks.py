@@ -8,7 +8,6 @@ from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
-from covey.ir.bodies import PythonBody
 from covey.ir.program import Group
 from covey.runtime.stages import Values
 from covey.simulator import chunks, devices
@@ -28,7 +27,7 @@ class Task:
         self._fused = FusedTask(exchange) if can_fuse(exchange) else None
         self._stepped = SteppedTask(exchange)
         self.merge = jax.jit(Fold(exchange).merge, donate_argnums=0)
-        self.is_serial = any(isinstance(b, PythonBody) for e in work.equations for b in e.bodies)
+        self.is_serial = not all(equation.is_pure for equation in work.equations)
         broadcast = {*exchange.down, *exchange.context}
         held = [var for var in (*work.inputs, *exchange.separate) if var not in broadcast]
         self._bytes_each = sum(bytes_of(var.type.member) or 0 for var in held)

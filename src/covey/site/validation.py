@@ -16,8 +16,8 @@ from covey.errors import CoveyError
 from covey.federation.messages import Purpose
 from covey.federation.offers import Offer
 from covey.federation.outcomes import Cause, Failure
-from covey.ir.allowed import forbidden_in
-from covey.ir.exports import OtherVersion
+from covey.ir.bodies import OtherVersion
+from covey.ir.checker import forbidden_in
 from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array

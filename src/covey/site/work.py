@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.backends.jax.callbacks import cause_of
 from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer
 from covey.federation.outcomes import Cause, Failure, Report
-from covey.ir.callbacks import cause_of
 from covey.ir.outcome import Unmet
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds

@@ -1,5 +1,1 @@
-"""PyTorch modules as JAX functions. Its modules need PyTorch, so they are imported on first use."""
-
-
-class Unconvertible(Exception):
-    """Names the part of a module that has no counterpart in JAX."""
+"""A PyTorch module as a model: trying it on a job's rows, and running it converted or natively."""

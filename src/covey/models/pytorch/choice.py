@@ -6,19 +6,19 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.graphs import Converted
+from covey.backends.pytorch.layers import Draws
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.weights import Weights
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 from covey.language.constants import widened
 from covey.models import trials
 from covey.models.model import Result, rows_in
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.graphs import Converted
 from covey.models.pytorch.inspection import Inspection
-from covey.models.pytorch.layers import Draws
 from covey.models.pytorch.native import Native
-from covey.models.pytorch.objective import Objective
 from covey.models.pytorch.proof import Proof
-from covey.models.pytorch.weights import Weights
 
 log = logging.getLogger("covey")
 

@@ -11,18 +11,19 @@ import torch
 import xxhash
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from covey.data.foreign import from_tensor, is_tensor, to_tensor
+from covey.backends.jax import callbacks
+from covey.backends.jax.callbacks import Write
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.replica import Replica, gradients_of, seeded
+from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
+from covey.backends.pytorch.weights import Weights
 from covey.errors import mistake
-from covey.ir import callbacks, trees
-from covey.ir.callbacks import Write
+from covey.ir import trees
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language.constants import widened
 from covey.models.model import rows_in
 from covey.models.pytorch.inspection import Inspection
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import Replica, gradients_of, seeded
-from covey.models.pytorch.weights import Weights
 from covey.types.analysis import tensors
 
 

@@ -15,11 +15,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.backends.jax.body import JaxBody
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    TorchDispatchMode,
+)
+from covey.backends.pytorch.exporting import doubtful_sizes
+from covey.backends.pytorch.gradients import Watch
+from covey.backends.pytorch.graphs import Converted
+from covey.backends.pytorch.layers import Draws
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.replica import Replica, TrialRaised, gradients_of, trying
+from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.backends.pytorch.weights import Weights
 from covey.ir import trees
-from covey.ir.bodies import TracedBody
 from covey.ir.checker import batch_of
 from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.trees import Array
@@ -27,14 +37,6 @@ from covey.language.body_tracing import trace_body
 from covey.models import trials
 from covey.models.model import rows_in
 from covey.models.names import by_name
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.exporting import doubtful_sizes
-from covey.models.pytorch.gradients import Watch
-from covey.models.pytorch.graphs import Converted
-from covey.models.pytorch.layers import Draws
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import Replica, TrialRaised, gradients_of, trying
-from covey.models.pytorch.weights import Weights
 from covey.types import Tensor, Type
 
 _COMPILED_ROWS = 8
@@ -127,7 +129,7 @@ class Proof:
             raise Unconvertible(what) from error
         return self._named(*trees.mapped(_copy, (result, buffers, gradients)))
 
-    def _body(self, like: Any) -> tuple[TracedBody, Type]:
+    def _body(self, like: Any) -> tuple[JaxBody, Type]:
         def measure(batch: Any, params: Any) -> Any:
             def loss(params: Any) -> tuple[Array, Any]:
                 ordered = {name: params[name] for name in self._weights.params}
@@ -143,7 +145,7 @@ class Proof:
         types = [batch_of(row), trees.type_of(self._weights.params)]
         return trace_body(measure, types, "the converted module", batch=0, wide=True)
 
-    def _compiled(self, body: TracedBody, type: Type, batch: Any) -> _Measured:
+    def _compiled(self, body: JaxBody, type: Type, batch: Any) -> _Measured:
         arrays = trees.split((batch, self._params))[1]
         with full_precision():
             results = jax.jit(body.stage).lower(*arrays).compile(_QUICKLY)(*arrays)

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree
+
+from covey.backends.pytorch.compat import (
+    tree_leaves,
+)
 
 # Of their second argument, these take the shape, the dtype or the device.
 _TAKE_ONLY_THE_FORM = {
@@ -43,7 +46,7 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
             result["accuracy"] = tuple(map(sum, zip(*counts, strict=True)))
         for call in seen.calls:
             if call.loss is loss and call.options["reduction"] == "mean":
-                labels_in_a_row = max(part.shape[1:].numel() for part in _pytree.tree_leaves(y))
+                labels_in_a_row = max(part.shape[1:].numel() for part in tree_leaves(y))
                 result["weight"] = call.weights().sum() / labels_in_a_row
         return result
 
@@ -116,4 +119,4 @@ def _one_number(loss: Any) -> Any:
 
 
 def _by_id(tree: Any) -> dict[int, Any]:
-    return {id(x): x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)}
+    return {id(x): x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)}

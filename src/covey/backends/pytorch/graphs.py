@@ -8,17 +8,21 @@ import jax
 import jax.numpy as jnp
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree
 
-from covey.data.foreign import from_tensor
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    OpOverload,
+    tree_leaves,
+    tree_unflatten,
+)
+from covey.backends.pytorch.exporting import export
+from covey.backends.pytorch.layers import Draws, channels_first, channels_last
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.operators import OPERATORS, RANDOM
+from covey.backends.pytorch.tensors import from_tensor
+from covey.backends.pytorch.weights import Weights, changes_a_constant
 from covey.ir.precision import WIDE
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.exporting import export
-from covey.models.pytorch.layers import Draws, channels_first, channels_last
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.operators import OPERATORS, RANDOM
-from covey.models.pytorch.weights import Weights, changes_a_constant
 
 _KNOWN = OPERATORS | RANDOM
 _IGNORED = ("_assert_", "sym_constrain_range")  # checks on sizes, which the proof makes
@@ -63,7 +67,7 @@ class Converted:
 
     def _inputs(self, weights: Mapping[str, Any], batch: Any, of_own: Any) -> list[Any]:
         given, own = (
-            iter(_pytree.tree_leaves(batch)),
+            iter(tree_leaves(batch)),
             self.program.state_dict | self.program.constants,
         )
         return [
@@ -82,7 +86,7 @@ class Converted:
                 outputs.append(result)
             elif spec.kind is OutputKind.BUFFER_MUTATION:
                 buffers[self._stored_as[spec.target]] = result
-        return _pytree.tree_unflatten(outputs, self.program.call_spec.out_spec), buffers
+        return tree_unflatten(outputs, self.program.call_spec.out_spec), buffers
 
 
 class _InPyTorch(torch.fx.Interpreter):  # type: ignore[misc]
@@ -101,7 +105,7 @@ def _name_of(target: Any) -> str:
 
 
 def _operator(target: Any) -> Callable[..., Any] | None:
-    if not isinstance(target, torch._ops.OpOverload):  # getitem, and arithmetic on sizes
+    if not isinstance(target, OpOverload):  # getitem, and arithmetic on sizes
         return target if getattr(target, "__module__", "") == "_operator" else None
     if (name := _name_of(target)).startswith(_IGNORED):
         return lambda *args, **kwargs: None

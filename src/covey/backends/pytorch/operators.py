@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.backends.pytorch import Unconvertible, layers, losses, recurrent
+from covey.backends.pytorch.layers import Draws
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible, layers, losses, recurrent
-from covey.models.pytorch.layers import Draws
 
 
 def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:

@@ -1,7 +1,4 @@
-"""Two changes to how JAX treats an unknown size, in force while a user's function is traced.
-
-Both reach into JAX's private code, which is one reason for the pin on its version.
-"""
+"""Every use of JAX's private or unstable names, which is why covey pins its version."""
 
 import sys
 from collections.abc import Iterator
@@ -11,10 +8,27 @@ from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
+from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
 from jax._src.lax import lax
+from jax._src.util import clear_all_caches
 from jax.extend.core import InconclusiveDimensionOperation
+from jax.interpreters import mlir
+from jax.interpreters.partial_eval import dce_jaxpr
+from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 
 from covey.errors import is_users
+
+__all__ = [
+    "PassManager",
+    "clear_all_caches",
+    "counting_unknown_sizes",
+    "dce_jaxpr",
+    "least_seconds",
+    "mlir",
+    "refusing_equal_sizes",
+    "stablehlo",
+]
 
 
 @contextmanager

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    BatchNorm,
+)
+from covey.backends.pytorch.copies import copied
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.backends.pytorch.weights import Weights
 from covey.ir import trees
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.copies import copied
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.weights import Weights
 
 _GENERATOR = threading.RLock()  # PyTorch has one for the whole process
 
@@ -80,7 +82,7 @@ class Replica:
 
         with contextlib.ExitStack() as hooks:
             for layer in self.objective.modules():
-                if isinstance(layer, _BatchNorm) and (layer.training or layer.running_var is None):
+                if isinstance(layer, BatchNorm) and (layer.training or layer.running_var is None):
                     hooks.enter_context(layer.register_forward_pre_hook(before))
                     hooks.enter_context(layer.register_forward_hook(after, prepend=True))
             yield

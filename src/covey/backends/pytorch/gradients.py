@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    saves_through_hooks,
+    tree_leaves,
+    version_of,
+)
 from covey.errors import user_line
-from covey.models.pytorch import Unconvertible
 
 torch.library.define("covey::stop_gradient", "(Tensor x) -> Tensor")
 torch.library.impl("covey::stop_gradient", "default", torch.clone)
@@ -71,15 +75,15 @@ class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._cause = ""
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensors = [x for x in _pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        tracked = [(x, x._version) for x in tensors if x.requires_grad]
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        tracked = [(x, version_of(x)) for x in tensors if x.requires_grad]
         result = function(*args, **kwargs or {})
         cause = _INTO_AUTOGRAD.get(function) if tensors else None
-        if not torch.is_grad_enabled() and any(x._version != version for x, version in tracked):
+        if not torch.is_grad_enabled() and any(version_of(x) != version for x, version in tracked):
             cause = "a change in place under no_grad"
         elif tracked and torch.is_inference_mode_enabled():
             cause = "inference_mode"
-        elif tracked and torch._C._autograd._top_saved_tensors_default_hooks(False):
+        elif tracked and saves_through_hooks():
             cause = "hooks on saved tensors, as in activation checkpointing"
         if cause and not self._cause:
             self._cause = f"{cause} at {user_line()}"

@@ -13,14 +13,17 @@ import numpy as np
 import sympy
 import torch
 
-from covey.data.foreign import to_tensor
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    is_composite,
+)
+from covey.backends.pytorch.copies import copied
+from covey.backends.pytorch.gradients import mark_stopped_gradients
+from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.replica import repeatably
+from covey.backends.pytorch.tensors import to_tensor
 from covey.errors import user_line
 from covey.ir import trees
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.copies import copied
-from covey.models.pytorch.gradients import mark_stopped_gradients
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import repeatably
 
 _EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
 _SEARCHED_ROWS = 1024
@@ -124,5 +127,5 @@ def _decompositions() -> Any:
         operator: pieces
         for operator, pieces in table.items()
         if operator.overloadpacket not in whole
-        and (operator._can_decompose() or operator.overloadpacket.__name__ in exact)
+        and (is_composite(operator) or operator.overloadpacket.__name__ in exact)
     }

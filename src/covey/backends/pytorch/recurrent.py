@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.layers import Draws, dropped, linear
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.layers import Draws, dropped, linear
 
 State = tuple[Array, ...]  # the hidden state comes first
 Cell = Callable[[Array, Array, State], State]  # from the products of the input and of that state

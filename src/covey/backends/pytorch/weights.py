@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.data.foreign import from_tensor
+from covey.backends.pytorch.tensors import from_tensor
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.backends.pytorch.layers import spoiled
 from covey.ir.trees import Array
-from covey.models.pytorch.layers import spoiled
 
 _NONE, _MEAN = 0, 1  # of PyTorch's reductions. The third is the sum.
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from covey.backends.pytorch import Unconvertible
 from covey.ir.trees import Array
-from covey.models.pytorch import Unconvertible
 
 
 class Draws:

@@ -1,0 +1,215 @@
+"""Forms of some operations that a CPU runs faster. Other platforms keep the originals.
+
+XLA's CPU convolution is slow for few channels, and slower still inside a compiled loop, where
+it leaves the layouts of gradient convolutions as they come.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import (
+    ClosedJaxpr,
+    InconclusiveDimensionOperation,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    jaxprs_in_params,
+)
+
+from covey.ir.trees import Array
+
+VECTOR = 16  # float32 numbers in a CPU's widest register
+_MANY_ROWS = 8  # for each example
+
+_MAX_BANDED_WORK = 10_000  # products for each pixel, above which the band's zeros cost too much
+
+_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+
+def has_faster_form(shapes: list[Any], params: dict[str, Any]) -> bool:
+    """Whether this is `a.T @ b` for a layer with few inputs or outputs, or with many rows."""
+    widths = [shape[1] for shape in shapes if len(shape) == 2 and isinstance(shape[1], int)]
+    if params["dimension_numbers"] != (((0,), (0,)), ((), ())) or len(widths) < 2:
+        return False
+    return min(widths) < VECTOR <= max(widths) or _has_many_rows(shapes[0])
+
+
+def product_over_rows(a: Array, b: Array, **params: Any) -> Array:
+    """`a.T @ b` with its long side last. The barriers keep XLA from undoing the arrangement."""
+    if a.shape[1] > b.shape[1]:
+        return product_over_rows(b, a, **params).T
+    if _has_many_rows(a.shape):
+        a = lax.optimization_barrier(a.T)
+        params |= {"dimension_numbers": (((1,), (0,)), ((), ()))}
+    return lax.optimization_barrier(lax.dot_general_p.bind(a, b, **params))
+
+
+def _has_many_rows(shape: Any) -> bool:
+    """As in a sequence model, whose rows are a multiple of the batch's unknown size."""
+    try:
+        return not isinstance(shape[0], int) and shape[0] >= _MANY_ROWS
+    except InconclusiveDimensionOperation:
+        return False
+
+
+def convolution(x: Array, kernel: Array, **params: Any) -> Array:
+    """The convolution with channels last, as a matrix product where that is quicker."""
+    (n, c, *spatial), (o, i, *window), (out_n, out_c, *out_spatial) = params["dimension_numbers"]
+    x, kernel = x.transpose(n, *spatial, c), kernel.transpose(*window, i, o)
+    middle = tuple(range(1, x.ndim - 1))
+    channels_last = (0, x.ndim - 1, *middle)
+    layout = lax.ConvDimensionNumbers(
+        channels_last, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), channels_last
+    )
+    result = _banded(x, kernel, params)
+    if result is None:
+        result = _paired(x, kernel, params | {"dimension_numbers": layout})
+    return result.transpose(np.argsort([out_n, *out_spatial, out_c]))
+
+
+def _paired(x: Array, kernel: Array, params: dict[str, Any]) -> Array:
+    """The convolution, two neighbouring pixels at a time if one has too few output channels."""
+    bind = lax.conv_general_dilated_p.bind
+    width, columns, o = x.shape[-2], kernel.shape[-3], kernel.shape[-1]
+    plain = x.ndim == 4 and all(isinstance(size, int) for size in (width, *kernel.shape))
+    steps = (params[name][-1] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    if not plain or {*steps, params["feature_group_count"], params["batch_group_count"]} != {1}:
+        return bind(x, kernel, **params)
+    out_columns = width + sum(params["padding"][1]) - columns + 1
+    if o > VECTOR or out_columns % 2 or out_columns < 2 or columns == 1:
+        return bind(x, kernel, **params)
+    shifted = [jnp.pad(kernel, [(0, 0), (i, 1 - i), (0, 0), (0, 0)]) for i in range(2)]
+    strides = params["window_strides"][0], 2
+    pairs = bind(x, jnp.concatenate(shifted, -1), **params | {"window_strides": strides})
+    return pairs.reshape(*pairs.shape[:2], out_columns, o)
+
+
+def _banded(x: Array, kernel: Array, params: dict[str, Any]) -> Array | None:
+    """A 2-D convolution as one matrix product over whole image rows, or None if it is unsuited.
+
+    The kernel is spread along the width into a banded matrix. Where the kernel is larger than the
+    output, as in the gradient of weights, the product comes first and its bands are added up.
+    """
+    plain = params["feature_group_count"] == params["batch_group_count"] == 1
+    if x.ndim != 4 or not plain or params["preferred_element_type"] not in (None, x.dtype):
+        return None
+    (n, height, width, c), (rows, columns, _, o) = x.shape, kernel.shape
+    sizes = (height, width, rows, columns, o)
+    if x.dtype not in (np.float32, np.float64) or not all(isinstance(s, int) and s for s in sizes):
+        return None
+    (top, bottom), (left, right) = params["padding"]
+    stride, gap, spread = params["window_strides"], params["rhs_dilation"], params["lhs_dilation"]
+    out_rows = ((height - 1) * spread[0] + top + bottom - (rows - 1) * gap[0]) // stride[0] + 1
+    out_columns = ((width - 1) * spread[1] + left + right - (columns - 1) * gap[1]) // stride[1] + 1
+    small_kernel = isinstance(c, int) and (not isinstance(n, int) or rows <= out_rows)
+    channels = c if small_kernel else n
+    if not isinstance(channels, int) or min(out_rows, out_columns, channels) < 1:
+        return None
+    work = (rows if small_kernel else out_rows) * width * channels * o
+    if work > _MAX_BANDED_WORK or min(columns, out_columns) == 1:
+        return None
+
+    tap, column, out_column = np.ogrid[:columns, :width, :out_columns]
+    meets = (column * spread[1] + left == tap * gap[1] + out_column * stride[1]).astype(x.dtype)
+    x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), (top, bottom, spread[0] - 1), (0, 0, 0), (0, 0, 0)])
+    if small_kernel:
+        band = jnp.einsum("kwv,hkco->hwcvo", meets, kernel).reshape(rows * width * c, -1)
+        product = _strips(x, rows, gap[0], out_rows, stride[0]) @ band
+        return product.reshape(n, out_rows, out_columns, o)
+    strips = _strips(x.transpose(3, 1, 2, 0), out_rows, stride[0], rows, gap[0])
+    flat = kernel.transpose(2, 0, 1, 3).reshape(c * rows, columns * o)
+    product = lax.optimization_barrier(strips.T) @ flat
+    return jnp.einsum("kwv,hwnko->nhvo", meets, product.reshape(out_rows, width, n, columns, o))
+
+
+def _strips(images: Array, depth: int, gap: int, count: int, step: int) -> Array:
+    """A matrix whose rows are `count` strips of each image, each `depth` image rows deep."""
+    n, height, width, channels = images.shape
+    images = images.reshape(n, height, width * channels)
+    span = (count - 1) * step + 1
+    shifted = [lax.slice_in_dim(images, i * gap, i * gap + span, step, 1) for i in range(depth)]
+    return jnp.concatenate(shifted, axis=-1).reshape(n * count, depth * width * channels)
+
+
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
+    """Evaluate `jaxpr`, which must need no further differentiation, with a CPU's forms added."""
+    values: dict[Var, Array] = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arrays], strict=True)
+    )
+
+    def read(atom: Any) -> Array:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        operands = list(map(read, equation.invars))
+        original = functools.partial(primitive.bind, **primitive.get_bind_params(params))
+        if form := _form_of(equation):
+            on_cpu = functools.partial(form, **params)
+            results = [lax.platform_dependent(*operands, cpu=on_cpu, default=original)]
+        elif _calls_any_with_form(equation):
+            inner = params.get("jaxpr") or params["call_jaxpr"]
+            inner = inner if isinstance(inner, ClosedJaxpr) else ClosedJaxpr(inner, ())
+            results = evaluate(inner.jaxpr, inner.consts, operands)
+        else:
+            with equation.ctx.manager:
+                result = original(*operands)
+            results = result if primitive.multiple_results else [result]
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _calls_any_with_form(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in _CALLS and any(
+        _form_of(inner) or _calls_any_with_form(inner)
+        for jaxpr in jaxprs_in_params(equation.params)
+        for inner in jaxpr.eqns
+    )
+
+
+def _form_of(equation: JaxprEqn) -> Callable[..., Array] | None:
+    primitive, params = equation.primitive, equation.params
+    shapes = [getattr(atom.aval, "shape", ()) for atom in equation.invars]
+    if primitive is lax.conv_general_dilated_p:
+        return convolution
+    if primitive is lax.dot_general_p and has_faster_form(shapes, params):
+        return product_over_rows
+    if primitive is lax.select_and_scatter_add_p and _is_tiled_maximum(shapes[1], params):
+        return _pooling_gradient
+    return None
+
+
+def _is_tiled_maximum(shape: Any, params: dict[str, Any]) -> bool:
+    """Whether this is the gradient of max pooling whose windows cover each entry once."""
+    window = params["window_dimensions"]
+    return (
+        params["select_prim"] is lax.ge_p
+        and window == params["window_strides"]
+        and not any(map(any, params["padding"]))
+        and all(
+            w == 1 or (isinstance(n, int) and n % w == 0)
+            for n, w in zip(shape, window, strict=True)
+        )
+    )
+
+
+def _pooling_gradient(gradient: Array, x: Array, window_dimensions: Any, **_: Any) -> Array:
+    """Send each window's gradient to its first greatest entry, with no scatter.
+
+    The windows' entries go first, so that `argmax` runs along whole images however few channels
+    they have. Comparisons in its place would be fused, and then repeated for each entry.
+    """
+    pairs = list(zip(gradient.shape, window_dimensions, strict=True))
+    tiles = x.reshape([size for pair in pairs for size in pair])
+    across, within = range(0, tiles.ndim, 2), range(1, tiles.ndim, 2)
+    ranks = np.arange(math.prod(window_dimensions), dtype=np.int32)
+    entries = tiles.transpose(*within, *across).reshape(len(ranks), *gradient.shape)
+    first = jnp.expand_dims(lax.argmax(entries, 0, np.int32), within)
+    chosen = first == np.expand_dims(ranks.reshape(window_dimensions), tuple(across))
+    return jnp.where(chosen, jnp.expand_dims(gradient, within), 0).reshape(x.shape)
