@@ -16,7 +16,7 @@ from covey.ir.trees import Array
 from covey.types import Struct, Type, parse
 
 
-class _Named(Saved, tag="python"):
+class _Named(Saved, tag="python", frozen=True):
     """`name` ends in `#` and the body's digest, if it has one."""
 
     name: str

@@ -66,6 +66,16 @@ class Body(abc.ABC):
         """Call it from inside a function that JAX is tracing in full precision."""
         raise NotImplementedError
 
+    @property
+    def is_vectorizable(self) -> bool:
+        """Whether `stage` can run for many clients at once, under `jax.vmap`."""
+        return False
+
+    @classmethod
+    def cause_of(cls, error: Exception) -> Exception:
+        """What the user's code raised, if this back end's library wrapped that in `error`."""
+        return error
+
     # Saving it.
 
     @abc.abstractmethod
@@ -156,3 +166,10 @@ class DeclaredBody(Body):
     @property
     def gives(self) -> tuple[Tensor, ...]:
         return tuple(tensors(self.result))
+
+
+def cause_of(error: Exception) -> Exception:
+    """The user's own exception behind one that a stage raised, or else `error` itself."""
+    for backend in BACKENDS.values():
+        error = backend.cause_of(error)
+    return error

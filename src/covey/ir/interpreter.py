@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.backends.jax.callbacks import cause_of
+from covey.ir.bodies import cause_of
 from covey.ir import intrinsics as op
 from covey.ir import mechanisms, randomness, reasons
 from covey.ir.batching import row_order, stacked

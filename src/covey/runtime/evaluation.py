@@ -12,7 +12,7 @@ from covey import language as cv
 from covey import types
 from covey.algorithms import Training
 from covey.algorithms.algorithm import Algorithm
-from covey.backends.jax.callbacks import cause_of
+from covey.ir.bodies import cause_of
 from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients

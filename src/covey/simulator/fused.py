@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from covey import types
-from covey.backends.jax.callbacks import cause_of
+from covey.ir.bodies import cause_of
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange
 from covey.data.table import Rows
@@ -69,9 +69,8 @@ class FusedTask:
         self._requirements = [e for e in requirements if not e.settings["spoils_total"]]
         self._tests_total = len(self._requirements) < len(requirements)
         self._compiled, self._compiling = dict[Any, tuple[Any, int]](), threading.Lock()
-        # An export cannot be vectorised, so that needs the functions that were traced.
-        is_traced = all(getattr(b, "stored", None) is None for e in equations for b in e.bodies)
-        self.side_by_side = is_traced and devices.memory() is not None
+        is_vectorizable = all(body.is_vectorizable for e in equations for body in e.bodies)
+        self.side_by_side = is_vectorizable and devices.memory() is not None
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult | None:
         """None if the chunk must be run one client at a time."""

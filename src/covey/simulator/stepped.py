@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from covey.backends.jax.callbacks import cause_of
+from covey.ir.bodies import cause_of
 from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.ir.precision import full_precision

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.backends.jax.callbacks import cause_of
+from covey.ir.bodies import cause_of
 from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer

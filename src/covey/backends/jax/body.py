@@ -1,5 +1,6 @@
 """A function that JAX has traced, as a body of a program."""
 
+from covey.backends.jax.callbacks import cause_of
 import functools
 import hashlib
 import re
@@ -28,7 +29,7 @@ from covey.types import Struct, Tensor
 PLATFORMS = ("cpu", "cuda")
 
 
-class _Export(Saved, tag="portable"):
+class _Export(Saved, tag="portable", frozen=True):
     export: bytes
 
 
@@ -93,6 +94,15 @@ class JaxBody(Body):
                 "It combines these arrays in a way that needs their unknown sizes to be equal.",
                 at="",
             ) from error
+
+    @property
+    def is_vectorizable(self) -> bool:
+        """`jax.vmap` needs the function that was traced, and a loaded body has only its export."""
+        return self.stored is None
+
+    @classmethod
+    def cause_of(cls, error: Exception) -> Exception:
+        return cause_of(error)
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
