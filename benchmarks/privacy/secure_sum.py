@@ -18,6 +18,7 @@ from covey import wire
 from covey.compiler.fold import with_secure_sums
 from covey.federation import authority, identity
 from covey.federation.certificates import PEM, Role, is_signed_by_site
+from covey.ir.outcome import Outcome
 from covey.ir.randomness import root_seed
 from covey.privacy.masker import Masker
 from covey.privacy.protocol import Agreement, Step
@@ -39,10 +40,7 @@ def measure(clients, size):
     job = cv.Job(algorithm, cv.data.iid(np.full(clients, WEIGHT, "float32"), clients), 1)
     with tempfile.TemporaryDirectory() as folder:
         cohort = Cohort(job, update, Path(folder))
-    inputs = {job.plan.program.inputs[0]: update}
-    mean = Server(job.plan).run(inputs, cohort, root_seed(0), Entropy())[
-        job.plan.program.outputs[0]
-    ]
+    mean = Server(job.plan).run([update], cohort, root_seed(0), Entropy()).outputs[0]
     seconds, survivors = cohort.seconds, clients - clients // 10
     return {
         "a client, s": sum(seconds["client", step] for step in Step) / survivors,
@@ -57,8 +55,8 @@ def measure(clients, size):
 class Cohort:
     def __init__(self, job, update, folder):
         self.names, self.seconds, self.sent = list(job.clients.names), Counter(), Counter()
-        (self._exchange,), (_, own, rows) = job.plan.exchanges, job.plan.program.inputs
-        inputs = {own: update, rows: job.clients.table.rows(0)}
+        (self._exchange,), round, self.outcome = job.plan.exchanges, job.plan.round, Outcome()
+        inputs = {round.client_state.vars[0]: update, round.rows: job.clients.table.rows(0)}
         self._encode = functools.partial(StageRunner(self._exchange.task), inputs)
         self._encode(root_seed(0))  # which compiles it
         issuer, self._identities = authority.create(folder, ["localhost"], 1), {}
@@ -90,6 +88,9 @@ class Cohort:
                 self._tell(server, name, answer)
         with self._timed("server", server.step):
             return with_secure_sums(self._exchange, [], server.totals()), [{}] * len(server.asked)
+
+    def held(self, var):
+        return [None] * len(self.names)
 
     def _signer(self, name):
         own = self._identities[name]

@@ -26,7 +26,6 @@ from covey.language.python_bodies import DeclaredFunction, as_type
 from covey.language.tracing import call, trace
 from covey.runtime.argument_types import infer_type
 from covey.runtime.arguments import read_arguments, shape_result
-from covey.runtime.evaluation import AtClients
 from covey.runtime.job import SEEDED, Job
 from covey.simulator.engine import Simulator
 from covey.types import Function, Type
@@ -202,7 +201,7 @@ def explain(subject: FederatedFunction | Job) -> str:
 
 def _privacy_in_words(job: Job) -> Iterator[str]:
     if any(exchange.masked for exchange in job.plan.exchanges):
-        test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
+        test = job.evaluation.plan if job.evaluation and job.evaluation.clients else None
         seen = unmasked(job.plan, other=test) + (unmasked(test, True, job.plan) if test else [])
         if seen:
             yield f"Not all that leaves a client is masked: {'; '.join(dict.fromkeys(seen))}."

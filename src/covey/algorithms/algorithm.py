@@ -21,6 +21,8 @@ class Algorithm:
     change. The job can then be given test data. Where clients have weights of their own,
     `own_weights(weights, client_state)` is the local code that gives them, in such a dict.
 
+    If the state is a dict in which "done" is one boolean, the run ends once a round sets it.
+
     A round with the keyword argument `population` is given the number of clients in the job.
     A report calls it `name`, or else after the outermost function in which its round is defined.
     """

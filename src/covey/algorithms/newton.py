@@ -26,9 +26,18 @@ MAX_PARAMETERS = 4096  # each client sends their square
 
 
 def newton(
-    model: Model, *, l2: float = 0.0, rate: float = 1.0, aggregator: Steps | None = None
+    model: Model,
+    *,
+    l2: float = 0.0,
+    rate: float = 1.0,
+    aggregator: Steps | None = None,
+    tolerance: float | None = None,
 ) -> Algorithm:
-    """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps."""
+    """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps.
+
+    With a `tolerance`, the run ends once no parameter w moves by over `tolerance` (1 + |w|).
+    """
+    tolerance = None if tolerance is None else number_in("tolerance", tolerance, 0)
     l2, rate = number_in("l2", l2, 0), number_in("rate", rate, 0)
     size = sum(p.size for p in jax.tree.leaves(checked_model(model).params))
     if size > MAX_PARAMETERS or model.trainer:
@@ -63,15 +72,23 @@ def newton(
         hessian += l2 * jnp.eye(size, dtype=w.dtype)
         return unravel((w - rate * solved(hessian, gradient + l2 * w, w.dtype)).astype(w.dtype))
 
+    def has_settled(old: Any, new: Any) -> Array:
+        before, after = ravel_pytree(old)[0], ravel_pytree(new)[0]
+        return (abs(after - before) <= tolerance * (1 + abs(after))).all()
+
     def one_round(state: Value, rows: Value) -> Any:
         params, zero = cv.broadcast(state.params), ((0.0, 0.0, 0.0), 0)
         totals, count = cv.reduce(add, zero, cv.batches(rows, 32), params, cv.key(cv.CLIENTS))
         loss, gradient, hessian = cv.map(means, totals, count)
         gradient, hessian = aggregate(gradient, count), aggregate.beside(hessian, count)
         metrics = {"train_loss": aggregate.mean(loss, count)}
-        return {"params": cv.map(step, state.params, gradient, hessian)}, metrics
+        new = {"params": cv.map(step, state.params, gradient, hessian)}
+        if tolerance is not None:
+            new["done"] = cv.map(has_settled, state.params, new["params"])
+        return new, metrics
 
-    return Algorithm(one_round, {"params": model.params}, model=model)
+    first = {"params": model.params} | ({} if tolerance is None else {"done": np.False_})
+    return Algorithm(one_round, first, model=model)
 
 
 def solved(hessian: Array, gradient: Array, precision: Any) -> Array:

@@ -16,7 +16,6 @@ from covey import wire
 from covey.cli.job_files import is_study
 from covey.cli.processes import Processes
 from covey.cli.submitting import follow, terms_of
-from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity
 from covey.federation.authority import Authority
@@ -146,8 +145,7 @@ def _site_names(job: Job) -> list[str]:
 
 
 def _python_names(job: Job, placement: Placement) -> set[str]:
-    plans: list[Plan] = [job.plan, *([job.evaluation.plan] if job.evaluation else [])]
-    return {name for plan in plans for name in python_names(plan, placement)}
+    return {name for plan in job.plans for name in python_names(plan, placement)}
 
 
 def _set_up_site(

@@ -110,7 +110,10 @@ def _report(history: list[Record], job: "cv.Job", out: Path | None) -> None:
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history, the model and the report are in {out}" if out else ""
     early = ""
-    if (done := len(history)) < job.rounds:
+    done = len(history)
+    if history[-1].get("done") is True:
+        early = ", as the algorithm was done,"
+    elif done < job.rounds:
         is_spent = job.guarantee and not job.guarantee.allows(done + 1)
         early = " with the privacy budget spent" if is_spent else " with no better loss in sight"
     last = f": {text}" if (text := summary(history[-1])) else ""

@@ -64,7 +64,7 @@ def prove(
             found = {equation: Charge(settings["deviation"] / bound)}
         elif intrinsic is op.NOISY_STEPS and unit == "row":
             state, rows, context = equation.operands
-            if rows == program.inputs[-1:] and raw.isdisjoint(state + context):
+            if rows == (plan.round.rows,) and raw.isdisjoint(state + context):
                 found = {equation: Charge(*(settings[n] for n in ("multiplier", "rate", "steps")))}
         charges.update(found)
         return bool(found)
@@ -102,16 +102,15 @@ def stalling(plan: Plan, raw: set[Var]) -> list[str]:
 
 def _follow(plan: Plan, is_private: Callable[[Equation, set[Var]], bool]) -> set[Var]:
     """The raw values of any round, including those that the clients' state brings from the last."""
-    program = plan.program
-    *own, rows = program.inputs_at(CLIENTS)
-    given = {rows}
+    program, round = plan.program, plan.round
+    given = {round.rows}
     while True:
         raw = set(given)
         for equation in program.equations:
             is_touched = not raw.isdisjoint(equation.reads)
             if _runs_python(equation) or (is_touched and not is_private(equation, raw)):
                 raw.update(equation.results)
-        states = zip(own, program.outputs_at(CLIENTS), strict=False)
+        states = zip(round.client_state.vars, round.next_client_state.vars, strict=False)
         if given.issuperset(carried := [before for before, after in states if after in raw]):
             return raw
         given.update(carried)
@@ -137,7 +136,7 @@ def _passed_on(plan: Plan, raw: set[Var], is_test: bool, other: Plan | None) -> 
         return
     ours, theirs = plan.program, other.program
     used = {*theirs.outputs, *(var for equation in theirs.equations for var in equation.reads)}
-    states = zip(ours.inputs_at(CLIENTS)[:-1], theirs.inputs_at(CLIENTS), strict=False)
+    states = zip(plan.round.client_state.vars, other.round.client_state.vars, strict=False)
     # A test leaves the state as it found it.
     if not is_test and any(written in raw and read in used for written, read in states):
         yield "its scores depend on a state that comes of these rows"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from covey.compiler.round import Round
 from covey.ir.intrinsics import REQUIRE, SECURE_SUM
 from covey.ir.program import Equation, Group, Program, Var
 from covey.privacy.rings import Summand
@@ -127,3 +128,8 @@ class Plan:
     program: Program
     opening: Stage
     exchanges: tuple[Exchange, ...]
+
+    @cached_property
+    def round(self) -> Round:
+        """The arguments and results by name, if this is the plan of a job's round or test."""
+        return Round.of(self.program)

@@ -17,7 +17,7 @@ from covey.coordinator.polls import TICK, Halted, Venue
 from covey.coordinator.uploads import Passing, Uploads
 from covey.federation.messages import Task
 from covey.ir import randomness
-from covey.runtime.buffering import discounted, in_random_order
+from covey.runtime.buffering import Arrivals, idle_clients
 from covey.runtime.course import Course
 from covey.runtime.payloads import Parcel
 from covey.runtime.stages import Values
@@ -88,19 +88,19 @@ class BufferedCohort(SiteCohort):
         super().__init__(
             venue, "train", round, [uploads], [], seeds, {}, course.buffer.size, quorum
         )
-        self._course, self._buffer, self._flights = course, course.buffer, flights
+        self._course, self._flights = course, flights
         self._receipts, self._unready = receipts, unready
-        self._staleness: list[int] = []
+        self._arrivals = Arrivals(course.buffer, course.plan, round, self.outcome)
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         flights, total = self._flights, self._uploads[0].zero()
         for ticket in list(flights.open):
-            if self._round - ticket.task.round > self._buffer.max_staleness:
-                self._give_up(ticket, self._buffer.too_stale())
+            if too_stale := self._arrivals.too_stale(ticket.task.round):
+                self._give_up(ticket, too_stale)
         busy = {flight.client for flight in flights.open.values()}
-        order = in_random_order(len(self._course.names), self._course.round_seed(self._round))
-        idle, ask = [client for client in order if client not in busy], self._asker(sent)
-        while len(self._staleness) < self._target:
+        seed = self._course.round_seed(self._round)
+        idle, ask = list(idle_clients(len(self._course.names), busy, seed)), self._asker(sent)
+        while self._arrivals.missing:
             if self._venue.halt.is_set():
                 raise Halted
             self._give_up_on_the_silent()
@@ -115,11 +115,11 @@ class BufferedCohort(SiteCohort):
             except queue.Empty:
                 continue
             total = self._added(total, ticket) if ticket in flights.open else total
-        for client in idle if len(self._staleness) < self._quorum else ():
+        for client in idle if len(self._arrivals) < self._quorum else ():
             why = self._unready(self._course.names[client]) or "it is not ready"
             self.outcome.left_out[self._place(client)] = Passing(why)
         self._require_quorum()
-        self.outcome.facts = {"staleness": float(np.mean(self._staleness))}
+        self.outcome.facts = {"staleness": self._arrivals.mean_staleness}
         return total, [self._collected.pop(position) for position in self.counted]
 
     def _asker(self, sent: Values) -> Callable[[int], None]:
@@ -153,12 +153,12 @@ class BufferedCohort(SiteCohort):
 
     def _added(self, total: list[Arrays], ticket: Ticket) -> list[Arrays]:
         (uploads,), flight = self._uploads, self._flights.open[ticket]
-        position, staleness = self._place(flight.client), self._round - ticket.task.round
-        sent = discounted(self._course.plan, flight.sent, staleness)
+        position = self._place(flight.client)
+        sent = self._arrivals.discounted(flight.sent, ticket.task.round)
         self._context = {var: sent[source] for var, source in uploads.exchange.context.items()}
         if (values := self._judged(uploads, ticket, position, None)) is not None:
             total, self.after[position] = uploads.add(total, values), ticket.task.id
-            self._staleness.append(staleness)
+            self._arrivals.count(ticket.task.round)
         self._end(ticket)
         return total
 
@@ -178,6 +178,5 @@ class BufferedCohort(SiteCohort):
 
     def _place(self, client: int) -> int:
         self.sites = [*self.sites, self._course.names[client]]
-        self.outcome.extras.append(client)
         self.after.append(None)
-        return len(self.sites) - 1
+        return self._arrivals.place(client)

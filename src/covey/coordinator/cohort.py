@@ -93,6 +93,10 @@ class SiteCohort:
                 raise Unmet.at(exchange.secure_sums[0], str(abort)) from None
         return total, [self._collected.pop(position) for position in self.counted]
 
+    def held(self, var: Var) -> list[Any]:
+        """Sites send the results of a test. Those of a round, which are their states, stay."""
+        return [self.own.get(position, {}).get(var) for position in range(len(self.sites))]
+
     def _require_quorum(self) -> None:
         if len(self.counted) < self._quorum:
             raise BelowQuorum

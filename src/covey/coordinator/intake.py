@@ -19,7 +19,7 @@ from covey.ir.checker import forbidden_in
 from covey.ir.trees import Array
 from covey.runtime.buffering import Buffer
 from covey.runtime.course import Course
-from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.evaluation import AtClients, AtServer, Evaluator
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.installed import require_allowed, supplied
 from covey.runtime.payloads import check_values
@@ -44,21 +44,23 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
     offer = submission.offer.offer()
     part = offer.parts["train"]
     plan = _checked(part.plan, python)
-    check_values(submission.first_state, plan.program.inputs_at(SERVER))
-    evaluation: AtServer | AtClients | None = None
+    check_values(submission.first_state, plan.round.state.vars)
+    evaluation: Evaluator | None = None
     if submission.tally and submission.test_plan:
         test_plan = _checked(submission.test_plan, python)
-        evaluation = AtServer(test_plan, submission.tally, Table.joining([submission.test_rows]))
+        evaluation = AtServer(
+            test_plan, submission.tally, table=Table.joining([submission.test_rows])
+        )
     elif submission.tally:
         test = offer.parts["test"]
         test_plan = _checked(test.plan, python)
-        evaluation = AtClients(test_plan, submission.tally, test.sites)
+        evaluation = AtClients(test_plan, submission.tally, clients=test.sites)
     budget = submission.budget and submission.budget.checked()
     drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
     sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
     if buffer := submission.buffer and Buffer.of(*submission.buffer):
         buffer.check(plan, sampler, is_private=budget is not None)
-        if offer.terms.quorum > buffer.size or isinstance(evaluation, AtClients):
+        if offer.terms.quorum > buffer.size or (evaluation and evaluation.clients):
             raise CoveyError("its buffer is below its quorum, or it also tests at the sites")
     course = Course(
         plan,

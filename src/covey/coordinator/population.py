@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +23,9 @@ from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet, names_by_reason
 from covey.ir.trees import Array
 from covey.runtime.course import Course
-from covey.runtime.evaluation import AtClients
 from covey.runtime.payloads import uploaded
 from covey.runtime.server import Server
 from covey.runtime.shelf import Shelf
-from covey.types import SERVER
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
@@ -50,7 +49,7 @@ class SitePopulation:
         self._quorum = max([terms.quorum, *(each.threshold for each in course.plan.exchanges)])
         self._plans: dict[Purpose, Plan] = {"train": course.plan}
         self._testers: Sequence[str] = ()
-        if isinstance(course.evaluation, AtClients):
+        if course.evaluation:
             self._plans["test"], self._testers = course.evaluation.plan, course.evaluation.clients
         self._servers = {purpose: Server(plan) for purpose, plan in self._plans.items()}
         self._uploads = {
@@ -100,17 +99,13 @@ class SitePopulation:
         return sites.outcome
 
     def run_test(self, round: int, state: list[Array]) -> Outcome:
+        assert self._course.evaluation
         everyone = range(len(self._testers))
         sites = self._cohort("test", round, self._testers, everyone, len(everyone))
         try:
-            self._run("test", round, state, sites)
+            self._run("test", round, self._course.evaluation.server_inputs(state), sites)
         except BelowQuorum:
             sites.outcome.void = Unmet("no site was scored")
-            return sites.outcome
-        sites.outcome.outputs = [
-            [sites.own.get(position, {}).get(var) for position in everyone]
-            for var in self._plans["test"].program.outputs
-        ]
         return sites.outcome
 
     def close(self) -> None:
@@ -137,15 +132,9 @@ class SitePopulation:
             self._venue, purpose, round, uploads, sites, seeds, self.receipts, target, quorum
         )
 
-    def _run(self, purpose: Purpose, round: int, state: list[Array], sites: SiteCohort) -> None:
-        program, seed = self._plans[purpose].program, self._course.round_seed(round)
-        inputs = dict(zip(program.inputs, state, strict=False))
-        try:
-            values = self._servers[purpose].run(inputs, sites, seed, self._course.entropy(round))
-        except Unmet as unmet:
-            sites.outcome.void = Unmet(str(unmet))
-            return
-        sites.outcome.outputs = [values[var] for var in program.outputs_at(SERVER)]
+    def _run(self, purpose: Purpose, round: int, inputs: list[Any], sites: SiteCohort) -> None:
+        seed, entropy = self._course.round_seed(round), self._course.entropy(round)
+        self._servers[purpose].run(inputs, sites, seed, entropy)
 
     def _is_lost(self, sites: SiteCohort, give_up: float) -> bool:
         """Whether a round that missed its quorum is skipped. Raises if the whole job is lost."""

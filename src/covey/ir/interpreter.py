@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from covey.ir.bodies import cause_of
 from covey.ir import intrinsics as op
 from covey.ir import mechanisms, randomness, reasons
 from covey.ir.batching import row_order, stacked
-from covey.ir.bodies import Body
+from covey.ir.bodies import Body, cause_of
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Equation, Program, Var
 from covey.ir.randomness import Seeds

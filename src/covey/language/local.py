@@ -81,3 +81,6 @@ def _map_at(function: Callable[..., Any], args: Sequence[Any], at: Placement | N
 
 def _checked(placement: Any) -> Placement:
     return Federated(Struct(), placement).placement
+
+
+Value._map = staticmethod(map)  # which arithmetic on values calls

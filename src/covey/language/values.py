@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,19 +35,15 @@ def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callabl
     def method(*operands: Any) -> "Value":
         # JAX would wrap a large Python integer round to the dtype of the other operand.
         exact = [np.int64(x) if type(x) is int and 2**31 <= abs(x) < 2**63 else x for x in operands]
-        return _map(spread, *(exact[::-1] if flipped else exact))
+        return Value._map(spread, *(exact[::-1] if flipped else exact))
 
     return method
 
 
-def _map(function: Callable[..., Any], *operands: Any) -> "Value":
-    from covey.language.local import map  # which is written in terms of values
-
-    return map(function, *operands)
-
-
 class Value:
     """A value inside a program. Index it or unpack it to get at its fields, or do arithmetic."""
+
+    _map: ClassVar[Callable[..., "Value"]]  # cv.map, which is written in terms of values
 
     def __init__(self, type: Type, vars: Group) -> None:
         self.type = type
@@ -61,7 +57,7 @@ class Value:
         if not isinstance(member, Struct):
             if isinstance(member, Tensor) and member.shape == ():
                 self._refuse_clients("index")
-            return _map(operator.getitem, self, field)
+            return Value._map(operator.getitem, self, field)
         if isinstance(field, str | int) and str(field) in member.names:
             return self._unzip()[member.names.index(str(field))]
         if (

@@ -1,24 +1,17 @@
 """Models that train themselves, in a Python function of the user's own."""
 
 import hashlib
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from covey.data.foreign import opened
-from covey.errors import CoveyError, mistake
-from covey.ir import trees
-from covey.ir.trees import Array
-from covey.language.body_tracing import name_of
-from covey.models.forms import Form, as_numpy
-from covey.models.model import Model, rows_in
-from covey.models.names import by_name, replaced
+from covey.errors import mistake
+from covey.models.forms import Form, Trainer
+from covey.models.model import Model
+from covey.models.names import by_name
 from covey.models.predictions import Predictions
-
-_EXTRAS = ("seed", "round", "correct")
 
 
 def from_python(
@@ -64,69 +57,6 @@ def from_python(
         form.outward,
         trainer=trainer,
     )
-
-
-@dataclass(frozen=True)
-class Trainer:
-    """The user's training function, called with covey's forms of weights, data and results.
-
-    `frozen` is a hash of any weights that stay with it.
-    """
-
-    function: Callable[..., Any]
-    form: Form
-    metrics: tuple[str, ...]
-    weight: str | None
-    frozen: str
-
-    @property
-    def name(self) -> str:
-        return name_of(self.function)
-
-    def takes(self, name: str) -> bool:
-        return name in inspect.signature(self.function).parameters
-
-    def __call__(
-        self, start: Any, data: Any, seed: int, correct: Callable[[Any, Any], Any]
-    ) -> dict[str, Any]:
-        """New `params`, `buffers` and `metrics`, and its weight as `rows`.
-
-        `correct` works on covey's form.
-        """
-        form = self.form
-
-        def corrected(gradients: Any, weights: Any) -> Any:
-            new = correct(self._parameters(gradients), self._parameters(weights))
-            return replaced(gradients, {name: form.outward(x) for name, x in new.items()})
-
-        extras = zip(_EXTRAS, (seed, int(start["round"]), corrected), strict=True)
-        result = self.function(
-            form.weights(start["params"], start["buffers"]),
-            trees.mapped(form.outward, data),
-            **{name: value for name, value in extras if self.takes(name)},
-        )
-        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
-            raise CoveyError(f"`{self.name}` must return its weights and a dict of metrics")
-        if set(result[1]) != set(wanted := [*self.metrics, *filter(None, [self.weight])]):
-            raise CoveyError(
-                f"`{self.name}` reports {list(result[1])}, but from_python was told "
-                f"metrics={wanted}"
-            )
-        metrics = {name: as_numpy(result[1][name]).item() for name in wanted}
-        rows = metrics.pop(self.weight) if self.weight else rows_in(data)
-        if not (0 <= rows < 2**31 and rows % 1 == 0):
-            raise CoveyError(f"`{self.weight}` must be a whole number below 2^31, and is {rows}")
-        return form.read(result[0]) | {"metrics": metrics, "rows": int(rows)}
-
-    def _parameters(self, tree: Any) -> dict[str, Array]:
-        """The parameters among `tree`. One that it lacks, or holds None for, is zero."""
-        found = by_name(tree)
-        if not found.keys() & self.form.params.keys():
-            raise CoveyError("`correct` takes gradients and weights in the form of the weights")
-        return {
-            name: self.form.inward(name, found[name]) if name in found else np.zeros_like(like)
-            for name, like in self.form.params.items()
-        }
 
 
 def _digest(frozen: Any) -> str:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from covey.errors import mistake
 from covey.report import words
 from covey.runtime.checkpoint import ByClient, Record
+from covey.runtime.contract import DONE
 from covey.runtime.folder import RunFolder
 from covey.runtime.guarantee import restated
 from covey.runtime.records import metrics_in
@@ -124,7 +125,8 @@ class Shown:
         """Also if it ended because its privacy was spent, which its folder does not tell."""
         done, patience = len(self.history), self.settings.patience
         is_out_of_patience = patience and done - Best(self.history).round >= patience
-        return done < self.settings.rounds and not is_out_of_patience
+        has_ended = is_out_of_patience or self.history[-1].get(DONE) is True
+        return done < self.settings.rounds and not has_ended
 
     @property
     def failures(self) -> list[Failure]:

@@ -11,10 +11,11 @@ from covey import language as cv
 from covey.aggregators.faulty import FLAG, Faults
 from covey.aggregators.memory import Memory
 from covey.algorithms.algorithm import Algorithm
+from covey.compiler.round import Slot
 from covey.data import Clients
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.program import Program
+from covey.ir.program import Program, Var
 from covey.ir.trees import Array
 from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
@@ -22,17 +23,24 @@ from covey.language.tracing import trace
 from covey.language.values import member_of
 from covey.models import trials
 from covey.runtime.checkpoint import BY_CLIENT
-from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Type
+from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Tensor, Type
 from covey.types.analysis import ALL_REAL, tensors
 
 MEMORY = "aggregator"  # the key in either state for what aggregators remember
 
+DONE = "done"  # the key in the server's state, and in the history, of a run that has ended itself
 _NAMES = {SERVER: "state", CLIENTS: "client_state"}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
     | {"test_left_out", "test_reasons", "epsilon", "masked", "clock", "staleness"}
 )
+
+
+def done_in(state: Slot) -> Var | None:
+    """The variable for the server's `state["done"]`, if that is one boolean."""
+    var = state.paths.get(DONE)
+    return var if var and var.type.member == Tensor("bool", ()) else None
 
 
 class State(NamedTuple):

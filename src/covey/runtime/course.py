@@ -15,10 +15,10 @@ from covey.ir.trees import Array
 from covey.privacy.streams import Entropy
 from covey.runtime.buffering import Buffer
 from covey.runtime.checkpoint import plain
-from covey.runtime.evaluation import AtClients, AtServer
+from covey.runtime.contract import done_in
+from covey.runtime.evaluation import Evaluator
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import Sampler
-from covey.types import Type
 
 _SAMPLING = 2**32  # beyond the draws of any program
 
@@ -38,7 +38,7 @@ class Course:
     seed: int
     patience: int | None
     layout: Any
-    evaluation: AtServer | AtClients | None
+    evaluation: Evaluator | None
     guarantee: Guarantee | None
     buffer: Buffer | None
     secret: bytes | None = field(default=None, repr=False)
@@ -47,13 +47,10 @@ class Course:
     def names(self) -> Sequence[str]:
         return self.sampler.names
 
-    @property
-    def state_type(self) -> Type:
-        return self.plan.program.parameters.parts[0].parts[0]
-
-    @property
-    def client_state_type(self) -> Type:
-        return self.plan.program.parameters.parts[1].parts[0]
+    def is_done(self, state: list[Array]) -> bool:
+        """Whether a round has said, through the server's `state`, that the run should end."""
+        slot = self.plan.round.state
+        return (var := done_in(slot)) is not None and bool(state[slot.vars.index(var)])
 
     def round_seed(self, round: int) -> Seeds:
         return randomness.derive(randomness.root_seed(self.seed), round)

@@ -1,9 +1,9 @@
 """Scoring a job's model: on test data that the server holds, or on each client's own."""
 
-import functools
+import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,20 @@ from covey import language as cv
 from covey import types
 from covey.algorithms import Training
 from covey.algorithms.algorithm import Algorithm
-from covey.ir.bodies import cause_of
 from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.data.columns import Columns, read_columns
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
-from covey.ir import randomness, trees
+from covey.ir import trees
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, warn_of_failures
-from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import trace
 from covey.models import trials
 from covey.runtime.checkpoint import BY_CLIENT
 from covey.runtime.scoring import Metrics, Scoring
-from covey.runtime.stages import StageRunner, Values
 from covey.runtime.tally import Tally
 from covey.types import CLIENTS, SERVER, Federated, Tensor, Type
 from covey.types.analysis import tensors, with_leaves
@@ -64,13 +61,38 @@ _ExplainGaps = Callable[[list[dict[str, float]]], None]
 
 
 @dataclass(frozen=True, eq=False)
-class AtServer:
-    """The plan takes the server's state and its test rows, which are `table`."""
+class Evaluator(abc.ABC):
+    """A job's test: a plan that runs after each round, by the same stages as the round's own.
+
+    It gives totals, of which `tally` makes scores. `clients` are those that take part, if any do.
+    """
 
     plan: Plan
     tally: Tally
-    table: Table
+    _: KW_ONLY
+    clients: Sequence[str] = ()
+    table: Table | None = None  # of the test rows that the server holds
     explain_gaps: _ExplainGaps = lambda parties: None
+
+    def server_inputs(self, state: list[Array]) -> list[Any]:
+        return (
+            state
+            if self.table is None
+            else self.plan.round.arguments(state, [], self.table.rows(0))
+        )
+
+    @property
+    @abc.abstractmethod
+    def names(self) -> list[str]:
+        """Those of its scores in the history."""
+
+    @abc.abstractmethod
+    def for_history(self, outcome: Outcome) -> dict[str, Any]:
+        """What a run of the plan adds to the round's line of the history."""
+
+
+class AtServer(Evaluator):
+    """Scores the server's weights on rows that the server holds."""
 
     @classmethod
     def of(
@@ -84,40 +106,26 @@ class AtServer:
 
         parameters = [Federated(type, SERVER) for type in (state, types.Sequence(test.row))]
         plan = compile_program(trace(totals, parameters))
-        return cls(plan, scoring.tally, test.table, scoring.explain_gaps)
+        return cls(plan, scoring.tally, table=test.table, explain_gaps=scoring.explain_gaps)
 
     @property
     def names(self) -> list[str]:
         return [f"test_{name}" for name in self.tally.names]
 
-    @functools.cached_property
-    def _runner(self) -> StageRunner:
-        return StageRunner(self.plan.opening)
-
-    def __call__(self, state: list[Array], seed: Seeds) -> dict[str, float]:
-        program = self.plan.program
-        values: Values = dict(zip(program.inputs, [*state, self.table.rows(0)], strict=True))
-        try:
-            values |= self._runner(values, randomness.server_seed(seed))
-            totals = [np.asarray(values[var]) for var in program.outputs]
-        except Exception as error:
-            raise cause_of(error) from None
-        scores = self.tally.of_party(trees.unflatten(program.result, totals))
+    def for_history(self, outcome: Outcome) -> dict[str, Any]:
+        if outcome.void:
+            raise outcome.void
+        totals = trees.unflatten(self.plan.program.result, map(np.asarray, outcome.outputs))
+        scores = self.tally.of_party(totals)
         self.explain_gaps([scores])
         return dict(zip(self.names, scores.values(), strict=True))
 
 
-@dataclass(frozen=True, eq=False)
-class AtClients:
-    """The plan takes the server's state, the states of `clients`, and their rows.
+class AtClients(Evaluator):
+    """Each client scores its own weights on its own rows.
 
-    Each scores its own weights, after training them on further rows if it was made to `fine_tune`.
+    With `fine_tune`, it first trains them, and the plan takes the rows for that as a last argument.
     """
-
-    plan: Plan
-    tally: Tally
-    clients: Sequence[str]
-    explain_gaps: _ExplainGaps = lambda parties: None
 
     @classmethod
     def of(
@@ -144,7 +152,7 @@ class AtClients:
         placed = map(Federated, states, (SERVER, CLIENTS))
         parameters = [*placed, test.type, *[like.type] * bool(fine_tune)]
         plan = compile_program(trace(totals, parameters))
-        return cls(plan, scoring.tally, test.names, scoring.explain_gaps)
+        return cls(plan, scoring.tally, clients=test.names, explain_gaps=scoring.explain_gaps)
 
     @property
     def names(self) -> list[str]:

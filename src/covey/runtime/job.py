@@ -12,21 +12,21 @@ import numpy as np
 from covey.aggregators.faulty import FLAG, Faults
 from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
+from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.runtime.buffering import MAX_STALENESS, Buffer
-from covey.runtime.contract import MEMORY, trace_round
+from covey.runtime.contract import DONE, MEMORY, done_in, trace_round
 from covey.runtime.course import Course, layout_of
 from covey.runtime.description import Description
 from covey.runtime.durations import Durations, by_number
-from covey.runtime.evaluation import AtClients, AtServer, read_test_data
+from covey.runtime.evaluation import AtClients, AtServer, Evaluator, read_test_data
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import MAX_COHORT, CohortChoice, Sampler
 from covey.runtime.scores import refuse_negative_classes
 from covey.runtime.scoring import Metrics
-from covey.types.analysis import leaves
 
 SEEDED = (
     "In simulation, this job's noise comes from its seed, so it protects nobody. "
@@ -99,7 +99,10 @@ class Job:
         if self.guarantee:
             self.guarantee = self._within_budget(self.guarantee, test)
         self.description = Description(facts=self._facts())
-        reported = dict(leaves(self.program.result.parts[-1]))
+        reported = self.plan.round.metrics.paths
+        if DONE in reported and done_in(self.plan.round.state):
+            what = f"the history has `{DONE}` from the state, which ends the run"
+            raise mistake(what, "Give the metric another name.")
         if algorithm.model:
             refuse_negative_classes(algorithm.model, clients)
         self.test = None if test is None else read_test_data(test, clients)
@@ -172,6 +175,16 @@ class Job:
         settings = self.sampler, self.rounds, self.seed, self.patience
         return Course(self.plan, *settings, layout, self.evaluation, self.guarantee, self.buffer)
 
+    @property
+    def plans(self) -> list[Plan]:
+        """The plan of the round, and then that of the test, if there is one."""
+        return [self.plan, self.evaluation.plan] if self.evaluation else [self.plan]
+
+    @property
+    def test_clients(self) -> Clients | None:
+        """The clients that score their own rows, unless the test is at the server."""
+        return self.test if self.evaluation and self.evaluation.clients else None
+
     def first_state_of(self, client: str) -> list[Array]:
         return self._faulty_state if client in self.faulty else self.initial_client_state
 
@@ -202,7 +215,7 @@ class Job:
         job.description = self.description
         return job
 
-    def _evaluation(self, at_clients: bool) -> AtServer | AtClients | None:
+    def _evaluation(self, at_clients: bool) -> Evaluator | None:
         if self.test is None:
             if self.metrics:
                 raise mistake("`metrics` are computed on test data", "Give some, with test=.")

@@ -20,7 +20,7 @@ _MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|workers))(?:'])?$")
 def python_in(job: Job) -> dict[str, Any]:
     """The user's own functions and modules, by name."""
     found: dict[str, list[Any]] = defaultdict(list)
-    for plan in (job.plan, *([job.evaluation.plan] if job.evaluation else [])):
+    for plan in job.plans:
         for body in plan.program.bodies:
             for name, code in body.python_code.items():
                 found[name].append(code)

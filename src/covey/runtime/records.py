@@ -10,7 +10,6 @@ from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
 from covey.runtime.checkpoint import BY_CLIENT, ByClient, Record
 from covey.runtime.course import Course
 from covey.runtime.sampling import DROPPED
-from covey.types.analysis import leaves
 
 _USUAL_CAUSES = (
     "  Look for a NaN in its rows, a label beyond the model's classes, or too high a rate."
@@ -41,9 +40,9 @@ def record_of(
     tested: Record,
     seconds: float,
 ) -> Record:
-    metrics_type = course.plan.program.result.parts[-1]
-    measured = [np.asarray(x).tolist() for x in outcome.outputs[len(leaves(course.state_type)) :]]
-    metrics = trees.unflatten(metrics_type, measured or [None] * len(leaves(metrics_type)))
+    slot = course.plan.round.metrics
+    measured = [np.asarray(x).tolist() for x in outcome.outputs[slot.at]]
+    metrics = trees.unflatten(slot.type, measured or [None] * len(slot.vars))
     metrics = dict(metrics)
     if BY_CLIENT in metrics:
         names = [course.names[c] for p, c in enumerate(cohort) if p not in outcome.left_out]

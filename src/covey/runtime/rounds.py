@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Protocol
 
-import jax
 import numpy as np
 
 from covey.errors import CoveyError, mistake, warn
@@ -14,9 +13,8 @@ from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
 from covey.runtime.checkpoint import BY_CLIENT, ByClient, Checkpoint, Record
-from covey.runtime.contract import MEMORY
+from covey.runtime.contract import DONE, MEMORY, done_in
 from covey.runtime.course import Course
-from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.records import news, record_of
 from covey.runtime.run import Best
@@ -38,10 +36,10 @@ class Population(Protocol):
     pending: Any
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
-        """Run the job's round. The outputs are the server's: its new state, then the metrics."""
+        """Run the plan of the job's round. The clients keep their new states."""
 
     def run_test(self, round: int, state: list[Array]) -> Outcome:
-        """Run the plan of the job's evaluation at its test clients."""
+        """Run the plan of the job's test, at the server or at its test clients."""
 
 
 class Loop:
@@ -57,7 +55,7 @@ class Loop:
         """A callback gets each new line of the history, and ends the run by returning True."""
         course, told = self._course, set[str]()
         for number in range(len(self.history) + 1, course.rounds + 1):
-            if course.patience and number - 1 - self._best.round >= course.patience:
+            if self._has_ended():
                 break
             spent: Record = (
                 {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
@@ -79,6 +77,12 @@ class Loop:
             if any(answer is True or answer is np.True_ for answer in answers):
                 break
 
+    def _has_ended(self) -> bool:
+        """Whether the rounds so far are all, have said that they are done, or stopped improving."""
+        course, done = self._course, len(self.history)
+        is_stale = course.patience and done - self._best.round >= course.patience
+        return done >= course.rounds or bool(is_stale or (done and course.is_done(self.state)))
+
     def run_into(
         self,
         folder: RunFolder,
@@ -96,7 +100,7 @@ class Loop:
             if found:
                 self._resume(*found)
                 done, wanted = len(self.history), self._course.rounds
-                what = "so nothing is run" if done == wanted else "and goes on from there"
+                what = "so nothing is run" if self._has_ended() else "and goes on from there"
                 log.warning("%s has %s of %s rounds already, %s", folder.path, done, wanted, what)
             mark = found[0].client_states if found else (0, 0)
             self._population.states = Shelf.opened(folder.path, mark, writable=True)
@@ -125,7 +129,9 @@ class Loop:
         state, first = checkpoint.state, self._course.laid_out(self.state)[1]
         if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
             state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
-        parts = trees.flatten(state, self._course.state_type)
+        if done_in(slot := self._course.plan.round.state):
+            state = {DONE: np.False_} | state  # which an upgrade may have added
+        parts = trees.flatten(state, slot.type)
         self.state = [np.array(array) for array, _, _ in parts]
         self._population.pending = checkpoint.pending
         self._population.receipts = dict(checkpoint.receipts)
@@ -139,13 +145,12 @@ class Loop:
         cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
         outcome = self._population.run_round(number, self.state, cohort)
         if not outcome.void:
-            self.state = outcome.outputs[: len(self.state)]
+            self.state = outcome.outputs[course.plan.round.next_state.at]
         tested: Record = {}
-        if isinstance(course.evaluation, AtClients):
+        if course.evaluation:
             tested = course.evaluation.for_history(self._population.run_test(number, self.state))
-        elif course.evaluation:
-            tested = course.evaluation(self.state, seed)
-        jax.block_until_ready(self.state)
+        if course.is_done(self.state):
+            tested[DONE] = True
         seconds, asked = time.perf_counter() - start, cohort + outcome.extras
         record = record_of(course, number, asked, dropped, outcome, tested | spent, seconds)
         return record, news(record, outcome, told)
@@ -159,7 +164,7 @@ class Loop:
             is_best=self._best.round == record["round"],
             state=state,
             weights=weights,
-            client_state_type=str(course.client_state_type),
+            client_state_type=str(course.plan.round.client_state.type),
             client_states=population.states.save(),
             receipts=population.receipts,
             ledger=self._ledger(record["round"]),

@@ -1,8 +1,8 @@
 """The server's side of a plan. It does not know whether the clients are simulated."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -10,18 +10,25 @@ import numpy as np
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Plan
 from covey.ir import randomness, reasons
-from covey.ir.outcome import Unmet
+from covey.ir.bodies import cause_of
+from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
+from covey.language import SERVER
 from covey.privacy.graph import too_few
 from covey.privacy.streams import Entropy
 from covey.runtime.stages import StageRunner, Values
 
 
 class Cohort(Protocol):
-    """Who is asked."""
+    """Who is asked: simulated clients or real sites. `outcome` has what became of them."""
+
+    outcome: Outcome
+
+    def held(self, var: Var) -> Sequence[Any]:
+        """A result at the clients, by position. It is None for one whose value is not known."""
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         """Carry out an exchange. Returns its fold's total, and each client's collected values.
@@ -46,7 +53,7 @@ class Server:
     """A plan's server stages, ready to run."""
 
     def __init__(self, plan: Plan) -> None:
-        self._opening = StageRunner(plan.opening)
+        self._program, self._opening = plan.program, StageRunner(plan.opening)
         self._turns: list[_Turn] = []
         needed = set(plan.program.outputs)
         for exchange in reversed(plan.exchanges):
@@ -58,10 +65,27 @@ class Server:
             self._turns.insert(0, _Turn(sources, needed, results, exchange, report, stage))
             needed = needed | set(sources)
 
-    def run(
-        self, inputs: Mapping[Var, Array], cohort: Cohort, seed: Seeds, entropy: Entropy
-    ) -> Values:
-        """The server's outputs, and more. Raises `Unmet` if one of its requirements fails."""
+    def run(self, inputs: Sequence[Any], cohort: Cohort, seed: Seeds, entropy: Entropy) -> Outcome:
+        """Run the plan on the program's `inputs` at the server, and fill in `cohort.outcome`."""
+        program, outcome = self._program, cohort.outcome
+        given = dict(zip(program.inputs_at(SERVER), inputs, strict=True))
+        try:
+            values = self._stages(given, cohort, seed, entropy)
+            outcome.outputs = [
+                jax.block_until_ready(values[var])
+                if var.type.placement is SERVER
+                else cohort.held(var)
+                for var in program.outputs
+            ]
+        except Unmet as unmet:
+            outcome.void = Unmet(str(unmet))  # without the traceback, which holds arrays
+        except Exception as error:
+            if (cause := cause_of(error)) is not error:
+                raise cause from None
+            raise
+        return outcome
+
+    def _stages(self, inputs: Values, cohort: Cohort, seed: Seeds, entropy: Entropy) -> Values:
         own_seed = randomness.server_seed(seed)
         values = {**inputs, **self._opening(inputs, own_seed, entropy)}
         for number, turn in enumerate(self._turns):

@@ -16,11 +16,10 @@ from covey.data.loaders import Numbered
 from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.storage import content_hash
-from covey.runtime.contract import MEMORY
+from covey.runtime.contract import MEMORY, done_in
 from covey.runtime.description import Description
 from covey.runtime.job import SEEDED, Job
 from covey.runtime.python_code import DATA, digests_of
-from covey.types.analysis import leaves
 
 FORMAT = 1  # of the whole folder, the history included
 SECRET_NOISE = (
@@ -108,7 +107,7 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
         "steps": [batching["steps"] for batching in batchings],
         "data": _digest_of(clients),
         "test_data": None if job.test is None else _digest_of(job.test),
-        "first_state": _digest([*_undamped(job), *job.initial_client_state]),
+        "first_state": _digest([*_first_state(job), *job.initial_client_state]),
         "frozen": sorted({body.digest for body in job.program.bodies if body.digest}),
         "program": content_hash(job.plan.program),
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
@@ -177,11 +176,14 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in new | old if old.get(name) != new.get(name)]
 
 
-def _undamped(job: Job) -> list[Any]:
-    """The first state without that of damping, which an upgrade may add to a run."""
-    paths = (path for path, _ in leaves(job.state_type))
-    pairs = zip(paths, job.initial_state, strict=True)
-    return [array for path, array in pairs if not path.startswith(f"{MEMORY}.Damping")]
+def _first_state(job: Job) -> list[Any]:
+    """Without the state of damping or the flag `done`, since an upgrade may add them to a run."""
+    slot = job.plan.round.state
+    return [
+        array
+        for (path, var), array in zip(slot.paths.items(), job.initial_state, strict=True)
+        if not path.startswith(f"{MEMORY}.Damping") and var is not done_in(slot)
+    ]
 
 
 def _digest_of(clients: Clients) -> str:

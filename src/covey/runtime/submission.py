@@ -24,7 +24,6 @@ from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import call
 from covey.privacy.accounting import Budget
-from covey.runtime.evaluation import AtClients, AtServer
 from covey.runtime.job import Job
 from covey.runtime.settings import settings_of
 from covey.runtime.tally import Tally
@@ -68,8 +67,8 @@ def read_plan(message: bytes) -> Plan:
 
 
 def clients_by_purpose(job: Job) -> dict[Purpose, Clients]:
-    if job.test is not None and isinstance(job.evaluation, AtClients):
-        return {"train": job.clients, "test": job.test}
+    if job.test_clients is not None:
+        return {"train": job.clients, "test": job.test_clients}
     return {"train": job.clients}
 
 
@@ -102,7 +101,7 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
 
 def without_metrics(job: Job, names: Collection[str]) -> Job:
     """`job` with a round that does not report these, and so does not ask sites for them."""
-    reported = getattr(job.program.result.parts[-1].parts[0], "names", ())
+    reported = job.plan.round.metrics.names
     if unknown := [name for name in names if name not in reported]:
         raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
 
@@ -117,9 +116,7 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
     algorithm = replace(
         job.algorithm, round=round, state=state, client_state=() if own is None else own
     )
-    return (
-        job.rebuilt(algorithm, job.clients, clients_by_purpose(job).get("test")) if names else job
-    )
+    return job.rebuilt(algorithm, job.clients, job.test_clients) if names else job
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
@@ -131,7 +128,7 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
     size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)
     if job.buffer:
         size = job.buffer.size
-        if isinstance(job.evaluation, AtClients) or options.get("over_selection", 1) > 1:
+        if job.test_clients is not None or options.get("over_selection", 1) > 1:
             raise CoveyError(
                 "with `buffer`, sites work on between rounds, so they can be neither over-selected "
                 "nor tested at. Give test= rows that the coordinator may see."
@@ -174,7 +171,7 @@ def submission_of(
     }
     own = bytes(wire.dumps(job.initial_client_state))
     offer = Offer(title, os.urandom(16), job.rounds, terms, parts, own)
-    at_server = job.evaluation if isinstance(job.evaluation, AtServer) else None
+    table = job.evaluation.table if job.evaluation else None
     return Submission(
         SignedOffer.by(identity, offer),
         msgspec.json.encode(settings_of(job, "sites")),
@@ -184,8 +181,8 @@ def submission_of(
         job.seed,
         job.patience,
         job.evaluation.tally if job.evaluation else None,
-        _message(at_server.plan) if at_server else None,
-        list(map(np.asarray, at_server.table.columns)) if at_server else [],
+        None if table is None else _message(plans["test"]),
+        [] if table is None else list(map(np.asarray, table.columns)),
         job.guarantee.budget if job.guarantee else None,
         (job.buffer.size, job.buffer.max_staleness) if job.buffer else None,
     )

@@ -11,15 +11,14 @@ from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
-from covey.runtime.buffering import discounted, in_random_order
+from covey.runtime.buffering import Arrivals, idle_clients
 from covey.runtime.job import Job
 from covey.runtime.sampling import DROPPED
 from covey.runtime.stages import Values
 from covey.simulator.chunks import Total, Tree
 from covey.simulator.engine import Engine, SimulatedCohort, Simulator
 from covey.simulator.holdings import Holdings, Lookup
-from covey.simulator.population import SimulatedPopulation, inputs_of
-from covey.types import CLIENTS, SERVER
+from covey.simulator.population import SimulatedPopulation, states_of
 
 
 class BufferedPopulation(SimulatedPopulation):
@@ -34,22 +33,17 @@ class BufferedPopulation(SimulatedPopulation):
         self.pending |= {"working": [], "sent": {}}
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
-        course, program = self._job.course, self._job.plan.program
-        arrivals = _Arrivals(self._job, self._simulator, self, round)
-        outcome, inputs = arrivals.outcome, dict(zip(program.inputs, state, strict=False))
-        try:
-            seed, entropy = course.round_seed(round), course.entropy(round)
-            values = self._simulator.server.run(inputs, arrivals, seed, entropy)
-        except Unmet as unmet:
-            outcome.void, states = unmet, []
-        else:
-            outcome.outputs = [values[var] for var in program.outputs_at(SERVER)]
-            states = list(map(arrivals.everyones, program.outputs_at(CLIENTS)))
-        self._advance(outcome.extras, outcome, states)
+        course, arriving = (
+            self._job.course,
+            _BufferedCohort(self._job, self._simulator, self, round),
+        )
+        seed, entropy = course.round_seed(round), course.entropy(round)
+        outcome = self._simulator.server.run(state, arriving, seed, entropy)
+        self._advance(outcome.extras, outcome)
         return outcome
 
 
-class _Arrivals:
+class _BufferedCohort:
     """One round's clients, in the order in which they arrive or are given up."""
 
     def __init__(self, job: Job, simulator: Simulator, of: BufferedPopulation, round: int) -> None:
@@ -57,17 +51,18 @@ class _Arrivals:
         self._job, self._simulator, self._round, self._buffer = job, simulator, round, job.buffer
         self._states, self._pending, self._working = of.states, of.pending, of.pending["working"]
         self._places: dict[int, tuple[SimulatedCohort, int]] = {}
-        self.outcome, self._staleness = Outcome(), list[int]()
+        self.outcome = Outcome()
+        self._arrivals = Arrivals(job.buffer, job.plan, round, self.outcome)
 
     def exchange(self, number: int, sent: Values) -> tuple[Total, list[Values]]:
-        pending, size, outcome = self._pending, self._buffer.size, self.outcome
+        pending, arrivals, outcome = self._pending, self._arrivals, self.outcome
         self._sources = list(sent)
         pending["sent"][self._round] = jax.tree.map(np.asarray, list(sent.values()))
         self._give_up()
         tree, collected, idle = Tree(self._simulator.tasks[0].merge), list[Values](), self._idle()
         most_failures = len(outcome.left_out) + self._job.sampler.size
-        while len(collected) < size and len(outcome.left_out) < most_failures:
-            if not (landed := self._next(size - len(collected), idle)):
+        while arrivals.missing and len(outcome.left_out) < most_failures:
+            if not (landed := self._next(arrivals.missing, idle)):
                 break
             for asked, clients in sorted(landed.items()):
                 total, values = self._run(asked, clients)
@@ -76,32 +71,31 @@ class _Arrivals:
                 collected += values
         in_use = {asked for _, asked, _, _ in self._working}
         pending["sent"] = {asked: x for asked, x in pending["sent"].items() if asked in in_use}
-        outcome.facts = {
-            "clock": pending["clock"],
-            "staleness": float(np.mean(self._staleness or 0)),
-        }
+        outcome.facts = {"clock": pending["clock"], "staleness": arrivals.mean_staleness}
         with full_precision():
             return tree.total(), collected
 
-    def everyones(self, var: Any) -> Sequence[Any]:
+    def held(self, var: Any) -> Sequence[Any]:
         def value(position: int) -> Any:
             cohort, place = self._places.get(position, (None, 0))
-            return cohort and cohort.everyones(var)[place]
+            return cohort and cohort.held(var)[place]
 
         return Lookup(len(self.outcome.extras), value)
 
     def _give_up(self) -> None:
-        oldest = self._round - self._buffer.max_staleness
-        for _, asked, _, client in sorted(self._working):
-            if asked < oldest:
-                self._leave_out(client, self._buffer.too_stale())
-        self._working[:] = sorted(each for each in self._working if each[1] >= oldest)
+        waiting = []
+        for entry in sorted(self._working):
+            _, asked, _, client = entry
+            if why := self._arrivals.too_stale(asked):
+                self._leave_out(client, why)
+            else:
+                waiting.append(entry)
+        self._working[:] = waiting
 
     def _idle(self) -> Iterator[tuple[int, int]]:
         """Each with its turn. Nobody is asked who is at work, or has arrived in this round."""
         busy, job = {client for *_, client in self._working}, self._job
-        order = in_random_order(len(job.clients), job.course.round_seed(self._round))
-        return enumerate(client for client in order if client not in busy)
+        return enumerate(idle_clients(len(job.clients), busy, job.course.round_seed(self._round)))
 
     def _next(self, count: int, idle: Iterator[tuple[int, int]]) -> dict[int, list[int]]:
         """So many arrivals, by the round that asked them. Each makes way for another client."""
@@ -118,26 +112,25 @@ class _Arrivals:
 
     def _run(self, asked: int, clients: list[int]) -> tuple[Total, list[Values]]:
         """The work of clients that were all `asked` in one round."""
-        job, outcome, staleness = self._job, self.outcome, self._round - asked
+        job, outcome, arrivals = self._job, self.outcome, self._arrivals
         seeds = randomness.client_seeds(job.course.round_seed(asked), clients)
         stay = [job.sampler.stay(1, seed)[0] for seed in seeds]
         for client in np.compress(np.logical_not(stay), clients).tolist():
             self._leave_out(client, Unmet(DROPPED))
         clients, seeds = np.compress(stay, clients).tolist(), seeds[stay]
-        inputs = job.plan.program.inputs_at(CLIENTS)
-        own = dict(zip(inputs, inputs_of(job, self._states, job.clients, clients), strict=True))
+        round, states = job.plan.round, states_of(job, self._states, job.clients, clients)
+        own = dict(zip(round.client_state.vars, states, strict=True))
+        own[round.rows] = job.clients.rows_of(clients)
         cohort = SimulatedCohort(self._simulator, Holdings(seeds, own), self._buffer.size)
         sent = dict(zip(self._sources, self._pending["sent"][asked], strict=True))
-        total, collected = cohort.exchange(0, discounted(job.plan, sent, staleness))
-        start = len(outcome.extras)
-        self._places |= {start + place: (cohort, place) for place in range(len(clients))}
-        outcome.extras += clients
-        outcome.left_out |= {start + place: why for place, why in cohort.outcome.left_out.items()}
+        total, collected = cohort.exchange(0, arrivals.discounted(sent, asked))
+        positions = list(map(arrivals.place, clients))
+        self._places |= {position: (cohort, place) for place, position in enumerate(positions)}
+        outcome.left_out |= {positions[p]: why for p, why in cohort.outcome.left_out.items()}
         outcome.bytes_down += cohort.outcome.bytes_down
         outcome.bytes_up += cohort.outcome.bytes_up
-        self._staleness += [staleness] * len(collected)
+        arrivals.count(asked, len(collected))
         return total, collected
 
     def _leave_out(self, client: int, why: Exception) -> None:
-        self.outcome.left_out[len(self.outcome.extras)] = why
-        self.outcome.extras.append(client)
+        self.outcome.left_out[self._arrivals.place(client)] = why

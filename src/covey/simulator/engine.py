@@ -12,10 +12,11 @@ from covey.compiler.fold import with_secure_sums
 from covey.compiler.plan import Exchange, Plan
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.outcome import Outcome, Unmet
+from covey.ir.outcome import Outcome
 from covey.ir.precision import full_precision
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds
+from covey.language import CLIENTS
 from covey.privacy.rings import masked_bytes
 from covey.privacy.streams import Entropy
 from covey.runtime.server import Server
@@ -25,7 +26,6 @@ from covey.simulator.holdings import Holdings, Lookup, Results
 from covey.simulator.masking import masked_sums
 from covey.simulator.tasks import Task
 from covey.simulator.workers import Threads, Workers
-from covey.types import SERVER
 
 # Runs a program on its inputs, for the clients with these numbers, from a seed and the
 # entropy of all its noise.
@@ -49,26 +49,19 @@ class Simulator:
     ) -> Outcome:
         program = self.plan.program
         given = dict(zip(program.inputs, inputs, strict=True))
-        at_server = {var: given[var] for var in program.inputs_at(SERVER)}
-        own = {var: x for var, x in given.items() if var not in at_server}
+        own = {var: given.pop(var) for var in program.inputs_at(CLIENTS)}
         entropy = entropy or Entropy.simulated(seed)
         holdings = Holdings(randomness.client_seeds(seed, clients), own, entropy)
         cohort = SimulatedCohort(self, holdings, len(clients))
-        outcome = cohort.outcome
-        outcome.masked = self._masking
-        try:
-            at_server = self.server.run(at_server, cohort, seed, entropy)
-        except Unmet as unmet:
-            outcome.void = unmet
-            return outcome
-        outcome.outputs = [
-            at_server[var] if var in at_server else cohort.everyones(var) for var in program.outputs
-        ]
-        return outcome
+        cohort.outcome.masked = self._masking
+        return self.server.run(list(given.values()), cohort, seed, entropy)
 
 
 class SimulatedCohort:
-    """The clients of one run of a plan. Their chunks are as for so many as is `usual`."""
+    """The clients of one run of a plan.
+
+    Chunks are sized for a cohort of `usual` clients, so that a smaller one compiles nothing new.
+    """
 
     def __init__(self, simulator: Simulator, holdings: Holdings, usual: int) -> None:
         self._simulator, self._holdings, self._usual = simulator, holdings, usual
@@ -94,7 +87,7 @@ class SimulatedCohort:
             total = with_secure_sums(exchange, others, sums)
         return total, collected
 
-    def everyones(self, var: Var) -> Sequence[Any]:
+    def held(self, var: Var) -> Sequence[Any]:
         left_out, holdings = self.outcome.left_out, self._holdings
         return Lookup(
             len(holdings.seeds), lambda p: None if p in left_out else holdings.at(p, [var])[var]

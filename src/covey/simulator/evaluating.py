@@ -17,7 +17,7 @@ from covey.runtime.run import Run
 from covey.runtime.scoring import Metrics
 from covey.runtime.shelf import Shelf
 from covey.simulator.engine import Simulator
-from covey.simulator.population import inputs_of
+from covey.simulator.population import states_of
 from covey.simulator.workers import Threads
 from covey.types import Type
 from covey.types.analysis import tensors
@@ -66,7 +66,8 @@ def evaluate(
     states = Shelf()
     for name in filter(run.client_states.__contains__, test.names):
         states[name] = _arrays(run.client_states[name], job.client_state_type)
-    inputs = inputs_of(job, states, test, range(len(test)))
+    everyone = range(len(test))
+    inputs = [*states_of(job, states, test, everyone), test.rows_of(everyone)]
     if fine_tune:
         positions: list[Any] = list(map(finder(train.names), test.names))
         if strangers := [test.names[i] for i, found in enumerate(positions) if found is None]:
@@ -75,7 +76,7 @@ def evaluate(
         inputs.append(train.rows_of(positions))
     state, seed = _arrays(run.state, job.state_type), job.course.round_seed(0)
     simulator = Simulator(scoring.plan, Threads(workers))
-    outcome = simulator([*state, *inputs], range(len(test)), seed)
+    outcome = simulator([*state, *inputs], everyone, seed)
     forget_traces()
     return scoring.summary(outcome)
 

@@ -16,13 +16,13 @@ import numpy as np
 from jax import lax
 
 from covey import types
-from covey.ir.bodies import cause_of
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import randomness
 from covey.ir.batching import epochs_for, row_order
+from covey.ir.bodies import cause_of
 from covey.ir.mechanisms import NOISY
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision

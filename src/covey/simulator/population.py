@@ -24,27 +24,31 @@ class SimulatedPopulation:
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         job = self._job
-        inputs = inputs_of(job, self.states, job.clients, cohort)
+        own, rows = states_of(job, self.states, job.clients, cohort), job.clients.rows_of(cohort)
         seed, entropy = self._course.round_seed(round), self._course.entropy(round)
-        outcome = self._training([*state, *inputs], cohort, seed, entropy)
+        outcome = self._training(job.plan.round.arguments(state, own, rows), cohort, seed, entropy)
         if job.durations:
             self.pending["clock"] += max(map(job.durations, cohort), default=0)
             outcome.facts["clock"] = self.pending["clock"]
-        at_clients = slice(len(state), len(state) + len(job.initial_client_state))
-        self._advance(cohort, outcome, outcome.outputs[at_clients])
-        del outcome.outputs[at_clients]
+        self._advance(cohort, outcome)
         return outcome
 
     def run_test(self, round: int, state: list[Array]) -> Outcome:
-        job = self._job
-        assert job.test
-        assert self._testing
-        everyone = range(len(job.test))
-        inputs = inputs_of(job, self.states, job.test, everyone)
-        return self._testing([*state, *inputs], everyone, self._course.round_seed(round), None)
+        job, evaluation = self._job, self._job.evaluation
+        assert evaluation and job.test and self._testing  # noqa: PT018
+        everyone = range(len(evaluation.clients))
+        if evaluation.clients:
+            own, rows = states_of(job, self.states, job.test, everyone), job.test.rows_of(everyone)
+            inputs = evaluation.plan.round.arguments(state, own, rows)
+        else:
+            inputs = evaluation.server_inputs(state)
+        return self._testing(inputs, everyone, self._course.round_seed(round), None)
 
-    def _advance(self, cohort: Sequence[int], outcome: Outcome, states: list[Any]) -> None:
-        """`states` has a list over the cohort for each array of the new ones."""
+    def _advance(self, cohort: Sequence[int], outcome: Outcome) -> None:
+        """Keep the clients' new states, and take them out of `outcome` so that it holds no more."""
+        at = self._job.plan.round.next_client_state.at
+        states = outcome.outputs[at]
+        outcome.outputs[at] = [None] * len(states)
         everyone = self._job.clients.names
         names = Lookup(len(cohort), lambda position: everyone[cohort[position]])
         if len(cohort) >= min(len(everyone), 3):  # one or two may just have bad data
@@ -54,10 +58,10 @@ class SimulatedPopulation:
                 self.states[names[position]] = list(values)
 
 
-def inputs_of(
+def states_of(
     job: Job, states: Mapping[str, list[Array]], clients: Clients, cohort: Sequence[int]
 ) -> list[Any]:
-    """A list over the cohort for each array of the clients' state, and then one of their rows.
+    """A list over the cohort for each array of the clients' state.
 
     A client has the state of the job's client of its name.
     """
@@ -69,4 +73,4 @@ def inputs_of(
 
         return Lookup(len(cohort), array)
 
-    return [*map(lookup, range(len(job.initial_client_state))), clients.rows_of(cohort)]
+    return list(map(lookup, range(len(job.initial_client_state))))

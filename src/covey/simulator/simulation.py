@@ -16,7 +16,6 @@ from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.report import write_report
 from covey.runtime.caches import forget_traces
-from covey.runtime.evaluation import AtClients
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
 from covey.runtime.python_code import loaders_in, python_in
@@ -70,8 +69,7 @@ def simulate(
 
     folder = None if out is None else RunFolder(out, accept_changes)
     course = replace(job.course, secret=secret_for(job, folder))
-    plans = [job.plan, *([job.evaluation.plan] if job.evaluation else [])]
-    bodies = [body for plan in plans for body in plan.program.bodies]
+    bodies = [body for plan in job.plans for body in plan.program.bodies]
     runs_python = eager or bool(python_in(job) or loaders_in(job))
     callbacks = [keeping_nothing(on_round)] if on_round else []
 
@@ -84,7 +82,7 @@ def simulate(
         stack.callback(forget_traces)
         stack.enter_context(keeping_code(bodies, runs_python))
         pool = stack.enter_context(_workers(ray, workers, job))
-        test = job.evaluation.plan if isinstance(job.evaluation, AtClients) else None
+        test = job.evaluation.plan if job.evaluation else None
         testing = engine(test, test.program) if test else None
         population = (
             BufferedPopulation(job, Simulator(job.plan, pool), testing)
@@ -112,8 +110,7 @@ def _workers(ray: str | None, count: int | None, job: Job) -> AbstractContextMan
     require_extra("ray", "a run on Ray")
     from covey.simulator.cluster import Cluster
 
-    plans = [job.plan, *([job.evaluation.plan] if isinstance(job.evaluation, AtClients) else [])]
-    return Cluster(ray, count, plans)
+    return Cluster(ray, count, [plan for plan in job.plans if plan.exchanges])
 
 
 def _own_weights(job: Job, run: Run, client: str) -> Any:

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from covey.ir.bodies import cause_of
 from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
+from covey.ir.bodies import cause_of
 from covey.ir.precision import full_precision
 from covey.runtime.stages import StageRunner, Values
 from covey.simulator.chunks import Chunk, ChunkResult

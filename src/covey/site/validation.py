@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey import types, wire
+from covey import wire
 from covey.analytics.pools import MIN_CELL
 from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
 from covey.compiler.plan import Plan
@@ -32,22 +32,19 @@ from covey.site.data_sets import check_rows
 from covey.site.failures import failing_as
 from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic
 from covey.tables.readings import Reading, decode_reading
-from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type
-from covey.types.analysis import bytes_of, leaves
+from covey.types import CLIENTS, Struct, Tensor, Type
+from covey.types.analysis import bytes_of
 from covey.wire.payload import PayloadKind
 
 
 @dataclass(frozen=True)
 class ValidPart:
-    """`own` are the plan's inputs for the site's state, and `rows` is that for its data.
+    """`raw` are the values that may depend on the rows without noise.
 
-    `raw` are the values that may depend on the rows without noise. The plan's Python bodies are
-    only names.
+    The plan's Python bodies are still only names.
     """
 
     plan: Plan
-    own: Group
-    rows: Var
     row: Type
     first_state: list[Array]
     review: PartReview
@@ -74,10 +71,10 @@ def _valid_part(
     part, is_test = offer.parts[purpose], purpose == "test"
     plan, other = plans[purpose], plans.get("train" if is_test else "test")
     with failing_as(Cause.MALFORMED):
-        *own, rows = plan.program.inputs_at(CLIENTS)
-        row = _check_signature(plan, tuple(own), is_test)
+        _check_signature(plan, is_test)
+        own, row = plan.round.client_state.vars, plan.round.rows.type.member.parts[0]
         first_state = wire.loads(offer.first_state, tags=())
-        check_values(first_state, tuple(own))
+        check_values(first_state, own)
         reading = decode_reading(part.reading) if part.reading else None
         budget = context.data[part.data_set].budget
         remarks = [*tables.in_words(reading, context.min_cell, bool(budget))] if reading else []
@@ -98,7 +95,7 @@ def _valid_part(
             [_traffic(plan, n, is_test, proof, len(sites)) for n in range(len(plan.exchanges))],
             _metrics(plan, is_test),
             python_names(plan, CLIENTS),
-            0 if is_test else _known_bytes(tuple(own)),
+            0 if is_test else _known_bytes(own),
             unmasked(plan, is_test, other),
             leaks,
             remarks,
@@ -109,8 +106,7 @@ def _valid_part(
         check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
         require_allowed(plan, CLIENTS, context.python_files)
-    taken = tuple(own), rows, row, first_state
-    return ValidPart(plan, *taken, review, proof.raw, reading, part.headers)
+    return ValidPart(plan, row, first_state, review, proof.raw, reading, part.headers)
 
 
 def _loaded(message: bytes) -> Plan:
@@ -123,32 +119,26 @@ def _loaded(message: bytes) -> Plan:
         raise
 
 
-def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
-    """The type of a row, if the plan takes and gives what a round or a test does."""
-    program = plan.program
-    match program.parameters.parts:
-        case (
-            Federated(placement=first),
-            Federated(placement=second),
-            Federated(member=types.Sequence() as rows, placement=third),
-        ) if (first, second, third) == (SERVER, CLIENTS, CLIENTS):
-            pass
-        case _:
-            raise CoveyError("it does not take the server's state, the site's state and its rows")
-    results = [var.type.member for var in program.outputs_at(CLIENTS)]
-    if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
+def _check_signature(plan: Plan, is_test: bool) -> None:
+    """Refuse a plan that does not take and give what a round, or a test at the sites, does."""
+    round = plan.round
+    if round.rows.type.placement is not CLIENTS:
+        raise CoveyError("it does not take the server's state, the site's state and its rows")
+    taken = [var.type.member for var in round.client_state.vars]
+    results = [var.type.member for var in plan.program.outputs_at(CLIENTS)]
+    if not all(isinstance(member, Tensor) for member in (*results, *taken)):
         raise CoveyError("its state or its results at a site are not all arrays")
-    sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
-    if is_test and (len(results) < len(program.outputs) or sends):
-        raise CoveyError("its test sends more than its scores")
-    if not is_test and not Struct.of(v.type.member for v in own).accepts(Struct.of(results)):
+    if is_test:
+        sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
+        if sends or not round.is_test or len(results) < len(plan.program.outputs):
+            raise CoveyError("its test sends more than its scores")
+    elif round.is_test or not Struct.of(taken).accepts(Struct.of(results)):
         raise CoveyError("it does not give back the state that it takes")
-    return rows.parts[0]
 
 
 def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
     """Whether the site's state has the field for its policy, which is then set."""
-    paths = [path for path, _ in leaves(plan.program.parameters.parts[1].parts[0])]
+    paths = list(plan.round.client_state.paths)
     if MIN_CELL not in paths:
         return False
     at = paths.index(MIN_CELL)
@@ -182,9 +172,7 @@ def _release(charge: Charge, of_row: bool, threshold: int) -> Release:
 
 
 def _metrics(plan: Plan, is_test: bool) -> list[Metric]:
-    result = plan.program.result
-    placed = result if is_test else result.parts[2] if len(result.parts) == 3 else None
-    fields = placed.member if isinstance(placed, Federated) else None
+    fields = plan.round.metrics.type
     if not isinstance(fields, Struct) or None in fields.names:
         raise CoveyError("its metrics have no names")
     kinds = {True: MetricKind.PER_SITE, False: MetricKind.POOLED}

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from covey.ir.bodies import cause_of
 from covey.federation import records
 from covey.federation.messages import Purpose, Task
 from covey.federation.offers import SignedOffer
 from covey.federation.outcomes import Cause, Failure, Report
+from covey.ir.bodies import cause_of
 from covey.ir.outcome import Unmet
 from covey.ir.program import Var
 from covey.ir.randomness import Seeds
@@ -72,7 +72,7 @@ class LoadedJob:
         if task.purpose not in self._rows:
             place = self._files, task.purpose, self._survey
             self._rows[task.purpose] = job_rows(part, *place, self._context, used)
-        values[part.rows] = (own := self._rows[task.purpose]).rows
+        values[part.plan.round.rows] = (own := self._rows[task.purpose]).rows
         with failing_as(Cause.RAISED):
             values |= self._computed(task, values, self._runner(part, task))
         own.hold_to(self._files.fingerprint(task.purpose))
@@ -91,9 +91,9 @@ class LoadedJob:
         if task.exchange:
             parcel = _kept_after(part, task, task.exchange - 1)
         else:
-            parcel = Parcel(PayloadKind.STATE, "", part.own)
+            parcel = Parcel(PayloadKind.STATE, "", part.plan.round.client_state.vars)
             if task.after is None:
-                return dict(zip(part.own, part.first_state, strict=True))
+                return dict(zip(parcel.vars, part.first_state, strict=True))
         with failing_as(Cause.STATE_LOST):
             values = parcel.read(self._files.kept(task.after or "")) if parcel.vars else []
         return dict(zip(parcel.vars, values, strict=True))
@@ -102,14 +102,16 @@ class LoadedJob:
         stage = self._stages[task.purpose][task.exchange]
         if not self._context.data[part.review.data_set].budget:
             return stage
-        results = part.plan.program.outputs_at(CLIENTS)
+        round = part.plan.round
 
         def silently(values: Values, seed: Seeds, entropy: Entropy) -> Values:
             try:
                 return _ready(stage(values, seed, entropy))
             except Exception:
                 log.exception("round %s failed on the rows, so zeros get its noise", task.round)
-            unchanged = dict(zip(results, part.own, strict=False))
+            unchanged = dict(
+                zip(round.next_client_state.vars, round.client_state.vars, strict=False)
+            )
             fallback = Fallback(part.plan.exchanges[task.exchange].task, part.raw, unchanged)
             return fallback(values, seed, entropy)
 
@@ -137,5 +139,5 @@ def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:
     plan = part.plan
     if number == len(plan.exchanges) - 1:
         return Parcel(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
-    kept = tuple(var for var in plan.exchanges[number].kept if var is not part.rows)
+    kept = tuple(var for var in plan.exchanges[number].kept if var is not part.plan.round.rows)
     return Parcel(PayloadKind.KEPT, task.place(number), kept)

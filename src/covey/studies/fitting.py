@@ -28,7 +28,7 @@ _NEWTON_WORK = 3e10  # rows times squared parameters
 
 @dataclass(frozen=True)
 class Fitting:
-    """`method` is in words, and `rounds` are enough for it."""
+    """`method` is in words, and `rounds` is the most that it needs."""
 
     algorithm: Algorithm
     method: str
@@ -45,7 +45,7 @@ def fitting_for(spec: Spec, network: Network, found: Summary | None) -> Fitting:
     size, train = sum(x.size for x in params.values()), spec.train
     is_small = size <= _MOST_FOR_NEWTON and found.rows * size**2 <= _NEWTON_WORK
     if is_small and not (hidden or train.compress or train.learning_rate or train.cohort):
-        return _with_scores(spec, network, model, Newton(network, spec.model.l2), 10)
+        return _with_scores(spec, network, model, Newton(network, spec.model.l2), 25)
     return _with_scores(spec, network, model, _Averaging(spec, model, found), 50)
 
 
@@ -73,7 +73,7 @@ class _Averaging:
             steps=int(np.clip(each / size, 20, 100)),
             aggregator=_aggregator(spec),
         )
-        self.first = {"params": model.params, "round": np.int32(1)}
+        self.first = self.state = {"params": model.params, "round": np.int32(1)}
 
     def step(self, pool: Pool, shared: Value, alone: Value | None) -> tuple[Value, Value | None]:
         def count(total: Array, batch: Any, is_real: Array) -> Array:
@@ -109,7 +109,7 @@ def _with_scores(
         return fit, {**own, ALONE: alone}, scored(network, pool, models, by_client)
 
     own = {MIN_CELL: np.int32(spec.privacy.min_cell)} | ({ALONE: method.first} if has_tests else {})
-    algorithm = Algorithm(one_round, method.first, client_state=own, model=model)
+    algorithm = Algorithm(one_round, method.state, client_state=own, model=model)
     return Fitting(algorithm, method.name, rounds)
 
 

@@ -1,6 +1,5 @@
 """A function that JAX has traced, as a body of a program."""
 
-from covey.backends.jax.callbacks import cause_of
 import functools
 import hashlib
 import re
@@ -16,7 +15,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from covey.backends.jax import cpu_forms, stablehlo
-from covey.backends.jax.callbacks import Call, call_of
+from covey.backends.jax.callbacks import Call, call_of, cause_of
 from covey.backends.jax.compat import dce_jaxpr
 from covey.backends.python import PythonBody
 from covey.errors import CoveyError, mistake
