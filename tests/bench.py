@@ -11,7 +11,7 @@ from covey.federation.offers import SignedOffer
 from covey.federation.outcomes import Cause
 from covey.site.failures import failing_as
 from covey.site.history import History
-from covey.site.jobs import Premises, SiteJob
+from covey.site.jobs import Site, SiteJob
 from covey.site.orders import Context
 from covey.site.settings import read_settings
 from covey.site.supervisor import Supervisor
@@ -30,7 +30,7 @@ class Bench:
         self.history = History(s.state)
         federation.callback(self.history.close)
         self.engine = Supervisor(self.context, s.engine) if real else self
-        self.site = Premises(s, Identity(s.folder), self, self.history, self.engine)
+        self.site = Site(s, Identity(s.folder), self, self.history, self.engine)
         self.sent, self.tasks = [], 0
 
     async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
@@ -39,7 +39,7 @@ class Bench:
         self.job = SiteJob(id or self.given.id(), self.site)
         self.site.jobs[self.job.id] = self.job
         await self.job.review()
-        return self.job.stance()
+        return self.job.verdict()
 
     async def restart(self):
         """The job as the site knows it after starting again."""
@@ -78,7 +78,7 @@ class Bench:
         return Progress(0, complete=True)
 
 
-def stance(federation, job, *, rows=(1, 2), policy=None, settings=None, **options):
+def verdict(federation, job, *, rows=(1, 2), policy=None, settings=None, **options):
     bench = Bench(federation, rows, policy=policy, **settings or {})
     cause = asyncio.run(bench.offer(job, **options))
     return cause, covey("review", bench.settings.folder)[1]

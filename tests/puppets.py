@@ -38,9 +38,9 @@ class Puppet:
             return response.status, response.read()
 
     def check_in(self, wait=0.2, computing=()):
-        stances, held = dict.fromkeys(self.jobs, Cause.DONE), list(computing)
-        stances |= dict.fromkeys(self.declined, Cause.DECLINED)
-        said = CheckIn(Versions.here(), ["rows"], stances, self.jobs, held, held, wait)
+        verdicts, held = dict.fromkeys(self.jobs, Cause.DONE), list(computing)
+        verdicts |= dict.fromkeys(self.declined, Cause.DECLINED)
+        said = CheckIn(Versions.here(), ["rows"], verdicts, self.jobs, held, held, wait)
         reply = records.read(self.request("POST", "/check-in", said)[1], Reply)
         self.jobs = reply.jobs
         return reply

@@ -29,10 +29,12 @@ from covey.federation import authority
 from covey.federation.identity import Identity
 from covey.federation.outcomes import Cause
 from covey.runtime.contract import _RESERVED
-from covey.runtime.settings import Settings
+from covey.runtime.settings import RunSettings
 from covey.site.history import History
 from covey.site.settings import _File
 from covey.studies.spec import Spec
+from covey.tables.preparation import Preparation
+from covey.tables.summary import Summary
 from covey.wire import registry
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -187,7 +189,9 @@ def offered():
 
 
 def formats():
-    lines = [*messages(), *fields(kinds.type_info(Settings), "run.json")]
+    lines = [*messages(), *fields(kinds.type_info(RunSettings), "run.json")]
+    for name, cls in {"summary": Summary, "preparation": Preparation}.items():
+        lines += fields(kinds.type_info(cls), f"run.json.description.{name}")
     lines += [f"cause {cause.value}" for cause in Cause]
     return sorted({*lines, *(line for line in federated() if not line.startswith("covey_"))})
 

@@ -217,7 +217,7 @@ def test_the_contract(name, tmp_path):
 
     state, population = (
         job.initial_state,
-        SimulatedPopulation(job, job.course, partial(interpret, job.program), None),
+        SimulatedPopulation(job, job.compiled, partial(interpret, job.program), None),
     )
     for number in range(1, 5):
         state = population.run_round(number, state, range(4)).outputs[: len(state)]

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import optax
 import pytest
-from bench import Bench, stance
+from bench import Bench, verdict
 from deployment import Deployment, at, covey
 from helpers import clients_of
 
@@ -23,7 +23,7 @@ from covey.federation.outcomes import Cause
 from covey.language import context, mechanisms
 from covey.privacy.masker import Masker
 from covey.privacy.noise import share_grid
-from covey.privacy.protocol import Advert, Agreement, Step, place_of
+from covey.privacy.protocol import Advert, Agreement, MaskingStep, place_of
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.submission import terms_for, without_metrics
 
@@ -137,7 +137,7 @@ PLANS = {
 @pytest.mark.parametrize("name", PLANS)
 def test_no_plan_goes_round_a_budget(federation, name):
     one_round, words = PLANS[name]
-    cause, review = stance(federation, job_of(one_round), settings=budget())
+    cause, review = verdict(federation, job_of(one_round), settings=budget())
     assert cause is (Cause.UNPROTECTED if words else Cause.DONE), review
     assert (words or "own noise covers all that leaves") in review
 
@@ -190,7 +190,7 @@ def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):
         ({"rows": guarded, "free": "../a.npz"}, "depend on a state that comes of these rows"),
         ({"rows": "../a.npz", "free": guarded}, "it sends scores of the client's own rows"),
     ):
-        cause, review = stance(federation, job, settings={"data": data})
+        cause, review = verdict(federation, job, settings={"data": data})
         assert (cause, words in review.split("\n\n")[-2]) == (Cause.UNPROTECTED, True)
 
 
@@ -254,7 +254,7 @@ def test_a_proof_covers_what_training_leaves_for_a_test(
         (guarded, {}, Cause.UNPROTECTED),
         (free, {}, Cause.DONE),
     ):
-        cause, review = stance(federation, job, settings=settings, policy=policy, change=change)
+        cause, review = verdict(federation, job, settings=settings, policy=policy, change=change)
         review = review.split("\n\n")[-2]
         assert cause is (refusal if words else Cause.DONE)
         assert cause is Cause.DONE or words in review
@@ -263,7 +263,7 @@ def test_a_proof_covers_what_training_leaves_for_a_test(
 
 def test_a_test_at_other_sites_is_no_route_from_this_one(federation):
     change, policy = with_test(of_the_state, sites=["south"]), {"secure_threshold": 2}
-    assert stance(federation, job_of(keeping), change=change, policy=policy)[0] is Cause.DONE
+    assert verdict(federation, job_of(keeping), change=change, policy=policy)[0] is Cause.DONE
 
 
 def test_the_review_adds_up_what_training_and_scoring_cost_one_data_set(federation):
@@ -273,11 +273,11 @@ def test_the_review_adds_up_what_training_and_scoring_cost_one_data_set(federati
         cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=2 * 4 * rounds, sample_rate=0.5)
         for rounds in (1, 2, 9)
     ]
-    _, review = stance(federation, job, settings=budget(both[1] + 0.01), change=change)
+    _, review = verdict(federation, job, settings=budget(both[1] + 0.01), change=change)
     assert f"All the rounds cost a row epsilon {both[2]:.4g}" in review
     assert "Only 2 of the job's 9 further rounds fit" in review
     assert (
-        stance(federation, job, settings=budget(both[0] - 0.01), change=change)[0] is Cause.BUDGET
+        verdict(federation, job, settings=budget(both[0] - 0.01), change=change)[0] is Cause.BUDGET
     )
 
 
@@ -302,7 +302,7 @@ def test_a_test_plan_cannot_fill_a_secure_sum_with_zeros(federation):
     def scores(state, own, rows):
         return cv.zip({"a": cv.broadcast(cv.secure_sum(cv.value(0, cv.CLIENTS), bound=1))})
 
-    cause, review = stance(federation, job_of(PLANS["shares"][0]), change=with_test(scores))
+    cause, review = verdict(federation, job_of(PLANS["shares"][0]), change=with_test(scores))
     assert (cause, "its test sends more than its scores" in review) == (Cause.MALFORMED, True)
 
 
@@ -313,7 +313,7 @@ def test_a_policy_can_demand_secure_sums_among_so_many(federation):
         (masked, 3, Cause.UNMASKED, "threshold is 2, and secure_threshold is 3"),
         (job_of(PLANS["the state"][0]), 2, Cause.UNMASKED, AS_IT_IS),
     ):
-        found, review = stance(federation, job, policy={"secure_threshold": least})
+        found, review = verdict(federation, job, policy={"secure_threshold": least})
         assert (found, words in review.split("\n\n")[-2]) == (cause, True)
 
 
@@ -329,7 +329,7 @@ def test_the_ledger_charges_redone_rounds_and_outlives_jobs_and_restarts(federat
 
     assert [type(sent) for sent in asyncio.run(tries(2, 0))] == [Advert, Advert]
     third, fourth = asyncio.run(tries(2, 10))
-    cause, review = stance(federation, job, settings=budget(after[2] + 0.01, unit="site"))
+    cause, review = verdict(federation, job, settings=budget(after[2] + 0.01, unit="site"))
     assert (cause, f"has spent epsilon {after[2]:.4g}" in review) == (Cause.BUDGET, True)
     assert (type(third), fourth) == (Advert, Cause.BUDGET)
     out = covey("history", federation.root / "north")[1]
@@ -354,7 +354,7 @@ def test_dp_sgd_at_a_site_draws_from_no_seed_and_earns_its_own_sampling(federati
     assert first.std() == pytest.approx(2 * math.sqrt(4), rel=0.1)
     spent = cv.privacy.epsilon(noise_multiplier=2, delta=1e-5, steps=8, sample_rate=0.5)
     assert f"epsilon {spent:.4g} of" in covey("history", federation.root / "north")[1]
-    assert stance(federation, job, settings=budget(unit="site"))[0] is Cause.UNPROTECTED
+    assert verdict(federation, job, settings=budget(unit="site"))[0] is Cause.UNPROTECTED
 
 
 class Pair:
@@ -369,13 +369,13 @@ class Pair:
         self.bench, self.server = bench, Unmasker(agreement)
         self.south = Masker("south", zeros, agreement, sign, False)
 
-    async def until(self, last=Step.UNMASK):
+    async def until(self, last=MaskingStep.UNMASK):
         """The site's last answer."""
         server, self.first = self.server, f"{self.bench.tasks + 99:032x}"
         answer = await self.bench.do(id=self.first)
         server.hear("south", self.south.advert)
         while not isinstance(answer, Cause):
-            server.hear("north", answer[-1] if server.step is Step.MASK else answer)
+            server.hear("north", answer[-1] if server.step is MaskingStep.MASK else answer)
             if server.step is last:
                 break
             server.advance()
@@ -435,14 +435,14 @@ def test_a_site_masks_only_with_its_roster_and_never_answers_twice(federation):
         assert await pair.ask() is Cause.MASKING
 
         pair = Pair(bench, pinned)
-        await pair.until(Step.MASK)
+        await pair.until(MaskingStep.MASK)
         pair.server.advance()
         assert {path.suffix for path in bench.job.files.folder.iterdir()} == {".covey", ".kept"}
         await bench.restart()
         assert await pair.ask() is Cause.STOPPED
 
     asyncio.run(run())
-    assert stance(federation, job, policy={"roster": "certificate.pem"})[0] is Cause.ROSTER
+    assert verdict(federation, job, policy={"roster": "certificate.pem"})[0] is Cause.ROSTER
 
 
 def test_terms_that_would_undo_a_guarantee_are_refused_and_leaving_out_a_metric_keeps_it():

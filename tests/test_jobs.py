@@ -24,8 +24,8 @@ def test_client_state_stays_with_its_client(eager):
     job = cv.Job(counting(), clients_of(1, 2, 3, 4, 5), rounds=8, cohort=2)
     visits, expected = np.zeros(5, int), []
     for number in range(1, 9):
-        visits[job.course.sample(number)] += 1
-        expected.append(visits[job.course.sample(number)].sum())
+        visits[job.compiled.sample(number)] += 1
+        expected.append(visits[job.compiled.sample(number)].sum())
     run = cv.simulate(job, eager=eager)
     assert [record["visits"] for record in run.history] == expected
     assert run.client_states == {str(client): n for client, n in enumerate(visits) if n}
@@ -56,7 +56,7 @@ def test_a_skipped_round_advances_no_state():
 
 def test_cohorts_are_uniform_and_without_repeats():
     job = cv.Job(counting(), clients_of(*[1] * 10), rounds=1, cohort=3)
-    cohorts = np.array([job.course.sample(number) for number in range(2000)])
+    cohorts = np.array([job.compiled.sample(number) for number in range(2000)])
     assert (np.diff(cohorts) > 0).all()
     assert np.bincount(cohorts.ravel()) == pytest.approx([600] * 10, abs=75)
 

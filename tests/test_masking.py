@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from covey.privacy import shamir
 from covey.privacy.graph import Abort, graph_of
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Boxes, Members, Step, Survivors
+from covey.privacy.protocol import Agreement, Boxes, MaskingStep, Members, Survivors
 from covey.privacy.rings import Ring, Summand
 from covey.privacy.streams import Stream
 from covey.privacy.unmasker import Unmasker
@@ -33,7 +33,7 @@ class Run:
             sign = lambda data, name=name: (b"", signature(name, data))  # noqa: E731
             self.members[name] = Masker(name, vectors, agreement, sign, full)
 
-    def until(self, last=Step.UNMASK, gone=None):
+    def until(self, last=MaskingStep.UNMASK, gone=None):
         """Takes the steps up to `last`. `gone` has the step from which a member is silent."""
         server, gone = self.server, gone or {}
         for name in self.members.keys() - {n for n in gone if not gone[n]}:
@@ -53,35 +53,41 @@ class Run:
         return self.members[name].answer(Survivors(list(survivors), given))
 
 
-@pytest.mark.parametrize("steps", list(itertools.combinations_with_replacement(Step, 2)))
+@pytest.mark.parametrize("steps", list(itertools.combinations_with_replacement(MaskingStep, 2)))
 def test_two_members_may_drop_at_any_steps(steps):
     gone = dict(zip("41", steps, strict=True))
-    counted = [i for i in range(5) if gone.get(str(i), 9) > Step.MASK]
+    counted = [i for i in range(5) if gone.get(str(i), 9) > MaskingStep.MASK]
     (total,) = Run().until(gone=gone).server.totals()
     assert list(total) == [sum(counted), sum(i * i for i in counted)]
 
 
-@pytest.mark.parametrize("step", Step)
+@pytest.mark.parametrize("step", MaskingStep)
 def test_below_the_threshold_there_is_no_result(step):
     """Case 8."""
     run = Run()
-    gone = {"0": Step.MASK if step is Step.CONFIRM else step, "1": step, "2": step}
+    gone = {"0": MaskingStep.MASK if step is MaskingStep.CONFIRM else step, "1": step, "2": step}
     with pytest.raises(Abort, match=r"needs 3 clients, and has 2|too few"):
         run.until(gone=gone).server.totals()
-    assert step is Step.UNMASK or not any(heard is Step.UNMASK for heard, _ in run.heard)
+    assert step is MaskingStep.UNMASK or not any(
+        heard is MaskingStep.UNMASK for heard, _ in run.heard
+    )
 
 
 def test_it_takes_four_rounds_unless_one_who_shared_sends_no_input():
-    assert Step.CONFIRM not in {step for step, _ in Run().until(gone={"0": Step.SHARE}).heard}
-    assert Step.CONFIRM in {step for step, _ in Run().until(gone={"0": Step.MASK}).heard}
+    assert MaskingStep.CONFIRM not in {
+        step for step, _ in Run().until(gone={"0": MaskingStep.SHARE}).heard
+    }
+    assert MaskingStep.CONFIRM in {
+        step for step, _ in Run().until(gone={"0": MaskingStep.MASK}).heard
+    }
 
 
 def test_a_sparse_graph_with_dropouts_at_every_step():
-    gone = {str(i): Step(i % 5) for i in range(10)}
+    gone = {str(i): MaskingStep(i % 5) for i in range(10)}
     run = Run(80, 54).until(gone=gone)
-    counted = [i for i in range(80) if gone.get(str(i), 9) > Step.MASK]
+    counted = [i for i in range(80) if gone.get(str(i), 9) > MaskingStep.MASK]
     assert list(run.server.totals()[0]) == [sum(counted), sum(i * i for i in counted)]
-    assert len(run.heard[Step.SHARE, "40"].by_name) < 70
+    assert len(run.heard[MaskingStep.SHARE, "40"].by_name) < 70
 
 
 @pytest.mark.parametrize("size", [65, 100, 500, 5000])
@@ -107,18 +113,18 @@ def test_any_modulus_and_the_bits_that_travel(modulus):
     rng, size = np.random.default_rng(modulus), 20_001
     summands = [Summand(size, modulus - 1, True), Summand(0, 1, False), Summand(3, 2**40, False)]
     inputs = [[rng.integers(modulus, size=size), np.ones(0), np.full(3, 2**40)] for _ in range(4)]
-    run = Run(4, 3, summands, inputs).until(gone={"3": Step.MASK})
+    run = Run(4, 3, summands, inputs).until(gone={"3": MaskingStep.MASK})
     totals = run.server.totals()
     assert list(totals[0]) == list(sum(each[0].astype(object) for each in inputs[:3]) % modulus)
     assert list(totals[2]) == [3 * 2**40] * 3
-    assert 0 <= len(run.heard[Step.MASK, "0"]) - size * (modulus - 1).bit_length() / 8 < 26
+    assert 0 <= len(run.heard[MaskingStep.MASK, "0"]) - size * (modulus - 1).bit_length() / 8 < 26
 
 
 @pytest.mark.parametrize("modulus", [256, 200])
 def test_what_the_coordinator_receives_is_uniform_noise(modulus):
     zeros = [[np.zeros(100_000, int)]] * 3
     run = Run(3, 2, [Summand(100_000, modulus - 1, True)], zeros).until()
-    masked = Ring(100_000, modulus).unpacked(run.heard[Step.MASK, "0"])
+    masked = Ring(100_000, modulus).unpacked(run.heard[MaskingStep.MASK, "0"])
     own_mask = run.members["0"]._own  # which the coordinator learns
     Ring(100_000, modulus).mask(bare := masked.copy(), [(own_mask, False)], 0)
     for seen in (masked, bare % modulus):
@@ -127,7 +133,7 @@ def test_what_the_coordinator_receives_is_uniform_noise(modulus):
 
 
 def test_no_story_gets_both_shares_of_a_member_or_a_second_answer():
-    run, everyone, without = Run().until(Step.MASK), "01234", "0123"
+    run, everyone, without = Run().until(MaskingStep.MASK), "01234", "0123"
     run.ask("0", everyone, {})
     with pytest.raises(Abort, match="answered before"):
         run.ask("0", without)
@@ -144,7 +150,7 @@ def test_no_story_gets_both_shares_of_a_member_or_a_second_answer():
 
 def test_members_who_are_told_of_different_dropouts_reveal_nothing():
     """Without the confirmation, these stories would uncover the input of a member alone."""
-    run, stories = Run().until(Step.MASK), {"1": "1034", "2": "2034", "3": "034", "4": "034"}
+    run, stories = Run().until(MaskingStep.MASK), {"1": "1034", "2": "2034", "3": "034", "4": "034"}
     seals = {name: run.ask(name, story) for name, story in stories.items()}
     for name, story in stories.items():
         with pytest.raises(Abort):
@@ -154,12 +160,12 @@ def test_members_who_are_told_of_different_dropouts_reveal_nothing():
 @pytest.mark.parametrize("story", ["123", "0112", "012x", "01", "0124"])
 def test_a_list_of_survivors_that_cannot_be_true(story):
     with pytest.raises(Abort, match=r"repeat a name, add one or lack this site|too few"):
-        Run().until(Step.MASK, gone={"4": Step.SHARE}).ask("0", story)
+        Run().until(MaskingStep.MASK, gone={"4": MaskingStep.SHARE}).ask("0", story)
 
 
 def test_a_member_checks_the_members_for_itself():
     def lie(change, **options):
-        run = Run(**options).until(Step.ADVERTISE)
+        run = Run(**options).until(MaskingStep.ADVERTISE)
         run.server.advance()
         told = run.server.question("0")
         victim = next(i for i, advert in enumerate(told.adverts) if advert.name == "1")
@@ -194,7 +200,7 @@ def test_a_member_checks_the_members_for_itself():
 
 def test_shares_from_an_earlier_try_do_not_fit_a_member_who_was_kept_waiting():
     """Its neighbour's key for pairs may have been revealed in that try."""
-    earlier, later = (Run(3, 2).until(Step.ADVERTISE) for _ in range(2))
+    earlier, later = (Run(3, 2).until(MaskingStep.ADVERTISE) for _ in range(2))
 
     def told(*runs):
         return Members(
@@ -214,15 +220,15 @@ def test_shares_that_were_changed_reflected_or_withheld():
         (lambda boxes, own: boxes | {"1": own["1"]}, "was changed"),
         (lambda boxes, own: {"1": boxes["1"]}, "too few"),
     ]:
-        run = Run().until(Step.SHARE)
+        run = Run().until(MaskingStep.SHARE)
         run.server.advance()
-        boxes = change(run.server.question("0").by_name, run.heard[Step.SHARE, "0"].by_name)
+        boxes = change(run.server.question("0").by_name, run.heard[MaskingStep.SHARE, "0"].by_name)
         with pytest.raises(Abort, match=words):
             run.members["0"].answer(Boxes(boxes))
 
 
 def test_a_bad_answer_never_gives_a_wrong_sum():
-    run = Run(3, 3).until(Step.MASK)
+    run = Run(3, 3).until(MaskingStep.MASK)
     run.server.advance()
     with pytest.raises(Abort, match="not what was asked for"):
         run.server.hear("0", Boxes({}))

@@ -31,7 +31,7 @@ from covey.federation.certificates import Member
 from covey.federation.database import Database
 from covey.federation.identity import Identity
 from covey.federation.outcomes import Cause
-from covey.runtime.payloads import Parcel
+from covey.runtime.payloads import PayloadSpec
 from covey.wire import files
 
 
@@ -116,7 +116,7 @@ def test_a_task_that_meets_a_full_disk_reports_that(alone, where):
         await bench.offer(summing("north"))
         patches = {
             "download": mock.patch.object(bench, "fetch", full),
-            "engine": mock.patch.object(Parcel, "write", full),
+            "engine": mock.patch.object(PayloadSpec, "write", full),
             "history": read_only(bench.history),
         }
         with patches[where]:

@@ -292,7 +292,7 @@ def test_correlated_noise_cancels_between_rounds_and_clients_take_turns():
 
     banded = job(8)
     for start in range(1, 18):
-        window = np.concatenate([banded.course.sample(start + ahead) for ahead in range(8)])
+        window = np.concatenate([banded.compiled.sample(start + ahead) for ahead in range(8)])
         assert len(set(window)) == 16
     multiplier, run = banded.guarantee.budget.multiplier, cv.simulate(banded)
     mixing = scipy.linalg.toeplitz(np.pad(noise.band(8), (0, 16)), np.zeros(24))

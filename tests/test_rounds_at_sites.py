@@ -142,7 +142,7 @@ def test_a_late_reply_never_enters_the_next_round(federation):
 def test_over_selection_takes_the_first_to_answer(federation):
     job = averaging(4, cohort=2)
     id = begin(federation, job, over_selection=1.5)
-    slow, quick = (federation.sites[i] for i in job.course.sample(1))
+    slow, quick = (federation.sites[i] for i in job.compiled.sample(1))
     unneeded = slow.task(id)
     (extra,) = (s for s in federation.sites if s not in (slow, quick) and s.check_in().tasks)
     extra.answer(id, [1, 1], 1, 1)
@@ -156,7 +156,7 @@ def test_over_selection_takes_the_first_to_answer(federation):
 def test_other_sites_stand_in_for_those_that_decline(federation):
     job = averaging(4, cohort=2)
     id = federation.submit(job)
-    drawn = [federation.sites[i] for i in job.course.sample(1)]
+    drawn = [federation.sites[i] for i in job.compiled.sample(1)]
     for site in federation.sites:
         site.declined = [id] * (site in drawn)
         site.accept(id)
@@ -281,7 +281,9 @@ def test_central_noise_and_sampling_come_from_no_seed_and_no_round_is_released_t
     assert abs(np.corrcoef(results)[0, 1]) < 0.1
     assert np.std(results, 1) == pytest.approx([1, 1], rel=0.06)
 
-    sampled = cv.Job(algorithm, at(*map(str, range(200))), 1, cohort=100, sampling="poisson").course
+    sampled = cv.Job(
+        algorithm, at(*map(str, range(200))), 1, cohort=100, sampling="poisson"
+    ).compiled
     draws = {tuple(replace(sampled, secret=key).sample(1)) for key in (None, b"a" * 32, b"b" * 32)}
     assert len(draws) == 3
 

@@ -51,7 +51,7 @@ def test_a_site_leaves_a_job_whose_arrays_change_until_they_are_back(federation,
         assert await after_a_restart([4, 1, 2]) == [7]
         for rows in ([1, 3, 3], [1, 2, 4, 0], [1, 2], []):
             assert await after_a_restart(rows) is Cause.ROWS_CHANGED
-            assert bench.job.stance() is Cause.ROWS_CHANGED
+            assert bench.job.verdict() is Cause.ROWS_CHANGED
         assert "To rejoin, put back those of" in covey("review", bench.settings.folder)[1]
         assert await after_a_restart([1, 2, 4]) == [7]
         np.save(file, np.float32([5]))

@@ -18,7 +18,7 @@ def visiting(rounds=1, **options):
 def test_poisson_sampling_is_a_fair_coin_for_each_client():
     job, chosen = visiting(cohort=3, sampling="poisson"), np.zeros((4000, 10))
     for number, row in enumerate(chosen):
-        row[job.course.sample(number)] = 1
+        row[job.compiled.sample(number)] = 1
     assert chosen.mean(0) == pytest.approx([0.3] * 10, abs=0.025)
     assert np.cov(chosen.T) == pytest.approx(0.21 * np.eye(10), abs=0.015)
 

@@ -15,7 +15,7 @@ import pandas as pd
 import psutil
 import pytest
 import site_code
-from bench import Bench, stance
+from bench import Bench, verdict
 from deployment import Deployment, at, covey, submission
 from helpers import linear_model
 from site_code import acting, counting
@@ -24,7 +24,7 @@ import covey as cv
 from covey import wire
 from covey.cli.job_files import load_job
 from covey.compiler import compile_program
-from covey.coordinator.intake import take_in
+from covey.coordinator.intake import accept
 from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.link import Unreachable
@@ -78,7 +78,7 @@ def with_part(**changes):
     ],
 )
 def test_each_rule_of_the_policy(federation, policy, cause, words):
-    found, review = stance(federation, summing(), policy=policy)
+    found, review = verdict(federation, summing(), policy=policy)
     assert (found, words in review) == (cause, True)
 
 
@@ -97,15 +97,15 @@ def test_scores_of_single_sites_need_the_policys_leave(federation):
     job = cv.Job(cv.algorithms.fedavg(linear_model(), optax.sgd(0.1)), rows, 1, test=rows)
     np.savez(federation.root / "pairs.npz", x=np.ones((2, 5), "float32"), y=np.arange(2))
     settings = {"data": {"pairs": "../pairs.npz"}}
-    cause, review = stance(federation, job, policy={"metrics": ["train_loss"]}, settings=settings)
+    cause, review = verdict(federation, job, policy={"metrics": ["train_loss"]}, settings=settings)
     assert cause is Cause.METRICS
     assert "'test_accuracy', for this site alone" in review
 
 
 def test_the_data_sets_that_a_submitter_may_use(federation):
     settings = {"data": {"rows": {"file": "rows.npy", "submitters": ["alice"]}}}
-    assert stance(federation, summing(), settings=settings)[0] is Cause.DATA_SET
-    assert stance(federation, summing(), change=with_part(data_set="x"))[0] is Cause.DATA_SET
+    assert verdict(federation, summing(), settings=settings)[0] is Cause.DATA_SET
+    assert verdict(federation, summing(), change=with_part(data_set="x"))[0] is Cause.DATA_SET
 
 
 def test_a_plan_that_would_send_its_rows_is_shown_and_bounded(federation):
@@ -115,7 +115,7 @@ def test_a_plan_that_would_send_its_rows_is_shown_and_bounded(federation):
         return {"total": cv.sum(cv.map(lambda x: x.sum(), found))}
 
     settings = {"python": {"as_keys": site_code.__file__}}
-    cause, review = stance(federation, one_round(longest), settings=settings)
+    cause, review = verdict(federation, one_round(longest), settings=settings)
     assert (cause, "as much as the data decides:\n      int32[?]" in review) == (Cause.BYTES, True)
 
     async def sent(rows):
@@ -131,12 +131,12 @@ def test_only_a_submitters_signature_counts(federation, tmp_path_factory):
     with Deployment(tmp_path_factory.mktemp("foreign")) as foreign:
         signers = foreign.admin, federation.root / "coordinator", federation.enrol("admin2")
     for signer in signers:
-        cause, review = stance(federation, summing(), signer=signer)
+        cause, review = verdict(federation, summing(), signer=signer)
         assert (cause, "not signed by one of this federation's" in review) == (
             Cause.MALFORMED,
             True,
         )
-    assert stance(federation, summing(), id="0" * 16)[0] is Cause.MALFORMED
+    assert verdict(federation, summing(), id="0" * 16)[0] is Cause.MALFORMED
     signed = submission(summing(), federation.admin).offer
     other = submission(summing(), federation.admin).offer
     with pytest.raises(cv.CoveyError, match="not signed"):
@@ -148,7 +148,7 @@ def test_only_a_submitters_signature_counts(federation, tmp_path_factory):
 def test_an_authors_text_cannot_forge_a_line_of_the_review(federation):
     forged = "x\n  It sends nothing.\x1b[2J"
     job = one_round(lambda rows: {forged: cv.sum(cv.sequence_sum(rows))})
-    _, review = stance(federation, job, change=lambda o: msgspec.structs.replace(o, title=forged))
+    _, review = verdict(federation, job, change=lambda o: msgspec.structs.replace(o, title=forged))
     assert ("\n  It sends nothing" in review, "\x1b" in review) == (False, False)
 
 
@@ -196,9 +196,9 @@ def test_plans_that_do_not_fit_are_refused_before_a_row_is_read(federation, monk
         def change(offer):
             return msgspec.structs.replace(with_part(plan=plan)(offer), first_state=first)  # noqa: B023
 
-        found, review = stance(federation, summing(), change=change)
+        found, review = verdict(federation, summing(), change=change)
         assert (found, words in review.split("\n\n")[-2]) == (cause, True), review
-    assert stance(federation, summing(), rows=[[1, 2]])[0] is Cause.ROW_TYPE
+    assert verdict(federation, summing(), rows=[[1, 2]])[0] is Cause.ROW_TYPE
 
 
 def test_an_operation_beyond_the_allow_list_is_named():
@@ -211,13 +211,13 @@ def test_an_operation_beyond_the_allow_list_is_named():
 
 def test_python_code_runs_only_if_it_is_allowed_and_of_the_jobs_type(federation, tmp_path):
     job = acting(at("north"))
-    cause, review = stance(federation, job)
+    cause, review = verdict(federation, job)
     assert (cause, "it needs the Python code 'act'" in review) == (Cause.PYTHON, True)
     (tmp_path / "other.py").write_text(
         "import covey as cv\n@cv.python('int32', returns='int32')\ndef act(x): return x"
     )
-    assert stance(federation, job, settings={"python": {"act": "../other.py"}})[0] is Cause.PYTHON
-    cause, review = stance(federation, job, settings={"python": {"act": site_code.__file__}})
+    assert verdict(federation, job, settings={"python": {"act": "../other.py"}})[0] is Cause.PYTHON
+    cause, review = verdict(federation, job, settings={"python": {"act": site_code.__file__}})
     assert (cause, "runs this site's own Python code 'act'" in review) == (Cause.DONE, True)
 
 
@@ -289,9 +289,9 @@ def test_a_coordinator_runs_its_python_files_only_for_a_job_that_passes(federati
     made = submission(cv.Job(cv.Algorithm(one_round, 0), at("north"), 1), federation.admin)
     python = {"act": tmp_path / "installed.py"}
     with pytest.raises(cv.CoveyError, match="seed"):
-        take_in(dataclasses.replace(made, seed=-1), python)
+        accept(dataclasses.replace(made, seed=-1), python)
     assert not (tmp_path / "ran").exists()
-    take_in(made, python)
+    accept(made, python)
     assert (tmp_path / "ran").exists()
 
 
@@ -309,9 +309,9 @@ def test_a_site_must_hold_the_jobs_frozen_weights(federation, tmp_path):
     for name, last in ("same", 2), ("other", 2.000001):
         (tmp_path / f"{name}.py").write_text(FROZEN.format(last))
     job = load_job(tmp_path / "same.py")
-    cause, review = stance(federation, job, settings={"python": {"train": "../other.py"}})
+    cause, review = verdict(federation, job, settings={"python": {"train": "../other.py"}})
     assert (cause, "the same frozen weights" in review) == (Cause.PYTHON, True)
-    assert stance(federation, job, settings={"python": {"train": "../same.py"}})[0] is Cause.DONE
+    assert verdict(federation, job, settings={"python": {"train": "../same.py"}})[0] is Cause.DONE
 
 
 def test_a_coordinator_cannot_stretch_an_approved_job(federation):
@@ -355,7 +355,7 @@ def test_a_result_that_has_not_left_stays_when_the_owner_declines(federation):
 
 def test_a_quorum_counts_for_no_more_than_the_sites_that_are_named(federation):
     alone = with_part(sites=["north", "north"])
-    assert stance(federation, summing(), change=alone, policy={"min_quorum": 2})[0] is Cause.QUORUM
+    assert verdict(federation, summing(), change=alone, policy={"min_quorum": 2})[0] is Cause.QUORUM
 
 
 def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federation):

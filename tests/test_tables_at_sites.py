@@ -23,7 +23,7 @@ from studies import heart_disease, job_file, pooled_model, split, visits
 import covey as cv
 from covey.federation.outcomes import Cause, Failure
 from covey.site.orders import Context, Release
-from covey.site.settings import Allowance, DataSet
+from covey.site.settings import DataSet, PrivacyBudget
 from covey.site.tables import read_table
 from covey.studies.study import Study
 from covey.tables.readings import Survey, decode_reading
@@ -167,7 +167,7 @@ def test_one_decimal_sign_for_all_sites_is_not_the_owners_word(tmp_path):
 def test_a_job_may_pass_over_a_subheader_but_not_under_a_budget(tmp_path):
     (tmp_path / "a").write_text("x,y\nkg,Response\n1,a\n2,a\n")
     reading = Survey(Schema({"x": Column("number")}, Notation(subheader=["kg"])))
-    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": Allowance(9, 1e-6)}, 3)):
+    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": PrivacyBudget(9, 1e-6)}, 3)):
         data_set = DataSet(str(tmp_path / "a"), **limits)
         assert read_table(data_set, reading, Context("north", {}, {}, 0, 5))[1] == rows
 

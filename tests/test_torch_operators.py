@@ -19,7 +19,7 @@ from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
 from covey.backends.pytorch.objective import Objective
 from covey.backends.pytorch.operators import OPERATORS, RANDOM
-from covey.backends.pytorch.weights import Weights
+from covey.backends.pytorch.weights import ModuleTensors
 from covey.language.body_tracing import trace_body
 from covey.types import Struct, Tensor
 
@@ -331,7 +331,7 @@ def converted(cases, like, monkeypatch):
     table |= {op: noting(op, f) for op, f in table.items() if op.overloadpacket.__name__ in exact}
     monkeypatch.setattr(exporting, "_decompositions", lambda: dict(table))
     objective = Objective(Each(cases), lambda outputs, y: y.sum())
-    weights, batch = Weights(objective.module), (like, np.zeros(ROWS, "float32"))
+    weights, batch = ModuleTensors(objective.module), (like, np.zeros(ROWS, "float32"))
     graph = Converted(objective, weights, batch, training=True)
     for node in graph.program.graph.nodes:
         name = getattr(node.target, "__name__", "")

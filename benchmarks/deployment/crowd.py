@@ -33,8 +33,8 @@ async def site(folder):
         jobs = []
 
         def check_in(held=(), wait=20):
-            stances = dict.fromkeys(jobs, Cause.DONE)
-            said = CheckIn(VERSIONS, ["rows"], stances, jobs, list(held), [], wait)
+            verdicts = dict.fromkeys(jobs, Cause.DONE)
+            said = CheckIn(VERSIONS, ["rows"], verdicts, jobs, list(held), [], wait)
             return link.ask("POST", "/check-in", Reply, data=said)
 
         while True:

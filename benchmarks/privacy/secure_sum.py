@@ -21,7 +21,7 @@ from covey.federation.certificates import PEM, Role, is_signed_by_site
 from covey.ir.outcome import Outcome
 from covey.ir.randomness import root_seed
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Step
+from covey.privacy.protocol import Agreement, MaskingStep
 from covey.privacy.streams import Entropy
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
@@ -43,10 +43,10 @@ def measure(clients, size):
     mean = Server(job.plan).run([update], cohort, root_seed(0), Entropy()).outputs[0]
     seconds, survivors = cohort.seconds, clients - clients // 10
     return {
-        "a client, s": sum(seconds["client", step] for step in Step) / survivors,
-        "its masking alone, s": seconds["client", Step.MASK] / survivors,
-        "the coordinator, s": sum(seconds["server", step] for step in Step),
-        "its unmasking alone, s": seconds["server", Step.UNMASK],
+        "a client, s": sum(seconds["client", step] for step in MaskingStep) / survivors,
+        "its masking alone, s": seconds["client", MaskingStep.MASK] / survivors,
+        "the coordinator, s": sum(seconds["server", step] for step in MaskingStep),
+        "its unmasking alone, s": seconds["server", MaskingStep.UNMASK],
         "upload over float32": cohort.sent[cohort.names[-1]] / update.nbytes,
         "largest error": float(abs(mean - update).max()),
     }
@@ -71,16 +71,18 @@ class Cohort:
         server, maskers = Unmasker(self._agreement), {}
         dropping = self.names[: len(self.names) // 10]
         for seed, name in enumerate(self.names):
-            with self._timed("dropping" if name in dropping else "client", Step.MASK):
+            with self._timed("dropping" if name in dropping else "client", MaskingStep.MASK):
                 values = self._encode(root_seed(seed))
                 vectors = [np.asarray(values[var]) for var in self._exchange.masked]
-            with self._timed("dropping" if name in dropping else "client", Step.ADVERTISE):
+            with self._timed("dropping" if name in dropping else "client", MaskingStep.ADVERTISE):
                 maskers[name] = Masker(name, vectors, self._agreement, self._signer(name), False)
             self._tell(server, name, wire.dumps(maskers[name].advert))
-        while server.step is not Step.UNMASK:
+        while server.step is not MaskingStep.UNMASK:
             with self._timed("server", server.step):
                 server.advance()
-            for name in (n for n in server.asked if server.step < Step.MASK or n not in dropping):
+            for name in (
+                n for n in server.asked if server.step < MaskingStep.MASK or n not in dropping
+            ):
                 with self._timed("server", server.step):
                     question = wire.dumps(server.question(name))
                 with self._timed("dropping" if name in dropping else "client", server.step):

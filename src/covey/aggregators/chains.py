@@ -16,7 +16,7 @@ from covey.aggregators.damping import damped, momentum_of
 from covey.aggregators.faulty import Faults
 from covey.aggregators.masking import Secure
 from covey.aggregators.noising import Gaussian
-from covey.aggregators.orders import Part, objections
+from covey.aggregators.orders import AnyStep, objections
 from covey.aggregators.rounding import Compress, Quantize
 from covey.aggregators.sparse import Sparsify, sparsify
 from covey.aggregators.steps import Step, step_name, through
@@ -34,7 +34,7 @@ def chain(*steps: "Steps") -> "Aggregator":
     The update travels at the codecs. Steps before those run at the client. All others run at the
     server, on each upload, where a client cannot skip them. Before `secure`, all run at the client.
     """
-    parts: list[Part] = []
+    parts: list[AnyStep] = []
     for step in steps:
         if isinstance(step, Faults):
             raise mistake("faults are no step of an aggregator", "Give them as cv.Job(faults=).")
@@ -66,7 +66,7 @@ def compress() -> "Aggregator":
 class Aggregator:
     """What `chain` makes. In a program, call it as you would `cv.mean`."""
 
-    def __init__(self, parts: tuple[Part, ...], momentum: Callable[[], float] = float) -> None:
+    def __init__(self, parts: tuple[AnyStep, ...], momentum: Callable[[], float] = float) -> None:
         self._momentum = momentum
         self.parts, self.is_plain = parts, parts in ((), (Mean(),))
         self.codecs = [part for part in parts if isinstance(part, Codec)]
@@ -162,7 +162,7 @@ class Aggregator:
         assert isinstance(clip, Clip)
         return self.noise.mean(update, clip, self.secure)
 
-    def _through(self, parts: Sequence[Part], update: Value, weight: Value) -> Value:
+    def _through(self, parts: Sequence[AnyStep], update: Value, weight: Value) -> Value:
         steps = (part for part in parts if isinstance(part, Step))
         return through(steps, update, weight, Layout(update), reports=not self.noise)
 
@@ -171,7 +171,7 @@ class Aggregator:
         return values if self.noise else _finite(values)
 
 
-Steps = Part | Aggregator
+Steps = AnyStep | Aggregator
 
 
 def aggregator_of(steps: Steps | None, optimizer: Any = None, params: Any = None) -> Aggregator:

@@ -12,18 +12,18 @@ from covey.aggregators.rounding import Quantize
 from covey.aggregators.sparse import Sparsify
 from covey.aggregators.steps import Step, step_name
 
-Part = Step | Codec | Combiner | Gaussian | Secure
+AnyStep = Step | Codec | Combiner | Gaussian | Secure
 Objection = tuple[str, str]  # what is wrong, and the way out
 
 
-def objections(parts: Sequence[Part]) -> Iterator[Objection]:
+def objections(parts: Sequence[AnyStep]) -> Iterator[Objection]:
     yield from _to_pairs(parts)
     yield from _to_noise(parts)
     if parts and isinstance(secure := parts[-1], Secure):
         yield from _to_masking(parts[:-1], secure)
 
 
-def _to_pairs(parts: Sequence[Part]) -> Iterator[Objection]:
+def _to_pairs(parts: Sequence[AnyStep]) -> Iterator[Objection]:
     for (i, first), (j, second) in itertools.combinations(enumerate(parts), 2):
         a, b = step_name(first), step_name(second)
         if isinstance(first, Combiner) and isinstance(second, Secure | Gaussian):
@@ -52,7 +52,7 @@ def _to_pairs(parts: Sequence[Part]) -> Iterator[Objection]:
             )
 
 
-def _to_noise(parts: Sequence[Part]) -> Iterator[Objection]:
+def _to_noise(parts: Sequence[AnyStep]) -> Iterator[Objection]:
     for i, part in enumerate(parts):
         if not isinstance(part, Gaussian):
             continue
@@ -67,7 +67,7 @@ def _to_noise(parts: Sequence[Part]) -> Iterator[Objection]:
             yield "clients cannot correlate their shares of noise", "Leave out `bands`, or secure."
 
 
-def _to_masking(before: Sequence[Part], secure: Secure) -> Iterator[Objection]:
+def _to_masking(before: Sequence[AnyStep], secure: Secure) -> Iterator[Objection]:
     has_noise = any(isinstance(part, Gaussian) for part in before)
     if secure.bound is None and not has_noise:
         yield "secure needs a `bound`", "Give the largest absolute value that an update may have."

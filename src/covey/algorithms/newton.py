@@ -17,10 +17,11 @@ from jax.flatten_util import ravel_pytree
 from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
+from covey.data.labels import rows_in
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.models.model import Model, checked_model, rows_in
+from covey.models.model import Model, checked_model
 
 MAX_PARAMETERS = 4096  # each client sends their square
 

@@ -24,7 +24,7 @@ OverSelection = Annotated[
 ]
 Deadline = Annotated[float, typer.Option(help="Seconds that sites have for one exchange.")]
 Wait = Annotated[float, typer.Option(help="Seconds without a quorum, after which the job fails.")]
-Member = Annotated[
+MemberOption = Annotated[
     Path,
     typer.Option("--as", envvar="COVEY_AS", metavar="FOLDER", help="Your key and certificate."),
 ]

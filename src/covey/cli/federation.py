@@ -17,7 +17,7 @@ app = typer.Typer(help="Create a federation, and say who belongs to it.", no_arg
 
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate lasts.")]
-Out = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
+CertificateOut = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port that members dial.")]
 _HOST = "A name or address of the coordinator. Repeat it for more; members dial the first."
 
@@ -64,7 +64,7 @@ def sign(
 def renew(
     folder: Folder,
     name: str,
-    out: Out = Path(identity.CERTIFICATE),
+    out: CertificateOut = Path(identity.CERTIFICATE),
     days: Days = DAYS,
     host: Annotated[
         list[str] | None, typer.Option(help=f"For the coordinator alone. {_HOST}")

@@ -10,7 +10,7 @@ import typer
 
 from covey.cli.common import (
     Deadline,
-    Member,
+    MemberOption,
     OverSelection,
     Quorum,
     Wait,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Run jobs across a federation's sites.", no_args_is_help=True)
 
-JobId = Annotated[
+JobIdArgument = Annotated[
     str, typer.Argument(metavar="ID", help="The job's id.", callback=lambda id: id.lower()[:16])
 ]
 
@@ -35,7 +35,7 @@ JobId = Annotated[
 @app.command()
 def submit(
     job_file: JobFile,
-    member: Member,
+    member: MemberOption,
     quorum: Quorum = None,
     over_selection: OverSelection = 1.0,
     deadline: Deadline = 600,
@@ -60,7 +60,7 @@ def submit(
 
 @app.command()
 def view(
-    member: Member,
+    member: MemberOption,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
 ) -> None:
     """Print an address at which a browser on this machine shows the jobs and the sites, live."""
@@ -71,7 +71,7 @@ def view(
 
 
 @app.command("list")
-def list_jobs(member: Member) -> None:
+def list_jobs(member: MemberOption) -> None:
     """List your jobs, or as an admin all."""
     statuses = linked(member, lambda link: link.ask("GET", "/jobs", JobList)).jobs
     print_table(
@@ -92,14 +92,14 @@ def list_jobs(member: Member) -> None:
 
 
 @app.command()
-def watch(id: JobId, member: Member) -> None:
+def watch(id: JobIdArgument, member: MemberOption) -> None:
     """Follow a job to its end. Stopping this does not stop the job."""
     status = linked(member, lambda link: follow(link, id))
     print(f"Finished at round {status.done}. Fetch it with: covey jobs download {id} --out DIR")
 
 
 @app.command()
-def cancel(id: JobId, member: Member) -> None:
+def cancel(id: JobIdArgument, member: MemberOption) -> None:
     """Stop a job. Its finished rounds stay."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
     if status.state is JobState.RUNNING:
@@ -111,7 +111,7 @@ def cancel(id: JobId, member: Member) -> None:
 
 
 @app.command()
-def resume(id: JobId, member: Member) -> None:
+def resume(id: JobIdArgument, member: MemberOption) -> None:
     """Go on with a job that failed or was cancelled."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/resume", JobStatus))
     print(f"Job {id} goes on after round {status.done}.")
@@ -119,7 +119,9 @@ def resume(id: JobId, member: Member) -> None:
 
 @app.command()
 def download(
-    id: JobId, member: Member, out: Annotated[Path, typer.Option(help="A new folder.")]
+    id: JobIdArgument,
+    member: MemberOption,
+    out: Annotated[Path, typer.Option(help="A new folder.")],
 ) -> None:
     """Fetch a job's run folder, as far as it has got."""
     from covey.federation import client
@@ -132,7 +134,7 @@ def download(
 
 
 @app.command()
-def sites(member: Member) -> None:
+def sites(member: MemberOption) -> None:
     """List the sites that have connected, and their data sets."""
     known = linked(member, lambda link: link.ask("GET", "/sites", Sites)).sites
     print_table(
@@ -152,7 +154,7 @@ def sites(member: Member) -> None:
 
 
 @app.command()
-def audit(member: Member) -> None:
+def audit(member: MemberOption) -> None:
     """Print the coordinator's audit log, as a JSON object a line. For admins."""
     from covey.federation import client
 

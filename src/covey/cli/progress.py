@@ -8,11 +8,11 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-Record = dict[str, Any]
+RoundRecord = dict[str, Any]
 
 
 @contextmanager
-def show_progress(rounds: int) -> Iterator[Callable[[Record], None]]:
+def show_progress(rounds: int) -> Iterator[Callable[[RoundRecord], None]]:
     """Gives the function to call with each round's line of the history."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
@@ -27,7 +27,7 @@ def show_progress(rounds: int) -> Iterator[Callable[[Record], None]]:
             yield lambda r: bar.update(task, completed=r["round"], description=summary(r))
 
 
-def summary(record: Record) -> str:
+def summary(record: RoundRecord) -> str:
     from covey.runtime.records import metrics_in
 
     parts = [f"{name} {x:.4g}" for name, x in metrics_in(record).items() if "_alone_" not in name]

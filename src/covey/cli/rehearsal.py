@@ -22,7 +22,8 @@ from covey.federation.authority import Authority
 from covey.federation.certificates import Role, checked_name
 from covey.federation.link import Link, persistently
 from covey.federation.offers import Terms
-from covey.runtime.checkpoint import Record, plain
+from covey.runtime.checkpoint import RoundRecord
+from covey.runtime.contract import plain
 from covey.runtime.folder import RunFolder
 from covey.runtime.installed import python_names
 from covey.runtime.job import Job
@@ -67,7 +68,7 @@ class Rehearsal(ExitStack):
         self._folder, self._processes = self._kept / "scratch", Processes()
         self._survey: str | None = None
 
-    def survey(self, job: Job) -> Record:
+    def survey(self, job: Job) -> RoundRecord:
         submission = self._submission(job, terms_for(job, 1))
         self._follow(submission, is_quiet=True)
         self._survey = submission.offer.id()

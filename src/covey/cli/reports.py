@@ -27,17 +27,17 @@ def report(
 ) -> None:
     """Write a run's page again, or compare several runs in a table and a page."""
     from covey.report import comparisons, pages
-    from covey.report.runs import Shown
+    from covey.report.runs import RunReport
     from covey.runtime.folder import RunFolder
 
     if out and out.suffix.lower() not in ("", ".html", ".htm"):
         raise CoveyError(f"a report is a web page, so {out} must end in .html")
     paths = list(dict.fromkeys(path.resolve() for each in runs for path in _runs_in(each)))
     if len(paths) == 1:
-        page, out = pages.page_of(Shown.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
+        page, out = pages.page_of(RunReport.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
     else:
         root = os.path.commonpath([path.parent for path in paths])
-        shown = [Shown.of(RunFolder(path), str(path.relative_to(root))) for path in paths]
+        shown = [RunReport.of(RunFolder(path), str(path.relative_to(root))) for path in paths]
         entries = (comparisons.over_seeds if mean else comparisons.each_alone)(shown)
         page, out = pages.comparison_of(entries), out or Path("comparison.html")
         metrics = pages.metrics_of(entries)[:_MOST_METRICS]

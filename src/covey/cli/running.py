@@ -12,7 +12,7 @@ import typer
 import covey as cv
 from covey.cli.common import Deadline, OverSelection, Quorum, Wait
 from covey.cli.job_files import JobFile, is_study, load_job, load_study, simulated
-from covey.cli.progress import Record, show_progress, summary
+from covey.cli.progress import RoundRecord, show_progress, summary
 
 Out = Annotated[Path | None, typer.Option(help="The run's folder. The same one resumes.")]
 
@@ -105,7 +105,7 @@ def _resumable(out: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _report(history: list[Record], job: "cv.Job", out: Path | None) -> None:
+def _report(history: list[RoundRecord], job: "cv.Job", out: Path | None) -> None:
     if all("skipped" in record for record in history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history, the model and the report are in {out}" if out else ""

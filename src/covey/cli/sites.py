@@ -38,7 +38,7 @@ def preflight(file: SiteFile) -> None:
 
 def review(file: SiteFile) -> None:
     """Show each job that is offered to a site, and what it would send."""
-    from covey.site.outlook import outlook
+    from covey.site.outlook import forecast
 
     settings = read_settings(file)
     with closing(History(settings.state)) as history:
@@ -48,7 +48,7 @@ def review(file: SiteFile) -> None:
             over = ", has ended. Its submitter can resume it." * job["is_over"]
             title, submitter = printable(job["title"]), printable(job["submitter"])
             print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
-            now = (printable(line, 2000) for line in outlook(job, settings, history))
+            now = (printable(line, 2000) for line in forecast(job, settings, history))
             lines = [f"Its hash is {job['hash']}.", job["words"], *now, _verdict(job, file)]
             print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
 ]
-Sheet = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
+SheetOption = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
 Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal sign.")]
 Subheader = Annotated[
     list[str] | None,
@@ -71,7 +71,7 @@ def stats(
 def schema(
     file: Annotated[Path, typer.Argument(help="A sample of one site's table.")],
     header: Header = None,
-    sheet: Sheet = None,
+    sheet: SheetOption = None,
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:
@@ -86,7 +86,7 @@ def predict(
     file: Annotated[Path, typer.Argument(help="A table with the model's columns.")],
     out: Annotated[Path | None, typer.Option(help="A CSV file. Printed if unset.")] = None,
     header: Header = None,
-    sheet: Sheet = None,
+    sheet: SheetOption = None,
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:

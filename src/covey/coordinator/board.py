@@ -16,7 +16,7 @@ ABSENT_AFTER = 60.0  # seconds of silence
 
 
 @dataclass(eq=False)
-class Ticket:
+class Assignment:
     """A task for one site. While open, it takes one answer: a whole upload, or a `report`."""
 
     task: Task
@@ -24,7 +24,7 @@ class Ticket:
     download: Path
     upload: Path
     max_bytes: int
-    answers: "SimpleQueue[Ticket]"
+    answers: "SimpleQueue[Assignment]"
     is_open: bool = True
     fetched: bool = False
     answered: bool = False
@@ -47,8 +47,8 @@ class Presence:
     """
 
     record: SiteRecord | None = None
-    stances: dict[str, Cause] = field(default_factory=dict)
-    tickets: dict[str, Ticket] = field(default_factory=dict)
+    verdicts: dict[str, Cause] = field(default_factory=dict)
+    assignments: dict[str, Assignment] = field(default_factory=dict)
     heard: float | None = None
     listener: asyncio.Event | None = None
     process: str | None = None
@@ -65,7 +65,7 @@ class Presence:
 _NOBODY = Presence()
 
 
-class Board:
+class Dispatcher:
     """Only the event loop changes it. Any thread may call its methods.
 
     `bars` says what is wrong with a site's certificate, if anything.
@@ -79,13 +79,13 @@ class Board:
         self._started = time.monotonic()
         self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
 
-    def open(self, tickets: Collection[Ticket]) -> None:
-        self.soon(self._post, tickets)
+    def open(self, assignments: Collection[Assignment]) -> None:
+        self.soon(self._post, assignments)
 
-    def close(self, tickets: Collection[Ticket]) -> None:
-        for ticket in tickets:
-            ticket.is_open = False
-        self.soon(self._withdraw, tickets)
+    def close(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            assignment.is_open = False
+        self.soon(self._withdraw, assignments)
 
     def wake(self, names: Iterable[str]) -> None:
         self.soon(self._wake, names)
@@ -94,8 +94,8 @@ class Board:
         records = filter(None, (presence.record for presence in self.sites.values()))
         return [record for record in records if int(record.serial, 16) not in revoked]
 
-    def stance(self, site: str, job: str) -> Cause | None:
-        return self.sites.get(site, _NOBODY).stances.get(job)
+    def verdict(self, site: str, job: str) -> Cause | None:
+        return self.sites.get(site, _NOBODY).verdicts.get(job)
 
     def is_connected(self, site: str) -> bool:
         return self.sites.get(site, _NOBODY).heard is not None and not self.is_absent(site)
@@ -118,13 +118,13 @@ class Board:
         for name in names:
             self.sites[name].wake()
 
-    def _post(self, tickets: Collection[Ticket]) -> None:
-        for ticket in tickets:
-            self.sites[ticket.site].tickets[ticket.task.id] = ticket
-            self.sites[ticket.site].wake()
+    def _post(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            self.sites[assignment.site].assignments[assignment.task.id] = assignment
+            self.sites[assignment.site].wake()
 
-    def _withdraw(self, tickets: Collection[Ticket]) -> None:
-        for ticket in tickets:
-            del self.sites[ticket.site].tickets[ticket.task.id]
-            if not ticket.answered:
-                self.sites[ticket.site].wake()
+    def _withdraw(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            del self.sites[assignment.site].assignments[assignment.task.id]
+            if not assignment.answered:
+                self.sites[assignment.site].wake()

@@ -11,21 +11,21 @@ from pathlib import Path
 import numpy as np
 
 from covey.compiler.fold import Arrays
-from covey.coordinator.board import Ticket
+from covey.coordinator.board import Assignment
 from covey.coordinator.cohort import SiteCohort
-from covey.coordinator.polls import TICK, Halted, Venue
-from covey.coordinator.uploads import Passing, Uploads
+from covey.coordinator.polls import TICK, Halted, JobContext
+from covey.coordinator.uploads import Transient, Uploads
 from covey.federation.messages import Task
 from covey.ir import randomness
 from covey.runtime.buffering import Arrivals, idle_clients
-from covey.runtime.course import Course
-from covey.runtime.payloads import Parcel
+from covey.runtime.course import CompiledJob
+from covey.runtime.payloads import PayloadSpec
 from covey.runtime.stages import Values
 from covey.wire.payload import PayloadKind
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _OpenTask:
     """`sent` has what the arrival needs of the round that asked. `size` is of its download."""
 
     client: int
@@ -34,33 +34,33 @@ class _Flight:
     due: float
 
 
-class Flights:
+class OpenTasks:
     """The tasks that are open. None outlasts the coordinator's process."""
 
-    def __init__(self, venue: Venue) -> None:
-        self._venue, self._folders = venue, set[Path]()
-        self.open: dict[Ticket, _Flight] = {}
-        self.answers = queue.SimpleQueue[Ticket]()
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._folders = context, set[Path]()
+        self.open: dict[Assignment, _OpenTask] = {}
+        self.answers = queue.SimpleQueue[Assignment]()
 
     def new_folder(self) -> Path:
         """For a round's download and its uploads. Those of rounds with no open task go."""
         self._tidy()
-        self._folders.add(folder := self._venue.folder / secrets.token_hex(8))
+        self._folders.add(folder := self._context.folder / secrets.token_hex(8))
         folder.mkdir(parents=True)
         return folder
 
-    def end(self, ticket: Ticket) -> None:
-        del self.open[ticket]
-        self._venue.board.close([ticket])
-        ticket.upload.unlink(missing_ok=True)
+    def end(self, assignment: Assignment) -> None:
+        del self.open[assignment]
+        self._context.dispatcher.close([assignment])
+        assignment.upload.unlink(missing_ok=True)
 
     def close(self) -> None:
-        for ticket in list(self.open):
-            self.end(ticket)
+        for assignment in list(self.open):
+            self.end(assignment)
         self._tidy()
 
     def _tidy(self) -> None:
-        in_use = {ticket.download.parent for ticket in self.open}
+        in_use = {assignment.download.parent for assignment in self.open}
         for folder in self._folders - in_use:
             shutil.rmtree(folder, ignore_errors=True)
         self._folders = in_use
@@ -74,109 +74,113 @@ class BufferedCohort(SiteCohort):
 
     def __init__(
         self,
-        venue: Venue,
-        course: Course,
+        context: JobContext,
+        job: CompiledJob,
         round: int,
         uploads: Uploads,
-        flights: Flights,
+        open_tasks: OpenTasks,
         receipts: Mapping[str, str],
         quorum: int,
         unready: Callable[[str], str | None],
     ) -> None:
-        assert course.buffer
-        seeds = randomness.client_seeds(course.round_seed(round), np.arange(len(course.names)))
-        super().__init__(
-            venue, "train", round, [uploads], [], seeds, {}, course.buffer.size, quorum
-        )
-        self._course, self._flights = course, flights
+        assert job.buffer
+        seeds = randomness.client_seeds(job.round_seed(round), np.arange(len(job.names)))
+        super().__init__(context, "train", round, [uploads], [], seeds, {}, job.buffer.size, quorum)
+        self._job, self._open_tasks = job, open_tasks
         self._receipts, self._unready = receipts, unready
-        self._arrivals = Arrivals(course.buffer, course.plan, round, self.outcome)
+        self._arrivals = Arrivals(job.buffer, job.plan, round, self.outcome)
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
-        flights, total = self._flights, self._uploads[0].zero()
-        for ticket in list(flights.open):
-            if too_stale := self._arrivals.too_stale(ticket.task.round):
-                self._give_up(ticket, too_stale)
-        busy = {flight.client for flight in flights.open.values()}
-        seed = self._course.round_seed(self._round)
-        idle, ask = list(idle_clients(len(self._course.names), busy, seed)), self._asker(sent)
+        open_tasks, total = self._open_tasks, self._uploads[0].zero()
+        for assignment in list(open_tasks.open):
+            if too_stale := self._arrivals.too_stale(assignment.task.round):
+                self._give_up(assignment, too_stale)
+        busy = {open_task.client for open_task in open_tasks.open.values()}
+        seed = self._job.round_seed(self._round)
+        idle, ask = list(idle_clients(len(self._job.names), busy, seed)), self._asker(sent)
         while self._arrivals.missing:
-            if self._venue.halt.is_set():
+            if self._context.halt.is_set():
                 raise Halted
             self._give_up_on_the_silent()
-            ready = [client for client in idle if not self._unready(self._course.names[client])]
-            for client in ready[: self._course.sampler.size - len(flights.open)]:
+            ready = [client for client in idle if not self._unready(self._job.names[client])]
+            for client in ready[: self._job.sampler.size - len(open_tasks.open)]:
                 idle.remove(client)
                 ask(client)
-            if not flights.open:
+            if not open_tasks.open:
                 break
             try:
-                ticket = flights.answers.get(timeout=TICK)
+                assignment = open_tasks.answers.get(timeout=TICK)
             except queue.Empty:
                 continue
-            total = self._added(total, ticket) if ticket in flights.open else total
+            total = self._added(total, assignment) if assignment in open_tasks.open else total
         for client in idle if len(self._arrivals) < self._quorum else ():
-            why = self._unready(self._course.names[client]) or "it is not ready"
-            self.outcome.left_out[self._place(client)] = Passing(why)
+            why = self._unready(self._job.names[client]) or "it is not ready"
+            self.outcome.left_out[self._place(client)] = Transient(why)
         self._require_quorum()
         self.outcome.facts = {"staleness": self._arrivals.mean_staleness}
         return total, [self._collected.pop(position) for position in self.counted]
 
     def _asker(self, sent: Values) -> Callable[[int], None]:
         """A function that sends a site this round's download."""
-        (uploads,), flights, venue = self._uploads, self._flights, self._venue
-        exchange, download = uploads.exchange, flights.new_folder() / "download"
+        (uploads,), open_tasks, context = self._uploads, self._open_tasks, self._context
+        exchange, download = uploads.exchange, open_tasks.new_folder() / "download"
 
         def task_for(client: int) -> Task:
-            after = self._receipts.get(self._course.names[client])
+            after = self._receipts.get(self._job.names[client])
             seed = int(self._seeds[client]).to_bytes(8, "little")
-            return Task(secrets.token_hex(16), venue.job, "train", self._round, 0, after, seed)
+            return Task(secrets.token_hex(16), context.job, "train", self._round, 0, after, seed)
 
         values = [sent[var] for equation in exchange.downloads for var in equation.operands[0]]
-        size = Parcel(PayloadKind.DOWNLOAD, task_for(0).place(), exchange.down).write(
+        size = PayloadSpec(PayloadKind.DOWNLOAD, task_for(0).place(), exchange.down).write(
             values, download
         )
         needed = {source: sent[source] for source in exchange.context.values()}
         sent.clear()
 
         def ask(client: int) -> None:
-            task, site = task_for(client), self._course.names[client]
+            task, site = task_for(client), self._job.names[client]
             files, limit = (
                 (download, download.with_name(task.id)),
-                uploads.parcel(task.id).max_bytes,
+                uploads.spec(task.id).max_bytes,
             )
-            ticket = Ticket(task, site, *files, limit, flights.answers)
-            flights.open[ticket] = _Flight(client, needed, size, time.monotonic() + venue.deadline)
-            venue.board.open([ticket])
+            assignment = Assignment(task, site, *files, limit, open_tasks.answers)
+            open_tasks.open[assignment] = _OpenTask(
+                client, needed, size, time.monotonic() + context.deadline
+            )
+            context.dispatcher.open([assignment])
 
         return ask
 
-    def _added(self, total: list[Arrays], ticket: Ticket) -> list[Arrays]:
-        (uploads,), flight = self._uploads, self._flights.open[ticket]
-        position = self._place(flight.client)
-        sent = self._arrivals.discounted(flight.sent, ticket.task.round)
-        self._context = {var: sent[source] for var, source in uploads.exchange.context.items()}
-        if (values := self._judged(uploads, ticket, position, None)) is not None:
-            total, self.after[position] = uploads.add(total, values), ticket.task.id
-            self._arrivals.count(ticket.task.round)
-        self._end(ticket)
+    def _added(self, total: list[Arrays], assignment: Assignment) -> list[Arrays]:
+        (uploads,), open_task = self._uploads, self._open_tasks.open[assignment]
+        position = self._place(open_task.client)
+        sent = self._arrivals.discounted(open_task.sent, assignment.task.round)
+        self._broadcast = {var: sent[source] for var, source in uploads.exchange.context.items()}
+        if (values := self._judged(uploads, assignment, position, None)) is not None:
+            total, self.after[position] = uploads.add(total, values), assignment.task.id
+            self._arrivals.count(assignment.task.round)
+        self._end(assignment)
         return total
 
     def _give_up_on_the_silent(self) -> None:
-        for ticket, flight in list(self._flights.open.items()):
-            is_late = time.monotonic() > flight.due or self._venue.board.is_absent(ticket.site)
-            if is_late and not ticket.answered:
-                self._give_up(ticket, Passing(self._venue.board.why_silent(ticket.site)))
+        for assignment, open_task in list(self._open_tasks.open.items()):
+            is_late = time.monotonic() > open_task.due or self._context.dispatcher.is_absent(
+                assignment.site
+            )
+            if is_late and not assignment.answered:
+                self._give_up(
+                    assignment, Transient(self._context.dispatcher.why_silent(assignment.site))
+                )
 
-    def _give_up(self, ticket: Ticket, why: Exception) -> None:
-        self.outcome.left_out[self._place(self._flights.open[ticket].client)] = why
-        self._end(ticket)
+    def _give_up(self, assignment: Assignment, why: Exception) -> None:
+        self.outcome.left_out[self._place(self._open_tasks.open[assignment].client)] = why
+        self._end(assignment)
 
-    def _end(self, ticket: Ticket) -> None:
-        self.outcome.bytes_down += self._flights.open[ticket].size * ticket.fetched
-        self._flights.end(ticket)
+    def _end(self, assignment: Assignment) -> None:
+        self.outcome.bytes_down += self._open_tasks.open[assignment].size * assignment.fetched
+        self._open_tasks.end(assignment)
 
     def _place(self, client: int) -> int:
-        self.sites = [*self.sites, self._course.names[client]]
+        self.sites = [*self.sites, self._job.names[client]]
         self.after.append(None)
         return self._arrivals.place(client)

@@ -10,9 +10,9 @@ import numpy as np
 
 from covey import wire
 from covey.compiler.fold import Arrays, with_secure_sums
-from covey.coordinator.board import Ticket
-from covey.coordinator.polls import Poll, Venue
-from covey.coordinator.uploads import Passing, Uploads
+from covey.coordinator.board import Assignment
+from covey.coordinator.polls import JobContext, Poll
+from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.messages import MAX_REQUEST, Purpose, Task
 from covey.ir import intrinsics as op
@@ -21,9 +21,9 @@ from covey.ir.program import Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.privacy.graph import Abort
-from covey.privacy.protocol import MAX_MESSAGE, Advert, Agreement, Boxes, Step, place_of
+from covey.privacy.protocol import MAX_MESSAGE, Advert, Agreement, Boxes, MaskingStep, place_of
 from covey.privacy.unmasker import Unmasker
-from covey.runtime.payloads import Parcel
+from covey.runtime.payloads import PayloadSpec
 from covey.runtime.stages import Values
 from covey.wire import files
 from covey.wire.payload import PayloadKind
@@ -33,7 +33,7 @@ class BelowQuorum(Exception):
     pass
 
 
-class Spare(Unmet):
+class Surplus(Unmet):
     """The round had enough sites without this one."""
 
 
@@ -46,7 +46,7 @@ class SiteCohort:
 
     def __init__(
         self,
-        venue: Venue,
+        context: JobContext,
         purpose: Purpose,
         round: int,
         uploads: Sequence[Uploads],
@@ -56,13 +56,13 @@ class SiteCohort:
         target: int,
         quorum: int,
     ) -> None:
-        self._venue, self._purpose, self._round, self._uploads = venue, purpose, round, uploads
+        self._context, self._purpose, self._round, self._uploads = context, purpose, round, uploads
         self._seeds, self._target, self._quorum = seeds, target, quorum
         self.sites, self.outcome = sites, Outcome(masked=True)
         self.after = [receipts.get(site) for site in sites]
         self.own: dict[int, Values] = {}
         self._collected: dict[int, Values] = {}
-        self._context: Values = {}
+        self._broadcast: Values = {}
 
     @property
     def counted(self) -> list[int]:
@@ -71,20 +71,20 @@ class SiteCohort:
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         uploads = self._uploads[number]
         exchange, server = uploads.exchange, None
-        self._context = {var: sent[source] for var, source in exchange.context.items()}
-        with Poll(self._venue) as poll:
+        self._broadcast = {var: sent[source] for var, source in exchange.context.items()}
+        with Poll(self._context) as poll:
             sizes = self._hand_out(poll, number, sent)
             if exchange.masked:
-                place = place_of(self._venue.hash, self._purpose, self._round, number)
-                terms = exchange.summands, exchange.threshold, self._venue.is_signed
+                place = place_of(self._context.hash, self._purpose, self._round, number)
+                terms = exchange.summands, exchange.threshold, self._context.is_signed
                 self._hear(poll, uploads, server := Unmasker(Agreement(place, *terms)))
             else:
                 total = self._collect(poll, uploads, None)
         self.outcome.bytes_down += sum(
-            sizes[t.download] for t in poll.tickets.values() if t.fetched
+            sizes[t.download] for t in poll.assignments.values() if t.fetched
         )
         for position in self.counted:
-            self.after[position] = poll.tickets[position].task.id
+            self.after[position] = poll.assignments[position].task.id
         self._require_quorum()
         if server:
             try:
@@ -102,7 +102,7 @@ class SiteCohort:
             raise BelowQuorum
 
     def _task(self, number: int, position: int, step: int = 0) -> Task:
-        place = self._venue.job, self._purpose, self._round, number
+        place = self._context.job, self._purpose, self._round, number
         seed = int(self._seeds[position]).to_bytes(8, "little")
         return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
 
@@ -115,7 +115,7 @@ class SiteCohort:
             download = poll.folder / ("download" if shared else f"{task.id}.download")
             if download not in sizes:
                 sizes[download] = self._write_download(task, position, sent, download)
-            limit = MAX_REQUEST if uploads.exchange.masked else uploads.parcel(task.id).max_bytes
+            limit = MAX_REQUEST if uploads.exchange.masked else uploads.spec(task.id).max_bytes
             poll.add(position, self.sites[position], task, download, limit)
         sent.clear()
         return sizes
@@ -123,11 +123,11 @@ class SiteCohort:
     def _unmasked(self, number: int, server: Unmasker) -> list[Arrays]:
         """The protocol's steps after the adverts. Below the quorum, nobody is asked to unmask."""
         uploads, positions = self._uploads[number], {s: p for p, s in enumerate(self.sites)}
-        while server.step is not Step.UNMASK:
+        while server.step is not MaskingStep.UNMASK:
             server.advance()
-            is_input = server.step is Step.MASK
-            limit = uploads.parcel("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
-            with Poll(self._venue) as poll:
+            is_input = server.step is MaskingStep.MASK
+            limit = uploads.spec("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
+            with Poll(self._context) as poll:
                 for position in sorted(map(positions.__getitem__, server.asked)):
                     task, site = self._task(number, position, server.step), self.sites[position]
                     with files.replacing(question := poll.folder / str(position), False) as file:
@@ -142,11 +142,11 @@ class SiteCohort:
 
     def _hear(self, poll: Poll, uploads: Uploads, server: Unmasker) -> None:
         """A step of the protocol with no arrays. Once its input is in, a site counts regardless."""
-        count, failed = 0, self.outcome.left_out if server.step < Step.MASK else {}
+        count, failed = 0, self.outcome.left_out if server.step < MaskingStep.MASK else {}
         for position in poll.answers():
             try:
                 answer = uploads.read_record(
-                    poll.tickets[position], Boxes if server.step else Advert
+                    poll.assignments[position], Boxes if server.step else Advert
                 )
                 server.hear(self.sites[position], answer)
                 count += 1
@@ -158,8 +158,10 @@ class SiteCohort:
 
     def _unanswered(self, poll: Poll, count: int) -> dict[int, Exception]:
         if count == self._target:
-            return dict.fromkeys(poll.awaited, Spare("the round had enough sites without it"))
-        return {p: Passing(self._venue.board.why_silent(self.sites[p])) for p in poll.awaited}
+            return dict.fromkeys(poll.awaited, Surplus("the round had enough sites without it"))
+        return {
+            p: Transient(self._context.dispatcher.why_silent(self.sites[p])) for p in poll.awaited
+        }
 
     def _write_download(
         self, task: Task, position: int, server: Mapping[Var, Array], path: Path
@@ -172,21 +174,23 @@ class SiteCohort:
                 keys = self.own[position][equation.operands[1][0]]
                 sources = [np.asarray(table).take(keys, 0, mode="clip") for table in sources]
             values += sources
-        return Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
+        return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
     def _collect(self, poll: Poll, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
         """Uploads are added in the cohort's order. One that comes early waits on the disk."""
-        order, count, total = deque(poll.tickets), 0, uploads.zero()
+        order, count, total = deque(poll.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
 
         def added(total: list[Arrays], position: int) -> list[Arrays]:
             if position in self.outcome.left_out:
                 return total
-            ticket = poll.tickets[position]
-            return uploads.add(total, uploads.read(ticket, self._context, masked, check=False)[0])
+            assignment = poll.assignments[position]
+            return uploads.add(
+                total, uploads.read(assignment, self._broadcast, masked, check=False)[0]
+            )
 
         for position in poll.answers():
-            values = self._judged(uploads, poll.tickets[position], position, server)
+            values = self._judged(uploads, poll.assignments[position], position, server)
             count += values is not None
             if order[0] == position and values is not None:
                 total = uploads.add(total, values)
@@ -202,14 +206,14 @@ class SiteCohort:
         return total
 
     def _judged(
-        self, uploads: Uploads, ticket: Ticket, position: int, server: Unmasker | None
+        self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | None
     ) -> Values | None:
         """The site's values if it counts. All of an upload is checked before any is used."""
         size = server.input_bytes if server else None
         try:
-            values, masked = uploads.read(ticket, self._context, size, check=True)
+            values, masked = uploads.read(assignment, self._broadcast, size, check=True)
             if server:
-                server.hear(ticket.site, masked)
+                server.hear(assignment.site, masked)
         except CoveyError as error:
             self.outcome.left_out[position] = type(error)(str(error))  # which holds no arrays
             return None

@@ -21,7 +21,7 @@ from covey.federation.messages import PREFIX, SiteRecord
 from covey.wire import files
 
 Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
-Route = tuple[str, str, Collection[Role], Handler]
+Endpoint = tuple[str, str, Collection[Role], Handler]
 
 _AUDIT_EVERY = 60  # seconds between entries for one member's refusals of one kind
 

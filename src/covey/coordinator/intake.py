@@ -18,28 +18,28 @@ from covey.ir import trees
 from covey.ir.checker import forbidden_in
 from covey.ir.trees import Array
 from covey.runtime.buffering import Buffer
-from covey.runtime.course import Course
+from covey.runtime.course import CompiledJob
 from covey.runtime.evaluation import AtClients, AtServer, Evaluator
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.installed import require_allowed, supplied
 from covey.runtime.payloads import check_values
 from covey.runtime.sampling import Sampler
-from covey.runtime.settings import Settings
+from covey.runtime.settings import RunSettings
 from covey.runtime.submission import Submission, read_plan
 from covey.types import SERVER
 from covey.types.analysis import bytes_of
 
 
 @dataclass
-class Intake:
+class AcceptedJob:
     offer: Offer
     hash: str
-    course: Course
-    settings: Settings
+    job: CompiledJob
+    settings: RunSettings
     first_state: list[Array]
 
 
-def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
+def accept(submission: Submission, python: Mapping[str, Path]) -> AcceptedJob:
     """`python` has the code that the coordinator's owner allows. It runs after every check."""
     offer = submission.offer.offer()
     part = offer.parts["train"]
@@ -62,7 +62,7 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         buffer.check(plan, sampler, is_private=budget is not None)
         if offer.terms.quorum > buffer.size or (evaluation and evaluation.clients):
             raise CoveyError("its buffer is below its quorum, or it also tests at the sites")
-    course = Course(
+    job = CompiledJob(
         plan,
         sampler,
         offer.rounds,
@@ -75,12 +75,12 @@ def take_in(submission: Submission, python: Mapping[str, Path]) -> Intake:
         buffer,
     )
     _require_memory(plan, sampler.size)
-    settings = msgspec.json.decode(submission.settings, type=Settings)
-    course = replace(course, plan=_runnable(plan, python, is_test=False))
+    settings = msgspec.json.decode(submission.settings, type=RunSettings)
+    job = replace(job, plan=_runnable(plan, python, is_test=False))
     if evaluation:
         evaluation = replace(evaluation, plan=_runnable(evaluation.plan, python, is_test=True))
-        course = replace(course, evaluation=evaluation)
-    return Intake(offer, submission.offer.hash(), course, settings, submission.first_state)
+        job = replace(job, evaluation=evaluation)
+    return AcceptedJob(offer, submission.offer.hash(), job, settings, submission.first_state)
 
 
 def _cohort(stored: Any) -> Any:

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from covey import wire
 from covey.coordinator.bodies import Refusal, blocks_in, length_of, reply, send_file
-from covey.coordinator.gate import Route
-from covey.coordinator.intake import Intake, take_in
+from covey.coordinator.gate import Endpoint
+from covey.coordinator.intake import AcceptedJob, accept
 from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Jobs
 from covey.errors import CoveyError
 from covey.federation.certificates import Member, Role
@@ -28,7 +28,7 @@ class JobRoutes:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._one_at_a_time = asyncio.Lock()
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("POST", "/jobs", PEOPLE, self._submit),
             ("GET", "/jobs", PEOPLE, self._list),
             ("GET", "/jobs/{job}", PEOPLE, self._show),
@@ -49,21 +49,21 @@ class JobRoutes:
                 file.flush()
                 await asyncio.to_thread(os.fsync, file.fileno())
             async with self._one_at_a_time:
-                status, intake = await asyncio.to_thread(self._admitted, incoming, member)
+                status, accepted = await asyncio.to_thread(self._admitted, incoming, member)
                 if status.id not in self._jobs.statuses:
                     self._require_room()
                     self._jobs.store.audit(member.name, f"submitted job {status.id}", status.title)
-                    self._jobs.start(status, intake)
+                    self._jobs.start(status, accepted)
         finally:
             incoming.unlink(missing_ok=True)
         return reply(self._jobs.statuses[status.id])
 
-    def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, Intake]:
+    def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, AcceptedJob]:
         try:
             submission = read_submission(path)
             if submission.offer.submitter(self._jobs.authority) != member:
                 raise CoveyError("it is signed by another member")
-            intake, id = take_in(submission, self._jobs.python), submission.offer.id()
+            accepted, id = accept(submission, self._jobs.python), submission.offer.id()
         except Exception as error:  # whatever a submission holds, the answer is a refusal
             raise Refusal(400, f"the job cannot run here: {error}") from None
         if id not in self._jobs.statuses:
@@ -72,8 +72,8 @@ class JobRoutes:
                 folder.mkdir(parents=True, exist_ok=True)
                 wire.dump(submission.offer, folder / OFFER)
                 path.replace(folder / SUBMISSION)
-        offer = intake.offer
-        return JobStatus(id, offer.title, member.name, time.time(), offer.rounds), intake
+        offer = accepted.offer
+        return JobStatus(id, offer.title, member.name, time.time(), offer.rounds), accepted
 
     async def _list(self, request: web.Request, member: Member) -> web.Response:
         return reply(JobList(statuses_for(member, self._jobs)[-_LISTED:]))

@@ -13,23 +13,23 @@ from typing import Any
 
 import msgspec
 
-from covey.coordinator.board import Board
-from covey.coordinator.intake import Intake, take_in
+from covey.coordinator.board import Dispatcher
+from covey.coordinator.intake import AcceptedJob, accept
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.polls import Halted, Venue
+from covey.coordinator.polls import Halted, JobContext
 from covey.coordinator.population import SitePopulation, with_reasons
-from covey.coordinator.reserve import Reserve
+from covey.coordinator.reserve import PrivacyState
 from covey.coordinator.store import Store, storage_fault
 from covey.errors import CoveyError
 from covey.federation.certificates import is_signed_by_site
 from covey.federation.identity import Identity
 from covey.federation.messages import JobState, JobStatus
 from covey.report import write_report
-from covey.runtime.caches import Sweeper
-from covey.runtime.checkpoint import Record
+from covey.runtime.caches import CacheCleaner
+from covey.runtime.checkpoint import RoundRecord
 from covey.runtime.folder import RunFolder
 from covey.runtime.rounds import Loop
-from covey.runtime.settings import Settings
+from covey.runtime.settings import RunSettings
 from covey.runtime.submission import read_submission
 
 MAX_RUNNING = 64
@@ -43,16 +43,16 @@ class Jobs:
     def __init__(
         self,
         identity: Identity,
-        board: Board,
+        dispatcher: Dispatcher,
         store: Store,
         monitor: Monitor,
         python: Mapping[str, Path],
     ) -> None:
         self.folder, self.authority = identity.folder, identity.authority
-        self.board, self.store, self.monitor, self.python = board, store, monitor, python
+        self.dispatcher, self.store, self.monitor, self.python = dispatcher, store, monitor, python
         self.statuses = {status.id: status for status in store.jobs()}
-        self.running: dict[str, Runner] = {}
-        self.sweeper = Sweeper()
+        self.running: dict[str, JobRunner] = {}
+        self.cleaner = CacheCleaner()
         self._receipts = functools.lru_cache(MAX_RUNNING)(self._read_receipts)
 
     def files_of(self, job: str) -> Path:
@@ -72,21 +72,21 @@ class Jobs:
             return {}
         return found[0].receipts if found else {}
 
-    def start(self, status: JobStatus, intake: Intake | None = None) -> None:
+    def start(self, status: JobStatus, accepted: AcceptedJob | None = None) -> None:
         """Run a job on from its last committed round."""
         status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
         self.store.put_job(status)
         self._receipts.cache_clear()
         self.statuses[status.id] = status
-        self.running[status.id] = Runner(self, status.id, intake)
+        self.running[status.id] = JobRunner(self, status.id, accepted)
         self.running[status.id].thread.start()
 
 
-class Runner:
+class JobRunner:
     """`sites` is empty until the job is loaded. `halt` ends the thread with the round undone."""
 
-    def __init__(self, jobs: Jobs, id: str, intake: Intake | None) -> None:
-        self._jobs, self._id, self._intake = jobs, id, intake
+    def __init__(self, jobs: Jobs, id: str, accepted: AcceptedJob | None) -> None:
+        self._jobs, self._id, self._accepted = jobs, id, accepted
         self._population: SitePopulation | None = None
         self._seconds, self._cancelled = deque[float]([], 5), False
         self.halt, self.sites = threading.Event(), frozenset[str]()
@@ -119,8 +119,8 @@ class Runner:
         except CoveyError as error:  # such as a full disk
             state, note = JobState.FAILED, note or self._explained(error)
         self._population = None
-        jobs.sweeper.sweep(1, len(jobs.running) - 1)
-        jobs.board.soon(self._end, self._status(state=state, note=note))
+        jobs.cleaner.sweep(1, len(jobs.running) - 1)
+        jobs.dispatcher.soon(self._end, self._status(state=state, note=note))
 
     def _explained(self, error: Exception) -> str:
         """The job's note. What only the coordinator's owner can mend also goes in the log."""
@@ -139,34 +139,34 @@ class Runner:
         """On the event loop, so that no request sees half of it."""
         self._jobs.statuses[self._id] = status
         del self._jobs.running[self._id]
-        self._jobs.board.wake(self.sites)
+        self._jobs.dispatcher.wake(self.sites)
 
     def _catch_up(self) -> None:
         """The run folder alone knows which rounds are committed."""
         if found := RunFolder(self._jobs.run_folder(self._id)).read():
             self._set(done=len(found[1]))
 
-    def _loaded(self) -> tuple[Loop, Settings]:
+    def _loaded(self) -> tuple[Loop, RunSettings]:
         """Nothing but the loop holds on to the first state, so the first round frees it."""
         jobs, folder = self._jobs, self._jobs.files_of(self._id)
-        intake = self._intake or take_in(read_submission(folder / SUBMISSION), jobs.python)
-        offer, self._intake = intake.offer, None
+        accepted = self._accepted or accept(read_submission(folder / SUBMISSION), jobs.python)
+        offer, self._accepted = accepted.offer, None
         shutil.rmtree(folder / "exchanges", ignore_errors=True)
-        reserve, roster = Reserve(folder / "privacy.covey"), dict.fromkeys(intake.course.names)
-        course = dataclasses.replace(intake.course, secret=reserve.secret)
+        privacy, roster = PrivacyState(folder / "privacy.covey"), dict.fromkeys(accepted.job.names)
+        job = dataclasses.replace(accepted.job, secret=privacy.secret)
         is_signed = functools.partial(is_signed_by_site, jobs.authority, roster)
-        place = self._id, intake.hash, jobs.board, folder / "exchanges"
+        place = self._id, accepted.hash, jobs.dispatcher, folder / "exchanges"
         self._population = SitePopulation(
-            course,
+            job,
             offer.terms,
-            Venue(*place, offer.terms.deadline, self.halt, is_signed),
-            reserve,
+            JobContext(*place, offer.terms.deadline, self.halt, is_signed),
+            privacy,
             lambda note: self._set(note=note),
             lambda what, detail: jobs.store.audit("coordinator", f"job {self._id} {what}", detail),
         )
         self.sites = frozenset(site for part in offer.parts.values() for site in part.sites)
-        jobs.board.wake(self.sites)
-        return Loop(course, intake.first_state, self._population), intake.settings
+        jobs.dispatcher.wake(self.sites)
+        return Loop(job, accepted.first_state, self._population), accepted.settings
 
     def _rounds(self) -> None:
         self._catch_up()
@@ -180,7 +180,7 @@ class Runner:
             summary = f"every round was skipped: {last['skipped']}"
             raise CoveyError(with_reasons(summary, last.get("reasons", {})))
 
-    def _committed(self, record: Record) -> None:
+    def _committed(self, record: RoundRecord) -> None:
         self._seconds.append(record["seconds"])
         self._set(done=record["round"])
         self._jobs.monitor.count_round(record)

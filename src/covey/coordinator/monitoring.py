@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-from covey.runtime.checkpoint import Record
+from covey.runtime.checkpoint import RoundRecord
 
 
 class Monitor:
@@ -27,7 +27,7 @@ class Monitor:
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         prometheus.Gauge(name, meaning, (), "covey", registry=self._registry).set_function(read)
 
-    def count_round(self, record: Record) -> None:
+    def count_round(self, record: RoundRecord) -> None:
         self._rounds.inc()
         self._seconds.inc(record["seconds"])
         self._clients.labels("yes").inc(record["clients"])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from covey.coordinator.board import Board, Ticket
+from covey.coordinator.board import Assignment, Dispatcher
 from covey.federation.messages import Task
 
 TICK = 0.25  # seconds between looks at the clock, the sites and the job's flag
@@ -21,7 +21,7 @@ class Halted(Exception):
 
 
 @dataclass(frozen=True)
-class Venue:
+class JobContext:
     """What all of a job's rounds share. `folder` holds the files of the exchange in progress.
 
     `is_signed` is as an `Agreement` takes it.
@@ -29,7 +29,7 @@ class Venue:
 
     job: str
     hash: str
-    board: Board
+    dispatcher: Dispatcher
     folder: Path
     deadline: float
     halt: threading.Event
@@ -37,12 +37,12 @@ class Venue:
 
 
 class Poll:
-    """Tickets are by the site's position. They close, and their files go, when it is left."""
+    """Assignments are by the site's position. They close, and their files go, when it is left."""
 
-    def __init__(self, venue: Venue) -> None:
-        self._venue, self.folder = venue, venue.folder / secrets.token_hex(8)
-        self._answers, self._positions = queue.SimpleQueue[Ticket](), dict[Ticket, int]()
-        self.tickets: dict[int, Ticket] = {}
+    def __init__(self, context: JobContext) -> None:
+        self._context, self.folder = context, context.folder / secrets.token_hex(8)
+        self._answers, self._positions = queue.SimpleQueue[Assignment](), dict[Assignment, int]()
+        self.assignments: dict[int, Assignment] = {}
         self.awaited: set[int] = set()
         self._is_open = False
 
@@ -52,27 +52,27 @@ class Poll:
 
     def __exit__(self, *_: object) -> None:
         if self._is_open:
-            self._venue.board.close(self._positions)
+            self._context.dispatcher.close(self._positions)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def add(self, position: int, site: str, task: Task, download: Path, limit: int) -> None:
-        ticket = Ticket(task, site, download, self.folder / task.id, limit, self._answers)
-        self.tickets[position], self._positions[ticket] = ticket, position
+        assignment = Assignment(task, site, download, self.folder / task.id, limit, self._answers)
+        self.assignments[position], self._positions[assignment] = assignment, position
 
     def answers(self) -> Iterator[int]:
         """Each site as it answers, until the deadline, or until all that are awaited are absent."""
-        venue, end = self._venue, time.monotonic() + self._venue.deadline
-        venue.board.open(self._positions)
-        self._is_open, self.awaited = True, set(self.tickets)
+        context, end = self._context, time.monotonic() + self._context.deadline
+        context.dispatcher.open(self._positions)
+        self._is_open, self.awaited = True, set(self.assignments)
         while self.awaited:
-            if venue.halt.is_set():
+            if context.halt.is_set():
                 raise Halted
             try:
-                ticket = self._answers.get(timeout=min(TICK, max(end - time.monotonic(), 0)))
+                assignment = self._answers.get(timeout=min(TICK, max(end - time.monotonic(), 0)))
             except queue.Empty:
-                sites = (self.tickets[position].site for position in self.awaited)
-                if time.monotonic() >= end or all(map(venue.board.is_absent, sites)):
+                sites = (self.assignments[position].site for position in self.awaited)
+                if time.monotonic() >= end or all(map(context.dispatcher.is_absent, sites)):
                     return
                 continue
-            self.awaited.remove(self._positions[ticket])
-            yield self._positions[ticket]
+            self.awaited.remove(self._positions[assignment])
+            yield self._positions[assignment]

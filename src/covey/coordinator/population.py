@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from covey.compiler.plan import Plan
-from covey.coordinator.buffered import BufferedCohort, Flights
+from covey.coordinator.buffered import BufferedCohort, OpenTasks
 from covey.coordinator.cohort import BelowQuorum, SiteCohort
-from covey.coordinator.polls import Halted, Venue
-from covey.coordinator.reserve import Reserve
-from covey.coordinator.uploads import Passing, Uploads
+from covey.coordinator.polls import Halted, JobContext
+from covey.coordinator.reserve import PrivacyState
+from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.link import pauses
 from covey.federation.messages import Purpose
@@ -22,10 +22,10 @@ from covey.federation.outcomes import Cause, Report
 from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet, names_by_reason
 from covey.ir.trees import Array
-from covey.runtime.course import Course
+from covey.runtime.course import CompiledJob
 from covey.runtime.payloads import uploaded
 from covey.runtime.server import Server
-from covey.runtime.shelf import Shelf
+from covey.runtime.shelf import StateStore
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
@@ -37,20 +37,20 @@ class SitePopulation:
 
     def __init__(
         self,
-        course: Course,
+        job: CompiledJob,
         terms: Terms,
-        venue: Venue,
-        reserve: Reserve,
+        context: JobContext,
+        privacy: PrivacyState,
         say: Callable[[str], None],
         audit: Callable[[str, str], None],
     ) -> None:
-        self._course, self._terms, self._venue = course, terms, venue
-        self._reserve, self._say, self._audit = reserve, say, audit
-        self._quorum = max([terms.quorum, *(each.threshold for each in course.plan.exchanges)])
-        self._plans: dict[Purpose, Plan] = {"train": course.plan}
+        self._job, self._terms, self._context = job, terms, context
+        self._privacy, self._say, self._audit = privacy, say, audit
+        self._quorum = max([terms.quorum, *(each.threshold for each in job.plan.exchanges)])
+        self._plans: dict[Purpose, Plan] = {"train": job.plan}
         self._testers: Sequence[str] = ()
-        if course.evaluation:
-            self._plans["test"], self._testers = course.evaluation.plan, course.evaluation.clients
+        if job.evaluation:
+            self._plans["test"], self._testers = job.evaluation.plan, job.evaluation.clients
         self._servers = {purpose: Server(plan) for purpose, plan in self._plans.items()}
         self._uploads = {
             purpose: [
@@ -59,9 +59,9 @@ class SitePopulation:
             ]
             for purpose, plan in self._plans.items()
         }
-        self._gathered, self._flights = False, Flights(venue)
+        self._gathered, self._open_tasks = False, OpenTasks(context)
         self.rounds_free: dict[str, int] = defaultdict(int)  # before a site is next chosen
-        self.states, self.receipts, self.pending = Shelf(), dict[str, str](), None
+        self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         """Tries until the round has its quorum, or it is clear that it will not.
@@ -72,13 +72,13 @@ class SitePopulation:
         if 0 < len(cohort) < quorum:
             why = f"fewer sites were chosen than the quorum of {quorum}"
             return _not_begun(cohort, "too few others were chosen", why)
-        is_private = self._course.guarantee is not None
+        is_private = self._job.guarantee is not None
         if is_private or not self._gathered:
             self._gather(give_up, everyone=round == 1)
-        if is_private and not self._reserve.charge(round):
+        if is_private and not self._privacy.charge(round):
             why = "a private round is charged as it begins, and is never run twice"
             return _not_begun(cohort, "the round was broken off", why)
-        if not self._course.buffer:
+        if not self._job.buffer:
             self._look_ahead(round)
         for attempt, pause in enumerate(pauses()):
             sites = self._trainers(round, cohort, is_again=attempt > 0)
@@ -88,52 +88,52 @@ class SitePopulation:
             except BelowQuorum:
                 if self._is_lost(sites, give_up):
                     break
-            if self._venue.halt.wait(pause):
+            if self._context.halt.wait(pause):
                 raise Halted
             self._gather(give_up, everyone=False)
         self._say("")
         counted = {sites.sites[p]: sites.after[p] or "" for p in sites.counted}
-        if not sites.outcome.void and self._course.plan.exchanges:
+        if not sites.outcome.void and self._job.plan.exchanges:
             self.receipts |= counted
             self._audit(f"round {round} counts", ", ".join(map(" ".join, counted.items())))
         return sites.outcome
 
     def run_test(self, round: int, state: list[Array]) -> Outcome:
-        assert self._course.evaluation
+        assert self._job.evaluation
         everyone = range(len(self._testers))
         sites = self._cohort("test", round, self._testers, everyone, len(everyone))
         try:
-            self._run("test", round, self._course.evaluation.server_inputs(state), sites)
+            self._run("test", round, self._job.evaluation.server_inputs(state), sites)
         except BelowQuorum:
             sites.outcome.void = Unmet("no site was scored")
         return sites.outcome
 
     def close(self) -> None:
-        self._flights.close()
+        self._open_tasks.close()
 
     def _trainers(self, round: int, cohort: Sequence[int], is_again: bool) -> SiteCohort:
-        if self._course.buffer:
-            place = self._venue, self._course, round, self._uploads["train"][0], self._flights
+        if self._job.buffer:
+            place = self._context, self._job, round, self._uploads["train"][0], self._open_tasks
             return BufferedCohort(*place, self.receipts, self._quorum, self._unready)
         extras = self._extras(round, cohort, replacing=is_again)
-        sites = self._cohort("train", round, self._course.names, [*cohort, *extras], len(cohort))
+        sites = self._cohort("train", round, self._job.names, [*cohort, *extras], len(cohort))
         sites.outcome.extras = extras
         return sites
 
     def _cohort(
         self, purpose: Purpose, round: int, names: Sequence[str], asked: Sequence[int], target: int
     ) -> SiteCohort:
-        seeds = randomness.client_seeds(self._course.round_seed(round), asked)
+        seeds = randomness.client_seeds(self._job.round_seed(round), asked)
         quorum = min(target, self._quorum if purpose == "train" else 1)
-        if (guarantee := self._course.guarantee) and guarantee.counts_on_sampling:
+        if (guarantee := self._job.guarantee) and guarantee.counts_on_sampling:
             quorum = 0  # a round with no noise would show that nobody was sampled
         sites, uploads = [names[position] for position in asked], self._uploads[purpose]
         return SiteCohort(
-            self._venue, purpose, round, uploads, sites, seeds, self.receipts, target, quorum
+            self._context, purpose, round, uploads, sites, seeds, self.receipts, target, quorum
         )
 
     def _run(self, purpose: Purpose, round: int, inputs: list[Any], sites: SiteCohort) -> None:
-        seed, entropy = self._course.round_seed(round), self._course.entropy(round)
+        seed, entropy = self._job.round_seed(round), self._job.entropy(round)
         self._servers[purpose].run(inputs, sites, seed, entropy)
 
     def _is_lost(self, sites: SiteCohort, give_up: float) -> bool:
@@ -142,13 +142,13 @@ class SitePopulation:
         short = f"{len(sites.counted)} of {quorum} sites that a round needs counted"
         reasons = {sites.sites[position]: error for position, error in left_out.items()}
         note = with_reasons(short, names_by_reason(sorted((s, str(e)) for s, e in reasons.items())))
-        passing = sum(isinstance(error, Passing) for error in left_out.values())
-        refusing = set(filter(self._refuses, self._course.names))
-        broken = {s for s, e in reasons.items() if not isinstance(e, Passing | Unmet)} - refusing
-        able = len(self._course.names) - len(refusing) - len(broken)
+        passing = sum(isinstance(error, Transient) for error in left_out.values())
+        refusing = set(filter(self._refuses, self._job.names))
+        broken = {s for s, e in reasons.items() if not isinstance(e, Transient | Unmet)} - refusing
+        able = len(self._job.names) - len(refusing) - len(broken)
         if able < quorum or len(broken) == len(sites.sites) >= 3:
             raise CoveyError(note)
-        if len(sites.counted) + passing < quorum or self._course.guarantee:
+        if len(sites.counted) + passing < quorum or self._job.guarantee:
             sites.outcome.void = Unmet(short)
             return True
         if time.monotonic() > give_up:
@@ -161,7 +161,7 @@ class SitePopulation:
 
         For `everyone`, also wait for owners to decide, and until the deadline for any other site.
         """
-        names, quorum, start = self._course.names, self._quorum, time.monotonic()
+        names, quorum, start = self._job.names, self._quorum, time.monotonic()
         while True:
             unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
             refusing = {site for site in unready if self._refuses(site)}
@@ -180,42 +180,42 @@ class SitePopulation:
             if now > give_up:
                 raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
             self._say("" if set(unready.values()) == {_CHECKING} else note)
-            if self._venue.halt.wait(min(0.02 + (now - start) / 50, 1)):
+            if self._context.halt.wait(min(0.02 + (now - start) / 50, 1)):
                 raise Halted
 
     def _refuses(self, site: str) -> bool:
-        stance = self._venue.board.stance(site, self._venue.job)
-        return stance not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.STORAGE)
+        verdict = self._context.dispatcher.verdict(site, self._context.job)
+        return verdict not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.STORAGE)
 
     def _unready(self, site: str) -> str | None:
-        stance = self._venue.board.stance(site, self._venue.job)
-        if not self._venue.board.is_connected(site):
-            return self._venue.board.barred(site) or "it is not connected"
-        if stance is None:
+        verdict = self._context.dispatcher.verdict(site, self._context.job)
+        if not self._context.dispatcher.is_connected(site):
+            return self._context.dispatcher.barred(site) or "it is not connected"
+        if verdict is None:
             return _CHECKING
-        return None if stance is Cause.DONE else str(Report(stance))
+        return None if verdict is Cause.DONE else str(Report(verdict))
 
     def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:
         """Sites to ask beyond the cohort: to over-select, and in place of those that refuse.
 
         With `replacing`, others also stand in for all that are not ready.
         """
-        names, is_out = self._course.names, self._unready if replacing else self._refuses
+        names, is_out = self._job.names, self._unready if replacing else self._refuses
         count = math.ceil(len(cohort) * self._terms.over_selection - 1e-9) - len(cohort)
         count += sum(bool(is_out(names[client])) for client in cohort)
-        if not count or not self._course.sampler.is_fixed_draw or self._course.guarantee:
+        if not count or not self._job.sampler.is_fixed_draw or self._job.guarantee:
             return []
-        rng = np.random.default_rng(int(randomness.derive(self._course.round_seed(round), _EXTRAS)))
+        rng = np.random.default_rng(int(randomness.derive(self._job.round_seed(round), _EXTRAS)))
         others = rng.permutation(np.setdiff1d(np.arange(len(names)), cohort)).tolist()
         return [client for client in others if not self._unready(names[client])][:count]
 
     def _look_ahead(self, round: int) -> None:
-        course, free = self._course, dict.fromkeys(self._testers, 0)
+        job, free = self._job, dict.fromkeys(self._testers, 0)
         for ahead in range(_LOOK_AHEAD):
-            if len(free) >= len(course.names) and free.keys() >= set(course.names):
+            if len(free) >= len(job.names) and free.keys() >= set(job.names):
                 break
-            for client in course.sample(min(round + ahead, course.rounds)):
-                free.setdefault(course.names[client], max(ahead - 1, 0))
+            for client in job.sample(min(round + ahead, job.rounds)):
+                free.setdefault(job.names[client], max(ahead - 1, 0))
         otherwise = _LOOK_AHEAD - 1 if self._terms.over_selection == 1 else 0
         self.rounds_free = defaultdict(lambda: otherwise, free if otherwise else {})
 

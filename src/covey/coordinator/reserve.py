@@ -13,7 +13,7 @@ class Charged(Record, frozen=True):
     round: Count
 
 
-class Reserve:
+class PrivacyState:
     """The `secret` of the job's noise and sampling, and the last round that was begun."""
 
     def __init__(self, path: Path) -> None:

@@ -17,9 +17,9 @@ from pathlib import Path
 from aiohttp import web
 from yarl import URL
 
-from covey.coordinator.board import Board
+from covey.coordinator.board import Dispatcher
 from covey.coordinator.bodies import body_of, number_in, reply
-from covey.coordinator.gate import Gate, Route, member_on
+from covey.coordinator.gate import Endpoint, Gate, member_on
 from covey.coordinator.job_routes import PEOPLE, JobRoutes
 from covey.coordinator.jobs import Jobs
 from covey.coordinator.monitoring import Monitor
@@ -60,10 +60,10 @@ class _Server:
     ) -> None:
         self._identity, self._store, self._monitor = identity, store, Monitor()
         self._gate = Gate(identity, store, self._monitor, rate)
-        self._board = board = Board(store.sites(), self._gate.bars)
-        self._jobs = jobs = Jobs(identity, board, store, self._monitor, python)
+        self._dispatcher = dispatcher = Dispatcher(store.sites(), self._gate.bars)
+        self._jobs = jobs = Jobs(identity, dispatcher, store, self._monitor, python)
         watchers = [Role.MONITOR, Role.ADMIN]
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("GET", "/hello", set(Role) - {Role.COORDINATOR}, self._hello),
             ("GET", "/health", watchers, self._health),
             ("GET", "/metrics", watchers, self._metrics),
@@ -88,7 +88,7 @@ class _Server:
         self._monitor.gauge(
             "sites_connected",
             "Sites heard from lately",
-            lambda: sum(map(board.is_connected, board.sites)),
+            lambda: sum(map(dispatcher.is_connected, dispatcher.sites)),
         )
         self._monitor.gauge(
             "certificate_expiry_seconds",
@@ -140,7 +140,7 @@ class _Server:
         return web.Response(body=self._monitor.text(), headers={"Content-Type": kind})
 
     async def _sites(self, request: web.Request, member: Member) -> web.Response:
-        return reply(Sites(self._board.known(self._gate.revoked)))
+        return reply(Sites(self._dispatcher.known(self._gate.revoked)))
 
     async def _audit(self, request: web.Request, member: Member) -> web.Response:
         return reply(AuditPage(self._store.audit_after(number_in(request, "after"))))

@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 from msgspec.structs import replace
 
-from covey.coordinator.board import ABSENT_AFTER, Presence, Ticket
+from covey.coordinator.board import ABSENT_AFTER, Assignment, Presence
 from covey.coordinator.bodies import (
     Refusal,
     blocks_in,
@@ -17,7 +17,7 @@ from covey.coordinator.bodies import (
     reply,
     send_file,
 )
-from covey.coordinator.gate import Route
+from covey.coordinator.gate import Endpoint
 from covey.coordinator.jobs import OFFER, Jobs
 from covey.federation.certificates import Member, Role
 from covey.federation.messages import MAX_WAIT, CheckIn, Progress, Reply, SiteRecord, Stop
@@ -31,9 +31,9 @@ _GONE = "this task is not open, or not this site's"
 
 class SiteRoutes:
     def __init__(self, jobs: Jobs) -> None:
-        self._jobs, self._board = jobs, jobs.board
+        self._jobs, self._dispatcher = jobs, jobs.dispatcher
         site = [Role.SITE]
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("POST", "/check-in", site, self._check_in),
             ("GET", "/offers/{job}", site, self._offer),
             ("GET", "/tasks/{task}/download", site, self._download),
@@ -44,7 +44,7 @@ class SiteRoutes:
 
     async def _check_in(self, request: web.Request, member: Member) -> web.Response:
         """Held until there is news, so it is both the site's heartbeat and its way to get work."""
-        said, presence = await record_in(request, CheckIn), self._board.sites[member.name]
+        said, presence = await record_in(request, CheckIn), self._dispatcher.sites[member.name]
         if not _may_speak(presence, said.process, member.name):
             return reply(Reply([], {}, [], [], (0.2, 0.4)))
         presence.process, presence.address = said.process, request.remote
@@ -78,22 +78,22 @@ class SiteRoutes:
         serial, expires = f"{member.certificate.serial_number:x}", member.expires.timestamp()
         now = time.time()
         record = SiteRecord(member.name, serial, now, said.versions, said.data_sets, expires)
-        old, stances, is_first = presence.record, presence.stances, presence.heard is None
-        presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
+        old, verdicts, is_first = presence.record, presence.verdicts, presence.heard is None
+        presence.record, presence.verdicts, presence.heard = record, said.verdicts, time.monotonic()
         if is_first or not old or replace(old, last_seen=now) != record:
             self._jobs.store.put_site(record)
             self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
-        for job, stance in said.stances.items():
-            if job in self._jobs.running and stances.get(job) != stance:
-                refusal = "" if stance is Cause.DONE else str(Report(stance))
+        for job, verdict in said.verdicts.items():
+            if job in self._jobs.running and verdicts.get(job) != verdict:
+                refusal = "" if verdict is Cause.DONE else str(Report(verdict))
                 what = "does not run" if refusal else "is ready for"
                 self._jobs.store.audit(member.name, f"{what} job {job}", refusal)
 
     def _reply(self, site: str, said: CheckIn) -> Reply:
-        running, tickets = dict(self._jobs.running), self._board.sites[site].tickets
+        running, assignments = dict(self._jobs.running), self._dispatcher.sites[site].assignments
         runners = {job: runner for job, runner in running.items() if site in runner.sites}
         over = [job for job in said.known if job not in running]
-        wanted = {id: t.task for id, t in tickets.items() if t.is_open and not t.answered}
+        wanted = {id: t.task for id, t in assignments.items() if t.is_open and not t.answered}
         rest = min((runner.rest_for(site) for runner in runners.values()), default=_IDLE_REST)
         rest *= rest >= _LEAST_REST and not (wanted or said.held or over)
         return Reply(
@@ -119,62 +119,62 @@ class SiteRoutes:
         return await send_file(request, self._jobs.files_of(job) / OFFER, gone)
 
     async def _download(self, request: web.Request, member: Member) -> web.StreamResponse:
-        ticket = self._ticket(request, member)
-        ticket.fetched = True
-        return await send_file(request, ticket.download, Refusal(410, _GONE))
+        assignment = self._assignment(request, member)
+        assignment.fetched = True
+        return await send_file(request, assignment.download, Refusal(410, _GONE))
 
     async def _progress(self, request: web.Request, member: Member) -> web.Response:
-        ticket = self._ticket(request, member)
-        return reply(Progress(ticket.received, ticket.answered))
+        assignment = self._assignment(request, member)
+        return reply(Progress(assignment.received, assignment.answered))
 
     async def _upload(self, request: web.Request, member: Member) -> web.Response:
         """The body is the upload from `offset` to its end. Once it is whole, nothing changes it."""
-        ticket, offset = self._ticket(request, member), number_in(request, "offset")
-        size = offset + length_of(request, max(ticket.max_bytes - offset, 0))
-        if not ticket.answered and offset <= ticket.received:
-            ticket.writer, ticket.received = request, offset
+        assignment, offset = self._assignment(request, member), number_in(request, "offset")
+        size = offset + length_of(request, max(assignment.max_bytes - offset, 0))
+        if not assignment.answered and offset <= assignment.received:
+            assignment.writer, assignment.received = request, offset
             try:
-                await self._receive(request, ticket)
+                await self._receive(request, assignment)
             except FileNotFoundError:
                 raise Refusal(410, _GONE) from None
             except OSError as error:
-                ticket.fault, ticket.is_open = error.with_traceback(None), False
-                ticket.answer(None)
+                assignment.fault, assignment.is_open = error.with_traceback(None), False
+                assignment.answer(None)
                 raise
-            if ticket.writer is request and ticket.received == size:
-                ticket.answer(None)
-        return reply(Progress(ticket.received, ticket.answered))
+            if assignment.writer is request and assignment.received == size:
+                assignment.answer(None)
+        return reply(Progress(assignment.received, assignment.answered))
 
-    async def _receive(self, request: web.Request, ticket: Ticket) -> None:
-        ticket.upload.touch()
-        with ticket.upload.open("r+b") as file:
-            file.truncate(file.seek(ticket.received))
+    async def _receive(self, request: web.Request, assignment: Assignment) -> None:
+        assignment.upload.touch()
+        with assignment.upload.open("r+b") as file:
+            file.truncate(file.seek(assignment.received))
             async for block in blocks_in(request):
-                if not ticket.is_open:
+                if not assignment.is_open:
                     raise Refusal(410, _GONE)
-                if ticket.writer is not request or ticket.answered:
+                if assignment.writer is not request or assignment.answered:
                     return
                 file.write(block)
                 file.flush()
-                ticket.received += len(block)
+                assignment.received += len(block)
 
     async def _failure(self, request: web.Request, member: Member) -> web.Response:
-        report, ticket = await record_in(request, Report), self._ticket(request, member)
+        report, assignment = await record_in(request, Report), self._assignment(request, member)
         if report.cause is Cause.DONE:
             raise Refusal(400, "success is an upload")
-        if not ticket.answered:
-            ticket.answer(report)
-            outcome, task = report.outcome, ticket.task
+        if not assignment.answered:
+            assignment.answer(report)
+            outcome, task = report.outcome, assignment.task
             self._jobs.monitor.failures.labels(outcome.phase, outcome.status, report.cause).inc()
             what = f"failed in round {task.round} of job {task.job}"
             self._jobs.store.audit(member.name, what, f"{outcome.phase} {outcome.status} {report}")
         return web.Response(status=204)
 
-    def _ticket(self, request: web.Request, member: Member) -> Ticket:
-        ticket = self._board.sites[member.name].tickets.get(request.match_info["task"])
-        if ticket is None or not ticket.is_open:
+    def _assignment(self, request: web.Request, member: Member) -> Assignment:
+        assignment = self._dispatcher.sites[member.name].assignments.get(request.match_info["task"])
+        if assignment is None or not assignment.is_open:
             raise Refusal(410, _GONE)
-        return ticket
+        return assignment
 
 
 def _may_speak(presence: Presence, process: str | None, name: str) -> bool:

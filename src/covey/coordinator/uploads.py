@@ -7,7 +7,7 @@ import jax
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Stage
-from covey.coordinator.board import Ticket
+from covey.coordinator.board import Assignment
 from covey.errors import CoveyError
 from covey.federation import records
 from covey.federation.outcomes import Cause, Report, TaskOutcome
@@ -18,7 +18,7 @@ from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
-from covey.runtime.payloads import Parcel
+from covey.runtime.payloads import PayloadSpec
 from covey.runtime.stages import StageRunner, Values
 from covey.types import CLIENTS, Federated, Tensor
 from covey.wire.payload import PayloadKind
@@ -26,7 +26,7 @@ from covey.wire.payload import PayloadKind
 _NO_SEED = randomness.root_seed(0)  # for stages that draw no key
 
 
-class Passing(CoveyError):
+class Transient(CoveyError):
     """A reason for leaving a site out that may be gone if the round is tried again."""
 
 
@@ -40,20 +40,20 @@ class Uploads:
         self._zero = jax.jit(fold.zero)
         self._accumulate = jax.jit(fold.accumulate, donate_argnums=0)
 
-    def parcel(self, task: str, masked: int | None = None) -> Parcel:
+    def spec(self, task: str, masked: int | None = None) -> PayloadSpec:
         """After the values in the clear come so many `masked` bytes."""
         more = [] if masked is None else [Var(Federated(Tensor("uint8", (masked,)), CLIENTS))]
-        return Parcel(PayloadKind.CONTRIBUTION, task, (*self.vars, *more))
+        return PayloadSpec(PayloadKind.CONTRIBUTION, task, (*self.vars, *more))
 
     def read(
-        self, ticket: Ticket, context: Values, masked: int | None, check: bool
+        self, assignment: Assignment, context: Values, masked: int | None, check: bool
     ) -> tuple[Values, Array]:
         """An upload's values with what the arrival makes of them, and its masked bytes.
 
         Raises unless it may count.
         """
-        with self._answered(ticket):
-            arrays = self.parcel(ticket.task.id, masked).read(ticket.upload)
+        with self._answered(assignment):
+            arrays = self.spec(assignment.task.id, masked).read(assignment.upload)
         values = dict(zip(self.vars, arrays, strict=False))
         try:
             if check:
@@ -63,16 +63,16 @@ class Uploads:
             raise CoveyError("its upload was refused: The plan cannot take its sizes.") from None
         return values, None if masked is None else arrays[-1]
 
-    def read_record(self, ticket: Ticket, kind: type[R]) -> R:
-        with self._answered(ticket):
-            return records.read(ticket.upload, kind)
+    def read_record(self, assignment: Assignment, kind: type[R]) -> R:
+        with self._answered(assignment):
+            return records.read(assignment.upload, kind)
 
     @contextmanager
-    def _answered(self, ticket: Ticket) -> Iterator[None]:
-        if ticket.fault:  # which is not the site's, and ends the job
-            raise ticket.fault
-        if ticket.report:
-            raise self._reason_in(ticket.report)
+    def _answered(self, assignment: Assignment) -> Iterator[None]:
+        if assignment.fault:  # which is not the site's, and ends the job
+            raise assignment.fault
+        if assignment.report:
+            raise self._reason_in(assignment.report)
         try:
             yield
         except CoveyError as error:
@@ -95,11 +95,11 @@ class Uploads:
             if position is None or position >= len(equations):
                 return Unmet(str(report))
             return Unmet.at(equations[position], equations[position].settings["reason"])
-        passes = report.outcome is TaskOutcome.INTERRUPTED or report.cause in _PASSING
-        return (Passing if passes else CoveyError)(str(report))
+        passes = report.outcome is TaskOutcome.INTERRUPTED or report.cause in _TRANSIENT
+        return (Transient if passes else CoveyError)(str(report))
 
 
-_PASSING = (Cause.NOT_APPROVED, Cause.CRASHED, Cause.STORAGE)
+_TRANSIENT = (Cause.NOT_APPROVED, Cause.CRASHED, Cause.STORAGE)
 
 
 def _checks_on(exchange: Exchange) -> Stage:

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from covey import report
 from covey.coordinator.board import Presence
-from covey.coordinator.gate import Gate, Route
+from covey.coordinator.gate import Endpoint, Gate
 from covey.coordinator.job_routes import PEOPLE, status_for, statuses_for
 from covey.coordinator.jobs import Jobs
 from covey.federation.certificates import Member
@@ -40,7 +40,7 @@ class ViewRoutes:
     def __init__(self, jobs: Jobs, gate: Gate) -> None:
         self._jobs, self._gate = jobs, gate
         self._one_at_a_time = asyncio.Lock()
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("GET", "/view", PEOPLE, self._all),
             ("GET", "/view/{job}", PEOPLE, self._one),
         ]
@@ -49,7 +49,7 @@ class ViewRoutes:
         jobs = [
             self._live(status) for status in statuses_for(member, self._jobs)[::-1][:_MOST_JOBS]
         ]
-        known = self._jobs.board.known(self._gate.revoked)
+        known = self._jobs.dispatcher.known(self._gate.revoked)
         sites = [self._site(name, None) for name in sorted(record.name for record in known)]
         return _page(report.render("federation.html", jobs=jobs, sites=sites, refresh=_REFRESH))
 
@@ -69,22 +69,28 @@ class ViewRoutes:
         return _Live(status, sorted(sites, key=lambda site: not site.is_awaited))
 
     def _site(self, name: str, job: JobStatus | None) -> _Site:
-        board = self._jobs.board
-        presence = board.sites.get(name, Presence())
-        state = "connected" if board.is_connected(name) else board.barred(name) or "not connected"
+        dispatcher = self._jobs.dispatcher
+        presence = dispatcher.sites.get(name, Presence())
+        state = (
+            "connected"
+            if dispatcher.is_connected(name)
+            else dispatcher.barred(name) or "not connected"
+        )
         is_awaited = False
         if job:
             tasks = [
-                t.task for t in presence.tickets.values() if t.task.job == job.id and not t.answered
+                t.task
+                for t in presence.assignments.values()
+                if t.task.job == job.id and not t.answered
             ]
-            stance = presence.stances.get(job.id)
-            is_unready = not board.is_connected(name) or stance in (None, Cause.NOT_APPROVED)
+            verdict = presence.verdicts.get(job.id)
+            is_unready = not dispatcher.is_connected(name) or verdict in (None, Cause.NOT_APPROVED)
             is_awaited = bool(tasks) or (is_unready and bool(job.note or not job.done))
             if tasks:
                 state = f"awaited in round {tasks[0].round}" + f", but {state}" * is_unready
-            elif board.is_connected(name):
+            elif dispatcher.is_connected(name):
                 words = {None: "it is checking the job", Cause.DONE: "ready"}
-                state = words.get(stance) or str(Report(stance or Cause.DONE))
+                state = words.get(verdict) or str(Report(verdict or Cause.DONE))
         record = presence.record
         if presence.listener:
             heard = "now"

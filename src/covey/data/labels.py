@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 LABEL_NAMES = ("label", "labels", "target", "y")
 
 
@@ -20,3 +22,7 @@ def inputs_and_labels(data: Any) -> tuple[Any, Any] | None:
     if len(labels) != 1 or not rest:
         return None
     return next(iter(rest.values())) if len(rest) == 1 else rest, data[labels[0]]
+
+
+def rows_in(batch: Any) -> Any:
+    return jax.tree.leaves(batch)[0].shape[0]

@@ -41,7 +41,7 @@ class Hello(Record, frozen=True):
 
 
 class CheckIn(Record, frozen=True):
-    """`stances` has, for each job that the site has reviewed, why it refuses, or DONE.
+    """`verdicts` has, for each job that the site has reviewed, why it refuses, or DONE.
 
     It is not offered `held` tasks again, and wants to be told if it can stop `computing` ones.
     `process` is drawn anew whenever the site starts, and tells two copies of one site apart.
@@ -49,7 +49,7 @@ class CheckIn(Record, frozen=True):
 
     versions: Versions
     data_sets: list[Name]
-    stances: dict[JobId, Cause]
+    verdicts: dict[JobId, Cause] = msgspec.field(name="stances")  # as protocol 1 spells it
     known: list[JobId]
     held: list[TaskId]
     computing: list[TaskId]

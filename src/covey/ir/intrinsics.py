@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from covey.types import Type, parse
-from covey.types.analysis import ALL_INTEGERS, ALL_REAL, AVERAGEABLE, SUMMABLE, Demand
+from covey.types.analysis import ALL_INTEGERS, ALL_REAL, AVERAGEABLE, SUMMABLE, Constraint
 
 
 class Route(enum.Enum):
@@ -26,7 +26,7 @@ class Intrinsic:
     name: str
     route: Route
     signatures: tuple[Type, ...]
-    demands: tuple[Demand, ...]
+    demands: tuple[Constraint, ...]
     settings: frozenset[str]
 
     def __repr__(self) -> str:
@@ -40,7 +40,7 @@ def _declare(
     name: str,
     route: Route,
     *signatures: str,
-    demands: tuple[Demand, ...] = (),
+    demands: tuple[Constraint, ...] = (),
     settings: tuple[str, ...] = (),
 ) -> Intrinsic:
     """Declare an intrinsic. `@P` in a signature stands for either placement."""

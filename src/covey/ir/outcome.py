@@ -19,7 +19,7 @@ class Unmet(CoveyError):
         return cls(f"{equation.source}: {reason}" if equation.source else reason)
 
 
-class Elsewhere(CoveyError):
+class RemoteError(CoveyError):
     """An error in another process of a simulation, as its reason and its traceback."""
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ def names_by_reason(failures: Iterable[tuple[str, str]]) -> dict[str, list[str]]
 
 def traceback_of(error: Exception) -> str:
     """The traceback from the user's outermost line on, or nothing if covey raised on purpose."""
-    if isinstance(error, Elsewhere):
+    if isinstance(error, RemoteError):
         return str(error.args[1])
     while isinstance(error, CoveyError) and isinstance(error.__cause__, Exception):
         error = error.__cause__

@@ -10,19 +10,19 @@ import numpy as np
 
 from covey.backends.pytorch.tensors import is_tensor, to_tensor
 from covey.data.foreign import opened
+from covey.data.labels import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.conversion import to_array
 from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
-from covey.models.model import rows_in
 from covey.models.names import by_name, matching, replaced
 
 _EXTRAS = ("seed", "round", "correct")
 _STATISTICS = ("running_mean", "running_var")
 
 
-class Form:
+class WeightLayout:
     """The user's own form of the weights, and covey's: dicts of parameters and buffers by name."""
 
     def __init__(self, weights: Any, buffers: Iterable[str]) -> None:
@@ -80,7 +80,7 @@ class Trainer:
     """
 
     function: Callable[..., Any]
-    form: Form
+    form: WeightLayout
     metrics: tuple[str, ...]
     weight: str | None
     frozen: str

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.backends.jax.body import operations_in
+from covey.data.labels import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array, type_of
 from covey.language import context
 from covey.language.constants import Constants, widened
-from covey.models.model import Model, Result, grows_with_rows, not_one_for_each_example, rows_in
+from covey.models.model import BatchResult, Model, grows_with_rows, not_one_for_each_example
 from covey.models.trials import row_types
 from covey.types.analysis import AVERAGEABLE
 
@@ -75,7 +76,7 @@ class _Run:
 
     def __call__(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> Result:
+    ) -> BatchResult:
         shell, arrays = trees.split((params, buffers, key, x, y))
         identity = row_types((x, y)), training
 
@@ -110,7 +111,7 @@ class _Run:
 
         if identity not in self._is_sum:
             self._is_sum[identity] = not values.ndim and grows_with_rows(loss_of)
-        return Result(values, outputs, updated, self._is_sum[identity])
+        return BatchResult(values, outputs, updated, self._is_sum[identity])
 
 
 def _crosses_rows(losses: Callable[[Any, Any], Array], outputs: Any, y: Any) -> bool:

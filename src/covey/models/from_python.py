@@ -8,10 +8,10 @@ import numpy as np
 
 from covey.data.foreign import opened
 from covey.errors import mistake
-from covey.models.forms import Form, Trainer
+from covey.models.forms import Trainer, WeightLayout
 from covey.models.model import Model
 from covey.models.names import by_name
-from covey.models.predictions import Predictions
+from covey.models.predictions import PythonScoring
 
 
 def from_python(
@@ -41,13 +41,13 @@ def from_python(
             "from_python takes weights, then train(weights, data)",
             "For test data, give it both predict= and loss=.",
         )
-    form = Form(weights, buffers)
+    form = WeightLayout(weights, buffers)
     names = [metrics] if isinstance(metrics, str) else list(metrics)
     if not isinstance(weight_by, str | None):
         raise mistake('`weight_by` must name a number that `train` reports, as "tokens"')
     reported = tuple(name for name in names if name != weight_by)
     trainer = Trainer(train, form, reported, weight_by, "" if frozen is None else _digest(frozen))
-    scoring = Predictions(form, predict, loss)
+    scoring = PythonScoring(form, predict, loss)
     return Model(
         form.params,
         form.buffers,

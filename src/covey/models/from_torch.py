@@ -25,7 +25,7 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
     from covey.backends.pytorch.compat import has_hooks
     from covey.backends.pytorch.copies import copied
     from covey.backends.pytorch.objective import Objective
-    from covey.backends.pytorch.weights import Weights
+    from covey.backends.pytorch.weights import ModuleTensors
     from covey.models.pytorch.choice import Choice
     from covey.models.pytorch.inspection import mixing_layer
 
@@ -39,7 +39,7 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
             advice = "Remove it, and mask or scale gradients in the optimizer or in forward."
             raise mistake(f"the parameter `{name}` has a hook on its gradient", advice)
     objective = copied(Objective(module, loss)).cpu()
-    weights = Weights(objective.module)
+    weights = ModuleTensors(objective.module)
 
     def in_pytorch(outputs: Any, y: Array) -> Array:
         with torch.no_grad():

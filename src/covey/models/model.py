@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
     from covey.models.from_python import Trainer
 
 
-class Result(NamedTuple):
+class BatchResult(NamedTuple):
     """What a model makes of a batch. `loss` is one number, in at least float32.
 
     It is a mean over the rows unless it `is_sum`. Where the model knows better, `weight` is how
@@ -46,14 +45,14 @@ class Result(NamedTuple):
         return jnp.where(self.weight == 0, 0, total), self.weight
 
 
-Forward = Callable[[Any, Any, Any, Any, Array, bool], Result]
+Forward = Callable[[Any, Any, Any, Any, Array, bool], BatchResult]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """`params` are trained; `buffers`, such as running statistics, are updated by the model itself.
 
-    `run(params, buffers, x, y, key, training)` gives a batch's `Result`.
+    `run(params, buffers, x, y, key, training)` gives a batch's `BatchResult`.
     `losses(outputs, y)` works on real arrays. `arranged(params, buffers)` puts arrays, untouched,
     in the containers that the user gave, and `outward` converts one to the user's framework.
     `mixing_layer` names the layer in which rows meet, if it can. If it `may_lack_loss`, a batch
@@ -80,7 +79,9 @@ class Model:
         result = self.forward(params, buffers, batch, key, training=True)
         return result.loss, result.buffers
 
-    def forward(self, params: Any, buffers: Any, batch: Any, key: Array, training: bool) -> Result:
+    def forward(
+        self, params: Any, buffers: Any, batch: Any, key: Array, training: bool
+    ) -> BatchResult:
         x, y = split_batch(batch)
         params = trees.in_order_of(self.params, params)
         buffers = trees.in_order_of(self.buffers, buffers)
@@ -117,10 +118,6 @@ def checked_model(model: Any) -> Model:
         advice = "Make one with cv.models.from_torch, from_jax or from_python."
         raise mistake(f"expected a covey model, not a {type(model).__name__}", advice)
     return model
-
-
-def rows_in(batch: Any) -> Any:
-    return jax.tree.leaves(batch)[0].shape[0]
 
 
 def grows_with_rows(loss_of: Callable[[int], Any]) -> bool:

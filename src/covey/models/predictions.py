@@ -8,20 +8,21 @@ import jax
 import numpy as np
 
 from covey.backends.jax import callbacks
+from covey.data.labels import rows_in
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.language.body_tracing import name_of
 from covey.models import trials
-from covey.models.forms import Form, as_numpy
-from covey.models.model import Result, grows_with_rows, rows_in
+from covey.models.forms import WeightLayout, as_numpy
+from covey.models.model import BatchResult, grows_with_rows
 from covey.models.trials import Outputs, row_types
 
 
-class Predictions:
+class PythonScoring:
     """A model's `run`, from the user's `predict` and `loss`, which are called one at a time."""
 
-    def __init__(self, form: Form, predict: Any, loss: Any) -> None:
+    def __init__(self, form: WeightLayout, predict: Any, loss: Any) -> None:
         self._form, self._predict, self._loss = form, predict, loss
         self._outputs: dict[Any, tuple[Outputs, bool]] = {}
         self._lock = threading.Lock()
@@ -31,7 +32,7 @@ class Predictions:
 
     def __call__(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> Result:
+    ) -> BatchResult:
         if self._predict is None:
             raise mistake("this model cannot be scored", "Give from_python predict= and loss=.")
         if (identity := row_types(x)) not in self._outputs:
@@ -49,7 +50,7 @@ class Predictions:
         code = {"predict": self._predict, "loss": self._loss}
         call = callbacks.Call(f"`{name_of(self._predict)}`", "", score, code)
         loss, *results = call.bind(shapes, *arrays)
-        return Result(loss, trees.unflatten(outputs.type, results), buffers, is_sum)
+        return BatchResult(loss, trees.unflatten(outputs.type, results), buffers, is_sum)
 
     def _tried(self, x: Any, y: Any) -> tuple[Outputs, bool]:
         """The shapes of the outputs, and whether the loss is a sum over the rows."""

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.data import Clients
-from covey.data.labels import inputs_and_labels
+from covey.data.labels import inputs_and_labels, rows_in
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import intrinsics as op
 from covey.ir import trees
 from covey.ir.program import Equation
 from covey.ir.trees import Array
 from covey.language import context
-from covey.models.model import rows_in
 from covey.types import Type
 from covey.types.analysis import tensors
 

@@ -14,9 +14,9 @@ from covey.privacy.protocol import (
     Advert,
     Agreement,
     Boxes,
+    MaskingStep,
     Members,
     Question,
-    Step,
     Survivors,
     agreed_key,
     digest,
@@ -46,7 +46,7 @@ class Masker:
         advert = Advert(name, *keys, complete)
         certificate, signature = sign(agreement.to_sign(advert))
         self.advert = msgspec.structs.replace(advert, certificate=certificate, signature=signature)
-        self._done: Step | None = Step.ADVERTISE
+        self._done: MaskingStep | None = MaskingStep.ADVERTISE
         self._confirmed: list[str] | None = None
 
     def answer(self, question: Question) -> Boxes | Vector:
@@ -54,14 +54,17 @@ class Masker:
         done, self._done = self._done, None
         answer: Boxes | Vector
         match question:
-            case Members() if done is Step.ADVERTISE:
-                step, answer = Step.SHARE, self._share(question)
-            case Boxes() if done is Step.SHARE:
-                step, answer = Step.MASK, self._mask(question)
-            case Survivors(names, None) if done is Step.MASK:
-                step, answer = Step.CONFIRM, self._confirm(names)
-            case Survivors(names, Boxes() as seals) if done in (Step.MASK, Step.CONFIRM):
-                step, answer = Step.UNMASK, self._reveal(names, seals)
+            case Members() if done is MaskingStep.ADVERTISE:
+                step, answer = MaskingStep.SHARE, self._share(question)
+            case Boxes() if done is MaskingStep.SHARE:
+                step, answer = MaskingStep.MASK, self._mask(question)
+            case Survivors(names, None) if done is MaskingStep.MASK:
+                step, answer = MaskingStep.CONFIRM, self._confirm(names)
+            case Survivors(names, Boxes() as seals) if done in (
+                MaskingStep.MASK,
+                MaskingStep.CONFIRM,
+            ):
+                step, answer = MaskingStep.UNMASK, self._reveal(names, seals)
             case _:
                 raise Abort("this step of the secure sum is out of turn, or was answered before")
         self._done = step
@@ -93,10 +96,12 @@ class Masker:
         )
         shares = {name: a + b for name, a, b in zip(holders, *halves, strict=True)}
         self._held = {self._name: shares.pop(self._name)}
-        return Boxes({name: self._sealed(name, Step.SHARE, s, b"") for name, s in shares.items()})
+        return Boxes(
+            {name: self._sealed(name, MaskingStep.SHARE, s, b"") for name, s in shares.items()}
+        )
 
     def _mask(self, boxes: Boxes) -> Vector:
-        self._held |= self._opened(boxes, Step.SHARE, b"")
+        self._held |= self._opened(boxes, MaskingStep.SHARE, b"")
         own, position = X25519PrivateKey.from_private_bytes(self._mask_secret), self._positions
         masks = [(self._own, True)]
         for name in self._held.keys() - {self._name}:
@@ -112,7 +117,7 @@ class Masker:
     def _confirm(self, names: list[str]) -> Boxes:
         self._confirmed, about = names, digest(names)
         others = self._living(names) - {self._name}
-        return Boxes({name: self._sealed(name, Step.CONFIRM, b"", about) for name in others})
+        return Boxes({name: self._sealed(name, MaskingStep.CONFIRM, b"", about) for name in others})
 
     def _reveal(self, names: list[str], confirmations: Boxes) -> Boxes:
         """Of a survivor, the share of its own mask. Of any other, that of its masks with the rest.
@@ -123,7 +128,7 @@ class Masker:
         if self._confirmed is not None or living != self._held.keys():
             if names != self._confirmed or not living >= confirmations.by_name.keys():
                 raise Abort("the survivors of the secure sum are not those that were confirmed")
-            self._opened(confirmations, Step.CONFIRM, digest(names))
+            self._opened(confirmations, MaskingStep.CONFIRM, digest(names))
         size = shamir.SIZE
         return Boxes({n: s[:size] if n in living else s[size:] for n, s in self._held.items()})
 
@@ -138,10 +143,10 @@ class Masker:
             raise Abort("too few sites are left in the secure sum")
         return living
 
-    def _sealed(self, name: str, step: Step, content: bytes, about: bytes) -> bytes:
+    def _sealed(self, name: str, step: MaskingStep, content: bytes, about: bytes) -> bytes:
         return self._seals[name].encrypt(self._nonce(self._name, step), content, about)
 
-    def _opened(self, boxes: Boxes, step: Step, about: bytes) -> dict[str, bytes]:
+    def _opened(self, boxes: Boxes, step: MaskingStep, about: bytes) -> dict[str, bytes]:
         """What neighbours sealed for this member. With it, they must make a quorum."""
         if len(boxes.by_name) + 1 < self._graph.quorum:
             raise Abort("too few sites are left in the secure sum")
@@ -153,6 +158,6 @@ class Masker:
         except (KeyError, InvalidTag):
             raise Abort("a neighbour's message was changed, or is of another secure sum") from None
 
-    def _nonce(self, sender: str, step: Step) -> bytes:
+    def _nonce(self, sender: str, step: MaskingStep) -> bytes:
         """A pair's key seals one message from each side in each step."""
         return self._positions[sender].to_bytes(8) + step.to_bytes(4)

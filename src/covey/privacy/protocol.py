@@ -26,7 +26,7 @@ _Key = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 _Short = Annotated[bytes, msgspec.Meta(max_length=2**12)]
 
 
-class Step(enum.IntEnum):
+class MaskingStep(enum.IntEnum):
     """CONFIRM is left out unless a member that has shared its secrets sends no input."""
 
     ADVERTISE = 0
@@ -73,11 +73,11 @@ class Survivors(Record, frozen=True):
 
 
 Question = Members | Boxes | Survivors
-QUESTIONS: dict[Step, type[Question]] = {
-    Step.SHARE: Members,
-    Step.MASK: Boxes,
-    Step.CONFIRM: Survivors,
-    Step.UNMASK: Survivors,
+QUESTIONS: dict[MaskingStep, type[Question]] = {
+    MaskingStep.SHARE: Members,
+    MaskingStep.MASK: Boxes,
+    MaskingStep.CONFIRM: Survivors,
+    MaskingStep.UNMASK: Survivors,
 }
 
 

@@ -15,9 +15,9 @@ from covey.privacy.protocol import (
     Advert,
     Agreement,
     Boxes,
+    MaskingStep,
     Members,
     Question,
-    Step,
     Survivors,
     agreed_key,
     digest,
@@ -36,10 +36,10 @@ class Unmasker:
 
     def __init__(self, agreement: Agreement) -> None:
         self._agreement = agreement
-        self.step, self.asked = Step.ADVERTISE, list[str]()
+        self.step, self.asked = MaskingStep.ADVERTISE, list[str]()
         self._adverts: dict[str, Advert] = {}
         self._heard: set[str] = set()
-        self._boxes: dict[Step, dict[str, dict[str, bytes]]] = defaultdict(
+        self._boxes: dict[MaskingStep, dict[str, dict[str, bytes]]] = defaultdict(
             lambda: defaultdict(dict)
         )
 
@@ -48,22 +48,26 @@ class Unmasker:
         return masked_bytes(self._agreement.summands, self._graph.size)
 
     def question(self, name: str) -> Question:
-        if self.step is Step.SHARE:
+        if self.step is MaskingStep.SHARE:
             return self._members_for(name)
-        if self.step is Step.MASK:
-            return Boxes(self._boxes[Step.SHARE][name])
-        seals = Boxes(self._boxes[Step.CONFIRM][name]) if self.step is Step.UNMASK else None
+        if self.step is MaskingStep.MASK:
+            return Boxes(self._boxes[MaskingStep.SHARE][name])
+        seals = (
+            Boxes(self._boxes[MaskingStep.CONFIRM][name])
+            if self.step is MaskingStep.UNMASK
+            else None
+        )
         return Survivors(self._survivors, seals)
 
     def hear(self, name: str, answer: Record | Vector) -> None:
         if name in self._heard or (self.step and name not in self.asked):
             raise Abort("it was not asked, or has answered already")
-        if self.step is Step.ADVERTISE and isinstance(answer, Advert):
+        if self.step is MaskingStep.ADVERTISE and isinstance(answer, Advert):
             self._agreement.check(answer, name)
             for key in (answer.seal_key, answer.mask_key):
                 agreed_key(_ANY_KEY, key, b"")
             self._adverts[name] = answer
-        elif self.step is Step.MASK and isinstance(answer, np.ndarray):
+        elif self.step is MaskingStep.MASK and isinstance(answer, np.ndarray):
             self._add(answer)
         elif isinstance(answer, Boxes) and self._is_expected(name, answer):
             for other, box in answer.by_name.items():
@@ -75,24 +79,27 @@ class Unmasker:
     @property
     def has_enough(self) -> bool:
         """Whether the last step need wait for no further answer."""
-        if self.step is not Step.UNMASK:
+        if self.step is not MaskingStep.UNMASK:
             return False
         return all(len(self._boxes[self.step][n]) >= self._graph.quorum for n in self._sharers)
 
     def advance(self) -> None:
         """Close a step before the last. Those who did not answer are not asked again."""
         heard, self._heard, step = self._heard, set(), self.step
-        if step is Step.ADVERTISE:
+        if step is MaskingStep.ADVERTISE:
             self._begin()
-        self.asked, self.step = [name for name in self._names if name in heard], Step(step + 1)
+        self.asked, self.step = (
+            [name for name in self._names if name in heard],
+            MaskingStep(step + 1),
+        )
         if len(self.asked) < (least := self._graph.threshold):
             raise Abort(too_few(least, len(self.asked)))
-        if step is Step.SHARE:
+        if step is MaskingStep.SHARE:
             self._sharers = set(self.asked)
-        if step is Step.MASK:
+        if step is MaskingStep.MASK:
             self._survivors, self._living = self.asked, set(self.asked)
-            self.step = Step.UNMASK if self._living == self._sharers else Step.CONFIRM
-            del self._boxes[Step.SHARE]
+            self.step = MaskingStep.UNMASK if self._living == self._sharers else MaskingStep.CONFIRM
+            del self._boxes[MaskingStep.SHARE]
 
     def totals(self) -> list[Vector]:
         """The survivors' sums, in int64."""
@@ -120,11 +127,11 @@ class Unmasker:
 
     def _is_expected(self, name: str, boxes: Boxes) -> bool:
         """Whether there is a box of the right size for just the right members."""
-        if self.step is Step.SHARE:
+        if self.step is MaskingStep.SHARE:
             names, size = set(self._holders[name]) - {name}, SEALED_SHARES
-        elif self.step is Step.CONFIRM:
+        elif self.step is MaskingStep.CONFIRM:
             names, size = self._living.intersection(self._holders[name]) - {name}, SEAL
-        elif self.step is Step.UNMASK:
+        elif self.step is MaskingStep.UNMASK:
             names, size = self._sharers.intersection(self._holders[name]), shamir.SIZE
         else:
             return False
@@ -139,7 +146,7 @@ class Unmasker:
 
     def _masks_of(self, name: str) -> list[Mask]:
         """What takes off a survivor's own mask, or the survivors' masks with one who dropped."""
-        revealed, advert = self._boxes[Step.UNMASK][name], self._adverts[name]
+        revealed, advert = self._boxes[MaskingStep.UNMASK][name], self._adverts[name]
         shares = [(i, revealed[n]) for i, n in enumerate(self._holders[name]) if n in revealed]
         secret = shamir.join(dict(shares[: self._graph.quorum]))
         if name in self._living and digest(secret) == advert.own_hash:

@@ -1,6 +1,6 @@
 """Run folders as pages: one file each, with no script and nothing to fetch."""
 
 from covey.report.pages import HEADERS, page_of, render, write_report
-from covey.report.runs import Shown
+from covey.report.runs import RunReport
 
-__all__ = ["HEADERS", "Shown", "page_of", "render", "write_report"]
+__all__ = ["HEADERS", "RunReport", "page_of", "render", "write_report"]

@@ -11,15 +11,15 @@ import numpy as np
 from covey.errors import mistake
 from covey.report import words
 from covey.report.charts import Series
-from covey.report.runs import Shown
+from covey.report.runs import RunReport
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunGroup:
     """A line of the table, and a curve of each chart."""
 
     name: str
-    runs: list[Shown]
+    runs: list[RunReport]
     color: int
     dashed: bool = False
 
@@ -45,7 +45,7 @@ class Entry:
     def total(self, field: str) -> float:
         return float(np.mean([run.total(field) for run in self.runs]))
 
-    def series(self, values_of: Callable[[Shown], list[float]]) -> Series:
+    def series(self, values_of: Callable[[RunReport], list[float]]) -> Series:
         """As far as all its runs have got."""
         values = np.array(list(zip(*map(values_of, self.runs), strict=False)))
         with warnings.catch_warnings(action="ignore"):  # of values that overflow
@@ -53,13 +53,13 @@ class Entry:
             return Series(self.name, values.mean(1).tolist(), self.color, self.dashed, spreads)
 
 
-def each_alone(runs: Sequence[Shown]) -> list[Entry]:
-    return [Entry(run.name, [run], number) for number, run in enumerate(runs)]
+def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
+    return [RunGroup(run.name, [run], number) for number, run in enumerate(runs)]
 
 
-def over_seeds(runs: Sequence[Shown]) -> list[Entry]:
+def over_seeds(runs: Sequence[RunReport]) -> list[RunGroup]:
     """Runs with the same settings and code are one entry, which is named by what sets it apart."""
-    groups = defaultdict[object, dict[str, Shown]](dict)
+    groups = defaultdict[object, dict[str, RunReport]](dict)
     for run in runs:
         if run.is_unfinished and "epsilon" not in run.history[-1]:
             what = f"{run.name} has only {run.facts['rounds']} rounds, and would bias a mean"
@@ -73,7 +73,7 @@ def over_seeds(runs: Sequence[Shown]) -> list[Entry]:
     return _named([list(group.values()) for group in groups.values()])
 
 
-def cautions(entries: Sequence[Entry]) -> list[str]:
+def cautions(entries: Sequence[RunGroup]) -> list[str]:
     """For each run whose figures are not those of its job's last round, why not."""
     found = []
     for run in (run for entry in entries for run in entry.runs):
@@ -85,13 +85,13 @@ def cautions(entries: Sequence[Entry]) -> list[str]:
     return found
 
 
-def _traits(run: Shown) -> dict[str, str]:
+def _traits(run: RunReport) -> dict[str, str]:
     """The facts that repeats have in common."""
     facts = {name: text for name, text in run.facts.items() if name not in ("seed", "versions")}
     return facts | {"rounds": str(run.settings.rounds)}
 
 
-def _named(groups: list[list[Shown]]) -> list[Entry]:
+def _named(groups: list[list[RunReport]]) -> list[RunGroup]:
     """The first fact that differs gives the colour, if the others leave at most two of each."""
     traits = [_traits(runs[0]) for runs in groups]
     names = {name: None for each in traits for name in each}
@@ -105,9 +105,9 @@ def _named(groups: list[list[Shown]]) -> list[Entry]:
     ]
     firsts, rests = [*dict.fromkeys(x[0] for x in labels)], sorted({tuple(x[1:]) for x in labels})
     return [
-        Entry(", ".join(label), runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
+        RunGroup(", ".join(label), runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
         if len(rests) <= 2
-        else Entry(", ".join(label), runs, number)
+        else RunGroup(", ".join(label), runs, number)
         for number, (runs, label) in enumerate(zip(groups, labels, strict=True))
     ]
 

@@ -11,8 +11,8 @@ import jinja2
 
 from covey.report import charts, words
 from covey.report.charts import Chart, Series, chart
-from covey.report.comparisons import Entry, cautions
-from covey.report.runs import Shown
+from covey.report.comparisons import RunGroup, cautions
+from covey.report.runs import RunReport
 from covey.runtime.folder import RunFolder
 from covey.wire import files
 
@@ -51,10 +51,10 @@ def write_report(folder: RunFolder) -> None:
     """Unless no round has finished."""
     if folder.read():
         with files.replacing(folder.path / REPORT, sync=False) as file:
-            file.write(page_of(Shown.of(folder)))
+            file.write(page_of(RunReport.of(folder)))
 
 
-def page_of(run: Shown, **more: Any) -> bytes:
+def page_of(run: RunReport, **more: Any) -> bytes:
     heads = [m for m in _in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
     more |= {"heads": (heads or _in_order(run.metrics))[:2], "table": _clients(run)}
     ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
@@ -64,9 +64,9 @@ def page_of(run: Shown, **more: Any) -> bytes:
     return render("run.html", run=run, charts=_some(_curves(run), sent), **more)
 
 
-def comparison_of(entries: Sequence[Entry]) -> bytes:
+def comparison_of(entries: Sequence[RunGroup]) -> bytes:
     def drawn(metric: str) -> Chart | None:
-        values_of = functools.partial(Shown.values, metric=metric)
+        values_of = functools.partial(RunReport.values, metric=metric)
         return chart(words.titled(metric), [entry.series(values_of) for entry in entries])
 
     metrics = metrics_of(entries)
@@ -85,7 +85,7 @@ def comparison_of(entries: Sequence[Entry]) -> bytes:
     )
 
 
-def metrics_of(entries: Sequence[Entry]) -> list[str]:
+def metrics_of(entries: Sequence[RunGroup]) -> list[str]:
     return _in_order([name for entry in entries for run in entry.runs for name in run.metrics])
 
 
@@ -118,7 +118,7 @@ def _in_order(metrics: list[str]) -> list[str]:
     return sorted(dict.fromkeys(metrics), key=rank)
 
 
-def _curves(run: Shown) -> Iterator[Chart | None]:
+def _curves(run: RunReport) -> Iterator[Chart | None]:
     """Each metric is in one chart, with any others that are the same score of other rows."""
     left = dict.fromkeys(_in_order(run.metrics))
     recorded = {name for record in run.history for name in record}
@@ -147,7 +147,7 @@ def _is_of_clients(metric: str, recorded: set[str]) -> bool:
     return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded
 
 
-def _so_far(run: Shown, way: str) -> list[float]:
+def _so_far(run: RunReport, way: str) -> list[float]:
     return list(itertools.accumulate(run.values(f"bytes_{way}")))
 
 
@@ -159,7 +159,7 @@ def _keys_of(dicts: Iterable[Mapping[str, Any]]) -> dict[str, None]:
     return {name: None for each in dicts for name in each}
 
 
-def _clients(run: Shown) -> ClientTable:
+def _clients(run: RunReport) -> ClientTable:
     names = _keys_of(run.by_client.values())
     scores = [s for s in _SCORES if s in names or words.is_number(run.tested(s))]
     others = (name for name in names if name not in (*_SCORES, "rows"))

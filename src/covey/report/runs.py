@@ -6,18 +6,20 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import mistake
 from covey.report import words
-from covey.runtime.checkpoint import ByClient, Record
+from covey.runtime.checkpoint import ByClient, RoundRecord, restated
 from covey.runtime.contract import DONE
 from covey.runtime.folder import RunFolder
-from covey.runtime.guarantee import restated
 from covey.runtime.records import metrics_in
 from covey.runtime.run import Best
-from covey.runtime.settings import Settings
+from covey.runtime.settings import RunSettings
+from covey.tables.preparation import Preparation
+from covey.tables.summary import Summary
 
 _SHOWN_SETTINGS = (
     "cohort",
@@ -34,7 +36,7 @@ _MOST_WEIGHTS = 16
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailureRow:
     """`clients` has how often each was left out. With none, the rounds were skipped."""
 
     reason: str
@@ -43,22 +45,28 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Shown:
+class RunReport:
     name: str
-    settings: Settings
-    history: list[Record]
+    settings: RunSettings
+    history: list[RoundRecord]
     by_client: ByClient
     weights: Any
 
     @classmethod
-    def of(cls, folder: RunFolder, name: str = "") -> "Shown":
+    def of(cls, folder: RunFolder, name: str = "") -> "RunReport":
         if (found := folder.read()) is None:
             raise mistake(f"{folder.path} holds no finished round of a run", at="")
         (checkpoint, history), settings = found, folder.settings()
         name = name or settings.description.title or folder.path.name
         about, delta = settings.description, settings.job["delta"]
         privacy, history = restated(about.privacy, delta, checkpoint, history)
-        settings = replace(settings, description=replace(about, privacy=privacy))
+        try:
+            summary = msgspec.convert(about.summary, Summary | None)
+            preparation = msgspec.convert(about.preparation, Preparation | None)
+        except msgspec.ValidationError as error:
+            raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
+        about = replace(about, privacy=privacy, summary=summary, preparation=preparation)
+        settings = replace(settings, description=about)
         return cls(name, settings, history, checkpoint.by_client, checkpoint.weights)
 
     @property
@@ -129,7 +137,7 @@ class Shown:
         return done < self.settings.rounds and not has_ended
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[FailureRow]:
         found = defaultdict[str, tuple[list[int], Counter[str]]](lambda: ([], Counter()))
         for record in self.history:
             unscored = record["test_reasons"] if type(record.get("test_reasons")) is dict else {}
@@ -139,7 +147,7 @@ class Shown:
             for reason, clients in reasons.items():
                 found[reason][0].append(record["round"])
                 found[reason][1].update(clients)
-        failures = (Failure(reason, *each) for reason, each in found.items())
+        failures = (FailureRow(reason, *each) for reason, each in found.items())
         return sorted(failures, key=lambda failure: -len(failure.rounds))
 
     @property

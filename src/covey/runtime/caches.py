@@ -13,7 +13,7 @@ _GROWTH = 1.04
 _resident = 0  # bytes, when traces were last forgotten
 
 
-class Sweeper:
+class CacheCleaner:
     """JAX's own caches keep up to thousands of exports and executables that nothing else holds.
 
     They can only be cleared whole, after which each job that goes on compiles again. So that is

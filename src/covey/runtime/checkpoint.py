@@ -1,18 +1,18 @@
 """All that a run must remember after a round, in values that need neither JAX nor the job."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from covey import wire
-from covey.data.foreign import opened
-from covey.ir import trees
+from covey.privacy.accounting import (
+    rounded_up,
+    unknown_to_a_client,
+)
+from covey.runtime.guarantee import _OF_ALL_SHARES
 
-Record = dict[str, Any]
+RoundRecord = dict[str, Any]
 ByClient = dict[str, dict[str, float | None]]
-
-BY_CLIENT = "by_client"  # the metric that has each client's scores, and is not in the history
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Checkpoint:
     """
 
     format: int
-    record: Record
+    record: RoundRecord
     is_best: bool
     state: Any
     weights: Any
@@ -43,15 +43,28 @@ class Checkpoint:
 wire.register(wire.Decomposer(Checkpoint, "covey.checkpoint"))
 
 
-def plain(tree: Any) -> Any:
-    """`tree` in NumPy arrays, dicts, lists and tuples alone."""
-    node = trees.open_node(tree)
-    if node is None or tree is None:
-        return None if tree is None else np.asarray(opened(tree))
-    names, children = [name for name, _ in node[0]], [plain(child) for _, child in node[0]]
-    if type(tree) is dict:
-        keys = [key if type(key) is int else str(key) for key in tree]
-        return dict(zip(keys, children, strict=True))
-    if names and None not in names:
-        return dict(zip(names, children, strict=True))
-    return children if type(tree) is list else tuple(children)
+def restated(
+    words: str, delta: float, checkpoint: Checkpoint, history: list[RoundRecord]
+) -> tuple[str, list[RoundRecord]]:
+    """A run folder's guarantee and history, with epsilons that hold against any one client.
+
+    A folder does not record the threshold, so this is for the worst, which is 2.
+    """
+    if _OF_ALL_SHARES not in words or not checkpoint.ledger:
+        return words, history
+    from dp_accounting import get_epsilon_gaussian
+
+    noise = checkpoint.ledger[0][0] * unknown_to_a_client(2)
+
+    def spent(record: RoundRecord) -> float | None:
+        return record["epsilon"] and float(
+            get_epsilon_gaussian(noise / record["round"] ** 0.5, delta)
+        )
+
+    history = [record | {"epsilon": spent(record)} for record in history]
+    return (
+        f"The rounds so far protect all of one client's rows at epsilon "
+        f"{rounded_up(history[-1]['epsilon'] or math.inf):g} and delta {delta:g}, even against the "
+        "coordinator or any one client, if the others add their shares. That allows for the lowest "
+        "threshold, since the run does not record its own."
+    ), history

@@ -13,6 +13,7 @@ from covey.aggregators.memory import Memory
 from covey.algorithms.algorithm import Algorithm
 from covey.compiler.round import Slot
 from covey.data import Clients
+from covey.data.foreign import opened
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.program import Program, Var
@@ -22,10 +23,10 @@ from covey.language.operands import common_placement, conform, gather
 from covey.language.tracing import trace
 from covey.language.values import member_of
 from covey.models import trials
-from covey.runtime.checkpoint import BY_CLIENT
 from covey.types import CLIENTS, SERVER, Federated, Placement, Struct, Tensor, Type
 from covey.types.analysis import ALL_REAL, tensors
 
+BY_CLIENT = "by_client"  # the metric that has each client's scores, and is not in the history
 MEMORY = "aggregator"  # the key in either state for what aggregators remember
 
 DONE = "done"  # the key in the server's state, and in the history, of a run that has ended itself
@@ -43,7 +44,7 @@ def done_in(state: Slot) -> Var | None:
     return var if var and var.type.member == Tensor("bool", ()) else None
 
 
-class State(NamedTuple):
+class FirstState(NamedTuple):
     """A state's type, and its arrays before the first round."""
 
     type: Type
@@ -58,7 +59,7 @@ def trace_round(
     cohort: int | None,
     noise: float,
     is_buffered: bool,
-) -> tuple[Program, State, State, Memory]:
+) -> tuple[Program, FirstState, FirstState, Memory]:
     """The program from (state, client_state, rows) to (state, client_state, metrics).
 
     What its aggregators remember joins the states, which are returned too, and so is all else
@@ -104,16 +105,16 @@ def trace_round(
     return program, states[SERVER], states[CLIENTS], memories[-1]
 
 
-def _read(state: Any, at: Placement) -> State:
+def _read(state: Any, at: Placement) -> FirstState:
     try:
         type, parts = trees.describe(state, trees.tensor_type)
     except CoveyError as error:
         raise mistake(f"cannot start from this `{_NAMES[at]}`", str(error)) from None
     arrays = [np.array(x, t.numpy, order="C") for x, t in zip(parts, tensors(type), strict=True)]
-    return State(type, arrays)
+    return FirstState(type, arrays)
 
 
-def _with_memory(state: Any, first: dict[str, Any], at: Placement) -> State:
+def _with_memory(state: Any, first: dict[str, Any], at: Placement) -> FirstState:
     state = {} if state is None else state
     if type(state) is not dict or MEMORY in state:
         raise mistake(
@@ -176,3 +177,17 @@ def _metrics(metrics: Any, of_steps: dict[str, Value]) -> Value:
 def _is_collected(scores: Type) -> bool:
     is_dict = isinstance(scores, Struct) and None not in scores.names
     return is_dict and all(getattr(part, "shape", ()) == (None,) for part in scores.parts)
+
+
+def plain(tree: Any) -> Any:
+    """`tree` in NumPy arrays, dicts, lists and tuples alone."""
+    node = trees.open_node(tree)
+    if node is None or tree is None:
+        return None if tree is None else np.asarray(opened(tree))
+    names, children = [name for name, _ in node[0]], [plain(child) for _, child in node[0]]
+    if type(tree) is dict:
+        keys = [key if type(key) is int else str(key) for key in tree]
+        return dict(zip(keys, children, strict=True))
+    if names and None not in names:
+        return dict(zip(names, children, strict=True))
+    return children if type(tree) is list else tuple(children)

@@ -14,8 +14,7 @@ from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.privacy.streams import Entropy
 from covey.runtime.buffering import Buffer
-from covey.runtime.checkpoint import plain
-from covey.runtime.contract import done_in
+from covey.runtime.contract import done_in, plain
 from covey.runtime.evaluation import Evaluator
 from covey.runtime.guarantee import Guarantee
 from covey.runtime.sampling import Sampler
@@ -24,7 +23,7 @@ _SAMPLING = 2**32  # beyond the draws of any program
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class CompiledJob:
     """`layout` is the pair of the weights and the state as a checkpoint holds them.
 
     Each of its leaves is a position among the state's arrays, or an array that never changes.

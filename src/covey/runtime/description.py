@@ -1,17 +1,19 @@
 """What a run says of itself, beside what decides its results."""
 
-import msgspec
+from typing import Any
 
-from covey.tables.preparation import Preparation
-from covey.tables.summary import Summary
+import msgspec
 
 
 class Description(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`facts` are settings in words. The last three are for a job on a table."""
+    """`facts` are settings in words. The last three are for a job on a table.
+
+    Its `summary` and `preparation` are covey.tabular's types, or plain data once they are stored.
+    """
 
     title: str = ""
     facts: dict[str, str] = {}
     privacy: str = ""
     notes: list[str] = []
-    summary: Summary | None = None
-    preparation: Preparation | None = None
+    summary: Any = None
+    preparation: Any = None

@@ -24,7 +24,7 @@ from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.tracing import trace
 from covey.models import trials
-from covey.runtime.checkpoint import BY_CLIENT
+from covey.runtime.contract import BY_CLIENT
 from covey.runtime.scoring import Metrics, Scoring
 from covey.runtime.tally import Tally
 from covey.types import CLIENTS, SERVER, Federated, Tensor, Type

@@ -13,10 +13,9 @@ import msgspec
 
 from covey import wire
 from covey.errors import CoveyError, mistake
-from covey.runtime.checkpoint import Checkpoint, Record
-from covey.runtime.guarantee import restated
+from covey.runtime.checkpoint import Checkpoint, RoundRecord, restated
 from covey.runtime.model_file import write_model
-from covey.runtime.settings import FORMAT, Settings, continued
+from covey.runtime.settings import FORMAT, RunSettings, continued
 from covey.wire import files
 
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
@@ -37,7 +36,7 @@ class RunFolder:
         if self.path.is_file():
             raise mistake(f"{self.path} is a file, not a folder")
 
-    def read(self) -> tuple[Checkpoint, list[Record]] | None:
+    def read(self) -> tuple[Checkpoint, list[RoundRecord]] | None:
         """The last checkpoint and the history up to it, or None if no round has been committed."""
         with files.explaining(self.path):
             if not (self.path / CHECKPOINT).exists():
@@ -53,7 +52,7 @@ class RunFolder:
         # A live run only adds lines, so by now the history has all that precede the checkpoint.
         lines = self._read(HISTORY).split(b"\n")[:-1]  # what follows the last one is torn
         try:
-            history = [msgspec.json.decode(line, type=Record) for line in lines[:earlier]]
+            history = [msgspec.json.decode(line, type=RoundRecord) for line in lines[:earlier]]
         except msgspec.DecodeError as error:
             raise self._damaged(f"A line of {HISTORY} cannot be read: {error}") from None
         if [record.get("round") for record in history] != list(range(1, earlier + 1)):
@@ -62,7 +61,9 @@ class RunFolder:
         return checkpoint, restated(words, delta, checkpoint, [*history, checkpoint.record])[1]
 
     @contextmanager
-    def claimed(self, settings: Settings) -> Iterator[tuple[Checkpoint, list[Record]] | None]:
+    def claimed(
+        self, settings: RunSettings
+    ) -> Iterator[tuple[Checkpoint, list[RoundRecord]] | None]:
         """Hold the folder for a job, finish what a crash left undone, and give `read`'s result."""
         with files.sole_use(self.path):
             found = self.read()
@@ -85,7 +86,7 @@ class RunFolder:
             history.flush()
             os.fsync(history.fileno())
 
-    def write_settings(self, settings: Settings) -> None:
+    def write_settings(self, settings: RunSettings) -> None:
         self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
 
     def noise_key(self) -> bytes:
@@ -103,7 +104,9 @@ class RunFolder:
             os.chmod(file.name, 0o600)
             file.write(key)
 
-    def _restore(self, settings: Settings, found: tuple[Checkpoint, list[Record]] | None) -> None:
+    def _restore(
+        self, settings: RunSettings, found: tuple[Checkpoint, list[RoundRecord]] | None
+    ) -> None:
         with files.explaining(self.path):
             files.remove_partial_files(self.path)
         self.write_settings(settings)
@@ -126,12 +129,12 @@ class RunFolder:
             except CoveyError:  # some file systems have no links
                 write_model(checkpoint, self.path / BEST, self._metadata)
 
-    def settings(self) -> Settings:
+    def settings(self) -> RunSettings:
         try:
-            fields = msgspec.json.decode(self._read(SETTINGS), type=Record)
+            fields = msgspec.json.decode(self._read(SETTINGS), type=RoundRecord)
             if isinstance(version := fields.get("format"), int) and version > FORMAT:
                 raise mistake(f"{self.path} has format {version}, and needs a newer covey")
-            return msgspec.convert(fields, Settings)
+            return msgspec.convert(fields, RunSettings)
         except msgspec.DecodeError as error:
             raise self._damaged(f"{SETTINGS} is missing or cannot be read: {error}") from None
 
@@ -149,5 +152,5 @@ class RunFolder:
         return mistake(what, cause, "Restore it from a copy, or use another folder.")
 
 
-def _lines(records: list[Record]) -> bytes:
+def _lines(records: list[RoundRecord]) -> bytes:
     return msgspec.json.Encoder().encode_lines(records)

@@ -21,7 +21,6 @@ from covey.privacy.accounting import (
     rounded_up,
     unknown_to_a_client,
 )
-from covey.runtime.checkpoint import Checkpoint, Record
 from covey.runtime.sampling import Sampler
 
 # How the guarantee ends in a run folder whose epsilons count each client's own share as noise.
@@ -133,30 +132,3 @@ class Guarantee:
             f"With a noise multiplier of {self.budget.multiplier:g}, the run protects {who} at "
             f"epsilon {rounded_up(epsilon, 5):g} and delta {self.budget.delta:g}, {trust}."
         ) + f" The budget stops it after round {last}." * (last < rounds)
-
-
-def restated(
-    words: str, delta: float, checkpoint: Checkpoint, history: list[Record]
-) -> tuple[str, list[Record]]:
-    """A run folder's guarantee and history, with epsilons that hold against any one client.
-
-    A folder does not record the threshold, so this is for the worst, which is 2.
-    """
-    if _OF_ALL_SHARES not in words or not checkpoint.ledger:
-        return words, history
-    from dp_accounting import get_epsilon_gaussian
-
-    noise = checkpoint.ledger[0][0] * unknown_to_a_client(2)
-
-    def spent(record: Record) -> float | None:
-        return record["epsilon"] and float(
-            get_epsilon_gaussian(noise / record["round"] ** 0.5, delta)
-        )
-
-    history = [record | {"epsilon": spent(record)} for record in history]
-    return (
-        f"The rounds so far protect all of one client's rows at epsilon "
-        f"{rounded_up(history[-1]['epsilon'] or math.inf):g} and delta {delta:g}, even against the "
-        "coordinator or any one client, if the others add their shares. That allows for the lowest "
-        "threshold, since the run does not record its own."
-    ), history

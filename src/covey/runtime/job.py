@@ -19,7 +19,7 @@ from covey.ir import trees
 from covey.ir.trees import Array
 from covey.runtime.buffering import MAX_STALENESS, Buffer
 from covey.runtime.contract import DONE, MEMORY, done_in, trace_round
-from covey.runtime.course import Course, layout_of
+from covey.runtime.course import CompiledJob, layout_of
 from covey.runtime.description import Description
 from covey.runtime.durations import Durations, by_number
 from covey.runtime.evaluation import AtClients, AtServer, Evaluator, read_test_data
@@ -95,7 +95,7 @@ class Job:
         self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
         self.buffer = None if buffer is None else Buffer.of(buffer, max_staleness)
         self.durations = None if durations is None else by_number(durations, clients.names)
-        self.guarantee = self._compiled(noise=1.0)
+        self.guarantee = self._compile(noise=1.0)
         if self.guarantee:
             self.guarantee = self._within_budget(self.guarantee, test)
         self.description = Description(facts=self._facts())
@@ -124,7 +124,7 @@ class Job:
         facts = {"algorithm": str(name), "aggregator": ", ".join(self._steps)}
         return {fact: text for fact, text in facts.items() if text}
 
-    def _compiled(self, noise: float) -> Guarantee | None:
+    def _compile(self, noise: float) -> Guarantee | None:
         sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later
         size = self.buffer.size if self.buffer else sampler.size if sampler else None
         self.program, state, client_state, asked = trace_round(
@@ -153,7 +153,7 @@ class Job:
         guarantee.check_delta(self.clients)
         if guarantee.budget.multiplier is None:
             noise = guarantee.factor_for(self.rounds)
-            guarantee = self._compiled(noise) or guarantee
+            guarantee = self._compile(noise) or guarantee
             guarantee = replace(guarantee, budget=replace(guarantee.budget, multiplier=noise))
         if not guarantee.allows(1):
             raise mistake(
@@ -170,10 +170,12 @@ class Job:
         return self._sampler(self.guarantee.budget.bands if self.guarantee else 1)
 
     @functools.cached_property
-    def course(self) -> Course:
+    def compiled(self) -> CompiledJob:
         layout = layout_of(self.algorithm, trees.unflatten(self.state_type, self.initial_state))
         settings = self.sampler, self.rounds, self.seed, self.patience
-        return Course(self.plan, *settings, layout, self.evaluation, self.guarantee, self.buffer)
+        return CompiledJob(
+            self.plan, *settings, layout, self.evaluation, self.guarantee, self.buffer
+        )
 
     @property
     def plans(self) -> list[Plan]:

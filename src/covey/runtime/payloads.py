@@ -22,7 +22,7 @@ MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown s
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PayloadSpec:
     """The payload that is expected."""
 
     kind: PayloadKind

@@ -7,8 +7,9 @@ import numpy as np
 
 from covey.ir import trees
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
-from covey.runtime.checkpoint import BY_CLIENT, ByClient, Record
-from covey.runtime.course import Course
+from covey.runtime.checkpoint import ByClient, RoundRecord
+from covey.runtime.contract import BY_CLIENT
+from covey.runtime.course import CompiledJob
 from covey.runtime.sampling import DROPPED
 
 _USUAL_CAUSES = (
@@ -26,26 +27,26 @@ _OF_THE_ROUND = {
 }
 
 
-def metrics_in(record: Record) -> dict[str, float]:
+def metrics_in(record: RoundRecord) -> dict[str, float]:
     """The numbers in a line that are about learning or privacy, and not about the round itself."""
     return {n: x for n, x in record.items() if n not in _OF_THE_ROUND and type(x) in (int, float)}
 
 
 def record_of(
-    course: Course,
+    job: CompiledJob,
     number: int,
     cohort: list[int],
     dropped: list[int],
     outcome: Outcome,
-    tested: Record,
+    tested: RoundRecord,
     seconds: float,
-) -> Record:
-    slot = course.plan.round.metrics
+) -> RoundRecord:
+    slot = job.plan.round.metrics
     measured = [np.asarray(x).tolist() for x in outcome.outputs[slot.at]]
     metrics = trees.unflatten(slot.type, measured or [None] * len(slot.vars))
     metrics = dict(metrics)
     if BY_CLIENT in metrics:
-        names = [course.names[c] for p, c in enumerate(cohort) if p not in outcome.left_out]
+        names = [job.names[c] for p, c in enumerate(cohort) if p not in outcome.left_out]
         metrics[BY_CLIENT] = _by_name(names, metrics[BY_CLIENT])
     record = {
         "round": number,
@@ -59,16 +60,16 @@ def record_of(
         "bytes_down": outcome.bytes_down,
         "left_out": len(outcome.left_out) + len(dropped),
     }
-    if any(exchange.masked for exchange in course.plan.exchanges):
+    if any(exchange.masked for exchange in job.plan.exchanges):
         record["masked"] = outcome.masked
     if record["left_out"]:
         reasons = {cohort[p]: reason_for(error) for p, error in sorted(outcome.left_out.items())}
         reasons |= dict.fromkeys(dropped, DROPPED)
-        record["reasons"] = names_by_reason((course.names[c], why) for c, why in reasons.items())
+        record["reasons"] = names_by_reason((job.names[c], why) for c, why in reasons.items())
     if outcome.void:
         record["skipped"] = str(outcome.void)
     # Through JSON, so that it is as a resumed run reads it.
-    return msgspec.json.decode(msgspec.json.encode(record), type=Record)
+    return msgspec.json.decode(msgspec.json.encode(record), type=RoundRecord)
 
 
 def _by_name(names: list[str], collected: dict[str, Any]) -> ByClient:
@@ -78,7 +79,7 @@ def _by_name(names: list[str], collected: dict[str, Any]) -> ByClient:
     return {name: {k: values[i] for k, values in collected.items()} for i, name in enumerate(names)}
 
 
-def news(record: Record, outcome: Outcome, told: set[str]) -> list[str]:
+def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
     """What went wrong for the first time, which is added to `told`. The history has every time."""
     failures = {reason_for(error): error for _, error in sorted(outcome.left_out.items())[::-1]}
     notes = {

@@ -12,17 +12,17 @@ from covey.errors import CoveyError, mistake, warn
 from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
-from covey.runtime.checkpoint import BY_CLIENT, ByClient, Checkpoint, Record
-from covey.runtime.contract import DONE, MEMORY, done_in
-from covey.runtime.course import Course
+from covey.runtime.checkpoint import ByClient, Checkpoint, RoundRecord
+from covey.runtime.contract import BY_CLIENT, DONE, MEMORY, done_in
+from covey.runtime.course import CompiledJob
 from covey.runtime.folder import RunFolder
 from covey.runtime.records import news, record_of
 from covey.runtime.run import Best
-from covey.runtime.settings import FORMAT, Settings
-from covey.runtime.shelf import Shelf
+from covey.runtime.settings import FORMAT, RunSettings
+from covey.runtime.shelf import StateStore
 from covey.runtime.tensorboard import writing_events
 
-Callback = Callable[[Record], Any]
+Callback = Callable[[RoundRecord], Any]
 NO_PRIVACY = "the noise comes from the seed, so it protects nobody"
 
 log = logging.getLogger("covey")
@@ -31,7 +31,7 @@ log = logging.getLogger("covey")
 class Population(Protocol):
     """The clients and their data. What they must remember is as in a checkpoint."""
 
-    states: Shelf
+    states: StateStore
     receipts: dict[str, str]
     pending: Any
 
@@ -45,24 +45,22 @@ class Population(Protocol):
 class Loop:
     """Rounds from a first `state`, which is then always that of the last round in `history`."""
 
-    def __init__(self, course: Course, state: list[Array], population: Population) -> None:
-        self._course, self._population = course, population
+    def __init__(self, job: CompiledJob, state: list[Array], population: Population) -> None:
+        self._job, self._population = job, population
         self.state, self._best = state, Best([])
-        self.history: list[Record] = []
+        self.history: list[RoundRecord] = []
         self.by_client: ByClient = {}
 
     def run(self, callbacks: list[Callback], folder: RunFolder | None = None) -> None:
         """A callback gets each new line of the history, and ends the run by returning True."""
-        course, told = self._course, set[str]()
-        for number in range(len(self.history) + 1, course.rounds + 1):
+        job, told = self._job, set[str]()
+        for number in range(len(self.history) + 1, job.rounds + 1):
             if self._has_ended():
                 break
-            spent: Record = (
-                {"epsilon": course.guarantee.epsilon(number)} if course.guarantee else {}
-            )
-            if course.guarantee and not course.guarantee.budget.allows(spent["epsilon"]):
+            spent: RoundRecord = {"epsilon": job.guarantee.epsilon(number)} if job.guarantee else {}
+            if job.guarantee and not job.guarantee.budget.allows(spent["epsilon"]):
                 break
-            if course.guarantee and not course.secret:
+            if job.guarantee and not job.secret:
                 spent["privacy"] = NO_PRIVACY
             record, notes = self._one_round(number, spent, told)
             self.by_client |= record.pop(BY_CLIENT, {})
@@ -79,14 +77,14 @@ class Loop:
 
     def _has_ended(self) -> bool:
         """Whether the rounds so far are all, have said that they are done, or stopped improving."""
-        course, done = self._course, len(self.history)
-        is_stale = course.patience and done - self._best.round >= course.patience
-        return done >= course.rounds or bool(is_stale or (done and course.is_done(self.state)))
+        job, done = self._job, len(self.history)
+        is_stale = job.patience and done - self._best.round >= job.patience
+        return done >= job.rounds or bool(is_stale or (done and job.is_done(self.state)))
 
     def run_into(
         self,
         folder: RunFolder,
-        settings: Settings,
+        settings: RunSettings,
         callbacks: list[Callback],
         report: Callable[[RunFolder], None],
         tensorboard: bool = False,
@@ -99,11 +97,11 @@ class Loop:
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
                 self._resume(*found)
-                done, wanted = len(self.history), self._course.rounds
+                done, wanted = len(self.history), self._job.rounds
                 what = "so nothing is run" if self._has_ended() else "and goes on from there"
                 log.warning("%s has %s of %s rounds already, %s", folder.path, done, wanted, what)
             mark = found[0].client_states if found else (0, 0)
-            self._population.states = Shelf.opened(folder.path, mark, writable=True)
+            self._population.states = StateStore.opened(folder.path, mark, writable=True)
             if tensorboard:
                 events = writing_events(folder.path / "tensorboard" / "covey", self.history)
                 callbacks = [stack.enter_context(events), *callbacks]
@@ -120,16 +118,16 @@ class Loop:
                 raise
             report(folder)
 
-    def _resume(self, checkpoint: Checkpoint, history: list[Record]) -> None:
+    def _resume(self, checkpoint: Checkpoint, history: list[RoundRecord]) -> None:
         if checkpoint.ledger != self._ledger(len(history)):
             raise mistake(
                 "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
                 "Use another folder, or put the job back as it was.",
             )
-        state, first = checkpoint.state, self._course.laid_out(self.state)[1]
+        state, first = checkpoint.state, self._job.laid_out(self.state)[1]
         if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
             state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
-        if done_in(slot := self._course.plan.round.state):
+        if done_in(slot := self._job.plan.round.state):
             state = {DONE: np.False_} | state  # which an upgrade may have added
         parts = trees.flatten(state, slot.type)
         self.state = [np.array(array) for array, _, _ in parts]
@@ -137,34 +135,36 @@ class Loop:
         self._population.receipts = dict(checkpoint.receipts)
         self.history, self._best, self.by_client = history, Best(history), checkpoint.by_client
 
-    def _one_round(self, number: int, spent: Record, told: set[str]) -> tuple[Record, list[str]]:
+    def _one_round(
+        self, number: int, spent: RoundRecord, told: set[str]
+    ) -> tuple[RoundRecord, list[str]]:
         """The round's line of the history, and warnings that were not `told` yet."""
-        course, start = self._course, time.perf_counter()
-        chosen, seed = course.sample(number), course.round_seed(number)
-        stay = course.sampler.stay(len(chosen), seed)
+        job, start = self._job, time.perf_counter()
+        chosen, seed = job.sample(number), job.round_seed(number)
+        stay = job.sampler.stay(len(chosen), seed)
         cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
         outcome = self._population.run_round(number, self.state, cohort)
         if not outcome.void:
-            self.state = outcome.outputs[course.plan.round.next_state.at]
-        tested: Record = {}
-        if course.evaluation:
-            tested = course.evaluation.for_history(self._population.run_test(number, self.state))
-        if course.is_done(self.state):
+            self.state = outcome.outputs[job.plan.round.next_state.at]
+        tested: RoundRecord = {}
+        if job.evaluation:
+            tested = job.evaluation.for_history(self._population.run_test(number, self.state))
+        if job.is_done(self.state):
             tested[DONE] = True
         seconds, asked = time.perf_counter() - start, cohort + outcome.extras
-        record = record_of(course, number, asked, dropped, outcome, tested | spent, seconds)
+        record = record_of(job, number, asked, dropped, outcome, tested | spent, seconds)
         return record, news(record, outcome, told)
 
-    def _checkpoint(self, record: Record) -> Checkpoint:
-        course, population = self._course, self._population
-        weights, state = course.laid_out(self.state)
+    def _checkpoint(self, record: RoundRecord) -> Checkpoint:
+        job, population = self._job, self._population
+        weights, state = job.laid_out(self.state)
         return Checkpoint(
             format=FORMAT,
             record=record,
             is_best=self._best.round == record["round"],
             state=state,
             weights=weights,
-            client_state_type=str(course.plan.round.client_state.type),
+            client_state_type=str(job.plan.round.client_state.type),
             client_states=population.states.save(),
             receipts=population.receipts,
             ledger=self._ledger(record["round"]),
@@ -173,5 +173,5 @@ class Loop:
         )
 
     def _ledger(self, rounds: int) -> list[tuple[float, float, int]]:
-        charges = self._course.guarantee.ledger(rounds) if self._course.guarantee else []
+        charges = self._job.guarantee.ledger(rounds) if self._job.guarantee else []
         return [(float(f"{noise:.12g}"), rate, count) for noise, rate, count in charges]

@@ -9,9 +9,9 @@ import numpy as np
 
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.runtime.checkpoint import ByClient, Record
+from covey.runtime.checkpoint import ByClient, RoundRecord
 from covey.runtime.folder import RunFolder
-from covey.runtime.shelf import Shelf
+from covey.runtime.shelf import StateStore
 from covey.types import Type, parse
 
 
@@ -23,7 +23,7 @@ class Run:
     `by_client` each one's latest scores, if the job gives any. `settings` are the job's.
     """
 
-    history: list[Record]
+    history: list[RoundRecord]
     weights: Any
     state: Any
     client_states: Mapping[str, Any]
@@ -54,12 +54,12 @@ class Run:
 class Best:
     """The best of the rounds seen so far, or round 0."""
 
-    def __init__(self, history: list[Record]) -> None:
+    def __init__(self, history: list[RoundRecord]) -> None:
         self.round, self._loss = 0, np.inf
         for record in history:
             self.see(record)
 
-    def see(self, record: Record) -> None:
+    def see(self, record: RoundRecord) -> None:
         loss = record.get("test_loss", record["train_loss"])
         if isinstance(loss, int | float) and loss < self._loss:
             self.round, self._loss = record["round"], loss
@@ -76,13 +76,13 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
         raise mistake(f"{folder} {fault}")
     checkpoint, history = found
     try:
-        shelf = Shelf.opened(RunFolder(folder).path, checkpoint.client_states)
+        store = StateStore.opened(RunFolder(folder).path, checkpoint.client_states)
     except CoveyError:
         if (now := RunFolder(folder).read()) and now[0].client_states != checkpoint.client_states:
             return open_run(folder)  # a live run has gone on to a new log
         raise
     weights, state = trees.mapped(np.array, (checkpoint.weights, checkpoint.state))
-    states = ClientStates(parse(checkpoint.client_state_type), shelf)
+    states = ClientStates(parse(checkpoint.client_state_type), store)
     settings = RunFolder(folder).settings().job["settings"]
     return Run(history, weights, state, states, checkpoint.by_client, settings)
 
@@ -90,20 +90,20 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
 class ClientStates(Mapping[str, Any]):
     """By name, each in the form of the first. They are read as they are asked for."""
 
-    def __init__(self, type: Type, shelf: Shelf) -> None:
-        self._type, self._shelf = type, shelf
+    def __init__(self, type: Type, store: StateStore) -> None:
+        self._type, self._store = type, store
 
     def __len__(self) -> int:
-        return len(self._shelf)
+        return len(self._store)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shelf)
+        return iter(self._store)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._shelf
+        return name in self._store
 
     def __getitem__(self, name: str) -> Any:
-        return trees.unflatten(self._type, map(np.array, self._shelf[name]))
+        return trees.unflatten(self._type, map(np.array, self._store[name]))
 
     def __repr__(self) -> str:
         return repr(dict(self)) if len(self) <= 100 else f"the states of {len(self):,} clients"

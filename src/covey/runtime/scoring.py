@@ -10,13 +10,14 @@ import numpy as np
 
 from covey import language as cv
 from covey.data import Clients
+from covey.data.labels import rows_in
 from covey.errors import CoveyError, mistake, warn
 from covey.ir import trees
 from covey.ir.outcome import reason_for, traceback_of
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of, placement_of
-from covey.models.model import Model, rows_in, split_batch
+from covey.models.model import Model, split_batch
 from covey.runtime.scores import choose_score, labels_of
 from covey.runtime.tally import Tally
 

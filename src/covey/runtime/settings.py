@@ -40,7 +40,7 @@ _CODE = ("program", "test_program")
 _TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
 
 
-class Settings(msgspec.Struct):
+class RunSettings(msgspec.Struct):
     """`job` holds all that decides a round's result. How many rounds there are may change.
 
     `earlier` has the versions and the code that made the first rounds, where those were others.
@@ -86,7 +86,7 @@ def _alike(python: dict[str, str]) -> dict[str, str]:
     return {n: x for n, x in python.items() if not n.startswith(DATA) and "seed" not in n.lower()}
 
 
-def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
+def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
     clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
     equations = () if trainer else job.plan.program.equations  # which makes its own batches
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
@@ -119,12 +119,14 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> Settings:
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
     digests = digests_of(job)
-    return Settings(FORMAT, job.rounds, job.patience, identity, versions, description, [], digests)
+    return RunSettings(
+        FORMAT, job.rounds, job.patience, identity, versions, description, [], digests
+    )
 
 
 def continued(
-    stored: Settings, new: Settings, rounds: int, where: str, accept_changes: bool = False
-) -> Settings:
+    stored: RunSettings, new: RunSettings, rounds: int, where: str, accept_changes: bool = False
+) -> RunSettings:
     """The settings for going on after `rounds`. A different job is refused, with what differs."""
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     edited = _edited(stored, new)
@@ -155,7 +157,7 @@ def continued(
     return msgspec.structs.replace(new, earlier=earlier, python=python)
 
 
-def _edited(stored: Settings, new: Settings) -> list[str] | None:
+def _edited(stored: RunSettings, new: RunSettings) -> list[str] | None:
     """The functions and variables that differ, or None if their hashes cannot be compared.
 
     A name that the record lacks is one that the run changes itself.

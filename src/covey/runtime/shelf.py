@@ -26,7 +26,7 @@ _LEAST_WASTE = 2**24  # bytes of outdated records that are worth a new log
 Mark = tuple[int, int]  # a log's number in its run folder, and how many of its bytes count
 
 
-class Shelf(Mapping[str, list[Array]]):
+class StateStore(Mapping[str, list[Array]]):
     """Until it is `opened` in a run folder, its log is a temporary file with no name."""
 
     def __init__(self) -> None:
@@ -39,17 +39,17 @@ class Shelf(Mapping[str, list[Array]]):
         self._last_read: tuple[int | None, list[Array]] = None, []
 
     @classmethod
-    def opened(cls, folder: Path, mark: Mark, writable: bool = False) -> "Shelf":
+    def opened(cls, folder: Path, mark: Mark, writable: bool = False) -> "StateStore":
         """As it was at `mark`. To write to it, all that came later is removed."""
-        shelf, (number, size) = cls(), mark
-        shelf._folder, shelf._number = folder, number
+        store, (number, size) = cls(), mark
+        store._folder, store._number = folder, number
         if size:
-            shelf._log = _Log(_path(folder, number), size, writable)
-            for name, place in shelf._log.scan():
-                shelf._places[name], shelf._records = place, shelf._records + 1
+            store._log = _Log(_path(folder, number), size, writable)
+            for name, place in store._log.scan():
+                store._places[name], store._records = place, store._records + 1
         if writable:
-            shelf.remove_other_logs()
-        return shelf
+            store.remove_other_logs()
+        return store
 
     def __len__(self) -> int:
         return len(self._places)

@@ -176,7 +176,7 @@ def submission_of(
         SignedOffer.by(identity, offer),
         msgspec.json.encode(settings_of(job, "sites")),
         job.initial_state,
-        job.course.layout,
+        job.compiled.layout,
         job.sampler.for_rounds(job.rounds),
         job.seed,
         job.patience,

@@ -5,17 +5,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from covey.errors import require_extra
-from covey.runtime.checkpoint import Record
+from covey.runtime.checkpoint import RoundRecord
 from covey.wire import files
 
 
 @contextmanager
-def writing_events(folder: Path, history: list[Record]) -> Iterator[Callable[[Record], None]]:
+def writing_events(
+    folder: Path, history: list[RoundRecord]
+) -> Iterator[Callable[[RoundRecord], None]]:
     """Write `history` in place of any earlier events, and give the function for further rounds."""
     require_extra("tensorboard", "TensorBoard output")
     from tensorboard.summary import Writer
 
-    def add(record: Record) -> None:
+    def add(record: RoundRecord) -> None:
         with files.explaining(folder):
             for name, value in record.items():
                 if name != "round" and isinstance(value, int | float):

@@ -16,11 +16,11 @@ from covey.data.table import Rows
 from covey.errors import CoveyError
 from covey.ir import storage
 from covey.ir.bodies import Body
-from covey.ir.outcome import Elsewhere, Unmet, reason_for, traceback_of
+from covey.ir.outcome import RemoteError, Unmet, reason_for, traceback_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.simulator.chunks import Chunk, ChunkResult, Tree
-from covey.simulator.tasks import Task
+from covey.simulator.tasks import ClientWork
 from covey.simulator.workers import on_device
 
 
@@ -68,7 +68,7 @@ class Actor:
         sys.path += [folder for folder in path if folder not in sys.path]  # as the job's own
         os.environ.setdefault("PJRT_NPROC", "1")  # or XLA starts a thread for every core, in each
         self._known: dict[int, Any] = {}
-        self._tasks: dict[tuple[int, int], Task] = {}
+        self._tasks: dict[tuple[int, int], ClientWork] = {}
 
     def is_ready(self) -> bool:
         return True
@@ -93,11 +93,11 @@ class Actor:
             merged.total = jax.tree.map(np.asarray, tree.total())
         return merged
 
-    def _task(self, share: Share) -> Task:
+    def _task(self, share: Share) -> ClientWork:
         if (share.plan, share.exchange) not in self._tasks:
             exchange = self._known[share.plan].exchanges[share.exchange]
             kept = tuple(exchange.task.outputs[place] for place in share.kept)
-            self._tasks[share.plan, share.exchange] = Task(replace(exchange, kept=kept))
+            self._tasks[share.plan, share.exchange] = ClientWork(replace(exchange, kept=kept))
         return self._tasks[share.plan, share.exchange]
 
     def _found(self, value: Any) -> Any:
@@ -115,4 +115,4 @@ def _told(error: Exception) -> CoveyError:
     """A traceback does not travel, and a user's own class of error may not."""
     if isinstance(error, Unmet):
         return error
-    return Elsewhere(reason_for(error), traceback_of(error))
+    return RemoteError(reason_for(error), traceback_of(error))

@@ -17,7 +17,7 @@ from covey.runtime.sampling import DROPPED
 from covey.runtime.stages import Values
 from covey.simulator.chunks import Total, Tree
 from covey.simulator.engine import Engine, SimulatedCohort, Simulator
-from covey.simulator.holdings import Holdings, Lookup
+from covey.simulator.holdings import ClientValues, Lookup
 from covey.simulator.population import SimulatedPopulation, states_of
 
 
@@ -28,16 +28,16 @@ class BufferedPopulation(SimulatedPopulation):
     """
 
     def __init__(self, job: Job, training: Simulator, testing: Engine | None) -> None:
-        super().__init__(job, job.course, training, testing)
+        super().__init__(job, job.compiled, training, testing)
         self._simulator = training
         self.pending |= {"working": [], "sent": {}}
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
-        course, arriving = (
-            self._job.course,
+        compiled, arriving = (
+            self._job.compiled,
             _BufferedCohort(self._job, self._simulator, self, round),
         )
-        seed, entropy = course.round_seed(round), course.entropy(round)
+        seed, entropy = compiled.round_seed(round), compiled.entropy(round)
         outcome = self._simulator.server.run(state, arriving, seed, entropy)
         self._advance(outcome.extras, outcome)
         return outcome
@@ -95,7 +95,7 @@ class _BufferedCohort:
     def _idle(self) -> Iterator[tuple[int, int]]:
         """Each with its turn. Nobody is asked who is at work, or has arrived in this round."""
         busy, job = {client for *_, client in self._working}, self._job
-        return enumerate(idle_clients(len(job.clients), busy, job.course.round_seed(self._round)))
+        return enumerate(idle_clients(len(job.clients), busy, job.compiled.round_seed(self._round)))
 
     def _next(self, count: int, idle: Iterator[tuple[int, int]]) -> dict[int, list[int]]:
         """So many arrivals, by the round that asked them. Each makes way for another client."""
@@ -113,7 +113,7 @@ class _BufferedCohort:
     def _run(self, asked: int, clients: list[int]) -> tuple[Total, list[Values]]:
         """The work of clients that were all `asked` in one round."""
         job, outcome, arrivals = self._job, self.outcome, self._arrivals
-        seeds = randomness.client_seeds(job.course.round_seed(asked), clients)
+        seeds = randomness.client_seeds(job.compiled.round_seed(asked), clients)
         stay = [job.sampler.stay(1, seed)[0] for seed in seeds]
         for client in np.compress(np.logical_not(stay), clients).tolist():
             self._leave_out(client, Unmet(DROPPED))
@@ -121,7 +121,7 @@ class _BufferedCohort:
         round, states = job.plan.round, states_of(job, self._states, job.clients, clients)
         own = dict(zip(round.client_state.vars, states, strict=True))
         own[round.rows] = job.clients.rows_of(clients)
-        cohort = SimulatedCohort(self._simulator, Holdings(seeds, own), self._buffer.size)
+        cohort = SimulatedCohort(self._simulator, ClientValues(seeds, own), self._buffer.size)
         sent = dict(zip(self._sources, self._pending["sent"][asked], strict=True))
         total, collected = cohort.exchange(0, arrivals.discounted(sent, asked))
         positions = list(map(arrivals.place, clients))

@@ -20,7 +20,7 @@ from covey.errors import CoveyError, mistake, warn, whole_number
 from covey.runtime.stages import Values
 from covey.simulator.actor import Actor, Code, Placed, Share
 from covey.simulator.chunks import Chunk, ChunkResult, branches
-from covey.simulator.tasks import Task
+from covey.simulator.tasks import ClientWork
 from covey.simulator.workers import Threads
 
 _MAX_LOSSES = 3  # of one share
@@ -77,7 +77,7 @@ class Cluster(ExitStack):
         return self
 
     def run(
-        self, task: Task, shared: Values, count: int, chunk: Callable[[int], Chunk]
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
     ) -> Iterator[ChunkResult]:
         if (exchange := task.exchange).task not in self._places:
             yield from self._here.run(task, shared, count, chunk)

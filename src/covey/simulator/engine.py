@@ -22,9 +22,9 @@ from covey.privacy.streams import Entropy
 from covey.runtime.server import Server
 from covey.runtime.stages import Values
 from covey.simulator.chunks import Chunk, Total, Tree
-from covey.simulator.holdings import Holdings, Lookup, Results
+from covey.simulator.holdings import ClientValues, Lookup, Results
 from covey.simulator.masking import masked_sums
-from covey.simulator.tasks import Task
+from covey.simulator.tasks import ClientWork
 from covey.simulator.workers import Threads, Workers
 
 # Runs a program on its inputs, for the clients with these numbers, from a seed and the
@@ -38,7 +38,9 @@ class Simulator:
     def __init__(self, plan: Plan, workers: Workers | None = None, masking: bool = False) -> None:
         self.plan, self.server, self.workers = plan, Server(plan), workers or Threads()
         self._masking = masking
-        self.tasks = [Task(replace(e, kept=e.kept + e.masked * masking)) for e in plan.exchanges]
+        self.tasks = [
+            ClientWork(replace(e, kept=e.kept + e.masked * masking)) for e in plan.exchanges
+        ]
 
     def __call__(
         self,
@@ -51,8 +53,8 @@ class Simulator:
         given = dict(zip(program.inputs, inputs, strict=True))
         own = {var: given.pop(var) for var in program.inputs_at(CLIENTS)}
         entropy = entropy or Entropy.simulated(seed)
-        holdings = Holdings(randomness.client_seeds(seed, clients), own, entropy)
-        cohort = SimulatedCohort(self, holdings, len(clients))
+        client_values = ClientValues(randomness.client_seeds(seed, clients), own, entropy)
+        cohort = SimulatedCohort(self, client_values, len(clients))
         cohort.outcome.masked = self._masking
         return self.server.run(list(given.values()), cohort, seed, entropy)
 
@@ -63,24 +65,28 @@ class SimulatedCohort:
     Chunks are sized for a cohort of `usual` clients, so that a smaller one compiles nothing new.
     """
 
-    def __init__(self, simulator: Simulator, holdings: Holdings, usual: int) -> None:
-        self._simulator, self._holdings, self._usual = simulator, holdings, usual
+    def __init__(self, simulator: Simulator, client_values: ClientValues, usual: int) -> None:
+        self._simulator, self._client_values, self._usual = simulator, client_values, usual
         self.outcome = Outcome()
 
     def exchange(self, number: int, sent: Values) -> tuple[Total, list[Values]]:
-        task, holdings, outcome = self._simulator.tasks[number], self._holdings, self.outcome
+        task, client_values, outcome = (
+            self._simulator.tasks[number],
+            self._client_values,
+            self.outcome,
+        )
         exchange = task.exchange
-        positions = [p for p in range(len(holdings.seeds)) if p not in outcome.left_out]
+        positions = [p for p in range(len(client_values.seeds)) if p not in outcome.left_out]
         self._download(exchange, sent, positions)
         with sharing_cores(len(positions)), full_precision():
             total = self._total(task, positions)
         counted = [position for position in positions if position not in outcome.left_out]
-        collected = [holdings.at(position, exchange.collected) for position in counted]
-        holdings.keep_only((*exchange.kept, *exchange.requests))
+        collected = [client_values.at(position, exchange.collected) for position in counted]
+        client_values.keep_only((*exchange.kept, *exchange.requests))
         if exchange.masked:
             outcome.bytes_up += len(counted) * masked_bytes(exchange.summands, len(counted))
         if exchange.masked and outcome.masked:
-            held = (holdings.at(position, exchange.masked) for position in counted)
+            held = (client_values.at(position, exchange.masked) for position in counted)
             sums = masked_sums(exchange, [[each[var] for var in exchange.masked] for each in held])
             parts = zip(exchange.aggregations, total, strict=True)
             others = [part for equation, part in parts if equation not in exchange.secure_sums]
@@ -88,23 +94,28 @@ class SimulatedCohort:
         return total, collected
 
     def held(self, var: Var) -> Sequence[Any]:
-        left_out, holdings = self.outcome.left_out, self._holdings
+        left_out, client_values = self.outcome.left_out, self._client_values
         return Lookup(
-            len(holdings.seeds), lambda p: None if p in left_out else holdings.at(p, [var])[var]
+            len(client_values.seeds),
+            lambda p: None if p in left_out else client_values.at(p, [var])[var],
         )
 
-    def _total(self, task: Task, positions: list[int]) -> Total:
+    def _total(self, task: ClientWork, positions: list[int]) -> Total:
         """Runs the task, whose separate results the clients then hold."""
-        holdings, outcome, tree = self._holdings, self.outcome, Tree(task.merge)
+        client_values, outcome, tree = self._client_values, self.outcome, Tree(task.merge)
         differing, (parts, capacity) = (
-            task.differing(holdings),
-            task.cut(holdings, positions, self._usual),
+            task.differing(client_values),
+            task.cut(client_values, positions, self._usual),
         )
-        shared = {v: holdings.shared[v] for v in task.exchange.work.inputs if v in holdings.shared}
-        results = Results(task.exchange.separate, len(holdings.seeds))
+        shared = {
+            v: client_values.shared[v]
+            for v in task.exchange.work.inputs
+            if v in client_values.shared
+        }
+        results = Results(task.exchange.separate, len(client_values.seeds))
 
         def chunk(number: int) -> Chunk:
-            return holdings.chunk(parts[number], differing, capacity)
+            return client_values.chunk(parts[number], differing, capacity)
 
         for result in self._simulator.workers.run(task, shared, len(parts), chunk):
             tree.add(result.total, result.chunks)
@@ -112,23 +123,25 @@ class SimulatedCohort:
             outcome.bytes_up += result.bytes_up
             for position, values in result.outputs.items():
                 results.add(position, values)
-        holdings.own |= results.by_var()
+        client_values.own |= results.by_var()
         return tree.total()
 
     def _download(
         self, exchange: Exchange, server: Mapping[Var, Any], positions: list[int]
     ) -> None:
-        holdings = self._holdings
-        holdings.shared |= {var: server[source] for var, source in exchange.context.items()}
+        client_values = self._client_values
+        client_values.shared |= {var: server[source] for var, source in exchange.context.items()}
         for equation in exchange.downloads:
             for source, var in zip(equation.operands[0], equation.results, strict=True):
                 if equation.intrinsic is op.BROADCAST:
-                    holdings.shared[var] = server[source]
+                    client_values.shared[var] = server[source]
                     self.outcome.bytes_down += _bytes(var, server[source]) * len(positions)
                     continue
                 table, (keys,) = np.asarray(server[source]), equation.operands[1]
-                holdings.own[var] = {p: table[holdings.at(p, [keys])[keys]] for p in positions}
-                self.outcome.bytes_down += sum(x.nbytes for x in holdings.own[var].values())
+                client_values.own[var] = {
+                    p: table[client_values.at(p, [keys])[keys]] for p in positions
+                }
+                self.outcome.bytes_down += sum(x.nbytes for x in client_values.own[var].values())
 
 
 def _bytes(var: Var, value: Any) -> int:

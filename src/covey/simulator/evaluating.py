@@ -15,7 +15,7 @@ from covey.runtime.evaluation import AtClients, Evaluation, read_test_data
 from covey.runtime.job import Job
 from covey.runtime.run import Run
 from covey.runtime.scoring import Metrics
-from covey.runtime.shelf import Shelf
+from covey.runtime.shelf import StateStore
 from covey.simulator.engine import Simulator
 from covey.simulator.population import states_of
 from covey.simulator.workers import Threads
@@ -63,7 +63,7 @@ def evaluate(
     test = read_test_data(test, job.clients)
     scoring = AtClients.of(job.algorithm, types, train, test, metrics, fine_tune)
 
-    states = Shelf()
+    states = StateStore()
     for name in filter(run.client_states.__contains__, test.names):
         states[name] = _arrays(run.client_states[name], job.client_state_type)
     everyone = range(len(test))
@@ -74,7 +74,7 @@ def evaluate(
             advice = "Give its training rows with train=."
             raise mistake(f"client {strangers[0]} has no rows to fine-tune on", advice)
         inputs.append(train.rows_of(positions))
-    state, seed = _arrays(run.state, job.state_type), job.course.round_seed(0)
+    state, seed = _arrays(run.state, job.state_type), job.compiled.round_seed(0)
     simulator = Simulator(scoring.plan, Threads(workers))
     outcome = simulator([*state, *inputs], everyone, seed)
     forget_traces()

@@ -7,7 +7,7 @@ from typing import Any
 from covey.ir.program import Group, Var
 from covey.ir.randomness import Seeds
 from covey.privacy.streams import Entropy
-from covey.runtime.shelf import Shelf
+from covey.runtime.shelf import StateStore
 from covey.simulator.chunks import Chunk
 from covey.types import Tensor
 
@@ -29,7 +29,7 @@ class Lookup(Sequence[Any]):
 
 
 @dataclass
-class Holdings:
+class ClientValues:
     """Values that all clients share, and values of each, indexed by position in the cohort."""
 
     seeds: Seeds
@@ -56,19 +56,19 @@ class Results:
     """Each client's values of `vars`. Beyond a limit, the arrays among them go to disk."""
 
     def __init__(self, vars: Group, cohort: int) -> None:
-        self._vars, self._cohort, self._shelf = vars, cohort, Shelf()
+        self._vars, self._cohort, self._store = vars, cohort, StateStore()
         self._arrays = [i for i, var in enumerate(vars) if isinstance(var.type.member, Tensor)]
         self._others = {i: dict[int, Any]() for i in range(len(vars)) if i not in self._arrays}
 
     def add(self, position: int, values: list[Any]) -> None:
         if self._arrays:
-            self._shelf[str(position)] = [values[i] for i in self._arrays]
+            self._store[str(position)] = [values[i] for i in self._arrays]
         for i, sequences in self._others.items():
             sequences[position] = values[i]
 
     def by_var(self) -> dict[Var, Any]:
         def lookup(leaf: int) -> Lookup:
-            return Lookup(self._cohort, lambda position: self._shelf[str(position)][leaf])
+            return Lookup(self._cohort, lambda position: self._store[str(position)][leaf])
 
         found = self._others | {i: lookup(leaf) for leaf, i in enumerate(self._arrays)}
         return {self._vars[i]: values for i, values in found.items()}

@@ -6,7 +6,7 @@ from covey.compiler.plan import Exchange
 from covey.ir.outcome import Unmet
 from covey.privacy.graph import Abort
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Step
+from covey.privacy.protocol import Agreement, MaskingStep
 from covey.privacy.rings import Vector
 from covey.privacy.unmasker import Unmasker
 
@@ -19,7 +19,7 @@ def masked_sums(exchange: Exchange, inputs: Sequence[Sequence[Vector]]) -> list[
         clients[name] = Masker(name, vectors, agreement, lambda _: (b"", b""), complete=False)
         server.hear(name, clients[name].advert)
     try:
-        while server.step is not Step.UNMASK:
+        while server.step is not MaskingStep.UNMASK:
             server.advance()
             for name in server.asked:
                 server.hear(name, clients[name].answer(server.question(name)))

@@ -6,9 +6,9 @@ from typing import Any
 from covey.data import Clients
 from covey.ir.outcome import Outcome, refuse_if_all_crashed
 from covey.ir.trees import Array
-from covey.runtime.course import Course
+from covey.runtime.course import CompiledJob
 from covey.runtime.job import Job
-from covey.runtime.shelf import Shelf
+from covey.runtime.shelf import StateStore
 from covey.simulator.engine import Engine
 from covey.simulator.holdings import Lookup
 
@@ -16,16 +16,18 @@ from covey.simulator.holdings import Lookup
 class SimulatedPopulation:
     """`pending` has the seconds on the `clock` that the job's `durations` make."""
 
-    def __init__(self, job: Job, course: Course, training: Engine, testing: Engine | None) -> None:
-        self._course = course
+    def __init__(
+        self, job: Job, compiled: CompiledJob, training: Engine, testing: Engine | None
+    ) -> None:
+        self._compiled = compiled
         self._job, self._training, self._testing = job, training, testing
-        self.states, self.receipts = Shelf(), dict[str, str]()
+        self.states, self.receipts = StateStore(), dict[str, str]()
         self.pending: Any = {"clock": 0.0}
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
         job = self._job
         own, rows = states_of(job, self.states, job.clients, cohort), job.clients.rows_of(cohort)
-        seed, entropy = self._course.round_seed(round), self._course.entropy(round)
+        seed, entropy = self._compiled.round_seed(round), self._compiled.entropy(round)
         outcome = self._training(job.plan.round.arguments(state, own, rows), cohort, seed, entropy)
         if job.durations:
             self.pending["clock"] += max(map(job.durations, cohort), default=0)
@@ -42,7 +44,7 @@ class SimulatedPopulation:
             inputs = evaluation.plan.round.arguments(state, own, rows)
         else:
             inputs = evaluation.server_inputs(state)
-        return self._testing(inputs, everyone, self._course.round_seed(round), None)
+        return self._testing(inputs, everyone, self._compiled.round_seed(round), None)
 
     def _advance(self, cohort: Sequence[int], outcome: Outcome) -> None:
         """Keep the clients' new states, and take them out of `outcome` so that it holds no more."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import msgspec
 
 from covey.errors import CoveyError, mistake
-from covey.runtime.checkpoint import Record
+from covey.runtime.checkpoint import RoundRecord
 from covey.runtime.folder import NOISE_KEY, RunFolder
 from covey.runtime.job import Job
 from covey.runtime.python_code import digests_of
@@ -45,7 +45,7 @@ def resumable(job: Job, secret: bytes | None, folder: RunFolder) -> Iterator[Cal
             kept = {n: x for n, x in settings.python.items() if now.get(n) == before.get(n)}
             folder.write_settings(msgspec.structs.replace(settings, python=kept))
 
-    def after_round(record: Record) -> None:
+    def after_round(record: RoundRecord) -> None:
         nonlocal is_first
         if is_first:  # so that it is done even if the process is killed
             is_first = False

@@ -68,7 +68,7 @@ def simulate(
         raise mistake("`eager` runs neither with `buffer` nor on Ray", "Leave one of them out.")
 
     folder = None if out is None else RunFolder(out, accept_changes)
-    course = replace(job.course, secret=secret_for(job, folder))
+    compiled = replace(job.compiled, secret=secret_for(job, folder))
     bodies = [body for plan in job.plans for body in plan.program.bodies]
     runs_python = eager or bool(python_in(job) or loaders_in(job))
     callbacks = [keeping_nothing(on_round)] if on_round else []
@@ -87,14 +87,14 @@ def simulate(
         population = (
             BufferedPopulation(job, Simulator(job.plan, pool), testing)
             if job.buffer
-            else SimulatedPopulation(job, course, engine(job.plan, job.program), testing)
+            else SimulatedPopulation(job, compiled, engine(job.plan, job.program), testing)
         )
-        loop = Loop(course, job.initial_state, population)
+        loop = Loop(compiled, job.initial_state, population)
         if folder is None:
             loop.run(callbacks)
         else:
-            settings = settings_of(job, "simulation", has_secret=bool(course.secret))
-            keeping = functools.partial(resumable, job, course.secret)
+            settings = settings_of(job, "simulation", has_secret=bool(compiled.secret))
+            keeping = functools.partial(resumable, job, compiled.secret)
             loop.run_into(folder, settings, callbacks, write_report, tensorboard, keeping)
     weights = state = trees.unflatten(job.state_type, map(np.array, loop.state))
     if model := job.algorithm.model:

@@ -13,13 +13,13 @@ from covey.runtime.stages import Values
 from covey.simulator import chunks, devices
 from covey.simulator.chunks import Chunk, ChunkResult
 from covey.simulator.fused import FusedTask, can_fuse
-from covey.simulator.holdings import Holdings
+from covey.simulator.holdings import ClientValues
 from covey.simulator.loading import loaded
 from covey.simulator.stepped import SteppedTask
 from covey.types.analysis import bytes_of
 
 
-class Task:
+class ClientWork:
     """A user's Python function may not be safe to run twice at once, so then it `is_serial`."""
 
     def __init__(self, exchange: Exchange) -> None:
@@ -33,22 +33,24 @@ class Task:
         self._bytes_each = sum(bytes_of(var.type.member) or 0 for var in held)
 
     def cut(
-        self, holdings: Holdings, positions: list[int], cohort: int
+        self, client_values: ClientValues, positions: list[int], cohort: int
     ) -> tuple[Sequence[list[int]], int]:
         """Each chunk's positions, and their capacity, which goes by a usual `cohort`'s size."""
         if not positions:
             return [[]], 1
-        own = self.differing(holdings)
-        first = holdings.chunk(positions[:1], own, 1)
+        own = self.differing(client_values)
+        first = client_values.chunk(positions[:1], own, 1)
         examples = [x.clients.table for x in first.own[0] if isinstance(x, Unloaded)]
         bytes_each = self._bytes_each + sum(x.nbytes for t in examples for x in t.columns)
         tables = [
-            holdings.own[v] for v, x in zip(own, first.own[0], strict=True) if isinstance(x, Rows)
+            client_values.own[v]
+            for v, x in zip(own, first.own[0], strict=True)
+            if isinstance(x, Rows)
         ]
         rows = [sum(len(sequence[p]) for sequence in tables) for p in positions]
         if self._fused and self._fused.side_by_side:
             capacity = min(
-                self._fused.room(holdings.shared, self.loaded(first), bytes_each), cohort
+                self._fused.room(client_values.shared, self.loaded(first), bytes_each), cohort
             )
             return chunks.evenly(
                 [p for _, p in chunks.largest_first(positions, rows)], capacity
@@ -59,8 +61,8 @@ class Task:
         capacity = chunks.chunk_capacity(cohort, bytes_each)
         return chunks.cut(positions, rows, capacity), capacity
 
-    def differing(self, holdings: Holdings) -> Group:
-        return tuple(var for var in self.exchange.work.inputs if var not in holdings.shared)
+    def differing(self, client_values: ClientValues) -> Group:
+        return tuple(var for var in self.exchange.work.inputs if var not in client_values.shared)
 
     def loaded(self, chunk: Chunk) -> Chunk:
         return loaded(chunk, devices.is_too_large if self._fused else lambda table: False)

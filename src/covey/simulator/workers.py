@@ -14,13 +14,13 @@ from covey.runtime.stages import Values
 from covey.simulator import devices
 from covey.simulator.caching import as_here
 from covey.simulator.chunks import Chunk, ChunkResult
-from covey.simulator.tasks import Task
+from covey.simulator.tasks import ClientWork
 from covey.types import Tensor
 
 
 class Workers(Protocol):
     def run(
-        self, task: Task, shared: Values, count: int, chunk: Callable[[int], Chunk]
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
     ) -> Iterator[ChunkResult]:
         """The results of so many chunks, in order, and as a `Tree` takes them."""
 
@@ -34,7 +34,7 @@ class Threads:
         self._pool = ThreadPoolExecutor(self._count, "covey")  # which end when it is collected
 
     def run(
-        self, task: Task, shared: Values, count: int, chunk: Callable[[int], Chunk]
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
     ) -> Iterator[ChunkResult]:
         chunks = (task.loaded(chunk(number)) for number in range(count))
         if task.is_serial:

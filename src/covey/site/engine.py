@@ -14,7 +14,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.outcomes import Cause, Failure, Report
 from covey.federation.records import R
-from covey.runtime.caches import Sweeper
+from covey.runtime.caches import CacheCleaner
 from covey.site.failures import failing_as
 from covey.site.orders import LENGTH, Command, Context, Order, Result
 from covey.site.work import LoadedJob
@@ -26,7 +26,7 @@ class _Engine:
         self._commands, self._results = commands, results
         self._context = self._receive(Context)
         self._jobs: dict[Workspace, LoadedJob] = {}
-        self._sweeper = Sweeper()
+        self._cleaner = CacheCleaner()
         self._orders = queue.SimpleQueue[Order]()
         self._working: str | None = None
         self._stopped: str | None = None
@@ -59,7 +59,7 @@ class _Engine:
     def _carry_out(self, order: Order) -> Result:
         before = len(self._jobs)
         self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
-        self._sweeper.sweep(before - len(self._jobs), len(self._jobs))
+        self._cleaner.sweep(before - len(self._jobs), len(self._jobs))
         if not (order.task or order.is_approved) or order.job not in self._jobs:
             self._jobs[order.job] = LoadedJob(order.job, self._context)
         return self._jobs[order.job].carry_out(order)

@@ -16,6 +16,7 @@ from covey.federation.outcomes import Cause, Failure
 from covey.site.orders import Release
 from covey.wire import files
 
+# The column `stance` has the site's verdict on a job.
 _SCHEMA = """
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, hash TEXT, title TEXT, submitter TEXT, words TEXT, demands TEXT,
@@ -44,7 +45,7 @@ UPDATE ledger SET multiplier = -multiplier WHERE NOT of_row
 log = logging.getLogger("covey")
 
 
-class Demand(msgspec.Struct, frozen=True):
+class DataRequest(msgspec.Struct, frozen=True):
     """What a job asks of a data set: `releases` in each round, and for a table a `reading`."""
 
     site: str
@@ -67,14 +68,14 @@ class History:
         values = id, hash, title, submitter, time.time()
         self._db.run("REPLACE INTO jobs VALUES (?, ?, ?, ?, '', '[]', NULL, '', ?, 0)", *values)
 
-    def put_review(self, job: str, words: str, demands: list[Demand]) -> None:
+    def put_review(self, job: str, words: str, demands: list[DataRequest]) -> None:
         values = words, msgspec.json.encode(demands).decode(), job
         self._db.run("UPDATE jobs SET words = ?, demands = ? WHERE id = ?", *values)
 
     def job(self, hash: str) -> sqlite3.Row | None:
         return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
 
-    def put_stance(self, job: str, cause: Cause | None, detail: str) -> None:
+    def put_verdict(self, job: str, cause: Cause | None, detail: str) -> None:
         self._note("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
 
     def end_job(self, job: str) -> None:

@@ -1,4 +1,4 @@
-"""One job at a site: fetching and reviewing it, and the site's stance on it."""
+"""One job at a site: fetching and reviewing it, and the site's verdict on it."""
 
 import asyncio
 import logging
@@ -13,11 +13,11 @@ from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.federation.outcomes import Cause, Failure
 from covey.site import ledger
 from covey.site.failures import failing_as
-from covey.site.history import Demand, History
+from covey.site.history import DataRequest, History
 from covey.site.masking import Masking
 from covey.site.orders import Order, Result
 from covey.site.policy import Review, enforce, in_words
-from covey.site.settings import Settings
+from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
 from covey.site.workspace import Workspace
 from covey.wire.files import explaining
@@ -29,10 +29,10 @@ log = logging.getLogger("covey")
 
 
 @dataclass(frozen=True)
-class Premises:
+class Site:
     """What all of a site's jobs share."""
 
-    settings: Settings
+    settings: SiteSettings
     identity: Identity
     link: Link
     history: History
@@ -41,12 +41,12 @@ class Premises:
 
 
 class SiteJob:
-    def __init__(self, id: str, site: Premises) -> None:
+    def __init__(self, id: str, site: Site) -> None:
         self.id, self.site = id, site
         self.files = Workspace.of(site.settings.state, id)
         self.reviewed = asyncio.Event()
-        self._verdict: Review | Failure = Failure(Cause.NOT_APPROVED)
-        self._stance: Cause | None = None
+        self._checked: Review | Failure = Failure(Cause.NOT_APPROVED)
+        self._verdict: Cause | None = None
         self._is_loaded, self._reviewed_at = False, 0.0
         self._spent: Failure | None = None
         self.masking: Masking | None = None
@@ -57,13 +57,13 @@ class SiteJob:
         for _ in range(_TRIES):
             try:
                 with failing_as(Cause.MALFORMED):
-                    if isinstance(self._verdict, Failure):
-                        self._verdict = await self._review()
+                    if isinstance(self._checked, Failure):
+                        self._checked = await self._review()
                     if self._awaits_loading():
                         await self.order(None, is_approved=True)
                         self._is_loaded = True
             except Failure as failure:
-                self._verdict = failure
+                self._checked = failure
                 if failure.report.cause is Cause.CRASHED:  # which need not be the job's fault
                     continue
             break
@@ -72,7 +72,7 @@ class SiteJob:
 
     def is_due(self) -> bool:
         """Whether `review` has more to do, as when the owner has just approved the job."""
-        if isinstance(self._verdict, Failure) and self._verdict.report.cause is Cause.STORAGE:
+        if isinstance(self._checked, Failure) and self._checked.report.cause is Cause.STORAGE:
             return time.monotonic() > self._reviewed_at + _PAUSE
         return self._awaits_loading()
 
@@ -83,12 +83,12 @@ class SiteJob:
             return await self.site.engine.run(Order(self.files, task, running, is_approved, rows))
         except Failure as failure:
             if failure.report.cause is Cause.ROWS_CHANGED:  # no later task reads or is charged
-                self._verdict = failure
+                self._checked = failure
             raise
 
     def permitted(self) -> Review:
         """Raises `Failure` unless the job is valid, within the policy, and approved right now."""
-        if isinstance(review := self._verdict, Failure):
+        if isinstance(review := self._checked, Failure):
             raise review.with_traceback(None)
         decision = self.site.history.decision(review.hash)
         if decision is False:
@@ -107,12 +107,12 @@ class SiteJob:
                 except Failure as failure:
                     self._spent = failure
 
-    def stance(self) -> Cause | None:
+    def verdict(self) -> Cause | None:
         """DONE if the site would run the job, why not, or None while it is reviewed."""
         if not self.reviewed.is_set() or self._awaits_loading():
-            if self._stance is Cause.NOT_APPROVED:
-                self._stance = None
-                self.site.history.put_stance(self.id, None, "")
+            if self._verdict is Cause.NOT_APPROVED:
+                self._verdict = None
+                self.site.history.put_verdict(self.id, None, "")
             return None
         try:
             self.permitted()
@@ -121,9 +121,9 @@ class SiteJob:
             cause, words, detail = Cause.DONE, "it may run", ""
         except Failure as failure:
             cause, words, detail = failure.report.cause, str(failure), failure.detail.reveal()
-        if cause is not self._stance:
-            self._stance = cause
-            self.site.history.put_stance(self.id, cause, detail)
+        if cause is not self._verdict:
+            self._verdict = cause
+            self.site.history.put_verdict(self.id, cause, detail)
             log.info("job %s: %s. %s", self.id, words, records.printable(detail, 2000))
         return cause
 
@@ -136,7 +136,7 @@ class SiteJob:
     async def _review(self) -> Review:
         site = self.site
         site.history.put_job(self.id)
-        self._stance = None
+        self._verdict = None
         signed = await self._fetched()
         hash, offer = signed.hash(), signed.offer()
         submitter = signed.submitter(site.identity.authority).name
@@ -154,7 +154,9 @@ class SiteJob:
         review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
         words = await asyncio.to_thread(in_words, review, site.settings)
         demands = [
-            Demand(name, part.data_set, offer.rounds, part.releases, offer.parts[purpose].reading)
+            DataRequest(
+                name, part.data_set, offer.rounds, part.releases, offer.parts[purpose].reading
+            )
             for purpose, part in parts.items()
         ]
         site.history.put_review(self.id, words, demands)

@@ -9,9 +9,9 @@ from covey.federation.certificates import PEM, is_signed_by_site
 from covey.federation.identity import Identity
 from covey.federation.messages import Task
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, Step, place_of
+from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, MaskingStep, place_of
 from covey.site.policy import Review
-from covey.site.settings import Settings
+from covey.site.settings import SiteSettings
 from covey.wire.payload import TAGS, Payload, PayloadKind
 
 
@@ -19,7 +19,12 @@ class Masking:
     """It takes the engine's file `unmasked` off the disk. `first` is the task that began it."""
 
     def __init__(
-        self, first: Task, review: Review, unmasked: Path, identity: Identity, settings: Settings
+        self,
+        first: Task,
+        review: Review,
+        unmasked: Path,
+        identity: Identity,
+        settings: SiteSettings,
     ) -> None:
         part, pinned = review.parts[first.purpose], settings.roster
         traffic, values = part.exchanges[first.exchange], wire.load(unmasked, tags=TAGS).values
@@ -46,7 +51,7 @@ class Masking:
         self.advert = self._masker.advert
 
     def answer(self, task: Task, download: Path) -> Boxes | Payload:
-        answer = self._masker.answer(records.read(download, QUESTIONS[Step(task.step)]))
+        answer = self._masker.answer(records.read(download, QUESTIONS[MaskingStep(task.step)]))
         if isinstance(answer, Boxes):
             return answer
         return Payload(PayloadKind.CONTRIBUTION, task.id, [*self._clear, answer])

@@ -12,15 +12,15 @@ import numpy as np
 
 from covey.errors import CoveyError
 from covey.site import ledger
-from covey.site.history import Demand, History
+from covey.site.history import DataRequest, History
 from covey.site.orders import Release
-from covey.site.settings import Allowance, DataSet, Settings
+from covey.site.settings import DataSet, PrivacyBudget, SiteSettings
 from covey.tables.readings import Examples, decode_reading
 
 
-def outlook(job: sqlite3.Row, settings: Settings, history: History) -> Iterator[str]:
+def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iterator[str]:
     last = history.last_released_in(job["id"])
-    demands = msgspec.json.decode(job["demands"], type=list[Demand])
+    demands = msgspec.json.decode(job["demands"], type=list[DataRequest])
     for name, data_set in settings.data.items():
         asked = [demand for demand in demands if demand.data_set == name]
         if asked and data_set.budget:
@@ -34,7 +34,7 @@ def outlook(job: sqlite3.Row, settings: Settings, history: History) -> Iterator[
 
 
 def _of_budget(
-    data_set: str, releases: list[Release], left: int, budget: Allowance, history: History
+    data_set: str, releases: list[Release], left: int, budget: PrivacyBudget, history: History
 ) -> Iterator[str]:
     yield f"{ledger.balance(history, data_set, budget)} No round may pass that."
     spent = history.spent(data_set)

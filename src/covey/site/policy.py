@@ -12,7 +12,7 @@ from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
 from covey.site.ledger import epsilon_after, repeated
 from covey.site.orders import MetricKind, PartReview, Release, Traffic
-from covey.site.settings import Allowance, Policy, Settings
+from covey.site.settings import Policy, PrivacyBudget, SiteSettings
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Review:
         return found
 
 
-def enforce(settings: Settings, review: Review) -> None:
+def enforce(settings: SiteSettings, review: Review) -> None:
     """Raises `Failure` unless every rule holds. Its detail has all that do not."""
     if breaches := [*_breaches(settings.policy, review), *_exposures(settings, review)]:
         raise Failure(breaches[0][0], "\n".join(dict.fromkeys(what for _, what in breaches)))
@@ -58,7 +58,7 @@ def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
         yield Cause.METRICS, f"it reports {barred}, and metrics is {policy.metrics}"
 
 
-def _exposures(settings: Settings, review: Review) -> Iterator[tuple[Cause, str]]:
+def _exposures(settings: SiteSettings, review: Review) -> Iterator[tuple[Cause, str]]:
     least = settings.policy.secure_threshold
     for part in review.parts.values():
         if least:
@@ -83,7 +83,7 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     return traffic.bytes_up + (spare // sharing if traffic.has_unknown_sizes else 0)
 
 
-def in_words(review: Review, settings: Settings) -> str:
+def in_words(review: Review, settings: SiteSettings) -> str:
     """Only names come from the job's author, and none can break out of its line."""
     lines = [
         f"It has {review.rounds:,} rounds. A site cannot stop a coordinator from repeating one."
@@ -121,7 +121,7 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
         yield f"  It names {len(part.sites):,} sites ({named}), with a quorum of {terms.quorum}."
 
 
-def _privacy(review: Review, settings: Settings) -> Iterator[str]:
+def _privacy(review: Review, settings: SiteSettings) -> Iterator[str]:
     """Each sentence is about all of the job's plans together."""
     parts = review.parts.values()
     if any(part.unmasked for part in parts):
@@ -134,7 +134,7 @@ def _privacy(review: Review, settings: Settings) -> Iterator[str]:
         )
     for name, releases in review.releases.items():
         if releases and not any(part.leaks for part in parts if part.data_set == name):
-            terms = settings.data[name].budget or Allowance(1, 1e-5)
+            terms = settings.data[name].budget or PrivacyBudget(1, 1e-5)
             epsilon = epsilon_after(repeated(releases, review.rounds), terms)
             yield (
                 f"This site's own noise covers all that leaves of {name!r}. All the rounds cost a "

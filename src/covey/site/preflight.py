@@ -19,7 +19,7 @@ from covey.federation.records import printable
 from covey.site.data_sets import read_rows, row_type
 from covey.site.history import History
 from covey.site.ledger import balance
-from covey.site.settings import DataSet, Settings
+from covey.site.settings import DataSet, SiteSettings
 from covey.site.tables import notation_of
 from covey.tables.files import opened
 from covey.tables.headers import NoHeader
@@ -29,7 +29,7 @@ MAX_SKEW = 300  # seconds
 Check = tuple[str, bool, str]  # its name, whether it passed, and what was found
 
 
-def preflight(settings: Settings) -> Iterator[Check]:
+def preflight(settings: SiteSettings) -> Iterator[Check]:
     try:
         identity = Identity(settings.folder, Role.SITE)
     except CoveyError as error:
@@ -58,7 +58,7 @@ def preflight(settings: Settings) -> Iterator[Check]:
         )
 
 
-def _coordinator(settings: Settings, identity: Identity) -> Iterator[Check]:
+def _coordinator(settings: SiteSettings, identity: Identity) -> Iterator[Check]:
     async def greet(link: Link) -> Hello:
         async with link:
             return await link.hello()
@@ -82,7 +82,7 @@ def _coordinator(settings: Settings, identity: Identity) -> Iterator[Check]:
     yield "versions", agree, printable(found) + ". Install the same." * (not agree)
 
 
-def _privacy(settings: Settings) -> Iterator[Check]:
+def _privacy(settings: SiteSettings) -> Iterator[Check]:
     for name, data_set in settings.data.items():
         if data_set.budget:
             with closing(History(settings.state)) as history:
@@ -99,7 +99,7 @@ def _origin(data_set: DataSet) -> tuple[Path, str | None]:
     return Path(data_set.file or data_set.loader or "").resolve(), data_set.sheet
 
 
-def _arrays(settings: Settings, name: str) -> Check:
+def _arrays(settings: SiteSettings, name: str) -> Check:
     data_set, least = settings.data[name], settings.policy.min_rows
     try:
         row = row_type(data_set)
@@ -114,7 +114,7 @@ def _arrays(settings: Settings, name: str) -> Check:
     return "data", not too_few, f"`{name}` has {rows:,} rows of {row}{too_few}{gaps}"
 
 
-def _table(settings: Settings, name: str) -> Check:
+def _table(settings: SiteSettings, name: str) -> Check:
     data_set = settings.data[name]
     try:
         with opened(Path(str(data_set.file)), notation_of(data_set, Notation()), ()) as file:

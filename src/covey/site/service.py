@@ -14,9 +14,9 @@ from covey.federation.link import Link, Unreachable, pauses
 from covey.federation.messages import MAX_WAIT, CheckIn, Reply, Versions
 from covey.federation.outcomes import Cause
 from covey.site.history import History
-from covey.site.jobs import Premises, SiteJob
+from covey.site.jobs import Site, SiteJob
 from covey.site.orders import Context
-from covey.site.settings import Settings
+from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.workspace import Workspace
@@ -29,7 +29,7 @@ _TICK = 0.25  # seconds between looks at the owner's decisions
 log = logging.getLogger("covey")
 
 
-async def run_site(settings: Settings) -> None:
+async def run_site(settings: SiteSettings) -> None:
     """Run until cancelled, or until the coordinator refuses this site for good."""
     identity, state = Identity(settings.folder, Role.SITE), settings.state
     least = settings.policy.min_rows, settings.policy.min_cell
@@ -38,7 +38,7 @@ async def run_site(settings: Settings) -> None:
         history.fail_unfinished()
         async with Link(identity, settings.coordinator, settings.proxy) as link:
             engine = Supervisor(context, settings.engine)
-            service = _Service(Premises(settings, identity, link, history, engine))
+            service = _Service(Site(settings, identity, link, history, engine))
             try:
                 await service.run()
             finally:
@@ -47,7 +47,7 @@ async def run_site(settings: Settings) -> None:
 
 
 class _Service:
-    def __init__(self, site: Premises) -> None:
+    def __init__(self, site: Site) -> None:
         self._site, self._versions, self._process = site, Versions.here(), secrets.token_hex(16)
         self._tasks: dict[str, SiteTask] = {}  # each job's latest
         self._reviews: dict[str, asyncio.Task[None]] = {}
@@ -87,13 +87,13 @@ class _Service:
         await asyncio.gather(*self._busy, return_exceptions=True)
 
     async def _check_in(self, at_once: bool) -> Reply | None:
-        """The reply, or None if the site's stance on a job changed while it waited."""
-        site, stances = self._site, self._stances()
+        """The reply, or None if the site's verdict on a job changed while it waited."""
+        site, verdicts = self._site, self._verdicts()
         held = [task for task in self._tasks.values() if not task.running.done()]
         said = CheckIn(
             self._versions,
             list(site.settings.data),
-            stances,
+            verdicts,
             [*{*site.jobs, *self._left_open}],
             [task.task.id for task in held],
             [task.task.id for task in held if task.is_computing],
@@ -105,19 +105,19 @@ class _Service:
         )
         try:
             while not (await asyncio.wait([asking], timeout=_TICK))[0]:
-                if self._stances() != stances:
+                if self._verdicts() != verdicts:
                     return None
             return asking.result()
         finally:
             asking.cancel()
 
-    def _stances(self) -> dict[str, Cause]:
+    def _verdicts(self) -> dict[str, Cause]:
         if self._fault:
             raise self._fault
         for id, job in self._site.jobs.items():
             if self._reviews[id].done() and job.is_due():
                 self._review(job)
-        return {id: stance for id, job in self._site.jobs.items() if (stance := job.stance())}
+        return {id: verdict for id, job in self._site.jobs.items() if (verdict := job.verdict())}
 
     def _take(self, reply: Reply) -> None:
         jobs, stops = self._site.jobs, {stop.task for stop in reply.stops}
@@ -145,7 +145,7 @@ class _Service:
     def _end(self, id: str, receipt: str | None) -> None:
         """Of all that the job made here, only the site's last state that counted stays."""
         if job := self._site.jobs.pop(id, None):
-            job.stance()  # which records a refusal that ended the job before the next check-in
+            job.verdict()  # which records a refusal that ended the job before the next check-in
         self._left_open.discard(id)
         if task := self._tasks.pop(id, None):
             task.stop()

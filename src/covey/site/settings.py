@@ -40,7 +40,7 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class Allowance(_Table, frozen=True):
+class PrivacyBudget(_Table, frozen=True):
     """All that a data set may ever spend, to protect one of its rows or the site as a whole."""
 
     epsilon: Annotated[float, msgspec.Meta(gt=0, le=500)]
@@ -59,7 +59,7 @@ class DataSet(_Table, frozen=True):
     loader: str | None = None
     row: str | None = None
     submitters: list[Name] | None = None
-    budget: Allowance | None = None
+    budget: PrivacyBudget | None = None
     client: str | None = None
     header: list[str] | None = None
     decimal: Literal[".", ","] | None = None
@@ -109,14 +109,14 @@ _HOMES: Homes = {
     "engine": (Limits, "in [engine]"),
     "data[...]": (DataSet, "in a data set"),
     "data[...].budget": (
-        Allowance,
+        PrivacyBudget,
         'in a budget, as visits = { file = "visits.csv", budget = { ... } }',
     ),
 }
 
 
 @dataclass(frozen=True)
-class Settings:
+class SiteSettings:
     """Every path in it is absolute. `folder` has the key and the certificate.
 
     `roster` has the keys of the only sites to mask with, if the owner has pinned any.
@@ -134,7 +134,7 @@ class Settings:
     roster: dict[str, bytes] | None
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path) -> SiteSettings:
     """From the file, or from the folder that has it."""
     path = (path / FILE if path.is_dir() else path).absolute()
 
@@ -149,7 +149,7 @@ def read_settings(path: Path) -> Settings:
     for name, entry in data.items():
         key = "file" if entry.file else "loader"
         data[name] = msgspec.structs.replace(entry, **{key: beside(getattr(entry, key))})
-    return Settings(
+    return SiteSettings(
         path.parent,
         Path(beside(given.state)),
         given.coordinator,

@@ -10,7 +10,7 @@ from covey.federation.link import Refused, Unreachable, blocks_of, persistently
 from covey.federation.messages import Progress, Task
 from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
 from covey.federation.records import printable
-from covey.privacy.protocol import MAX_MESSAGE, Step
+from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
 from covey.site import ledger
 from covey.site.failures import failing_as
 from covey.site.jobs import SiteJob
@@ -128,7 +128,7 @@ class SiteTask:
                 download = self._job.files.download(task.id)
                 self._write(await asyncio.to_thread(masking.answer, task, download))
         except Failure as failure:
-            if masking and masking.first.id == task.after and task.step <= Step.MASK:
+            if masking and masking.first.id == task.after and task.step <= MaskingStep.MASK:
                 self._site.history.fail(masking.first, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal())}")
             return failure.report
@@ -211,7 +211,7 @@ class SiteTask:
             self._log(str(failure))
             return failure.report
         masking, task = self._job.masking, self.task
-        if task.step == Step.MASK or not (task.step or (masking and masking.first is task)):
+        if task.step == MaskingStep.MASK or not (task.step or (masking and masking.first is task)):
             self._site.history.deliver(task.after if task.step else task.id)
         self._log(f"sent {size:,} bytes, with the message's header")
         return Report(Cause.DONE)

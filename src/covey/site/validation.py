@@ -23,9 +23,9 @@ from covey.ir.program import Group, Var
 from covey.ir.trees import Array
 from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
-from covey.runtime.checkpoint import BY_CLIENT
+from covey.runtime.contract import BY_CLIENT
 from covey.runtime.installed import python_names, require_allowed
-from covey.runtime.payloads import Parcel, check_values, uploaded
+from covey.runtime.payloads import PayloadSpec, check_values, uploaded
 from covey.runtime.submission import read_plan
 from covey.site import tables
 from covey.site.data_sets import check_rows
@@ -151,7 +151,7 @@ def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -
     down, charged = exchange.down, filter(proof.charges.__contains__, exchange.task.equations)
     return Traffic(
         _known_bytes(down),
-        Parcel(PayloadKind.DOWNLOAD, "", down).max_bytes,
+        PayloadSpec(PayloadKind.DOWNLOAD, "", down).max_bytes,
         [str(var.type.member) for var in up],
         _known_bytes(up) + masked_bytes(exchange.summands, sites),
         any(bytes_of(var.type.member) is None for var in up),

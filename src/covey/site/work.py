@@ -18,7 +18,7 @@ from covey.ir.randomness import Seeds
 from covey.privacy.rings import masked_bytes
 from covey.privacy.streams import Entropy
 from covey.runtime.installed import supplied
-from covey.runtime.payloads import Parcel, uploaded
+from covey.runtime.payloads import PayloadSpec, uploaded
 from covey.runtime.stages import StageRunner, Values
 from covey.site.failures import failing_as
 from covey.site.fallback import Fallback
@@ -66,8 +66,8 @@ class LoadedJob:
         part, is_test = self._parts[task.purpose], task.purpose == "test"
         exchange = part.plan.exchanges[task.exchange]
         with failing_as(Cause.MALFORMED):
-            parcel = Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down)
-            values = dict(zip(parcel.vars, parcel.read(self._files.download(task.id)), strict=True))
+            spec = PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down)
+            values = dict(zip(spec.vars, spec.read(self._files.download(task.id)), strict=True))
         values |= self._remembered(part, task)
         if task.purpose not in self._rows:
             place = self._files, task.purpose, self._survey
@@ -80,7 +80,7 @@ class LoadedJob:
         if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
             kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)
         clear = uploaded(part.plan, task.exchange, is_test)
-        sent = Parcel(PayloadKind.CONTRIBUTION, task.id, clear + exchange.masked)
+        sent = PayloadSpec(PayloadKind.CONTRIBUTION, task.id, clear + exchange.masked)
         path = (self._files.unmasked if exchange.masked else self._files.upload)(task.id)
         size = sent.write([values[var] for var in sent.vars], path)
         size -= sum(np.asarray(values[var]).nbytes for var in exchange.masked)
@@ -89,14 +89,14 @@ class LoadedJob:
 
     def _remembered(self, part: ValidPart, task: Task) -> dict[Var, Any]:
         if task.exchange:
-            parcel = _kept_after(part, task, task.exchange - 1)
+            spec = _kept_after(part, task, task.exchange - 1)
         else:
-            parcel = Parcel(PayloadKind.STATE, "", part.plan.round.client_state.vars)
+            spec = PayloadSpec(PayloadKind.STATE, "", part.plan.round.client_state.vars)
             if task.after is None:
-                return dict(zip(parcel.vars, part.first_state, strict=True))
+                return dict(zip(spec.vars, part.first_state, strict=True))
         with failing_as(Cause.STATE_LOST):
-            values = parcel.read(self._files.kept(task.after or "")) if parcel.vars else []
-        return dict(zip(parcel.vars, values, strict=True))
+            values = spec.read(self._files.kept(task.after or "")) if spec.vars else []
+        return dict(zip(spec.vars, values, strict=True))
 
     def _runner(self, part: ValidPart, task: Task) -> _Runner:
         stage = self._stages[task.purpose][task.exchange]
@@ -134,10 +134,10 @@ def _ready(values: Values) -> Values:
     return {var: jax.block_until_ready(value) for var, value in values.items()}
 
 
-def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:
+def _kept_after(part: ValidPart, task: Task, number: int) -> PayloadSpec:
     """What the site holds after an exchange. After the last, that is its new state."""
     plan = part.plan
     if number == len(plan.exchanges) - 1:
-        return Parcel(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
+        return PayloadSpec(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
     kept = tuple(var for var in plan.exchanges[number].kept if var is not part.plan.round.rows)
-    return Parcel(PayloadKind.KEPT, task.place(number), kept)
+    return PayloadSpec(PayloadKind.KEPT, task.place(number), kept)

@@ -11,7 +11,7 @@ from covey.analytics.curves import area, neither_is_rare, shown, with_scores
 from covey.analytics.pools import Pool, zeros
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.runtime.checkpoint import BY_CLIENT
+from covey.runtime.contract import BY_CLIENT
 from covey.runtime.scoring import Totalled
 from covey.studies.network import Network
 from covey.tables.splits import HELD_OUT, USED

@@ -14,13 +14,13 @@ from covey.tables.schema import (
     Notation,
     Sign,
     Text,
-    Texts,
+    TextList,
     spelled,
 )
 from covey.wire.settings_files import Homes, read_toml
 
 Cell = bool | int | float | Text
-Values = Cell | Annotated[list[Cell], Meta(max_length=MAX_CATEGORIES)]
+OneOrMany = Cell | Annotated[list[Cell], Meta(max_length=MAX_CATEGORIES)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 
 MAX_STEPS = 100_000  # of a survival curve
@@ -33,14 +33,14 @@ class Data(Fixed, frozen=True):
     files: dict[Text, Text] = {}
     client: Text | None = None
     label: Text | None = None
-    positive: Values = []
+    positive: OneOrMany = []
     name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
-    header: Texts | None = None
-    missing: Values = []
+    header: TextList | None = None
+    missing: OneOrMany = []
     decimal: Sign | dict[Text, Sign] | None = None
     sheet: Text | None = None
-    subheader: Text | Texts = []
-    ignore: Text | Texts = []
+    subheader: Text | TextList = []
+    ignore: Text | TextList = []
 
     def __post_init__(self) -> None:
         if (self.file and self.files) or (self.files and self.client):
@@ -64,11 +64,11 @@ class ColumnEntry(Fixed, frozen=True):
     kind: Text | None = None
     categories: Annotated[list[Cell], Meta(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     range: tuple[float, float] | None = None
-    missing: Values = []
+    missing: OneOrMany = []
     unit: Text | None = None
 
 
-class Model(Fixed, frozen=True):
+class ModelEntry(Fixed, frozen=True):
     kind: str = "logistic"
     hidden: Annotated[list[Annotated[int, Meta(ge=1, le=4096)]], Meta(max_length=8)] | None = None
     l2: Annotated[float, Meta(ge=0, le=1e12)] = 1.0
@@ -102,12 +102,12 @@ class Privacy(Fixed, frozen=True):
             raise ValueError("`delta` gives no privacy without an `epsilon`")
 
 
-class Survival(Fixed, frozen=True):
+class SurvivalEntry(Fixed, frozen=True):
     time: Text
     event: Text
     until: Positive
     every: Positive = 1
-    positive: Values = []
+    positive: OneOrMany = []
 
     def __post_init__(self) -> None:
         if self.until / self.every > MAX_STEPS:
@@ -122,14 +122,14 @@ class Stats(Fixed, frozen=True):
     quantiles: Annotated[list[Annotated[float, Meta(ge=0, le=1)]], Meta(max_length=32)] = []
     bins: Annotated[int, Meta(ge=1, le=1000)] | None = None
     correlations: bool = False
-    distinct: Text | Texts = []
-    survival: Survival | None = None
+    distinct: Text | TextList = []
+    survival: SurvivalEntry | None = None
 
 
 class Spec(Fixed, frozen=True):
     data: Data
     columns: dict[Text, Text | ColumnEntry] = {}
-    model: Model = Model()
+    model: ModelEntry = ModelEntry()
     train: Train = Train()
     privacy: Privacy = Privacy()
     stats: Stats = Stats()
@@ -138,9 +138,9 @@ class Spec(Fixed, frozen=True):
 _HOMES: Homes = {
     "": (Spec, "as a heading"),
     "columns[...]": (ColumnEntry, "in an entry of [columns]"),
-    "stats.survival": (Survival, "in `survival`"),
+    "stats.survival": (SurvivalEntry, "in `survival`"),
     "data": (Data, "in [data]"),
-    "model": (Model, "in [model]"),
+    "model": (ModelEntry, "in [model]"),
     "train": (Train, "in [train]"),
     "privacy": (Privacy, "in [privacy]"),
     "stats": (Stats, "in [stats]"),

@@ -15,7 +15,7 @@ from covey.analytics.pools import checked_delta
 from covey.data import Clients
 from covey.errors import CoveyError
 from covey.ir import trees
-from covey.runtime.checkpoint import Record
+from covey.runtime.checkpoint import RoundRecord
 from covey.runtime.description import Description
 from covey.runtime.folder import RunFolder
 from covey.runtime.job import Job
@@ -30,7 +30,9 @@ from covey.tables.schema import Schema, name_key
 from covey.tables.splits import HELD_OUT, UNLABELLED, USED, Split
 from covey.tables.summary import Summary
 
-Runner = Callable[[Job], Record]  # runs a job of one round, and gives its line of the history
+RunSurvey = Callable[
+    [Job], RoundRecord
+]  # runs a job of one round, and gives its line of the history
 
 
 class Study:
@@ -42,7 +44,7 @@ class Study:
         self._notes: list[str] = []
         checked_delta(self.spec.privacy.delta)
 
-    def statistics(self, run: Runner) -> Summary:
+    def statistics(self, run: RunSurvey) -> Summary:
         schema, wishes = self._schema(for_training=False), self.spec.stats
         distinct = [column_named(name, schema, "text") for name in names(wishes.distinct)]
         if curve := wishes.survival:
@@ -59,7 +61,7 @@ class Study:
         self._note(*remarks.on_statistics(found, distinct))
         return found
 
-    def job(self, run: Runner, out: Path | None = None) -> Job:
+    def job(self, run: RunSurvey, out: Path | None = None) -> Job:
         """A run that is in `out` already keeps to the way in which its rows were held out."""
         from covey.studies import fitting, network, scores  # which statistics need not wait for
 
@@ -119,7 +121,7 @@ class Study:
         self._note(*notes)
         return schema
 
-    def _surveyed(self, reading: Survey, wishes: Stats | None, run: Runner) -> Summary:
+    def _surveyed(self, reading: Survey, wishes: Stats | None, run: RunSurvey) -> Summary:
         surveyor, privacy = Surveyor(reading, wishes), self.spec.privacy
         algorithm = analytics.algorithm(
             surveyor.statistics,

@@ -18,7 +18,7 @@ from covey.analytics.strings import blank_sketch, strings_in, with_strings
 from covey.errors import CoveyError
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.runtime.checkpoint import Record
+from covey.runtime.checkpoint import RoundRecord
 from covey.studies.spec import Stats
 from covey.studies.survival import Curve
 from covey.tables import summary
@@ -54,7 +54,7 @@ class Surveyor:
             found[f"distinct {i}"] = analytics.distinct(pool, functools.partial(_digests, column=i))
         return {METRIC: found}
 
-    def summary(self, record: Record) -> summary.Summary:
+    def summary(self, record: RoundRecord) -> summary.Summary:
         found = record[METRIC]
         rows, held_out, unlabelled = map(_whole, found["roles"])
         filled = dict(zip(self._others, map(_whole, found.get("filled", ())), strict=True))

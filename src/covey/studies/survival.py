@@ -21,7 +21,7 @@ from covey.tables.schema import Column, Schema, cased_among, text_key
 _FINE = 4096  # steps
 
 
-def with_events(schema: Schema, wish: spec.Survival) -> Schema:
+def with_events(schema: Schema, wish: spec.SurvivalEntry) -> Schema:
     """Values that are `positive` become listed categories, unless the job has listed them all."""
     column, positive = schema.columns[wish.event], spec.texts(wish.positive)
     if not positive:
@@ -36,7 +36,7 @@ def with_events(schema: Schema, wish: spec.Survival) -> Schema:
     return replace(schema, columns=schema.columns | {wish.event: column})
 
 
-def _places(wish: spec.Survival, categories: list[str]) -> list[int]:
+def _places(wish: spec.SurvivalEntry, categories: list[str]) -> list[int]:
     """Of those that are `positive`."""
     cased = cased_among(categories)
     keys = {text_key(text, cased) for text in spec.texts(wish.positive)}
@@ -51,7 +51,7 @@ def _which_event(column: str) -> str:
 
 
 class Curve:
-    def __init__(self, wish: spec.Survival, reading: Survey) -> None:
+    def __init__(self, wish: spec.SurvivalEntry, reading: Survey) -> None:
         self._wish, self._reading, self._steps = wish, reading, wish.steps
 
     def statistic(

@@ -22,7 +22,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
-from covey.tables.headers import Record, find_header, name_at
+from covey.tables.headers import Line, find_header, name_at
 from covey.tables.numbers import quoted, trimmed
 from covey.tables.schema import MAX_COLUMNS, Notation
 from covey.tables.workbooks import read_sheet
@@ -86,7 +86,7 @@ class TableFile(abc.ABC):
     """
 
     header: list[str]
-    sample: list[Record]
+    sample: list[Line]
     usual_sign: str | None = None
     may_have_underscores = True  # in its rows
 
@@ -196,7 +196,7 @@ class _Text(TableFile):
             query = f"SELECT Delimiter FROM sniff_csv({_path_of(sample)}, {options})"
             return str(self.database.sql(query).fetchall()[0][0]) if lines else ","
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[Line]:
         self._text.seek(0)
         lines = iter(self._text.readline, "")
         return csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
@@ -253,7 +253,7 @@ class _Text(TableFile):
         if len(odd) >= _MAX_ODD_ROWS:
             raise CoveyError("it has too many rows of only spaces or separators. Remove them.")
 
-    def _numbered(self) -> Iterator[tuple[int, Record]]:
+    def _numbered(self) -> Iterator[tuple[int, Line]]:
         return itertools.islice(enumerate(self._records(), 1), self._above, None)
 
 
@@ -307,7 +307,7 @@ def _as_stored(cell: Any) -> float | None:
     return float(repr(cell)) if type(cell) in (int, float) else None
 
 
-def _filled(records: Sequence[Record], start: int) -> list[int]:
+def _filled(records: Sequence[Line], start: int) -> list[int]:
     return [n for n in range(start, len(records)) if not _is_blank(records[n])]
 
 
@@ -357,7 +357,7 @@ def _has_huge_line(block: bytes) -> bool:
     return len(line) > MAX_ROW // 2 or any(line.count(each) > MAX_COLUMNS for each in b",;\t|")
 
 
-def _refuse_huge_rows(records: Iterable[Record]) -> None:
+def _refuse_huge_rows(records: Iterable[Line]) -> None:
     for record in records:
         if len(",".join(record).encode()) >= MAX_ROW:
             raise CoveyError(f"a row {_LONG_ROW}")
@@ -365,7 +365,7 @@ def _refuse_huge_rows(records: Iterable[Record]) -> None:
             raise CoveyError(f"it has over {MAX_COLUMNS:,} columns")
 
 
-def _is_blank(record: Record) -> bool:
+def _is_blank(record: Line) -> bool:
     return not any(map(str.strip, record))
 
 

@@ -10,7 +10,7 @@ from covey.errors import CoveyError
 from covey.tables.numbers import is_number
 from covey.tables.schema import MAX_COLUMNS, Notation, name_key, text_key
 
-Record = Sequence[str]
+Line = Sequence[str]
 
 _MAX_TITLE = 100  # rows above a header
 _MAX_SUBHEADER = 3  # rows under it
@@ -22,7 +22,7 @@ class NoHeader(CoveyError):
 
 
 def find_header(
-    head: Sequence[Record], wanted: Collection[str], notation: Notation
+    head: Sequence[Line], wanted: Collection[str], notation: Notation
 ) -> tuple[list[str], int]:
     """The columns' names, and how many rows precede the data."""
     names, above = _names_in(head, wanted, notation.header)
@@ -38,7 +38,7 @@ def find_header(
 
 
 def _names_in(
-    head: Sequence[Record], wanted: Collection[str], given: list[str] | None
+    head: Sequence[Line], wanted: Collection[str], given: list[str] | None
 ) -> tuple[list[str], int]:
     """`given` names the columns of a file that does not."""
     top, keys = head[:_MAX_TITLE], set(map(name_key, given or wanted))
@@ -106,19 +106,19 @@ def hint(name: str, names: Collection[str]) -> str:
     return f"The columns are {', '.join(by_key.values()):.300}."
 
 
-def _is_wordy(record: Record) -> bool:
+def _is_wordy(record: Line) -> bool:
     filled = [cell for cell in record if cell.strip()]
     return 2 * sum(map(is_number, filled)) < len(filled)
 
 
-def _is_data(record: Record, below: Sequence[Record]) -> bool:
+def _is_data(record: Line, below: Sequence[Line]) -> bool:
     """It has numbers, or most of its cells come again in their columns."""
     others = [row for row in below if len(row) == len(record) and row != record]
     again = sum(any(row[i] == cell for row in others) for i, cell in enumerate(record) if cell)
     return not _is_wordy(record) or (again > 1 and 2 * again > len(record))
 
 
-def _is_title(record: Record) -> bool:
+def _is_title(record: Line) -> bool:
     """As in `Date:`, and then a date."""
     pairs = itertools.pairwise(record)
     return any(a.strip().endswith(":") and b.strip()[:1].isdigit() for a, b in pairs)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.tables.cells import MISSING, OTHER, Cells
-from covey.tables.schema import Fixed, Schema, Text, Texts
+from covey.tables.schema import Fixed, Schema, Text, TextList
 
 _FARTHEST = 1e6  # deviations from the centre, which keeps a model's sums within float32
 
@@ -30,8 +30,8 @@ class Preparation(Fixed, frozen=True):
     schema: Schema
     label: Text
     scales: dict[Text, Scale]
-    classes: Texts = []
-    positive: Texts = []
+    classes: TextList = []
+    positive: TextList = []
 
     def __post_init__(self) -> None:
         labels = self.schema.of_kind("category" if self.classes else "number")

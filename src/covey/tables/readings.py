@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.tables.cells import OTHER, Cells, Coded
 from covey.tables.preparation import Preparation
-from covey.tables.schema import MOST_FOUND, TEXT_BYTES, Columns, Fixed, Schema, Text, Texts
+from covey.tables.schema import MOST_FOUND, TEXT_BYTES, ColumnsByName, Fixed, Schema, Text, TextList
 from covey.tables.splits import TALLY, UNLABELLED, USED, Split
 
 Arrays = dict[str, NDArray[Any]]
@@ -26,7 +26,7 @@ class Survey(Fixed, frozen=True, tag="survey"):
     schema: Schema
     label: Text | None = None
     split: Split = Split()
-    distinct: Texts = []
+    distinct: TextList = []
 
     @property
     def listed(self) -> dict[str, list[str]]:
@@ -90,7 +90,7 @@ class Examples(Fixed, frozen=True, tag="examples"):
 
     preparation: Preparation
     split: Split = Split()
-    unused: Columns = {}
+    unused: ColumnsByName = {}
 
     @property
     def schema(self) -> Schema:

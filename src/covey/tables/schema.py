@@ -19,7 +19,7 @@ MOST_FOUND = 128  # categories that a site tells of, in a column whose own are n
 TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the rest.
 
 Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
-Texts = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]
+TextList = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]
 Kind = Literal["number", "category", "text"]
 Sign = Literal[".", ","]
 
@@ -40,7 +40,7 @@ class Column(Fixed, frozen=True):
     kind: Kind
     categories: Annotated[list[Text], msgspec.Meta(max_length=MAX_CATEGORIES)] | None = None
     range: tuple[float, float] | None = None
-    missing: Texts = []
+    missing: TextList = []
     unit: Text = ""
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class Column(Fixed, frozen=True):
         return {*usual, *map(text_key, self.missing)} - set(map(text_key, self.categories or ()))
 
 
-Columns = Annotated[dict[Text, Column], msgspec.Meta(max_length=MAX_COLUMNS)]
+ColumnsByName = Annotated[dict[Text, Column], msgspec.Meta(max_length=MAX_COLUMNS)]
 
 
 class Notation(Fixed, frozen=True):
@@ -69,10 +69,10 @@ class Notation(Fixed, frozen=True):
     A row just under the header is no data if it has a cell that is listed in `subheader`.
     """
 
-    header: Texts | None = None
+    header: TextList | None = None
     decimal: Sign | dict[Text, Sign] | None = None
     sheet: Text | None = None
-    subheader: Texts | None = None
+    subheader: TextList | None = None
 
     def decimal_at(self, site: str) -> Sign | None:
         if not isinstance(self.decimal, dict):
@@ -83,7 +83,7 @@ class Notation(Fixed, frozen=True):
 class Schema(Fixed, frozen=True):
     """A number outside its range is an error, unless the job will `clip` it."""
 
-    columns: Columns
+    columns: ColumnsByName
     notation: Notation = Notation()
     clip: bool = False
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.tables.cells import Coded
 from covey.tables.files import SAMPLE, TableFile, text_at
-from covey.tables.headers import Record
+from covey.tables.headers import Line
 from covey.tables.numbers import NUMBER_MARKS, quoted
 from covey.tables.schema import Column, text_key
 
@@ -40,7 +40,7 @@ def refuse_a_subheader(file: TableFile, columns: Mapping[int, Column]) -> None:
         )
 
 
-def _odd_column(sample: Sequence[Record], marks: Sequence[Collection[str]]) -> int | None:
+def _odd_column(sample: Sequence[Line], marks: Sequence[Collection[str]]) -> int | None:
     """If the first row is unlike all the others, the column that shows this best.
 
     Each of its cells is then new to its column, with all numbers as one value, and Good and

@@ -7,7 +7,7 @@ from covey.types.kinds import COMPLEX, FLOATS, INTEGERS, Federated, Struct, Tens
 
 
 @dataclass(frozen=True)
-class Demand:
+class Constraint:
     """What an operation asks of every tensor in a value."""
 
     dtypes: frozenset[str]
@@ -34,11 +34,11 @@ class Demand:
         return None
 
 
-SUMMABLE = Demand(INTEGERS | FLOATS | COMPLEX, "numbers", "int32", fixed_shape=True)
-AVERAGEABLE = Demand(FLOATS | COMPLEX, "floats", "float32")
-ALL_INTEGERS = Demand(INTEGERS, "integers", "int32")
-ALL_FLOATS = Demand(FLOATS, "real floats", "float32")
-ALL_REAL = Demand(INTEGERS | FLOATS, "real numbers", "float32")
+SUMMABLE = Constraint(INTEGERS | FLOATS | COMPLEX, "numbers", "int32", fixed_shape=True)
+AVERAGEABLE = Constraint(FLOATS | COMPLEX, "floats", "float32")
+ALL_INTEGERS = Constraint(INTEGERS, "integers", "int32")
+ALL_FLOATS = Constraint(FLOATS, "real floats", "float32")
+ALL_REAL = Constraint(INTEGERS | FLOATS, "real numbers", "float32")
 
 
 def is_sum_compatible(type: Type) -> bool:

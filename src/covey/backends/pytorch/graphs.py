@@ -20,7 +20,7 @@ from covey.backends.pytorch.layers import Draws, channels_first, channels_last
 from covey.backends.pytorch.objective import Objective
 from covey.backends.pytorch.operators import OPERATORS, RANDOM
 from covey.backends.pytorch.tensors import from_tensor
-from covey.backends.pytorch.weights import Weights, changes_a_constant
+from covey.backends.pytorch.weights import ModuleTensors, changes_a_constant
 from covey.ir.precision import WIDE
 from covey.ir.trees import Array
 
@@ -37,7 +37,9 @@ class Converted:
     If it `is_wide`, some tensor in it has 64 bits, and it must be called in 64-bit mode.
     """
 
-    def __init__(self, objective: Objective, weights: Weights, like: Any, training: bool) -> None:
+    def __init__(
+        self, objective: Objective, weights: ModuleTensors, like: Any, training: bool
+    ) -> None:
         self.program = program = export(objective, like, training)
         calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
         if missing := sorted({str(target) for target in calls if _operator(target) is None}):

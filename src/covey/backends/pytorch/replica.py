@@ -16,7 +16,7 @@ from covey.backends.pytorch.compat import (
 from covey.backends.pytorch.copies import copied
 from covey.backends.pytorch.objective import Objective
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
-from covey.backends.pytorch.weights import Weights
+from covey.backends.pytorch.weights import ModuleTensors
 from covey.ir import trees
 from covey.ir.trees import Array
 
@@ -26,7 +26,9 @@ _GENERATOR = threading.RLock()  # PyTorch has one for the whole process
 class Replica:
     """Each batch finds the plain attributes as they were, so none passes between clients."""
 
-    def __init__(self, objective: Objective, weights: Weights, share_frozen: bool = True) -> None:
+    def __init__(
+        self, objective: Objective, weights: ModuleTensors, share_frozen: bool = True
+    ) -> None:
         self.objective: Objective = copied(objective, share_frozen)
         module = self.objective.module
         self._attributes = [(vars(layer), dict(vars(layer))) for layer in self.objective.modules()]

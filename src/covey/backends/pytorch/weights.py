@@ -11,7 +11,7 @@ from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 
 
-class Weights:
+class ModuleTensors:
     def __init__(self, module: Any) -> None:
         self._original = module.state_dict(keep_vars=True)
         trained = {id(p) for p in module.parameters() if p.requires_grad}

@@ -10,15 +10,16 @@ from covey.backends.pytorch import Unconvertible
 from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
 from covey.backends.pytorch.objective import Objective
-from covey.backends.pytorch.weights import Weights
+from covey.backends.pytorch.weights import ModuleTensors
+from covey.data.labels import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 from covey.language.constants import widened
 from covey.models import trials
-from covey.models.model import Result, rows_in
+from covey.models.model import BatchResult
 from covey.models.pytorch.inspection import Inspection
 from covey.models.pytorch.native import Native
-from covey.models.pytorch.proof import Proof
+from covey.models.pytorch.proof import EagerCheck
 
 log = logging.getLogger("covey")
 
@@ -26,16 +27,16 @@ log = logging.getLogger("covey")
 class Choice:
     """A model's `run`. Each mode is converted only while its proof holds."""
 
-    def __init__(self, objective: Objective, weights: Weights, native: bool | None) -> None:
+    def __init__(self, objective: Objective, weights: ModuleTensors, native: bool | None) -> None:
         self._objective, self._weights, self._native = objective, weights, native
         self._in_pytorch = Native(objective, weights)
         self._seen: dict[Any, Inspection] = {}
-        self._proofs: dict[Any, Proof] = {}
+        self._proofs: dict[Any, EagerCheck] = {}
         self._causes: dict[Any, str] = {}
 
     def __call__(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> Result:
+    ) -> BatchResult:
         batch, identity = (x, y), (trials.row_types((x, y)), training)
         if identity not in self._seen:
             self._seen[identity] = Inspection(self._objective, self._weights, batch, training)
@@ -50,7 +51,7 @@ class Choice:
         if weight is None:
             weight = jnp.asarray(rows_in(y)).astype("float32")
         accuracy = found.get("accuracy") if seen.changes_labels else None
-        return Result(loss, found["outputs"], updated, seen.is_sum, weight, accuracy)
+        return BatchResult(loss, found["outputs"], updated, seen.is_sum, weight, accuracy)
 
     def _proved(self, identity: Any, batch: Any, training: bool) -> Converted | None:
         if self._native or identity in self._causes:
@@ -63,7 +64,7 @@ class Choice:
         try:
             if not seen.is_repeatable:
                 raise Unconvertible("a draw from a generator other than PyTorch's own")
-            proof = self._proofs.get(identity) or Proof(
+            proof = self._proofs.get(identity) or EagerCheck(
                 self._objective, self._weights, batch, training, seen.is_random
             )
             proof.extend(batch, sizes, most)

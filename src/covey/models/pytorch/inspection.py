@@ -14,7 +14,7 @@ from covey.backends.pytorch.gradients import steps_behind
 from covey.backends.pytorch.objective import CrossEntropies, CrossEntropy, Objective
 from covey.backends.pytorch.replica import Replica, TrialRaised, repeatably, trying
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
-from covey.backends.pytorch.weights import Weights, changes_a_constant
+from covey.backends.pytorch.weights import ModuleTensors, changes_a_constant
 from covey.errors import mistake
 from covey.ir import trees
 from covey.language import closures
@@ -31,7 +31,9 @@ class Inspection:
     `changes_labels` if its loss shifts, picks or ignores some.
     """
 
-    def __init__(self, objective: Objective, weights: Weights, like: Any, training: bool) -> None:
+    def __init__(
+        self, objective: Objective, weights: ModuleTensors, like: Any, training: bool
+    ) -> None:
         self._objective, self._weights, self.training = objective, weights, training
         self._arrays = [*trials.without_zeros(weights.params).values(), *weights.buffers.values()]
         self.is_random = self.changes_labels = False
@@ -127,7 +129,7 @@ class Inspection:
             return float(replica.objective.loss_alone(x, y))
 
 
-def mixing_layer(objective: Objective, weights: Weights, batches: list[Any]) -> str:
+def mixing_layer(objective: Objective, weights: ModuleTensors, batches: list[Any]) -> str:
     """The first layer whose outputs for one row depend on others, given four crossed batches."""
     replica, seen = Replica(objective, weights), defaultdict[str, list[Any]](list)
 

@@ -16,13 +16,13 @@ from covey.backends.jax.callbacks import Write
 from covey.backends.pytorch.objective import Objective
 from covey.backends.pytorch.replica import Replica, gradients_of, seeded
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
-from covey.backends.pytorch.weights import Weights
+from covey.backends.pytorch.weights import ModuleTensors
+from covey.data.labels import rows_in
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language.constants import widened
-from covey.models.model import rows_in
 from covey.models.pytorch.inspection import Inspection
 from covey.types.analysis import tensors
 
@@ -30,7 +30,7 @@ from covey.types.analysis import tensors
 class Native:
     """Clients that run at the same time each get a replica of the module."""
 
-    def __init__(self, objective: Objective, weights: Weights) -> None:
+    def __init__(self, objective: Objective, weights: ModuleTensors) -> None:
         self._objective, self._weights = objective, weights
         self._idle: list[Replica] = []
         self._cores = torch.get_num_threads()

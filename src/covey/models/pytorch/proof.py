@@ -28,14 +28,14 @@ from covey.backends.pytorch.layers import Draws
 from covey.backends.pytorch.objective import Objective
 from covey.backends.pytorch.replica import Replica, TrialRaised, gradients_of, trying
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
-from covey.backends.pytorch.weights import Weights
+from covey.backends.pytorch.weights import ModuleTensors
+from covey.data.labels import rows_in
 from covey.ir import trees
 from covey.ir.checker import batch_of
 from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.trees import Array
 from covey.language.body_tracing import trace_body
 from covey.models import trials
-from covey.models.model import rows_in
 from covey.models.names import by_name
 from covey.types import Tensor, Type
 
@@ -46,11 +46,16 @@ _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _Measured = dict[str, Array]
 
 
-class Proof:
+class EagerCheck:
     """For one mode and one type of rows. Each size is tried once, however many jobs ask."""
 
     def __init__(
-        self, objective: Objective, weights: Weights, like: Any, training: bool, is_random: bool
+        self,
+        objective: Objective,
+        weights: ModuleTensors,
+        like: Any,
+        training: bool,
+        is_random: bool,
     ) -> None:
         self.converted = Converted(objective, weights, like, training)
         self._objective, self._weights = objective, weights
