@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from covey.ir.trees import Array
-from covey.tables.splits import mixed
+from covey.numerics import mixed
 
 
 def as_words(values: Array) -> Array:

@@ -12,7 +12,7 @@ from covey.analytics.counts import cell_zeros, limits_of
 from covey.analytics.pools import Pool, Selection, pool_of, values_in, zeros
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.tables.numbers import MAX_WHOLE
+from covey.numerics import MAX_WHOLE
 
 _ROUNDED = (
     "some whole numbers reach 2^53, beyond which a float64 loses digits. In `of`, subtract a "

@@ -21,7 +21,7 @@ from covey.analytics.spread import count
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.tables.splits import mixed
+from covey.numerics import mixed
 
 MAX_STRINGS = 2**20
 MAX_LENGTH = 2**16  # bytes

@@ -6,16 +6,22 @@ import datetime as dt
 import logging
 import os
 import signal
+import sys
 from collections.abc import Coroutine, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from covey.federation.records import printable
+from covey.cli.processes import TETHERED
+from covey.federation.records import printable, printable_lines
 
-TETHERED = "COVEY_TETHERED"  # if this is set, a service ends when its standard input does
-
+JobFile = Annotated[
+    Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
+]
+SurveyId = Annotated[
+    str | None, typer.Option(metavar="ID", help="Use this survey, which was submitted earlier.")
+]
 Quorum = Annotated[
     int | None, typer.Option(help="The fewest sites that make a round.", show_default=False)
 ]
@@ -46,6 +52,15 @@ def run_service(service: Coroutine[Any, Any, None]) -> None:
             await task
 
     asyncio.run(until_signalled())
+
+
+def say(text: str) -> None:
+    """Print lines that may hold another party's text on standard error."""
+    print(printable_lines(text), file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    print(f"note: {printable(text, 1000)}", file=sys.stderr, flush=True)
 
 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

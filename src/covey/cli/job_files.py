@@ -1,25 +1,22 @@
 """Reading a job from its file."""
 
-import sys
+import logging
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-import typer
 
 import covey as cv
 from covey.errors import mistake, user_line
-from covey.federation.records import printable
 
 if TYPE_CHECKING:
     from covey.studies.study import Study
 
 _EXTRAS = {"sklearn": "scikit-learn", "torch": "torch"}  # by the modules that jobs import
-JobFile = Annotated[
-    Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
-]
+
+log = logging.getLogger("covey")
 
 
 def simulated(job: "cv.Job") -> dict[str, Any]:
@@ -31,9 +28,13 @@ def load_job(
     survey: Callable[["cv.Job"], dict[str, Any]] = simulated,
     is_local: bool = True,
     out: Path | None = None,
+    say: Callable[[str], None] = log.warning,
 ) -> "cv.Job":
-    """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites."""
-    return load_study(path, is_local).job(survey, out) if is_study(path) else _in_python(path)
+    """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites.
+
+    `say` is told what a user should know of the files.
+    """
+    return load_study(path, is_local, say).job(survey, out) if is_study(path) else _in_python(path)
 
 
 def is_study(path: Path) -> bool:
@@ -46,16 +47,12 @@ def is_study(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def load_study(path: Path, is_local: bool) -> "Study":
+def load_study(path: Path, is_local: bool, say: Callable[[str], None] = log.warning) -> "Study":
     if not is_study(path):
         raise cv.CoveyError(f"this needs a TOML file, and not {path}. In Python, use cv.analytics.")
     from covey.studies.study import Study
 
-    return Study(path, is_local, note)
-
-
-def note(text: str) -> None:
-    print(f"note: {printable(text, 1000)}", file=sys.stderr, flush=True)
+    return Study(path, is_local, say)
 
 
 def _in_python(path: Path) -> "cv.Job":

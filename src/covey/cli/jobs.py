@@ -10,15 +10,19 @@ import typer
 
 from covey.cli.common import (
     Deadline,
+    JobFile,
     MemberOption,
     OverSelection,
     Quorum,
+    SurveyId,
     Wait,
+    note,
     print_table,
     when,
 )
-from covey.cli.job_files import JobFile, is_study, load_job
-from covey.cli.submitting import Submitter, SurveyId, follow, linked
+from covey.cli.job_files import is_study, load_job
+from covey.cli.progress import ON_TERMINAL
+from covey.cli.submitting import Submitter, follow, linked
 from covey.errors import CoveyError
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
 
@@ -52,8 +56,8 @@ def submit(
     """
     if survey and not is_study(job_file):
         raise CoveyError("--survey is for a job on a table")
-    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait})
-    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False)
+    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
+    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False, say=note)
     submitter.options["over_selection"] = over_selection
     print(submitter.submit(job, leave_out or ()))
 
@@ -94,7 +98,7 @@ def list_jobs(member: MemberOption) -> None:
 @app.command()
 def watch(id: JobIdArgument, member: MemberOption) -> None:
     """Follow a job to its end. Stopping this does not stop the job."""
-    status = linked(member, lambda link: follow(link, id))
+    status = linked(member, lambda link: follow(link, id, ON_TERMINAL))
     print(f"Finished at round {status.done}. Fetch it with: covey jobs download {id} --out DIR")
 
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from covey.cli.common import TETHERED
 from covey.errors import CoveyError
 
 T = TypeVar("T")
 
+TETHERED = "COVEY_TETHERED"  # if this is set, a service ends when its standard input does
 _MOST_KILLS = 10
 _GRACE = 60  # seconds that a process has to end by itself
 

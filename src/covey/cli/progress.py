@@ -8,6 +8,9 @@ from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from covey.cli.common import say
+from covey.cli.submitting import Callbacks
+
 RoundRecord = dict[str, Any]
 
 
@@ -40,3 +43,6 @@ def summary(record: RoundRecord) -> str:
     if "skipped" in record:
         parts.append("skipped")
     return "  ".join(parts)
+
+
+ON_TERMINAL = Callbacks(say, show_progress)

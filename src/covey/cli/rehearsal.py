@@ -15,7 +15,7 @@ import psutil
 from covey import wire
 from covey.cli.job_files import is_study
 from covey.cli.processes import Processes
-from covey.cli.submitting import follow, terms_of
+from covey.cli.submitting import Callbacks, follow, terms_of
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity
 from covey.federation.authority import Authority
@@ -59,18 +59,23 @@ class Rehearsal(ExitStack):
     """
 
     def __init__(
-        self, job_file: Path, out: Path, quorum: int | None, options: dict[str, float]
+        self,
+        job_file: Path,
+        out: Path,
+        quorum: int | None,
+        options: dict[str, float],
+        callbacks: Callbacks,
     ) -> None:
         super().__init__()
         self._job_file, self._run = job_file.absolute(), RunFolder(out)
-        self._quorum, self._options = quorum, options
+        self._quorum, self._options, self._callbacks = quorum, options, callbacks
         self._kept, self._states = self._run.path / "rehearsal", list[Path]()
         self._folder, self._processes = self._kept / "scratch", Processes()
         self._survey: str | None = None
 
     def survey(self, job: Job) -> RoundRecord:
         submission = self._submission(job, terms_for(job, 1))
-        self._follow(submission, is_quiet=True)
+        self._follow(submission, self._callbacks.without_progress())
         self._survey = submission.offer.id()
         return open_run(self._folder / "coordinator" / "runs" / self._survey).history[0]
 
@@ -83,7 +88,7 @@ class Rehearsal(ExitStack):
         (self._folder / "coordinator" / "runs" / id).symlink_to(self._run.path)
         for state in self._states:
             _carry_over(state, id, self._survey)
-        self._follow(submission, is_quiet=False)
+        self._follow(submission, self._callbacks)
 
     def _submission(self, job: Job, terms: Terms) -> Submission:
         if not self._states:
@@ -110,11 +115,11 @@ class Rehearsal(ExitStack):
     def _admin(self) -> identity.Identity:
         return identity.Identity(self._folder / "admin")
 
-    def _follow(self, submission: Submission, is_quiet: bool) -> None:
+    def _follow(self, submission: Submission, callbacks: Callbacks) -> None:
         async def run() -> None:
             async with Link(self._admin()) as link:
                 await persistently(link.hello, seconds=_START)
-                await follow(link, (await client.submit(link, submission)).id, is_quiet)
+                await follow(link, (await client.submit(link, submission)).id, callbacks)
 
         asyncio.run(self._processes.during(run()))
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 import covey as cv
-from covey.cli.common import Deadline, OverSelection, Quorum, Wait
-from covey.cli.job_files import JobFile, is_study, load_job, load_study, simulated
-from covey.cli.progress import RoundRecord, show_progress, summary
+from covey.cli.common import Deadline, JobFile, OverSelection, Quorum, Wait, note
+from covey.cli.job_files import is_study, load_job, load_study, simulated
+from covey.cli.progress import ON_TERMINAL, RoundRecord, show_progress, summary
 
 Out = Annotated[Path | None, typer.Option(help="The run's folder. The same one resumes.")]
 
@@ -34,7 +34,7 @@ def simulate(
 ) -> None:
     """Run a job on this machine."""
     with _resumable(out):
-        job = load_job(job_file, out=out)
+        job = load_job(job_file, out=out, say=note)
         with show_progress(job.rounds) as on_round:
             run = cv.simulate(
                 job,
@@ -54,7 +54,7 @@ def explain(job_file: JobFile) -> None:
     if not is_study(job_file):
         print(cv.explain(load_job(job_file)))
         return
-    study = load_study(job_file, is_local=False)
+    study = load_study(job_file, is_local=False, say=note)
     paths = study.sources.paths
     study.sources.is_local = bool(paths) and all(map(Path.exists, paths))
 
@@ -84,8 +84,8 @@ def rehearse(
     with _resumable(out), tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
         try:
-            with Rehearsal(job_file, folder, quorum, options) as rehearsal:
-                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out))
+            with Rehearsal(job_file, folder, quorum, options, ON_TERMINAL) as rehearsal:
+                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out, say=note))
         except cv.CoveyError as error:
             if (folder / "rehearsal").exists():
                 where = out / "rehearsal" if out else "the folder that --out names"

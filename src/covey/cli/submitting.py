@@ -1,24 +1,22 @@
 """Submitting a job to a coordinator, and following it."""
 
 import asyncio
-import contextlib
-import sys
+import logging
 import tempfile
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import typer
 from msgspec.structs import replace
 
-from covey.cli.progress import show_progress
 from covey.errors import CoveyError, first_of
 from covey.federation.certificates import Role
 from covey.federation.identity import Identity
 from covey.federation.messages import JobState, JobStatus, Sites
 from covey.federation.offers import Terms
-from covey.federation.records import printable
+from covey.federation.records import printable_lines
 
 if TYPE_CHECKING:
     from covey.federation.link import Link
@@ -30,9 +28,24 @@ MAX_SITES = 100_000
 MAX_LISTED = 500_000  # names in all of a job's cohorts
 _START = 10  # seconds, in which a coordinator can start
 
-SurveyId = Annotated[
-    str | None, typer.Option(metavar="ID", help="Use this survey, which was submitted earlier.")
-]
+
+log = logging.getLogger("covey")
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """How a caller hears of a job. `say` gets sentences, which may quote what a site said.
+
+    `progress(rounds)` is entered for a job's length, and gives the function for each round's line.
+    """
+
+    say: Callable[[str], None] = lambda text: log.info("%s", printable_lines(text))
+    progress: Callable[[int], AbstractContextManager[Callable[[dict[str, Any]], None]]] = (
+        lambda rounds: nullcontext(lambda record: None)
+    )
+
+    def without_progress(self) -> "Callbacks":
+        return Callbacks(self.say)
 
 
 @dataclass
@@ -42,6 +55,7 @@ class Submitter:
     member: Path
     quorum: int | None
     options: dict[str, float]
+    callbacks: Callbacks = field(default_factory=Callbacks)
     _survey: str | None = None
 
     def submit(self, job: "Job", leave_out: Collection[str] = ()) -> str:
@@ -67,7 +81,7 @@ class Submitter:
         made = submission.submission_of(job, title, terms, data_sets, Identity(self.member))
         status = linked(self.member, lambda link: client.submit(link, made))
         names = first_of(job.clients.names)
-        _say(
+        self.callbacks.say(
             f"Submitted {title} to {len(job.clients)} sites ({names}), with a quorum of "
             f"{terms.quorum}.\nOwners can approve it by its hash, {made.offer.hash()}."
         )
@@ -79,8 +93,8 @@ class Submitter:
         from covey.runtime.folder import RunFolder
 
         id = id.lower()[:16] if id else self.submit(job)
-        _say(f"Waiting for the survey. If this is stopped, go on with --survey {id}")
-        linked(self.member, lambda link: follow(link, id, is_quiet=True))
+        self.callbacks.say(f"Waiting for the survey. If this is stopped, go on with --survey {id}")
+        linked(self.member, lambda link: follow(link, id, self.callbacks.without_progress()))
         with tempfile.TemporaryDirectory() as scratch:
             folder = RunFolder(Path(scratch) / "run")
             linked(self.member, lambda link: client.download(link, id, folder.path))
@@ -107,12 +121,12 @@ def terms_of(
     return replace(terms_for(job, quorum, **options), survey=survey)
 
 
-async def follow(link: "Link", id: str, is_quiet: bool = False) -> JobStatus:
-    """Show a job's rounds and troubles as they come. Raises unless it finishes."""
+async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
+    """Report a job's rounds and troubles as they come. Raises unless it finishes."""
     from covey.federation import client
 
     rounds, told = (await link.ask("GET", f"/jobs/{id}", JobStatus)).rounds, set()
-    with contextlib.nullcontext(lambda _: None) if is_quiet else show_progress(rounds) as show:
+    with callbacks.progress(rounds) as show:
 
         def on_round(record: dict[str, Any]) -> None:
             show(record)
@@ -121,13 +135,17 @@ async def follow(link: "Link", id: str, is_quiet: bool = False) -> JobStatus:
             ).items():
                 if reason not in told:
                     told.add(reason)
-                    _say(f"round {record['round']} left out {', '.join(names)}: {reason}")
+                    callbacks.say(f"round {record['round']} left out {', '.join(names)}: {reason}")
 
-        status = await client.watch(link, id, on_round, lambda note: _say(f"waiting: {note}"))
+        status = await client.watch(
+            link, id, on_round, lambda note: callbacks.say(f"waiting: {note}")
+        )
     if status.state is JobState.CANCELLED:
         raise CoveyError(f"the job was cancelled after {status.done} rounds")
     if status.state is JobState.FAILED:
-        raise CoveyError(f"the job failed after {status.done} rounds: {_shown(status.note)}")
+        raise CoveyError(
+            f"the job failed after {status.done} rounds: {printable_lines(status.note)}"
+        )
     return status
 
 
@@ -140,11 +158,3 @@ def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
             return await work(link)
 
     return asyncio.run(run())
-
-
-def _say(text: str) -> None:
-    print(_shown(text), file=sys.stderr, flush=True)
-
-
-def _shown(text: str) -> str:
-    return "\n".join(printable(line, 1000) for line in text.split("\n"))

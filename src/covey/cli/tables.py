@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import msgspec
 import typer
 
-from covey.cli.common import Deadline, Quorum, Wait
-from covey.cli.job_files import JobFile, load_study, note, simulated
-from covey.cli.submitting import Submitter, SurveyId
+from covey.cli.common import Deadline, JobFile, Quorum, SurveyId, Wait, note
+from covey.cli.job_files import load_study, simulated
+from covey.cli.progress import ON_TERMINAL
+from covey.cli.submitting import Submitter
 from covey.cli.summaries import print_summary
 from covey.errors import CoveyError
 from covey.wire import files
@@ -48,16 +49,16 @@ def stats(
         raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
     # For one round, compiling takes longer than running, and XLA's older emitters halve that.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-    study = load_study(job_file, is_local=member is None)
+    study = load_study(job_file, is_local=member is None, say=note)
     if member:
-        submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait})
+        submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
         found = study.statistics(lambda job: submitter.survey(job, survey))
     elif rehearse:
         from covey.cli.rehearsal import Rehearsal
 
         with (
             tempfile.TemporaryDirectory() as out,
-            Rehearsal(job_file, Path(out), 1, {}) as rehearsal,
+            Rehearsal(job_file, Path(out), 1, {}, ON_TERMINAL) as rehearsal,
         ):
             found = study.statistics(rehearsal.survey)
     else:

@@ -54,6 +54,11 @@ def printable(text: str, limit: int = 300) -> str:
     return shown + "..." * (len(text) > limit)
 
 
+def printable_lines(text: str) -> str:
+    """Another party's text, with its line breaks but no other control character."""
+    return "\n".join(printable(line, 1000) for line in text.split("\n"))
+
+
 def _lists(value: Any) -> Any:
     """`value` with lists for its tuples, which would need a tag."""
     if isinstance(value, dict):

@@ -9,8 +9,9 @@ from covey.privacy.accounting import (
     rounded_up,
     unknown_to_a_client,
 )
-from covey.runtime.guarantee import _OF_ALL_SHARES
 
+# How the guarantee ends in a run folder whose epsilons count each client's own share as noise.
+_OF_ALL_SHARES = "even against the coordinator, if the other clients add their shares of the noise."
 RoundRecord = dict[str, Any]
 ByClient = dict[str, dict[str, float | None]]
 

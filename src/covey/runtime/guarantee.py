@@ -23,9 +23,6 @@ from covey.privacy.accounting import (
 )
 from covey.runtime.sampling import Sampler
 
-# How the guarantee ends in a run folder whose epsilons count each client's own share as noise.
-_OF_ALL_SHARES = "even against the coordinator, if the other clients add their shares of the noise."
-
 
 @dataclass(frozen=True)
 class Guarantee:

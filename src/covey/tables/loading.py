@@ -11,6 +11,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
+from covey.numerics import MAX_WHOLE
 from covey.tables import numbers, stray_rows
 from covey.tables.cells import Cells, Coded
 from covey.tables.files import SAMPLE, TableFile, distinct, opened, text_at
@@ -110,7 +111,7 @@ def _read_again(
             raise CoveyError("it changed while it was being read")
         for i, sql in left.items():
             columns[i].read_again(matrix[:, i], written[sql])
-    return np.asarray(sizes < numbers.MAX_WHOLE)
+    return np.asarray(sizes < MAX_WHOLE)
 
 
 def _checked(

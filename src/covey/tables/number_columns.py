@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
+from covey.numerics import MAX_WHOLE
 from covey.tables import numbers
 from covey.tables.files import TableFile, distinct, text_at
 from covey.tables.schema import Column, Schema
@@ -119,7 +120,7 @@ class NumberColumn:
     def refuse_rounding(self, values: NDArray[np.float64]) -> None:
         """Of whole numbers, where it would blur the differences between them."""
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        if (size := max(-low, high)) >= numbers.MAX_WHOLE and high - low < size * _LEAST_SPREAD:
+        if (size := max(-low, high)) >= MAX_WHOLE and high - low < size * _LEAST_SPREAD:
             query = f"SELECT DISTINCT {text_at(self._at)} FROM {self._file.rows()} ORDER BY 1"
             cells: Sequence[str] = [cell for (cell,) in self._file.database.sql(query).fetchall()]
             if cell := next((c for c in cells if numbers.is_rounded(self._bare(c))), None):

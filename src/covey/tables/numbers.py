@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 MARKS = ("", "?", ".", "na", "n/a", "#n/a", "nan", "null", "<na>")  # for a missing value
 NUMBER_MARKS = (*MARKS, "-", "--", "\u2013", "n.a.")
 NONE = "None"  # as Python writes no value. A person who types "none" may mean 0.
-MAX_WHOLE = 2**53  # beyond which a float64 lacks some whole numbers
 
 _GAPS = " '\u2019\u00a0\u202f"  # between thousands
 _MINUS = "\u2212"

@@ -1,12 +1,13 @@
 """Which of a site's rows are held out. Adding, removing or reordering rows moves no other."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from covey.numerics import mixed
 from covey.tables.cells import Cells
 from covey.tables.schema import Fixed, Schema, name_key
 
@@ -37,13 +38,6 @@ class Split(Fixed, frozen=True):
             draws = mixed(mixed(hashes + _hash(str(self.seed))) + _equals_before(hashes))
             roles[rows[draws < np.uint64(self.share * 2**64)]] = HELD_OUT
         return roles
-
-
-def mixed(x: Any) -> Any:
-    """The last step of SplitMix64, on an array of uint64."""
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31
 
 
 def _hashes(cells: Cells, schema: Schema) -> NDArray[np.uint64]:
