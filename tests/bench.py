@@ -6,18 +6,16 @@ from deployment import covey, submission
 
 from covey import wire
 from covey.federation.identity import Identity
-from covey.federation.messages import Progress, Task
+from covey.federation.messages import Cause, Progress, Task
 from covey.federation.offers import SignedOffer
-from covey.federation.outcomes import Cause
-from covey.site.failures import failing_as
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
-from covey.site.orders import Context
+from covey.site.orders import Context, failing_as
 from covey.site.settings import read_settings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.work import LoadedJob
-from covey.wire.payload import Payload, PayloadKind
+from covey.wire.messages import Payload, PayloadKind
 
 
 class Bench:

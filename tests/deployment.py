@@ -17,7 +17,7 @@ import typer
 import covey as cv
 from covey.cli import app
 from covey.federation import authority, client, identity
-from covey.federation.certificates import Role
+from covey.federation.identity import Role
 from covey.federation.link import Link, persistently
 from covey.federation.messages import Hello, JobState, JobStatus
 from covey.runtime.submission import clients_by_purpose, submission_of, terms_for

@@ -13,9 +13,8 @@ from deployment import until
 from covey import wire
 from covey.federation import records
 from covey.federation.identity import Identity
-from covey.federation.messages import CheckIn, Reply, Versions
-from covey.federation.outcomes import Cause
-from covey.wire.payload import Payload, PayloadKind
+from covey.federation.messages import Cause, CheckIn, Reply, Versions
+from covey.wire.messages import Payload, PayloadKind
 
 
 class Puppet:

@@ -13,9 +13,9 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
-from covey.tables.loading import read_cells
-from covey.tables.schema import Column, Schema
-from covey.tables.splits import HELD_OUT, Split
+from covey.tabular.cells import HELD_OUT, Split
+from covey.tabular.loading import read_cells
+from covey.tabular.schema import Column, Schema
 
 
 def visits(rows=400, seed=0):

@@ -27,14 +27,14 @@ from covey.coordinator.server import _Server
 from covey.coordinator.store import Store
 from covey.federation import authority
 from covey.federation.identity import Identity
-from covey.federation.outcomes import Cause
-from covey.runtime.contract import _RESERVED
-from covey.runtime.settings import RunSettings
+from covey.federation.messages import Cause
+from covey.job.contract import _RESERVED
+from covey.runs.settings import RunSettings
 from covey.site.history import History
 from covey.site.settings import _File
-from covey.studies.spec import Spec
-from covey.tables.preparation import Preparation
-from covey.tables.summary import Summary
+from covey.tabular.readings import Preparation
+from covey.tabular.spec import Spec
+from covey.tabular.summary import Summary
 from covey.wire import registry
 
 ROOT = Path(__file__).resolve().parents[1]

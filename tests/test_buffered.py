@@ -7,7 +7,7 @@ from helpers import assert_close, assert_same_bits, clients_of, linear_model, wi
 
 import covey as cv
 from covey import aggregators as a
-from covey.runtime.buffering import in_random_order
+from covey.job.buffering import in_random_order
 
 
 def halving(aggregator=None):

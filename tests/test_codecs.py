@@ -8,9 +8,9 @@ from helpers import assert_close, clients_of, linear_model
 
 import covey as cv
 from covey.aggregators import chain, compress, mindspore, quantize, sparsify, top_k
-from covey.aggregators.damping import momentum_of
+from covey.aggregators.codecs import momentum_of
 from covey.compression import bits
-from covey.compression.largest import largest
+from covey.compression.bits import largest
 
 
 def normal(size):

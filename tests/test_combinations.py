@@ -11,7 +11,7 @@ from combinations import ALGORITHMS, CHAINS, MODELS, PLACES, job_of
 from helpers import ROOT, assert_close
 
 import covey as cv
-from covey.simulator import devices
+from covey.simulator import fused
 
 FACTORS = ALGORITHMS, list(CHAINS), list(MODELS), PLACES
 NOISES = "central_noise", "shared_noise"
@@ -65,7 +65,7 @@ def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
     if place == "resumed":
         cv.simulate(job_of(*case, rounds=1), out)
     if place == "side_by_side":
-        monkeypatch.setattr(devices, "memory", lambda: 2**30)
+        monkeypatch.setattr(fused, "device_memory", lambda: 2**30)
     if place in ("ray", "sites"):
         (file := tmp_path / "job.py").write_text(f"import combinations as c\njob = c.job_of{case}")
         covey = sys.executable, "-m", "covey"

@@ -17,10 +17,10 @@ import covey as cv
 from covey import aggregators as a
 from covey.compiler import compile_program
 from covey.compiler.flows import prove, stalling
-from covey.federation.certificates import PEM
-from covey.federation.identity import Identity
-from covey.federation.outcomes import Cause
-from covey.language import context, mechanisms
+from covey.federation.identity import PEM, Identity
+from covey.federation.messages import Cause
+from covey.language import aggregation
+from covey.language.values import builder
 from covey.privacy.masker import Masker
 from covey.privacy.noise import share_grid
 from covey.privacy.protocol import Advert, Agreement, MaskingStep, place_of
@@ -54,7 +54,7 @@ def job_of(one_round, **options):
 
 
 def shares(vector, multiplier=2.0):
-    return mechanisms.noisy_secure_sum(vector, 1.0, multiplier, 2)
+    return aggregation.noisy_secure_sum(vector, 1.0, multiplier, 2)
 
 
 def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
@@ -63,14 +63,14 @@ def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
 
     first = cv.value(np.zeros(2000, "float32"), cv.CLIENTS) if first is None else first
     settings = {"bound": 1.0, "multiplier": 2.0, "rate": 0.5, "steps": 4}
-    return mechanisms.noisy_steps(
+    return aggregation.noisy_steps(
         of_row, lambda s, g, n, _: then(s) * 0 + s + g, first, rows, args, **settings
     )
 
 
 def summed_twice(own, rows, total):
     shares(total)
-    (share,) = (e for e in context.builder().equations if e.intrinsic.name == "noisy_share")
+    (share,) = (e for e in builder().equations if e.intrinsic.name == "noisy_share")
     codes = cv.Value(share.results[0].type, share.results)
     return own, {
         "a": cv.secure_sum(codes, bound=99, threshold=2),
@@ -110,7 +110,7 @@ PLANS = {
         lambda own, rows, t: (own, {"a": cv.secure_sum((t[0] > 0) * 1, bound=1)}),
         NO_NOISE,
     ),
-    "central noise": (lambda o, r, t: (o, {"a": mechanisms.noisy_sum(t, 1.0, 9.0, 1)}), AS_IT_IS),
+    "central noise": (lambda o, r, t: (o, {"a": aggregation.noisy_sum(t, 1.0, 9.0, 1)}), AS_IT_IS),
     "a select's keys": (
         lambda o, r, t: (
             o,

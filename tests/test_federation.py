@@ -21,8 +21,7 @@ from covey import wire
 from covey.coordinator.server import _Server
 from covey.coordinator.store import Store
 from covey.federation import authority
-from covey.federation.certificates import Role
-from covey.federation.identity import Identity
+from covey.federation.identity import Identity, Role
 from covey.federation.messages import MAX_REQUEST, Versions
 from covey.site import preflight
 

@@ -13,7 +13,7 @@ from helpers import assert_close, assert_same_bits, classification, linear_model
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import covey as cv
-from covey.data.labels import inputs_and_labels
+from covey.data.columns import inputs_and_labels
 
 X, Y = classification(1500)
 LOSS = optax.softmax_cross_entropy_with_integer_labels

@@ -8,12 +8,19 @@ import pytest
 import scipy.stats
 from msgspec.structs import replace
 
-from covey.privacy import shamir
-from covey.privacy.graph import Abort, graph_of
+from covey.privacy import protocol
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Boxes, MaskingStep, Members, Survivors
+from covey.privacy.noise import Stream
+from covey.privacy.protocol import (
+    Abort,
+    Agreement,
+    Boxes,
+    MaskingStep,
+    Members,
+    Survivors,
+    graph_of,
+)
 from covey.privacy.rings import Ring, Summand
-from covey.privacy.streams import Stream
 from covey.privacy.unmasker import Unmasker
 
 
@@ -240,10 +247,10 @@ def test_a_bad_answer_never_gives_a_wrong_sum():
 
 
 def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not():
-    shares = dict(enumerate(shamir.split(secret := shamir.new_secret(), 6, 4)))
+    shares = dict(enumerate(protocol.split(secret := protocol.new_secret(), 6, 4)))
     for count in (3, 4, 5):
         for holders in itertools.combinations(shares, count):
-            assert (shamir.join({i: shares[i] for i in holders}) == secret) == (count >= 4)
+            assert (protocol.join({i: shares[i] for i in holders}) == secret) == (count >= 4)
 
 
 def test_the_stream_is_aes_256_in_counter_mode():

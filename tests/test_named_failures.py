@@ -22,15 +22,14 @@ from puppets import Proxy, Puppet, contribution
 from site_code import counting
 
 import covey as cv
-from covey.cli import submitting
-from covey.cli.processes import Processes
-from covey.coordinator import bodies
+from covey.coordinator import http
 from covey.coordinator.store import storage_fault
+from covey.deploy import submitting
+from covey.deploy.processes import Processes
 from covey.federation import authority, link
-from covey.federation.certificates import Member
 from covey.federation.database import Database
-from covey.federation.identity import Identity
-from covey.federation.outcomes import Cause
+from covey.federation.identity import Identity, Member
+from covey.federation.messages import Cause
 from covey.runtime.payloads import PayloadSpec
 from covey.wire import files
 
@@ -242,15 +241,15 @@ def test_a_request_ends_though_a_peer_neither_reads_nor_answers_it(alone, monkey
 
 
 def test_the_coordinator_gives_up_on_a_body_that_stops_coming(monkeypatch):
-    monkeypatch.setattr(bodies, "SILENCE", 0.1)
+    monkeypatch.setattr(http, "SILENCE", 0.1)
 
     async def run():
         request = mock.Mock(content=aiohttp.StreamReader(mock.Mock(), 2**16), content_length=9)
         request.headers = {}
         request.content.feed_data(b"half")
-        await bodies.body_of(request, 9)
+        await http.body_of(request, 9)
 
-    with pytest.raises(bodies.Refusal, match="did not come"):
+    with pytest.raises(http.Refusal, match="did not come"):
         asyncio.run(asyncio.wait_for(run(), 120))
 
 

@@ -29,7 +29,7 @@ from covey import aggregators as a
 from covey import wire
 from covey.privacy import noise
 from covey.privacy.accounting import banded_sensitivity, rounded_up
-from covey.privacy.streams import Stream
+from covey.privacy.noise import Stream
 
 SGD, DELTA = optax.sgd(0.1), 1e-5
 

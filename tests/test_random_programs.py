@@ -9,8 +9,7 @@ from random_programs import STEPS, inputs_for, program_from, recipes
 
 from covey.compiler import compile_program
 from covey.compiler.lowering import lower
-from covey.compiler.pruning import prune
-from covey.compiler.sharing import share
+from covey.compiler.simplifying import prune, share
 from covey.ir.checker import check
 from covey.ir.interpreter import interpret
 from covey.ir.randomness import root_seed

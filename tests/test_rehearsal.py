@@ -15,7 +15,7 @@ from deployment import covey, is_alive, until
 from helpers import ROOT, assert_close, classification, clients_of, linear_model, without_times
 
 import covey as cv
-from covey.cli.job_files import load_job
+from covey.deploy.job_files import load_job
 
 HEAD = """
 import numpy as np, optax, covey as cv

@@ -15,8 +15,8 @@ from helpers import classification, clients_of, linear_model
 from PIL import Image
 
 import covey as cv
-from covey.report import words
 from covey.report.charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
+from covey.report.runs import titled
 
 NAMES = ["<script>document.title='hit'</script>", '"><img src=//127.0.0.1:9/x>', "{{ 7 * 7 }}"]
 
@@ -171,7 +171,7 @@ def test_each_metric_is_drawn_once_and_none_is_taken_for_one_of_coveys(tmp_path,
     cv.simulate(job, tmp_path)
     page = page_in(tmp_path / "report.html")
     curves = ["test rows", *["mean of clients", "worst tenth"] * at_clients]
-    assert all((words.titled(name), curves) in charts_in(page) for name in names[:-1])
+    assert all((titled(name), curves) in charts_in(page) for name in names[:-1])
     assert len(charts_in(page)) == len(names) + 3 + 2 * at_clients
     assert ("site alone" in page.text, "The AUC lacks" in page.text) == (False, False)
     assert not at_clients or "Alone loss" in rows_of(page, "clients")[0]

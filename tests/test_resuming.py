@@ -323,7 +323,7 @@ def test_a_run_from_before_its_codec_was_damped_goes_on(tmp_path, monkeypatch):
 
     with monkeypatch.context() as earlier:
         earlier.setattr("covey.aggregators.memory.has_room", lambda: False)
-        earlier.setattr("covey.runtime.settings.__version__", "0.1.0")
+        earlier.setattr("covey.runs.settings.__version__", "0.1.0")
         before = cv.simulate(job(2), tmp_path)
     with pytest.warns(cv.CoveyWarning, match="was made with covey 0.1.0"):
         run = cv.simulate(job(3), tmp_path)

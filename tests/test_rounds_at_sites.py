@@ -13,9 +13,8 @@ from puppets import Puppet, contribution
 import covey as cv
 from covey import wire
 from covey.federation import records
-from covey.federation.messages import JobState, Progress, Stop
-from covey.federation.outcomes import Cause, Report
-from covey.wire.payload import Payload, PayloadKind
+from covey.federation.messages import Cause, JobState, Progress, Report, Stop
+from covey.wire.messages import Payload, PayloadKind
 
 NAMES = "a", "b", "c", "d"
 

@@ -7,7 +7,7 @@ from helpers import assert_close, classification, clients_of, linear_model, with
 
 import covey as cv
 from covey import aggregators as a
-from covey.simulator import devices, fused
+from covey.simulator import fused
 
 SIZES = [0, 8, 3, 9, 4, 1, 8, 22]
 
@@ -56,7 +56,7 @@ def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
     algorithm, clients, *_ = *JOBS[name](), clients_of(*SIZES)
     job = cv.Job(algorithm, clients, rounds=2)
     others = [cv.simulate(job), cv.simulate(job, eager=True)]
-    monkeypatch.setattr(devices, "memory", lambda: 2**30)
+    monkeypatch.setattr(fused, "device_memory", lambda: 2**30)
     found = cv.simulate(job)
     assert chunks == [8, 8]
     for other in others:
@@ -69,8 +69,8 @@ def test_chunks_and_rows_fit_a_small_memory_and_a_bad_client_spoils_no_other(chu
     job = cv.Job(fedavg(), cv.data.from_clients(data), rounds=1)
     with pytest.warns(cv.CoveyWarning, match="left out client 5"):
         expected = cv.simulate(job)
-    monkeypatch.setattr(devices, "memory", lambda: 100_000)
-    assert devices.is_too_large(job.clients.table)
+    monkeypatch.setattr(fused, "device_memory", lambda: 100_000)
+    assert fused.is_too_large(job.clients.table)
     with pytest.warns(cv.CoveyWarning, match="left out client 5"):
         assert_close(cv.simulate(job).weights, expected.weights)
     assert 1 < max(chunks) < 8

@@ -22,22 +22,29 @@ from site_code import acting, counting
 
 import covey as cv
 from covey import wire
-from covey.cli.job_files import load_job
 from covey.compiler import compile_program
-from covey.coordinator.intake import accept
+from covey.coordinator.jobs import accept
+from covey.deploy.job_files import load_job
 from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.link import Unreachable
-from covey.federation.messages import SiteRecord, Stop, Task, Versions
+from covey.federation.messages import (
+    Cause,
+    Failure,
+    Report,
+    SiteRecord,
+    Stop,
+    Task,
+    TaskOutcome,
+    Versions,
+)
 from covey.federation.offers import SignedOffer, Terms
-from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
 from covey.ir.checker import forbidden_in
-from covey.runtime.checkpoint import Checkpoint
+from covey.runs.checkpoint import Checkpoint
 from covey.site import data_sets
-from covey.site.orders import Context, Metric, MetricKind
+from covey.site.orders import Context, Metric, MetricKind, Workspace
 from covey.site.settings import DataSet, read_settings
-from covey.site.workspace import Workspace
-from covey.wire.payload import Payload, PayloadKind
+from covey.wire.messages import Payload, PayloadKind
 
 
 @pytest.fixture

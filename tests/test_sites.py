@@ -15,7 +15,7 @@ from site_code import acting, counting
 
 import covey as cv
 from covey import wire
-from covey.federation.certificates import Role
+from covey.federation.identity import Role
 from covey.federation.messages import JobState
 
 ROWS = {"north": [1], "south": [1, 1], "east": [1, 2]}

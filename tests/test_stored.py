@@ -28,9 +28,9 @@ from write_stored import (
 import covey as cv
 from covey.coordinator.store import Store
 from covey.federation.authority import Authority
-from covey.federation.certificates import Role
+from covey.federation.identity import Role
 from covey.site.history import History
-from covey.studies.prediction import _model_in
+from covey.tabular.prediction import _model_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
 

@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from studies import job_file, pooled_model, split, visits
 
 import covey as cv
-from covey.studies.study import Study
-from covey.tables.splits import HELD_OUT
+from covey.tabular.cells import HELD_OUT
+from covey.tabular.study import Study
 
 LIMITS = {"age": {"range": [20, 90]}, "dose": {"range": [0, 3000]}, "year": "text"}
 LIMITS |= {"ward": {"categories": ["A", "B", "C"]}, "outcome": {"categories": ["well", "Ill"]}}

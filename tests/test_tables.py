@@ -15,11 +15,11 @@ import pyarrow.parquet
 import pytest
 
 import covey as cv
-from covey.tables.drafts import guess_columns
-from covey.tables.files import MAX_ROW
-from covey.tables.loading import read_cells
-from covey.tables.schema import Column, Notation, Schema
-from covey.tables.splits import HELD_OUT, Split
+from covey.tabular.cells import HELD_OUT, Split
+from covey.tabular.drafts import guess_columns
+from covey.tabular.files import MAX_ROW
+from covey.tabular.loading import read_cells
+from covey.tabular.schema import Column, Notation, Schema
 
 HEADER = ["blood pressure", "dose", "ward", "site"]
 ROWS = [

@@ -21,14 +21,14 @@ from sklearn.metrics import roc_auc_score
 from studies import heart_disease, job_file, pooled_model, split, visits
 
 import covey as cv
-from covey.federation.outcomes import Cause, Failure
+from covey.federation.messages import Cause, Failure
+from covey.site.data_sets import read_table
 from covey.site.orders import Context, Release
 from covey.site.settings import DataSet, PrivacyBudget
-from covey.site.tables import read_table
-from covey.studies.study import Study
-from covey.tables.readings import Survey, decode_reading
-from covey.tables.schema import Column, Notation, Schema
-from covey.tables.splits import HELD_OUT, TALLY
+from covey.tabular.cells import HELD_OUT, TALLY
+from covey.tabular.readings import Survey, decode_reading
+from covey.tabular.schema import Column, Notation, Schema
+from covey.tabular.study import Study
 
 BUDGET = {"epsilon": 9, "delta": 1e-6}
 

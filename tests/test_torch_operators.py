@@ -17,9 +17,8 @@ from torch import nn
 from covey.backends.pytorch import exporting
 from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
-from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.modules import ModuleTensors, Objective
 from covey.backends.pytorch.operators import OPERATORS, RANDOM
-from covey.backends.pytorch.weights import ModuleTensors
 from covey.language.body_tracing import trace_body
 from covey.types import Struct, Tensor
 

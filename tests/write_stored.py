@@ -21,7 +21,7 @@ from deployment import Deployment, covey, until
 
 import covey as cv
 from covey.federation import authority, identity
-from covey.federation.certificates import Role
+from covey.federation.identity import Role
 
 MESSAGE = {
     "weights": np.arange(6, dtype="float32").reshape(2, 3),

@@ -12,9 +12,8 @@ from pathlib import Path
 from covey import wire
 from covey.federation.identity import Identity
 from covey.federation.link import Link, persistently
-from covey.federation.messages import CheckIn, Progress, Reply, Versions
-from covey.federation.outcomes import Cause
-from covey.wire.payload import Payload, PayloadKind
+from covey.federation.messages import Cause, CheckIn, Progress, Reply, Versions
+from covey.wire.messages import Payload, PayloadKind
 
 VERSIONS = Versions.here()
 

@@ -14,7 +14,7 @@ from processes import free_port, started
 
 import covey as cv
 from covey.federation import authority, identity
-from covey.federation.certificates import Role
+from covey.federation.identity import Role
 
 HERE = Path(__file__).resolve().parent
 COVEY = [sys.executable, "-m", "covey"]

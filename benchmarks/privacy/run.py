@@ -12,7 +12,7 @@ from secure_sum import measure
 
 import covey as cv
 from covey.aggregators import chain, clip, gaussian, secure
-from covey.privacy.graph import graph_of
+from covey.privacy.protocol import graph_of
 
 sys.path.append(str(Path(__file__).parents[1] / "simulator"))
 from with_covey import from_jax

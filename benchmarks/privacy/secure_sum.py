@@ -17,12 +17,12 @@ import covey as cv
 from covey import wire
 from covey.compiler.fold import with_secure_sums
 from covey.federation import authority, identity
-from covey.federation.certificates import PEM, Role, is_signed_by_site
+from covey.federation.identity import PEM, Role, is_signed_by_site
 from covey.ir.outcome import Outcome
 from covey.ir.randomness import root_seed
 from covey.privacy.masker import Masker
+from covey.privacy.noise import Entropy
 from covey.privacy.protocol import Agreement, MaskingStep
-from covey.privacy.streams import Entropy
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
 from covey.runtime.stages import StageRunner

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
         types,
         wire,
     )
-    from covey._calling import explain, federated, load_program
     from covey.algorithms.algorithm import Algorithm
+    from covey.job.job import Job
     from covey.language import (
         CLIENTS,
         SERVER,
@@ -46,9 +46,9 @@ if TYPE_CHECKING:
         value,
         zip,
     )
-    from covey.runtime.job import Job
-    from covey.runtime.run import Run, open_run
+    from covey.runs.run import Run, open_run
     from covey.simulator.evaluating import evaluate
+    from covey.simulator.functions import explain, federated, load_program
     from covey.simulator.simulation import simulate
 
 __all__ = [
@@ -112,13 +112,13 @@ _SUBPACKAGES = (
 )
 _HOMES = {
     "Algorithm": "algorithms.algorithm",
-    "Job": "runtime.job",
-    "Run": "runtime.run",
+    "Job": "job.job",
+    "Run": "runs.run",
     "evaluate": "simulator.evaluating",
-    "explain": "_calling",
-    "federated": "_calling",
-    "load_program": "_calling",
-    "open_run": "runtime.run",
+    "explain": "simulator.functions",
+    "federated": "simulator.functions",
+    "load_program": "simulator.functions",
+    "open_run": "runs.run",
     "simulate": "simulator.simulation",
 }
 

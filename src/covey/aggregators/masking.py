@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.aggregators import memory, vectors, weights
+from covey.aggregators import combiners, memory, steps
 from covey.compression.bits import random_bits
 from covey.errors import mistake, number_in, whole_number
-from covey.ir import reasons, trees
+from covey.ir import outcome, trees
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of
@@ -81,9 +81,9 @@ class Secure:
             is_fine = jnp.sqrt(count) * step / mass <= bound / 128
             return mean.astype(vector.numpy), error.astype(np.float32), is_fine
 
-        encoded = cv.map(encode, update, weights.checked(weight), cv.key(cv.CLIENTS))
+        encoded = cv.map(encode, update, combiners.checked(weight), cv.key(cv.CLIENTS))
         codes, count, mass, clipped = summed(*encoded)
-        cv.require(mass > 0, reasons.NO_WEIGHT)
+        cv.require(mass > 0, outcome.NO_WEIGHT)
         mean, error, is_fine = cv.map(decode, codes, count, mass)
         if not bits:
             cv.require(is_fine, "the weights are too small for secure's grid: use counts of rows")
@@ -135,8 +135,8 @@ class Secure:
             means = ((x / mass).astype(t.numpy) for x, t in zip(sums, types, strict=True))
             return trees.unflatten(member_of(values), means)
 
-        sums, mass = self.total(cv.map(weighted, values, weights.checked(weight)))
-        cv.require(mass > 0, reasons.NO_WEIGHT)
+        sums, mass = self.total(cv.map(weighted, values, combiners.checked(weight)))
+        cv.require(mass > 0, outcome.NO_WEIGHT)
         return cv.map(divided, sums, mass)
 
     def total(self, values: Any, wide: bool = False) -> Value:
@@ -158,7 +158,7 @@ class Secure:
             return jnp.array([((low <= x) & (x <= high)).all() for x, (low, high) in parts]).all()
 
         def encode(values: Any) -> Any:
-            x = vectors.join(values, np.float64)
+            x = steps.join(values, np.float64)
             fits, limbs = (abs(x) < units[0] * _LIMB).all() & is_held(x), []
             for unit in units:
                 limbs.append((jnp.rint if unit == units[-1] else jnp.trunc)(x / unit))
@@ -168,7 +168,7 @@ class Secure:
         def decode(sums: Array) -> Any:
             limbs = (sums[:-1] - sums[-1]).astype(np.float64).reshape(len(units), -1)
             total = sum(limb * unit for limb, unit in zip(limbs, units, strict=True))
-            return vectors.part(total, member_of(values)), is_held(total)
+            return steps.part(total, member_of(values)), is_held(total)
 
         limbs, fits = cv.map(encode, values)
         most = f"2**{round(math.log2(units[0] * _LIMB))}"

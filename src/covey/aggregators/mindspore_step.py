@@ -9,7 +9,7 @@ import numpy as np
 from covey import language as cv
 from covey.aggregators import memory
 from covey.aggregators.codecs import Codec, Message
-from covey.compression import mindspore_rules as rules
+from covey.compression import mindspore as rules
 from covey.compression.bits import checked_bits, in_eighths, pack, unpack
 from covey.errors import mistake, share_of
 from covey.ir.trees import Array

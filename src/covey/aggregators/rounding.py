@@ -1,4 +1,4 @@
-"""Codecs that round each entry to a few bits, or to its sign."""
+"""Codecs that round each entry: to a 16-bit float, to a few bits, or to its sign."""
 
 import functools
 import math
@@ -18,6 +18,19 @@ _MAX_BLOCK = 2**16
 _SIGN_BLOCK = 1024
 _FEWEST_BYTES = 76  # of a block's 128 bytes of signs. With its scale, that is 0.625 bits an entry.
 _SMALL_UPLOAD = 1024  # bytes of signs, below which none is dropped
+
+
+def bfloat16() -> Codec:
+    """Round each entry to the nearest bfloat16, with float32's range and 8 bits of precision."""
+    return Bfloat16()
+
+
+class Bfloat16(Codec):
+    def encode(self, vector: Array, shared: Array, own: Array) -> Message:
+        return {"values": vector.astype(jnp.bfloat16)}
+
+    def decode(self, message: Message, size: int, shared: Array) -> Array:
+        return message["values"]
 
 
 def quantize(bits: int = 8, *, block: int = 1024, rotate: bool = False) -> Codec:

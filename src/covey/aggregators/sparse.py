@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.aggregators.codecs import Codec, Message
-from covey.compression.bits import in_eighths, pack, random_bits, unpack
-from covey.compression.largest import largest
+from covey.compression.bits import in_eighths, largest, pack, random_bits, unpack
 from covey.errors import share_of, whole_number
 from covey.ir.trees import Array
 

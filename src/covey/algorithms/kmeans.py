@@ -16,8 +16,7 @@ from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.aggregators.combiners import Mean
 from covey.algorithms.algorithm import Algorithm
-from covey.data.columns import read_columns
-from covey.data.labels import inputs_and_labels
+from covey.data.columns import inputs_and_labels, read_columns
 from covey.errors import mistake
 from covey.ir.trees import Array
 from covey.language import Value

@@ -17,13 +17,13 @@ import numpy as np
 from covey import language as cv
 from covey.algorithms.optimizers import Optimizer, in_dtypes_of, with_new_keys
 from covey.backends.python import PythonBody
-from covey.data.labels import rows_in
+from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array, type_of
 from covey.language import Value
-from covey.language.python_bodies import DeclaredFunction
+from covey.language.body_tracing import DeclaredFunction
 from covey.language.values import member_of
-from covey.models.from_python import Trainer
+from covey.models.forms import Trainer
 from covey.models.model import Model, split_batch
 from covey.types import Struct
 

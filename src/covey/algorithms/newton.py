@@ -7,6 +7,7 @@ For logistic regression this is iteratively reweighted least squares, spread ove
 (Wu et al. 2012). The pseudo-inverse lets columns be constant or repeat one another.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
-from covey.data.labels import rows_in
+from covey.data.columns import rows_in
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
@@ -73,7 +74,7 @@ def newton(
         hessian += l2 * jnp.eye(size, dtype=w.dtype)
         return unravel((w - rate * solved(hessian, gradient + l2 * w, w.dtype)).astype(w.dtype))
 
-    def has_settled(old: Any, new: Any) -> Array:
+    def has_settled(old: Any, new: Any, tolerance: float) -> Array:
         before, after = ravel_pytree(old)[0], ravel_pytree(new)[0]
         return (abs(after - before) <= tolerance * (1 + abs(after))).all()
 
@@ -85,7 +86,9 @@ def newton(
         metrics = {"train_loss": aggregate.mean(loss, count)}
         new = {"params": cv.map(step, state.params, gradient, hessian)}
         if tolerance is not None:
-            new["done"] = cv.map(has_settled, state.params, new["params"])
+            new["done"] = cv.map(
+                functools.partial(has_settled, tolerance=tolerance), state.params, new["params"]
+            )
         return new, metrics
 
     first = {"params": model.params} | ({} if tolerance is None else {"done": np.False_})

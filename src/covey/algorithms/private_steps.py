@@ -30,10 +30,10 @@ from covey.ir.mechanisms import COUNT_PART
 from covey.ir.precision import summed_in
 from covey.ir.trees import Array, tensor_type
 from covey.language import Value
-from covey.language.mechanisms import noisy_steps
+from covey.language.aggregation import noisy_steps
 from covey.language.values import member_of
-from covey.models.dependence import Dependence
 from covey.models.model import Model
+from covey.models.trials import Dependence
 from covey.privacy.accounting import Budget
 
 _LEAST_SHARE = 1e-3  # so that a sample with no labels does not divide its noise by nothing

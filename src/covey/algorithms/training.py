@@ -19,18 +19,24 @@ from covey.algorithms.local_steps import (
     with_function,
     with_optimizer,
 )
-from covey.algorithms.optimizers import KINDS, Optimizer, Scheduled, by_round, in_dtypes_of
+from covey.algorithms.optimizers import (
+    KINDS,
+    Optimizer,
+    Scheduled,
+    by_round,
+    in_dtypes_of,
+    refuse_cut_short,
+)
 from covey.algorithms.private_steps import DpSgd
-from covey.algorithms.restarts import refuse_cut_short
 from covey.errors import mistake, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value
 from covey.language.sequences import length_of_training
 from covey.language.values import member_of
 from covey.models import trials
-from covey.models.dependence import Dependence
+from covey.models.forms import by_name, matching, names_in, picked, replaced
 from covey.models.model import Model, checked_model
-from covey.models.names import by_name, matching, names_in, picked, replaced
+from covey.models.trials import Dependence
 
 _GROUPS = ("params", "buffers")
 

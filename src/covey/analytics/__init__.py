@@ -1,12 +1,11 @@
 """Statistics of all the clients' rows together, each written in the public language."""
 
-from covey.analytics.bitmaps import distinct
 from covey.analytics.counts import category_counts, histogram
 from covey.analytics.curves import auc, kaplan_meier
 from covey.analytics.pools import algorithm
 from covey.analytics.ranks import extremes, quantiles
+from covey.analytics.sketches import decode, distinct, encode, frequent_strings
 from covey.analytics.spread import correlations, count, moments
-from covey.analytics.strings import decode, encode, frequent_strings
 
 __all__ = [
     "algorithm",

@@ -11,8 +11,7 @@ from covey import types
 from covey.errors import CoveyError
 from covey.ir import trees
 from covey.ir.bodies import DeclaredBody, Saved
-from covey.ir.conversion import to_array
-from covey.ir.trees import Array
+from covey.ir.trees import Array, to_array
 from covey.types import Struct, Type, parse
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import covey as cv
-from covey.cli import examples, federation, jobs, reports, running, server, sites, tables
+from covey.cli import federation, jobs, running, sites, tables
 
 app = typer.Typer(
     help="Federated learning and analytics.",
@@ -37,11 +37,11 @@ def _options(
 
 
 for each in (
-    examples.example,
+    running.example,
     running.simulate,
     running.explain,
     running.rehearse,
-    reports.report,
+    running.report,
     tables.stats,
     tables.schema,
     tables.predict,
@@ -57,7 +57,7 @@ for command in (
     sites.history,
 ):
     app.command(rich_help_panel="At a site")(command)
-app.command(rich_help_panel="For a federation")(server.server)
+app.command(rich_help_panel="For a federation")(federation.server)
 app.add_typer(federation.app, name="federation", rich_help_panel="For a federation")
 app.add_typer(jobs.app, name="jobs", rich_help_panel="For a federation")
 

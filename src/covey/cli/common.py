@@ -1,4 +1,4 @@
-"""What the commands for real sites share."""
+"""What the commands share: their options, and printing tables, notes and progress."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,17 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Coroutine, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from covey.cli.processes import TETHERED
+from covey.deploy.processes import TETHERED
+from covey.deploy.submitting import Callbacks
 from covey.federation.records import printable, printable_lines
 
 JobFile = Annotated[
@@ -34,6 +38,7 @@ MemberOption = Annotated[
     Path,
     typer.Option("--as", envvar="COVEY_AS", metavar="FOLDER", help="Your key and certificate."),
 ]
+RoundRecord = dict[str, Any]
 
 
 def run_service(service: Coroutine[Any, Any, None]) -> None:
@@ -72,3 +77,37 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 def when(time: float) -> str:
     return f"{dt.datetime.fromtimestamp(time):%F %T}"
+
+
+@contextmanager
+def show_progress(rounds: int) -> Iterator[Callable[[RoundRecord], None]]:
+    """Gives the function to call with each round's line of the history."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        if not sys.stdout.isatty():
+            yield lambda r: print(f"round {r['round']}/{rounds}  {summary(r)}", flush=True)
+            return
+        text = TextColumn("{task.description}", markup=False)
+        with Progress(BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), text) as bar:
+            task = bar.add_task("compiling", total=rounds)
+            yield lambda r: bar.update(task, completed=r["round"], description=summary(r))
+
+
+def summary(record: RoundRecord) -> str:
+    from covey.runs.history import metrics_in
+
+    parts = [f"{name} {x:.4g}" for name, x in metrics_in(record).items() if "_alone_" not in name]
+    if record["left_out"]:
+        parts.append(f"{record['left_out']} left out")
+    if "masked" in record:
+        parts.append("masked" if record["masked"] else "summed without masks")
+    if isinstance(record.get("privacy"), str):
+        parts.append("seeded noise, which protects nobody")
+    if "skipped" in record:
+        parts.append("skipped")
+    return "  ".join(parts)
+
+
+ON_TERMINAL = Callbacks(say, show_progress)

@@ -1,4 +1,4 @@
-"""`covey federation`, for the owner of the certificate authority, and `covey enrol`."""
+"""The commands that set a federation up: `covey federation`, `covey enrol` and `covey server`."""
 
 import asyncio
 from pathlib import Path
@@ -6,15 +6,14 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.common import print_table
+from covey.cli.common import print_table, run_service
 from covey.errors import CoveyError
 from covey.federation import authority, identity
 from covey.federation.authority import DAYS, Authority
-from covey.federation.certificates import Member, Role, fingerprint
+from covey.federation.identity import Member, Role, fingerprint
 from covey.site import settings
 
 app = typer.Typer(help="Create a federation, and say who belongs to it.", no_args_is_help=True)
-
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate lasts.")]
 CertificateOut = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
@@ -151,3 +150,31 @@ def _hand_out(issuer: Authority, member: Member, path: Path) -> None:
         f"Wrote {path} for the {member.role} {member.name}, valid until {member.expires:%F}. "
         f"It goes beside the member's key, as {identity.CERTIFICATE}."
     )
+
+
+def server(
+    folder: Annotated[Path, typer.Argument(help="The coordinator's folder.")],
+    bind: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 is all.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The port, if not the one that members dial."),
+    ] = None,
+    rate: Annotated[
+        float, typer.Option(min=1, help="The most requests a second from one member.")
+    ] = 1000,
+    python: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FILE", help="Python code that jobs may run here."),
+    ] = None,
+) -> None:
+    """Run a coordinator. Jobs that it had not finished go on."""
+    allowed = {}
+    for name, _, file in (entry.partition("=") for entry in python or ()):
+        if not Path(file).is_file():
+            raise CoveyError(f"--python takes NAME=FILE, and {file!r} is no file")
+        allowed[name] = Path(file).absolute()
+    from covey.coordinator.server import serve
+
+    run_service(serve(folder, bind, port, rate, allowed))

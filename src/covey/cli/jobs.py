@@ -9,6 +9,7 @@ import msgspec
 import typer
 
 from covey.cli.common import (
+    ON_TERMINAL,
     Deadline,
     JobFile,
     MemberOption,
@@ -20,9 +21,8 @@ from covey.cli.common import (
     print_table,
     when,
 )
-from covey.cli.job_files import is_study, load_job
-from covey.cli.progress import ON_TERMINAL
-from covey.cli.submitting import Submitter, follow, linked
+from covey.deploy.job_files import is_study, load_job
+from covey.deploy.submitting import Submitter, follow, linked
 from covey.errors import CoveyError
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
 
@@ -68,7 +68,7 @@ def view(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
 ) -> None:
     """Print an address at which a browser on this machine shows the jobs and the sites, live."""
-    from covey.cli.viewer import relay
+    from covey.deploy.viewer import relay
 
     with contextlib.suppress(KeyboardInterrupt):
         linked(member, lambda link: relay(link, port))
@@ -130,7 +130,7 @@ def download(
     """Fetch a job's run folder, as far as it has got."""
     from covey.federation import client
     from covey.report import write_report
-    from covey.runtime.folder import RunFolder
+    from covey.runs.folder import RunFolder
 
     status = linked(member, lambda link: client.download(link, id, out))
     write_report(RunFolder(out))

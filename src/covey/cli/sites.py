@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table, run_service, when
-from covey.federation.outcomes import Cause, Report
+from covey.federation.messages import Cause, Report
 from covey.federation.records import printable
 from covey.site.history import History
 from covey.site.settings import read_settings
@@ -38,7 +38,7 @@ def preflight(file: SiteFile) -> None:
 
 def review(file: SiteFile) -> None:
     """Show each job that is offered to a site, and what it would send."""
-    from covey.site.outlook import forecast
+    from covey.site.forecast import forecast
 
     settings = read_settings(file)
     with closing(History(settings.state)) as history:
@@ -75,7 +75,7 @@ def history(
     last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
 ) -> None:
     """Show what ran at a site, what was sent and spent, and why the last failure happened."""
-    from covey.site.ledger import balance
+    from covey.site.history import balance
 
     settings = read_settings(file)
     with closing(History(settings.state)) as record:

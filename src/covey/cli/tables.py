@@ -1,4 +1,4 @@
-"""The commands for tables."""
+"""The commands for tables, and a table's statistics as text for a terminal."""
 
 import io
 import os
@@ -10,17 +10,28 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import msgspec
 import typer
 
-from covey.cli.common import Deadline, JobFile, Quorum, SurveyId, Wait, note
-from covey.cli.job_files import load_study, simulated
-from covey.cli.progress import ON_TERMINAL
-from covey.cli.submitting import Submitter
-from covey.cli.summaries import print_summary
+from covey.cli.common import (
+    ON_TERMINAL,
+    Deadline,
+    JobFile,
+    Quorum,
+    SurveyId,
+    Wait,
+    note,
+    print_table,
+)
+from covey.deploy.job_files import load_study, simulated
+from covey.deploy.submitting import Submitter
 from covey.errors import CoveyError
+from covey.privacy.accounting import rounded_up
+from covey.tabular.summary import Categories, Numbers, Summary, Texts
 from covey.wire import files
 
-if TYPE_CHECKING:
-    from covey.tables.schema import Notation
+_BARS = " ▁▂▃▄▅▆▇█"
+_MOST_CATEGORIES = 8
 
+if TYPE_CHECKING:
+    from covey.tabular.schema import Notation
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
 ]
@@ -30,6 +41,69 @@ Subheader = Annotated[
     list[str] | None,
     typer.Option(metavar="CELL", help="A cell of a row that continues the header."),
 ]
+
+
+def print_summary(found: Summary) -> None:
+    noise = f", with noise at epsilon {rounded_up(found.epsilon, 3):g}" if found.epsilon else ""
+    noise += f", but {found.privacy}" * bool(found.privacy)
+    print(f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}")
+    columns = found.columns.items()
+    _print("number", {name: _of_numbers(c) for name, c in columns if isinstance(c, Numbers)})
+    _print(
+        "category", {name: _of_categories(c) for name, c in columns if isinstance(c, Categories)}
+    )
+    _print(
+        "text",
+        {n: _counts(c) | {"distinct": c.distinct} for n, c in columns if isinstance(c, Texts)},
+    )
+    pairs = found.correlations.items()
+    _print("correlation", {a: {b: r and round(r, 2) for b, r in row.items()} for a, row in pairs})
+    if curve := found.survival:
+        fields = "survival", "error", "at_risk", "events", "censored"
+        steps = (i for i, events in enumerate(curve.events) if events)
+        _print(
+            "time",
+            {_shown(curve.times[i]): {f: getattr(curve, f)[i] for f in fields} for i in steps},
+        )
+
+
+def _print(kind: str, rows: dict[str, dict[str, Any]]) -> None:
+    """Leaves out any field that no row has."""
+    fields = [
+        f for f in next(iter(rows.values()), ()) if any(r[f] is not None for r in rows.values())
+    ]
+    if rows:
+        print()
+        print_table(
+            [kind, *fields], ([n, *(_shown(r[f]) for f in fields)] for n, r in rows.items())
+        )
+
+
+def _counts(column: Numbers | Categories | Texts) -> dict[str, Any]:
+    return {"count": column.count, "missing": column.missing, "hidden": column.hidden or None}
+
+
+def _of_numbers(column: Numbers) -> dict[str, Any]:
+    fields = {"mean": column.mean, "std": column.std, "min": column.min}
+    fields |= {f"{100 * float(share):g}%": value for share, value in column.quantiles.items()}
+    if histogram := column.histogram:
+        edges, most = histogram.edges, max(histogram.counts) or 1
+        bars = "".join(_BARS[-(-8 * count // most)] for count in histogram.counts)
+    drawn = histogram and f"|{bars}| {edges[0]:.4g} to {edges[-1]:.4g}"
+    return _counts(column) | fields | {"max": column.max, "histogram": drawn}
+
+
+def _of_categories(column: Categories) -> dict[str, Any]:
+    counts = [f"{text}: {count:,}" for text, count in column.categories.items()]
+    more = f", and {len(counts) - _MOST_CATEGORIES} more" * (len(counts) > _MOST_CATEGORIES)
+    listed = ", ".join(counts[:_MOST_CATEGORIES]) + more
+    return _counts(column) | {"other": column.other or None, "rows of each": listed}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def stats(
@@ -54,7 +128,7 @@ def stats(
         submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
         found = study.statistics(lambda job: submitter.survey(job, survey))
     elif rehearse:
-        from covey.cli.rehearsal import Rehearsal
+        from covey.deploy.rehearsal import Rehearsal
 
         with (
             tempfile.TemporaryDirectory() as out,
@@ -77,7 +151,7 @@ def schema(
     subheader: Subheader = None,
 ) -> None:
     """Print a draft of a job, with the kind and the limits of each of a file's columns."""
-    from covey.studies.drafting import drafted
+    from covey.tabular.schemas import drafted
 
     print("\n".join(drafted(file, _notation(header, decimal, sheet, subheader))), file=_in_utf8())
 
@@ -92,7 +166,7 @@ def predict(
     subheader: Subheader = None,
 ) -> None:
     """Score each row of a file with a table's model."""
-    from covey.studies.prediction import Predictions
+    from covey.tabular.prediction import Predictions
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise CoveyError(f"--out would replace {file} itself. Name another file.")
@@ -116,7 +190,7 @@ def _in_utf8() -> TextIO:
 def _notation(
     header: str | None, decimal: Any, sheet: str | None, subheader: list[str] | None
 ) -> "Notation":
-    from covey.tables.schema import Notation
+    from covey.tabular.schema import Notation
 
     if decimal not in (None, ".", ","):
         raise CoveyError("--decimal is . or ,")

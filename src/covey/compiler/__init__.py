@@ -5,8 +5,7 @@ from typing import Any
 from covey import wire
 from covey.compiler.lowering import RUNTIME, lower
 from covey.compiler.plan import Plan
-from covey.compiler.pruning import prune
-from covey.compiler.sharing import share
+from covey.compiler.simplifying import prune, share
 from covey.compiler.splitting import split
 from covey.errors import CoveyError
 from covey.ir.checker import check

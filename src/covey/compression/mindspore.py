@@ -5,18 +5,23 @@ What the original would corrupt without a word is refused.
 """
 
 import enum
+import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.typing import NDArray
 
-from covey.compression import mindspore_rules as rules
-from covey.compression.bits import checked_bits
-from covey.errors import mistake, whole_number
+from covey.compression.bits import Array, checked_bits
+from covey.errors import mistake, share_of, whole_number
+
+EPSILON = np.float32(1e-10)
+_MODULUS, _MULTIPLIER = 2**31 - 1, 48271
 
 __all__ = [
     "Block",
@@ -29,11 +34,64 @@ __all__ = [
     "mask",
     "upload_mode",
 ]
-
 Weights = dict[str, NDArray[np.float32]]
-
 _UPLOAD_BOUND, _DOWNLOAD_BOUND = np.finfo(np.float32).max, np.float32(1e10)
 _overflow_is_checked = np.errstate(over="ignore", invalid="ignore")
+
+
+def count_kept(rate: float, n: int) -> int:
+    if whole_number("n", n, least=0) > _MODULUS:
+        raise mistake(f"MindSpore's mask covers at most {_MODULUS:,} values, not {n:,}")
+    if (count := int(np.float32(n) * np.float32(share_of("rate", rate)))) > n:
+        raise mistake(
+            f"at rate {rate}, MindSpore's float32 count would keep {count:,} of {n:,} values",
+            "Use a lower rate.",
+        )
+    return count
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def shuffled(seed: Array, count: int, n: int) -> Array:
+    """`count` ones among `n` places, from an int32 seed. It needs JAX's 64-bit mode."""
+
+    def advance(state: Array) -> Array:
+        return lax.rem(state * np.int32(_MULTIPLIER), np.int32(_MODULUS))
+
+    # Given a constant, XLA would multiply by its reciprocal, which rounds differently.
+    divisor = lax.optimization_barrier(jnp.asarray(2 * _MODULUS, "float64"))
+
+    def prepared(i: Array, state: Array, mask: Array) -> tuple[Array, ...]:
+        """Reading a turn ahead lets XLA write in place. Otherwise it copies the mask each turn."""
+        state = advance(state)
+        j = i + ((state.astype("float64") / divisor + 0.5) * (n - i)).astype(i.dtype)
+        return state, j, mask[i], mask[j], mask
+
+    def swap(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        state, j, at_i, at_j, mask = carry
+        mask = lax.dynamic_update_index_in_dim(mask, at_j, i, 0)
+        return prepared(i + 1, state, lax.dynamic_update_index_in_dim(mask, at_i, j, 0))
+
+    mask = jnp.arange(n) < count
+    if n < 2:
+        return mask
+    first = prepared(jnp.zeros((), "int64"), seed + np.int32(_MODULUS), mask)
+    return lax.fori_loop(0, n - 1, swap, first)[-1]  # the last would swap with itself
+
+
+def step_of(low: Array, high: Array, bits: int, epsilon: Any = EPSILON) -> Array:
+    return ((high - low) / np.float32(2**bits - 1) + epsilon).astype(np.float32)
+
+
+def codes_of(values: Array, low: Array, step: Array, bits: int, ties_up: bool = True) -> Array:
+    """Signed codes, for NumPy or JAX arrays. A tie goes up, or else away from zero."""
+    exact = (values - low) / step - np.float32(2 ** (bits - 1))
+    below = exact.__array_namespace__().floor(exact)
+    half = below + np.float32(0.5)
+    return (below + ((exact > half) | ((exact == half) & (ties_up | (half > 0))))).astype(np.int8)
+
+
+def values_of(codes: Array, low: Array, step: Array, bits: int) -> Array:
+    return (codes.astype(np.float32) + np.float32(2 ** (bits - 1))) * step + low
 
 
 class Mode(enum.IntEnum):
@@ -68,9 +126,9 @@ def mask(seed: int, rate: float, n: int) -> NDArray[np.bool_]:
     """Which of `n` values an upload keeps. MindSpore's seed is the number of the round."""
     if not isinstance(seed, numbers.Integral) or not -(2**31) <= seed < 2**31:
         raise mistake(f"`seed` must be a whole number that fits an int32, not {seed!r}")
-    count = rules.count_kept(rate, n)
+    count = count_kept(rate, n)
     with jax.enable_x64(True):
-        return np.array(rules.shuffled(np.int32(seed), count, int(n)))
+        return np.array(shuffled(np.int32(seed), count, int(n)))
 
 
 @_overflow_is_checked
@@ -112,7 +170,7 @@ def decode_upload(
         raise mistake(f"the blocks are {names}, but the weights are {list(old)}, in that order")
     decoded = {}
     for block, (name, kept) in zip(blocks, _masks(old, seed, rate).items(), strict=True):
-        values, change = _decoded(block, bits, rules.EPSILON), np.zeros_like(old[name])
+        values, change = _decoded(block, bits, EPSILON), np.zeros_like(old[name])
         if len(values) != (count := np.count_nonzero(kept)):
             what = f"block {name!r} has {len(values)} codes, where the mask keeps {count}"
             raise mistake(what, "Give the seed and the rate that it was encoded with.")
@@ -146,10 +204,10 @@ def decode_download(blocks: Sequence[Block], *, bits: int = 8) -> Weights:
 
 def _encoded(name: str, values: Any, bits: int, bound: np.float32, ties_up: bool) -> Block:
     low, high = values.min(initial=bound), values.max(initial=-bound)
-    step = rules.step_of(low, high, checked_bits(bits))
+    step = step_of(low, high, checked_bits(bits))
     if values.size:
         _finite(step, f"the range of {name!r}")
-    return Block(name, rules.codes_of(values, low, step, bits, ties_up), low, high)
+    return Block(name, codes_of(values, low, step, bits, ties_up), low, high)
 
 
 def _decoded(block: Block, bits: int, epsilon: Any) -> NDArray[np.float32]:
@@ -161,7 +219,7 @@ def _decoded(block: Block, bits: int, epsilon: Any) -> NDArray[np.float32]:
         raise mistake(f"the codes of {block.name!r} must be a row of integers that fit {bits} bits")
     if codes.size and not low <= high:
         raise mistake(f"block {block.name!r} has no range: its min is {low}, and its max {high}")
-    values = rules.values_of(codes, low, rules.step_of(low, high, bits, epsilon), bits)
+    values = values_of(codes, low, step_of(low, high, bits, epsilon), bits)
     return _finite(values, f"the decoded {block.name!r}")
 
 

@@ -11,17 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from covey.compiler.fold import Arrays
-from covey.coordinator.board import Assignment
 from covey.coordinator.cohort import SiteCohort
-from covey.coordinator.polls import TICK, Halted, JobContext
+from covey.coordinator.dispatch import TICK, Assignment, Halted, JobContext
 from covey.coordinator.uploads import Transient, Uploads
 from covey.federation.messages import Task
 from covey.ir import randomness
-from covey.runtime.buffering import Arrivals, idle_clients
-from covey.runtime.course import CompiledJob
+from covey.ir.program import Values
+from covey.job.buffering import Arrivals, idle_clients
+from covey.job.compiled import CompiledJob
 from covey.runtime.payloads import PayloadSpec
-from covey.runtime.stages import Values
-from covey.wire.payload import PayloadKind
+from covey.wire.messages import PayloadKind
 
 
 @dataclass(frozen=True)

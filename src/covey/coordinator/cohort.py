@@ -10,23 +10,28 @@ import numpy as np
 
 from covey import wire
 from covey.compiler.fold import Arrays, with_secure_sums
-from covey.coordinator.board import Assignment
-from covey.coordinator.polls import JobContext, Poll
+from covey.coordinator.dispatch import Assignment, JobContext, Poll
 from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.messages import MAX_REQUEST, Purpose, Task
 from covey.ir import intrinsics as op
 from covey.ir.outcome import Outcome, Unmet
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
-from covey.privacy.graph import Abort
-from covey.privacy.protocol import MAX_MESSAGE, Advert, Agreement, Boxes, MaskingStep, place_of
+from covey.privacy.protocol import (
+    MAX_MESSAGE,
+    Abort,
+    Advert,
+    Agreement,
+    Boxes,
+    MaskingStep,
+    place_of,
+)
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.payloads import PayloadSpec
-from covey.runtime.stages import Values
 from covey.wire import files
-from covey.wire.payload import PayloadKind
+from covey.wire.messages import PayloadKind
 
 
 class BelowQuorum(Exception):

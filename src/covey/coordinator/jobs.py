@@ -6,37 +6,146 @@ import logging
 import shutil
 import threading
 from collections import deque
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import psutil
 
-from covey.coordinator.board import Dispatcher
-from covey.coordinator.intake import AcceptedJob, accept
+from covey.compiler.plan import Plan
+from covey.coordinator.dispatch import Dispatcher, Halted, JobContext
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.polls import Halted, JobContext
 from covey.coordinator.population import SitePopulation, with_reasons
-from covey.coordinator.reserve import PrivacyState
-from covey.coordinator.store import Store, storage_fault
-from covey.errors import CoveyError
-from covey.federation.certificates import is_signed_by_site
-from covey.federation.identity import Identity
+from covey.coordinator.store import PrivacyState, Store, storage_fault
+from covey.data.table import Table
+from covey.errors import CoveyError, whole_number
+from covey.federation.identity import Identity, is_signed_by_site
 from covey.federation.messages import JobState, JobStatus
+from covey.federation.offers import Offer
+from covey.ir import trees
+from covey.ir.checker import forbidden_in
+from covey.ir.trees import Array
+from covey.job.buffering import Buffer
+from covey.job.compiled import CompiledJob
+from covey.job.evaluation import AtClients, AtServer, Evaluator
+from covey.job.guarantee import Guarantee
+from covey.job.installed import require_allowed, supplied
+from covey.job.sampling import Sampler
 from covey.report import write_report
-from covey.runtime.caches import CacheCleaner
-from covey.runtime.checkpoint import RoundRecord
-from covey.runtime.folder import RunFolder
-from covey.runtime.rounds import Loop
-from covey.runtime.settings import RunSettings
-from covey.runtime.submission import read_submission
+from covey.runs.checkpoint import RoundRecord
+from covey.runs.folder import RunFolder
+from covey.runs.settings import RunSettings
+from covey.runtime.loop import Loop
+from covey.runtime.payloads import check_values
+from covey.runtime.stages import CacheCleaner
+from covey.runtime.submission import Submission, read_plan, read_submission
+from covey.types import SERVER
+from covey.types.analysis import bytes_of
 
 MAX_RUNNING = 64
 SUBMISSION, OFFER = "submission.covey", "offer.covey"
 _MAX_REST = 30.0  # seconds, which is well within the silence after which a site is absent
 
 log = logging.getLogger("covey")
+
+
+@dataclass
+class AcceptedJob:
+    offer: Offer
+    hash: str
+    job: CompiledJob
+    settings: RunSettings
+    first_state: list[Array]
+
+
+def accept(submission: Submission, python: Mapping[str, Path]) -> AcceptedJob:
+    """`python` has the code that the coordinator's owner allows. It runs after every check."""
+    offer = submission.offer.offer()
+    part = offer.parts["train"]
+    plan = _checked(part.plan, python)
+    check_values(submission.first_state, plan.round.state.vars)
+    evaluation: Evaluator | None = None
+    if submission.tally and submission.test_plan:
+        test_plan = _checked(submission.test_plan, python)
+        evaluation = AtServer(
+            test_plan, submission.tally, table=Table.joining([submission.test_rows])
+        )
+    elif submission.tally:
+        test = offer.parts["test"]
+        test_plan = _checked(test.plan, python)
+        evaluation = AtClients(test_plan, submission.tally, clients=test.sites)
+    budget = submission.budget and submission.budget.checked()
+    drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
+    sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
+    if buffer := submission.buffer and Buffer.of(*submission.buffer):
+        buffer.check(plan, sampler, is_private=budget is not None)
+        if offer.terms.quorum > buffer.size or (evaluation and evaluation.clients):
+            raise CoveyError("its buffer is below its quorum, or it also tests at the sites")
+    job = CompiledJob(
+        plan,
+        sampler,
+        offer.rounds,
+        whole_number("seed", submission.seed, least=0),
+        submission.patience,
+        # Copies, so that nothing keeps the submission's file in memory.
+        trees.mapped(lambda x: x if type(x) is int else np.array(x), submission.layout),
+        evaluation,
+        Guarantee.of(plan, budget, sampler) if budget else None,
+        buffer,
+    )
+    _require_memory(plan, sampler.size)
+    settings = msgspec.json.decode(submission.settings, type=RunSettings)
+    job = replace(job, plan=_runnable(plan, python, is_test=False))
+    if evaluation:
+        evaluation = replace(evaluation, plan=_runnable(evaluation.plan, python, is_test=True))
+        job = replace(job, evaluation=evaluation)
+    return AcceptedJob(offer, submission.offer.hash(), job, settings, submission.first_state)
+
+
+def _cohort(stored: Any) -> Any:
+    return (lambda round: stored[round - 1]) if isinstance(stored, tuple) else stored
+
+
+def _require_memory(plan: Plan, cohort: int) -> None:
+    """A job that cannot fit would end the coordinator, and again each time that it starts."""
+    room = psutil.virtual_memory().total
+    for exchange in plan.exchanges:
+        one, each = (
+            sum(bytes_of(var.type.member) or 0 for var in group)
+            for group in (exchange.up + exchange.masked, exchange.collected)
+        )
+        if (needed := one + each * cohort) > room:
+            raise CoveyError(
+                f"an exchange with {cohort:,} sites takes at least {needed // 10**6:,} MB of "
+                f"memory, and the coordinator has {room // 10**6:,}"
+            )
+
+
+def _checked(message: bytes, python: Mapping[str, Path]) -> Plan:
+    plan = read_plan(message)
+    if forbidden := forbidden_in(plan.program):
+        raise CoveyError(f"its code holds {', '.join(forbidden)}, which is not allowed")
+    with _about_python():
+        require_allowed(plan, SERVER, python)
+    return plan
+
+
+def _runnable(plan: Plan, python: Mapping[str, Path], is_test: bool) -> Plan:
+    with _about_python():
+        return supplied(plan, SERVER, python, is_test)
+
+
+@contextmanager
+def _about_python() -> Iterator[None]:
+    try:
+        yield
+    except CoveyError as error:
+        advice = "The coordinator's owner allows such code with `covey server --python NAME=FILE`."
+        raise CoveyError(f"at the server, {error}\n{advice}") from None
 
 
 class Jobs:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import prometheus_client as prometheus
 
-from covey.runtime.checkpoint import RoundRecord
+from covey.runs.checkpoint import RoundRecord
 
 
 class Monitor:

@@ -11,21 +11,20 @@ import numpy as np
 from covey.compiler.plan import Plan
 from covey.coordinator.buffered import BufferedCohort, OpenTasks
 from covey.coordinator.cohort import BelowQuorum, SiteCohort
-from covey.coordinator.polls import Halted, JobContext
-from covey.coordinator.reserve import PrivacyState
+from covey.coordinator.dispatch import Halted, JobContext
+from covey.coordinator.store import PrivacyState
 from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.link import pauses
-from covey.federation.messages import Purpose
+from covey.federation.messages import Cause, Purpose, Report
 from covey.federation.offers import Terms
-from covey.federation.outcomes import Cause, Report
 from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet, names_by_reason
 from covey.ir.trees import Array
-from covey.runtime.course import CompiledJob
+from covey.job.compiled import CompiledJob
+from covey.runs.client_states import StateStore
 from covey.runtime.payloads import uploaded
 from covey.runtime.server import Server
-from covey.runtime.shelf import StateStore
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds

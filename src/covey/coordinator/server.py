@@ -17,18 +17,15 @@ from pathlib import Path
 from aiohttp import web
 from yarl import URL
 
-from covey.coordinator.board import Dispatcher
-from covey.coordinator.bodies import body_of, number_in, reply
-from covey.coordinator.gate import Endpoint, Gate, member_on
-from covey.coordinator.job_routes import PEOPLE, JobRoutes
+from covey.coordinator.dispatch import Dispatcher
+from covey.coordinator.http import Endpoint, Gate, body_of, member_on, number_in, reply
+from covey.coordinator.job_routes import PEOPLE, JobRoutes, ViewRoutes
 from covey.coordinator.jobs import Jobs
 from covey.coordinator.monitoring import Monitor
 from covey.coordinator.site_routes import SiteRoutes
 from covey.coordinator.store import Store
-from covey.coordinator.view_routes import ViewRoutes
 from covey.errors import CoveyError
-from covey.federation.certificates import Member, Role
-from covey.federation.identity import Identity
+from covey.federation.identity import Identity, Member, Role
 from covey.federation.link import BLOCK
 from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
 from covey.wire.files import explaining, sole_use

@@ -7,8 +7,9 @@ import time
 from aiohttp import web
 from msgspec.structs import replace
 
-from covey.coordinator.board import ABSENT_AFTER, Assignment, Presence
-from covey.coordinator.bodies import (
+from covey.coordinator.dispatch import ABSENT_AFTER, Assignment, Presence
+from covey.coordinator.http import (
+    Endpoint,
     Refusal,
     blocks_in,
     length_of,
@@ -17,11 +18,18 @@ from covey.coordinator.bodies import (
     reply,
     send_file,
 )
-from covey.coordinator.gate import Endpoint
 from covey.coordinator.jobs import OFFER, Jobs
-from covey.federation.certificates import Member, Role
-from covey.federation.messages import MAX_WAIT, CheckIn, Progress, Reply, SiteRecord, Stop
-from covey.federation.outcomes import Cause, Report
+from covey.federation.identity import Member, Role
+from covey.federation.messages import (
+    MAX_WAIT,
+    Cause,
+    CheckIn,
+    Progress,
+    Reply,
+    Report,
+    SiteRecord,
+    Stop,
+)
 
 _IDLE_REST = 4.0  # seconds, for a site that is in no job
 _LEAST_REST = 0.5  # a site that is needed sooner than this is held instead

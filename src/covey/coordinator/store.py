@@ -1,7 +1,8 @@
-"""What a coordinator remembers beside its run folders: jobs, sites and the audit log."""
+"""What a coordinator remembers beside its run folders: jobs, sites, the audit log and privacy."""
 
 import errno
 import logging
+import os
 import sqlite3
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.database import Database
 from covey.federation.messages import AuditEntry, JobStatus, SiteRecord
+from covey.federation.records import Count, Record
 
 _SCHEMA = """
 CREATE TABLE jobs (id TEXT PRIMARY KEY, status BLOB NOT NULL);
@@ -57,3 +59,27 @@ class Store:
     def audit_after(self, number: int) -> list[AuditEntry]:
         sql = "SELECT * FROM audit WHERE number > ? ORDER BY number LIMIT ?"
         return [AuditEntry(*row) for row in self._db.run(sql, number, _PAGE)]
+
+
+class Charged(Record, frozen=True):
+    secret: bytes
+    round: Count
+
+
+class PrivacyState:
+    """The `secret` of the job's noise and sampling, and the last round that was begun."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        stored = records.read(path, Charged) if path.exists() else Charged(os.urandom(32), 0)
+        self.secret, self._round = stored.secret, stored.round
+
+    def charge(self, round: int) -> bool:
+        """Whether `round` is new. If so, it is on the disk before any of it can be released."""
+        if round <= self._round:
+            return False
+        if not self._path.exists():
+            self._path.parent.chmod(0o700)
+        wire.dump(Charged(self.secret, round), self._path)
+        self._round = round
+        return True

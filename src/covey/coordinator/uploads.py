@@ -7,21 +7,21 @@ import jax
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Stage
-from covey.coordinator.board import Assignment
+from covey.coordinator.dispatch import Assignment
 from covey.errors import CoveyError
 from covey.federation import records
-from covey.federation.outcomes import Cause, Report, TaskOutcome
+from covey.federation.messages import Cause, Report, TaskOutcome
 from covey.federation.records import R
 from covey.ir import intrinsics as op
 from covey.ir import randomness
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Group, Var
+from covey.ir.program import Group, Values, Var
 from covey.ir.trees import Array
 from covey.runtime.payloads import PayloadSpec
-from covey.runtime.stages import StageRunner, Values
+from covey.runtime.stages import StageRunner
 from covey.types import CLIENTS, Federated, Tensor
-from covey.wire.payload import PayloadKind
+from covey.wire.messages import PayloadKind
 
 _NO_SEED = randomness.root_seed(0)  # for stages that draw no key
 

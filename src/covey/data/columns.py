@@ -4,17 +4,109 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.data.foreign import opened
+from covey.backends.pytorch.tensors import from_tensor, is_instance
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
+from covey.ir.precision import needs_64_bits
+from covey.ir.trees import in_order_of
 from covey.types import Tensor, Type
 from covey.types.analysis import leaves, with_leaves
 from covey.types.kinds import subject
 
+_ROWS_AT_ONCE = 1024
+LABEL_NAMES = ("label", "labels", "target", "y")
 Headers = dict[str, list[Any]]  # by path, the column names of each array that was a data frame
+
+
+def opened(data: Any) -> Any:
+    """A tensor as an array, a data set as a tuple or a dict of arrays, and all else as it is."""
+    if is_instance(data, "torch", "Tensor"):
+        return from_tensor(data)
+    if is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
+        raise CoveyError(f"It has the splits {list(data)}. Choose one.")
+    if is_instance(data, "datasets", "IterableDataset"):
+        raise CoveyError("It is a stream. Load it without streaming=True.")
+    if is_instance(data, "datasets", "Dataset"):
+        return _columns_of(data)
+    if is_instance(data, "torch.utils.data", "DataLoader"):
+        raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
+    if is_instance(data, "torch.utils.data", "Dataset"):
+        return _read_through(data)
+    return data
+
+
+def exact_column(data: Any, name: str) -> Any:
+    """A column of a Hugging Face data set with its floats at full width, or else None."""
+    has_it = is_instance(data, "datasets", "Dataset") and name in data.column_names
+    return data.with_format(None, [name])[:][name] if has_it else None
+
+
+def _columns_of(data: Any) -> dict[str, Any]:
+    """Hugging Face's formats make every float float32, which is undone where it loses too much."""
+    columns = dict(
+        (data if data.format["type"] else data.with_format("numpy", data.format["columns"]))[:]
+    )
+    for name in columns.keys() & data.features.keys():
+        if "float64" in str(data.features[name]) and data.format["type"] != "custom":
+            exact = data.with_format("numpy", [name], dtype=np.float64)[:][name]
+            if isinstance(exact, np.ndarray) and needs_64_bits(exact):
+                columns[name] = exact
+    return columns
+
+
+def _read_through(dataset: Any) -> Any:
+    import torch
+
+    def stacked(rows: list[Any]) -> Any:
+        first = rows[0]
+        if isinstance(first, Mapping):
+            return {name: stacked([row[name] for row in rows]) for name in first}
+        if isinstance(first, tuple) or (isinstance(first, list) and any(map(np.ndim, first))):
+            return tuple(stacked(list(column)) for column in zip(*rows, strict=True))
+        if hasattr(first, "getpixel"):
+            raise CoveyError("Its items hold PIL images. Give it the transform ToTensor().")
+        if len({np.shape(row) for row in rows}) > 1:
+            raise CoveyError("Its items differ in shape. Pad or resize them to one.")
+        array = np.array(list(map(opened, rows)))
+        is_plain = array.dtype == float and not hasattr(first, "dtype")
+        return array.astype(np.float32) if is_plain and not needs_64_bits(array) else array
+
+    if type(dataset) is torch.utils.data.TensorDataset:  # a subclass may transform its items
+        return dataset.tensors
+    loader = torch.utils.data.DataLoader(
+        dataset, _ROWS_AT_ONCE, collate_fn=stacked, generator=torch.Generator()
+    )
+    if not (parts := list(loader)):
+        raise CoveyError("It has no items, so nothing tells its shapes. Leave that client out.")
+    try:
+        joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    except ValueError:
+        raise CoveyError("Its items differ in shape. Pad or resize them to one.") from None
+    return in_order_of(parts[0], joined)
+
+
+def inputs_and_labels(data: Any) -> tuple[Any, Any] | None:
+    """`(x, y)` from a tuple that ends in the labels, or from a dict with one field of labels.
+
+    `x` is the one other part, or a tuple or a dict of several.
+    """
+    if isinstance(data, tuple) and len(data) > 1:
+        return data[0] if len(data) == 2 else data[:-1], data[-1]
+    if not isinstance(data, Mapping):
+        return None
+    labels = [name for name in data if str(name).lower() in LABEL_NAMES]
+    rest = {name: part for name, part in data.items() if name not in labels}
+    if len(labels) != 1 or not rest:
+        return None
+    return next(iter(rest.values())) if len(rest) == 1 else rest, data[labels[0]]
+
+
+def rows_in(batch: Any) -> Any:
+    return jax.tree.leaves(batch)[0].shape[0]
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from covey.data.clients import Loader
 from covey.data.columns import Columns
-from covey.data.loaders import Loader
 from covey.ir import trees
 from covey.types import Type
 

@@ -14,8 +14,7 @@ import pyarrow.compute
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from covey.data.clients import Clients, loaded_by
-from covey.data.loaders import Loader
+from covey.data.clients import Clients, Loader, loaded_by
 from covey.errors import CoveyError, mistake
 
 _CACHED_BYTES = 2**28  # of row groups

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 
 from covey.data import mapped
 from covey.data.clients import Clients, loaded_by
-from covey.data.columns import Columns, read_columns
-from covey.data.foreign import exact_column, opened
-from covey.data.labels import inputs_and_labels
+from covey.data.columns import Columns, exact_column, inputs_and_labels, opened, read_columns
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
 

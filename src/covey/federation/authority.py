@@ -13,18 +13,21 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from covey.errors import CoveyError
-from covey.federation.certificates import (
+from covey.federation.identity import (
+    CERTIFICATE,
+    KEY,
     PEM,
+    REVOKED,
     Member,
     Role,
     checked_name,
+    enrol,
     name_in,
     new_key,
     read_key,
     read_pem,
     read_revoked,
 )
-from covey.federation.identity import CERTIFICATE, KEY, REVOKED, enrol
 from covey.wire import files
 
 DAYS = 365

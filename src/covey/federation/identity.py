@@ -1,26 +1,174 @@
-"""A member's folder: its private key, which never leaves it, and its certificate."""
+"""Who is who: a member's certificate, with its name and role, and the folder of its key."""
 
+import datetime as dt
+import enum
+import functools
 import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from covey.errors import CoveyError
-from covey.federation.certificates import (
-    ECDSA,
-    PEM,
-    Member,
-    Role,
-    checked_name,
-    new_key,
-    read_key,
-    read_pem,
-)
 from covey.wire import files
 
+PEM = serialization.Encoding.PEM
+ECDSA = ec.ECDSA(hashes.SHA256())
+MAX_NAME = 64  # bytes, which is X.509's limit
+MAX_PEM = 2**26  # bytes, which hold the certificates of 40,000 sites
 KEY, REQUEST, CERTIFICATE, REVOKED = "key.pem", "request.pem", "certificate.pem", "revoked.pem"
+
+
+class Role(enum.StrEnum):
+    SITE = "site"
+    SUBMITTER = "submitter"
+    ADMIN = "admin"
+    MONITOR = "monitor"
+    COORDINATOR = "coordinator"
+
+
+@dataclass(frozen=True)
+class Member:
+    certificate: x509.Certificate
+
+    @functools.cached_property
+    def name(self) -> str:
+        return name_in(self.certificate.subject)
+
+    @functools.cached_property
+    def role(self) -> Role:
+        units = self.certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
+        return Role(str(units[0].value))
+
+    @property
+    def key(self) -> bytes:
+        """The public key, which outlasts a renewal."""
+        form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+        return self.certificate.public_key().public_bytes(*form)
+
+    @property
+    def address(self) -> str:
+        names = self.certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        return names.value.get_values_for_type(x509.UniformResourceIdentifier)[0]
+
+    @property
+    def expires(self) -> dt.datetime:
+        return self.certificate.not_valid_after_utc
+
+    def out_of_date(self) -> str | None:
+        """What is wrong with the certificate's dates, by this machine's clock."""
+        now, start = dt.datetime.now(dt.UTC), self.certificate.not_valid_before_utc
+        clock = f"This machine's clock says {now:%F %R} UTC"
+        if now < start:
+            return f"the certificate of {self.name} starts on {start:%F}. {clock}. Set it right."
+        if now > self.expires:
+            return (
+                f"the certificate of {self.name} expired on {self.expires:%F}. {clock}. If that is "
+                "right, the federation's owner makes a new one with `covey federation renew`."
+            )
+        return None
+
+    def is_issued_by(self, authority: x509.Certificate) -> bool:
+        try:
+            self.certificate.verify_directly_issued_by(authority)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+
+def signer(
+    certificate: bytes, signature: bytes, data: bytes, authority: x509.Certificate
+) -> Member | None:
+    """The member of this PEM certificate, if the authority issued it and its key signed `data`."""
+    try:
+        member = Member(x509.load_pem_x509_certificate(certificate))
+        key = member.certificate.public_key()
+        if member.is_issued_by(authority) and isinstance(key, ec.EllipticCurvePublicKey):
+            key.verify(signature, data, ECDSA)
+            return member if member.role else None
+    except (ValueError, IndexError, InvalidSignature):
+        pass
+    return None
+
+
+def is_signed_by_site(
+    authority: x509.Certificate, roster: Mapping[str, bytes | None], name: str, *signed: bytes
+) -> bool:
+    """`roster` has the sites that may sign, with the key of each that is pinned."""
+    certificate, signature, data = signed
+    member = signer(certificate, signature, data, authority)
+    if not member or (member.name, member.role) != (name, Role.SITE) or member.out_of_date():
+        return False
+    return name in roster and roster[name] in (None, member.key)
+
+
+def name_in(subject: x509.Name) -> str:
+    return "".join(str(part.value) for part in subject.get_attributes_for_oid(NameOID.COMMON_NAME))
+
+
+def checked_name(name: str) -> str:
+    if not (0 < len(name.encode()) <= MAX_NAME and name.isprintable() and name == name.strip()):
+        rule = f"1 to {MAX_NAME} bytes of printable text, with no space at either end"
+        raise CoveyError(f"{name!r:.80} cannot be a member's name, which is {rule}")
+    return name
+
+
+def fingerprint(certificate: x509.Certificate) -> str:
+    return certificate.fingerprint(hashes.SHA256())[:16].hex(" ", 2)
+
+
+def read_pem(path: Path) -> bytes:
+    with files.explaining(path), path.open("rb") as file:
+        content = file.read(MAX_PEM + 1)
+    if len(content) > MAX_PEM:
+        raise CoveyError(f"{path} has over {MAX_PEM:,} bytes, so it is no key or certificate")
+    return content
+
+
+def new_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Make a key, in a file that only its owner can read."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    with files.explaining(path):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.touch(0o600, exist_ok=False)
+        path.write_bytes(key.private_bytes(PEM, *plain))
+    return key
+
+
+def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_pem_private_key(read_pem(path), None)
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return key
+    except (ValueError, TypeError):
+        pass
+    raise CoveyError(f"{path} is not a key that covey made")
+
+
+def read_revoked(pem: bytes, authority: x509.Certificate) -> set[int]:
+    """The serial numbers in a revocation list, which the authority must have signed."""
+    try:
+        revoked, key = x509.load_pem_x509_crl(pem), authority.public_key()
+        if isinstance(key, ec.EllipticCurvePublicKey) and revoked.is_signature_valid(key):
+            return {entry.serial_number for entry in revoked}
+    except ValueError:
+        pass
+    raise CoveyError("the list of revoked certificates is not one that this federation signed")
+
+
+def read_roster(path: Path) -> dict[str, bytes]:
+    """The keys by name, in members' certificate files that are joined end to end."""
+    try:
+        members = map(Member, x509.load_pem_x509_certificates(read_pem(path)))
+    except ValueError:
+        raise CoveyError(f"{path} must hold the sites' certificates, one after another") from None
+    return {member.name: member.key for member in members}
 
 
 def enrol(folder: Path, name: str, is_site: bool = True) -> Path:

@@ -9,8 +9,7 @@ from cryptography import x509
 from covey import wire
 from covey.errors import CoveyError
 from covey.federation import records
-from covey.federation.certificates import PEM, Member, Role, signer
-from covey.federation.identity import Identity
+from covey.federation.identity import PEM, Identity, Member, Role, signer
 from covey.federation.messages import Purpose
 from covey.federation.records import JobId, Name, Positive, Record
 

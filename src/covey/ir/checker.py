@@ -7,8 +7,7 @@ from typing import Any
 from covey.errors import CoveyError, mistake
 from covey.ir import intrinsics as op
 from covey.ir.bodies import Body
-from covey.ir.printer import show
-from covey.ir.program import Equation, Group, Program, Var
+from covey.ir.program import Equation, Group, Program, Var, show
 from covey.privacy.accounting import MOST_NOISE
 from covey.privacy.noise import LEAST_SHARE, MAX_BANDS
 from covey.types import (

@@ -13,20 +13,17 @@ from typing import Any
 import numpy as np
 
 from covey.ir import intrinsics as op
-from covey.ir import mechanisms, randomness, reasons
-from covey.ir.batching import row_order, stacked
+from covey.ir import mechanisms, outcome, randomness
 from covey.ir.bodies import Body, cause_of
 from covey.ir.outcome import Outcome, Unmet
-from covey.ir.program import Equation, Program, Var
-from covey.ir.randomness import Seeds
+from covey.ir.program import Equation, Program, Values
+from covey.ir.randomness import Seeds, row_order, stacked
 from covey.ir.schedule import Phase, schedule
-from covey.privacy.graph import too_few
-from covey.privacy.streams import Entropy
+from covey.privacy.noise import Entropy
+from covey.privacy.protocol import too_few
 from covey.types import SERVER
 from covey.types.analysis import tensors
 from covey.types.kinds import COMPLEX, INTEGERS
-
-Values = dict[Var, Any]  # one party's: an array, or for a sequence its elements, each a flat tuple
 
 
 def interpret(
@@ -138,7 +135,7 @@ class _Run:
             return self.call(report, *total)
         if equation.intrinsic is op.COLLECT:
             if not given:
-                raise Unmet.at(equation, reasons.no_clients(op.COLLECT))
+                raise Unmet.at(equation, outcome.no_clients(op.COLLECT))
             return [np.stack(arrays) for arrays in zip(*given, strict=True)]
         if len(given) < (threshold := equation.settings.get("threshold", 0)):
             raise Unmet.at(equation, too_few(threshold, len(given)))
@@ -187,17 +184,17 @@ def _screen(equation: Equation, values: Values) -> None:
     intrinsic = equation.intrinsic
     arrays = [np.asarray(values[var]) for var in equation.operands[0]]
     if intrinsic in (op.SUM, op.MEAN) and not all(np.isfinite(x).all() for x in arrays):
-        raise Unmet.at(equation, reasons.not_finite(intrinsic))
+        raise Unmet.at(equation, outcome.not_finite(intrinsic))
     if intrinsic in (op.MIN, op.MAX) and any(np.isnan(x).any() for x in arrays):
-        raise Unmet.at(equation, reasons.not_a_number(intrinsic))
+        raise Unmet.at(equation, outcome.not_a_number(intrinsic))
     if intrinsic is op.MEAN and len(equation.operands) > 1:
         weight = float(values[equation.operands[1][0]])
         if not 0 <= weight < np.inf:
-            raise Unmet.at(equation, reasons.BAD_WEIGHT)
+            raise Unmet.at(equation, outcome.BAD_WEIGHT)
     if intrinsic is op.SECURE_SUM:
         for x, bound in zip(arrays, equation.settings["bounds"], strict=True):
             if not all(0 <= int(entry) <= bound for entry in x.flat):
-                raise Unmet.at(equation, reasons.OUT_OF_BOUNDS)
+                raise Unmet.at(equation, outcome.OUT_OF_BOUNDS)
 
 
 def _combine(equation: Equation, leaf: int, given: list[Any], weights: list[float]) -> Any:
@@ -205,7 +202,7 @@ def _combine(equation: Equation, leaf: int, given: list[Any], weights: list[floa
     intrinsic, (type,) = equation.intrinsic, tensors(equation.results[leaf].type)
     if intrinsic in (op.MIN, op.MAX):
         if not given:
-            raise Unmet.at(equation, reasons.no_clients(intrinsic))
+            raise Unmet.at(equation, outcome.no_clients(intrinsic))
         return np.asarray(
             functools.reduce(np.minimum if intrinsic is op.MIN else np.maximum, given)
         )
@@ -213,7 +210,7 @@ def _combine(equation: Equation, leaf: int, given: list[Any], weights: list[floa
     terms = [np.asarray(x).astype(exact) for x in given]
     if intrinsic is op.MEAN:
         if not sum(weights):
-            raise Unmet.at(equation, reasons.NO_WEIGHT)
+            raise Unmet.at(equation, outcome.NO_WEIGHT)
         terms = [x * weight / sum(weights) for x, weight in zip(terms, weights, strict=True)]
     total: Any = sum(terms, np.zeros(type.fixed_shape or (), exact))
     if equation.settings.get("modular"):
@@ -222,7 +219,7 @@ def _combine(equation: Equation, leaf: int, given: list[Any], weights: list[floa
         with np.errstate(over="ignore"):
             result = np.array(np.asarray(total).tolist(), type.numpy).reshape(np.shape(total))
     except OverflowError:
-        raise Unmet.at(equation, reasons.overflow(intrinsic)) from None
+        raise Unmet.at(equation, outcome.overflow(intrinsic)) from None
     if not np.isfinite(result).all():
-        raise Unmet.at(equation, reasons.overflow(intrinsic))
+        raise Unmet.at(equation, outcome.overflow(intrinsic))
     return result

@@ -16,7 +16,7 @@ from covey.ir.precision import full_precision
 from covey.ir.program import Equation
 from covey.ir.trees import Array
 from covey.privacy import noise
-from covey.privacy.streams import Entropy, Stream
+from covey.privacy.noise import Entropy, Stream
 
 NOISY = (op.NOISE, op.NOISY_SHARE, op.NOISY_STEPS)
 COUNT_PART = 0.25  # of the bound, which a row spends on being counted. The rest is 96.8% of it.

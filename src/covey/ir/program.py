@@ -1,4 +1,4 @@
-"""A program: inputs, a flat list of equations, and outputs.
+"""Programs as text.
 
 A variable holds one tensor or one sequence at one placement. Structs exist only in a program's
 type, so zipping, unzipping and selecting a field cost no equation.
@@ -22,6 +22,7 @@ class Var:
 
 
 Group = tuple[Var, ...]
+Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -124,3 +125,26 @@ class Builder:
                 )
             )
         return tuple(renamed[var] for var in program.outputs)
+
+
+def show(program: Program) -> str:
+    """The program, an equation a line. Variables are numbered in order, so the text is stable."""
+    names: dict[Var, str] = {}
+
+    def named(group: Iterable[Var]) -> str:
+        return ", ".join(names.setdefault(var, f"v{len(names)}") for var in group)
+
+    def declared(group: Iterable[Var]) -> str:
+        return ", ".join(f"{named([var])}: {var.type}" for var in group)
+
+    def line(equation: Equation) -> str:
+        details = [body.name for body in equation.bodies]
+        details += [f"{name}={value!r}" for name, value in equation.settings.items()]
+        call = equation.intrinsic.name + (f"[{', '.join(details)}]" if details else "")
+        call += f"({'; '.join(map(named, equation.operands))})"
+        assigned = f"{declared(equation.results)} = " if equation.results else ""
+        return f"  {assigned}{call}  # {equation.source}"
+
+    header = f"program {program.name}({declared(program.inputs)}):"
+    lines = list(map(line, program.equations))
+    return "\n".join([header, *lines, f"  return {named(program.outputs)}"])

@@ -1,20 +1,81 @@
-"""Operations that combine the clients' values into one at the server."""
+"""Operations that move values: down to the clients, and up to the server, with or without noise."""
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight
+from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight, slices_of
 from covey.ir.intrinsics import Intrinsic
-from covey.language import context, local
-from covey.language.body_tracing import name_of
-from covey.language.functions import make_body, make_step
-from covey.language.operands import common_placement, constant_body
-from covey.language.python_bodies import DeclaredFunction
-from covey.language.values import Value, member_of, vars_of
+from covey.ir.trees import Array
+from covey.language import local
+from covey.language.body_tracing import DeclaredFunction, name_of
+from covey.language.operands import (
+    apply_locally,
+    common_placement,
+    constant_body,
+    gather,
+    make_body,
+    make_step,
+)
+from covey.language.values import Value, current_builder, emit, member_of, placement_of, vars_of
+from covey.privacy.noise import LEAST_SHARE, share_grid
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type, contains_only
+from covey.types.analysis import leaves
+
+
+def broadcast(value: Any) -> Value:
+    """Send a value from the server to every client."""
+    sent = _at_server(value, "broadcast")
+    type = Federated(member_of(sent), CLIENTS, all_equal=True)
+    return Value(type, emit(op.BROADCAST, [vars_of(sent)], type))
+
+
+def select(table: Any, keys: Value, *, private: bool = False) -> Value:
+    """Give each client `table[keys]`: its own rows of every array in the server's table.
+
+    The keys go up in one exchange, and only those rows come down in the next. With `private`, the
+    server learns no key, because it sends the whole table. A bad key leaves its client out.
+    """
+    table, keys = _at_server(table, "select from"), local.zip(keys)
+    wanted, rows = member_of(keys), _rows(member_of(table))
+    vector = isinstance(wanted, Tensor) and Tensor("int32", (None,)).accepts(wanted)
+    if not isinstance(wanted, Tensor) or not vector or placement_of(keys) is not CLIENTS:
+        raise mistake(f"cv.select takes keys of type {{int32[?]}}@CLIENTS, not {keys.type}")
+    in_range = local.map(lambda k: jnp.all((k >= 0) & (k < rows)), keys)
+    local.require(in_range, f"it gave cv.select a key outside 0 to {rows - 1}")
+    if private:
+        return local.map(_look_up, broadcast(table), keys)
+    type = Federated(slices_of(member_of(table), wanted), CLIENTS)
+    return Value(type, emit(op.SELECT, [vars_of(table), vars_of(keys)], type))
+
+
+def _look_up(table: Any, keys: Any) -> Any:
+    return jax.tree.map(lambda array: array[keys], table)
+
+
+def _rows(table: Type) -> int:
+    lengths = {t.shape[0] if isinstance(t, Tensor) and t.shape else None for _, t in leaves(table)}
+    if len(lengths) != 1 or (rows := lengths.pop()) is None:
+        raise mistake(
+            f"cannot select from {table}", "A table's arrays all have one known number of rows."
+        )
+    return rows
+
+
+def _at_server(value: Any, verb: str) -> Value:
+    if common_placement(value, verb) is CLIENTS:
+        raise mistake(
+            f"cannot {verb} {local.zip(value).type}",
+            "It is at the clients already, and only the server sends to them.",
+            "Use it as it is, or bring it to the server first with cv.sum or cv.mean.",
+        )
+    return gather(value, SERVER)
 
 
 def sum(values: Any) -> Value:
@@ -80,7 +141,7 @@ def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold
     bounds = tuple(limit - modular for limit in limits)
     settings = {"bounds": bounds, "modular": modular}
     settings["threshold"] = whole_number("threshold", threshold, least=0)
-    return Value(type, context.emit(op.SECURE_SUM, [vars_of(values)], type, [], **settings))
+    return Value(type, emit(op.SECURE_SUM, [vars_of(values)], type, [], **settings))
 
 
 def upload(values: Any) -> Value:
@@ -90,14 +151,14 @@ def upload(values: Any) -> Value:
     """
     values = _at_clients(values, op.UPLOAD, "upload")
     type = Federated(member_of(values), CLIENTS)
-    return Value(type, context.emit(op.UPLOAD, [vars_of(values)], type))
+    return Value(type, emit(op.UPLOAD, [vars_of(values)], type))
 
 
 def collect(values: Any) -> Value:
     """All the clients' values, stacked along a new first axis. The server holds them at once."""
     values = _at_clients(values, op.COLLECT, "collect")
     type = Federated(batch_of(member_of(values)), SERVER)
-    return Value(type, context.emit(op.COLLECT, [vars_of(values)], type))
+    return Value(type, emit(op.COLLECT, [vars_of(values)], type))
 
 
 def aggregate(
@@ -134,13 +195,13 @@ def aggregate_as(label: str, values: Any, zero: Any, *functions: Callable[..., A
     report_body, result, _ = make_body(report, [total], (), SERVER)
     bodies = [constant_body(zero)[0], accumulate_body, merge_body, report_body]
     type = Federated(result, SERVER)
-    return Value(type, context.emit(op.AGGREGATE, [vars_of(values)], type, bodies, label=label))
+    return Value(type, emit(op.AGGREGATE, [vars_of(values)], type, bodies, label=label))
 
 
 def _reduction(intrinsic: Intrinsic, values: Value, *weight: Value) -> Value:
     type = Federated(member_of(values), SERVER)
     operands = [vars_of(value) for value in (values, *weight)]
-    return Value(type, context.emit(intrinsic, operands, type) if operands[0] else ())
+    return Value(type, emit(intrinsic, operands, type) if operands[0] else ())
 
 
 def _at_clients(values: Any, intrinsic: Intrinsic, verb: str) -> Value:
@@ -163,3 +224,62 @@ def _streams(type: Type) -> str | None:
     if contains_only(type, Federated, Struct, Tensor):
         return None
     return "It holds a sequence.\nReduce that to tensors first, with cv.reduce."
+
+
+def noisy_sum(vector: Value, bound: float, multiplier: float, bands: int) -> Value:
+    """The sum of the clipped vectors, to which the server adds noise."""
+    type = Federated(member_of(vector), SERVER)
+    total = emit(op.CLIPPED_SUM, [vars_of(vector)], type, bound=bound)
+    settings = {"deviation": bound * multiplier, "bands": bands, "draw": _draw()}
+    return Value(type, emit(op.NOISE, [total], type, [], **settings))
+
+
+def noisy_secure_sum(vector: Value, bound: float, multiplier: float, threshold: int) -> Value:
+    """The same, with the noise in shares, of which `threshold` make the whole."""
+    each, member = multiplier / math.sqrt(threshold), member_of(vector)
+    if each < LEAST_SHARE:
+        raise mistake("shares of noise need a `noise_multiplier` above 0")
+    settings: Any = {"bound": bound, "multiplier": each, "draw": _draw()}
+    share = apply_locally(op.NOISY_SHARE, [vars_of(vector)], in_int64(member), CLIENTS, **settings)
+    steps, zero = share_grid(each)
+    assert isinstance(member, Tensor)
+
+    def decode(codes: Array, count: Array) -> Array:
+        return ((codes - count * zero) * (bound / steps)).astype(member.numpy)
+
+    count = secure_sum(local.value(1, CLIENTS), bound=1, threshold=threshold)
+    return local.map(decode, secure_sum(share, bound=2 * zero, threshold=threshold), count)
+
+
+def noisy_steps(
+    of_row: Callable[..., Any],
+    step: Callable[..., Any],
+    initial: Value,
+    rows: Value,
+    args: Any,
+    **settings: Any,
+) -> Value:
+    """`step(state, sum, size, args)` repeated, on sums of `of_row(state, row, args, key)`."""
+    if settings["steps"] >= 2**31:
+        what = (
+            f"a round may have fewer than 2**31 noisy steps, and this has {settings['steps']:.3g}"
+        )
+        raise mistake(what, "An epoch is 1 / `sample_rate` steps. Raise that, or set `steps`.")
+    args, state = gather(args, CLIENTS), member_of(initial)
+    (row,), given = member_of(rows).parts, member_of(args)
+
+    key, size = Tensor("uint32", (2,)), Tensor("float32")
+    first, summed, _ = make_body(of_row, [state, row, given, key], (), CLIENTS)
+    second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
+    if not (first.is_portable and second.is_portable):
+        raise mistake(
+            "privacy for each row needs a model in JAX, or one that covey converts",
+            first.why_not_portable and f"covey {first.why_not_portable}.",
+            "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
+        )
+    groups, bodies = map(vars_of, (initial, rows, args)), [first, second]
+    return apply_locally(op.NOISY_STEPS, groups, state, CLIENTS, bodies, draw=_draw(), **settings)
+
+
+def _draw() -> int:
+    return next(current_builder().draws)

@@ -1,31 +1,91 @@
-"""Turning a user's function into a portable body, and explaining when that cannot be done."""
+"""Turning a user's function into a body: by tracing it, or from the types that it declares."""
 
 import functools
+import re
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import InconclusiveDimensionOperation
 
 from covey import types
 from covey.backends.jax.body import JaxBody, operations_in
+from covey.backends.jax.callbacks import cause_of
 from covey.backends.jax.compat import counting_unknown_sizes, refusing_equal_sizes
-from covey.errors import CoveyError, mistake
+from covey.backends.python import PythonBody
+from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
+from covey.ir.bodies import DeclaredBody
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
-from covey.language import context
 from covey.language.constants import Constants
-from covey.language.failures import NARROWED, PYTHON_BODY, explaining_failure
-from covey.language.values import Value
-from covey.types import Struct, Tensor, Type
+from covey.language.values import Value, explaining_misuse, inside
+from covey.types import Struct, Tensor, Type, contains_only, parse
 from covey.types.analysis import leaves, tensors, with_leaves
 from covey.types.kinds import subject
 
+PYTHON_BODY = "or declare the function with @cv.python, which runs it as plain Python."
+NARROWED = "Explicitly requested dtype"  # how JAX's warning begins
 Shapes = list[jax.ShapeDtypeStruct]
+
+
+@contextmanager
+def explaining_failure(what: str) -> Iterator[None]:
+    """Give any error in the user's function its line, its cause and a way out."""
+    try:
+        with explaining_misuse():
+            yield
+    except CoveyError:
+        raise
+    except Exception as error:
+        if NARROWED in str(error):  # which makes the caller trace again, in 64-bit mode
+            raise
+        cause = cause_of(error)
+        raise mistake(what, *_explain(cause), at=user_line(cause)) from cause
+
+
+def _explain(error: Exception) -> list[str]:
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return [
+            "It branches on an array, whose value is not known while it is traced.",
+            f"Use jnp.where or jax.lax.cond, {PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return [
+            "It indexes with a mask, so the size of the result would depend on the data.",
+            f"Use jnp.where(mask, x, 0) or x.mean(where=mask), {PYTHON_BODY}",
+        ]
+    if isinstance(error, jax.errors.JAXTypeError):
+        return [
+            "It gives an array to NumPy or to Python, but only JAX can see inside a traced one.",
+            f"Use jax.numpy in place of numpy, math and float(), {PYTHON_BODY}",
+        ]
+    if isinstance(error, InconclusiveDimensionOperation) or "_DimExpr" in str(error):
+        return [
+            cause,
+            "A size written `?`, such as that of a batch, is not known while tracing.",
+            "Write x.shape[0] for len(x), and compare it as jnp.asarray(x.shape[0]) == 1,",
+            PYTHON_BODY,
+        ]
+    if "Buffer callbacks do not support" in cause:
+        return [
+            "Like newton, it needs a derivative that a model running in Python does not give.",
+            "Use a model in JAX, or a PyTorch module that covey can convert.",
+        ]
+    if re.search("unsupported operand.*'(dict|tuple|list)'", cause):
+        return [cause, "In local code, arithmetic on nested arrays needs jax.tree.map."]
+    if isinstance(error, OverflowError):
+        return [
+            "It uses a Python integer that does not fit in 32 bits.",
+            'Convert the array with .astype("int64") first, or write the number as a float.',
+        ]
+    return [cause, "Local code runs on arrays of these types. Check its shapes and its arguments."]
 
 
 def trace_body(
@@ -52,7 +112,7 @@ def trace_body(
 
     def call(*arrays: Array) -> Any:
         with (
-            context.inside("local code"),
+            inside("local code"),
             explaining_failure(what),
             refusing_equal_sizes(),
             counting_unknown_sizes(),
@@ -172,3 +232,38 @@ def _as_array(part: Any, path: str) -> Array:
     if type.dtype == "str":
         raise CoveyError(f"{subject(path)} is text. Return numbers, {PYTHON_BODY}")
     return jnp.asarray(part, type.numpy)
+
+
+class DeclaredFunction:
+    """Local code with declared types. Called directly, it is just `function`."""
+
+    def __init__(self, function: Callable[..., Any], body: DeclaredBody) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self.body = function, body
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def python(
+    *parameters: str | Type, returns: str | Type
+) -> Callable[[Callable[..., Any]], DeclaredFunction]:
+    """Declare a function for `map`, `reduce` or `sequence_map` that runs as plain Python.
+
+    It gets NumPy copies of its arguments, and a sequence as a list. Its result is checked.
+    """
+    takes, gives = [as_type(parameter) for parameter in parameters], as_type(returns)
+    if not contains_only(Struct.of(takes), Struct, Tensor, types.Sequence) or not contains_only(
+        gives, Struct, Tensor
+    ):
+        raise mistake(
+            "a Python body takes tensors, structs and sequences, and returns tensors and structs",
+            'It runs at one party, so write "float32" where a program has "{float32}@CLIENTS".',
+        )
+    return lambda function: DeclaredFunction(
+        function, PythonBody(name_of(function), Struct.of(takes), gives, function)
+    )
+
+
+def as_type(type: str | Type) -> Type:
+    return type if isinstance(type, Type) else parse(type)

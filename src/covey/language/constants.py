@@ -18,7 +18,8 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 from covey.errors import is_users_file, mistake
 from covey.ir.precision import needs_64_bits
-from covey.language import closures, context
+from covey.language import closures
+from covey.language.values import is_tracing
 
 
 class Constants:
@@ -68,7 +69,7 @@ class Constants:
 
 def widened() -> contextlib.AbstractContextManager[Any]:
     """A context with 64-bit values. Local code that is being traced in 32-bit mode starts again."""
-    if context.is_tracing():
+    if is_tracing():
         jnp.zeros((), np.int64)  # whose warning in 32-bit mode is what `trace_body` waits for
     return jax.enable_x64(True)  # type: ignore[no-any-return]
 

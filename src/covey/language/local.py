@@ -6,11 +6,9 @@ from typing import Any
 from covey.errors import mistake
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.language import context
 from covey.language.body_tracing import name_of
-from covey.language.functions import make_body
-from covey.language.operands import apply_locally, common_placement, gather
-from covey.language.values import Value, member_of, placement_of, vars_of
+from covey.language.operands import apply_locally, common_placement, gather, make_body
+from covey.language.values import Value, current_builder, member_of, placement_of, vars_of
 from covey.types import Federated, Placement, Struct, Tensor
 
 
@@ -51,7 +49,7 @@ def zip(values: Any) -> Value:
 
 def key(placement: Placement) -> Value:
     """A new JAX random key, different for each call, each party and each round."""
-    draw = next(context.builder().draws)
+    draw = next(current_builder().draws)
     return apply_locally(op.KEY, [], Tensor("uint32", (2,)), _checked(placement), draw=draw)
 
 

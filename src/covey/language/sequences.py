@@ -7,10 +7,9 @@ from covey.errors import mistake, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import trees
 from covey.ir.checker import batch_of, padded_batch_of
-from covey.language import context, local, totals
-from covey.language.functions import make_body, make_step
-from covey.language.operands import apply_locally, common_placement, gather
-from covey.language.values import Value, member_of, placement_of, vars_of
+from covey.language import local, totals
+from covey.language.operands import apply_locally, common_placement, gather, make_body, make_step
+from covey.language.values import Value, current_builder, member_of, placement_of, vars_of
 from covey.types import Sequence, Type
 from covey.types.analysis import SUMMABLE, tensors
 
@@ -49,7 +48,7 @@ def batches(
         size=size,
         pad=bool(pad),
         **length_of_training(epochs, steps),
-        draw=next(context.builder().draws) if shuffle else None,
+        draw=next(current_builder().draws) if shuffle else None,
     )
 
 
@@ -107,7 +106,7 @@ def sequence_sum(sequence: Value) -> Value:
 
 
 def _element(sequence: Any, verb: str) -> Type:
-    context.builder()
+    current_builder()
     member = member_of(sequence) if isinstance(sequence, Value) else None
     if not isinstance(member, Sequence):
         given = sequence.type if isinstance(sequence, Value) else f"a {type(sequence).__name__}"

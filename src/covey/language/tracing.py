@@ -9,10 +9,9 @@ from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.checker import placed
 from covey.ir.program import Builder, Program, Var
-from covey.language import context
 from covey.language.body_tracing import name_of
 from covey.language.operands import common_placement, conform, gather
-from covey.language.values import Value, explaining_misuse, vars_of
+from covey.language.values import Value, current_builder, explaining_misuse, inside, vars_of
 from covey.types import SERVER, Federated, Struct, Tensor, Type, contains_only
 from covey.types.analysis import leaves, with_leaves
 
@@ -28,7 +27,7 @@ def trace(function: Callable[..., Any], parameters: Sequence[Type]) -> Program:
         )
     builder = Builder()
     inputs = tuple(map(Var, placed(named)))
-    with context.inside(builder), explaining_misuse():
+    with inside(builder), explaining_misuse():
         remaining = iter(inputs)
         returned = function(*(_values(parameter, remaining) for parameter in parameters))
         if returned is None:
@@ -50,7 +49,7 @@ def call(program: Program, args: Sequence[Any]) -> Any:
         except CoveyError as error:
             raise mistake(what, str(error)) from None
         inputs += (var for part in parts for var in vars_of(_argument(*part[:2], what)))
-    return _values(program.result, iter(context.builder().inline(program, inputs)))
+    return _values(program.result, iter(current_builder().inline(program, inputs)))
 
 
 def placed_parts(value: Any, type: Type, path: str = "") -> Iterator[tuple[Any, Type, str]]:

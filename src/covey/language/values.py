@@ -1,19 +1,77 @@
-"""What a program's Python code handles while it is traced: a type, and no data."""
+"""What a program's Python code handles while it is traced, and the program that it adds to."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NoReturn
+from contextvars import ContextVar
+from typing import Any, ClassVar, Literal, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
-from covey.ir.program import Group
-from covey.language import context
+from covey.ir.bodies import Body
+from covey.ir.intrinsics import Intrinsic
+from covey.ir.program import Builder, Equation, Group, Var
 from covey.types import Federated, Placement, Sequence, Struct, Tensor, Type
 from covey.types.analysis import leaves
+
+Scope = Builder | Literal["local code"] | None
+_scope: ContextVar[Scope] = ContextVar("scope", default=None)
+
+
+@contextmanager
+def inside(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def is_tracing() -> bool:
+    return _scope.get() is not None
+
+
+def current_builder() -> Builder:
+    """The program being traced."""
+    scope = _scope.get()
+    if scope is None:
+        raise mistake(
+            "a federated operation was used outside a program",
+            "Put it in a function decorated with @cv.federated, and call that with the data.",
+        )
+    if scope == "local code":
+        raise mistake(
+            "a federated value or operation was used inside local code",
+            "A function given to cv.map or cv.reduce runs at one party, on its arguments alone.",
+            "Pass the value in as an argument, and use jax.numpy on it.",
+        )
+    return scope
+
+
+def emit(
+    intrinsic: Intrinsic,
+    operands: Iterable[Group],
+    result: Federated,
+    bodies: Iterable[Body] = (),
+    **settings: Any,
+) -> Group:
+    """Add an equation whose results are the leaves of `result`, and return them."""
+    results = tuple(Var(leaf) for _, leaf in leaves(result) if isinstance(leaf, Federated))
+    current_builder().equations.append(
+        Equation(
+            intrinsic,
+            result.placement,
+            tuple(operands),
+            results,
+            tuple(bodies),
+            settings,
+            user_line(),
+        )
+    )
+    return results
 
 
 def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callable[..., "Value"]:
@@ -48,7 +106,7 @@ class Value:
     def __init__(self, type: Type, vars: Group) -> None:
         self.type = type
         self._vars = vars
-        self._builder = context.builder()
+        self._builder = current_builder()
 
     def __getitem__(self, field: Any) -> "Value":
         member = member_of(self)
@@ -136,7 +194,7 @@ class Value:
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        context.builder()
+        current_builder()
         raise not_an_array(str(self.type))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
@@ -226,7 +284,7 @@ def placement_of(value: Value) -> Placement | None:
 
 def vars_of(value: Value) -> Group:
     """The variables that hold `value`, which must belong to the program being traced."""
-    if value._builder is not context.builder():
+    if value._builder is not current_builder():
         raise mistake(
             f"this {value.type} belongs to another program",
             "Pass it in as an argument, or return it from the program that made it.",

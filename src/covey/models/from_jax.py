@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.backends.jax.body import operations_in
-from covey.data.labels import rows_in
+from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array, type_of
-from covey.language import context
 from covey.language.constants import Constants, widened
+from covey.language.values import is_tracing
 from covey.models.model import BatchResult, Model, grows_with_rows, not_one_for_each_example
 from covey.models.trials import row_types
 from covey.types.analysis import AVERAGEABLE
@@ -88,7 +88,7 @@ class _Run:
                     outputs, updated = self._apply(params, buffers, x, key, training)
                 return jnp.asarray(self._loss(outputs, y)), outputs, updated
 
-        if context.is_tracing() or identity not in self._is_wide:
+        if is_tracing() or identity not in self._is_wide:
             constants = Constants(self._own, self._loss)
             with constants.refusing_draws("apply"):
                 result = forward(wide := constants.are_wide, arrays)

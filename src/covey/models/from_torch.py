@@ -23,11 +23,9 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
     import torch
 
     from covey.backends.pytorch.compat import has_hooks
-    from covey.backends.pytorch.copies import copied
-    from covey.backends.pytorch.objective import Objective
-    from covey.backends.pytorch.weights import ModuleTensors
-    from covey.models.pytorch.choice import Choice
+    from covey.backends.pytorch.modules import ModuleTensors, Objective, copied
     from covey.models.pytorch.inspection import mixing_layer
+    from covey.models.pytorch.proof import Choice
 
     if not isinstance(module, torch.nn.Module) or not callable(loss) or isinstance(loss, type):
         raise mistake(

@@ -2,23 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from covey.data.labels import LABEL_NAMES, inputs_and_labels
+from covey.data.columns import LABEL_NAMES, inputs_and_labels
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.checker import batch_of
 from covey.ir.precision import summed_in
 from covey.ir.trees import Array, type_of
-from covey.language.body_tracing import trace_body
-from covey.language.failures import explaining_failure
+from covey.language.body_tracing import explaining_failure, trace_body
+from covey.models.forms import Trainer
 from covey.types import Tensor, Type
-
-if TYPE_CHECKING:
-    from covey.models.from_python import Trainer
 
 
 class BatchResult(NamedTuple):
@@ -68,7 +65,7 @@ class Model:
     outward: Callable[[Array], Any] = lambda array: array
     mixing_layer: Callable[[list[Any]], str] = lambda batches: ""
     may_lack_loss: bool = False
-    trainer: "Trainer | None" = None
+    trainer: Trainer | None = None
 
     def weights(self, params: Any, buffers: Any) -> Any:
         """Weights in the form that the user gave them."""

@@ -8,9 +8,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from covey.privacy import shamir
-from covey.privacy.graph import Abort, graph_of
+from covey.privacy import protocol
 from covey.privacy.protocol import (
+    Abort,
     Advert,
     Agreement,
     Boxes,
@@ -20,6 +20,7 @@ from covey.privacy.protocol import (
     Survivors,
     agreed_key,
     digest,
+    graph_of,
     public_key,
 )
 from covey.privacy.rings import Ring, Vector
@@ -41,7 +42,7 @@ class Masker:
         complete: bool,
     ) -> None:
         self._name, self._vectors, self._agreement = name, vectors, agreement
-        self._seal_secret, self._mask_secret, self._own = (shamir.new_secret() for _ in range(3))
+        self._seal_secret, self._mask_secret, self._own = (protocol.new_secret() for _ in range(3))
         keys = public_key(self._seal_secret), public_key(self._mask_secret), digest(self._own)
         advert = Advert(name, *keys, complete)
         certificate, signature = sign(agreement.to_sign(advert))
@@ -91,7 +92,7 @@ class Masker:
             for name, advert in self._adverts.items()
         }
         halves = (
-            shamir.split(secret, len(holders), graph.quorum)
+            protocol.split(secret, len(holders), graph.quorum)
             for secret in (self._own, self._mask_secret)
         )
         shares = {name: a + b for name, a, b in zip(holders, *halves, strict=True)}
@@ -129,7 +130,7 @@ class Masker:
             if names != self._confirmed or not living >= confirmations.by_name.keys():
                 raise Abort("the survivors of the secure sum are not those that were confirmed")
             self._opened(confirmations, MaskingStep.CONFIRM, digest(names))
-        size = shamir.SIZE
+        size = protocol.SIZE
         return Boxes({n: s[:size] if n in living else s[size:] for n, s in self._held.items()})
 
     def _living(self, names: list[str]) -> set[str]:

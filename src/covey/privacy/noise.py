@@ -1,19 +1,96 @@
-"""Gaussian noise: whole, correlated between rounds, or as one party's share in integers."""
+"""Secret random values, from AES-256 in counter mode, and the Gaussian noise made of them."""
 
+import hashlib
 import math
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from covey.privacy.streams import BLOCK, MAX_DEVIATIONS, Entropy, Stream
-
+BLOCK = 2**14  # entries at a time, which stay in a processor's cache
+MAX_DEVIATIONS = 10  # no value of `normals` is further from 0
+_ZEROS = memoryview(bytes(8 * BLOCK))
 MAX_BANDS = 256
 LEAST_SHARE = 1e-9  # multiplier, whose codes still fit a secure sum
 # The deviation of a share's noise, in steps. From this on, a sum of rounded shares is a function of
 # one Gaussian release, to within 1e-100. So rounding costs no privacy, and 0.13% more variance.
 _STEPS_A_DEVIATION = 8
+
+
+class Stream:
+    """One key has an independent stream for each `number`."""
+
+    def __init__(self, key: bytes, number: int = 0) -> None:
+        start = number.to_bytes(8) + bytes(8)
+        self._cipher = Cipher(algorithms.AES256(key), modes.CTR(start)).encryptor()
+
+    def words(self, count: int, dtype: Any = np.uint64) -> NDArray[Any]:
+        """Uniform unsigned integers."""
+        size, step = count * np.dtype(dtype).itemsize, len(_ZEROS)
+        data = np.empty(size + 15, np.uint8)  # `update_into` wants room for one more block
+        for start in range(0, size, step):
+            self._cipher.update_into(_ZEROS[: size - start], data[start:].data)
+        return np.frombuffer(data.data, np.dtype(dtype).newbyteorder("<"), count)
+
+    def below(self, limit: int, count: int) -> NDArray[np.uint64]:
+        """Uniform integers below any `limit`. Those that fall outside are drawn again."""
+        top = np.uint64(2 ** (limit - 1).bit_length() - 1)
+        values: NDArray[np.uint64] = self.words(count) & top
+        while (outside := np.flatnonzero(values >= limit)).size:
+            values[outside] = self.words(outside.size) & top
+        return values
+
+    def normals(self, count: int) -> NDArray[np.float64]:
+        """Standard normal values, by Box and Muller's transform."""
+        pairs = -(-count // 2)
+        radius = np.sqrt(-2 * np.log(self._uniforms(pairs)))
+        angle = 2 * np.pi * self._uniforms(pairs)
+        return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
+
+    def sample(self, count: int, rate: float) -> NDArray[np.int64]:
+        """Each position below `count` with the chance `rate`. Only the gaps are drawn."""
+        if rate == 1:
+            return np.arange(count)
+        found = [np.array([-1.0])]
+        while found[-1][-1] < count:
+            gaps = np.log(self._uniforms(int(count * rate) + 16)) // math.log1p(-rate) + 1
+            found.append(found[-1][-1] + gaps.cumsum())
+        positions = np.concatenate(found[1:])
+        return positions[positions < count].astype(np.int64)
+
+    def _uniforms(self, count: int) -> NDArray[np.float64]:
+        """Above 0, and at most 1."""
+        return (self.words(count).astype(np.float64) + 0.5) * 2.0**-64
+
+
+@dataclass(frozen=True)
+class Entropy:
+    """Where a party's noise and private sampling come from: by default, the operating system."""
+
+    key: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+    round: int = 1
+    is_secret: bool = True
+
+    @classmethod
+    def simulated(cls, seed: Any, round: int = 1) -> "Entropy":
+        """Repeatable, and so no secret from whoever knows the seed."""
+        return cls(int(seed).to_bytes(32), round, is_secret=False)
+
+    def of_client(self, seed: Any) -> "Entropy":
+        """For the simulated client that has this seed in this round. It is as secret as this."""
+        if not self.is_secret:
+            return Entropy.simulated(seed)
+        return Entropy(
+            hashlib.sha256(self.key + b"client" + int(seed).to_bytes(8)).digest(), self.round
+        )
+
+    def stream(self, draw: int, rounds_ago: int = 0) -> Stream:
+        key = hashlib.sha256(self.key + draw.to_bytes(8)).digest()
+        return Stream(key, self.round - rounds_ago)
 
 
 def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:

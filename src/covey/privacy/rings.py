@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.federation.records import Count, Record
-from covey.privacy.streams import BLOCK, Stream
+from covey.privacy.noise import BLOCK, Stream
 
 Vector = NDArray[Any]
 Mask = tuple[bytes, bool]  # a key, and whether its stream is added or taken away

@@ -7,11 +7,11 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from covey.federation.records import Record
-from covey.privacy import shamir
-from covey.privacy.graph import Abort, graph_of, too_few
+from covey.privacy import protocol
 from covey.privacy.protocol import (
     SEAL,
     SEALED_SHARES,
+    Abort,
     Advert,
     Agreement,
     Boxes,
@@ -21,7 +21,9 @@ from covey.privacy.protocol import (
     Survivors,
     agreed_key,
     digest,
+    graph_of,
     public_key,
+    too_few,
 )
 from covey.privacy.rings import Mask, Ring, Vector, masked_bytes
 
@@ -132,7 +134,7 @@ class Unmasker:
         elif self.step is MaskingStep.CONFIRM:
             names, size = self._living.intersection(self._holders[name]) - {name}, SEAL
         elif self.step is MaskingStep.UNMASK:
-            names, size = self._sharers.intersection(self._holders[name]), shamir.SIZE
+            names, size = self._sharers.intersection(self._holders[name]), protocol.SIZE
         else:
             return False
         return boxes.by_name.keys() == names and all(len(b) == size for b in boxes.by_name.values())
@@ -148,7 +150,7 @@ class Unmasker:
         """What takes off a survivor's own mask, or the survivors' masks with one who dropped."""
         revealed, advert = self._boxes[MaskingStep.UNMASK][name], self._adverts[name]
         shares = [(i, revealed[n]) for i, n in enumerate(self._holders[name]) if n in revealed]
-        secret = shamir.join(dict(shares[: self._graph.quorum]))
+        secret = protocol.join(dict(shares[: self._graph.quorum]))
         if name in self._living and digest(secret) == advert.own_hash:
             return [(secret, False)]
         if name in self._living or public_key(secret) != advert.mask_key:

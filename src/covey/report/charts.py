@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.report import words
+from covey.report import runs
 
 WIDTH, HEIGHT = 460, 250
 LEFT, RIGHT, TOP, BOTTOM = 58, 446, 12, 214
@@ -75,7 +75,7 @@ def chart(
         1,
         *(tick for tick in _ticks(0, rounds) if tick % 1 == 0 and rounds / 10 < tick <= rounds),
     }
-    across = [(x(mark), words.number(int(mark))) for mark in sorted(marks)]
+    across = [(x(mark), runs.number(int(mark))) for mark in sorted(marks)]
     up = [(y(tick), label(tick) if label else f"{tick:,.{digits}g}") for tick in ticks]
     paths, bands = [path(each.tolist()) for each in values], [band(*each) for each in edges]
     return Chart(title, series, paths, bands, across, up)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from covey.errors import mistake
-from covey.report import words
+from covey.report import runs as reported
 from covey.report.charts import Series
 from covey.report.runs import RunReport
 
@@ -35,12 +35,12 @@ class RunGroup:
         """With repeats, the mean and the sample's deviation. A run with no value leaves none."""
         values: list[Any] = [run.last(metric) for run in self.runs]
         if metric == "epsilon":  # the largest, which holds for each. With no noise it is infinite.
-            return words.epsilon(None if None in values else max(values))
-        if len(values) == 1 or not all(map(words.is_number, values)):
-            return words.number(values[0] if len(values) == 1 else None)
+            return reported.epsilon(None if None in values else max(values))
+        if len(values) == 1 or not all(map(reported.is_number, values)):
+            return reported.number(values[0] if len(values) == 1 else None)
         with np.errstate(all="ignore"):
             mean, spread = np.mean(values, dtype=float), np.std(values, dtype=float, ddof=1)
-        return f"{words.number(float(mean))} ± {spread:.2g}"
+        return f"{reported.number(float(mean))} ± {spread:.2g}"
 
     def total(self, field: str) -> float:
         return float(np.mean([run.total(field) for run in self.runs]))

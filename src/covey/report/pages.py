@@ -9,11 +9,11 @@ from typing import Any
 
 import jinja2
 
-from covey.report import charts, words
+from covey.report import charts
 from covey.report.charts import Chart, Series, chart
 from covey.report.comparisons import RunGroup, cautions
-from covey.report.runs import RunReport
-from covey.runtime.folder import RunFolder
+from covey.report.runs import RunReport, duration, epsilon, is_number, number, size, titled
+from covey.runs.folder import RunFolder
 from covey.wire import files
 
 REPORT = "report.html"
@@ -58,20 +58,18 @@ def page_of(run: RunReport, **more: Any) -> bytes:
     heads = [m for m in _in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
     more |= {"heads": (heads or _in_order(run.metrics))[:2], "table": _clients(run)}
     ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
-    sent = chart(
-        "Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], words.size
-    )
+    sent = chart("Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], size)
     return render("run.html", run=run, charts=_some(_curves(run), sent), **more)
 
 
 def comparison_of(entries: Sequence[RunGroup]) -> bytes:
     def drawn(metric: str) -> Chart | None:
         values_of = functools.partial(RunReport.values, metric=metric)
-        return chart(words.titled(metric), [entry.series(values_of) for entry in entries])
+        return chart(titled(metric), [entry.series(values_of) for entry in entries])
 
     metrics = metrics_of(entries)
     lines = [entry.series(functools.partial(_so_far, way="up")) for entry in entries]
-    sent = chart("Sent by the clients so far", lines, words.size)
+    sent = chart("Sent by the clients so far", lines, size)
     runs, facts = [run for entry in entries for run in entry.runs], [e.facts for e in entries]
     return render(
         "comparison.html",
@@ -101,11 +99,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        f.__name__: f
-        for f in (words.number, words.epsilon, words.size, words.duration, words.titled)
-    }
-    environment.globals |= {"policy": _POLICY, "box": charts, "is_number": words.is_number}
+    environment.filters |= {f.__name__: f for f in (number, epsilon, size, duration, titled)}
+    environment.globals |= {"policy": _POLICY, "box": charts, "is_number": is_number}
     return environment
 
 
@@ -136,9 +131,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
             score = metric
         for name in kinds:
             del left[name]
-        yield chart(
-            words.titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()]
-        )
+        yield chart(titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()])
 
 
 def _is_of_clients(metric: str, recorded: set[str]) -> bool:
@@ -161,11 +154,11 @@ def _keys_of(dicts: Iterable[Mapping[str, Any]]) -> dict[str, None]:
 
 def _clients(run: RunReport) -> ClientTable:
     names = _keys_of(run.by_client.values())
-    scores = [s for s in _SCORES if s in names or words.is_number(run.tested(s))]
+    scores = [s for s in _SCORES if s in names or is_number(run.tested(s))]
     others = (name for name in names if name not in (*_SCORES, "rows"))
     scores += [name for name in others if not (run.is_of_table and name.startswith("alone_"))]
     rows = list(run.by_client.items())
     if (omitted := len(rows) - _MOST_CLIENTS) > 0:
-        rows.sort(key=lambda row: -loss if words.is_number(loss := row[1].get("loss")) else 0)  # type: ignore[operator]
+        rows.sort(key=lambda row: -loss if is_number(loss := row[1].get("loss")) else 0)  # type: ignore[operator]
         del rows[_MOST_CLIENTS // 2 : -_MOST_CLIENTS // 2]
     return ClientTable(scores, rows, max(omitted, 0))

@@ -1,4 +1,4 @@
-"""What there is to show of one run."""
+"""What there is to show of one run, with its numbers and names as a page shows them."""
 
 import functools
 import math
@@ -11,16 +11,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import mistake
-from covey.report import words
-from covey.runtime.checkpoint import ByClient, RoundRecord, restated
-from covey.runtime.contract import DONE
-from covey.runtime.folder import RunFolder
-from covey.runtime.records import metrics_in
-from covey.runtime.run import Best
-from covey.runtime.settings import RunSettings
-from covey.tables.preparation import Preparation
-from covey.tables.summary import Summary
+from covey.job.contract import DONE
+from covey.privacy.accounting import rounded_up
+from covey.runs.checkpoint import ByClient, RoundRecord, restated
+from covey.runs.folder import RunFolder
+from covey.runs.history import metrics_in
+from covey.runs.run import Best
+from covey.runs.settings import RunSettings
+from covey.tabular.readings import Preparation
+from covey.tabular.summary import Summary
 
+_NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE"}
 _SHOWN_SETTINGS = (
     "cohort",
     "sampling",
@@ -33,6 +34,41 @@ _SHOWN_SETTINGS = (
     "steps",
 )
 _MOST_WEIGHTS = 16
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def number(value: Any) -> str:
+    if not is_number(value):
+        return "\u2013"
+    if abs(value) < 1e12 and (type(value) is int or abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.1 <= abs(value) <= 1 else f"{value:.4g}"
+
+
+def epsilon(value: float | None) -> str:
+    """A history has None for one that is infinite."""
+    return "∞" if value is None else f"{rounded_up(value):g}"
+
+
+def size(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB'][power]}".replace(
+        "1e+03", "1,000"
+    )
+
+
+def duration(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
+    return f"{seconds / length:.3g} {unit}"
+
+
+def titled(name: str) -> str:
+    """A metric's name in words."""
+    text = " ".join(_NAMES.get(word, word) for word in name.split("_"))
+    return text[:1].upper() + text[1:]
 
 
 @dataclass(frozen=True)
@@ -80,7 +116,7 @@ class RunReport:
 
     def values(self, metric: str) -> list[float]:
         found = (record.get(metric) for record in self.history)
-        return [value if words.is_number(value) else math.nan for value in found]  # type: ignore[misc]
+        return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
 
     def last(self, metric: str) -> float | None:
         """That of the last round that was not skipped."""

@@ -1,1 +1,1 @@
-"""Running a plan's stages; the job; the round loop; the run folder."""
+"""Running plans: the round loop, the server's side, a party's stages and what travels."""

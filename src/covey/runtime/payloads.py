@@ -16,7 +16,7 @@ from covey.ir.program import Group
 from covey.types import Tensor, Type
 from covey.types.analysis import bytes_of, tensors
 from covey.wire import files, layout
-from covey.wire.payload import TAGS, Payload, PayloadKind
+from covey.wire.messages import TAGS, Payload, PayloadKind
 
 MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown size
 

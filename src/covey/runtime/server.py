@@ -9,17 +9,17 @@ import numpy as np
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Plan
-from covey.ir import randomness, reasons
+from covey.ir import randomness
 from covey.ir.bodies import cause_of
-from covey.ir.outcome import Outcome, Unmet
+from covey.ir.outcome import Outcome, Unmet, no_clients
 from covey.ir.precision import full_precision
-from covey.ir.program import Equation, Var
+from covey.ir.program import Equation, Values, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
 from covey.language import SERVER
-from covey.privacy.graph import too_few
-from covey.privacy.streams import Entropy
-from covey.runtime.stages import StageRunner, Values
+from covey.privacy.noise import Entropy
+from covey.privacy.protocol import too_few
+from covey.runtime.stages import StageRunner
 
 
 class Cohort(Protocol):
@@ -108,6 +108,6 @@ class Server:
 
 def _stacked(collection: Equation, clients: list[Values]) -> Values:
     if not clients:
-        raise Unmet.at(collection, reasons.no_clients(collection.intrinsic))
+        raise Unmet.at(collection, no_clients(collection.intrinsic))
     pairs = zip(collection.results, collection.reads, strict=True)
     return {result: np.stack([values[var] for values in clients]) for result, var in pairs}

@@ -1,30 +1,34 @@
-"""Running one stage for one party, with loops stepped from Python."""
+"""Running one stage for one party, and giving back the memory of stages that are over."""
 
+import ctypes
 import functools
+import gc
 import itertools
+import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
+from covey.backends.jax.compat import clear_all_caches
 from covey.compiler.plan import Stage
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import mechanisms, randomness
-from covey.ir.batching import epochs_for, row_order, stacked
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Equation, Var
-from covey.ir.randomness import Seeds
+from covey.ir.program import Equation, Values, Var
+from covey.ir.randomness import Seeds, epochs_for, row_order, stacked
 from covey.ir.trees import Array
-from covey.privacy.streams import Entropy
+from covey.privacy.noise import Entropy
 
-Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
 _Step = Callable[[Values, Seeds, Entropy], None]
-
 _MAX_FUSED = 256  # XLA's compile time grows faster than its input
+_GROWTH = 1.04
+_resident = 0  # bytes, when traces were last forgotten
 
 
 class StageRunner:
@@ -145,3 +149,42 @@ class _Batches:
             taken = np.pad(rows, (0, size - len(rows)), "edge") if self.pad else rows
             real = [np.arange(size) < len(rows)] if self.pad else []
             yield *(column[taken] for column in columns), *real
+
+
+class CacheCleaner:
+    """JAX's own caches keep up to thousands of exports and executables that nothing else holds.
+
+    They can only be cleared whole, after which each job that goes on compiles again. So that is
+    done once as many jobs have ended as go on, which costs at most one compilation for each job.
+    """
+
+    def __init__(self) -> None:
+        self._ended = 0
+
+    def sweep(self, ended: int, going_on: int) -> None:
+        """Call this once the jobs that have `ended` are no longer referred to."""
+        self._ended += ended
+        if self._ended >= max(going_on, 1):
+            self._ended = 0
+            jax.clear_caches()
+            gc.collect()
+            _trim()
+
+
+def forget_traces() -> None:
+    """For a process that is the user's, whose own compiled functions must stay as they are.
+
+    The next job then traces JAX's own functions again, so this waits until memory has grown.
+    """
+    global _resident
+    _trim()
+    if psutil.Process().memory_info().rss > _GROWTH * _resident:
+        clear_all_caches()
+        gc.collect()
+        _trim()
+        _resident = psutil.Process().memory_info().rss
+
+
+def _trim() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

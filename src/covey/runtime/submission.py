@@ -21,12 +21,12 @@ from covey.federation.messages import Purpose, SiteRecord
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
 from covey.ir import trees
 from covey.ir.trees import Array
+from covey.job.job import Job
+from covey.job.scoring import Tally
 from covey.language import Value
 from covey.language.tracing import call
 from covey.privacy.accounting import Budget
-from covey.runtime.job import Job
-from covey.runtime.settings import settings_of
-from covey.runtime.tally import Tally
+from covey.runs.settings import settings_of
 
 _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
 

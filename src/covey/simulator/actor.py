@@ -20,8 +20,7 @@ from covey.ir.outcome import RemoteError, Unmet, reason_for, traceback_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.simulator.chunks import Chunk, ChunkResult, Tree
-from covey.simulator.tasks import ClientWork
-from covey.simulator.workers import on_device
+from covey.simulator.tasks import ClientWork, on_device
 
 
 @dataclass(frozen=True)

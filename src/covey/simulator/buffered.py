@@ -10,14 +10,13 @@ import numpy as np
 from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
+from covey.ir.program import Values
 from covey.ir.trees import Array
-from covey.runtime.buffering import Arrivals, idle_clients
-from covey.runtime.job import Job
-from covey.runtime.sampling import DROPPED
-from covey.runtime.stages import Values
-from covey.simulator.chunks import Total, Tree
+from covey.job.buffering import Arrivals, idle_clients
+from covey.job.job import Job
+from covey.job.sampling import DROPPED
+from covey.simulator.chunks import ClientValues, Lookup, Total, Tree
 from covey.simulator.engine import Engine, SimulatedCohort, Simulator
-from covey.simulator.holdings import ClientValues, Lookup
 from covey.simulator.population import SimulatedPopulation, states_of
 
 

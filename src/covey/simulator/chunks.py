@@ -1,23 +1,27 @@
-"""Cutting a cohort into chunks, and merging their totals in a fixed order.
+"""A cohort in chunks: what its clients hold, loading their rows, and merging totals in order.
 
 Chunks depend on the cohort and its data alone, and their totals always merge as the same tree. So
 any number of threads or machines gives the same bits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.compiler.fold import Arrays
+from covey.data.clients import Unloaded
+from covey.data.table import Rows, Table
+from covey.ir.program import Group, Var
 from covey.ir.randomness import Seeds
-from covey.privacy.streams import Entropy
+from covey.privacy.noise import Entropy
+from covey.runs.client_states import StateStore
+from covey.types import Tensor
 
 MAX_CHUNK_ROWS = 2048  # a chunk takes no further client once it has this many
 CHUNKS = 8  # about so many at least: more would suit more cores, but each has a cost
 _MAX_CHUNK_CLIENTS = 64
 _MAX_BRANCH = 8  # chunks
 _MAX_CHUNK_BYTES = 2**26  # of what its clients hold beside any rows that are in memory anyway
-
 Total = list[Arrays]
 
 
@@ -107,3 +111,99 @@ class Tree:
         while self._levels:
             total = self._merge(self._levels.pop()[0], total)
         return total
+
+
+@dataclass(frozen=True)
+class Lookup(Sequence[Any]):
+    """A list over the cohort whose items are found as they are needed, and may be on disk."""
+
+    size: int
+    item: Callable[[int], Any]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, position: Any) -> Any:
+        if position >= self.size:
+            raise IndexError(position)
+        return self.item(position)
+
+
+@dataclass
+class ClientValues:
+    """Values that all clients share, and values of each, indexed by position in the cohort."""
+
+    seeds: Seeds
+    own: dict[Var, Any]
+    entropy: Entropy = field(default_factory=Entropy)
+    shared: dict[Var, Any] = field(default_factory=dict)
+
+    def at(self, position: int, vars: Iterable[Var]) -> dict[Var, Any]:
+        return {v: self.shared[v] if v in self.shared else self.own[v][position] for v in vars}
+
+    def chunk(self, positions: list[int], vars: Group, capacity: int) -> Chunk:
+        """A client's values are read together, since on disk they lie together."""
+        held = [self.own[var] for var in vars]
+        own = [[values[position] for values in held] for position in positions]
+        return Chunk(positions, self.seeds[positions], own, capacity, self.entropy)
+
+    def keep_only(self, vars: Iterable[Var]) -> None:
+        kept = set(vars)
+        self.own = {var: value for var, value in self.own.items() if var in kept}
+        self.shared = {var: value for var, value in self.shared.items() if var in kept}
+
+
+class Results:
+    """Each client's values of `vars`. Beyond a limit, the arrays among them go to disk."""
+
+    def __init__(self, vars: Group, cohort: int) -> None:
+        self._vars, self._cohort, self._store = vars, cohort, StateStore()
+        self._arrays = [i for i, var in enumerate(vars) if isinstance(var.type.member, Tensor)]
+        self._others = {i: dict[int, Any]() for i in range(len(vars)) if i not in self._arrays}
+
+    def add(self, position: int, values: list[Any]) -> None:
+        if self._arrays:
+            self._store[str(position)] = [values[i] for i in self._arrays]
+        for i, sequences in self._others.items():
+            sequences[position] = values[i]
+
+    def by_var(self) -> dict[Var, Any]:
+        def lookup(leaf: int) -> Lookup:
+            return Lookup(self._cohort, lambda position: self._store[str(position)][leaf])
+
+        found = self._others | {i: lookup(leaf) for leaf, i in enumerate(self._arrays)}
+        return {self._vars[i]: values for i, values in found.items()}
+
+
+def loaded(chunk: Chunk, is_too_large: Callable[[Table], bool]) -> Chunk:
+    """Rows that are `Unloaded`, or in a table that `is_too_large`, are replaced by a copy."""
+    for slot, first in enumerate(chunk.own[0] if chunk.own else ()):
+        if isinstance(first, Unloaded):
+            clients = first.clients
+            chunk = _with_table(chunk, slot, clients.table, clients.expected_sizes)
+        elif isinstance(first, Rows) and is_too_large(first.table):
+            chunk = _with_table(chunk, slot, first.table, first.table.distinct_sizes)
+    return chunk
+
+
+def _with_table(chunk: Chunk, slot: int, like: Table, expected: Any) -> Chunk:
+    parties, failed = dict[int, Any](), dict(chunk.failed)
+    for i, own in enumerate(chunk.own):
+        try:
+            parties[i] = own[slot].columns
+        except Exception as error:
+            failed[chunk.positions[i]] = error
+    # Each length of table is compiled anew, so there are few. Rows that are not used cost nothing.
+    room = chunk.capacity * max(int(expected[len(expected) // 2]), 1)
+    while room < sum(len(columns[0]) for columns in parties.values()):
+        room *= 4
+    blank = [[column[:0] for column in like.columns]]
+    table = replace(Table.joining([*parties.values()] or blank, room), expected=expected)
+    own = [
+        [*chunk.own[i][:slot], table.rows(party), *chunk.own[i][slot + 1 :]]
+        for party, i in enumerate(parties)
+    ]
+    positions = [chunk.positions[i] for i in parties]
+    return replace(
+        chunk, positions=positions, seeds=chunk.seeds[list(parties)], own=own, failed=failed
+    )

@@ -17,11 +17,10 @@ from covey.compiler.plan import Plan
 from covey.data.clients import Unloaded
 from covey.data.table import Rows, Table
 from covey.errors import CoveyError, mistake, warn, whole_number
-from covey.runtime.stages import Values
+from covey.ir.program import Values
 from covey.simulator.actor import Actor, Code, Placed, Share
 from covey.simulator.chunks import Chunk, ChunkResult, branches
-from covey.simulator.tasks import ClientWork
-from covey.simulator.workers import Threads
+from covey.simulator.tasks import ClientWork, Threads
 
 _MAX_LOSSES = 3  # of one share
 _PATIENCE = 300  # seconds with no actor at all

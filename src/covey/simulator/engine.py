@@ -12,24 +12,40 @@ from covey.compiler.fold import with_secure_sums
 from covey.compiler.plan import Exchange, Plan
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.outcome import Outcome
+from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
 from covey.ir.randomness import Seeds
 from covey.language import CLIENTS
-from covey.privacy.rings import masked_bytes
-from covey.privacy.streams import Entropy
+from covey.privacy.masker import Masker
+from covey.privacy.noise import Entropy
+from covey.privacy.protocol import Abort, Agreement, MaskingStep
+from covey.privacy.rings import Vector, masked_bytes
+from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
-from covey.runtime.stages import Values
-from covey.simulator.chunks import Chunk, Total, Tree
-from covey.simulator.holdings import ClientValues, Lookup, Results
-from covey.simulator.masking import masked_sums
-from covey.simulator.tasks import ClientWork
-from covey.simulator.workers import Threads, Workers
+from covey.simulator.chunks import Chunk, ClientValues, Lookup, Results, Total, Tree
+from covey.simulator.tasks import ClientWork, Threads, Workers
 
 # Runs a program on its inputs, for the clients with these numbers, from a seed and the
 # entropy of all its noise.
 Engine = Callable[[Sequence[Any], Sequence[int], Seeds, Entropy | None], Outcome]
+
+
+def masked_sums(exchange: Exchange, inputs: Sequence[Sequence[Vector]]) -> list[Vector]:
+    """Simulated clients have no identities, so nothing is signed."""
+    agreement = Agreement("simulation", exchange.summands, exchange.threshold, lambda *_: True)
+    server, clients = Unmasker(agreement), {}
+    for name, vectors in zip(map(str, range(len(inputs))), inputs, strict=True):
+        clients[name] = Masker(name, vectors, agreement, lambda _: (b"", b""), complete=False)
+        server.hear(name, clients[name].advert)
+    try:
+        while server.step is not MaskingStep.UNMASK:
+            server.advance()
+            for name in server.asked:
+                server.hear(name, clients[name].answer(server.question(name)))
+    except Abort as abort:
+        raise Unmet.at(exchange.secure_sums[0], str(abort)) from None
+    return server.totals()
 
 
 class Simulator:

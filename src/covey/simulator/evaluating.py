@@ -4,21 +4,20 @@ from typing import Any
 
 from covey.algorithms import Training
 from covey.data import Clients
-from covey.data.loaders import finder
+from covey.data.clients import finder
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.conversion import to_array
-from covey.ir.trees import Array
-from covey.models.names import names_in
-from covey.runtime.caches import forget_traces
-from covey.runtime.evaluation import AtClients, Evaluation, read_test_data
-from covey.runtime.job import Job
-from covey.runtime.run import Run
-from covey.runtime.scoring import Metrics
-from covey.runtime.shelf import StateStore
+from covey.ir.trees import Array, to_array
+from covey.job.evaluation import AtClients, Evaluation, read_test_data
+from covey.job.job import Job
+from covey.job.scoring import Metrics
+from covey.models.forms import names_in
+from covey.runs.client_states import StateStore
+from covey.runs.run import Run
+from covey.runtime.stages import forget_traces
 from covey.simulator.engine import Simulator
 from covey.simulator.population import states_of
-from covey.simulator.workers import Threads
+from covey.simulator.tasks import Threads
 from covey.types import Type
 from covey.types.analysis import tensors
 

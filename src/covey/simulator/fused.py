@@ -6,6 +6,7 @@ clients take their steps side by side.
 """
 
 import functools
+import os
 import threading
 from dataclasses import replace
 from typing import Any
@@ -18,18 +19,16 @@ from jax import lax
 from covey import types
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange
-from covey.data.table import Rows
+from covey.data.table import Rows, Table
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.batching import epochs_for, row_order
 from covey.ir.bodies import cause_of
 from covey.ir.mechanisms import NOISY
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
+from covey.ir.randomness import epochs_for, row_order
 from covey.ir.trees import Array
-from covey.runtime.stages import Values
-from covey.simulator import devices
 from covey.simulator.chunks import Chunk, ChunkResult, fewest_chunks
 from covey.simulator.loops import MAX_BATCH_SIZES, Batching, View, run_equation
 from covey.types.analysis import tensors
@@ -40,6 +39,23 @@ _XLA_OPTIONS: dict[str, Any] = {
     "xla_cpu_copy_insertion_use_region_analysis": True,  # updates more weights in place
     "xla_cpu_prefer_vector_width": 512,  # where the processor has such registers
 }
+
+
+@functools.cache
+def device_memory() -> int | None:
+    """The bytes that JAX may use on it, which do not depend on how many are free. None on a CPU."""
+    device = jax.devices()[0]
+    return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
+
+
+def is_too_large(table: Table) -> bool:
+    """Whether a table must stay in the host's memory, with each chunk's rows copied over."""
+    limit = device_memory()
+    return limit is not None and sum(column.nbytes for column in table.columns) > limit / 4
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def can_fuse(exchange: Exchange) -> bool:
@@ -70,7 +86,7 @@ class FusedTask:
         self._tests_total = len(self._requirements) < len(requirements)
         self._compiled, self._compiling = dict[Any, tuple[Any, int]](), threading.Lock()
         is_vectorizable = all(body.is_vectorizable for e in equations for body in e.bodies)
-        self.side_by_side = is_vectorizable and devices.memory() is not None
+        self.side_by_side = is_vectorizable and device_memory() is not None
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult | None:
         """None if the chunk must be run one client at a time."""
@@ -96,7 +112,7 @@ class FusedTask:
         used = prepared[0][0].memory_analysis()
         # Side by side, a loop keeps the old state beside the new, for clients that have finished.
         bytes_each += 2 * used.temp_size_in_bytes + used.output_size_in_bytes
-        return int(np.clip((devices.memory() or 0) // (2 * bytes_each), 1, _MAX_SIDE_BY_SIDE))
+        return int(np.clip((device_memory() or 0) // (2 * bytes_each), 1, _MAX_SIDE_BY_SIDE))
 
     def _prepared(self, shared: Values, chunk: Chunk) -> tuple[tuple[Any, int], Any] | None:
         """The compiled loop and its arguments."""
@@ -220,7 +236,7 @@ class FusedTask:
             return lax.fori_loop(0, count, add, (self._fold.zero(), no_failures, blanks))
 
         # Sharing a product out among threads only pays while some core has no chunk.
-        has_idle_cores = devices.cores() > fewest_chunks(len(example[-1]))
+        has_idle_cores = cores() > fewest_chunks(len(example[-1]))
         options = _XLA_OPTIONS | {"xla_cpu_multi_thread_eigen": has_idle_cores}
         with full_precision():
             return jax.jit(loop).lower(*example).compile(options), bytes_each

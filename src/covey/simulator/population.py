@@ -6,11 +6,11 @@ from typing import Any
 from covey.data import Clients
 from covey.ir.outcome import Outcome, refuse_if_all_crashed
 from covey.ir.trees import Array
-from covey.runtime.course import CompiledJob
-from covey.runtime.job import Job
-from covey.runtime.shelf import StateStore
+from covey.job.compiled import CompiledJob
+from covey.job.job import Job
+from covey.runs.client_states import StateStore
+from covey.simulator.chunks import Lookup
 from covey.simulator.engine import Engine
-from covey.simulator.holdings import Lookup
 
 
 class SimulatedPopulation:

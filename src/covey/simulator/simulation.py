@@ -1,33 +1,87 @@
-"""Simulating a job."""
+"""Simulating a job, and keeping in its run folder what it needs in order to go on as it began."""
 
 import functools
 import os
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from covey.compiler.plan import Plan
-from covey.errors import mistake, require_extra
+from covey.errors import CoveyError, mistake, require_extra
 from covey.ir import trees
 from covey.ir.interpreter import interpret
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
+from covey.job.job import Job
 from covey.report import write_report
-from covey.runtime.caches import forget_traces
-from covey.runtime.folder import RunFolder
-from covey.runtime.job import Job
-from covey.runtime.python_code import loaders_in, python_in
-from covey.runtime.rounds import Callback, Loop
-from covey.runtime.run import ClientStates, Run
-from covey.runtime.settings import settings_of
+from covey.runs.checkpoint import RoundRecord
+from covey.runs.folder import NOISE_KEY, RunFolder
+from covey.runs.run import ClientStates, Run
+from covey.runs.settings import digests_of, loaders_in, python_in, settings_of
+from covey.runtime.loop import Callback, Loop
+from covey.runtime.stages import forget_traces
 from covey.simulator.buffered import BufferedPopulation
 from covey.simulator.caching import keeping_code, keeping_nothing
 from covey.simulator.engine import Engine, Simulator
 from covey.simulator.population import SimulatedPopulation
-from covey.simulator.resuming import resumable, secret_for
-from covey.simulator.workers import Threads, Workers
+from covey.simulator.tasks import Threads, Workers
+
+
+def secret_for(job: Job, folder: RunFolder | None) -> bytes | None:
+    """The key of a private job's noise, or None if that comes from the seed."""
+    if not job.guarantee or job.is_seeded:
+        return None
+    if folder and (found := folder.read()):
+        if folder.settings().has_seeded_noise:
+            return None
+        if len(key := folder.noise_key()) == 32:
+            return key
+        if job.guarantee.budget.bands > 1 and _can_go_on(job, len(found[1])):
+            raise mistake(
+                f"{folder.path} has lost its {NOISE_KEY}, which correlated noise needs to go on",
+                "Put it back, or use another folder.",
+            )
+    return os.urandom(32)
+
+
+@contextmanager
+def resumable(job: Job, secret: bytes | None, folder: RunFolder) -> Iterator[Callback]:
+    """Keeps the key of the noise until the budget is spent, and the record of the code true.
+
+    A variable that changes as the job runs, such as a log, is no setting, and leaves the record.
+    """
+    before, is_first = digests_of(job), True
+
+    def forget_what_changed() -> None:
+        if before and (now := digests_of(job)) != before:
+            settings = folder.settings()
+            kept = {n: x for n, x in settings.python.items() if now.get(n) == before.get(n)}
+            folder.write_settings(msgspec.structs.replace(settings, python=kept))
+
+    def after_round(record: RoundRecord) -> None:
+        nonlocal is_first
+        if is_first:  # so that it is done even if the process is killed
+            is_first = False
+            forget_what_changed()
+
+    if secret:
+        folder.keep_noise_key(secret)
+    try:
+        yield after_round
+    finally:
+        with suppress(CoveyError):  # as on a full disk, whose own error says more
+            forget_what_changed()
+    found = secret and folder.read()
+    if found and job.guarantee and not job.guarantee.allows(len(found[1]) + 1):
+        folder.keep_noise_key(None)
+
+
+def _can_go_on(job: Job, done: int) -> bool:
+    return bool(done < job.rounds and job.guarantee and job.guarantee.allows(done + 1))
 
 
 def simulate(

@@ -1,22 +1,56 @@
-"""An exchange's client side: how its cohort is cut into chunks, and how each of those is run."""
+"""An exchange's client side: cutting it into chunks, and running those on threads."""
 
-from collections.abc import Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import jax
+import numpy as np
 
 from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
-from covey.ir.program import Group
-from covey.runtime.stages import Values
-from covey.simulator import chunks, devices
-from covey.simulator.chunks import Chunk, ChunkResult
+from covey.errors import whole_number
+from covey.ir.bodies import cause_of
+from covey.ir.precision import full_precision
+from covey.ir.program import Group, Values
+from covey.runtime.stages import StageRunner
+from covey.simulator import chunks, fused
+from covey.simulator.caching import as_here
+from covey.simulator.chunks import Chunk, ChunkResult, ClientValues, loaded
 from covey.simulator.fused import FusedTask, can_fuse
-from covey.simulator.holdings import ClientValues
-from covey.simulator.loading import loaded
-from covey.simulator.stepped import SteppedTask
+from covey.types import Tensor
 from covey.types.analysis import bytes_of
+
+
+class SteppedTask:
+    def __init__(self, exchange: Exchange) -> None:
+        fold = Fold(exchange)
+        self._exchange = exchange
+        self._stage = StageRunner(exchange.work)
+        self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
+
+    def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult:
+        exchange = self._exchange
+        differing = [var for var in exchange.work.inputs if var not in shared]
+        with full_precision():
+            result = ChunkResult(self._zero())
+            for position, seed, own in zip(chunk.positions, chunk.seeds, chunk.own, strict=True):
+                try:
+                    values = shared | dict(zip(differing, own, strict=True))
+                    values |= self._stage(values, seed, chunk.entropy.of_client(seed))
+                    upload = [values[var] for var in exchange.aggregated]
+                    kept = jax.block_until_ready([values[var] for var in exchange.separate])
+                    result.total = jax.block_until_ready(self._accumulate(result.total, upload))
+                except Exception as error:
+                    result.left_out[position] = cause_of(error)
+                    continue
+                result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
+                result.outputs[position] = kept
+        return result
 
 
 class ClientWork:
@@ -65,7 +99,7 @@ class ClientWork:
         return tuple(var for var in self.exchange.work.inputs if var not in client_values.shared)
 
     def loaded(self, chunk: Chunk) -> Chunk:
-        return loaded(chunk, devices.is_too_large if self._fused else lambda table: False)
+        return loaded(chunk, fused.is_too_large if self._fused else lambda table: False)
 
     def run(self, shared: Values, chunk: Chunk) -> ChunkResult:
         """The chunk must be `loaded`."""
@@ -73,3 +107,47 @@ class ClientWork:
         result = result or self._stepped(shared, chunk)
         result.left_out |= chunk.failed
         return result
+
+
+class Workers(Protocol):
+    def run(
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
+    ) -> Iterator[ChunkResult]:
+        """The results of so many chunks, in order, and as a `Tree` takes them."""
+
+
+class Threads:
+    """Rows are loaded on the caller's thread, a few chunks ahead of those that are running."""
+
+    def __init__(self, count: int | None = None) -> None:
+        count = fused.cores() if count is None else whole_number("workers", count)
+        self._count = 1 if fused.device_memory() else count  # one chunk fills an accelerator
+        self._pool = ThreadPoolExecutor(self._count, "covey")  # which end when it is collected
+
+    def run(
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
+    ) -> Iterator[ChunkResult]:
+        chunks = (task.loaded(chunk(number)) for number in range(count))
+        if task.is_serial:
+            yield from (task.run(shared, each) for each in chunks)
+            return
+        shared, pending = on_device(shared), deque[Future[ChunkResult]]()
+        try:
+            for _ in range(count):
+                for each in itertools.islice(chunks, 3 * self._count - len(pending)):
+                    pending.append(self._pool.submit(as_here(task.run), shared, each))
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()
+
+
+def on_device(shared: Values) -> Values:
+    """So that they are copied there once, and not for each chunk."""
+    numbers = {
+        var: x
+        for var, x in shared.items()
+        if isinstance(var.type.member, Tensor) and x.dtype.kind != "U"
+    }
+    with full_precision():
+        return shared | dict(zip(numbers, jax.device_put([*numbers.values()]), strict=True))

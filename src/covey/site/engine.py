@@ -12,13 +12,11 @@ from typing import BinaryIO
 
 from covey import wire
 from covey.federation import records
-from covey.federation.outcomes import Cause, Failure, Report
+from covey.federation.messages import Cause, Failure, Report
 from covey.federation.records import R
-from covey.runtime.caches import CacheCleaner
-from covey.site.failures import failing_as
-from covey.site.orders import LENGTH, Command, Context, Order, Result
+from covey.runtime.stages import CacheCleaner
+from covey.site.orders import LENGTH, Command, Context, Order, Result, Workspace, failing_as
 from covey.site.work import LoadedJob
-from covey.site.workspace import Workspace
 
 
 class _Engine:

@@ -1,18 +1,84 @@
-"""What a site and its engine say to each other, over a pipe."""
+"""What a site and its engine share: their messages over a pipe, a job's files, and failures."""
 
 import enum
+import errno
+import sqlite3
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from covey.federation.messages import Purpose, Stop, Task
-from covey.federation.outcomes import Report
+from covey.errors import CoveyError
+from covey.federation.messages import Cause, Failure, Purpose, Report, Stop, Task
 from covey.federation.records import Record
 from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
-from covey.site.workspace import Workspace
 
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 LENGTH = 8  # bytes before each message, which give its size
+
+
+class Workspace(Record, frozen=True):
+    path: str
+
+    @classmethod
+    def of(cls, state: Path, job: str) -> "Workspace":
+        return cls(str(state / "jobs" / job))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path)
+
+    @property
+    def offer(self) -> Path:
+        return self.folder / "offer.covey"
+
+    def beside(self, job: str) -> "Workspace":
+        return Workspace(str(self.folder.with_name(job)))
+
+    def fingerprint(self, purpose: Purpose) -> Path:
+        return self.folder / f"{purpose}-rows.covey"
+
+    def download(self, task: str) -> Path:
+        return self.folder / f"{task}.download"
+
+    def upload(self, task: str) -> Path:
+        return self.folder / f"{task}.upload"
+
+    def unmasked(self, task: str) -> Path:
+        return self.folder / f"{task}.unmasked"
+
+    def kept(self, task: str) -> Path:
+        return self.folder / f"{task}.kept"
+
+    def all_kept(self) -> list[str]:
+        return [path.stem for path in self.folder.glob("*.kept")]
+
+    def clear(self, but_kept: Collection[str | None]) -> None:
+        staying = {self.offer, *map(self.fingerprint, get_args(Purpose))}
+        staying |= {self.kept(task) for task in but_kept if task}
+        for path in set(self.folder.glob("*")) - staying:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def failing_as(cause: Cause) -> Iterator[None]:
+    """A full disk and a lack of memory have their own causes, whichever step meets them."""
+    try:
+        yield
+    except Failure:
+        raise
+    except MemoryError:
+        raise Failure(Cause.MEMORY_LIMIT, traceback.format_exc()) from None
+    except CoveyError as error:
+        origin = error.__cause__
+        is_disk = isinstance(origin, sqlite3.Error) or getattr(origin, "errno", 0) in _CANNOT_WRITE
+        raise Failure(Cause.STORAGE if is_disk else cause, str(error)) from None
+    except (Exception, SystemExit):
+        raise Failure(cause, traceback.format_exc()) from None
 
 
 class Context(Record, frozen=True):

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from covey.errors import first_of
-from covey.federation.messages import Purpose
+from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.offers import Terms
-from covey.federation.outcomes import Cause, Failure
 from covey.federation.records import printable
-from covey.site.ledger import epsilon_after, repeated
+from covey.site.history import epsilon_after, repeated
 from covey.site.orders import MetricKind, PartReview, Release, Traffic
 from covey.site.settings import Policy, PrivacyBudget, SiteSettings
 

@@ -10,20 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from covey.errors import CoveyError, first_of
-from covey.federation.certificates import Role, fingerprint
-from covey.federation.identity import Identity
+from covey.federation.identity import Identity, Role, fingerprint
 from covey.federation.link import Link
-from covey.federation.messages import Hello, Versions
-from covey.federation.outcomes import Failure
+from covey.federation.messages import Failure, Hello, Versions
 from covey.federation.records import printable
-from covey.site.data_sets import read_rows, row_type
-from covey.site.history import History
-from covey.site.ledger import balance
+from covey.site.data_sets import notation_of, read_rows, row_type
+from covey.site.history import History, balance
 from covey.site.settings import DataSet, SiteSettings
-from covey.site.tables import notation_of
-from covey.tables.files import opened
-from covey.tables.headers import NoHeader
-from covey.tables.schema import Notation
+from covey.tabular.files import opened
+from covey.tabular.headers import NoHeader
+from covey.tabular.schema import Notation
 
 MAX_SKEW = 300  # seconds
 Check = tuple[str, bool, str]  # its name, whether it passed, and what was found

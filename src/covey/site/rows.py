@@ -14,17 +14,13 @@ import xxhash
 from covey import wire
 from covey.data.table import Rows, Table
 from covey.federation import records
-from covey.federation.messages import Purpose
-from covey.federation.outcomes import Cause, Failure
+from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.records import Record
-from covey.site.data_sets import read_rows
-from covey.site.failures import failing_as
-from covey.site.orders import Context
+from covey.site.data_sets import read_rows, read_table
+from covey.site.orders import Context, Workspace, failing_as
 from covey.site.settings import DataSet
-from covey.site.tables import read_table
 from covey.site.validation import ValidPart
-from covey.site.workspace import Workspace
-from covey.tables.readings import decode_reading
+from covey.tabular.readings import decode_reading
 from covey.wire import files
 
 _BLOCK = 2**22  # bytes

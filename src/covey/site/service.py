@@ -8,18 +8,15 @@ import time
 from contextlib import closing
 from typing import Any
 
-from covey.federation.certificates import Role
-from covey.federation.identity import Identity
+from covey.federation.identity import Identity, Role
 from covey.federation.link import Link, Unreachable, pauses
-from covey.federation.messages import MAX_WAIT, CheckIn, Reply, Versions
-from covey.federation.outcomes import Cause
+from covey.federation.messages import MAX_WAIT, Cause, CheckIn, Reply, Versions
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
-from covey.site.orders import Context
+from covey.site.orders import Context, Workspace
 from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
-from covey.site.workspace import Workspace
 from covey.wire.files import sole_use
 
 _MAX_JOBS = 256

@@ -8,11 +8,11 @@ import msgspec
 
 from covey import types
 from covey.errors import CoveyError
-from covey.federation.certificates import read_roster
+from covey.federation.identity import read_roster
 from covey.federation.messages import MAX_WAIT
 from covey.federation.records import Count, Name, Positive, Seconds
 from covey.wire import Secret
-from covey.wire.settings_files import Homes, read_toml
+from covey.wire.files import Homes, read_toml
 
 FILE = "site.toml"
 TEMPLATE = """\

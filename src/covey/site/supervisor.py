@@ -12,8 +12,7 @@ import psutil
 
 from covey import wire
 from covey.federation import records
-from covey.federation.messages import Stop
-from covey.federation.outcomes import Cause, Failure
+from covey.federation.messages import Cause, Failure, Stop
 from covey.federation.records import Record
 from covey.site.orders import LENGTH, Command, Context, Order, Result
 from covey.site.settings import Limits

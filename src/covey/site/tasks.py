@@ -7,15 +7,12 @@ import time
 
 from covey import wire
 from covey.federation.link import Refused, Unreachable, blocks_of, persistently
-from covey.federation.messages import Progress, Task
-from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
+from covey.federation.messages import Cause, Failure, Progress, Report, Task, TaskOutcome
 from covey.federation.records import printable
 from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
-from covey.site import ledger
-from covey.site.failures import failing_as
-from covey.site.jobs import SiteJob
-from covey.site.masking import Masking
-from covey.site.orders import Traffic
+from covey.site.history import charge
+from covey.site.jobs import Masking, SiteJob
+from covey.site.orders import Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.wire.files import replacing
 
@@ -111,7 +108,7 @@ class SiteTask:
         if budget := self._site.settings.data[name].budget:
             history = self._site.history
             try:
-                await asyncio.to_thread(ledger.charge, history, name, budget, traffic.releases)
+                await asyncio.to_thread(charge, history, name, budget, traffic.releases)
             finally:
                 if self.task.round < review.rounds:
                     await self._job.look_ahead(review)

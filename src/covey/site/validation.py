@@ -13,28 +13,26 @@ from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
 from covey.compiler.plan import Plan
 from covey.data.columns import Headers
 from covey.errors import CoveyError
-from covey.federation.messages import Purpose
+from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.offers import Offer
-from covey.federation.outcomes import Cause, Failure
 from covey.ir.bodies import OtherVersion
 from covey.ir.checker import forbidden_in
 from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
+from covey.job.contract import BY_CLIENT
+from covey.job.installed import python_names, require_allowed
 from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
-from covey.runtime.contract import BY_CLIENT
-from covey.runtime.installed import python_names, require_allowed
 from covey.runtime.payloads import PayloadSpec, check_values, uploaded
 from covey.runtime.submission import read_plan
-from covey.site import tables
+from covey.site import data_sets
 from covey.site.data_sets import check_rows
-from covey.site.failures import failing_as
-from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic
-from covey.tables.readings import Reading, decode_reading
+from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic, failing_as
+from covey.tabular.readings import Reading, decode_reading
 from covey.types import CLIENTS, Struct, Tensor, Type
 from covey.types.analysis import bytes_of
-from covey.wire.payload import PayloadKind
+from covey.wire.messages import PayloadKind
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ def _valid_part(
         check_values(first_state, own)
         reading = decode_reading(part.reading) if part.reading else None
         budget = context.data[part.data_set].budget
-        remarks = [*tables.in_words(reading, context.min_cell, bool(budget))] if reading else []
+        remarks = [*data_sets.in_words(reading, context.min_cell, bool(budget))] if reading else []
         if reading and offer.terms.survey:
             remarks.append(f"It needs the rows that its survey, job {offer.terms.survey}, read.")
         if _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1:
@@ -101,7 +99,7 @@ def _valid_part(
             remarks,
         )
     if reading:
-        tables.check_reading(context.data[part.data_set], reading, row)
+        data_sets.check_reading(context.data[part.data_set], reading, row)
     else:
         check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):

@@ -1,6 +1,7 @@
 """Types, their notation, and questions about them."""
 
 from covey.types.analysis import (
+    bind,
     contains_only,
     is_average_compatible,
     is_structure_of_floats,
@@ -9,7 +10,6 @@ from covey.types.analysis import (
     same_placement,
     transform,
 )
-from covey.types.binding import bind
 from covey.types.kinds import (
     CLIENTS,
     SERVER,

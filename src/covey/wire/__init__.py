@@ -1,7 +1,6 @@
 """Values to bytes and back, in a format that cannot execute code."""
 
 from covey.wire import flare
-from covey.wire import payload as payload  # so that `load` opens a site's state
 from covey.wire.messages import dump, dumps, load, loads
 from covey.wire.registry import Decomposer, Secret, register
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.wire import layout, registry
 from covey.wire.layout import Form
-from covey.wire.standard import join_items
+from covey.wire.registry import join_items
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _OURS = "Use cv.open_run or cv.load_program."

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError, mistake
 from covey.wire import layout, registry
 from covey.wire.layout import Form
-from covey.wire.standard import split_items
+from covey.wire.registry import split_items
 
 _MARKS = {form: Ext(form.value, b"") for form in Form}
 

@@ -1,10 +1,12 @@
-"""Whole messages: a prefix, a header, a body of arrays and a checksum, in memory or in files."""
+"""The message that holds an exchange's arrays, or a site's state."""
 
+import enum
 import io
 import mmap
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,14 +18,11 @@ from covey.errors import CoveyError, mistake
 from covey.wire import files, layout
 from covey.wire.decoding import decode
 from covey.wire.encoding import Encoded
-from covey.wire.registry import register
-from covey.wire.standard import STANDARD
+from covey.wire.registry import STANDARD, Decomposer, register
 
 File = str | os.PathLike[str] | BinaryIO
-
 _BLOCK = 2**18  # small enough to be still in the cache when it is hashed
 _MAX_UNMAPPED = 2**26
-
 register(*STANDARD)
 
 
@@ -208,3 +207,27 @@ def _refusing(what: str) -> Iterator[None]:
         raise
     except CoveyError as error:
         raise mistake(f"cannot read {what}", str(error)) from error.__cause__
+
+
+class PayloadKind(enum.Enum):
+    DOWNLOAD = enum.auto()
+    CONTRIBUTION = enum.auto()
+    KEPT = enum.auto()
+    STATE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Payload:
+    """`about` ties it to its place in a job. A value is an array, or a list of elements."""
+
+    kind: PayloadKind
+    about: str
+    values: list[Any]
+
+
+_DECOMPOSERS = (
+    Decomposer(Payload, "covey.payload"),
+    Decomposer(PayloadKind, "covey.payload_kind"),
+)
+register(*_DECOMPOSERS)
+TAGS = [decomposer.tag for decomposer in _DECOMPOSERS]

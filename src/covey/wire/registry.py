@@ -1,19 +1,86 @@
-"""Which types may be written and read, and under which tags. Nothing else is ever looked up."""
+"""Decomposers for the standard library's types."""
 
+import argparse
 import builtins
+import dataclasses
+import datetime as dt
+import enum
+import functools
 import importlib
 import inspect
 import pkgutil
 import threading
+import zoneinfo
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Generic, NoReturn, TypeVar, final
+from uuid import UUID
 
 from covey.errors import CoveyError, mistake
-from covey.wire.derived import derive
 
+Pair = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 T = TypeVar("T")
+
+
+def derive(cls: Any) -> Pair | None:
+    """Fields travel by name, so a class may later gain ones that have defaults."""
+    if issubclass(cls, enum.Flag):
+        return (lambda member: member.value), cls
+    if issubclass(cls, enum.Enum):
+        return (lambda member: member.name), cls.__members__.__getitem__
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return _items_of, functools.partial(_from_items, cls)
+    is_also_data = any(base.__module__ == "builtins" for base in cls.__mro__[:-1])
+    if dataclasses.is_dataclass(cls) and not is_also_data:
+        return _fields_of, functools.partial(_from_fields, cls)
+    return None
+
+
+def _fields_of(instance: Any) -> dict[str, Any]:
+    return _whole(
+        instance, {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance)}
+    )
+
+
+def _items_of(instance: Any) -> dict[str, Any]:
+    return _whole(instance, instance._asdict())
+
+
+def _from_items(cls: Any, given: dict[str, Any]) -> Any:
+    items = cls._field_defaults | given
+    if items.keys() != set(cls._fields):
+        raise CoveyError(f"Its fields are not {', '.join(cls._fields)}.")
+    return cls._make(items[name] for name in cls._fields)
+
+
+def _whole(instance: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields`, if they are all that `instance` holds."""
+    for name in getattr(instance, "__dict__", {}).keys() - {*fields, "__orig_class__"}:
+        if not isinstance(getattr(type(instance), name, None), functools.cached_property):
+            raise CoveyError(f"Its attribute `{name}` is not a field, and would be lost.")
+    return fields
+
+
+def _from_fields(cls: Any, given: dict[str, Any]) -> Any:
+    """An instance made without its constructor, whose changes the values have already had."""
+    instance, remaining = object.__new__(cls), dict(given)
+    for field in dataclasses.fields(cls):
+        if field.name in remaining:
+            value = remaining.pop(field.name)
+        elif field.default is not dataclasses.MISSING:
+            value = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            value = field.default_factory()
+        else:
+            raise CoveyError(f"It lacks the field `{field.name}`.")
+        object.__setattr__(instance, field.name, value)
+    if remaining:
+        raise CoveyError(f"It has a field {next(iter(remaining))!r:.60} that the class lacks.")
+    return instance
 
 
 @final
@@ -135,3 +202,72 @@ def _essence(value: Any, depth: int) -> Any:
     if isinstance(value, tuple):
         return [_essence(part, depth - 1) for part in value] if depth else None
     return repr(value)
+
+
+def split_items(mapping: Any) -> list[list[Any]]:
+    return [list(mapping), list(mapping.values())]
+
+
+def join_items(cls: Any, items: list[list[Any]]) -> Any:
+    keys, values = items
+    return cls(zip(keys, values, strict=True))
+
+
+def _fields(*names: str) -> Callable[[Any], list[Any]]:
+    return lambda value: [getattr(value, name) for name in names]
+
+
+def _zone_key(zone: zoneinfo.ZoneInfo) -> str:
+    return _known_zone(zone.key)
+
+
+def _known_zone(key: str) -> str:
+    if key not in _zones():  # any other key would be taken as a path, or as a package to import
+        raise CoveyError(f"{key!r:.60} is not a time zone that this machine knows.")
+    return key
+
+
+def _namespace(attributes: dict[str, Any]) -> argparse.Namespace:
+    namespace = argparse.Namespace()
+    vars(namespace).update(attributes)
+    return namespace
+
+
+_zones = functools.cache(zoneinfo.available_timezones)
+_DATE = ("year", "month", "day")
+_TIME = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+
+STANDARD = (
+    Decomposer(tuple, "tuple", list, tuple),
+    Decomposer(set, "set", list, set),
+    Decomposer(frozenset, "frozenset", list, frozenset),
+    Decomposer(
+        OrderedDict, "ordered dict", split_items, functools.partial(join_items, OrderedDict)
+    ),
+    Decomposer(complex, "complex", _fields("real", "imag"), lambda parts: complex(*parts)),
+    Decomposer(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data))),
+    Decomposer(dt.date, "date", _fields(*_DATE), lambda parts: dt.date(*parts)),
+    Decomposer(dt.time, "time", _fields(*_TIME), lambda p: dt.time(*p[:5], fold=p[5])),
+    Decomposer(
+        dt.datetime,
+        "datetime",
+        _fields(*_DATE, *_TIME),
+        lambda p: dt.datetime(*p[:8], fold=p[8]),
+    ),
+    Decomposer(
+        dt.timedelta,
+        "timedelta",
+        _fields("days", "seconds", "microseconds"),
+        lambda p: dt.timedelta(*p),
+    ),
+    Decomposer(
+        dt.timezone, "timezone", lambda z: list(z.__getinitargs__()), lambda p: dt.timezone(*p)
+    ),
+    Decomposer(
+        zoneinfo.ZoneInfo, "zone", _zone_key, lambda key: zoneinfo.ZoneInfo(_known_zone(key))
+    ),
+    Decomposer(Decimal, "decimal", str, lambda text: Decimal(str.strip(text))),
+    Decomposer(UUID, "uuid", lambda uuid: uuid.bytes, lambda data: UUID(bytes=data)),
+    Decomposer(type(Path()), "path", Path.as_posix, Path),
+    Decomposer(argparse.Namespace, "namespace", vars, _namespace),
+)

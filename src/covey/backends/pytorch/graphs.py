@@ -17,10 +17,9 @@ from covey.backends.pytorch.compat import (
 )
 from covey.backends.pytorch.exporting import export
 from covey.backends.pytorch.layers import Draws, channels_first, channels_last
-from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.modules import ModuleTensors, Objective, changes_a_constant
 from covey.backends.pytorch.operators import OPERATORS, RANDOM
 from covey.backends.pytorch.tensors import from_tensor
-from covey.backends.pytorch.weights import ModuleTensors, changes_a_constant
 from covey.ir.precision import WIDE
 from covey.ir.trees import Array
 

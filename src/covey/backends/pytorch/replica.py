@@ -13,10 +13,8 @@ from covey.backends.pytorch import Unconvertible
 from covey.backends.pytorch.compat import (
     BatchNorm,
 )
-from covey.backends.pytorch.copies import copied
-from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.modules import ModuleTensors, Objective, copied
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
-from covey.backends.pytorch.weights import ModuleTensors
 from covey.ir import trees
 from covey.ir.trees import Array
 

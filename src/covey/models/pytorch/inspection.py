@@ -10,17 +10,22 @@ from typing import Any
 import jax
 import torch
 
-from covey.backends.pytorch.gradients import steps_behind
-from covey.backends.pytorch.objective import CrossEntropies, CrossEntropy, Objective
+from covey.backends.pytorch.exporting import steps_behind
+from covey.backends.pytorch.modules import (
+    CrossEntropies,
+    CrossEntropy,
+    ModuleTensors,
+    Objective,
+    changes_a_constant,
+)
 from covey.backends.pytorch.replica import Replica, TrialRaised, repeatably, trying
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
-from covey.backends.pytorch.weights import ModuleTensors, changes_a_constant
 from covey.errors import mistake
 from covey.ir import trees
 from covey.language import closures
 from covey.models import trials
-from covey.models.dependence import mixes_rows
 from covey.models.model import grows_with_rows, not_one_for_each_example
+from covey.models.trials import mixes_rows
 
 
 class Inspection:

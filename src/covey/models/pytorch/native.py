@@ -13,11 +13,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from covey.backends.jax import callbacks
 from covey.backends.jax.callbacks import Write
-from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.modules import ModuleTensors, Objective
 from covey.backends.pytorch.replica import Replica, gradients_of, seeded
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
-from covey.backends.pytorch.weights import ModuleTensors
-from covey.data.labels import rows_in
+from covey.data.columns import rows_in
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.precision import is_wide

@@ -1,4 +1,4 @@
-"""Holding a converted module to eager PyTorch, on the job's own rows, before it is used.
+"""Running a module converted if that matches eager PyTorch on the job's rows, or else natively.
 
 The exported graph is run in PyTorch at every size of batch, which needs no compiling. The JAX code,
 which is the same for every size, is compiled and run at one. Both must give eager PyTorch's loss,
@@ -7,6 +7,7 @@ outputs, buffers and gradients.
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,29 +22,33 @@ from covey.backends.pytorch import Unconvertible
 from covey.backends.pytorch.compat import (
     TorchDispatchMode,
 )
-from covey.backends.pytorch.exporting import doubtful_sizes
-from covey.backends.pytorch.gradients import Watch
+from covey.backends.pytorch.exporting import Watch, doubtful_sizes
 from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
-from covey.backends.pytorch.objective import Objective
+from covey.backends.pytorch.modules import ModuleTensors, Objective
 from covey.backends.pytorch.replica import Replica, TrialRaised, gradients_of, trying
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
-from covey.backends.pytorch.weights import ModuleTensors
-from covey.data.labels import rows_in
+from covey.data.columns import rows_in
+from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.checker import batch_of
 from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.trees import Array
 from covey.language.body_tracing import trace_body
+from covey.language.constants import widened
 from covey.models import trials
-from covey.models.names import by_name
+from covey.models.forms import by_name
+from covey.models.model import BatchResult
+from covey.models.pytorch.inspection import Inspection
+from covey.models.pytorch.native import Native
 from covey.types import Tensor, Type
 
 _COMPILED_ROWS = 8
 _MAX_DOUBTFUL_ROWS = 1024  # a branch beyond that is not tried, and is taken to matter
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-
 _Measured = dict[str, Array]
+
+log = logging.getLogger("covey")
 
 
 class EagerCheck:
@@ -233,3 +238,63 @@ def _norm(array: Array) -> float:
 
 def _widened(array: Array) -> Array:
     return array.astype(complex if array.dtype.kind == "c" else float)
+
+
+class Choice:
+    """A model's `run`. Each mode is converted only while its proof holds."""
+
+    def __init__(self, objective: Objective, weights: ModuleTensors, native: bool | None) -> None:
+        self._objective, self._weights, self._native = objective, weights, native
+        self._in_pytorch = Native(objective, weights)
+        self._seen: dict[Any, Inspection] = {}
+        self._proofs: dict[Any, EagerCheck] = {}
+        self._causes: dict[Any, str] = {}
+
+    def __call__(
+        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
+    ) -> BatchResult:
+        batch, identity = (x, y), (trials.row_types((x, y)), training)
+        if identity not in self._seen:
+            self._seen[identity] = Inspection(self._objective, self._weights, batch, training)
+        seen, converted = self._seen[identity], self._proved(identity, batch, training)
+        if converted:
+            with widened() if converted.is_wide else contextlib.nullcontext():
+                found, updated = converted(params, buffers, batch, Draws(key))
+        else:
+            cause = self._causes.get(identity, "")
+            found, updated = self._in_pytorch(params, buffers, batch, key, seen, cause)
+        loss, weight = found["loss"], found.get("weight")
+        if weight is None:
+            weight = jnp.asarray(rows_in(y)).astype("float32")
+        accuracy = found.get("accuracy") if seen.changes_labels else None
+        return BatchResult(loss, found["outputs"], updated, seen.is_sum, weight, accuracy)
+
+    def _proved(self, identity: Any, batch: Any, training: bool) -> Converted | None:
+        if self._native or identity in self._causes:
+            return None
+        if identity in self._proofs and not trials.has_job():  # it is traced again, to be run
+            return self._proofs[identity].converted
+        seen, (sizes, most) = self._seen[identity], trials.batch_sizes()
+        if isinstance(rows := rows_in(batch), int):
+            sizes, most = {rows}, max(rows, 2) if trials.has_job() else most
+        try:
+            if not seen.is_repeatable:
+                raise Unconvertible("a draw from a generator other than PyTorch's own")
+            proof = self._proofs.get(identity) or EagerCheck(
+                self._objective, self._weights, batch, training, seen.is_random
+            )
+            proof.extend(batch, sizes, most)
+        except Exception as error:
+            known = error if isinstance(error, Unconvertible) else error.__cause__
+            if isinstance(error, CoveyError) and known is None:
+                raise
+            what = known if isinstance(known, Unconvertible) else repr(known or error)
+            cause = f"cannot convert {what}".partition("\n")[0]
+            if self._native is False:
+                raise mistake(cause, "Without native=False, it runs in PyTorch itself.") from error
+            if cause not in self._causes.values():
+                log.info("%s, so the module runs in PyTorch itself", cause)
+            self._causes[identity] = cause
+            return None
+        self._proofs[identity] = proof
+        return proof.converted

@@ -1,0 +1,221 @@
+"""A user's module: copying it, telling its tensors apart, and joining it with its loss."""
+
+import contextlib
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from covey.backends.pytorch.compat import (
+    tree_leaves,
+)
+from covey.backends.pytorch.tensors import from_tensor
+from covey.errors import CoveyError, mistake
+from covey.ir.trees import Array
+
+# Of their second argument, these take the shape, the dtype or the device.
+_TAKE_ONLY_THE_FORM = {
+    getattr(torch.Tensor, name) for name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
+}
+
+
+def copied(module: Any, share_frozen: bool = False) -> Any:
+    """`deepcopy` leaves functions alone, so a lambda that names a layer would use the old one."""
+    memo: dict[int, Any] = {
+        id(p): p for p in module.parameters() if share_frozen and not p.requires_grad
+    }
+    for layer in module.modules():
+        for value in vars(layer).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:  # as weight_norm leaves
+                memo[id(value)] = value.detach().clone()
+    module = copy.deepcopy(module, memo)
+    twins = dict(memo)
+
+    def rebind(holder: Any) -> None:
+        for key in holder if isinstance(holder, dict) else range(len(holder)):
+            holder[key] = _rebound(holder[key], twins)
+
+    for layer in module.modules():
+        for holder in (vars(layer), *vars(layer).values()):  # hooks are held in dicts
+            if isinstance(holder, dict | list):
+                rebind(holder)
+    return module
+
+
+def _rebound(function: Any, twins: dict[int, Any]) -> Any:
+    """`function`, with the copies of the objects that it names."""
+    if not inspect.isfunction(function):
+        return function
+    scope, cells = function.__globals__, list(function.__closure__ or ())
+    named = (name for name in function.__code__.co_names if name in scope)
+    renamed = {name: twins[id(scope[name])] for name in named if id(scope[name]) in twins}
+    for position, cell in enumerate(cells):
+        with contextlib.suppress(ValueError, KeyError):  # not assigned yet, or not the module's
+            cells[position] = CellType(twins[id(cell.cell_contents)])
+    defaults = tuple(twins.get(id(value), value) for value in function.__defaults__ or ())
+    scope = scope | renamed if renamed else scope
+    twin = FunctionType(function.__code__, scope, function.__name__, defaults, tuple(cells))
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+class ModuleTensors:
+    def __init__(self, module: Any) -> None:
+        self._original = module.state_dict(keep_vars=True)
+        trained = {id(p) for p in module.parameters() if p.requires_grad}
+        held = {id(buffer) for buffer in module.buffers()}
+        self.params: dict[str, Array] = {}
+        self.buffers: dict[str, Array] = {}
+        self._stored_as: dict[str, str] = {}  # tied weights are stored under their first name
+        self._first: dict[int, str] = {}
+        for name, tensor in self._original.items():
+            if not isinstance(tensor, torch.Tensor):
+                advice = "Register what get_extra_state returns as a buffer."
+                raise mistake(f"the module's `{name}` is not a tensor", advice)
+            if id(tensor) not in trained | held:
+                continue
+            array = _copied(name, tensor)
+            if id(tensor) in trained or np.isfinite(array).all():  # a mask cannot be averaged
+                self._stored_as[name] = self._first.setdefault(id(tensor), name)
+                group = self.params if id(tensor) in trained else self.buffers
+                group.setdefault(self._stored_as[name], array)
+        if not self.params:
+            raise mistake("this module has no parameter to train", "Is every one frozen?")
+
+    def arranged(self, params: Any, buffers: Any) -> Any:
+        stored = {**params, **buffers}
+        return OrderedDict(
+            (name, stored[self._stored_as[name]] if name in self._stored_as else from_tensor(x))
+            for name, x in self._original.items()
+        )
+
+    def name_of(self, tensor: Any) -> str | None:
+        """The name under which one of the module's tensors is stored, or None for a constant."""
+        return self._first.get(id(tensor))
+
+
+def changes_a_constant(name: str) -> CoveyError:
+    return mistake(
+        f"the module changes `{name}` as it runs, and that change would be lost",
+        "Only a persistent buffer with finite values may change. Register it as one.",
+    )
+
+
+def _copied(name: str, tensor: Any) -> Array:
+    try:
+        return from_tensor(tensor).copy()
+    except (TypeError, RuntimeError, ValueError) as error:
+        advice = "Use dense weights, and run a lazy module once beforehand."
+        raise mistake(f"cannot use the module's `{name}`", str(error), advice) from None
+
+
+class Objective(torch.nn.Module):  # type: ignore[misc]
+    """In training, layers that came in evaluation mode inside a module in training mode stay so.
+
+    That is how BatchNorm is frozen. A module that is itself in evaluation mode is trained whole.
+    The loss is left in the mode that it came in.
+    """
+
+    def __init__(self, module: Any, loss: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.loss = module, loss
+        layers = module.named_modules() if module.training else ()
+        self.frozen = [name for name, layer in layers if not layer.training]
+
+    def train(self, mode: bool = True) -> "Objective":
+        self.training = mode
+        self.module.train(mode)
+        for name in self.frozen:
+            self.module.get_submodule(name).training = False
+        return self
+
+    def forward(self, x: Any, y: Any) -> dict[str, Any]:
+        """The `loss`, the `outputs`, and any `weight` and `accuracy` as in a model's `Result`."""
+        outputs = self.outputs(x)
+        with CrossEntropies(outputs, y) as seen:
+            loss = self.loss(outputs, y)
+        result = {"loss": _one_number(loss), "outputs": plain(outputs)}
+        if counts := [call.accuracy() for call in seen.calls]:
+            result["accuracy"] = tuple(map(sum, zip(*counts, strict=True)))
+        for call in seen.calls:
+            if call.loss is loss and call.options["reduction"] == "mean":
+                labels_in_a_row = max(part.shape[1:].numel() for part in tree_leaves(y))
+                result["weight"] = call.weights().sum() / labels_in_a_row
+        return result
+
+    def loss_alone(self, x: Any, y: Any) -> Any:
+        return _one_number(self.loss(self.outputs(x), y))
+
+    def outputs(self, x: Any) -> Any:
+        """A tuple gives the module several arguments, and a dict gives them by name."""
+        if isinstance(x, dict):
+            return self.module(**x)
+        return self.module(*x) if isinstance(x, tuple) else self.module(x)
+
+
+class CrossEntropy(NamedTuple):
+    """One call. `target` has the labels as it took them, which may be shifted or picked from."""
+
+    loss: Any
+    scores: Any
+    target: Any
+    options: dict[str, Any]
+
+    def weights(self) -> Any:
+        """Of each label: 0 if it is ignored, and 1 if it is of the heaviest class."""
+        counts = self.target != self.options["ignore_index"]
+        if (by_class := self.options["weight"]) is None:
+            return counts.float()
+        return counts.float() * (by_class / by_class.max()).float()[self.target.long() * counts]
+
+    def accuracy(self) -> tuple[Any, Any]:
+        counts = self.weights() > 0
+        return ((self.scores.argmax(1) == self.target) & counts).sum(), counts.sum()
+
+
+class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Holds each cross-entropy whose classes come from the labels, and not from the outputs."""
+
+    def __init__(self, outputs: Any, y: Any) -> None:
+        super().__init__()
+        self.calls: list[CrossEntropy] = []
+        self._from_outputs, self._from_labels = _by_id(plain(outputs)), _by_id(y)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        given = _by_id((args, kwargs))
+        made = _by_id(args[0] if function is torch.Tensor.__setitem__ else result)
+        if function in _TAKE_ONLY_THE_FORM:
+            given = _by_id(args[0])
+        for derived in (self._from_outputs, self._from_labels):
+            if given.keys() & derived.keys():
+                derived.update(made)
+        if function in (F.cross_entropy, F.nll_loss):
+            scores, target = args
+            is_label = id(target) in self._from_labels and id(target) not in self._from_outputs
+            if is_label and target.ndim and not target.is_floating_point():
+                self.calls.append(CrossEntropy(result, scores, target, kwargs))
+        return result
+
+
+def plain(outputs: Any) -> Any:
+    """The tensors in a module's outputs, in dicts and tuples alone."""
+    if isinstance(outputs, Mapping):
+        return {name: plain(part) for name, part in outputs.items()}
+    if isinstance(outputs, tuple | list):
+        return tuple(map(plain, outputs))
+    return outputs if hasattr(outputs, "shape") else None
+
+
+def _one_number(loss: Any) -> Any:
+    return loss.mean() if loss.ndim else loss
+
+
+def _by_id(tree: Any) -> dict[int, Any]:
+    return {id(x): x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)}

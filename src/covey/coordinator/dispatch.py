@@ -1,0 +1,197 @@
+"""Handing tasks to sites and waiting for their answers, between jobs' threads and requests."""
+
+import asyncio
+import math
+import queue
+import secrets
+import shutil
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Self
+
+from covey.federation.messages import Cause, Report, SiteRecord, Task
+
+ABSENT_AFTER = 60.0  # seconds of silence
+TICK = 0.25  # seconds between looks at the clock, the sites and the job's flag
+
+
+@dataclass(eq=False)
+class Assignment:
+    """A task for one site. While open, it takes one answer: a whole upload, or a `report`."""
+
+    task: Task
+    site: str
+    download: Path
+    upload: Path
+    max_bytes: int
+    answers: "SimpleQueue[Assignment]"
+    is_open: bool = True
+    fetched: bool = False
+    answered: bool = False
+    report: Report | None = None
+    received: int = 0
+    writer: object = None  # the one request that may write the upload
+    fault: OSError | None = None  # why the coordinator could not store the upload
+
+    def answer(self, report: Report | None) -> None:
+        if not self.answered:
+            self.answered, self.report = True, report
+            self.answers.put(self)
+
+
+@dataclass(eq=False)
+class Presence:
+    """`listener` is the site's check-in that is being held. The next is `due` by then.
+
+    One `process` speaks for the site, and last `asked` then. `rivals` has when each other came.
+    """
+
+    record: SiteRecord | None = None
+    verdicts: dict[str, Cause] = field(default_factory=dict)
+    assignments: dict[str, Assignment] = field(default_factory=dict)
+    heard: float | None = None
+    listener: asyncio.Event | None = None
+    process: str | None = None
+    address: str | None = None
+    asked: float = -math.inf
+    due: float = -math.inf
+    rivals: dict[str | None, float] = field(default_factory=dict)
+
+    def wake(self) -> None:
+        if self.listener:
+            self.listener.set()
+
+
+_NOBODY = Presence()
+
+
+class Dispatcher:
+    """Only the event loop changes it. Any thread may call its methods.
+
+    `bars` says what is wrong with a site's certificate, if anything.
+    """
+
+    def __init__(
+        self, known: Iterable[SiteRecord], bars: Callable[[SiteRecord], str | None]
+    ) -> None:
+        self._bars = bars
+        self.soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._started = time.monotonic()
+        self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
+
+    def open(self, assignments: Collection[Assignment]) -> None:
+        self.soon(self._post, assignments)
+
+    def close(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            assignment.is_open = False
+        self.soon(self._withdraw, assignments)
+
+    def wake(self, names: Iterable[str]) -> None:
+        self.soon(self._wake, names)
+
+    def known(self, revoked: Container[int]) -> list[SiteRecord]:
+        records = filter(None, (presence.record for presence in self.sites.values()))
+        return [record for record in records if int(record.serial, 16) not in revoked]
+
+    def verdict(self, site: str, job: str) -> Cause | None:
+        return self.sites.get(site, _NOBODY).verdicts.get(job)
+
+    def is_connected(self, site: str) -> bool:
+        return self.sites.get(site, _NOBODY).heard is not None and not self.is_absent(site)
+
+    def is_absent(self, site: str) -> bool:
+        """Whether it is barred or long silent. Silence counts from the start of this process."""
+        presence = self.sites.get(site, _NOBODY)
+        silence = time.monotonic() - (presence.heard or self._started)
+        return bool(self.barred(site)) or (presence.listener is None and silence > ABSENT_AFTER)
+
+    def barred(self, site: str) -> str | None:
+        """Why a site cannot connect, which it has no way to say itself."""
+        record = self.sites.get(site, _NOBODY).record
+        return self._bars(record) if record else None
+
+    def why_silent(self, site: str) -> str:
+        return self.barred(site) or "it did not answer in time"
+
+    def _wake(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.sites[name].wake()
+
+    def _post(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            self.sites[assignment.site].assignments[assignment.task.id] = assignment
+            self.sites[assignment.site].wake()
+
+    def _withdraw(self, assignments: Collection[Assignment]) -> None:
+        for assignment in assignments:
+            del self.sites[assignment.site].assignments[assignment.task.id]
+            if not assignment.answered:
+                self.sites[assignment.site].wake()
+
+
+class Halted(Exception):
+    """The job was cancelled, or the coordinator is stopping."""
+
+
+@dataclass(frozen=True)
+class JobContext:
+    """What all of a job's rounds share. `folder` holds the files of the exchange in progress.
+
+    `is_signed` is as an `Agreement` takes it.
+    """
+
+    job: str
+    hash: str
+    dispatcher: Dispatcher
+    folder: Path
+    deadline: float
+    halt: threading.Event
+    is_signed: Callable[[str, bytes, bytes, bytes], bool]
+
+
+class Poll:
+    """Assignments are by the site's position. They close, and their files go, when it is left."""
+
+    def __init__(self, context: JobContext) -> None:
+        self._context, self.folder = context, context.folder / secrets.token_hex(8)
+        self._answers, self._positions = queue.SimpleQueue[Assignment](), dict[Assignment, int]()
+        self.assignments: dict[int, Assignment] = {}
+        self.awaited: set[int] = set()
+        self._is_open = False
+
+    def __enter__(self) -> Self:
+        self.folder.mkdir(parents=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_open:
+            self._context.dispatcher.close(self._positions)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def add(self, position: int, site: str, task: Task, download: Path, limit: int) -> None:
+        assignment = Assignment(task, site, download, self.folder / task.id, limit, self._answers)
+        self.assignments[position], self._positions[assignment] = assignment, position
+
+    def answers(self) -> Iterator[int]:
+        """Each site as it answers, until the deadline, or until all that are awaited are absent."""
+        context, end = self._context, time.monotonic() + self._context.deadline
+        context.dispatcher.open(self._positions)
+        self._is_open, self.awaited = True, set(self.assignments)
+        while self.awaited:
+            if context.halt.is_set():
+                raise Halted
+            try:
+                assignment = self._answers.get(timeout=min(TICK, max(end - time.monotonic(), 0)))
+            except queue.Empty:
+                sites = (self.assignments[position].site for position in self.awaited)
+                if time.monotonic() >= end or all(map(context.dispatcher.is_absent, sites)):
+                    return
+                continue
+            self.awaited.remove(self._positions[assignment])
+            yield self._positions[assignment]

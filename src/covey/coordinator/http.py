@@ -1,0 +1,197 @@
+"""What every request passes: checks of its certificate, role and rate, and bounded reading."""
+
+import asyncio
+import contextlib
+import datetime as dt
+import functools
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from cryptography import x509
+
+from covey import wire
+from covey.coordinator.monitoring import Monitor
+from covey.coordinator.store import Store, storage_fault
+from covey.errors import CoveyError
+from covey.federation import records
+from covey.federation.identity import REVOKED, Identity, Member, Role, read_revoked
+from covey.federation.messages import MAX_REQUEST, PREFIX, SILENCE, SiteRecord
+from covey.federation.records import R, Record
+from covey.wire import files
+
+_BLOCK = 2**17
+Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
+Endpoint = tuple[str, str, Collection[Role], Handler]
+_AUDIT_EVERY = 60  # seconds between entries for one member's refusals of one kind
+
+log = logging.getLogger("covey")
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def length_of(request: web.Request, limit: int) -> int:
+    """The size of the body, refused before any of it is read."""
+    if request.content_length is None or "Content-Encoding" in request.headers:
+        raise Refusal(411, "a request needs a Content-Length, and no Content-Encoding")
+    if request.content_length > limit:
+        raise Refusal(413, f"this request may have at most {limit:,} bytes")
+    return request.content_length
+
+
+async def blocks_in(request: web.Request) -> AsyncIterator[bytes]:
+    while True:
+        try:
+            async with asyncio.timeout(SILENCE):
+                block = await request.content.readany()
+        except OSError:  # of the network, which must not pass for one of the disk
+            raise Refusal(408, "the rest of the request did not come") from None
+        if not block:
+            return
+        yield block
+
+
+async def body_of(request: web.Request, limit: int) -> bytes:
+    length_of(request, limit)
+    return b"".join([block async for block in blocks_in(request)])
+
+
+async def record_in(request: web.Request, kind: type[R]) -> R:
+    return records.read(await body_of(request, MAX_REQUEST), kind)
+
+
+def number_in(request: web.Request, name: str) -> int:
+    text = request.query.get(name, "0")
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise Refusal(400, f"`{name}` must be a whole number")
+    return int(text)
+
+
+def reply(record: Record) -> web.Response:
+    return web.Response(body=bytes(wire.dumps(record)))
+
+
+async def send_file(request: web.Request, path: Path, missing: Refusal) -> web.StreamResponse:
+    """The file from where `Range` says. Over TLS, aiohttp's own way is several times slower."""
+    try:
+        start, file = request.http_range.start or 0, path.open("rb")
+    except ValueError:
+        raise Refusal(416, "a range must have the form bytes=N-") from None
+    except FileNotFoundError:
+        raise missing from None
+    with file:
+        facts = os.fstat(file.fileno())
+        version, size = f'"{facts.st_mtime_ns:x}-{facts.st_size:x}"', facts.st_size
+        if request.headers.get("If-Match", version) != version:
+            raise Refusal(412, "the file has changed")
+        if request.http_range.stop is not None or not 0 <= start <= size:
+            raise Refusal(416, "a range must have the form bytes=N-, within the file")
+        response = web.StreamResponse(status=206 if start else 200, headers={"ETag": version})
+        if start:
+            response.headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
+        response.content_length = size - file.seek(start)
+        await response.prepare(request)
+        while block := file.read(min(_BLOCK, size - file.tell())):
+            try:
+                async with asyncio.timeout(SILENCE):
+                    await response.write(block)
+            except OSError as error:
+                if request.transport:
+                    request.transport.abort()
+                raise ConnectionError from error
+            await asyncio.sleep(0)  # a fast reader must not keep the other sites waiting
+    return response
+
+
+class Gate:
+    """TLS has proved that the authority issued the certificate. `rate` is a member's, a second."""
+
+    def __init__(self, identity: Identity, store: Store, monitor: Monitor, rate: float) -> None:
+        self._identity, self._store, self._monitor, self._rate = identity, store, monitor, rate
+        self._allowances: dict[int, tuple[float, float]] = {}
+        self._audited: dict[tuple[str, int], float] = {}
+        self.revoked: set[int] = set()
+        if (path := identity.folder / REVOKED).exists():
+            with files.explaining(path):
+                self.revoked = read_revoked(path.read_bytes(), identity.authority)
+
+    def revoke(self, pem: bytes) -> None:
+        """Take a newer list. Nothing that is revoked ever comes back."""
+        revoked = read_revoked(pem, self._identity.authority)
+        if not revoked >= self.revoked:
+            raise CoveyError("this list of revoked certificates is older than the one in force")
+        with files.replacing(self._identity.folder / REVOKED) as file:
+            file.write(pem)
+        self.revoked = revoked
+
+    def bars(self, site: SiteRecord) -> str | None:
+        if int(site.serial, 16) in self.revoked:
+            return "its certificate is revoked"
+        if site.expires and time.time() > site.expires:
+            day = dt.datetime.fromtimestamp(site.expires, dt.UTC)
+            advice = "The federation's owner makes a new one with `covey federation renew`."
+            return f"its certificate expired on {day:%F}. {advice}"
+        return None
+
+    def route(self, method: str, path: str, roles: Collection[Role], handler: Handler) -> Any:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            member = member_on(request.transport)
+            if member is None:
+                return web.Response(status=499)
+            try:
+                self._admit(member, roles)
+                return await handler(request, member)
+            except ConnectionError:  # the member went away, and nobody reads this
+                return web.Response(status=499)
+            except (Refusal, CoveyError, OSError) as error:
+                status, text = error.status if isinstance(error, Refusal) else 400, str(error)
+                if fault := storage_fault(error):
+                    log.error("%s: %s", self._identity.folder, error)
+                    status, text = 503, fault
+                with contextlib.suppress(CoveyError):
+                    self._record(member, status, f"{method} {path}: {error}")
+                response = web.Response(status=status, text=text)
+                if request.can_read_body:
+                    response.force_close()
+                return response
+
+        return web.route(method, PREFIX + path, guarded)
+
+    def _admit(self, member: Member, roles: Collection[Role]) -> None:
+        now, burst, serial = time.monotonic(), 2 * self._rate, member.certificate.serial_number
+        left, then = self._allowances.get(serial, (burst, now))
+        left = min(burst, left + (now - then) * self._rate)
+        self._allowances[serial] = max(left - 1, 0) if left >= 1 else left, now
+        if left < 1:
+            raise Refusal(429, f"a member may make {self._rate:g} requests a second")
+        if serial in self.revoked:
+            raise Refusal(403, f"the certificate of {member.name} is revoked")
+        if fault := member.out_of_date():  # a connection can outlast it
+            raise Refusal(403, fault)
+        if member.role not in roles:
+            raise Refusal(403, f"{member.name} has the role {member.role}, which may not do this")
+
+    def _record(self, member: Member, status: int, detail: str) -> None:
+        self._monitor.refusals.labels(status).inc()
+        last, now = self._audited.get((member.name, status)), time.monotonic()
+        if status != 410 and (last is None or now - last > _AUDIT_EVERY):
+            self._audited[member.name, status] = now
+            self._store.audit(member.name, f"was refused with {status}", detail[:1000])
+
+
+def member_on(transport: Any) -> Member | None:
+    tls = transport and transport.get_extra_info("ssl_object")
+    return _member(tls.getpeercert(binary_form=True)) if tls else None
+
+
+@functools.lru_cache(2**14)
+def _member(certificate: bytes) -> Member:
+    return Member(x509.load_der_x509_certificate(certificate))

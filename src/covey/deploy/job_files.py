@@ -1,0 +1,80 @@
+"""Reading a job from its file."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+import covey as cv
+from covey.errors import mistake, user_line
+
+if TYPE_CHECKING:
+    from covey.tabular.study import Study
+
+_EXTRAS = {"sklearn": "scikit-learn", "torch": "torch"}  # by the modules that jobs import
+
+log = logging.getLogger("covey")
+
+
+def simulated(job: "cv.Job") -> dict[str, Any]:
+    return cv.simulate(job).history[0]
+
+
+def load_job(
+    path: Path,
+    survey: Callable[["cv.Job"], dict[str, Any]] = simulated,
+    is_local: bool = True,
+    out: Path | None = None,
+    say: Callable[[str], None] = log.warning,
+) -> "cv.Job":
+    """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites.
+
+    `say` is told what a user should know of the files.
+    """
+    return load_study(path, is_local, say).job(survey, out) if is_study(path) else _in_python(path)
+
+
+def is_study(path: Path) -> bool:
+    if not path.is_file():
+        raise cv.CoveyError(f"there is no file {path}")
+    if path.suffix.lower() not in (".py", ".toml"):
+        raise cv.CoveyError(
+            f"{path} is no job, which is a .toml file or a .py file that defines `job`"
+        )
+    return path.suffix.lower() == ".toml"
+
+
+def load_study(path: Path, is_local: bool, say: Callable[[str], None] = log.warning) -> "Study":
+    if not is_study(path):
+        raise cv.CoveyError(f"this needs a TOML file, and not {path}. In Python, use cv.analytics.")
+    from covey.tabular.study import Study
+
+    return Study(path, is_local, say)
+
+
+def _in_python(path: Path) -> "cv.Job":
+    """Run the file as an import would."""
+    from covey.ir.outcome import traceback_of
+    from covey.job.installed import run_file
+
+    try:
+        job = run_file(path).get("job")
+    except cv.CoveyError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+            advice = f"Install it with: pip install {_EXTRAS[error.name]}"
+            raise mistake(f"{error.name} is not installed", advice, at=user_line(error)) from None
+        cause = traceback_of(error) or "".join(traceback.format_exception_only(error))
+        raise mistake(f"{path} failed", cause, at="") from None
+    if not isinstance(job, cv.Job):
+        raise cv.CoveyError(
+            f"{path} does not define `job` as a cv.Job\n"
+            "  Add `job = cv.Job(algorithm, clients, rounds=...)` at its top level, outside any "
+            '`if __name__ == "__main__"`.'
+        )
+    job.description = msgspec.structs.replace(job.description, title=path.name)
+    return job

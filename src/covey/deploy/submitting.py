@@ -1,0 +1,159 @@
+"""Submitting a job to a coordinator, and following it."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from covey.errors import CoveyError, first_of
+from covey.federation.identity import Identity, Role
+from covey.federation.messages import JobState, JobStatus, Sites
+from covey.federation.offers import Terms
+from covey.federation.records import printable_lines
+
+if TYPE_CHECKING:
+    from covey.federation.link import Link
+    from covey.job.job import Job
+
+T = TypeVar("T")
+
+MAX_SITES = 100_000
+MAX_LISTED = 500_000  # names in all of a job's cohorts
+_START = 10  # seconds, in which a coordinator can start
+
+
+log = logging.getLogger("covey")
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """How a caller hears of a job. `say` gets sentences, which may quote what a site said.
+
+    `progress(rounds)` is entered for a job's length, and gives the function for each round's line.
+    """
+
+    say: Callable[[str], None] = lambda text: log.info("%s", printable_lines(text))
+    progress: Callable[[int], AbstractContextManager[Callable[[dict[str, Any]], None]]] = (
+        lambda rounds: nullcontext(lambda record: None)
+    )
+
+    def without_progress(self) -> "Callbacks":
+        return Callbacks(self.say)
+
+
+@dataclass
+class Submitter:
+    """`options` are those of a job's terms. A job after a `survey` is held to that one's rows."""
+
+    member: Path
+    quorum: int | None
+    options: dict[str, float]
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    _survey: str | None = None
+
+    def submit(self, job: "Job", leave_out: Collection[str] = ()) -> str:
+        """Returns the job's id."""
+        from covey.federation import client
+        from covey.runtime import submission
+
+        known = linked(self.member, lambda link: link.ask("GET", "/sites", Sites)).sites
+        for clients in submission.clients_by_purpose(job).values():
+            if clients.source is None and len(clients) > MAX_SITES:
+                raise CoveyError(
+                    f"the job has {len(clients):,} clients, and may have at most {MAX_SITES:,} "
+                    "real sites. To ask for a data set at the sites that have it, use "
+                    'cv.data.at_sites("name", like=clients).'
+                )
+        job = submission.without_metrics(submission.among(job, known), leave_out)
+        terms = terms_of(job, self.quorum, self.options, self._survey)
+        data_sets = {
+            purpose: clients.source.name if clients.source else purpose
+            for purpose, clients in submission.clients_by_purpose(job).items()
+        }
+        title = job.description.title[:200]
+        made = submission.submission_of(job, title, terms, data_sets, Identity(self.member))
+        status = linked(self.member, lambda link: client.submit(link, made))
+        names = first_of(job.clients.names)
+        self.callbacks.say(
+            f"Submitted {title} to {len(job.clients)} sites ({names}), with a quorum of "
+            f"{terms.quorum}.\nOwners can approve it by its hash, {made.offer.hash()}."
+        )
+        return status.id
+
+    def survey(self, job: "Job", id: str | None) -> dict[str, Any]:
+        """The result of a table's survey, which is submitted unless it has an `id` already."""
+        from covey.federation import client
+        from covey.runs.folder import RunFolder
+
+        id = id.lower()[:16] if id else self.submit(job)
+        self.callbacks.say(f"Waiting for the survey. If this is stopped, go on with --survey {id}")
+        linked(self.member, lambda link: follow(link, id, self.callbacks.without_progress()))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = RunFolder(Path(scratch) / "run")
+            linked(self.member, lambda link: client.download(link, id, folder.path))
+            if folder.settings().description.facts != job.description.facts or not (
+                found := folder.read()
+            ):
+                raise CoveyError(f"job {id} is no survey of these columns with these settings")
+            self._survey = id
+            return found[1][0]
+
+
+def terms_of(
+    job: "Job", quorum: int | None, options: dict[str, float], survey: str | None
+) -> Terms:
+    from covey.runtime.submission import terms_for
+
+    is_listed = job.sampler.settings["cohort"] == "a function"
+    if is_listed and job.rounds * max(job.sampler.size, 1) > MAX_LISTED:
+        raise CoveyError(
+            f"a `cohort` function is called for all {job.rounds:,} rounds before they run at real "
+            f"sites, and may list at most {MAX_LISTED:,} names in all. Ask for fewer rounds, or "
+            "give `cohort` as a number."
+        )
+    return replace(terms_for(job, quorum, **options), survey=survey)
+
+
+async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
+    """Report a job's rounds and troubles as they come. Raises unless it finishes."""
+    from covey.federation import client
+
+    rounds, told = (await link.ask("GET", f"/jobs/{id}", JobStatus)).rounds, set()
+    with callbacks.progress(rounds) as show:
+
+        def on_round(record: dict[str, Any]) -> None:
+            show(record)
+            for reason, names in (
+                record.get("test_reasons", {}) | record.get("reasons", {})
+            ).items():
+                if reason not in told:
+                    told.add(reason)
+                    callbacks.say(f"round {record['round']} left out {', '.join(names)}: {reason}")
+
+        status = await client.watch(
+            link, id, on_round, lambda note: callbacks.say(f"waiting: {note}")
+        )
+    if status.state is JobState.CANCELLED:
+        raise CoveyError(f"the job was cancelled after {status.done} rounds")
+    if status.state is JobState.FAILED:
+        raise CoveyError(
+            f"the job failed after {status.done} rounds: {printable_lines(status.note)}"
+        )
+    return status
+
+
+def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
+    from covey.federation.link import Link, persistently
+
+    async def run() -> T:
+        async with Link(Identity(member, Role.SUBMITTER, Role.ADMIN)) as link:
+            await persistently(link.hello, seconds=_START)
+            return await work(link)
+
+    return asyncio.run(run())

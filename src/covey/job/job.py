@@ -1,0 +1,255 @@
+"""A job: an algorithm, its data, and how long and with whom to run it."""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from covey.aggregators.faulty import FLAG, Faults
+from covey.algorithms.algorithm import Algorithm
+from covey.compiler import compile_program
+from covey.compiler.plan import Plan
+from covey.data import Clients
+from covey.errors import mistake, warn, whole_number
+from covey.ir import trees
+from covey.ir.trees import Array
+from covey.job.buffering import MAX_STALENESS, Buffer
+from covey.job.compiled import CompiledJob, layout_of
+from covey.job.contract import DONE, MEMORY, done_in, trace_round
+from covey.job.evaluation import AtClients, AtServer, Evaluator, read_test_data
+from covey.job.guarantee import Guarantee
+from covey.job.sampling import MAX_COHORT, CohortChoice, Durations, Sampler, by_number
+from covey.job.scoring import Metrics, refuse_negative_classes
+
+SEEDED = (
+    "In simulation, this job's noise comes from its seed, so it protects nobody. "
+    "What follows holds only with no seed, or at real sites."
+)
+
+
+class Description(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`facts` are settings in words. The last three are for a job on a table.
+
+    Its `summary` and `preparation` are covey.tabular's types, or plain data once they are stored.
+    """
+
+    title: str = ""
+    facts: dict[str, str] = {}
+    privacy: str = ""
+    notes: list[str] = []
+    summary: Any = None
+    preparation: Any = None
+
+
+class Job:
+    """`rounds` rounds of `algorithm`, each with `cohort` clients drawn at random, or with all.
+
+    `cohort` may also list names, or be a function from the round to names. With
+    `sampling="poisson"` it is the expected size. Each chosen client fails to answer with the
+    probability `dropouts`. `test` is rows at the server, or clients that each score their own.
+    `seed` decides cohorts, shuffles and keys, and is 0 if unset. If it is set, it also decides a
+    simulation's privacy noise, which then repeats and protects nobody.
+    `faults` makes some simulated clients lie, and `faulty` has their names.
+    With `patience`, it stops once so many rounds in a row have not lowered the best loss.
+    With `buffer`, `cohort` clients work at once, and a round ends when so many have answered. One
+    that lags by over `max_staleness` rounds is given up. `durations` are the seconds that each
+    simulated client takes, as a list, a dict by name, or a function of its number.
+    `settings` are any others that decide the result, such as a rate inside a training function.
+    They are recorded, shown in reports, and must be the same for a run to resume.
+    Building a job traces and compiles its round, so mistakes show before anything runs.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        clients: Clients,
+        rounds: int,
+        *,
+        cohort: CohortChoice = None,
+        sampling: str = "fixed",
+        dropouts: float = 0.0,
+        faults: Faults | None = None,
+        seed: int | None = None,
+        test: Any = None,
+        metrics: Metrics | None = None,
+        patience: int | None = None,
+        buffer: int | None = None,
+        max_staleness: int = MAX_STALENESS,
+        durations: Durations | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(algorithm, Algorithm):
+            raise mistake("a job takes an algorithm first", "Make one with cv.algorithms.fedavg.")
+        if not isinstance(clients, Clients):
+            advice = "Make them with cv.data.from_clients, cv.data.iid or cv.data.dirichlet."
+            raise mistake(f"a job takes clients second, not a {type(clients).__name__}", advice)
+        self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
+        self.settings = _checked_settings(settings)
+        self.rounds = whole_number("rounds", rounds)
+        self.is_seeded = seed is not None
+        self.seed = 0 if seed is None else whole_number("seed", seed, least=0)
+        self.cohort = list(cohort) if isinstance(cohort, Iterator) else cohort
+        self._sampling = sampling, dropouts
+        if not isinstance(faults, Faults | None):
+            raise mistake(
+                '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
+            )
+        self.faults = faults
+        for name, everyone in (("faults", clients if faults else ()), ("test", test)):
+            if isinstance(everyone, Clients) and len(everyone) > MAX_COHORT:
+                what = f"`{name}` goes through every client, and takes at most {MAX_COHORT:,}"
+                raise mistake(what, f"These are {len(everyone):,}. Give it a smaller population.")
+        self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
+        self.buffer = None if buffer is None else Buffer.of(buffer, max_staleness)
+        self.durations = None if durations is None else by_number(durations, clients.names)
+        self.guarantee = self._compile(noise=1.0)
+        if self.guarantee:
+            self.guarantee = self._within_budget(self.guarantee, test)
+        self.description = Description(facts=self._facts())
+        reported = self.plan.round.metrics.paths
+        if DONE in reported and done_in(self.plan.round.state):
+            what = f"the history has `{DONE}` from the state, which ends the run"
+            raise mistake(what, "Give the metric another name.")
+        if algorithm.model:
+            refuse_negative_classes(algorithm.model, clients)
+        self.test = None if test is None else read_test_data(test, clients)
+        self.evaluation = self._evaluation(isinstance(test, Clients))
+        if self.evaluation and (taken := reported.keys() & self.evaluation.names):
+            raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
+        if self.evaluation and (
+            twice := [n for n, k in Counter(self.evaluation.names).items() if k > 1]
+        ):
+            raise mistake(f"the history would have `{twice[0]}` twice", "Rename your metric.")
+        self.patience = None if patience is None else whole_number("patience", patience)
+        if patience and test is None and "train_loss" not in reported:
+            advice = "Give the job test data, or have the round report `train_loss`."
+            raise mistake("`patience` needs a loss to watch", advice)
+
+    def _facts(self) -> dict[str, str]:
+        maker = getattr(self.algorithm.round, "__qualname__", "").split(".")[0]
+        name = self.algorithm.name or maker * maker.isidentifier()
+        facts = {"algorithm": str(name), "aggregator": ", ".join(self._steps)}
+        return {fact: text for fact, text in facts.items() if text}
+
+    def _compile(self, noise: float) -> Guarantee | None:
+        sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later
+        size = self.buffer.size if self.buffer else sampler.size if sampler else None
+        self.program, state, client_state, asked = trace_round(
+            self.algorithm,
+            self.clients,
+            self.rounds,
+            self.faults,
+            size,
+            noise,
+            self.buffer is not None,
+        )
+        budget, self._steps = asked.budget, list(asked.steps)
+        self.state_type, self.initial_state = state
+        self.client_state_type, self.initial_client_state = client_state
+        self.plan = compile_program(self.program)
+        if self.buffer:
+            self.buffer.check(self.plan, sampler, is_private=budget is not None)
+        if budget is None:
+            return None
+        return Guarantee.of(self.plan, budget, self._sampler(budget.bands) if sampler else None)
+
+    def _within_budget(self, guarantee: Guarantee, test: Any) -> Guarantee:
+        if isinstance(test, Clients):
+            what = "scores at the clients would tell of their rows without noise"
+            raise mistake(what, "Give test= rows that the server may see.")
+        guarantee.check_delta(self.clients)
+        if guarantee.budget.multiplier is None:
+            noise = guarantee.factor_for(self.rounds)
+            guarantee = self._compile(noise) or guarantee
+            guarantee = replace(guarantee, budget=replace(guarantee.budget, multiplier=noise))
+        if not guarantee.allows(1):
+            raise mistake(
+                f"one round has an epsilon of {guarantee.epsilon(1):.4g}, which is over the budget",
+                "Raise `noise_multiplier`, or leave it out to have it worked out.",
+            )
+        return guarantee
+
+    def _sampler(self, turns: int) -> Sampler:
+        return Sampler(self.clients.names, self.cohort, *self._sampling, turns)
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return self._sampler(self.guarantee.budget.bands if self.guarantee else 1)
+
+    @functools.cached_property
+    def compiled(self) -> CompiledJob:
+        layout = layout_of(self.algorithm, trees.unflatten(self.state_type, self.initial_state))
+        settings = self.sampler, self.rounds, self.seed, self.patience
+        return CompiledJob(
+            self.plan, *settings, layout, self.evaluation, self.guarantee, self.buffer
+        )
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plan of the round, and then that of the test, if there is one."""
+        return [self.plan, self.evaluation.plan] if self.evaluation else [self.plan]
+
+    @property
+    def test_clients(self) -> Clients | None:
+        """The clients that score their own rows, unless the test is at the server."""
+        return self.test if self.evaluation and self.evaluation.clients else None
+
+    def first_state_of(self, client: str) -> list[Array]:
+        return self._faulty_state if client in self.faulty else self.initial_client_state
+
+    @functools.cached_property
+    def _faulty_state(self) -> list[Array]:
+        state = trees.unflatten(self.client_state_type, self.initial_client_state)
+        state[MEMORY][FLAG] = np.array(True)
+        return trees.split(state)[1]
+
+    def rebuilt(self, algorithm: Algorithm, clients: Clients, test: Clients | None) -> "Job":
+        """This job with another round, other clients, and any other clients to test at."""
+        job = Job(
+            algorithm,
+            clients,
+            self.rounds,
+            cohort=self.cohort,
+            sampling=self._sampling[0],
+            dropouts=self._sampling[1],
+            faults=self.faults,
+            seed=self.seed if self.is_seeded else None,
+            test=test if test is not None else self.test and self.test[0],
+            metrics=self.metrics,
+            patience=self.patience,
+            buffer=self.buffer.size if self.buffer else None,
+            max_staleness=self.buffer.max_staleness if self.buffer else MAX_STALENESS,
+            settings=self.settings,
+        )
+        job.description = self.description
+        return job
+
+    def _evaluation(self, at_clients: bool) -> Evaluator | None:
+        if self.test is None:
+            if self.metrics:
+                raise mistake("`metrics` are computed on test data", "Give some, with test=.")
+            return None
+        if at_clients:
+            states = self.state_type, self.client_state_type
+            return AtClients.of(self.algorithm, states, self.clients, self.test, self.metrics)
+        if self.algorithm.own_weights:
+            warn(
+                "test= scores the server's weights, but here each client has weights of its own. "
+                "To score those, give the test data as clients, as clients.split(0.2) does."
+            )
+        return AtServer.of(self.algorithm, self.state_type, self.test, self.metrics)
+
+
+def _checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As a run folder gives them back, with text for numbers that are not finite."""
+    try:
+        text = json.dumps(dict(settings or {}), default=lambda value: value.tolist())
+        return dict(json.loads(text, parse_constant=str))
+    except (AttributeError, TypeError, ValueError):
+        advice = 'Give numbers, texts and lists by name, as in settings={"alpha": 0.5}.'
+        raise mistake("`settings` cannot be recorded", advice) from None

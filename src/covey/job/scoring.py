@@ -1,0 +1,305 @@
+"""Choosing the scores that suit a model, and computing them as totals that can be pooled."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from covey import language as cv
+from covey.data import Clients
+from covey.data.columns import inputs_and_labels, rows_in
+from covey.errors import CoveyError, mistake, warn
+from covey.ir import trees
+from covey.ir.outcome import reason_for, traceback_of
+from covey.ir.trees import Array
+from covey.language import Value
+from covey.language.values import member_of, placement_of
+from covey.models import trials
+from covey.models.model import Model, split_batch
+from covey.types import Struct, Tensor, Type
+
+_IGNORED = -100  # PyTorch's mark for a row with no label
+_RESERVED = ("loss", "rows")
+
+
+@dataclass(frozen=True)
+class Score:
+    """`totals` of a batch's outputs and labels can be added up over batches, and over parties."""
+
+    name: str
+    totals: Callable[[Array, Array], tuple[Array, ...]]
+
+
+def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
+    """Of outputs in a dict, it scores `logits`."""
+    if isinstance(outputs, Struct) and "logits" in outputs.names:
+        inner = replace(model, losses=lambda logits, y: model.losses({"logits": logits}, y))
+        score = choose_score(inner, outputs.parts[outputs.names.index("logits")], labels)
+        if score is None:
+            return None
+        return replace(score, totals=lambda outputs, y: score.totals(outputs["logits"], y))
+    if not isinstance(outputs, Tensor) or not isinstance(labels, np.ndarray):
+        return None
+    output_shape, label_shape = _beyond_rows(outputs.shape), _beyond_rows(labels.shape)
+    values = np.unique(labels).astype(float)
+    # Classes lie along the last axis, or along the second as PyTorch's losses have them.
+    axes = [-1] * (output_shape[:-1] == label_shape) + [1] * (output_shape[1:] == label_shape)
+    if output_shape and axes and (values == values // 1).all():
+        axis = _class_axis(model, outputs, labels) if label_shape and axes[1:] else axes[0]
+        may_be_shifted = bool(label_shape) or 0 not in values
+        is_undefined = may_be_shifted and _prefers_other_classes(model, outputs, labels, axis)
+
+        def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
+            counts = jnp.zeros(y.shape, bool) if is_undefined else y >= 0
+            guesses = outputs.reshape(-1, *output_shape).argmax(axis).reshape(y.shape)
+            return (counts & (guesses == y)).sum(), counts.sum()
+
+        return Score("accuracy", totals)
+    if output_shape != label_shape:
+        return None
+    if label_shape and np.isin(values, (0, 1)).all():
+        one_hot = (labels.sum(-1) == 1).all()
+        return _accuracy(lambda outputs, y: outputs.argmax(-1) == y.argmax(-1)) if one_hot else None
+    if not label_shape and (np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all()):
+        middle = 0.5 * (-1 not in values and _takes_probabilities(model, outputs, labels))
+        return _accuracy(lambda outputs, y: (outputs.reshape(y.shape) > middle) == (y == 1))
+    return _r2(labels.mean(0, dtype=float))
+
+
+def refuse_negative_classes(model: Model, clients: Clients) -> None:
+    """JAX reads class -1 as the last class, so labels of -1 and 1 would train a wrong model."""
+    labels = labels_of(clients)
+    if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or model.trainer:
+        return
+    if (label := labels.max(initial=_IGNORED, where=labels < 0)) == _IGNORED:
+        return
+    with trials.on(clients):
+        outputs = model.output_type(clients.row)
+    shape = _two_of(outputs) if isinstance(outputs, Tensor) else ()
+    if None not in shape and len(shape) == labels.ndim + 1 and shape[-1] > max(1, -label - 1):
+        assert isinstance(outputs, Tensor)
+        guesses = np.random.default_rng(0).random(shape).astype(outputs.numpy)
+        y = np.full((2, *labels.shape[1:]), label, labels.dtype)
+        losses = [_loss_of(model, guesses, each) for each in (y, y + shape[-1])]
+        if np.isfinite(losses[0]) and losses[0] == losses[1]:
+            raise mistake(
+                f"some labels are {label}, which this loss takes for the class {label + shape[-1]}",
+                "Number the classes from 0, as with np.unique(y, return_inverse=True)[1].",
+            )
+
+
+def labels_of(clients: Clients) -> Any:
+    pair = inputs_and_labels(trees.unflatten(clients.row, clients.table.columns))
+    return pair and pair[1]
+
+
+def _beyond_rows(shape: Any) -> list[Any]:
+    return [size for size in shape[1:] if size != 1]
+
+
+def _two_of(batch: Tensor) -> tuple[Any, ...]:
+    return 2, *(batch.shape or ())[1:]
+
+
+def _accuracy(is_right: Callable[[Array, Array], Array]) -> Score:
+    def totals(outputs: Array, y: Array) -> tuple[Array, Array]:
+        right = is_right(outputs, y)
+        return right.sum(), jnp.asarray(right.size)
+
+    return Score("accuracy", totals)
+
+
+def _r2(center: Array) -> Score:
+    """Labels are measured from about their mean, so that their spread loses no digits."""
+
+    def totals(outputs: Array, y: Array) -> tuple[Array, ...]:
+        y = y.astype(np.float64)
+        error = jnp.square(outputs.reshape(y.shape) - y).sum()
+        return error, jnp.square(y - center).sum(), (y - center).sum(0), jnp.asarray(y.shape[0])
+
+    return Score("r2", totals)
+
+
+def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:
+    """Whether outputs of about 0 and 1 are right for the labels 0 and 1, which logits are not."""
+    near = np.array([1e-6, 1 - 1e-6], outputs.numpy).reshape(_two_of(outputs))
+    y = np.array([0, 1], labels.dtype).reshape(2, *labels.shape[1:])
+    return _loss_of(model, near, y) < 1e-3
+
+
+def _loss_of(model: Model, outputs: Array, y: Array) -> float:
+    """Infinite if the loss needs more than these outputs, or refuses these labels."""
+    try:
+        return float(np.mean(model.losses(outputs, y)))
+    except (AttributeError, KeyError, IndexError):
+        return np.inf
+
+
+def _class_axis(model: Model, outputs: Tensor, labels: Any) -> int:
+    """For a sequence as long as there are classes: the axis along which the loss looks for them."""
+    y = np.ones((2, *labels.shape[1:]), labels.dtype)  # class 0 is often ignored
+    last = np.full(_two_of(outputs), 0.1, outputs.numpy)
+    last[..., 1] = 0.9
+    losses = [_loss_of(model, guess, y) for guess in (last, last.swapaxes(1, -1).copy())]
+    return -1 if losses[0] <= losses[1] else 1
+
+
+def _prefers_other_classes(model: Model, outputs: Tensor, labels: Any, axis: int) -> bool:
+    """Whether the loss shifts its labels, as to the next token or to count classes from 1."""
+    classes, shape = _beyond_rows(outputs.shape)[min(axis, 0)], (2, *labels.shape[1:])
+    y = 1 + np.arange(np.prod(shape)).reshape(2, *_beyond_rows(shape)) % (classes - 1)
+
+    def loss_of(guesses: Array) -> float:
+        scores = np.moveaxis(guesses[..., None] % classes == np.arange(classes), -1, axis)
+        scores = np.where(scores, *np.array([0.9, 0.1], outputs.numpy)).reshape(_two_of(outputs))
+        return _loss_of(model, scores, y.reshape(shape).astype(labels.dtype))
+
+    own, *others = (loss_of(y + shift) for shift in (0, 1, -1))
+    return min(others) < own - 0.01 * abs(own)
+
+
+@dataclass(frozen=True)
+class Totalled:
+    """Metrics in portable code. `finish` makes them from the sum of `totals(outputs, y)`."""
+
+    names: list[str]
+    totals: Callable[[Any, Any], Any]
+    finish: Callable[[Any], dict[str, Array]]
+
+
+Metrics = Mapping[str, Callable[[Any, Any], Any]] | Totalled
+
+
+class Scoring:
+    """Gives `loss`, `accuracy` or `r2` where the labels allow one, and the user's metrics."""
+
+    def __init__(self, model: Model, test: Clients, metrics: Metrics | None) -> None:
+        self._totalled = metrics if isinstance(metrics, Totalled) else None
+        metrics = {} if metrics is None or isinstance(metrics, Totalled) else metrics
+        if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+            raise mistake("`metrics` must be a dict of functions, each metric(outputs, y)")
+        if taken := metrics.keys() & _RESERVED:
+            raise mistake(f"`{min(taken)}` is reported already", "Give the metric another name.")
+        self._model, self._metrics = model, {str(name): f for name, f in metrics.items()}
+        score = choose_score(model, model.output_type(test.row), labels_of(test))
+        self._score = score if score and score.name not in metrics else None
+        own = self._totalled.names if self._totalled else list(self._metrics)
+        self.tally = Tally([self._score.name] if self._score else [], own)
+        self._raised: dict[str, Exception] = {}
+        self._told: set[str] = set()
+
+    def totals(self, weights: Any, rows: Value, batch_size: int) -> Value:
+        """In a program, the totals of `weights` on `rows`, wherever those are."""
+
+        def measure(batch: Any, weights: Any, key: Array, zero: Array) -> Any:
+            params, buffers = weights["params"], weights["buffers"]
+            result = self._model.forward(params, buffers, batch, key, training=False)
+            outputs, y, count = result.outputs, split_batch(batch)[1], zero + rows_in(batch)
+            total, weight = result._replace(loss=zero + result.loss).pooled(count)
+            sums = {"loss": (total, zero + weight), "rows": count}
+            if score := self._score:
+                own = result.accuracy if score.name == "accuracy" else None
+                sums[score.name] = tuple(zero + x for x in own or score.totals(outputs, y))
+            if self._totalled:
+                sums["own"] = jax.tree.map(lambda x: zero + x, self._totalled.totals(outputs, y))
+            return sums, (outputs, y) if self._metrics else ()
+
+        def add(totals: Any, measured: Any) -> Any:
+            return jax.tree.map(lambda a, b: a + b, totals, measured[0])
+
+        key = cv.key(placement_of(rows) or cv.SERVER)
+        measured = cv.sequence_map(
+            measure, cv.batches(rows, batch_size), weights, key, np.float64(0)
+        )
+        sums = member_of(measured).parts[0].parts[0]
+        totals = cv.reduce(add, trees.unflatten(sums, itertools.repeat(0.0)), measured)
+        if totalled := self._totalled:
+            own = cv.map(lambda t: {n: (x, 0) for n, x in totalled.finish(t).items()}, totals.own)
+            return cv.zip({"loss": totals.loss, "rows": totals.rows, **own})
+        if not self._metrics:
+            return totals
+        returns = trees.type_of({name: np.zeros(2) for name in self._metrics})
+
+        @cv.python(member_of(measured), returns=returns)
+        def metrics(measured: list[Any]) -> dict[str, Array]:
+            return self._own_metrics(measured)
+
+        return cv.zip({**totals, **cv.map(metrics, measured)})
+
+    def explain_gaps(self, parties: list[dict[str, float]]) -> None:
+        """Say once that a metric raised. If it gave a number nowhere, that is an error."""
+        while self._raised:
+            name, error = self._raised.popitem()
+            cause = reason_for(error), traceback_of(error)
+            if all(np.isnan(scores[name]) for scores in parties):
+                raise mistake(f"the metric `{name}` failed", *cause) from error
+            if name not in self._told:
+                self._told.add(name)
+                warn("\n".join([f"`{name}` is undefined at some clients", *cause]))
+
+    def _own_metrics(self, measured: list[Any]) -> dict[str, Array]:
+        """Each metric's mean, and how many numbers that is of, or 0 if the metric gave just one."""
+        if not measured:
+            return {name: np.zeros(2) for name in self._metrics}
+        results = {}
+        for name, metric in self._metrics.items():
+            outputs, y = jax.tree.map(
+                lambda *parts: np.concatenate(parts), *(m[1] for m in measured)
+            )
+            try:
+                values, rows = np.asarray(metric(outputs, y)), rows_in(y)
+            except Exception as error:  # as many do at a client that lacks a class
+                self._raised.setdefault(name, error)
+                results[name] = np.array([np.nan, 0])
+                continue
+            crossed = values.shape == (rows, rows) != np.shape(y) and rows > 1
+            if values.dtype.kind not in "biuf" or values.shape[:1] not in ((), (rows,)) or crossed:
+                raise CoveyError(
+                    f"the metric `{name}` gave {values.dtype}{list(values.shape)}, and not one "
+                    "number or numbers for each example. Shapes (n, 1) and (n,) give (n, n)."
+                )
+            results[name] = np.array([values.mean(dtype=float), values.size * bool(values.ndim)])
+        return results
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Totals have a field for `loss`, `rows`, any built-in `scores` and the user's `own`."""
+
+    scores: list[str]
+    own: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return ["loss", *self.scores, *self.own]
+
+    def of_party(self, totals: Any) -> dict[str, float]:
+        """The scores of one party that has rows."""
+        return self._finished(totals) | {name: float(totals[name][0]) for name in self.own}
+
+    def pooled(self, parties: list[Any]) -> dict[str, float]:
+        """The scores of all rows together. A metric that gives one number a party has none."""
+        scores = self._finished(jax.tree.map(lambda *parts: np.sum(parts, 0), *parties))
+        for name in self.own:
+            means, counts = np.array([party[name] for party in parties]).T
+            scores[name] = float(np.average(means, weights=counts)) if counts.all() else np.nan
+        return scores
+
+    def _finished(self, totals: Any) -> dict[str, float]:
+        return {
+            name: float((_r2_of_totals if name == "r2" else _ratio)(*map(np.asarray, totals[name])))
+            for name in ("loss", *self.scores)
+        }
+
+
+def _ratio(total: Array, count: Array) -> Array:
+    return total / count if count else np.nan
+
+
+def _r2_of_totals(error: Array, squares: Array, sums: Array, rows: Array) -> Array:
+    spread = squares - np.square(sums).sum() / rows
+    return 1 - error / spread if spread > 1e-12 * squares else np.nan

@@ -1,0 +1,176 @@
+"""The round loop, which is the same wherever the clients are."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from covey.errors import CoveyError, mistake, warn
+from covey.ir import trees
+from covey.ir.outcome import Outcome
+from covey.ir.trees import Array
+from covey.job.compiled import CompiledJob
+from covey.job.contract import BY_CLIENT, DONE, MEMORY, done_in
+from covey.runs.checkpoint import ByClient, Checkpoint, RoundRecord
+from covey.runs.client_states import StateStore
+from covey.runs.folder import RunFolder
+from covey.runs.history import news, record_of, writing_events
+from covey.runs.run import Best
+from covey.runs.settings import FORMAT, RunSettings
+
+Callback = Callable[[RoundRecord], Any]
+NO_PRIVACY = "the noise comes from the seed, so it protects nobody"
+
+log = logging.getLogger("covey")
+
+
+class Population(Protocol):
+    """The clients and their data. What they must remember is as in a checkpoint."""
+
+    states: StateStore
+    receipts: dict[str, str]
+    pending: Any
+
+    def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
+        """Run the plan of the job's round. The clients keep their new states."""
+
+    def run_test(self, round: int, state: list[Array]) -> Outcome:
+        """Run the plan of the job's test, at the server or at its test clients."""
+
+
+class Loop:
+    """Rounds from a first `state`, which is then always that of the last round in `history`."""
+
+    def __init__(self, job: CompiledJob, state: list[Array], population: Population) -> None:
+        self._job, self._population = job, population
+        self.state, self._best = state, Best([])
+        self.history: list[RoundRecord] = []
+        self.by_client: ByClient = {}
+
+    def run(self, callbacks: list[Callback], folder: RunFolder | None = None) -> None:
+        """A callback gets each new line of the history, and ends the run by returning True."""
+        job, told = self._job, set[str]()
+        for number in range(len(self.history) + 1, job.rounds + 1):
+            if self._has_ended():
+                break
+            spent: RoundRecord = {"epsilon": job.guarantee.epsilon(number)} if job.guarantee else {}
+            if job.guarantee and not job.guarantee.budget.allows(spent["epsilon"]):
+                break
+            if job.guarantee and not job.secret:
+                spent["privacy"] = NO_PRIVACY
+            record, notes = self._one_round(number, spent, told)
+            self.by_client |= record.pop(BY_CLIENT, {})
+            self._best.see(record)
+            if folder:
+                folder.commit(self._checkpoint(record))
+                self._population.states.remove_other_logs()
+            self.history.append(record)
+            for note in notes:
+                warn(note)
+            answers = [callback(dict(record)) for callback in callbacks]
+            if any(answer is True or answer is np.True_ for answer in answers):
+                break
+
+    def _has_ended(self) -> bool:
+        """Whether the rounds so far are all, have said that they are done, or stopped improving."""
+        job, done = self._job, len(self.history)
+        is_stale = job.patience and done - self._best.round >= job.patience
+        return done >= job.rounds or bool(is_stale or (done and job.is_done(self.state)))
+
+    def run_into(
+        self,
+        folder: RunFolder,
+        settings: RunSettings,
+        callbacks: list[Callback],
+        report: Callable[[RunFolder], None],
+        tensorboard: bool = False,
+        keeping: Callable[[RunFolder], AbstractContextManager[Callback]] | None = None,
+    ) -> None:
+        """Run the rounds that `folder` does not hold yet. However that ends, `report` on it.
+
+        `keeping` is entered once the folder is held, and gives a callback that comes first.
+        """
+        with folder.claimed(settings) as found, ExitStack() as stack:
+            if found:
+                self._resume(*found)
+                done, wanted = len(self.history), self._job.rounds
+                what = "so nothing is run" if self._has_ended() else "and goes on from there"
+                log.warning("%s has %s of %s rounds already, %s", folder.path, done, wanted, what)
+            mark = found[0].client_states if found else (0, 0)
+            self._population.states = StateStore.opened(folder.path, mark, writable=True)
+            if tensorboard:
+                events = writing_events(folder.path / "tensorboard" / "covey", self.history)
+                callbacks = [stack.enter_context(events), *callbacks]
+            if keeping:
+                callbacks = [stack.enter_context(keeping(folder)), *callbacks]
+            try:
+                self.run(callbacks, folder)
+            except BaseException as error:
+                error.add_note(
+                    f"Every finished round is saved. To go on, run the same job into {folder.path}."
+                )
+                with suppress(CoveyError):
+                    report(folder)
+                raise
+            report(folder)
+
+    def _resume(self, checkpoint: Checkpoint, history: list[RoundRecord]) -> None:
+        if checkpoint.ledger != self._ledger(len(history)):
+            raise mistake(
+                "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
+                "Use another folder, or put the job back as it was.",
+            )
+        state, first = checkpoint.state, self._job.laid_out(self.state)[1]
+        if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
+            state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
+        if done_in(slot := self._job.plan.round.state):
+            state = {DONE: np.False_} | state  # which an upgrade may have added
+        parts = trees.flatten(state, slot.type)
+        self.state = [np.array(array) for array, _, _ in parts]
+        self._population.pending = checkpoint.pending
+        self._population.receipts = dict(checkpoint.receipts)
+        self.history, self._best, self.by_client = history, Best(history), checkpoint.by_client
+
+    def _one_round(
+        self, number: int, spent: RoundRecord, told: set[str]
+    ) -> tuple[RoundRecord, list[str]]:
+        """The round's line of the history, and warnings that were not `told` yet."""
+        job, start = self._job, time.perf_counter()
+        chosen, seed = job.sample(number), job.round_seed(number)
+        stay = job.sampler.stay(len(chosen), seed)
+        cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
+        outcome = self._population.run_round(number, self.state, cohort)
+        if not outcome.void:
+            self.state = outcome.outputs[job.plan.round.next_state.at]
+        tested: RoundRecord = {}
+        if job.evaluation:
+            tested = job.evaluation.for_history(self._population.run_test(number, self.state))
+        if job.is_done(self.state):
+            tested[DONE] = True
+        seconds, asked = time.perf_counter() - start, cohort + outcome.extras
+        record = record_of(job, number, asked, dropped, outcome, tested | spent, seconds)
+        return record, news(record, outcome, told)
+
+    def _checkpoint(self, record: RoundRecord) -> Checkpoint:
+        job, population = self._job, self._population
+        weights, state = job.laid_out(self.state)
+        return Checkpoint(
+            format=FORMAT,
+            record=record,
+            is_best=self._best.round == record["round"],
+            state=state,
+            weights=weights,
+            client_state_type=str(job.plan.round.client_state.type),
+            client_states=population.states.save(),
+            receipts=population.receipts,
+            ledger=self._ledger(record["round"]),
+            by_client=self.by_client,
+            pending=population.pending,
+        )
+
+    def _ledger(self, rounds: int) -> list[tuple[float, float, int]]:
+        charges = self._job.guarantee.ledger(rounds) if self._job.guarantee else []
+        return [(float(f"{noise:.12g}"), rate, count) for noise, rate, count in charges]

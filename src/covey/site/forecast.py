@@ -1,0 +1,63 @@
+"""For the owner alone: what a job would make of this site's budget and table, as they are now.
+
+The owner's command works this out, and the site's process never does. So none of it can leave.
+"""
+
+import bisect
+import sqlite3
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+
+from covey.errors import CoveyError
+from covey.site.history import DataRequest, History, balance, epsilon_after, repeated
+from covey.site.orders import Release
+from covey.site.settings import DataSet, PrivacyBudget, SiteSettings
+from covey.tabular.readings import Examples, decode_reading
+
+
+def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iterator[str]:
+    last = history.last_released_in(job["id"])
+    demands = msgspec.json.decode(job["demands"], type=list[DataRequest])
+    for name, data_set in settings.data.items():
+        asked = [demand for demand in demands if demand.data_set == name]
+        if asked and data_set.budget:
+            left = asked[0].rounds - (last["round"] if last else 0)
+            releases = [release for demand in asked for release in demand.releases]
+            yield from _of_budget(name, releases, left, data_set.budget, history)
+        for demand in asked:
+            if demand.reading and data_set.is_table:
+                notes = _of_table(demand.reading, data_set, demand.site)
+                yield from (f"In this site's file, {note}." for note in notes)
+
+
+def _of_budget(
+    data_set: str, releases: list[Release], left: int, budget: PrivacyBudget, history: History
+) -> Iterator[str]:
+    yield f"{balance(history, data_set, budget)} No round may pass that."
+    spent = history.spent(data_set)
+
+    def passes(rounds: int) -> bool:
+        more = repeated(releases, rounds)
+        return epsilon_after([*spent, *more], budget) > budget.epsilon
+
+    if left > 0 and passes(left):
+        fitting = bisect.bisect(range(1, left), False, key=passes)
+        yield f"Only {fitting:,} of the job's {left:,} further rounds fit, and they use it up."
+
+
+def _of_table(message: bytes, data_set: DataSet, site: str) -> Iterator[str]:
+    from covey.site.data_sets import own_cells  # which loads JAX
+
+    reading = decode_reading(message)
+    try:
+        cells = own_cells(data_set, reading.schema, site)
+    except CoveyError as error:
+        yield f"the job would fail: {str(error).rstrip('.')}"
+        return
+    yield from cells.misfits(reading.schema)
+    if isinstance(reading, Examples) and (preparation := reading.preparation).positive:
+        classes, is_labelled = preparation.labels(cells)
+        counts = f"{np.count_nonzero(classes[is_labelled]):,} of {is_labelled.sum():,}"
+        yield f"{counts} labelled rows have a `{preparation.label}` among {preparation.positive}"

@@ -1,0 +1,379 @@
+"""A CSV, Parquet or xlsx file as one thing: a header, and rows that DuckDB can query."""
+
+import abc
+import csv
+import functools
+import io
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TextIO
+
+import charset_normalizer
+import duckdb
+import numpy as np
+import pyarrow
+from numpy.typing import NDArray
+
+from covey.errors import CoveyError
+from covey.tabular.headers import Line, find_header, name_at
+from covey.tabular.numbers import quoted, trimmed
+from covey.tabular.schema import MAX_COLUMNS, Notation
+from covey.tabular.workbooks import read_sheet
+from covey.wire import files
+
+SAMPLE = 1000  # rows, from which the header and the kinds of column are found
+MAX_ROW = 2_000_000  # bytes, which is DuckDB's own limit
+_LONG_ROW = f"has over {MAX_ROW:,} bytes. Shorten it, or look for a quote that is not closed."
+_MAX_ODD_ROWS = 100_000  # that are blank, but not of the table's width
+_EXACT = "DOUBLE|U?INTEGER|U?(TINY|SMALL|BIG)INT"
+_ROUNDED = r"FLOAT|DECIMAL\(.*"  # which go by way of their digits, so that 0.1 is the usual 0.1
+_ENCODINGS, _UTF_16 = ["utf_8", "utf_16", "cp1252"], (b"\xff\xfe", b"\xfe\xff")
+# A number with commas that fills a cell between other separators, which misleads the sniffer.
+_WITH_COMMA = re.compile(r"(?m)(?:(?<=[;\t|])[-+.\d ]+,\d+(?=[;\t|]|$)|^[-+.\d ]+,\d+(?=[;\t|]))")
+_SETTINGS: Any = {
+    "autoinstall_known_extensions": False,
+    "temp_directory": "",
+    # The first takes a time that goes with the columns squared. The second makes a join of a long
+    # IN list, and a join gives rows in any order.
+    "disabled_optimizers": "common_subexpressions,in_clause",
+}
+
+
+@contextmanager
+def opened(path: Path, notation: Notation, wanted: Collection[str]) -> Iterator["TableFile"]:
+    """Its content tells its format, and the `wanted` columns its header. Errors get its name."""
+    with files.explaining(path), ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
+        database = stack.enter_context(duckdb.connect(config=_SETTINGS))
+        database.execute("SET enable_progress_bar = false")
+        kinds = {b"PAR1": _Parquet, b"PK\3\4": _Workbook}
+        try:
+            if (start := file.read(4)) == b"\xd0\xcf\x11\xe0":
+                raise CoveyError("it is an old or encrypted workbook. Save it as xlsx or CSV.")
+            file.seek(0)
+            yield kinds.get(start, _Text)(file, database, stack, notation, wanted)
+        except UnicodeError:
+            raise CoveyError(f"{path}: it is no table in one encoding. Save it as UTF-8.") from None
+        except csv.Error:
+            raise CoveyError(f"{path}: a row {_LONG_ROW}") from None
+        except (CoveyError, duckdb.Error) as error:
+            kind = type(error) if isinstance(error, CoveyError) else CoveyError
+            raise kind(f"{path}: {str(error).splitlines()[0]}") from None
+
+
+def text_at(column: int) -> str:
+    """SQL for a cell as text."""
+    return f"coalesce(c{column}::VARCHAR, '')"
+
+
+def distinct(texts: Any) -> tuple[list[str], NDArray[Any]]:
+    """The different texts in an Arrow array, and each row's position among them."""
+    found = texts.dictionary_encode().combine_chunks()
+    return found.dictionary.to_pylist(), np.from_dlpack(found.indices)
+
+
+class TableFile(abc.ABC):
+    """Column `i` is `c{i}` in queries, and `sample` has the first rows as text.
+
+    `usual_sign` is the decimal sign that goes with the file's separator, if any does.
+    """
+
+    header: list[str]
+    sample: list[Line]
+    usual_sign: str | None = None
+    may_have_underscores = True  # in its rows
+
+    def __init__(
+        self,
+        file: IO[bytes],
+        database: duckdb.DuckDBPyConnection,
+        stack: ExitStack,
+        notation: Notation,
+        wanted: Collection[str],
+    ) -> None:
+        self._file, self.database, self._stack = file, database, stack
+        self._open(notation, wanted)
+
+    @abc.abstractmethod
+    def _open(self, notation: Notation, wanted: Collection[str]) -> None: ...
+
+    @abc.abstractmethod
+    def rows(self) -> str:
+        """SQL for the rows that are not blank."""
+
+    @abc.abstractmethod
+    def row_with(self, column: int, cell: str) -> int:
+        """The number of the first row with this cell, as a spreadsheet would show it."""
+
+    def name_at(self, column: int) -> str:
+        return name_at(column, self.header)
+
+    def typed(self, column: int) -> str | None:
+        """SQL for a cell that is stored as a number, which gives NULL for one that is text."""
+        return None
+
+    def written(self, column: int) -> list[str]:
+        """Those cells of the sample that are stored as text."""
+        return [row[column] for row in self.sample]
+
+    def check_columns(self, columns: Collection[int]) -> None:  # noqa: B027
+        """Refuse if the file lacks a value that it would show in one of these."""
+
+    def check_rows(self) -> None:  # noqa: B027
+        """After a query of all the rows: refuse if any was passed over that is not blank."""
+
+
+class _Parquet(TableFile):
+    def _open(self, notation: Notation, wanted: Collection[str]) -> None:
+        source = f"read_parquet({_path_of(self._file)})"
+        found = self.database.sql(f"FROM {source}")
+        self.header = [" ".join(name.split()) for name in found.columns]
+        if len(self.header) > MAX_COLUMNS:
+            raise CoveyError(f"it has over {MAX_COLUMNS:,} columns")
+        kinds = [str(kind) for kind in found.types]
+        self._typed = {
+            i: f"c{i}{'::VARCHAR' * bool(re.fullmatch(_ROUNDED, kind))}::DOUBLE"
+            for i, kind in enumerate(kinds)
+            if re.fullmatch(f"{_EXACT}|{_ROUNDED}", kind)
+        }
+        cells = (f"#{i + 1}{'::VARCHAR' * (i not in self._typed)} c{i}" for i in range(len(kinds)))
+        self._rows = f"(SELECT {', '.join(cells)} FROM {source})"
+        texts = f"SELECT coalesce(COLUMNS(*)::VARCHAR, '') FROM {self._rows} LIMIT {SAMPLE}"
+        self.sample = list(self.database.sql(texts).fetchall())
+        _refuse_huge_rows(self.sample)
+
+    def typed(self, column: int) -> str | None:
+        return f"coalesce({self._typed[column]}, 'nan'::DOUBLE)" if column in self._typed else None
+
+    def written(self, column: int) -> list[str]:
+        return [] if column in self._typed else super().written(column)
+
+    def rows(self) -> str:
+        return self._rows
+
+    def row_with(self, column: int, cell: str) -> int:
+        numbered = f"(SELECT row_number() OVER () n, c{column}::VARCHAR c FROM {self._rows})"
+        query = f"SELECT min(n) FROM {numbered} WHERE c = {quoted(cell)}"
+        return int(self.database.sql(query).fetchall()[0][0])
+
+
+class _Text(TableFile):
+    def _open(self, notation: Notation, wanted: Collection[str]) -> None:
+        self._bytes = _scanned(self._file)
+        self._text = self._stack.enter_context(io.TextIOWrapper(self._file, self._bytes.encoding))
+        self._separator = self._find_separator()
+        self.usual_sign = {",": ".", ";": ","}.get(self._separator)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+        if self._bytes.may_have_huge_row:  # over which DuckDB would take minutes
+            _refuse_huge_rows(self._records())
+        head = list(itertools.islice(self._records(), SAMPLE))
+        self.header, self._above = find_header(head, wanted, notation)
+        self.may_have_underscores = self._bytes.has_underscores or not self._above
+        filled = [record for record in head[self._above :] if not _is_blank(record)]
+        width = Counter(map(len, filled)).most_common(1)[0][0] if filled else len(self.header)
+        if not any(any(r[len(self.header) :]) for r in filled) and not any(self.header[width:]):
+            self.header = [*self.header, *[""] * width][:width]  # as separators at a row's end make
+        self.sample = [record for record in filled if len(record) == len(self.header)]
+
+    def _find_separator(self) -> str:
+        self._text.seek(0)
+        lines = [line.rstrip("\n") for line in itertools.islice(self._text, 120) if line.strip()]
+        lines = [line for line in lines if len(line) < MAX_ROW // 8]
+        # The sniffer trusts the first line, so any title is moved to the end.
+        quotes = itertools.accumulate(line.count('"') for line in lines[: len(lines) // 2 + 1])
+        cut = max((i + 1 for i, count in enumerate(quotes) if count % 2 == 0), default=0)
+        with _scratch() as sample:
+            sample.write(_WITH_COMMA.sub("0", "\n".join(lines[cut:] + lines[:cut])) + "\n")
+            sample.flush()
+            options = "all_varchar = true, ignore_errors = true, comment = '', header = false"
+            query = f"SELECT Delimiter FROM sniff_csv({_path_of(sample)}, {options})"
+            return str(self.database.sql(query).fetchall()[0][0]) if lines else ","
+
+    def _records(self) -> Iterator[Line]:
+        self._text.seek(0)
+        lines = iter(self._text.readline, "")
+        return csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
+
+    @functools.cached_property
+    def _plain(self) -> str:
+        """DuckDB takes only UTF-8 with one kind of line end, and misreads stray quotes in the rows
+        that it skips. So any other file is copied.
+        """
+        deque(itertools.islice(self._records(), self._above), 0)
+        has_quotes = b'"' in os.pread(self._text.fileno(), min(self._text.tell(), 2**24), 0)
+        if self._text.encoding.startswith("utf-8") and not (has_quotes or self._bytes.has_returns):
+            return _path_of(self._text)
+        copy = self._stack.enter_context(_scratch())
+        copy.write("-\n" * self._above)
+        shutil.copyfileobj(self._text, copy, 2**18)
+        copy.flush()
+        return _path_of(copy)
+
+    def rows(self) -> str:
+        cells = [f"c{i}" for i in range(len(self.header))]
+        source = (
+            f"read_csv({self._plain}, skip = {self._above}, "
+            f"columns = {dict.fromkeys(cells, 'VARCHAR')}, "
+            f"delim = {quoted(self._separator)}, quote = '\"', escape = '\"', header = false, "
+            f"auto_detect = false, store_rejects = true, rejects_limit = {_MAX_ODD_ROWS})"
+        )
+        is_filled = " OR ".join(f"{trimmed(cell)} <> ''" for cell in cells)
+        return f"(FROM {source} WHERE CASE WHEN ascii(c0) > 32 THEN true ELSE {is_filled} END)"
+
+    def row_with(self, column: int, cell: str) -> int:
+        found = (n for n, r in self._numbered() if r[column:] and r[column].strip() == cell.strip())
+        return next(found, 0)
+
+    def check_rows(self) -> None:
+        query = "SELECT line, csv_line, error_type FROM reject_errors ORDER BY line"
+        odd = self.database.sql(query).fetchall()
+        blank = f'{self._separator} \t\n"\x1a'
+        if faults := [(line, kind) for line, text, kind in odd if text.strip(blank)]:
+            (line, kind), width = faults[0], len(self.header)
+            if "ENCODING" in kind:
+                raise UnicodeError
+            if "SIZE" in kind:
+                raise CoveyError(f"row {line} {_LONG_ROW}")
+            if "COLUMNS" not in kind:
+                raise CoveyError(f"row {line} has a quote that is not closed in time")
+            uneven = ((n, r) for n, r in self._numbered() if len(r) != width and not _is_blank(r))
+            number, record = next(uneven, (line, None))
+            raise CoveyError(
+                f"row {number} has {len(record) if record else 'another number of'} cells, and "
+                f"the header has {width}. Remove the row, or put quotes round any cell with a "
+                f"{self._separator!r} in it."
+            )
+        if len(odd) >= _MAX_ODD_ROWS:
+            raise CoveyError("it has too many rows of only spaces or separators. Remove them.")
+
+    def _numbered(self) -> Iterator[tuple[int, Line]]:
+        return itertools.islice(enumerate(self._records(), 1), self._above, None)
+
+
+class _Workbook(TableFile):
+    """One sheet. Beside each cell's text is `n{i}`, its value if it is stored as a number."""
+
+    def _open(self, notation: Notation, wanted: Collection[str]) -> None:
+        self._sheet = read_sheet(self._file, notation.sheet, wanted)
+        width = max(map(len, self._sheet.rows), default=0)
+        cells = [[*row, *[None] * (width - len(row))] if row else [] for row in self._sheet.rows]
+        texts = [["" if cell is None else str(cell) for cell in row] for row in cells]
+        _refuse_huge_rows(texts)
+        if len(_filled(texts[:SAMPLE], 0)) < 2:  # perhaps since all its rows are formulas
+            self._sheet.refuse_gaps(range(MAX_COLUMNS), 0)
+        self.header, self._above = find_header(texts[:SAMPLE], wanted, notation)
+        if len(self.header) != width:
+            raise CoveyError(f"it has {width} columns, and `header` names {len(self.header)}")
+        self._numbers = _filled(texts, self._above)
+        self._texts = [texts[n] for n in self._numbers]
+        typed = [list(map(_as_stored, cells[n])) for n in self._numbers]
+        self.sample = list(self._texts[:SAMPLE])
+        self._written = [
+            [text if number is None else "" for text, number in zip(*pair, strict=True)]
+            for pair in zip(self.sample, typed, strict=False)
+        ]
+        columns = {}
+        for i in range(width):
+            columns[f"c{i}"] = pyarrow.array([r[i] or None for r in self._texts], pyarrow.string())
+            columns[f"n{i}"] = pyarrow.array([row[i] for row in typed], pyarrow.float64())
+        self.database.register("sheet", pyarrow.table(columns))
+
+    def rows(self) -> str:
+        return "sheet"
+
+    def typed(self, column: int) -> str:
+        return f"n{column}"
+
+    def written(self, column: int) -> list[str]:
+        return [row[column] for row in self._written]
+
+    def row_with(self, column: int, cell: str) -> int:
+        rows = zip(self._numbers, self._texts, strict=True)
+        return next((n + 1 for n, row in rows if row[column].strip() == cell.strip()), 0)
+
+    def check_columns(self, columns: Collection[int]) -> None:
+        self._sheet.refuse_gaps(columns, self._above)
+
+
+def _as_stored(cell: Any) -> float | None:
+    """A workbook's number. Python takes True for one too."""
+    return float(repr(cell)) if type(cell) in (int, float) else None
+
+
+def _filled(records: Sequence[Line], start: int) -> list[int]:
+    return [n for n in range(start, len(records)) if not _is_blank(records[n])]
+
+
+class _Bytes(NamedTuple):
+    encoding: str
+    has_returns: bool
+    has_underscores: bool  # after the first line
+    may_have_huge_row: bool
+
+
+def _scanned(file: IO[bytes]) -> _Bytes:
+    """In one pass. Only bytes outside ASCII tell the encoding, and they may come late."""
+    telling, quotes = None, 0
+    has_returns = has_underscores = is_suspect = was_open = False
+    for start in range(0, os.fstat(file.fileno()).st_size, MAX_ROW):
+        block = os.pread(file.fileno(), MAX_ROW, start)
+        if telling is None and not block.isascii():
+            telling = start
+        if not (end := _end_of_lines(block)) and len(block) == MAX_ROW:
+            raise CoveyError(f"a row {_LONG_ROW}")
+        has_returns |= b"\r" in block
+        has_underscores |= b"_" in (block if start else re.sub(rb"\A[^\r\n]*", b"", block, count=1))
+        quotes += b'"' in block and block.count(b'"')
+        is_open = (quotes - block.count(b'"', end)) % 2 == 1
+        is_suspect |= (was_open and is_open) or _has_huge_line(block)
+        was_open = is_open
+    part = os.pread(file.fileno(), 2**20 if telling is None else 2 * MAX_ROW, telling or 0)
+    if len(part) == 2 * MAX_ROW and not part.startswith(_UTF_16):
+        part = part[: _end_of_lines(part)]
+    fitting = charset_normalizer.from_bytes(part, cp_isolation=_ENCODINGS, threshold=1)
+    found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if found is None or "\0" in str(found).partition("\n")[0]:
+        raise CoveyError("it is not a CSV, TSV, Parquet or xlsx file. Save it as one, in UTF-8.")
+    encoding = "utf-8-sig" if found.encoding == "utf_8" else found.encoding
+    return _Bytes(encoding, has_returns, has_underscores, is_suspect)
+
+
+def _end_of_lines(block: bytes) -> int:
+    return 1 + (end if (end := block.rfind(b"\n")) >= 0 else block.rfind(b"\r"))
+
+
+def _has_huge_line(block: bytes) -> bool:
+    """A look at every few thousand bytes rules out most blocks."""
+    if all(block.find(b"\n", i, i + 2**13) >= 0 for i in range(0, len(block) - 2**13, 2**13)):
+        return False
+    line = max(block.splitlines(), key=len)
+    return len(line) > MAX_ROW // 2 or any(line.count(each) > MAX_COLUMNS for each in b",;\t|")
+
+
+def _refuse_huge_rows(records: Iterable[Line]) -> None:
+    for record in records:
+        if len(",".join(record).encode()) >= MAX_ROW:
+            raise CoveyError(f"a row {_LONG_ROW}")
+        if len(record) > MAX_COLUMNS:
+            raise CoveyError(f"it has over {MAX_COLUMNS:,} columns")
+
+
+def _is_blank(record: Line) -> bool:
+    return not any(map(str.strip, record))
+
+
+def _scratch() -> TextIO:
+    """A file with no name, so that no crash leaves rows behind."""
+    return tempfile.TemporaryFile("w+", encoding="utf-8")
+
+
+def _path_of(file: IO[Any]) -> str:
+    """As SQL. DuckDB would take parts of a file's own name for patterns or partitions."""
+    return f"'/dev/fd/{file.fileno()}'"

@@ -1,0 +1,108 @@
+"""Scoring a new file with a table's model."""
+
+import csv
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import msgspec
+import numpy as np
+import safetensors
+from msgspec.structs import replace
+
+from covey.errors import CoveyError
+from covey.runs.folder import LATEST, PREPARATION
+from covey.runs.settings import FORMAT
+from covey.tabular.loading import read_cells
+from covey.tabular.network import Network, Params
+from covey.tabular.numbers import is_number
+from covey.tabular.readings import Preparation
+from covey.tabular.schema import Notation
+
+_BLOCK = 2**14  # rows
+_FAR = 8  # deviations
+
+
+class Predictions:
+    """For each row that is not blank: its columns that the model does not use, and the result."""
+
+    def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
+        preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
+        self._network, schema = Network(preparation), preparation.unlabelled()
+        own = schema.notation
+        notation = Notation(
+            given.header or own.header,
+            given.decimal or own.decimal,
+            given.sheet,
+            given.subheader or own.subheader,
+        )
+        site = None if given.decimal else ""  # since the job's sign was for other files
+        self._cells = read_cells(file, replace(schema, notation=notation), site=site, others=True)
+        for misfit in self._cells.misfits(schema):
+            say(misfit)
+        for name, values in zip(preparation.numbers, self._cells.numbers.T, strict=True):
+            scale = preparation.scales[name]
+            if far := np.count_nonzero(abs(values - scale.center) > _FAR * scale.spread):
+                say(f"{far:,} of the rows have a `{name}` far from those that the model has seen")
+            if not scale.flagged and (lacking := np.count_nonzero(np.isnan(values))):
+                say(f"{lacking:,} of the rows lack `{name}`, and are given its mean")
+        for name in preparation.categories:
+            if lacking := np.count_nonzero(~self._cells.has(name, schema)):
+                say(f"{lacking:,} of the rows lack `{name}`, and count as none of its categories")
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def write(self, file: IO[str]) -> None:
+        writer, kept = csv.writer(file, lineterminator="\n"), self._cells.verbatim
+        classes = self._network.preparation.classes
+        results = ["prediction", *(f"probability_{text}" for text in classes)]
+        names = [name for name, _ in kept]
+        if taken := set(names).intersection(results):
+            raise CoveyError(f"the file has a column `{min(taken)}` already. Rename or remove it.")
+        writer.writerow(map(as_text, [*names, *results]))
+        copied = (map(as_text, column) for _, column in kept)
+        writer.writerows(
+            [*row[:-1], *row[-1]] for row in zip(*copied, self._results(), strict=True)
+        )
+
+    def _results(self) -> Iterator[list[str]]:
+        network, preparation = self._network, self._network.preparation
+        classes, apply = list(map(as_text, preparation.classes)), jax.jit(network.apply)
+        for start in range(0, len(self), _BLOCK):
+            features = preparation.features(
+                self._cells.at(np.arange(start, min(start + _BLOCK, len(self))))
+            )
+            outputs: Any = np.asarray(apply(self._params, features), float)
+            if not classes:
+                scale = preparation.scales[preparation.label]
+                # Enough digits for the differences too, where those are small beside the values.
+                digits = int(np.clip(8 + np.log10(1 + abs(scale.center) / scale.spread), 10, 17))
+                values = scale.center + scale.spread * outputs[:, 0]
+                yield from ([f"{value:.{digits}g}"] for value in values)
+                continue
+            logits = outputs if len(classes) > 2 else np.c_[0 * outputs, outputs]
+            odds = np.exp(logits - logits.max(1, keepdims=True))
+            for row in (odds / odds.sum(1, keepdims=True)).tolist():
+                yield [classes[row.index(max(row))], *(f"{chance:.6g}" for chance in row)]
+
+
+def as_text(cell: str) -> str:
+    """With a mark before anything that a spreadsheet would take for a formula."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and not is_number(cell) else cell
+
+
+def _model_in(path: Path) -> tuple[Preparation, Params]:
+    try:
+        with safetensors.safe_open(path, "numpy") as model:
+            metadata, names = model.metadata() or {}, model.keys()
+            if PREPARATION not in metadata:
+                raise CoveyError(f"{path} is not from a TOML job, so it cannot read a table")
+            if metadata.get("covey_format") != str(FORMAT):
+                raise CoveyError(f"{path} has another format, and needs a newer covey")
+            preparation = msgspec.json.decode(metadata[PREPARATION], type=Preparation)
+            return preparation, {name: model.get_tensor(name) for name in names}
+    except (OSError, safetensors.SafetensorError, msgspec.DecodeError) as error:
+        raise CoveyError(f"cannot read the model {path}: {error}") from None

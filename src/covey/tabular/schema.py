@@ -1,0 +1,158 @@
+"""What a job says of a table. It travels to the sites, whose own code does the reading."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Annotated, Literal
+
+import msgspec
+import xxhash
+
+from covey.errors import first_of
+from covey.tabular.numbers import MARKS, NUMBER_MARKS, is_plain
+
+MAX_COLUMNS = 4096
+MAX_CATEGORIES = 1024  # that a job lists for one column
+MOST_FOUND = 128  # categories that a site tells of, in a column whose own are not listed
+TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the rest.
+
+Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
+TextList = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]
+Kind = Literal["number", "category", "text"]
+Sign = Literal[".", ","]
+
+_PAIRS = re.compile(r"(?:([a-z])\1[ /]?|([a-z])/\2 ?)+")  # as in a genotype
+_SHORT_WORDS = {"m", "f", "w", "y", "n", "t", "j", "x", "no", "ja", "si", "sí", "ok", "ii"}
+
+
+class Fixed(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Column(Fixed, frozen=True):
+    """No model uses `text`. `missing` has further marks that stand for no value.
+
+    A `unit` may stand beside each number.
+    """
+
+    kind: Kind
+    categories: Annotated[list[Text], msgspec.Meta(max_length=MAX_CATEGORIES)] | None = None
+    range: tuple[float, float] | None = None
+    missing: TextList = []
+    unit: Text = ""
+
+    def __post_init__(self) -> None:
+        if self.range and not 0 < self.range[1] - self.range[0] < math.inf:
+            raise ValueError("a range is [low, high], with two different and finite numbers")
+        if (self.range and self.kind != "number") or (self.categories and self.kind != "category"):
+            raise ValueError("only a number has a range, and only a category has categories")
+        if self.unit and self.kind != "number":
+            raise ValueError("only a number has a unit")
+        if len(set(map(cased_key, self.categories or ()))) < len(self.categories or ()):
+            raise ValueError("a category is listed twice")
+
+    @property
+    def marks(self) -> set[str]:
+        """The keys of all that stands for no value. A category that is listed does not."""
+        usual = NUMBER_MARKS if self.kind == "number" else MARKS
+        return {*usual, *map(text_key, self.missing)} - set(map(text_key, self.categories or ()))
+
+
+ColumnsByName = Annotated[dict[Text, Column], msgspec.Meta(max_length=MAX_COLUMNS)]
+
+
+class Notation(Fixed, frozen=True):
+    """What a file may leave open: its columns' names, its decimal sign, and which sheet.
+
+    A row just under the header is no data if it has a cell that is listed in `subheader`.
+    """
+
+    header: TextList | None = None
+    decimal: Sign | dict[Text, Sign] | None = None
+    sheet: Text | None = None
+    subheader: TextList | None = None
+
+    def decimal_at(self, site: str) -> Sign | None:
+        if not isinstance(self.decimal, dict):
+            return self.decimal
+        return {text_key(name): sign for name, sign in self.decimal.items()}.get(text_key(site))
+
+
+class Schema(Fixed, frozen=True):
+    """A number outside its range is an error, unless the job will `clip` it."""
+
+    columns: ColumnsByName
+    notation: Notation = Notation()
+    clip: bool = False
+
+    def of_kind(self, *kinds: Kind) -> dict[str, Column]:
+        return {name: column for name, column in self.columns.items() if column.kind in kinds}
+
+
+def name_key(name: str) -> str:
+    """The same for names of columns that differ in case, spaces or underscores."""
+    return re.sub(r"[\s_\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def spelled(cell: str) -> str:
+    """A category as it is shown: with tidy spaces, and with 1.0 as 1."""
+    text = " ".join(unicodedata.normalize("NFC", cell).replace("\0", "").split())
+    if number := re.fullmatch(r"(-?\d+)(?:,00?|\.0+|,(?!\d{3}$|0+$)(\d+))", text):
+        return f"{number[1]}.{number[2]}" if number[2] else number[1]
+    if len(encoded := text.encode()) <= TEXT_BYTES:
+        return text
+    start = encoded[: TEXT_BYTES - 9].decode(errors="ignore")
+    return f"{start}~{xxhash.xxh32_hexdigest(text.casefold().encode())}"
+
+
+def cased_key(cell: str) -> str:
+    """The same for all spellings of a category that agree in case."""
+    key = spelled(unicodedata.normalize("NFKC", cell))
+    return key[:-1] if key.endswith(".") and key[:-1].replace(" ", "").isalpha() else key
+
+
+def text_key(cell: str, cased: Collection[str] = ()) -> str:
+    """The same for all spellings of a category. The keys that are `cased` keep their case."""
+    key = cased_key(cell)
+    return key if key.casefold() in cased else key.casefold()
+
+
+def cased_among(categories: Iterable[str] | None) -> frozenset[str]:
+    """The keys of those that differ from another only in case."""
+    counts = Counter(key.casefold() for key in set(map(cased_key, categories or ())))
+    return frozenset(key for key, count in counts.items() if count > 1)
+
+
+def codes_in_doubt(sites: Iterable[Iterable[str]], marks: Collection[str] = ()) -> list[str]:
+    """Texts that differ only in case and are no words, as AA and Aa, or mM and mm.
+
+    One of the `sites` may write all in capitals and another none, but that does not explain Aa.
+    """
+    own = [{key for key in map(cased_key, texts) if _is_code(key.casefold())} for texts in sites]
+    codes = set[str]().union(*own)
+    mixed = {code.casefold() for code in codes if code.lower() != code != code.upper()}
+    doubtful = (cased_among(codes) & mixed).union(*map(cased_among, own)).difference(marks)
+    return sorted(code for code in codes if code.casefold() in doubtful)
+
+
+def case_in_doubt(column: str, codes: list[str]) -> str:
+    return (
+        f"`{column}` has {first_of(codes)}, where letter case may matter. In [columns], list its "
+        "`categories`: each spelling to keep them apart, or only one to merge them."
+    )
+
+
+def _is_code(key: str) -> bool:
+    is_short = len(key) <= 2 and key.isalpha()
+    return bool(is_short or _PAIRS.fullmatch(key)) and key not in _SHORT_WORDS
+
+
+def in_order(categories: list[str]) -> list[str]:
+    """Numbers by their value, and then the rest by their letters."""
+
+    def rank(text: str) -> tuple[float, str, str]:
+        return float(text) if is_plain(text) else float("inf"), text.casefold(), text
+
+    return sorted(categories, key=rank)
