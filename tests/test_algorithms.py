@@ -164,6 +164,14 @@ def test_newton_agrees_with_scikit_learn(l2, units):
     assert_close(np.r_[weights["w"] * units, weights["b"]], peer.coef_[0], 1e-3)
 
 
+def test_newton_with_a_tolerance_ends_at_the_fit():
+    # Three labels in four are 1 and the column is all zeros, so the fit is b = log 3.
+    clients = cv.data.from_clients([(np.zeros((2, 1), "float32"), y) for y in ([1, 1], [1, 0])])
+    ended = run(algorithms.newton(logistic(1), tolerance=1e-5), clients, 50)
+    assert_close(ended.weights, {"w": 0, "b": np.log(3)}, 1e-6)
+    assert [record.get("done") for record in ended.history] == [None, None, None, True]
+
+
 def test_a_schedule_by_round():
     # The rates are 1/2 and 1/4, so w goes 0, 2, 2.5.
     algorithm = algorithms.fedavg(point(), lambda round: optax.sgd(0.5**round))

@@ -7,7 +7,7 @@ from helpers import assert_close, assert_same_bits, clients_of, linear_model, wi
 
 import covey as cv
 from covey import aggregators as a
-from covey.job.buffering import in_random_order
+from covey.job.buffering import idle_clients
 
 
 def halving(aggregator=None):
@@ -72,7 +72,7 @@ def test_a_resumed_run_has_the_same_bits_though_clients_fail_and_a_codec_remembe
 
 
 def test_the_order_of_asking_has_everyone_once_and_favours_none():
-    orders = np.array([list(in_random_order(5, np.uint64(seed))) for seed in range(2000)])
+    orders = np.array([list(idle_clients(5, (), np.uint64(seed))) for seed in range(2000)])
     assert (np.sort(orders) == np.arange(5)).all()
     assert abs(orders.mean(0) - 2).max() < 0.1
 

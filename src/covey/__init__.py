@@ -47,9 +47,8 @@ if TYPE_CHECKING:
         zip,
     )
     from covey.runs.run import Run, open_run
-    from covey.simulator.evaluating import evaluate
     from covey.simulator.functions import explain, federated, load_program
-    from covey.simulator.simulation import simulate
+    from covey.simulator.simulation import evaluate, simulate
 
 __all__ = [
     "CLIENTS",
@@ -114,7 +113,7 @@ _HOMES = {
     "Algorithm": "algorithms.algorithm",
     "Job": "job.job",
     "Run": "runs.run",
-    "evaluate": "simulator.evaluating",
+    "evaluate": "simulator.simulation",
     "explain": "simulator.functions",
     "federated": "simulator.functions",
     "load_program": "simulator.functions",

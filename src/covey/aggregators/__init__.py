@@ -6,10 +6,9 @@ from covey.aggregators.codecs import Codec
 from covey.aggregators.combiners import Combiner, krum, mean, median, multi_krum, trimmed_mean
 from covey.aggregators.faulty import faults
 from covey.aggregators.masking import secure
-from covey.aggregators.mindspore_step import mindspore
 from covey.aggregators.noising import gaussian
 from covey.aggregators.rounding import bfloat16, quantize
-from covey.aggregators.sparse import sparsify, top_k
+from covey.aggregators.sparse import mindspore, sparsify, top_k
 from covey.aggregators.steps import Step
 
 __all__ = [

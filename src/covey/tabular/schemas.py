@@ -1,9 +1,12 @@
-"""A job's schema, from its file and the tables at hand, and drafting a job from a sample."""
+"""A job's schema: what its file states, and otherwise a guess from the tables at hand."""
 
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, get_args
@@ -11,19 +14,179 @@ from typing import Any, get_args
 import msgspec
 import numpy as np
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, first_of
 from covey.federation.records import printable
 from covey.tabular import numbers
-from covey.tabular.drafts import Guess, guess_columns
-from covey.tabular.headers import hint
+from covey.tabular.files import SAMPLE, TableFile, opened
+from covey.tabular.headers import are_row_names, hint, same_name
 from covey.tabular.loading import read_cells
-from covey.tabular.schema import MAX_CATEGORIES, Column, Kind, Notation, Schema, in_order, name_key
+from covey.tabular.schema import (
+    MAX_CATEGORIES,
+    MOST_FOUND,
+    Column,
+    Kind,
+    Notation,
+    Schema,
+    in_order,
+    name_key,
+    text_key,
+)
 from covey.tabular.spec import ColumnEntry, Spec, names, texts
 
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|mrn)$|^id[\W_]|^unnamed: \d+$|^__index_level_\d+__$"
+    r"|^(u?subj|pat|patient|subject|participant|person|case|record|study|sample)id$"
+    r"|(^|[\W_])(id|mrn)[\W_]+(number|no\.?|nr\.?|#)$"
+    r"|(patient|subject|participant|case|record|chart|account|member|customer|nhs|serial|row)"
+    r"[\W_]*(number|no\.?|nr\.?|#)$)|[a-z]I[Dd]$"
+)
+# These name a code only above long numbers. Above 0 and 1, `phone` says whether there is one.
+_CODE = re.compile(
+    r"(?i)(phone|telefon|^cell(?=.*n[uo])|(^|[\W_])(tel|mobile|fax|ssn|npi|nhs|iban|passport|zip|plz"
+    r"|(zip|post|postal|bar)[\W_]?code|(contact|hospital|insurance|security|policy|card)(?=.*n[uo])"
+    r"))[\W_]*(number|nummer|num|no|nr|home|work|\d)?\W*$"
+)
+_COUNTER = re.compile(r"X|\.\.\.1|#|(?i:index|level_0|row|n[or]\.?|patient|subject|case)")
+_DIGITS, _LONG, _PADDED = map(re.compile, (r"\+?[\d ()/-]{4,}(\.0)?", r"\d{16,}", r"0\d+"))
+_NO_VALUES = {*numbers.NUMBER_MARKS, "none"}
+_AMOUNT = re.compile(r"[<>≤≥~$€£]? ?-?\d[\d.,/]* ?[%a-zA-Zµ°€/]{0,7}")
+_DATE = re.compile(
+    r"(?i)(\d{1,4}([-./]) ?\d{1,2}\2 ?\d{2,4}|\d{1,2}\.?[- ][a-z]{3,9}\.?[- ]\d{2,4}"
+    r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([ T]\d.*)?"
+)
 _MOST_CLASSES = 20  # different whole numbers, up to which a network's label is a class
 _PREFACE = """\
 # The ranges and the categories come from the file's rows. Make them fit every site, and remove any
 # that must not be shared. For a number that is a code, write { categories = [1, 2, 3] }."""
+
+
+@dataclass(frozen=True)
+class Guess:
+    """`reason` says why a column is text, or else what is doubtful.
+
+    `cells` are some that are not missing, and `unit` is what most of a number's cells have.
+    """
+
+    kind: Kind
+    reason: str
+    cells: list[str]
+    unit: str = ""
+
+
+def guess_columns(
+    paths: Sequence[Path],
+    notation: Notation,
+    missing: Mapping[str, Collection[str]],
+    ignored: Collection[str] = (),
+) -> dict[str, Guess]:
+    """For each column that any file has. `missing` has marks by the names that the job uses.
+
+    Under the name "", it has those of all columns.
+    """
+    marks = {name_key(name): set(map(text_key, each)) for name, each in missing.items()}
+    names, cells = dict[str, str](), dict[str, list[str]]()
+    for path in paths:
+        with opened(path, notation, list(filter(None, missing))) as file:
+            keys = [name_key(file.name_at(at)) for at in range(len(file.header))]
+            unread = set(map(name_key, ignored))
+            file.check_columns({at for at, key in enumerate(keys) if key not in unread})
+            own = {
+                at: {*numbers.MARKS, *marks.get("", ()), *marks.get(key, ())}
+                for at, key in enumerate(keys)
+            }
+            found = dict(enumerate(_some_cells(file, own)))
+            named = [at for at, key in enumerate(keys) if file.header[at] or key in marks]
+            if file.header is not notation.header:
+                _refuse_nameless(file, [at for at in found.keys() - named if found[at]])
+            for at in named:
+                if (first := keys.index(keys[at])) != at and keys[at] not in unread:
+                    raise same_name(file.header[at], first, at)
+                name = names.setdefault(keys[at], file.name_at(at))
+                cells.setdefault(name, []).extend(found[at])
+    return {name: _guess(name, found) for name, found in cells.items()}
+
+
+def _refuse_nameless(file: TableFile, filled: list[int]) -> None:
+    has_row_names = are_row_names([row[0] for row in file.sample])
+    if names := [file.name_at(at) for at in sorted(filled) if at or not has_row_names]:
+        raise CoveyError(
+            f"the header has no name for the values in {first_of(names)}. Add one, or in the job "
+            f'list "{names[0]}" under `ignore` or in [columns].'
+        )
+
+
+def _some_cells(file: TableFile, marks: Mapping[int, Collection[str]]) -> Iterable[list[str]]:
+    """For each column that has `marks`. The first rows may all lack a value."""
+    found = {
+        at: [cell for row in file.sample if (cell := row[at].strip()).lower() not in own]
+        for at, own in marks.items()
+    }
+    if (empty := [at for at in found if not found[at]]) and len(file.sample) >= SAMPLE // 2:
+        some = (
+            f"min_by(c{at}::VARCHAR, n, {SAMPLE}) FILTER "
+            f"(NOT {numbers.is_missing(f'c{at}::VARCHAR', marks[at])})"
+            for at in empty
+        )
+        query = (
+            f"SELECT {', '.join(some)} FROM (SELECT *, row_number() OVER () n FROM {file.rows()})"
+        )
+        for at, cells in zip(empty, file.database.sql(query).fetchall()[0], strict=True):
+            found[at] = [cell.strip() for cell in cells or ()]
+    return found.values()
+
+
+def _guess(name: str, cells: list[str]) -> Guess:
+    values = [cell for cell in cells if cell.lower() not in _NO_VALUES]
+    is_code = _CODE.search(name) and _are_most(values, _DIGITS)
+    is_counter = _COUNTER.fullmatch(name) and _counts_rows(cells)
+    if _IDENTIFIER.search(name) or is_counter or (is_code and _is_varied(cells)):
+        return Guess("text", "is named as an identifier", cells)
+    if _are_most(values, _LONG) and any(map(numbers.is_rounded, values)):
+        return Guess("text", "has more digits than a number can keep", cells)
+    as_numbers = list(filter(numbers.is_number, values))
+    # Mostly numbers, so that a slip of the keys is an error and not a change of kind.
+    is_numeric = 2 * len(as_numbers) >= len(values) and (values or not cells)
+    is_numeric = is_numeric or len(set(as_numbers)) > max(len(set(values)) / 2, 10)
+    if is_numeric and not (is_code or any(map(_PADDED.fullmatch, as_numbers))):
+        return Guess("number", _doubt_about(cells), cells)
+    if _are_most(values, _DATE):
+        return Guess("text", "has dates", cells)
+    units = Counter(map(numbers.unit_of, values))
+    unit = max(units, key=units.__getitem__, default="")
+    has_unit = unit and 2 * units[unit] > len(values)
+    if has_unit and _is_varied(cells):
+        if bare := next((cell for cell in as_numbers if cell.strip("0.,")), None):
+            reason = f"has {bare!r} beside numbers in {unit!r}, and its `unit` is not stated"
+            return Guess("text", reason, cells)
+        return Guess("number", f"has the unit {unit!r}", cells, unit)
+    distinct = len(set(map(text_key, set(cells))))
+    is_text = distinct > MOST_FOUND or distinct > max(len(cells) / 2, 10)
+    amounts = [cell for cell in values if _AMOUNT.fullmatch(cell) or numbers.unit_of(cell)]
+    reason = "has too many different texts to be a category" * is_text
+    if has_unit or (2 * len(amounts) > len(values) and distinct > 10):
+        odd = next((cell for cell in amounts if not numbers.is_number(cell)), min(amounts))
+        reason = f"has values such as {odd!r}, which is no plain number"
+    return Guess("text" if is_text else "category", reason, cells)
+
+
+def _is_varied(cells: list[str]) -> bool:
+    return (distinct := len(set(cells))) > 10 or 2 * distinct > len(cells) > 2
+
+
+def _are_most(values: list[str], pattern: re.Pattern[str]) -> bool:
+    return 2 * len(list(filter(pattern.fullmatch, values))) > len(values)
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    whole = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 19]
+    steps = sum(b - a == 1 for a, b in itertools.pairwise(whole))
+    return len(whole) >= 20 and steps > len(cells) * 0.9
+
+
+def _doubt_about(cells: list[str]) -> str:
+    if numbers.NONE in cells:
+        return "has 'None', which counts as no value and not as 0"
+    return "seems to number the rows. If so, list it under `ignore`" * _counts_rows(cells)
 
 
 def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[Schema, list[str]]:

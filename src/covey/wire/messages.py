@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from covey.errors import CoveyError, mistake
 from covey.wire import files, layout
-from covey.wire.decoding import decode
-from covey.wire.encoding import Encoded
+from covey.wire.encoding import Encoded, decode
 from covey.wire.registry import STANDARD, Decomposer, register
 
 File = str | os.PathLike[str] | BinaryIO
