@@ -9,17 +9,17 @@ import covey as cv
 
 
 def until_ten(clients, rounds, flag=np.False_, metric="total"):
-    """Adds up the first column of all rows, round after round, until the total reaches 10."""
+    """Adds up all rows, round after round, until the total reaches 10."""
 
     def one_round(state, rows):
-        total = state.total + cv.sum(cv.sequence_sum(rows))[0]
+        total = state.total + cv.sum(cv.sequence_sum(rows))
         done = cv.map(lambda total: (total >= 10).astype(flag.dtype), total)
         return {"total": total, "done": done}, {metric: total}
 
     return cv.Job(cv.Algorithm(one_round, {"total": np.float32(0), "done": flag}), clients, rounds)
 
 
-CLIENTS = cv.data.from_clients([np.float32([[1, 0]]), np.float32([[3, 0]])])
+CLIENTS = cv.data.from_clients([np.float32([1]), np.float32([3])])
 
 
 def test_the_run_ends_after_the_round_that_says_so_and_stays_ended(tmp_path, caplog):
@@ -58,4 +58,4 @@ def test_a_tables_fit_ends_where_further_rounds_would_change_nothing(tmp_path, m
     for name, weights in full.weights.items():
         np.testing.assert_allclose(ended.weights[name], weights, atol=1e-5)
     for score in ("test_loss", "test_alone_loss"):
-        assert ended.history[-1][score] == pytest.approx(full.history[-1][score], abs=1e-5)
+        assert ended.history[-1][score] == pytest.approx(full.history[-1][score], abs=1e-4)

@@ -31,12 +31,14 @@ from covey.tabular.network import Network, Params, scored
 from covey.tabular.spec import Spec
 from covey.tabular.summary import Summary
 
-# A fit has converged when a step promises to lower its objective by less than this share. That step
-# is still taken, and leaves an error below what float32 can hold.
-_TOLERANCE = 1e-9
 ALONE = "alone"
 _MOST_FOR_NEWTON = 512  # parameters
 _NEWTON_WORK = 3e10  # rows times squared parameters
+# The pooled fit has converged when a step promises to lower its objective by less than this share.
+# That step is still taken, and leaves an error below what float32 can hold.
+_TOLERANCE = 1e-9
+# The sites' own fits only give scores, and one of a single class would improve for ever.
+_OWN_TOLERANCE = 1e-4
 
 
 class Newton:
@@ -60,15 +62,13 @@ class Newton:
 
     def step(self, pool: Pool, shared: Value, alone: Value | None) -> tuple[Any, Value | None]:
         own = self._derivatives(pool, cv.broadcast(shared["params"]))
-        is_moving = cv.value(np.False_, cv.CLIENTS)
+        own_gain = cv.value(np.float64(0), cv.CLIENTS)
         if alone is not None:
             derivatives = self._derivatives(pool, alone["params"])
-            alone, is_moving = cv.map(self._stepped, alone, derivatives)
-        derivatives, moving = pool.sum(
-            cv.map(lambda d, m: (d, m.astype(np.float64)), own, is_moving)
-        )
-        shared, is_moving = cv.map(self._stepped, shared, derivatives)
-        done = cv.map(lambda pooled, sites: ~pooled & (sites < 0.5), is_moving, moving)
+            alone, own_gain = cv.map(self._stepped, alone, derivatives)
+        derivatives, own_gains = pool.sum(cv.zip((own, own_gain)))
+        shared, gain = cv.map(self._stepped, shared, derivatives)
+        done = cv.map(_has_converged, shared["objective"], gain, own_gains)
         return {**shared, DONE: done}, alone
 
     def _derivatives(self, pool: Pool, params: Value) -> Value:
@@ -96,7 +96,7 @@ class Newton:
         return cv.map(halved, pool.totals(add, zero, params))
 
     def _stepped(self, fit: Any, derivatives: Any) -> Any:
-        """The fit after one step, and whether it has yet to converge."""
+        """The fit after one step, and by how much its objective may yet fall."""
         (loss, gradient, upper), params = derivatives, fit["params"]
         w = jnp.append(params["weights_0"], params["bias_0"]).astype(np.float64)
         hessian = jnp.zeros((self._size, self._size)).at[np.triu_indices(self._size)].set(upper)
@@ -105,14 +105,19 @@ class Newton:
         is_better = objective <= fit["objective"] * (1 + 1e-6)
         ahead = w - solved(hessian, gradient + self._penalty * w, np.float32)
         promised = (gradient + self._penalty * w) @ (w - ahead) / 2
-        is_moving = ~(is_better & (promised <= _TOLERANCE * (1 + objective)))
+        gain = jnp.nan_to_num(jnp.where(is_better, promised, objective), nan=1.0, posinf=1.0)
         new = jnp.where(is_better, ahead, (w + fit["best"]) / 2).astype(np.float32)
         new = new.reshape(-1, self._network.outputs)
         return {
             "params": {"weights_0": new[:-1], "bias_0": new[-1]},
             "best": jnp.where(is_better, w, fit["best"]),
             "objective": jnp.where(is_better, objective, fit["objective"]),
-        }, is_moving
+        }, gain
+
+
+def _has_converged(objective: Array, gain: Array, own_gains: Array) -> Array:
+    scale = 1 + objective
+    return (gain <= _TOLERANCE * scale) & (own_gains <= _OWN_TOLERANCE * scale)
 
 
 @dataclass(frozen=True)
