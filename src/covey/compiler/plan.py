@@ -35,7 +35,7 @@ class Slot:
         """The names of its fields, if it is a struct."""
         return list(self.type.names) if isinstance(self.type, Struct) else []
 
-    @property
+    @cached_property
     def paths(self) -> dict[str, Var]:
         """Each variable by its path in the type, such as `params.w`."""
         return {path: var for (path, _), var in zip(leaves(self.type), self.vars, strict=True)}
