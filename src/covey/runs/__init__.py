@@ -1,0 +1,1 @@
+"""What a run leaves: its folder, settings, checkpoints, history and clients' states."""

@@ -1,0 +1,142 @@
+"""A round's line of the history, the warnings that it gives rise to, and TensorBoard's events."""
+
+from typing import Any
+import msgspec
+import numpy as np
+from covey.ir import trees
+from covey.ir.outcome import Outcome
+from covey.ir.outcome import names_by_reason
+from covey.ir.outcome import reason_for
+from covey.ir.outcome import traceback_of
+from covey.runs.checkpoint import ByClient
+from covey.runs.checkpoint import RoundRecord
+from covey.job.contract import BY_CLIENT
+from covey.job.compiled import CompiledJob
+from covey.job.sampling import DROPPED
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from covey.errors import require_extra
+from covey.runs.checkpoint import RoundRecord
+from covey.wire import files
+
+
+_USUAL_CAUSES = (
+    "  Look for a NaN in its rows, a label beyond the model's classes, or too high a rate."
+)
+_OF_THE_ROUND = {
+    "round",
+    "seconds",
+    "clock",
+    "clients",
+    "bytes_up",
+    "bytes_down",
+    "left_out",
+    "test_left_out",
+}
+
+
+
+
+def metrics_in(record: RoundRecord) -> dict[str, float]:
+    """The numbers in a line that are about learning or privacy, and not about the round itself."""
+    return {n: x for n, x in record.items() if n not in _OF_THE_ROUND and type(x) in (int, float)}
+
+
+def record_of(
+    job: CompiledJob,
+    number: int,
+    cohort: list[int],
+    dropped: list[int],
+    outcome: Outcome,
+    tested: RoundRecord,
+    seconds: float,
+) -> RoundRecord:
+    slot = job.plan.round.metrics
+    measured = [np.asarray(x).tolist() for x in outcome.outputs[slot.at]]
+    metrics = trees.unflatten(slot.type, measured or [None] * len(slot.vars))
+    metrics = dict(metrics)
+    if BY_CLIENT in metrics:
+        names = [job.names[c] for p, c in enumerate(cohort) if p not in outcome.left_out]
+        metrics[BY_CLIENT] = _by_name(names, metrics[BY_CLIENT])
+    record = {
+        "round": number,
+        "seconds": seconds,
+        "clients": len(cohort) - len(outcome.left_out),
+        "train_loss": None,
+        **metrics,
+        **tested,
+        **outcome.facts,
+        "bytes_up": outcome.bytes_up,
+        "bytes_down": outcome.bytes_down,
+        "left_out": len(outcome.left_out) + len(dropped),
+    }
+    if any(exchange.masked for exchange in job.plan.exchanges):
+        record["masked"] = outcome.masked
+    if record["left_out"]:
+        reasons = {cohort[p]: reason_for(error) for p, error in sorted(outcome.left_out.items())}
+        reasons |= dict.fromkeys(dropped, DROPPED)
+        record["reasons"] = names_by_reason((job.names[c], why) for c, why in reasons.items())
+    if outcome.void:
+        record["skipped"] = str(outcome.void)
+    # Through JSON, so that it is as a resumed run reads it.
+    return msgspec.json.decode(msgspec.json.encode(record), type=RoundRecord)
+
+
+def _by_name(names: list[str], collected: dict[str, Any]) -> ByClient:
+    """Nothing if the round was void, or lost a client after the scores were collected."""
+    if any(values is None or len(values) != len(names) for values in collected.values()):
+        return {}
+    return {name: {k: values[i] for k, values in collected.items()} for i, name in enumerate(names)}
+
+
+def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
+    """What went wrong for the first time, which is added to `told`. The history has every time."""
+    failures = {reason_for(error): error for _, error in sorted(outcome.left_out.items())[::-1]}
+    notes = {
+        reason: f"round {record['round']} left out client {record['reasons'][reason][0]}"
+        for reason in failures
+        if reason != DROPPED
+    }
+    if "skipped" in record:
+        notes[record["skipped"]] = f"round {record['round']} changed nothing"
+    if record.get("test_loss", 0) is None and "test_left_out" not in record:
+        notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
+    if record.get("test_auc_hidden") and "test_alone_loss" in record:
+        cause = "they are at sites with fewer than `min_cell` held-out rows of a class"
+        notes[cause] = f"test_auc lacks {record['test_auc_hidden']:,.0f} rows, and may be biased"
+    if record.get("secure_clipped"):
+        notes["raise `bound` or `max_weight`, unless that is meant"] = "secure clipped an update"
+    new = {reason: note for reason, note in notes.items() if reason not in told}
+    told.update(new)
+    traces = {reason: traceback_of(failures[reason]) for reason in new.keys() & failures.keys()}
+    traces |= {reason: _USUAL_CAUSES for reason in traces if "not finite (NaN" in reason}
+    return [f"{note}: {reason}\n{traces.get(reason, '')}".rstrip() for reason, note in new.items()]
+
+
+@contextmanager
+def writing_events(
+    folder: Path, history: list[RoundRecord]
+) -> Iterator[Callable[[RoundRecord], None]]:
+    """Write `history` in place of any earlier events, and give the function for further rounds."""
+    require_extra("tensorboard", "TensorBoard output")
+    from tensorboard.summary import Writer
+
+    def add(record: RoundRecord) -> None:
+        with files.explaining(folder):
+            for name, value in record.items():
+                if name != "round" and isinstance(value, int | float):
+                    writer.add_scalar(name, float(value), record["round"])
+            writer.flush()
+
+    with files.explaining(folder):
+        for old in folder.glob("events.out.tfevents.*"):
+            old.unlink()
+        writer = Writer(str(folder))
+    try:
+        for record in history:
+            add(record)
+        yield add
+    finally:
+        with files.explaining(folder):
+            writer.close()

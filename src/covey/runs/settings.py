@@ -1,0 +1,268 @@
+"""The record of what a run is a run of, and telling whether a job is the same one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+import numpy as np
+import xxhash
+from covey.language import closures
+from covey.job.job import Job
+import importlib.metadata
+import itertools
+import platform
+from collections.abc import Iterable
+from typing import Any
+import msgspec
+import numpy as np
+import xxhash
+from covey._version import __version__
+from covey.data import Clients
+from covey.data.clients import Numbered
+from covey.errors import first_of, mistake, warn
+from covey.ir import intrinsics as op
+from covey.ir.storage import content_hash
+from covey.job.contract import MEMORY
+from covey.job.contract import done_in
+from covey.job.job import Description
+from covey.job.job import SEEDED
+from covey.job.job import Job
+
+
+DATA = "data: "  # before the name of what may differ between runs that are alike but for a seed
+# Settings of the job that lie beside others in a configuration, and count only if code names them.
+_MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|workers))(?:'])?$")
+FORMAT = 1  # of the whole folder, the history included
+SECRET_NOISE = (
+    "secret_noise"  # in the record of a simulation whose noise did not come from its seed
+)
+_IN_WORDS = {
+    "data": "the clients' names or rows",
+    "test_data": "the test data",
+    "durations": "the clients' durations",
+    "first_state": "the first weights or state",
+    SECRET_NOISE: "the source of the noise, which is the operating system only if no seed is given",
+    "frozen": "the frozen weights, such as a base model",
+    "program": "the round's code: the model, the loss, an optimizer, the aggregator or a setting",
+    "test_program": "the code that scores the model",
+}
+_CODE = ("program", "test_program")
+_TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
+
+
+
+
+def python_in(job: Job) -> dict[str, Any]:
+    """The user's own functions and modules, by name."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    for plan in job.plans:
+        for body in plan.program.bodies:
+            for name, code in body.python_code.items():
+                found[name].append(code)
+    if trainer := job.algorithm.model and job.algorithm.model.trainer:
+        found[trainer.name] = [trainer.function]
+    if isinstance(job.metrics, Mapping) and job.metrics:
+        found["metrics"] = [dict(job.metrics)]
+    if callable(job.cohort):
+        found["cohort"] = [job.cohort]
+    unique = {name: [*{id(part): part for part in parts}.values()] for name, parts in found.items()}
+    return {name: parts[0] if len(parts) == 1 else parts for name, parts in unique.items()}
+
+
+def loaders_in(job: Job) -> dict[str, Any]:
+    """The user's functions that make clients' rows."""
+    loaders = {"load": job.clients.loader, "load of test": job.test and job.test.loader}
+    return {name: x.function for name, x in loaders.items() if x and x.function}
+
+
+def digests_of(job: Job) -> dict[str, str]:
+    """A hash of each function that the job's Python can call, and each variable that it can read.
+
+    A function's name ends in `()`, and its comments and layout do not count. Nor do tensors, which
+    hold whatever weights were loaded last, random generators, or arrays that stay on disk.
+    """
+    of_data = {f"{DATA}{name}": digest for name, digest in _digests(loaders_in(job), "").items()}
+    return _digests(python_in(job), DATA) | of_data
+
+
+def _digests(roots: dict[str, Any], mark: str) -> dict[str, str]:
+    """The name of an array or a list gets the `mark`."""
+    reached = closures.reachable(roots)
+    # A function that is installed as a library is not looked into, but its own code still counts.
+    entered = {x.co_code for _, x in reached if isinstance(x, CodeType)}
+    codes = ((name, getattr(root, "__code__", None)) for name, root in roots.items())
+    reached += [(name, code) for name, code in codes if code and code.co_code not in entered]
+    digests, marked = defaultdict[str, Any](xxhash.xxh3_64), set()
+    named = set[str]().union(*(closures.names_in(x) for _, x in reached if isinstance(x, CodeType)))
+    for path, value in reached:
+        if (match := _MAY_CHANGE.search(path)) and match[1] not in named:
+            continue
+        if not isinstance(value, (np.memmap, *closures.GENERATORS)):
+            name = f"{path}()" if isinstance(value, CodeType) else path.partition("[")[0]
+            digests[name].update(f"{path} {closures.fingerprint(value)}".encode(errors="replace"))
+            marked |= {name} if isinstance(value, np.ndarray | list) else set()
+    return {mark * (name in marked) + name: digest.hexdigest() for name, digest in digests.items()}
+
+
+class RunSettings(msgspec.Struct):
+    """`job` holds all that decides a round's result. How many rounds there are may change.
+
+    `earlier` has the versions and the code that made the first rounds, where those were others.
+    `python` has a hash of each function and variable of the user's that runs as plain Python.
+    """
+
+    format: int
+    rounds: int
+    patience: int | None
+    job: dict[str, Any]
+    versions: dict[str, str]
+    description: Description = Description()
+    earlier: list[dict[str, Any]] = []
+    python: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        privacy = self.description.privacy
+        if privacy and self.has_seeded_noise and SEEDED not in privacy:
+            self.description = msgspec.structs.replace(
+                self.description, privacy=f"{SEEDED} {privacy}"
+            )
+
+    @property
+    def has_seeded_noise(self) -> bool:
+        """Whether any noise in the run could be made again by whoever knows the seed."""
+        return self.job.get("place") == "simulation" and not self.job.get(SECRET_NOISE)
+
+    @property
+    def first_release(self) -> str:
+        """That of covey which began the run."""
+        return str((self.earlier[0]["versions"] if self.earlier else self.versions)["covey"])
+
+    def code_of(self, rounds: int) -> tuple[str, ...]:
+        """A text for each version of the code that made any of so many rounds."""
+        now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
+        stages: list[dict[str, Any]] = [{"through_round": 0}, *self.earlier, now]
+        spans = itertools.pairwise(stages)
+        used = (each for last, each in spans if each["through_round"] > last["through_round"])
+        return tuple(dict.fromkeys(f"{each['program']} {_alike(each['python'])}" for each in used))
+
+
+def _alike(python: dict[str, str]) -> dict[str, str]:
+    return {n: x for n, x in python.items() if not n.startswith(DATA) and "seed" not in n.lower()}
+
+
+def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
+    clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
+    equations = () if trainer else job.plan.program.equations  # which makes its own batches
+    batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
+    some = range(0, len(clients), len(clients) // 1000 + 1)
+    identity = {
+        "place": place,
+        "seed": job.seed if job.seed < 2**53 else str(job.seed),  # which all readers of JSON keep
+        "settings": job.settings,
+        "clients": len(clients),
+        **job.sampler.settings,
+        "delta": job.guarantee and job.guarantee.budget.delta,
+        "faulty_clients": len(job.faulty),
+        "buffer": job.buffer and job.buffer.size,
+        "max_staleness": job.buffer and job.buffer.max_staleness,
+        "durations": job.durations and _digest([np.array([*map(job.durations, some)])]),
+        "batch_size": [batching["size"] for batching in batchings],
+        "epochs": [batching["epochs"] for batching in batchings],
+        "steps": [batching["steps"] for batching in batchings],
+        "data": _digest_of(clients),
+        "test_data": None if job.test is None else _digest_of(job.test),
+        "first_state": _digest([*_first_state(job), *job.initial_client_state]),
+        "frozen": sorted({body.digest for body in job.program.bodies if body.digest}),
+        "program": content_hash(job.plan.program),
+        "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
+    }
+    identity |= {SECRET_NOISE: True} if has_secret else {}
+    versions = {"covey": __version__}
+    versions |= {name: importlib.metadata.version(name) for name in (*_TRACERS[1:], "numpy")}
+    versions["python"] = platform.python_version()
+    privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
+    description = msgspec.structs.replace(job.description, privacy=privacy)
+    digests = digests_of(job)
+    return RunSettings(
+        FORMAT, job.rounds, job.patience, identity, versions, description, [], digests
+    )
+
+
+def continued(
+    stored: RunSettings, new: RunSettings, rounds: int, where: str, accept_changes: bool = False
+) -> RunSettings:
+    """The settings for going on after `rounds`. A different job is refused, with what differs."""
+    differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
+    edited = _edited(stored, new)
+    is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
+    if not is_code_alone or (not accept_changes and (edited or (differing and not is_retraced))):
+        can_accept = is_code_alone and new.job["place"] == "simulation"
+        raise mistake(
+            f"{where} holds a run of a different job, which is left as it is. These differ:",
+            *_changes(stored.description.facts, new.description.facts, {}),
+            *_changes(stored.job, new.job, _IN_WORDS),
+            *_changes(stored.job["settings"], new.job["settings"], {}),
+            f"- in the job's Python: {first_of(edited)}" if edited else "",
+            "Use another folder, or put the job back as it was.",
+            "If the change is meant, pass accept_changes=True or --accept-changes." * can_accept,
+        )
+    is_unknown = edited is None or (bool(differing) and is_retraced)
+    if changed:
+        versions = ", ".join(f"{name} {stored.versions.get(name)}" for name in changed)
+        unchecked = ", so its code cannot be compared with this job's" * is_unknown
+        warn(f"the run in {where} was made with {versions}{unchecked}")
+    is_other = bool(changed or edited or differing)
+    if rounds == new.rounds and is_other:  # so the new code makes none of them
+        return msgspec.structs.replace(stored, rounds=rounds)
+    past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
+    past |= {name: stored.job.get(name) for name in _CODE}
+    python = new.python if edited or edited is None else stored.python
+    earlier = [*stored.earlier, past] if is_other else stored.earlier
+    return msgspec.structs.replace(new, earlier=earlier, python=python)
+
+
+def _edited(stored: RunSettings, new: RunSettings) -> list[str] | None:
+    """The functions and variables that differ, or None if their hashes cannot be compared.
+
+    A name that the record lacks is one that the run changes itself.
+    """
+    pythons = {each.versions.get("python", "").rpartition(".")[0] for each in (stored, new)}
+    if stored.python and (len(pythons) > 1 or not any(n.endswith("()") for n in stored.python)):
+        return None
+    differing = (n for n, digest in stored.python.items() if new.python.get(n, digest) != digest)
+    return [f"`{name.removeprefix(DATA)}`" for name in differing]
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) -> list[str]:
+    names = (name for name in _differing(old, new) if name != "settings" or not words)
+    return [f"- {words.get(n) or f'{n}: {old.get(n)}, now {new.get(n)}'}" for n in names]
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in new | old if old.get(name) != new.get(name)]
+
+
+def _first_state(job: Job) -> list[Any]:
+    """Without the state of damping or the flag `done`, since an upgrade may add them to a run."""
+    slot = job.plan.round.state
+    return [
+        array
+        for (path, var), array in zip(slot.paths.items(), job.initial_state, strict=True)
+        if not path.startswith(f"{MEMORY}.Damping") and var is not done_in(slot)
+    ]
+
+
+def _digest_of(clients: Clients) -> str:
+    """Of clients that are loaded as needed, it covers only the rows of one."""
+    names = len(clients) if isinstance(clients.names, Numbered) else clients.names
+    source = [np.frombuffer(clients.loader.identity.encode(), np.uint8)] if clients.loader else []
+    return _digest([np.array(names), clients.table.bounds, *clients.table.columns, *source])
+
+
+def _digest(arrays: Iterable[Any]) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
