@@ -1,4 +1,4 @@
-"""Errors and warnings, and finding the line of the user's code that they are about."""
+"""Errors and warnings, checks of common arguments, and finding the user's line to blame."""
 
 import importlib.util
 import inspect
@@ -21,11 +21,34 @@ _LIBRARIES = (
 
 
 class CoveyError(Exception):
-    """Every error that covey raises on purpose."""
+    """The class of every error that covey raises on purpose.
+
+    Where it can, the message gives the line of your code, what went wrong, and how to fix it.
+
+    Examples:
+        >>> try:
+        ...     cv.data.iid(np.arange(2), clients=3)
+        ... except cv.CoveyError as error:
+        ...     print(error)
+        <...>:2: cannot deal 2 rows to 3 clients
+          Use fewer clients.
+    """
 
 
 class CoveyWarning(UserWarning):
-    """A result was computed, but not from exactly what was given."""
+    """Warns that a result was computed, but not from exactly what was given.
+
+    For example, a client was left out, or a `float64` argument was rounded to `float32`.
+
+    Examples:
+        >>> import warnings
+        >>> total = cv.federated("{float32}@CLIENTS")(cv.sum)
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     print(total([1.0, 2.0, np.nan]))
+        3.0
+        >>> caught[0].category.__name__
+        'CoveyWarning'
+    """
 
 
 def user_line(error: BaseException | None = None) -> str:
@@ -39,7 +62,7 @@ def user_line(error: BaseException | None = None) -> str:
 
 
 def mistake(what: str, *advice: str, at: str | None = None) -> CoveyError:
-    """An error that gives the user's line, what went wrong, and then the cause and the way out."""
+    """Builds an error from the user's line, `what` went wrong, and indented lines of `advice`."""
     at = user_line() if at is None else at
     lines = [f"{at}: {what}" if at else what, *"\n".join(filter(None, advice)).splitlines()]
     return CoveyError("\n  ".join(lines))
@@ -75,12 +98,12 @@ def share_of(name: str, value: Any) -> float:
 
 
 def first_of(names: Sequence[str], most: int = 10) -> str:
-    """Names for a message, with dots in place of any beyond so many."""
+    """Joins names for a message, with "..." in place of any after the first `most`."""
     return ", ".join(names[:most]) + ", ..." * (len(names) > most)
 
 
 def require_extra(name: str, user: str) -> None:
-    """Refuse unless the package of this extra, which has its name, is installed."""
+    """Raises unless the optional package `name` is installed. `user` is the feature needing it."""
     if not importlib.util.find_spec(name):
         raise mistake(f"{user} needs the `{name}` extra", f"Install it with: pip install {name}")
 
@@ -90,7 +113,7 @@ def is_users(frame: FrameType) -> bool:
 
 
 def is_users_file(path: str) -> bool:
-    """Whether it holds code that is neither covey's nor an installed library's."""
+    """Whether the file belongs to the user, and not to covey or an installed library."""
     return not path.startswith(_LIBRARIES)
 
 

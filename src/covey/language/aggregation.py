@@ -30,17 +30,46 @@ from covey.types.analysis import leaves
 
 
 def broadcast(value: Any) -> Value:
-    """Send a value from the server to every client."""
+    """Sends a value from the server to every client.
+
+    Type: `T@SERVER -> T@CLIENTS`.
+
+    Args:
+        value: A value at the server, a constant, or a tuple, list or dict of those.
+
+    Examples:
+        >>> @cv.federated("int32@SERVER", "{int32}@CLIENTS")
+        ... def count_above(limit, readings):
+        ...     is_above = readings > cv.broadcast(limit)
+        ...     return cv.sum(cv.map(lambda flag: flag.astype("int32"), is_above))
+        >>> print(count_above(10, [5, 20, 30]))
+        2
+    """
     sent = _at_server(value, "broadcast")
     type = Federated(member_of(sent), CLIENTS, all_equal=True)
     return Value(type, emit(op.BROADCAST, [vars_of(sent)], type))
 
 
 def select(table: Any, keys: Value, *, private: bool = False) -> Value:
-    """Give each client `table[keys]`: its own rows of every array in the server's table.
+    """Gives each client `table[keys]`: the rows that it asks for from a table at the server.
 
-    The keys go up in one exchange, and only those rows come down in the next. With `private`, the
-    server learns no key, because it sends the whole table. A bad key leaves its client out.
+    Type: `<T@SERVER,{int32[?]}@CLIENTS> -> {U}@CLIENTS`, where `U` is `T` with one row for each
+    key.
+
+    The keys go up in one exchange, and only the chosen rows come down in the next. A client with a
+    key out of range is left out.
+
+    Args:
+        table: An array at the server, or a struct of arrays with the same known number of rows.
+        keys: Each client's row numbers, as an `int32` vector.
+        private: If true, the server sends the whole table, so that no key leaves a client.
+
+    Examples:
+        >>> @cv.federated("int32[3]@SERVER", "{int32[?]}@CLIENTS")
+        ... def look_up(table, keys):
+        ...     return cv.select(table, keys)
+        >>> [rows.tolist() for rows in look_up([10, 20, 30], [[0, 2], [1]])]
+        [[10, 30], [20]]
     """
     table, keys = _at_server(table, "select from"), local.zip(keys)
     wanted, rows = member_of(keys), _rows(member_of(table))
@@ -79,18 +108,52 @@ def _at_server(value: Any, verb: str) -> Value:
 
 
 def sum(values: Any) -> Value:
-    """Add up the clients' values, elementwise. A total that overflows is an error."""
+    """Adds up the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    Half-precision values are added in `float32`. A client with a NaN or an infinity is left out,
+    and a total that overflows voids the run. `cv.require` explains both terms.
+
+    Args:
+        values: Numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def total(counts):
+        ...     return cv.sum(counts)
+        >>> total([[1, 2], [10, 20]]).tolist()
+        [11, 22]
+    """
     return _reduction(op.SUM, _at_clients(values, op.SUM, "sum"))
 
 
 def mean(values: Any, weight: Value | None = None) -> Value:
-    """Average the clients' values, elementwise, each with its weight if there is one."""
+    """Averages the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`, or `<{T}@CLIENTS,{W}@CLIENTS> -> T@SERVER` with a weight.
+
+    Half-precision values are added in `float32`. A client with a NaN, an infinity or a negative
+    weight is left out, and a total weight of zero voids the run. `cv.require` explains both terms.
+
+    Args:
+        values: Floats at the clients, in tensors of known shape or a struct of those.
+        weight: One number at each client, such as its count of rows. By default, clients count
+            equally.
+
+    Examples:
+        >>> @cv.federated("{float32}@CLIENTS", "{int32}@CLIENTS")
+        ... def pooled(means, rows):
+        ...     return cv.mean(means, weight=rows)
+        >>> print(pooled([1.0, 5.0], [3, 1]))
+        2.0
+    """
     values, weight = checked_mean(values, weight)
     return _reduction(op.MEAN, values) if weight is None else _reduction(op.MEAN, values, weight)
 
 
 def checked_mean(values: Any, weight: Value | None) -> tuple[Value, Value | None]:
-    """The operands of a mean, each as one value."""
+    """Checks the operands of a mean, and returns each as a single value."""
     values = _at_clients(values, op.MEAN, "average")
     if weight is None:
         return values, None
@@ -106,20 +169,71 @@ def checked_mean(values: Any, weight: Value | None) -> tuple[Value, Value | None
 
 
 def min(values: Any) -> Value:
-    """The least of the clients' values, elementwise."""
+    """Takes the minimum of the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    A client with a NaN is left out, and the run is void if no client remains. `cv.require` explains
+    both terms.
+
+    Args:
+        values: Real numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def lowest(readings):
+        ...     return cv.min(readings)
+        >>> lowest([[1, 8], [4, 2]]).tolist()
+        [1, 2]
+    """
     return _reduction(op.MIN, _at_clients(values, op.MIN, "take the minimum of"))
 
 
 def max(values: Any) -> Value:
-    """The greatest of the clients' values, elementwise."""
+    """Takes the maximum of the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    A client with a NaN is left out, and the run is void if no client remains. `cv.require` explains
+    both terms.
+
+    Args:
+        values: Real numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def highest(readings):
+        ...     return cv.max(readings)
+        >>> highest([[1, 8], [4, 2]]).tolist()
+        [4, 8]
+    """
     return _reduction(op.MAX, _at_clients(values, op.MAX, "take the maximum of"))
 
 
 def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold: int = 0) -> Value:
-    """Add up integers from 0 to `bound` as int64, or integers below `modulus` modulo it.
+    """Adds up the clients' integers with secure aggregation (Bonawitz et al. 2017).
 
-    Either limit is one number, or one for each array in `values`. Real sites mask them, so that
-    the server learns only the total. With fewer than `threshold` clients, there is no result.
+    Type: `{T}@CLIENTS -> U@SERVER`, where `U` is `T` in `int64`.
+
+    Real sites mask their values, so that the server receives only the total in the clear. The
+    compiler never turns this into a plain sum. A simulation checks the range and adds without
+    masks, unless `cv.simulate` is given `masking=True`. A client with a value out of range is left
+    out.
+
+    Give either `bound` or `modulus`, as one number or as one for each array in `values`.
+
+    Args:
+        values: Integers at the clients, in tensors of known shape or a struct of those.
+        bound: Values lie from 0 to `bound` inclusive, and the sum is exact. At most 2^40.
+        modulus: Values lie from 0 to `modulus - 1`, and are added modulo it. At most 2^62.
+        threshold: The fewest clients with which the sum has a result.
+
+    Examples:
+        >>> @cv.federated("{int32}@CLIENTS")
+        ... def totals(counts):
+        ...     return cv.secure_sum(counts, bound=9), cv.secure_sum(counts, modulus=10)
+        >>> print(*totals([7, 8, 9]))
+        24 4
     """
     values = _at_clients(values, op.SECURE_SUM, "securely sum")
     modular = modulus is not None
@@ -145,9 +259,26 @@ def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold
 
 
 def upload(values: Any) -> Value:
-    """Send each client's value up now. What is computed from the result runs at the server.
+    """Sends each client's value to the server, which goes on to process it client by client.
 
-    That may be `map` and `require`, once for each client, and ends in an aggregation.
+    Type: `{T}@CLIENTS -> {T}@CLIENTS`.
+
+    Use this to choose what travels, for example to decode a compressed update at the server.
+    Whatever `cv.map` and `cv.require` compute from the result runs at the server, once for each
+    client, and must end in an aggregation of the same exchange. Any other client value that they
+    read is sent too, unless it depends only on constants and broadcasts. A `cv.python` function
+    cannot take the result.
+
+    Args:
+        values: The value at the clients to send.
+
+    Examples:
+        >>> @cv.federated("{int8}@CLIENTS")
+        ... def total(codes):
+        ...     sent = cv.upload(codes)  # one byte from each client
+        ...     return cv.sum(cv.map(lambda code: code.astype("float32") / 4, sent))
+        >>> print(total([1, 2, 3]))
+        1.5
     """
     values = _at_clients(values, op.UPLOAD, "upload")
     type = Federated(member_of(values), CLIENTS)
@@ -155,7 +286,23 @@ def upload(values: Any) -> Value:
 
 
 def collect(values: Any) -> Value:
-    """All the clients' values, stacked along a new first axis. The server holds them at once."""
+    """Brings all the clients' values to the server, stacked in the cohort's order.
+
+    Type: `{T}@CLIENTS -> U@SERVER`, where `U` is `T` with a new first axis of unknown size.
+
+    The server sees every client's value, and holds them all in memory at once. The run is void if
+    no client remains.
+
+    Args:
+        values: Numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def stacked(pairs):
+        ...     return cv.collect(pairs)
+        >>> stacked([[1, 2], [3, 4], [5, 6]]).tolist()
+        [[1, 2], [3, 4], [5, 6]]
+    """
     values = _at_clients(values, op.COLLECT, "collect")
     type = Federated(batch_of(member_of(values)), SERVER)
     return Value(type, emit(op.COLLECT, [vars_of(values)], type))
@@ -168,17 +315,33 @@ def aggregate(
     merge: Callable[[Any, Any], Any],
     report: Callable[[Any], Any] = lambda total: total,
 ) -> Value:
-    """Combine the clients' values in your own way.
+    """Combines the clients' values with an aggregation of your own.
 
-    Groups of clients each start from the constant `zero` and `accumulate(total, value)`. Groups
-    are joined by `merge(total, total)`, and the result is `report(total)`. The grouping is the
-    runtime's choice, so `zero` must be neutral and `merge` associative and commutative.
+    Type: `<{T}@CLIENTS,A,(<A,T> -> A),(<A,A> -> A),(A -> R)> -> R@SERVER`.
+
+    The runtime divides the clients into groups as it likes, accumulates each group from `zero`, and
+    merges the groups' totals. JAX must be able to trace all three functions. Unlike `cv.sum`, this
+    does not check for NaN or overflow.
+
+    Args:
+        values: The value at the clients.
+        zero: The constant that each group starts from. Merging it must change nothing.
+        accumulate: `accumulate(total, value)` adds one client's value to a total.
+        merge: `merge(total, total)` joins two totals. It must be associative and commutative.
+        report: `report(total)` gives the result. By default, the result is the total itself.
+
+    Examples:
+        >>> @cv.federated("{int32}@CLIENTS")
+        ... def product(factors):
+        ...     return cv.aggregate(factors, 1, lambda total, x: total * x, lambda a, b: a * b)
+        >>> print(product([2, 3, 4]))
+        24
     """
     return aggregate_as("aggregate", values, zero, accumulate, merge, report)
 
 
 def aggregate_as(label: str, values: Any, zero: Any, *functions: Callable[..., Any]) -> Value:
-    """`aggregate`, to be shown to people as `label`."""
+    """Like `aggregate`, but shown as `label` in plans and messages."""
     values = _at_clients(values, op.AGGREGATE, "aggregate")
     if any(isinstance(leaf, Value) for leaf in trees.split(zero)[1]) or any(
         isinstance(function, DeclaredFunction) for function in functions
@@ -235,7 +398,7 @@ def noisy_sum(vector: Value, bound: float, multiplier: float, bands: int) -> Val
 
 
 def noisy_secure_sum(vector: Value, bound: float, multiplier: float, threshold: int) -> Value:
-    """The same, with the noise in shares, of which `threshold` make the whole."""
+    """A secure sum of clipped vectors. Each client adds `1 / threshold` of the noise's variance."""
     each, member = multiplier / math.sqrt(threshold), member_of(vector)
     if each < LEAST_SHARE:
         raise mistake("shares of noise need a `noise_multiplier` above 0")
@@ -259,7 +422,11 @@ def noisy_steps(
     args: Any,
     **settings: Any,
 ) -> Value:
-    """`step(state, sum, size, args)` repeated, on sums of `of_row(state, row, args, key)`."""
+    """The loop of DP-SGD, which repeats `state = step(state, sum, size, args)` at each client.
+
+    `sum` is the noisy sum of the clipped `of_row(state, row, args, key)` over a Poisson sample of
+    the rows, and `size` is that sample's noisy size.
+    """
     if settings["steps"] >= 2**31:
         what = (
             f"a round may have fewer than 2**31 noisy steps, and this has {settings['steps']:.3g}"

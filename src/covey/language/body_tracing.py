@@ -1,4 +1,7 @@
-"""Turning a user's function into a body: by tracing it, or from the types that it declares."""
+"""Turning a user's function into a body, by tracing it or from the types that it declares.
+
+A body is the local code of an equation. Errors raised during tracing are explained here too.
+"""
 
 import functools
 import re
@@ -98,11 +101,11 @@ def trace_body(
     wide: bool = False,
     constants: Constants | None = None,
 ) -> tuple[JaxBody, Type]:
-    """Trace `function`, and return its body and the type of its result.
+    """Traces `function`, and returns its body and the type of its result.
 
     With `like`, the result's fields are put in that type's order. `batch` is the position of a
-    parameter whose leading unknown sizes are known to be equal. `constants` are those of the
-    user's code in it.
+    parameter whose leading unknown sizes are all equal. `wide` forces 64-bit mode, and `constants`
+    are those of the user's code inside `function`.
     """
     everything = Struct.of(parameters)
     _check_parameters(everything, name)
@@ -248,9 +251,30 @@ class DeclaredFunction:
 def python(
     *parameters: str | Type, returns: str | Type
 ) -> Callable[[Callable[..., Any]], DeclaredFunction]:
-    """Declare a function for `map`, `reduce` or `sequence_map` that runs as plain Python.
+    """Declares a function that runs as plain Python, without being traced.
 
-    It gets NumPy copies of its arguments, and a sequence as a list. Its result is checked.
+    Use it as a decorator, on a function for `cv.map`, `cv.eval`, `cv.reduce` or `cv.sequence_map`.
+    The function may use text and any library. It gets NumPy copies of its arguments, with a
+    sequence as a list, and the simulator calls it for one client at a time. Only its name travels
+    with a program, so a real site must install and allow it.
+
+    A client at which it raises, or returns the wrong type, is left out. If it raises at every
+    client, that is an error, though in a job only when the cohort has three clients or all of them.
+    At the server, its exception is raised unchanged.
+
+    Args:
+        *parameters: The type of each argument, with no placement: tensors, structs or sequences.
+        returns: The type of the result: a tensor or a struct.
+
+    Examples:
+        >>> @cv.python("str", returns="int32")
+        ... def count_words(text):
+        ...     return len(str(text).split())
+        >>> @cv.federated("{str}@CLIENTS")
+        ... def total_words(texts):
+        ...     return cv.sum(cv.map(count_words, texts))
+        >>> print(total_words(["to be or", "not to be"]))
+        6
     """
     takes, gives = [as_type(parameter) for parameter in parameters], as_type(returns)
     if not contains_only(Struct.of(takes), Struct, Tensor, types.Sequence) or not contains_only(

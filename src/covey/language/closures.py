@@ -1,4 +1,4 @@
-"""What a user's function reaches beside its arguments: variables, objects and other functions."""
+"""Finding and fingerprinting the variables, objects and code that a user's function can reach."""
 
 import argparse
 import contextlib
@@ -23,15 +23,15 @@ from covey.errors import is_users_file
 GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 _PLAIN = numbers.Number, str, bytes, PurePath, enum.Enum, range, itertools.count, type(None)
-_MAX_ITEMS = 10_000  # of one container, which beyond that holds data and not settings
-# Modules whose objects and closures keep what the user made them with, such as a rate.
+_MAX_ITEMS = 10_000  # per container; a larger one holds data, not settings
+# Libraries whose objects and closures hold the user's settings, such as a learning rate.
 _HOLD_SETTINGS = "optax.", "torch.optim.", "torch.utils.data.dataloader", "torchvision.transforms."
 
 _Found = list[tuple[str, Any]]
 
 
 def frozen(function: Any) -> Any:
-    """`function` with the variables that it names as they are now, for when it runs again later."""
+    """A copy of `function` whose globals and closure are not affected by later assignments."""
     if not inspect.isfunction(function):
         return function
     cells = list(function.__closure__ or ())
@@ -45,11 +45,12 @@ def frozen(function: Any) -> Any:
 
 
 def reachable(roots: Mapping[str, Any]) -> _Found:
-    """All that the user's own code in `roots` can read, each with a path such as `config.rates[0]`.
+    """Everything that the user's code in `roots` can read, with paths such as `config.rates[0]`.
 
-    It follows variables, attributes and containers. Each function of the user's gives its code
-    object. Of a library's object it takes only the attributes that the user's code names, unless
-    that is an optimizer, a loader or a transform. It never enters a library's code.
+    The search follows variables, attributes and containers, and gives the code object of each
+    user's function. From a library's object it takes only the attributes that the user's code
+    names, unless the object is an optimizer, a loader or a transform. It never enters a library's
+    code.
     """
     found: _Found = []
     seen, names = set[int](), set[str]()
@@ -77,7 +78,7 @@ def reachable(roots: Mapping[str, Any]) -> _Found:
 
 
 def names_in(code: CodeType) -> set[str]:
-    """Of the variables and attributes that it names, and the texts that it could look one up by."""
+    """The variables and attributes that `code` names, and its strings, which could name more."""
     texts = (x for x in constants_in(code) if isinstance(x, str))
     inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
     return set(code.co_names).union(texts, *inner)
@@ -98,7 +99,7 @@ def is_array(value: Any) -> bool:
 
 
 def fingerprint(value: Any) -> str:
-    """A text that changes with a value that `reachable` found, though not with its parts."""
+    """A text that changes when `value` does. It omits parts that `reachable` lists separately."""
     if isinstance(value, CodeType):
         constants = (
             fingerprint(x) if isinstance(x, CodeType) else _sorted_repr(x) for x in value.co_consts
@@ -120,7 +121,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _parts_of(path: str, value: Any) -> _Found | None:
-    """None for what belongs to a library."""
+    """The values directly inside `value` with their paths, or None for a library's object."""
     if isinstance(value, dict):
         items = enumerate(itertools.islice(value.items(), _MAX_ITEMS))
         return [(f"{path}[{key if is_plain(key) else i!r}]", part) for i, (key, part) in items]
@@ -202,7 +203,7 @@ def _users_module(name: str) -> Path | None:
 
 
 def _is_users(value: Any) -> bool:
-    """Of a function, a module or a class. A class is judged by its module, if that has a file."""
+    """Whether a function, module or class is the user's. A class is judged by its module."""
     if isinstance(value, FunctionType):
         return is_users_file(value.__code__.co_filename)
     if isinstance(value, ModuleType):

@@ -1,7 +1,7 @@
-"""The values that traced code closes over, which become constants of its program.
+"""Checks on the values that traced code closes over, which become constants of its program.
 
-JAX narrows a 64-bit constant without a word in 32-bit mode, and freezes a draw from NumPy's
-generators. Here the first makes the code run in 64-bit mode, and the second is refused.
+In 32-bit mode JAX silently narrows a 64-bit constant, so code with one is traced in 64-bit mode.
+Tracing would also freeze a draw from NumPy's or Python's generators, so such a draw is refused.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from covey.language.values import is_tracing
 
 
 class Constants:
-    """The constants of some of the user's functions. `are_wide` says if any needs 64 bits."""
+    """The constants that the user's `functions` can reach. `are_wide` says if any needs 64 bits."""
 
     def __init__(self, *functions: Any) -> None:
         found = closures.reachable({"its argument": functions})
@@ -35,9 +35,10 @@ class Constants:
         self._may_make_wide = any(_makes_arrays(x) or _holds_wide_floats(x) for _, x in found)
 
     def made_wide_by(self, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
-        """Whether `function`, which calls these functions, makes such an array as it runs.
+        """Whether `function`, which calls the user's functions, creates a 64-bit constant.
 
-        Ask only after tracing it in 32-bit mode, or JAX would reuse this trace's arrays there.
+        Call this only after tracing it in 32-bit mode, or JAX would reuse this trace's arrays
+        there.
         """
 
         def attempt(*arguments: Any) -> Any:
@@ -68,7 +69,7 @@ class Constants:
 
 
 def widened() -> contextlib.AbstractContextManager[Any]:
-    """A context with 64-bit values. Local code that is being traced in 32-bit mode starts again."""
+    """A context that enables 64-bit mode. A 32-bit trace in progress is restarted in that mode."""
     if is_tracing():
         jnp.zeros((), np.int64)  # whose warning in 32-bit mode is what `trace_body` waits for
     return jax.enable_x64(True)  # type: ignore[no-any-return]
@@ -86,7 +87,7 @@ def _makes_arrays(value: Any) -> bool:
 
 
 def _holds_wide_floats(value: Any) -> bool:
-    """Whether code could make an array that needs 64 bits of this tensor or Python's floats."""
+    """Whether this tensor, or the Python floats in this value or code, may need 64 bits."""
     if closures.is_array(value):
         return str(getattr(value, "dtype", "")) in ("torch.float64", "torch.int64")
     if isinstance(value, CodeType):
@@ -96,7 +97,7 @@ def _holds_wide_floats(value: Any) -> bool:
 
 
 def _forget_narrowed_copy(path: str, array: Any) -> None:
-    """JAX reuses an array's 32-bit copy in 64-bit mode, for as long as any traced code holds it."""
+    """Drops JAX's cached 32-bit copy of `array`, which it would reuse even in 64-bit mode."""
 
     def is_narrowed() -> bool:
         with jax.enable_x64(True):
@@ -113,7 +114,7 @@ def _forget_narrowed_copy(path: str, array: Any) -> None:
 
 
 def _constants_in(closed: ClosedJaxpr) -> Iterator[Any]:
-    """All but those of libraries' own functions, and Python's numbers, which take any dtype."""
+    """A jaxpr's constants, except weakly typed numbers and those in library functions."""
     yield from (np.asarray(x) for x in closed.consts if isinstance(x, np.ndarray))
     atoms = (atom for equation in closed.jaxpr.eqns for atom in equation.invars)
     for atom in (*atoms, *closed.jaxpr.outvars):
@@ -127,6 +128,6 @@ def _constants_in(closed: ClosedJaxpr) -> Iterator[Any]:
 
 
 def _is_limit(array: Any) -> bool:
-    """Whether it is the end of its dtype's range, which code asks for by the dtype."""
+    """Whether `array` is a limit of its dtype, such as `finfo.max`, and so needs no widening."""
     limits = np.iinfo(array.dtype) if array.dtype.kind in "iu" else np.finfo(array.dtype)
     return array.size == 1 and array.item() in (limits.min, limits.max, getattr(limits, "tiny", 0))

@@ -1,4 +1,4 @@
-"""Fitting what users pass to an operation: values, constants, nestings of them, and functions."""
+"""Turning an operation's arguments (values, constants, functions) into operands and bodies."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -95,7 +95,7 @@ def constant_body(constant: Any) -> tuple[Body, Type]:
         raise mistake("cannot use this as a constant", str(error)) from None
 
     def compact(array: Any) -> Any:
-        """One value throughout, as a total starts from, takes no room in the plan."""
+        """Stores a uniform array, such as a total's zeros, as one number in the plan."""
         if array.size < 2:
             return array
         bits = array.reshape(-1).view(np.uint8)
@@ -178,9 +178,10 @@ def make_step(
     placement: Placement | None,
     batch: int | None = None,
 ) -> tuple[Body, Any, Type, Group]:
-    """The body for `state = step(state, element, *args)`, the first state, its type, and `args`.
+    """Traces `state = step(state, element, *args)`.
 
-    A Python number in `initial` takes the dtype and the shape that `step` gives it.
+    Returns the body, the first state, the state's type and the variables in `args`. A Python number
+    in `initial` takes the dtype and the shape that `step` gives it.
     """
 
     def fit(initial: Any) -> tuple[Body, Type, Type, Group]:

@@ -13,7 +13,7 @@ from covey.language.values import Value, current_builder, member_of, placement_o
 from covey.types import Sequence, Type
 from covey.types.analysis import SUMMABLE, tensors
 
-_LONGEST = {"epochs": 10**4, "steps": 10**6}  # the order of all their rows is made at once
+_LONGEST = {"epochs": 10**4, "steps": 10**6}  # a round's row order is held in memory whole
 
 
 def batches(
@@ -25,12 +25,31 @@ def batches(
     shuffle: bool = False,
     pad: bool = False,
 ) -> Value:
-    """Stack `rows` into batches of `size`, or into one if it is None, `epochs` times over.
+    """Stacks a sequence of rows into a sequence of batches.
 
-    With `steps` in place of `epochs`, it goes through the rows as often as it takes to give so many
-    batches. An epoch's last batch may be short, and no batch is empty. `shuffle` draws a new order
-    for each party, round and epoch. With `pad`, a short batch repeats its last row up to `size`,
-    and each element is the pair of a batch and which of its rows are real.
+    Type: `{T*}@CLIENTS -> {B*}@CLIENTS`, where `B` is `T` with a new first axis. It also works at
+    the server.
+
+    The last batch of an epoch may be short, and no batch is empty.
+
+    Args:
+        rows: A sequence whose elements have a known shape.
+        size: The rows in a batch, or `None` for one batch of all rows.
+        epochs: How many passes to make over the rows: 1 by default, and at most 10,000.
+        steps: In place of `epochs`, how many batches to give, from as many passes as that takes. At
+            most a million.
+        shuffle: Whether to draw a new order for each party, round and epoch. The order comes from
+            the seed, as `cv.key` does.
+        pad: Whether to fill a short batch by repeating its last row, so that only one size is
+            compiled. Each element is then `(batch, is_real)`, with a flag for each row.
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def in_pairs(rows):
+        ...     return cv.batches(rows, 2)
+        >>> first, second = in_pairs([[1, 2, 3], [4]])
+        >>> [batch.tolist() for batch in first]
+        [[1, 2], [3]]
     """
     row = _element(rows, "batch")
     if any(tensor.fixed_shape is None for tensor in tensors(row)) or not tensors(row):
@@ -53,7 +72,7 @@ def batches(
 
 
 def length_of_training(epochs: Any, steps: Any) -> dict[str, Any]:
-    """The two settings, checked."""
+    """Checks `epochs` and `steps`, and returns them as the settings of a `batches` equation."""
     if epochs is not None and steps is not None:
         raise mistake("give either epochs= or steps=, and not both")
     length = {
@@ -69,7 +88,30 @@ def length_of_training(epochs: Any, steps: Any) -> dict[str, Any]:
 
 
 def reduce(step: Callable[..., Any], initial: Any, sequence: Value, *args: Any) -> Value:
-    """Start from `initial`, and take `state = step(state, element, *args)` for each element."""
+    """Folds a sequence into a state, at the party that holds the sequence.
+
+    Type: `<(<U,T> -> U),{U}@CLIENTS,{T*}@CLIENTS> -> {U}@CLIENTS`, and likewise at the server.
+
+    This is the language's loop, as used for local training. Within one element, the leading unknown
+    sizes of all arrays are taken to be equal, as in a batch.
+
+    Args:
+        step: `step(state, element, *args)` returns the next state, of the same type.
+        initial: The first state. A Python number in it takes the dtype and shape that `step` gives
+            it.
+        sequence: The elements, such as a client's rows or batches.
+        *args: Further values and constants for `step`, as for `cv.map`.
+
+    Returns:
+        The state after the last element.
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def sum_of_squares(rows):
+        ...     return cv.reduce(lambda total, x: total + x * x, 0, rows)
+        >>> print(*sum_of_squares([[1, 2, 3], [4]]))
+        14 16
+    """
     element = _element(sequence, "reduce")
     at = common_placement((initial, sequence, args), "reduce")
     body, initial, state, operands = make_step(step, initial, element, args, at, batch=1)
@@ -78,7 +120,23 @@ def reduce(step: Callable[..., Any], initial: Any, sequence: Value, *args: Any) 
 
 
 def sequence_map(function: Callable[..., Any], sequence: Value, *args: Any) -> Value:
-    """The sequence of `function(element, *args)`."""
+    """Applies a function to each element of a sequence, at the party that holds it.
+
+    Type: `<(T -> U),{T*}@CLIENTS> -> {U*}@CLIENTS`, and likewise at the server.
+
+    Args:
+        function: `function(element, *args)` returns the new element.
+        sequence: The elements, such as a client's rows or batches.
+        *args: Further values and constants for `function`, as for `cv.map`.
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def doubled(rows):
+        ...     return cv.sequence_map(lambda x: 2 * x, rows)
+        >>> first, second = doubled([[1, 2, 3], [4]])
+        >>> print(*first)
+        2 4 6
+    """
     element = _element(sequence, "map over")
     at = common_placement((sequence, args), "compute on")
     body, result, operands = make_body(function, [element], args, at, batch=0)
@@ -87,7 +145,22 @@ def sequence_map(function: Callable[..., Any], sequence: Value, *args: Any) -> V
 
 
 def sequence_sum(sequence: Value) -> Value:
-    """Add up the elements of a sequence, at the party that holds it."""
+    """Adds up the elements of a sequence, at the party that holds it.
+
+    Type: `{T*}@CLIENTS -> {T}@CLIENTS`, and likewise at the server.
+
+    A total that overflows or is not finite counts as a failed `cv.require`.
+
+    Args:
+        sequence: Elements that hold numbers, in tensors of known shape.
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def own_totals(rows):
+        ...     return cv.sequence_sum(rows)
+        >>> print(*own_totals([[1, 2, 3], [4]]))
+        6 4
+    """
     element = _element(sequence, "add up")
     if reason := SUMMABLE.refusal(element):
         raise mistake(f"cannot add up {sequence.type}", reason.replace("cv.map", "cv.sequence_map"))

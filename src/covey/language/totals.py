@@ -1,6 +1,6 @@
-"""Running totals that neither lose half-precision digits nor wrap round unnoticed.
+"""Running totals that keep half-precision digits and detect integer overflow.
 
-These are functions of flat lists of arrays, for use in local code.
+The functions take flat lists of arrays, and are for use in local code.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from covey.types.kinds import INTEGERS
 
 
 def zeros(types: Sequence[Tensor]) -> list[Any]:
-    """A total for each type. Beside an integer total runs a float one, which shows any wrapping."""
+    """A zero total for each type. An integer total is paired with a float one, to show overflow."""
 
     def blank(type: Tensor, dtype: Any) -> Array:
         return np.broadcast_to(np.zeros((), dtype), type.fixed_shape or ())

@@ -53,7 +53,7 @@ def call(program: Program, args: Sequence[Any]) -> Any:
 
 
 def placed_parts(value: Any, type: Type, path: str = "") -> Iterator[tuple[Any, Type, str]]:
-    """Open `value` along the structs of `type` that hold placed values."""
+    """Splits `value` into its federated parts, and yields each with its type and path."""
     if not isinstance(type, Struct) or not _holds_placed(type):
         yield value, type, path
         return

@@ -1,4 +1,4 @@
-"""What a program's Python code handles while it is traced, and the program that it adds to."""
+"""`Value`, the placeholder for data during tracing, and the scope that records equations."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -75,7 +75,7 @@ def emit(
 
 
 def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callable[..., "Value"]:
-    """An operator that applies `function` to every tensor. A lone tensor spreads over a struct."""
+    """An operator that applies `function` to every tensor, broadcasting a tensor over a struct."""
 
     def spread(*operands: Any) -> Any:
         nodes = list(map(trees.open_node, operands))
@@ -99,7 +99,31 @@ def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callabl
 
 
 class Value:
-    """A value inside a program. Index it or unpack it to get at its fields, or do arithmetic."""
+    """A placeholder for data inside a program: it has a type, but no contents.
+
+    A function decorated with `cv.federated` receives values, and every operation returns one. Only
+    covey creates them, so use the class for annotations and `isinstance`.
+
+    - Read a dict's field as `v["name"]` or `v.name`. Fields called `type` or `keys` need the
+      brackets. Unpack a tuple, or index it as `v[0]`.
+    - Replace a dict's fields with `{**v, "name": other}` or `v | {"name": other}`.
+    - The operators `+ - * / // % ** @ & | ~`, comparisons and `abs` apply to each tensor of values
+      at one placement. A single tensor combines with every field of a struct.
+    - Python's `if` and `while` cannot depend on a value. Use `jnp.where` inside `cv.map`.
+
+    Attributes:
+        type: The value's type.
+
+    Examples:
+        >>> @cv.federated("{<price=int32,count=int32>}@CLIENTS")
+        ... def revenue(sales):
+        ...     each = sales.price * sales["count"]
+        ...     print(each)
+        ...     return cv.sum(each)
+        Value({int32}@CLIENTS)
+        >>> print(revenue([{"price": 2, "count": 3}, {"price": 5, "count": 1}]))
+        11
+    """
 
     _map: ClassVar[Callable[..., "Value"]]  # cv.map, which is written in terms of values
 
@@ -260,7 +284,7 @@ def not_an_array(what: str, at: str | None = None) -> CoveyError:
 
 @contextmanager
 def explaining_misuse() -> Iterator[None]:
-    """Explain the error that JAX raises, without asking us, when it is handed a value."""
+    """Replaces the TypeError that JAX raises when it is given a `Value` with a clear error."""
     try:
         yield
     except TypeError as error:

@@ -1,4 +1,7 @@
-"""Types, their notation, and questions about them."""
+"""The types of the federated language, their notation, and predicates on them.
+
+This package does not import JAX.
+"""
 
 from covey.types.analysis import (
     bind,

@@ -1,4 +1,4 @@
-"""Questions about a whole type, rebuilding one, and matching a generic one to a concrete one."""
+"""Predicates on types, rebuilding a type, and binding a generic type's variables."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Constraint:
     fixed_shape: bool = False
 
     def refusal(self, type: Type) -> str | None:
-        """Which field falls short, why, and the way out; or None if none does."""
+        """Says which field breaks the constraint, why, and how to fix it. None if none does."""
         for path, part in type.walk():
             if isinstance(part, Struct | Federated):
                 continue
@@ -53,42 +53,118 @@ ALL_REAL = Constraint(INTEGERS | FLOATS, "real numbers", "float32")
 
 
 def is_sum_compatible(type: Type) -> bool:
-    """Whether every tensor is numeric and has a known shape."""
+    """Whether a type holds only numeric tensors of known shape, as `cv.sum` needs.
+
+    Args:
+        type: The type to test. Structs and placements are looked into.
+
+    Examples:
+        >>> from covey.types import is_sum_compatible, parse
+        >>> is_sum_compatible(parse("<int32,float32[3]>")), is_sum_compatible(parse("float32[?]"))
+        (True, False)
+    """
     return SUMMABLE.refusal(type) is None
 
 
 def is_average_compatible(type: Type) -> bool:
-    """Whether every tensor is float or complex."""
+    """Whether a type holds only float or complex tensors, as `cv.mean` needs.
+
+    Args:
+        type: The type to test. Structs and placements are looked into, and shapes are ignored.
+
+    Examples:
+        >>> from covey.types import is_average_compatible, parse
+        >>> is_average_compatible(parse("float32[3]")), is_average_compatible(parse("int32"))
+        (True, False)
+    """
     return AVERAGEABLE.refusal(type) is None
 
 
 def is_structure_of_integers(type: Type) -> bool:
-    """Whether every tensor is an integer, which `bool` is not."""
+    """Whether a type holds only integer tensors. `bool` does not count as an integer.
+
+    Args:
+        type: The type to test. Structs and placements are looked into.
+
+    Examples:
+        >>> cv.types.is_structure_of_integers(cv.types.parse("<int32,uint8[?]>"))
+        True
+        >>> cv.types.is_structure_of_integers(cv.types.parse("<int32,bool>"))
+        False
+    """
     return ALL_INTEGERS.refusal(type) is None
 
 
 def is_structure_of_floats(type: Type) -> bool:
-    """Whether every tensor is a real float."""
+    """Whether a type holds only tensors of real floats.
+
+    Args:
+        type: The type to test. Structs and placements are looked into.
+
+    Examples:
+        >>> cv.types.is_structure_of_floats(cv.types.parse("<float32,bfloat16[?]>"))
+        True
+        >>> cv.types.is_structure_of_floats(cv.types.parse("complex64"))
+        False
+    """
     return ALL_FLOATS.refusal(type) is None
 
 
 def contains_only(type: Type, *kinds: type[Type]) -> bool:
-    """Whether `type` and every type inside it is of one of `kinds`."""
+    """Whether a type, and every type inside it at any depth, is of the given kinds.
+
+    Args:
+        type: The type to test.
+        *kinds: The allowed subclasses of `Type`.
+
+    Examples:
+        >>> from covey.types import Struct, Tensor, contains_only, parse
+        >>> contains_only(parse("<int32,<bool>>"), Struct, Tensor)
+        True
+        >>> contains_only(parse("<int32,bool*>"), Struct, Tensor)
+        False
+    """
     return all(isinstance(part, kinds) for _, part in type.walk())
 
 
 def same_placement(*types: Type) -> bool:
-    """Whether the types hold placed values, however deep in structs, and all at one placement."""
+    """Whether the federated types in `types`, at any depth, all have one placement.
+
+    The answer is false if there is no federated type among them.
+
+    Args:
+        *types: The types to compare.
+
+    Examples:
+        >>> from covey.types import parse, same_placement
+        >>> same_placement(parse("{int32}@CLIENTS"), parse("<bool@CLIENTS>"))
+        True
+        >>> same_placement(parse("{int32}@CLIENTS"), parse("int32@SERVER"))
+        False
+    """
     return len({p.placement for t in types for _, p in t.walk() if isinstance(p, Federated)}) == 1
 
 
 def transform(type: Type, change: Callable[[Type], Type]) -> Type:
-    """Rebuild `type` from the leaves up, passing each rebuilt part through `change`."""
+    """Rebuilds a type from the leaves up.
+
+    Args:
+        type: The type to start from.
+        change: Called on every part, after that part's own parts, and last on the whole. It returns
+            the type to put in that place.
+
+    Examples:
+        >>> from covey.types import Tensor, parse, transform
+        >>> def halved(part):
+        ...     return Tensor("float16", part.shape) if isinstance(part, Tensor) else part
+        >>> transform(parse("{<w=float32[3],b=float32>}@CLIENTS"), halved)
+        {<w=float16[3],b=float16>}@CLIENTS
+    """
     return change(type.with_parts([transform(part, change) for part in type.parts]))
 
 
 def leaves(type: Type, path: str = "") -> list[tuple[str, Type]]:
-    """What is left when structs are opened, in order, each with its path and its placement."""
+    """The non-struct types inside `type`, in order, each with its path. They keep any placement."""
     if isinstance(type, Struct):
         inside = zip(type.parts, type.paths(path), strict=True)
         return [leaf for part, where in inside for leaf in leaves(part, where)]
@@ -114,7 +190,23 @@ def bytes_of(type: Type) -> int | None:
 
 
 def bind(pattern: Type, concrete: Type) -> dict[str, Type]:
-    """A type for each variable of `pattern`, such that the filled pattern accepts `concrete`."""
+    """Finds a type for each variable in `pattern`, so that the pattern accepts `concrete`.
+
+    Args:
+        pattern: A type with variables, such as `{T}@CLIENTS`.
+        concrete: The type to match.
+
+    Returns:
+        A dict from each variable's name to its type.
+
+    Raises:
+        CoveyError: If no choice of types fits.
+
+    Examples:
+        >>> from covey.types import bind, parse
+        >>> bind(parse("{<T,U>}@CLIENTS"), parse("{<float32[3],int32>}@CLIENTS"))
+        {'T': float32[3], 'U': int32}
+    """
     uses: dict[str, list[tuple[str, Type, bool]]] = {}
     for name, path, found, is_parameter in _uses(pattern, concrete, "", is_parameter=False):
         uses.setdefault(name, []).append((path, found, is_parameter))
@@ -143,7 +235,7 @@ def _uses(
 
 
 def _choose(name: str, uses: list[tuple[str, Type, bool]]) -> Type:
-    """The first use that can hold every value given for a variable, and suits every taker."""
+    """The first use whose type accepts all the values given, and is accepted by all parameters."""
     for _, candidate, _ in uses:
         if all(t.accepts(candidate) if takes else candidate.accepts(t) for _, t, takes in uses):
             return candidate

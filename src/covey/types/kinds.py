@@ -20,7 +20,16 @@ PLAIN_NAME = r"[A-Za-z0-9_][A-Za-z0-9_./]*"  # other field names are written in 
 
 
 class Placement(enum.Enum):
-    """Where a value lives."""
+    """Where a value lives. The two members are also `cv.SERVER` and `cv.CLIENTS`.
+
+    Attributes:
+        SERVER: At the one server.
+        CLIENTS: At each client.
+
+    Examples:
+        >>> cv.types.parse("{int32}@CLIENTS").placement is cv.types.Placement.CLIENTS
+        True
+    """
 
     SERVER = "SERVER"
     CLIENTS = "CLIENTS"
@@ -33,7 +42,17 @@ SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
 
 
 class Type:
-    """A type. Types are immutable, and `str` gives the notation that `parse` reads."""
+    """The base class of all types.
+
+    Types are immutable and compare by value. `str` gives the notation that `cv.types.parse` reads.
+
+    Examples:
+        >>> vector = cv.types.parse("float32[?]")
+        >>> vector.accepts(cv.types.parse("float32[3]"))
+        True
+        >>> vector.refusal(cv.types.parse("int32[3]"))
+        'The value is int32[3], where float32[?] is expected.'
+    """
 
     @property
     def parts(self) -> tuple["Type", ...]:
@@ -54,11 +73,26 @@ class Type:
         return [path] * len(self.parts)
 
     def accepts(self, source: "Type") -> bool:
-        """Whether a value of type `source` may be used where this type is expected."""
+        """Whether a value of type `source` may be used where this type is expected.
+
+        Dtypes must be equal. `?` accepts any size, a named field accepts an unnamed one, and
+        `{T}@CLIENTS` accepts `T@CLIENTS`.
+
+        Args:
+            source: The type of the value.
+        """
         return self.refusal(source) is None
 
     def refusal(self, source: "Type", path: str = "") -> str | None:
-        """A sentence on why this type does not accept `source`, or None if it does."""
+        """Explains why this type does not accept `source`.
+
+        Args:
+            source: The type of the value.
+            path: The name by which to call the value, if it is a field of another.
+
+        Returns:
+            A sentence that gives the field and the reason, or `None` if `source` is accepted.
+        """
         if isinstance(self, Abstract):
             raise CoveyError(f"the type variable {self} accepts nothing until it is bound")
         if type(source) is not type(self) or not self.fits(source):
@@ -76,7 +110,7 @@ class Type:
         return True
 
     def is_parameter(self, index: int) -> bool:
-        """Whether values flow into part `index`, which turns assignability round."""
+        """Whether part `index` is a function's parameter, for which acceptance is reversed."""
         return False
 
     def __repr__(self) -> str:
@@ -100,7 +134,18 @@ def subject(path: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Tensor(Type):
-    """An array. None stands for a dimension of unknown size, or as `shape` for an unknown rank."""
+    """The type of an array, written as in `int32` or `float32[?,784]`.
+
+    Args:
+        dtype: One of `bool`, `int8` to `int64`, `uint8` to `uint64`, `float16`, `bfloat16`,
+            `float32`, `float64`, `complex64`, `complex128` and `str`, as text.
+        shape: The size of each axis, with `None` for an unknown size. `None` in place of the tuple
+            is an unknown rank. By default, the tensor is a scalar.
+
+    Examples:
+        >>> cv.types.Tensor("float32", (None, 784))
+        float32[?,784]
+    """
 
     dtype: str
     shape: tuple[int | None, ...] | None = ()
@@ -151,9 +196,20 @@ class Tensor(Type):
 
 @dataclass(frozen=True, repr=False)
 class Struct(Type):
-    """Ordered fields, each a name or None with a type.
+    """The type of ordered fields, written as in `<int32,bool>` or `<a=int32,b=bool>`.
 
-    `container` makes a Python value from the fields' values. It is no part of the type's identity.
+    In Python, a struct is a dict if all its fields are named, and otherwise a tuple. A pytree keeps
+    its own class.
+
+    Args:
+        fields: A `(name, type)` pair for each field. The name may be `None`.
+        container: A function that builds the Python value from a list of the fields' values. It is
+            ignored when types are compared.
+
+    Examples:
+        >>> from covey.types import Struct, Tensor
+        >>> Struct((("x", Tensor("float32", (2,))), ("y", Tensor("int32"))))
+        <x=float32[2],y=int32>
     """
 
     fields: tuple[tuple[str | None, Type], ...] = ()
@@ -202,7 +258,16 @@ def _label(name: str | None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Sequence(Type):
-    """A stream of any length, such as a client's rows or batches."""
+    """The type of any number of elements, such as a client's rows, written as in `int32*`.
+
+    Args:
+        element: The type of each element. It cannot hold a sequence, a function or a federated
+            type.
+
+    Examples:
+        >>> cv.types.Sequence(cv.types.parse("<float32[784],int64>"))
+        <float32[784],int64>*
+    """
 
     element: Type
 
@@ -222,7 +287,17 @@ class Sequence(Type):
 
 @dataclass(frozen=True, repr=False)
 class Function(Type):
-    """A function of one parameter or none. Several arguments travel as a struct."""
+    """The type of a function, such as a program's `.type`, written as in `(int32 -> bool)`.
+
+    Args:
+        parameter: The type of the argument, or `None` if there is none. Several arguments form a
+            struct.
+        result: The type of the result.
+
+    Examples:
+        >>> cv.types.Function(cv.types.Tensor("int32"), cv.types.Tensor("bool"))
+        (int32 -> bool)
+    """
 
     parameter: Type | None
     result: Type
@@ -247,7 +322,21 @@ class Function(Type):
 
 @dataclass(frozen=True, repr=False)
 class Federated(Type):
-    """A value at a placement. `all_equal` says that every party there holds the same member."""
+    """The type of a value at a placement, written as in `{int32}@CLIENTS` or `int32@SERVER`.
+
+    Args:
+        member: The type of what one party holds. It cannot hold a function or a federated type.
+        placement: `cv.SERVER` or `cv.CLIENTS`.
+        all_equal: Whether every party holds the same value, which is written without braces. It is
+            always true at the server.
+
+    Examples:
+        >>> count = cv.types.Tensor("int32")
+        >>> cv.types.Federated(count, cv.CLIENTS)
+        {int32}@CLIENTS
+        >>> cv.types.Federated(count, cv.CLIENTS, all_equal=True)
+        int32@CLIENTS
+    """
 
     member: Type
     placement: Placement
@@ -277,7 +366,16 @@ class Federated(Type):
 
 @dataclass(frozen=True, repr=False)
 class Abstract(Type):
-    """A type variable, as in the signatures of intrinsics."""
+    """A type variable, such as `T`. It is for signatures, and a program cannot take one.
+
+    Args:
+        name: The variable's name. `parse` reads a capital, optionally followed by one small letter
+            or digit.
+
+    Examples:
+        >>> cv.types.Sequence(cv.types.Abstract("T"))
+        T*
+    """
 
     name: str
 
@@ -287,7 +385,12 @@ class Abstract(Type):
 
 @dataclass(frozen=True, repr=False)
 class PlacementType(Type):
-    """The type of the literals SERVER and CLIENTS."""
+    """The type of `cv.SERVER` and `cv.CLIENTS` themselves, for use in signatures only.
+
+    Examples:
+        >>> cv.types.parse("placement") == cv.types.PlacementType()
+        True
+    """
 
     def __str__(self) -> str:
         return "placement"

@@ -27,7 +27,24 @@ _TOKEN = re.compile(rf"\s*({PLAIN_NAME}|{_QUOTED}|->|\.\.\.|\S|\Z)")
 
 
 def parse(text: str) -> Type:
-    """The type written as `text`, such as `{<x=float32[?,784],y=int32[?]>*}@CLIENTS`."""
+    """Reads a type from its notation, which is what `str` gives for a type.
+
+    - Tensor: `int32`, `float32[?,784]` with an unknown size, or `str[...]` with an unknown rank.
+    - Struct: `<int32,bool>`, or with names `<a=int32,"b c"=bool>`.
+    - Sequence: `<float32[784],int64>*`.
+    - Federated: `int32@SERVER`, `int32@CLIENTS`, or `{int32}@CLIENTS` if clients' values may
+      differ.
+    - Function: `(int32 -> bool)`, or `( -> int32)` with no parameter.
+    - For signatures only: a type variable such as `T`, and `placement`.
+
+    Args:
+        text: The notation. It may nest at most 64 deep, and have at most 10 million characters.
+
+    Examples:
+        >>> rows = cv.types.parse("{<x=float32[784], y=int32>*}@CLIENTS")
+        >>> rows.member.element
+        <x=float32[784],y=int32>
+    """
     if not isinstance(text, str):
         raise mistake(f"{text!r} is not a type", 'Write it as text, such as "{float32}@CLIENTS".')
     if len(text) > MAX_LENGTH:
