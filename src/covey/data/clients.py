@@ -1,4 +1,4 @@
-"""A population of clients with their rows, which may be loaded only when they are needed."""
+"""`Clients`, a population with its rows, which are in memory, loaded on demand or at real sites."""
 
 import functools
 import numbers
@@ -16,14 +16,15 @@ from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import trees
 from covey.types import CLIENTS, Federated, Type
 
-_MOST_EMPTY = 1000  # clients, before the first with rows
+_MOST_EMPTY = 1000  # how many clients to search for one that has rows
 
 
 @dataclass(frozen=True, eq=False)
 class Loader:
-    """`load(i)` gives client i's data. `identity` tells this source from others, for resuming.
+    """Loads rows on demand: `load(i)` gives client i's data.
 
-    `function` is the user's own, if the rows come of one.
+    `identity` tells this source from others when a run resumes. `sizes` are the clients' row
+    counts, if known, and `function` is the user's own loading function, if there is one.
     """
 
     load: Callable[[int], Any]
@@ -60,7 +61,7 @@ class Numbered(Sequence[str]):
 
 
 def finder(names: Sequence[str]) -> Callable[[str], int | None]:
-    """From a name to its position, in a time that does not grow with the names."""
+    """A function that looks up a name's position in constant time, or gives None."""
     if isinstance(names, Numbered):
         return lambda name: names.index(name) if name in names else None
     return {name: position for position, name in enumerate(names)}.get
@@ -68,10 +69,10 @@ def finder(names: Sequence[str]) -> Callable[[str], int | None]:
 
 @dataclass(frozen=True)
 class Source:
-    """The name of a data set at real sites, and which sites: by default all that have it.
+    """A data set at real sites. If `sites` is None, every site that has it takes part.
 
-    Unless `stand_ins`, the rows at hand are only an example of the type. Sites make their
-    rows from a table by any `reading`.
+    With `stand_ins`, the local rows simulate the sites; otherwise they only give the type.
+    `reading`, if set, says how a site turns its table into rows.
     """
 
     name: str
@@ -82,20 +83,33 @@ class Source:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clients:
-    """Named clients, each with rows of type `row`. `clients[i]` gives one's arrays, read-only.
+    """A population of named clients, each with its own rows.
 
-    With a `loader`, `table` has only one client's rows, as an example.
+    The functions in `cv.data` create these, so use the class only for annotations and `isinstance`.
+    `clients[i]` or `clients["name"]` gives one client's arrays, which you should treat as
+    read-only. `len` and iteration work too.
+
+    Attributes:
+        names: The clients' names, in order.
+
+    Examples:
+        >>> clients = cv.data.from_clients({"a": np.int32([1, 2, 3, 4]), "b": np.int32([5, 6])})
+        >>> clients.type
+        {int32*}@CLIENTS
+        >>> train, test = clients.split(0.5)
+        >>> clients.sizes.tolist(), test.sizes.tolist()
+        ([4, 2], [2, 1])
     """
 
     row: Type
     names: Sequence[str]
-    table: Table
+    table: Table  # with a `loader`, only one client's rows, as an example
     headers: Headers
     source: Source | None = None
     loader: Loader | None = None
 
     def require_at_hand(self) -> None:
-        """Refuse rows that are at real sites alone."""
+        """Raises if the rows exist only at real sites."""
         if self.source and not self.source.stand_ins:
             raise mistake(
                 f"the rows of `{self.source.name}` are at the sites, and not on this machine",
@@ -104,7 +118,7 @@ class Clients:
             )
 
     def rows_of(self, cohort: Iterable[int]) -> list[Any]:
-        """Each one's rows as a program takes them."""
+        """The rows of each client in `cohort`, in the form that a program takes."""
         self.require_at_hand()
         make: Any = functools.partial(Unloaded, self) if self.loader else self.table.rows
         return list(map(make, cohort))
@@ -125,12 +139,15 @@ class Clients:
 
     @property
     def type(self) -> Federated:
-        """The type that a program sees."""
+        """The type of the rows in a program, such as `{<float32[784],int64>*}@CLIENTS`."""
         return Federated(types.Sequence(self.row), CLIENTS)
 
     @property
     def sizes(self) -> NDArray[np.int64]:
-        """How many rows each client has. To find that, a function is called for them all."""
+        """The number of rows at each client.
+
+        For clients from a function or a folder of Parquet files, this loads every client.
+        """
         self.require_at_hand()
         if self.loader is None:
             return np.diff(self.table.bounds)
@@ -139,9 +156,15 @@ class Clients:
         return self.loader.sizes
 
     def split(self, share: float, *, seed: int = 0) -> tuple["Clients", "Clients"]:
-        """The same clients twice: without a random `share` of each one's rows, and with only those.
+        """Holds out a random share of each client's rows, as for a validation set.
 
-        The share is rounded to whole rows, and a client's last row is never held out.
+        Args:
+            share: The share to hold out, between 0 and 1. It is rounded to whole rows, and a client
+                always keeps at least one.
+            seed: Decides which rows are held out.
+
+        Returns:
+            The same clients twice: first with the remaining rows, then with the held-out rows.
         """
         if not isinstance(share, numbers.Real) or not 0 < share < 1:
             raise mistake(f"`share` must lie between 0 and 1, not {share!r}")
@@ -220,7 +243,7 @@ class Unloaded:
 
 
 def loaded_by(loader: Loader, names: Sequence[str]) -> Clients:
-    """The first client with rows gives their type."""
+    """Clients that load their rows on demand. The first one with any rows gives their type."""
     start = 0 if loader.sizes is None else int(np.argmax(loader.sizes > 0))
     for client in range(start, len(names))[:_MOST_EMPTY]:
         if len(first := read_columns(loader.load(client), f"the data of client {names[client]}")):

@@ -23,7 +23,7 @@ Headers = dict[str, list[Any]]  # by path, the column names of each array that w
 
 
 def opened(data: Any) -> Any:
-    """A tensor as an array, a data set as a tuple or a dict of arrays, and all else as it is."""
+    """Converts a tensor to an array, and a data set to a tuple or dict of arrays."""
     if is_instance(data, "torch", "Tensor"):
         return from_tensor(data)
     if is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
@@ -46,7 +46,7 @@ def exact_column(data: Any, name: str) -> Any:
 
 
 def _columns_of(data: Any) -> dict[str, Any]:
-    """Hugging Face's formats make every float float32, which is undone where it loses too much."""
+    """A Hugging Face data set's columns. Floats are float32 unless that would lose too much."""
     columns = dict(
         (data if data.format["type"] else data.with_format("numpy", data.format["columns"]))[:]
     )
@@ -111,7 +111,7 @@ def rows_in(batch: Any) -> Any:
 
 @dataclass(frozen=True)
 class Columns:
-    """`arrays` are the leaves of `row`, each with one more leading dimension."""
+    """Rows stored by column: `arrays` has one array for each leaf of the type `row`."""
 
     row: Type
     arrays: list[NDArray[Any]]
@@ -138,7 +138,7 @@ class Columns:
 
 
 def read_columns(data: Any, what: str = "the data") -> Columns:
-    """Tuples and dicts nest. Anything else, a list too, is one array of rows."""
+    """Reads the user's data. Tuples and dicts nest. Anything else, even a list, is one array."""
     try:
         shell, parts = trees.split(_wrapped(data))
         paths = [path for path, _ in leaves(shell)]

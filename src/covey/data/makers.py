@@ -16,7 +16,20 @@ MAX_LOADED = 2**40  # clients
 
 
 def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
-    """Clients from a list of their data, such as `[(x0, y0), (x1, y1)]`, or a dict by name."""
+    """Makes clients from data that is already divided among them.
+
+    Args:
+        clients: A list with each client's data, such as `[(x0, y0), (x1, y1)]`, or a dict of it by
+            name. In a list, clients are named by position. All must have the same fields, dtypes
+            and row shapes.
+
+    Examples:
+        >>> clients = cv.data.from_clients({"north": np.int32([1, 2, 3]), "south": np.int32([4])})
+        >>> clients
+        2 clients with 1 to 3 rows of int32
+        >>> clients["north"].tolist()
+        [1, 2, 3]
+    """
     if not isinstance(clients, Iterable):
         raise mistake("from_clients takes a list with each client's data, or a dict of it by name")
     named = list(clients.items() if isinstance(clients, Mapping) else enumerate(clients))
@@ -34,10 +47,27 @@ def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
 
 
 def from_function(load: Callable[[int], Any], clients: int) -> Clients:
-    """So many clients, of whom number `i` has the data `load(i)`, such as `(x, y)`.
+    """Makes clients whose rows are loaded by a function, only when they are drawn.
 
-    It is called when the client is needed, on one thread, and must give the same rows each time.
-    The first client with any rows is also loaded now, for their type.
+    `load` is called on one thread, a little ahead of training, once for each exchange that reads
+    the rows. It must give the same rows each time. If it raises, that client is left out. The first
+    client with any rows is also loaded at once, to find their type.
+
+    - The clients' sizes are not known ahead. Once two differ, a step is compiled for every batch
+      size up to `batch_size`, which slows the first round.
+    - Clients given to a job as `test` are all scored in every round, so use a smaller population
+      there.
+    - When a run resumes, covey compares the first client's rows and the code of `load`. It notices
+      no other change in the data.
+
+    Args:
+        load: `load(i)` returns the data of client number `i`, such as `(x, y)`.
+        clients: The number of clients, at most 2^40. They are named "0", "1" and so on.
+
+    Examples:
+        >>> clients = cv.data.from_function(lambda i: np.int32([i, i + 1]), clients=10**9)
+        >>> len(clients), clients[500].tolist()
+        (1000000000, [500, 501])
     """
     if not callable(load):
         raise mistake("from_function takes a function from a client's number to its data")
@@ -49,9 +79,28 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
 def from_parquet(
     path: str | os.PathLike[str], client: str | None = None, *, columns: Iterable[str] | None = None
 ) -> Clients:
-    """Clients whose rows are dicts of these `columns`, or of all, and stay on disk until needed.
+    """Makes clients from Parquet files, which are read only when a client is drawn.
 
-    `path` is a folder with a file or a folder for each client, or a file with a `client` column.
+    A row is a dict of its columns. A column of lists gives an array, so its lists must have one
+    length. Only floats may be missing, and they become NaN.
+
+    When a run resumes, covey compares the first client's rows, and the file's size or the names in
+    the folder. It notices no other change in the data.
+
+    Args:
+        path: A folder or a file. In a folder, each `.parquet` file is a client, and so is each
+            subfolder of them, such as `user=7`.
+        client: For a file, the column that names each row's client. Sort the file by it, or each
+            client may read every row group. The index takes 8 bytes of memory for each row.
+        columns: The columns to read. By default, all but `client`.
+
+    Examples:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> table = pa.table({"user": ["ann", "ann", "bo"], "steps": [10, 20, 30]})
+        >>> pq.write_table(table, "steps.parquet")
+        >>> clients = cv.data.from_parquet("steps.parquet", client="user")
+        >>> clients.names, clients["ann"]["steps"].tolist()
+        (['ann', 'bo'], [10, 20])
     """
     from covey.data.parquet import clients_in  # which takes a while
 
@@ -59,10 +108,25 @@ def from_parquet(
 
 
 def at_sites(name: str, like: Any, *, sites: Iterable[str] | None = None) -> Clients:
-    """The data set that each of `sites`, or each site that has one, knows as `name`.
+    """Refers to a data set that real sites hold under a name.
 
-    `like` is a few typical rows, which give the type. It may instead be clients, which then stand
-    in for the sites when the job is simulated or rehearsed.
+    To score at the sites, give the job a second `at_sites` as `test`. Test rows for the server are
+    sent to the coordinator. A job with ordinary clients needs no `at_sites`: it runs at the sites
+    of the same names, on their data sets `train` and `test`.
+
+    Args:
+        name: The name by which sites know the data set.
+        like: Data that gives the type of the rows. If it is clients, they stand in for the sites
+            when the job is simulated or rehearsed. If it is a few rows, such as `(x[:2], y[:2])`,
+            the job runs only at real sites. Its labels choose between accuracy and R², so make them
+            typical. These rows are not sent, though R² puts their mean label in the job's code.
+        sites: The names of the sites. By default, all that have connected with such a data set when
+            the job is submitted.
+
+    Examples:
+        >>> x, y = np.zeros((2, 3), "float32"), np.int32([0, 1])
+        >>> cv.data.at_sites("visits", like=(x, y))
+        the data set `visits` at the sites, with rows of <float32[3],int32>
     """
     if not isinstance(name, str) or not name:
         raise mistake("at_sites takes the name of a data set, and then like=")

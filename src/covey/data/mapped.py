@@ -23,7 +23,7 @@ def is_mapped(columns: Columns) -> bool:
 
 
 def dealing(columns: Columns, owners: NDArray[Any], count: int) -> Loader:
-    """Row `i` belongs to client `owners[i]`."""
+    """A loader for a partition in which row `i` belongs to client `owners[i]`."""
     sizes, order = np.bincount(owners, minlength=count), np.argsort(owners, kind="stable")
     arrays = list(map(_Array, columns.arrays))
     identity = [xxhash.xxh3_128_hexdigest(owners.tobytes()), *(x.identity for x in arrays)]
@@ -62,7 +62,7 @@ class _Array:
 
     @property
     def identity(self) -> str:
-        """Of a file, its size and a hundred rows, since to read it all would defeat the purpose."""
+        """A fingerprint of the array. For a mapped one it reads only about a hundred rows."""
         step = 1 if self._file is None else len(self._array) // 100 + 1
         some = self.take(np.arange(0, len(self._array), step))
         return f"{self._array.shape}{xxhash.xxh3_128_hexdigest(some.tobytes())}"

@@ -38,7 +38,7 @@ def clients_in(path: Path, client: str | None, columns: Iterable[str] | None) ->
 
 
 class _Folder:
-    """A client is a file, or a folder of files such as `user=7`."""
+    """Loads clients from a folder, where each is a file or a subfolder such as `user=7`."""
 
     sizes = None
 
@@ -60,7 +60,7 @@ class _Folder:
 
 
 class _File:
-    """Parquet is read a row group at a time, so this is fastest if clients' rows lie together."""
+    """Loads clients from one file by row group, which is fastest if their rows are contiguous."""
 
     def __init__(self, path: Path, client: str, columns: Any) -> None:
         self._path, self._cache = path, OrderedDict[int, Any]()
@@ -104,14 +104,14 @@ class _File:
 
 
 def _entries_in(folder: Path) -> list[str]:
-    """Spark and others keep their own files under names that start with a dot or an underscore."""
+    """A folder's Parquet files and subfolders, without metadata such as Spark's `_SUCCESS`."""
     with os.scandir(folder) as entries:
         kept = (e for e in entries if e.name.endswith((".parquet", ".pq")) or e.is_dir())
         return sorted(entry.name for entry in kept if not entry.name.startswith((".", "_")))
 
 
 def _checked(columns: list[str] | None, file: Any) -> list[str]:
-    """By default all columns, but for any that pandas made of an index with no name."""
+    """The `columns`, which must exist. By default, all except an unnamed pandas index."""
     names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
     if absent := [name for name in columns or () if name not in names]:
         raise CoveyError(f"it has no column `{absent[0]}`, but {', '.join(names):.300}")
@@ -123,7 +123,7 @@ def _arrays(table: Any) -> dict[str, NDArray[Any]]:
 
 
 def _array(column: Any, name: str) -> NDArray[Any]:
-    """A column of lists gives a further axis. A missing float is NaN."""
+    """Converts an Arrow column. Lists become a further axis, and a missing float becomes NaN."""
     column = getattr(column, "storage", column)
     if pyarrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -142,7 +142,7 @@ def _array(column: Any, name: str) -> NDArray[Any]:
 
 
 def _from_decimals(column: Any) -> Any:
-    """Whole numbers stay exact. Arrow's own cast to floats is not correctly rounded."""
+    """Converts decimals to int64, or else to floats by way of text: Arrow's cast rounds badly."""
     if column.type.scale > 0 or column.null_count:
         return column.cast(pyarrow.string()).cast(pyarrow.float64())
     return column.cast(pyarrow.int64())

@@ -1,4 +1,4 @@
-"""Ways to share rows out. Each picks one owner for every row, so none is lost or repeated."""
+"""Ways to partition rows. Each picks one owner for every row, so none is lost or repeated."""
 
 import math
 import numbers
@@ -18,7 +18,17 @@ MAX_CLIENTS = 10_000_000
 
 
 def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
-    """Deal the rows out at random, so that the clients' sizes differ by at most one."""
+    """Partitions rows at random, so that the clients' sizes differ by at most one.
+
+    Args:
+        data: The rows: an array, or a tuple or dict of arrays, such as `(x, y)`.
+        clients: The number of clients, at most the number of rows.
+        seed: Decides the partition.
+
+    Examples:
+        >>> cv.data.iid(np.arange(10), clients=3).sizes.tolist()
+        [4, 3, 3]
+    """
     columns = read_columns(data)
     rows, clients = len(columns), whole_number("clients", clients)
     if clients > rows:
@@ -35,11 +45,25 @@ def dirichlet(
     labels: Any = None,
     balanced: bool = False,
 ) -> Clients:
-    """Share each class out in proportions drawn from a Dirichlet distribution.
+    """Partitions rows with label skew, splitting each class by its own Dirichlet draw.
 
-    The smaller `alpha`, the fewer classes each client has, and some may get no rows at all.
-    `labels` defaults to the `y` of `(x, y)`. With `balanced`, as in NIID-Bench, a client that
-    holds its even share of all rows gets nothing of the remaining classes.
+    Each row goes to exactly one client.
+
+    Args:
+        data: The rows: an array, or a tuple or dict of arrays, such as `(x, y)`.
+        clients: The number of clients, at most 10 million.
+        alpha: The concentration, above 0. The smaller it is, the fewer classes each client has, and
+            some clients may get no rows at all.
+        seed: Decides the partition.
+        labels: Each row's class. By default, the data's `y`.
+        balanced: If true, a client that already holds its even share of all rows gets none of the
+            remaining classes, as in NIID-Bench.
+
+    Examples:
+        >>> x, y = np.zeros((100, 3), "float32"), np.arange(100) % 2
+        >>> clients = cv.data.dirichlet((x, y), clients=2, alpha=1e-6, balanced=True)
+        >>> sorted(np.bincount(y, minlength=2).tolist() for _, y in clients)  # rows by class
+        [[0, 50], [50, 0]]
     """
     columns = read_columns(data)
     clients, rng = whole_number("clients", clients), _generator(seed)
@@ -66,7 +90,24 @@ def dirichlet(
 def shards(
     data: Any, clients: int, per_client: int = 2, *, seed: int = 0, labels: Any = None
 ) -> Clients:
-    """Sort the rows by label, cut them into equal shards, and deal `per_client` to each client."""
+    """Partitions rows with label skew, by sorting them into shards (McMahan et al. 2017).
+
+    The rows are sorted by label and cut into `clients * per_client` shards of nearly equal size,
+    which are dealt at random. Each row goes to exactly one client.
+
+    Args:
+        data: The rows: an array, or a tuple or dict of arrays, such as `(x, y)`.
+        clients: The number of clients.
+        per_client: How many shards each client gets.
+        seed: Decides the partition.
+        labels: Each row's class. By default, the data's `y`.
+
+    Examples:
+        >>> x, y = np.zeros((60, 3), "float32"), np.arange(60) % 6
+        >>> clients = cv.data.shards((x, y), clients=3)
+        >>> [len(set(y)) for _, y in clients]  # classes at each client
+        [2, 2, 2]
+    """
     columns = read_columns(data)
     rows, clients, rng = len(columns), whole_number("clients", clients), _generator(seed)
     count = clients * whole_number("per_client", per_client)
@@ -79,10 +120,18 @@ def shards(
 
 
 def by_key(data: Any, key: Any) -> Clients:
-    """A client for each distinct key, named after it.
+    """Makes a client for each distinct key, such as a user or a hospital, named after it.
 
-    `key` holds a value for each row, or names a column that does, in a dict or a data frame that is
-    the data or its `x`. That column is not given to the clients.
+    Args:
+        data: The rows: an array, a data frame, or a tuple or dict of arrays.
+        key: An array with a key for each row, or the name of a column that holds the keys. The
+            column must be in a dict, data frame or data set that is the data or its `x`, and it is
+            dropped from the clients' rows.
+
+    Examples:
+        >>> clients = cv.data.by_key({"site": ["a", "b", "a"], "age": [30, 40, 50]}, key="site")
+        >>> clients.names, clients["a"]["age"].tolist()
+        (['a', 'b'], [30, 50])
     """
     if isinstance(key, str):
         data, key = _without_column(data, key)

@@ -17,9 +17,10 @@ from covey.wire.layout import aligned_bytes
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Party `i` holds the rows from `bounds[i]` up to `bounds[i + 1]` of every column.
+    """The rows of several parties. Party `i` holds rows `bounds[i]` to `bounds[i + 1]`.
 
-    A table that holds only some of a population has the sizes that are `expected` of them all.
+    If the table holds only part of a population, `expected` has the distinct row counts known for
+    the whole population.
     """
 
     columns: tuple[NDArray[Any], ...]

@@ -1,4 +1,4 @@
-"""Weights by name, and in the form that a user's own functions take and return."""
+"""Naming weights, and converting them for a training function of the user's own."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -61,7 +61,7 @@ def replaced(tree: Any, arrays: Mapping[str, Array]) -> Any:
 
 
 class WeightLayout:
-    """The user's own form of the weights, and covey's: dicts of parameters and buffers by name."""
+    """Converts between the user's form of the weights and dicts of parameters and buffers."""
 
     def __init__(self, weights: Any, buffers: Iterable[str]) -> None:
         self._shell, parts = trees.split(weights)
@@ -112,9 +112,9 @@ def as_numpy(value: Any) -> Array:
 
 @dataclass(frozen=True)
 class Trainer:
-    """The user's training function, called with covey's forms of weights, data and results.
+    """Wraps the user's training function, converting its weights, data and results.
 
-    `frozen` is a hash of any weights that stay with it.
+    `weight` names the metric that weights a client, and `frozen` is a hash of any frozen weights.
     """
 
     function: Callable[..., Any]
@@ -133,9 +133,9 @@ class Trainer:
     def __call__(
         self, start: Any, data: Any, seed: int, correct: Callable[[Any, Any], Any]
     ) -> dict[str, Any]:
-        """New `params`, `buffers` and `metrics`, and its weight as `rows`.
+        """Trains one client, and returns `params`, `buffers`, `metrics` and its weight as `rows`.
 
-        `correct` works on covey's form.
+        `correct` takes and returns dicts of parameters by name.
         """
         form = self.form
 

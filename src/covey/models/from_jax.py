@@ -26,11 +26,42 @@ from covey.types.analysis import AVERAGEABLE
 def from_jax(
     params: Any, apply: Callable[..., Any], loss: Callable[..., Any], *, buffers: Any = None
 ) -> Model:
-    """A model from a pytree of parameters, `apply(params, x)` and `loss(outputs, y)`.
+    """Makes a model from JAX parameters, a forward function and a loss.
 
-    The loss gives one number for each example, or their mean or sum. With `buffers`, the model is
-    `apply(params, buffers, x, key, training) -> (outputs, buffers)`, and its weights are the pair
-    `(params, buffers)`.
+    The batch size is symbolic while the functions are traced, so write `x.shape[0]` and not
+    `len(x)`. Class labels count from 0, and a job refuses a negative label that the loss would take
+    for another class.
+
+    For running statistics or dropout, pass `buffers`. The model's weights are then the pair
+    `(params, buffers)`. Close over a constant such as an attention mask, since an infinite buffer
+    cannot be averaged. With the usual libraries:
+
+    - Flax Linen: give `v["params"]` and `{"batch_stats": v["batch_stats"]}`. In `apply`, call
+      `module.apply` on `{"params": params, **buffers}`, with `rngs={"dropout": key}` and
+      `mutable=["batch_stats"]`.
+    - Flax NNX: take both from `nnx.split(module, nnx.Param, nnx.BatchStat)`. In `apply`, call
+      `nnx.merge(graph, params, buffers, copy=True)`, then `.train()` or `.eval()`, and return the
+      outputs and `nnx.state(module, nnx.BatchStat)`.
+    - Equinox: take `params` from `eqx.partition(module, eqx.is_inexact_array)`, and give the
+      `eqx.nn.State` as `buffers`. In `apply`, use `eqx.combine` and `eqx.nn.inference_mode`, and
+      `jax.vmap` over `x` and `jax.random.split(key, x.shape[0])`.
+
+    Args:
+        params: The initial parameters: any pytree of float arrays.
+        apply: `apply(params, x)` returns a batch's outputs. With `buffers`,
+            `apply(params, buffers, x, key, training)` returns `(outputs, buffers)`.
+        loss: `loss(outputs, y)` returns one number for each example, or their mean or sum.
+        buffers: The initial buffers, as a pytree. Pass `()` to get `key` and `training` alone.
+
+    Examples:
+        >>> model = cv.models.from_jax(
+        ...     {"w": np.float32([1, 1])},
+        ...     apply=lambda params, x: x @ params["w"],
+        ...     loss=lambda outputs, y: (outputs - y) ** 2,
+        ... )
+        >>> batch = np.float32([[1, 2]]), np.float32([5])
+        >>> print(model.loss(model.params, (), batch, None)[0])  # (3 - 5) ** 2
+        4.0
     """
     if not callable(apply) or not callable(loss):
         raise mistake("from_jax takes parameters, then apply(params, x), then loss(outputs, y)")

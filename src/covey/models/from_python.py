@@ -81,16 +81,49 @@ def from_python(
     weight_by: str | None = None,
     frozen: Any = None,
 ) -> Model:
-    """A model from its first weights and `train(weights, data) -> (weights, metrics)`.
+    """Makes a model from your own training function, which may use any library.
 
-    The weights are arrays or tensors in dicts, lists and tuples, such as a `state_dict`. `train`
-    gets a copy of them and all of a client's rows, and also `seed`, `round` and `correct` if it
-    names them. `metrics` lists the names of the numbers that it reports. `buffers` names weights
-    that no server optimizer may step; integers and PyTorch's running statistics are such already.
-    To be scored on test data, the model needs `predict(weights, x)` and `loss(outputs, y)`.
+    Give the algorithm no optimizer. FedSGD and Newton's method cannot take such a model. Pass the
+    function's own settings, such as its learning rate, to the job as `settings`, so that reports
+    show them.
 
-    `weight_by` names a metric, such as a count of tokens, to weigh a client by in place of rows.
-    `frozen` are weights that `train` uses and that never travel. Every site must have the same.
+    `train` gets its own copy of the weights and of all a client's rows, in order: as tensors if the
+    weights are tensors, and otherwise as NumPy arrays. What it returns is copied too. It is called
+    for one client at a time, and not for a client with no rows. covey cannot reset what the
+    function itself holds on to, such as an optimizer made outside it.
+
+    `train` also gets any of these arguments that it names:
+
+    - `seed`: an integer that depends on the job's seed, the round and the client.
+    - `round`: the round's number.
+    - `correct`: a function `correct(gradients, weights)` that returns the gradients to step with.
+      Call it once a step, with both in the form of the weights; buffers may be left out. FedProx,
+      SCAFFOLD, FedNova and Ditto need it.
+
+    Args:
+        weights: The initial weights: arrays or tensors in dicts, lists and tuples, such as a
+            `state_dict()`.
+        train: `train(weights, data)` returns the new weights and a dict of metrics.
+        metrics: The names of the metrics that `train` reports. The history has the weighted mean of
+            each, as `train_<name>`.
+        buffers: The names of weights that no optimizer may step. Integers, and names that end in
+            `running_mean` or `running_var`, are buffers already.
+        predict: `predict(weights, x)` returns the outputs, for test data. It is first tried on rows
+            of ones.
+        loss: `loss(outputs, y)`, for test data. Give it together with `predict`.
+        weight_by: The name of a further whole number that `train` reports, such as `"tokens"`, by
+            which to weight clients and their metrics. By default, they are weighted by rows.
+        frozen: Arrays that `train` uses and that never travel, such as a base model. Every site
+            must hold the same ones.
+
+    Examples:
+        >>> def train(weights, rows):
+        ...     return {"center": rows.mean()}, {"loss": rows.var()}
+        >>> model = cv.models.from_python({"center": np.float32(0)}, train)
+        >>> clients = cv.data.from_clients([np.float32([1, 2, 3]), np.float32([6])])
+        >>> run = cv.simulate(cv.Job(cv.algorithms.fedavg(model), clients, rounds=1))
+        >>> print(run.weights["center"])  # the mean of all four rows
+        3.0
     """
     if not callable(train) or (predict is None) != (loss is None):
         raise mistake(
@@ -116,7 +149,7 @@ def from_python(
 
 
 def _digest(frozen: Any) -> str:
-    """One array at a time, so that a model on a GPU is never copied whole."""
+    """Hashes frozen weights one array at a time, so that a model on a GPU is never copied whole."""
     digest, arrays = hashlib.sha256(), by_name(frozen)
     for name in sorted(arrays):
         array = np.asarray(opened(arrays[name]))

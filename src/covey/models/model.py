@@ -19,12 +19,12 @@ from covey.types import Tensor, Type
 
 
 class BatchResult(NamedTuple):
-    """What a model makes of a batch. `loss` is one number, in at least float32.
+    """A model's result for one batch.
 
-    It is a mean over the rows unless it `is_sum`. Where the model knows better, `weight` is how
-    many rows it is a mean over: a row counts for less than one if its label is ignored, or of a
-    lighter class than the heaviest. `accuracy` is the count of right guesses and of all, where the
-    loss changes or ignores some labels.
+    `loss` is a scalar in at least float32: a mean over the rows, or their sum if `is_sum`.
+    `weight`, if the model gives it, is the effective number of rows: a row counts for less than one
+    if its label is ignored, or its class has less than the largest weight. `accuracy` is the counts
+    of correct and of all predictions, for a loss that shifts or ignores labels.
     """
 
     loss: Array
@@ -47,32 +47,53 @@ Forward = Callable[[Any, Any, Any, Any, Array, bool], BatchResult]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """`params` are trained; `buffers`, such as running statistics, are updated by the model itself.
+    """A model's initial weights and its loss, in the form that algorithms use.
 
-    `run(params, buffers, x, y, key, training)` gives a batch's `BatchResult`.
-    `losses(outputs, y)` works on real arrays. `arranged(params, buffers)` puts arrays, untouched,
-    in the containers that the user gave, and `outward` converts one to the user's framework.
-    `mixing_layer` names the layer in which rows meet, if it can. If it `may_lack_loss`, a batch
-    whose loss is NaN can still have a gradient to step by. A model with a `trainer` takes its own
-    steps.
+    `from_jax`, `from_torch` and `from_python` create these, so use the class only for annotations
+    and `isinstance`. A run gives the weights back in the form in which you gave them.
+
+    Attributes:
+        params: The initial parameters, which are trained.
+        buffers: The initial buffers, such as running statistics and counters, which no optimizer
+            steps. The built-in algorithms average float buffers over the clients by rows, and take
+            the maximum of the others.
+
+    Examples:
+        >>> model = cv.models.from_jax(1.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> batch = np.float32([1, 2]), np.float32([2, 4])
+        >>> loss, buffers = model.loss(model.params, model.buffers, batch, key=None)
+        >>> print(loss)  # the mean of 1 and 4
+        2.5
     """
 
     params: Any
     buffers: Any
-    run: Forward
-    losses: Callable[[Any, Any], Array]
-    arranged: Callable[[Any, Any], Any]
-    outward: Callable[[Array], Any] = lambda array: array
-    mixing_layer: Callable[[list[Any]], str] = lambda batches: ""
-    may_lack_loss: bool = False
-    trainer: Trainer | None = None
+    run: Forward  # run(params, buffers, x, y, key, training)
+    losses: Callable[[Any, Any], Array]  # losses(outputs, y), on concrete arrays
+    arranged: Callable[[Any, Any], Any]  # puts params and buffers in the user's containers
+    outward: Callable[[Array], Any] = lambda array: array  # to the user's framework
+    mixing_layer: Callable[[list[Any]], str] = lambda batches: ""  # names a layer that mixes rows
+    may_lack_loss: bool = False  # whether a batch with a NaN loss may still have a usable gradient
+    trainer: Trainer | None = None  # for a model that takes its own training steps
 
     def weights(self, params: Any, buffers: Any) -> Any:
         """Weights in the form that the user gave them."""
         return trees.mapped(self.outward, self.arranged(params, buffers))
 
     def loss(self, params: Any, buffers: Any, batch: Any, key: Array) -> tuple[Array, Any]:
-        """The training loss of a batch, and the new buffers."""
+        """Computes the training loss of a batch, for use in local code.
+
+        Args:
+            params: The parameters, in the form of `model.params`.
+            buffers: The buffers, in the form of `model.buffers`. That is `()` for a JAX model with
+                none.
+            batch: A batch of rows, such as `(x, y)`.
+            key: A JAX random key, as for dropout. A JAX model that draws nothing can take `None`.
+
+        Returns:
+            The loss and the new buffers. The loss is the batch's mean, unless the model's own loss
+            function returns a sum.
+        """
         result = self.forward(params, buffers, batch, key, training=True)
         return result.loss, result.buffers
 
@@ -118,10 +139,10 @@ def checked_model(model: Any) -> Model:
 
 
 def grows_with_rows(loss_of: Callable[[int], Any]) -> bool:
-    """Whether a loss is a sum, given its value on so many copies of the same rows."""
+    """Whether a loss is a sum over rows. `loss_of(n)` is its value on `n` copies of a batch."""
     try:
         once, twice = (abs(float(np.mean(loss_of(copies)))) for copies in (1, 2))
-    except Exception:  # it cannot take such rows, so nothing says that it is no mean
+    except Exception:  # the loss cannot take these rows, so assume that it is a mean
         return False
     return twice > 1.5 * once > 0
 

@@ -1,8 +1,7 @@
-"""What a model carries from row to row in training, which differential privacy cannot allow.
+"""Running a model on trial batches while a job is built, to learn how it behaves.
 
-Four batches are made of the halves a, b, c and d. A loss that is a sum over rows has
-f(a, b) + f(c, d) = f(a, d) + f(c, b), and an output that keeps to its row depends on one half.
-Each batch gets the same key, and each place in it so the same dropout.
+The batches come from the job's rows where possible. `Outputs` finds the shapes of a model's
+outputs, and `Dependence` finds whether it mixes rows, which differential privacy cannot allow.
 """
 
 import operator
@@ -29,12 +28,12 @@ from covey.models.model import Model, split_batch
 from covey.types import Type
 from covey.types.analysis import tensors
 
-_MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
+_MAX_GUESSED_SIZES = 64  # last-batch sizes to try when clients' row counts are unknown
 _MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
 _MAX_SEARCHED_LABELS = 2**24
 _MAX_CLASSES = 1024  # more distinct labels are amounts or tokens
 _ROWS = 4  # in each half of a batch
-_TRIALS = 3  # on rows drawn at random, beside those that hold each label
+_TRIALS = 3  # trials on random rows, in addition to those that cover each label
 
 
 class _Job(NamedTuple):
@@ -48,7 +47,7 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 @contextmanager
 def on(clients: Clients, rounds: int = 1) -> Iterator[None]:
-    """Try models on these rows, in the batches that the program which is being traced makes."""
+    """Within this context, trials use these clients' rows and the traced program's batch sizes."""
     equations = current_builder().equations if is_tracing() else []
     token = _job.set(_Job(clients, equations, rounds))
     try:
@@ -74,7 +73,7 @@ def sizes() -> Any:
 
 
 def batch_sizes() -> tuple[set[int], float]:
-    """The sizes of batch that the job's clients will have, and the most that any other could."""
+    """The batch sizes that the job's clients will have, and an upper bound on any other."""
     if (job := _job.get()) is None:
         return set(), np.inf
     clients, equations, _ = job
@@ -89,9 +88,9 @@ def batch_sizes() -> tuple[set[int], float]:
 
 
 def batch(like: Any, rows: int, seed: int = 0) -> Any:
-    """So many of the job's rows as `(x, y)`, if they are of the type of `like`, or else made up.
+    """A trial batch `(x, y)` of `rows` rows, drawn from the job's finite rows where possible.
 
-    Rows with a number that is not finite are passed over.
+    The rows are made up if the job has none of the type of `like`.
     """
     if (pair := _rows_like(like)) is None:
         return made_up(like, rows, seed)
@@ -104,7 +103,7 @@ def batch(like: Any, rows: int, seed: int = 0) -> Any:
 
 
 def with_each_label(like: Any, rows: int) -> Iterator[Any]:
-    """Batches of so many of the job's rows, which hold every class that a draw could miss."""
+    """Batches of the job's rows that together hold every class, which a random draw could miss."""
     if (pair := _rows_like(like)) is None:
         return
     found: list[int] = []
@@ -144,7 +143,7 @@ def repeated(batch: Any, copies: int) -> Any:
 
 
 def without_zeros(params: Any) -> Any:
-    """Weights that start at zero would hide all that lies behind them from a trial."""
+    """Replaces zero weights with small random ones, since zeros would hide faults from a trial."""
     rng = np.random.default_rng(0)
     return trees.mapped(
         lambda x: x if x.all() else np.where(x, x, rng.normal(0, 0.05, x.shape)).astype(x.dtype),
@@ -153,17 +152,17 @@ def without_zeros(params: Any) -> Any:
 
 
 class TrialFailed(CoveyError):
-    """The model itself raised."""
+    """The model raised an exception on a trial batch."""
 
 
 class Outputs:
-    """What `function` gives for data like `data`, from trials on two and three rows of ones."""
+    """The output shapes of `function`, inferred from trials on two and three rows of ones."""
 
     def __init__(self, function: Callable[[Any], Any], data: Any) -> None:
         self.type, self._larger = (_trial(function, data, rows) for rows in (2, 3))
 
     def shapes(self, rows: Any) -> list[jax.ShapeDtypeStruct]:
-        """For a batch of so many rows."""
+        """The shapes of the outputs for a batch of `rows` rows."""
         shapes = []
         for two, three in zip(tensors(self.type), tensors(self._larger), strict=True):
             sizes = zip(two.fixed_shape or (), three.fixed_shape or (), strict=True)
@@ -173,7 +172,7 @@ class Outputs:
 
 
 def row_types(data: Any) -> Any:
-    """All that a trial on data like this depends on."""
+    """A hashable key for the structure, row shapes and dtypes of `data`, for caching trials."""
     shell, arrays = trees.split(data)
     return str(shell), *((x.shape[1:], x.dtype) for x in arrays)
 
@@ -196,9 +195,14 @@ def _trial(function: Callable[[Any], Any], data: Any, rows: int) -> Type:
 
 
 class Dependence:
-    """`buffers` has the names of those that training changes, and `cause` what else mixes rows.
+    """Tests whether one row of a batch affects what a model computes for another.
 
-    The loss `is_sum` if it is not divided by the number of rows.
+    Four batches are made from the halves a, b, c and d, all with the same key and so the same
+    dropout. A loss that is a sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b), and an output
+    that keeps to its row depends on only one half.
+
+    `buffers` names the buffers that training changes, and `cause` names anything else that mixes
+    rows. `is_sum` says that the loss is not divided by the number of rows.
     """
 
     def __init__(self, model: Model, row: Type) -> None:
@@ -227,7 +231,7 @@ class Dependence:
                 try:
                     found = [measure(params, trees.split(batch)[1]) for batch in batches]
                     losses, outputs, buffers = zip(*jax.device_get(found), strict=True)
-                except jax.errors.JaxRuntimeError:  # a bad row is the concern of its client
+                except jax.errors.JaxRuntimeError:  # a bad row should fail its client, not the job
                     continue
             first = by_name(model.buffers)
             self.buffers |= {n for n in first if not np.array_equal(first[n], buffers[0][n])}
@@ -240,14 +244,14 @@ class Dependence:
 
 
 def mixes_rows(outputs: Sequence[Array]) -> bool:
-    """Of what the four batches give. A total over the batch has no axis of rows, and may."""
+    """Whether an output of the four batches depends on both halves. Batch totals are exempt."""
     return 2 * _ROWS in outputs[0].shape and _exceeds_rounding(
         outputs, lambda ab, _, ad, cb: np.minimum(abs(ab - ad), abs(ab - cb))
     )
 
 
 def _exceeds_rounding(arrays: Sequence[Array], gap: Callable[..., Array]) -> bool:
-    """What is not finite says nothing."""
+    """Whether `gap(*arrays)` is more than rounding error anywhere that it is not NaN."""
     if not jnp.issubdtype(arrays[0].dtype, np.floating):
         return False
     wide = np.stack(arrays).astype(float)

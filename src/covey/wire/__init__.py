@@ -1,4 +1,4 @@
-"""Values to bytes and back, in a format that cannot execute code."""
+"""Serialization of values to bytes and back. Unlike a pickle, a message cannot run code."""
 
 from covey.wire import flare
 from covey.wire.messages import dump, dumps, load, loads

@@ -1,4 +1,4 @@
-"""A value as a header and the arrays that follow it, and back. Neither is trusted when read."""
+"""Encoding a value as a header and a body of arrays, and decoding those as untrusted input."""
 
 import math
 import sys
@@ -22,7 +22,7 @@ _THEIRS = "If you trust the type, register it with covey.wire.register before re
 
 
 class Encoded:
-    """`header` describes the value, and `arrays` gives each array with its offset in the body."""
+    """An encoded value: its MessagePack `header`, and its `arrays` with their body offsets."""
 
     def __init__(self, value: Any) -> None:
         self.arrays: list[tuple[int, NDArray[Any]]] = []
@@ -142,11 +142,11 @@ def _refusal(value: Any) -> str:
 
 
 def decode(header: memoryview, body: memoryview, tags: Collection[str] | None) -> Any:
-    """The value. Its arrays are views of `body`."""
+    """The value that `header` describes. Its arrays are views of `body`."""
     try:
         msgspec.msgpack.decode(
             header, type=msgspec.Raw
-        )  # proves each claimed length, with no memory
+        )  # checks each claimed length without allocating it
         return _Decoder(body, tags).value(msgspec.msgpack.decode(header), 0)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CoveyError(f"Its header is malformed: {error!s:.200}") from error

@@ -1,4 +1,4 @@
-"""Writing files so that each is whole or as it was, and reading people's TOML files."""
+"""Atomic file writes, folder locks, and reading TOML settings with helpful errors."""
 
 import difflib
 import os
@@ -16,14 +16,14 @@ import msgspec
 from covey.errors import CoveyError, mistake
 
 S = TypeVar("S", bound=msgspec.Struct)
-# By its path as msgspec writes that, each kind of table in a file, and where it goes in words.
+# For each TOML table, by its path in msgspec's errors: its class, and words for where it is.
 Homes = Mapping[str, tuple[type[msgspec.Struct], str]]
 MAX_BYTES = 2**24
 
 
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is written and, with `sync`, on the disk."""
+    """Yields a file that atomically replaces `path` once written. `sync` flushes it to disk."""
     path = path.resolve()  # so that a symbolic link stays one
     with _beside(path) as partial, partial.open("wb") as file:
         if path.exists():
@@ -64,7 +64,7 @@ def remove_partial_files(folder: Path) -> None:
 
 @contextmanager
 def sole_use(folder: Path) -> Iterator[None]:
-    """Make a folder if need be, and hold it against a second process."""
+    """Creates the folder if need be, and locks it against other processes."""
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     with explaining(folder):
         folder.mkdir(parents=True, exist_ok=True)

@@ -40,14 +40,40 @@ _REFERENCE = "nvflare.fuel.utils.fobs.datum.DatumRef"
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The value in a file that `fobs.dumpf` wrote."""
+    """Reads a file that NVIDIA FLARE wrote with `fobs.dumpf`. See `loads` for the details.
+
+    Args:
+        path: The file to read.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> message = bytes.fromhex("6400 0000000000000008 81a5726f756e6403")
+        >>> _ = Path("result.fobs").write_bytes(message)
+        >>> cv.wire.flare.load("result.fobs")
+        {'round': 3}
+    """
     with files.explaining(Path(path)):
         data = Path(path).read_bytes()
     return loads(data)
 
 
 def loads(data: bytes) -> Any:
-    """The value in a message that `fobs.dumps` wrote. FOBS has no checksum to find damage with."""
+    """Reads a message that NVIDIA FLARE 2.9 wrote with `fobs.dumps`.
+
+    FLARE need not be installed, and only a fixed table of types is read. A DXO, an `FLModel` and
+    other records become dicts, enum members become their names, and PyTorch tensors become NumPy
+    arrays. FOBS has no checksum, so damage inside an array goes unnoticed.
+
+    Args:
+        data: The bytes of the message.
+
+    Raises:
+        CoveyError: If the message is malformed, or holds a type that is not in the table.
+
+    Examples:
+        >>> cv.wire.flare.loads(bytes.fromhex("6400 0000000000000008 81a5726f756e6403"))
+        {'round': 3}
+    """
     try:
         main, large = _sections(memoryview(data))
         msgspec.msgpack.decode(main, type=msgspec.Raw)

@@ -1,4 +1,4 @@
-"""The constants of the format, which docs/formats.md describes."""
+"""The constants of the wire format, and helpers for its dtypes and alignment."""
 
 import enum
 import functools
@@ -24,7 +24,7 @@ INLINE = 2**12  # longer text and bytes lie in the body
 
 
 class Form(enum.IntEnum):
-    """Extension codes. But for SCALAR and INTEGER, one stands first in a list of its details."""
+    """MessagePack extension codes. All but SCALAR and INTEGER head a list of their details."""
 
     SCALAR = 0
     INTEGER = 1

@@ -1,4 +1,4 @@
-"""The message that holds an exchange's arrays, or a site's state."""
+"""Writing and reading messages, and `Payload`, which holds an exchange's or a site's arrays."""
 
 import enum
 import io
@@ -26,7 +26,34 @@ register(*STANDARD)
 
 
 def dumps(value: Any) -> memoryview:
-    """`value` as a message, in a read-only buffer."""
+    """Serializes a value to a message in memory.
+
+    A value comes back as the type that went in, or writing is refused with the path to it. These
+    can be written:
+
+    - `None`, `bool`, `int` of any size, `float`, `complex`, `str`, `bytes` and `bytearray`.
+    - `list`, `tuple`, `set`, `frozenset`, and `dict` and `OrderedDict` with any such keys.
+    - `date`, `time`, `datetime`, `timedelta`, `timezone`, `ZoneInfo`, `Decimal`, `UUID`, `Path` and
+      `argparse.Namespace`.
+    - NumPy arrays and scalars of any dtype that `cv.types.Tensor` has, in either byte order. Arrays
+      come back in row-major order, and one that appears twice is stored once. Convert JAX and
+      PyTorch arrays with `numpy.asarray`.
+    - Types given to `register`. A subclass needs its own registration.
+
+    A message nests at most 100 deep, where a registered type adds one level to what it decomposes
+    into. Outside its arrays, it holds at most 8,388,608 values in 64 MiB.
+
+    Args:
+        value: The value to write.
+
+    Returns:
+        The message, as a read-only `memoryview`.
+
+    Examples:
+        >>> message = cv.wire.dumps({"round": 3, "shape": (2, 2)})
+        >>> cv.wire.loads(message)
+        {'round': 3, 'shape': (2, 2)}
+    """
     encoded = Encoded(value)
     _, size = _extent(len(encoded.header), encoded.body_size)
     memory, position = layout.aligned_bytes(size).data, 0
@@ -37,9 +64,24 @@ def dumps(value: Any) -> memoryview:
 
 
 def loads(data: Any, *, tags: Collection[str] | None = None) -> Any:
-    """The value in a bytes-like message. Its arrays are read-only views of `data`.
+    """Reads the value in a message that is in memory.
 
-    With `tags`, only the registered types that have those are rebuilt.
+    Arrays are read-only views of `data`, so copy one to change it. The limits of `dumps` apply, and
+    no claimed size is allocated before its bytes are there. The checksum detects accidental damage,
+    and does not authenticate the sender.
+
+    Args:
+        data: Any bytes-like object.
+        tags: The tags of the registered types that may be rebuilt, or `None` for all. Give these
+            for an untrusted message. Standard types have tags too, such as `"tuple"`.
+
+    Raises:
+        CoveyError: If the message is corrupt, cut short, too large or in another format.
+
+    Examples:
+        >>> message = cv.wire.dumps({"w": np.float32([1, 2])})
+        >>> cv.wire.loads(message, tags=[])
+        {'w': array([1., 2.], dtype=float32)}
     """
     with _refusing("the message"):
         try:
@@ -51,7 +93,17 @@ def loads(data: Any, *, tags: Collection[str] | None = None) -> Any:
 
 
 def dump(value: Any, file: File) -> None:
-    """Write `value` a block at a time, to a binary stream or in place of the file at a path."""
+    """Writes a value to a file or a stream, 256 KiB at a time.
+
+    Args:
+        value: Any value that `dumps` can write.
+        file: A path, which is replaced atomically, or a binary stream.
+
+    Examples:
+        >>> cv.wire.dump({"w": np.int32([1, 2])}, "weights.covey")
+        >>> cv.wire.load("weights.covey")["w"].tolist()
+        [1, 2]
+    """
     if isinstance(file, str | os.PathLike):
         with files.replacing(Path(file)) as stream:
             return dump(value, stream)
@@ -72,10 +124,29 @@ def load(
     max_bytes: int = layout.MAX_BYTES,
     max_header: int = layout.MAX_HEADER,
 ) -> Any:
-    """Read the file at a path, or the next message in a binary stream.
+    """Reads a file, or the next message in a stream, with the same checks as `loads`.
 
-    A file over 64 MiB is mapped, so it must not be overwritten in place while its arrays live.
-    At the end of a stream, the error is also an EOFError.
+    A file over 64 MiB is memory-mapped, so its arrays take memory only as they are used. While they
+    live, do not overwrite it in place, as `cp` and `open(path, "wb")` do: they would change, or
+    crash the process. Replacing it with `dump` is safe.
+
+    Args:
+        file: A path, or a binary stream.
+        tags: The tags of the registered types that may be rebuilt, or `None` for all.
+        max_bytes: The size of the largest message to accept.
+        max_header: The size of the largest header to accept, at most 64 MiB. For an untrusted
+            message, give `tags` and a small value here: a large header whose keys are made to
+            collide is slow to parse.
+
+    Raises:
+        CoveyError: If the message is corrupt, cut short, too large or in another format. At the end
+            of a stream, the error is also an `EOFError`.
+
+    Examples:
+        >>> import io
+        >>> stream = io.BytesIO(bytes(cv.wire.dumps("first")) + bytes(cv.wire.dumps("second")))
+        >>> cv.wire.load(stream), cv.wire.load(stream)
+        ('first', 'second')
     """
     if not isinstance(file, str | os.PathLike):
         _require_stream(file, "read", "wire.load(file), or wire.loads(data) for bytes")
@@ -217,7 +288,11 @@ class PayloadKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Payload:
-    """`about` ties it to its place in a job. A value is an array, or a list of elements."""
+    """The arrays of an exchange, or of a site's state.
+
+    `about` ties the payload to its place in a job. Each value is an array, or a list of a
+    sequence's elements.
+    """
 
     kind: PayloadKind
     about: str

@@ -1,4 +1,4 @@
-"""Decomposers for the standard library's types."""
+"""The registry of serializable types, decomposers for the standard ones, and `Secret`."""
 
 import argparse
 import builtins
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def derive(cls: Any) -> Pair | None:
-    """Fields travel by name, so a class may later gain ones that have defaults."""
+    """The `decompose` and `rebuild` of an enum, named tuple or dataclass, or None for others."""
     if issubclass(cls, enum.Flag):
         return (lambda member: member.value), cls
     if issubclass(cls, enum.Enum):
@@ -66,7 +66,7 @@ def _whole(instance: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_fields(cls: Any, given: dict[str, Any]) -> Any:
-    """An instance made without its constructor, whose changes the values have already had."""
+    """Rebuilds a dataclass without its constructor, which has already processed these values."""
     instance, remaining = object.__new__(cls), dict(given)
     for field in dataclasses.fields(cls):
         if field.name in remaining:
@@ -85,7 +85,21 @@ def _from_fields(cls: Any, given: dict[str, Any]) -> Any:
 
 @final
 class Secret(Generic[T]):
-    """A value that is not printed, and makes any message that holds it fail to be written."""
+    """Wraps a token or a private field, so that it is not logged or sent by accident.
+
+    It prints as `Secret(...)`. It cannot be pickled or copied, and a message that holds one cannot
+    be written. The value is not encrypted.
+
+    Args:
+        value: The value to wrap.
+
+    Examples:
+        >>> token = cv.wire.Secret("hunter2")
+        >>> print({"token": token})
+        {'token': Secret(...)}
+        >>> token.reveal()
+        'hunter2'
+    """
 
     __slots__ = ("_value",)
 
@@ -93,6 +107,7 @@ class Secret(Generic[T]):
         self._value = value
 
     def reveal(self) -> T:
+        """Returns the wrapped value."""
         return self._value
 
     def __repr__(self) -> str:
@@ -104,10 +119,23 @@ class Secret(Generic[T]):
 
 @dataclass(frozen=True)
 class Decomposer:
-    """How instances of exactly `type` travel under `tag`.
+    """Says how to serialize instances of a class. Pass it to `register`.
 
-    `decompose` turns one into simpler values, and `rebuild` turns those back. For a dataclass, a
-    named tuple or an enum, both may be left out.
+    For a dataclass, a named tuple or an enum, leave out both functions. Fields are then stored by
+    name, so the class may later gain fields with defaults, and a dataclass is rebuilt without
+    running its constructor. Field types are not checked: give both functions to do that.
+
+    Args:
+        type: The class. Its subclasses are not covered.
+        tag: A stable name for the class in messages, of 1 to 200 characters.
+        decompose: Turns an instance into simpler values that can be written.
+        rebuild: Turns those values back into an instance.
+
+    Examples:
+        >>> from fractions import Fraction
+        >>> cv.wire.register(cv.wire.Decomposer(Fraction, "example.Fraction", str, Fraction))
+        >>> cv.wire.loads(cv.wire.dumps(Fraction(1, 3)))
+        Fraction(1, 3)
     """
 
     type: builtins.type
@@ -132,9 +160,27 @@ _lock = threading.Lock()
 
 
 def register(*items: Decomposer | ModuleType) -> None:
-    """Register decomposers, or every one at the top level of a module or a package's modules.
+    """Registers classes, so that their instances can be written and read.
 
-    Registering one again is harmless. If one clashes with another, none is registered.
+    Registering a decomposer again is harmless, even from a notebook cell that runs twice. Writing a
+    value never registers anything.
+
+    Args:
+        *items: Decomposers, or modules to search for decomposers at their top level. For a package,
+            all its modules are imported and searched.
+
+    Raises:
+        CoveyError: If a class or a tag is already registered differently. None of the items is then
+            registered.
+
+    Examples:
+        >>> from typing import NamedTuple
+        >>> class Point(NamedTuple):
+        ...     x: int
+        ...     y: int
+        >>> cv.wire.register(cv.wire.Decomposer(Point, "example.Point"))
+        >>> cv.wire.loads(cv.wire.dumps(Point(1, 2)))
+        Point(x=1, y=2)
     """
     entries = [_entry(decomposer) for item in items for decomposer in _decomposers(item)]
     with _lock:

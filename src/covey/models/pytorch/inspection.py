@@ -29,11 +29,12 @@ from covey.models.trials import mixes_rows
 
 
 class Inspection:
-    """Of one mode and one type of rows. A module that would lose a change of its own is refused.
+    """Facts about a module in one mode and for one type of rows, found from trial batches.
 
-    `outputs` has the shapes of all that the objective gives. It `is_random` if it draws from
-    PyTorch's generator, and it `is_repeatable` if it has no other source of chance. It
-    `changes_labels` if its loss shifts, picks or ignores some.
+    A module that changes state which clients would not keep is refused. `outputs` has the shapes of
+    the objective's results. `is_random` says that the module draws from PyTorch's generator, and
+    `is_repeatable` that it has no other randomness. `changes_labels` says that the loss shifts,
+    picks or ignores labels.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Inspection:
         replica = Replica(objective, weights)
         with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
             for source in (trials.batch, trials.made_up):
-                # A bad row is the concern of its client, and not of the job.
+                # A bad row should fail its client, not the job.
                 with contextlib.suppress(TrialRaised):
                     first, second = (source(like, 4, seed) for seed in range(2))
                     self._see_what_it_remembers(first, second)
@@ -83,7 +84,7 @@ class Inspection:
         return trees.mapped(from_tensor, result)
 
     def _see_what_it_remembers(self, first: Any, second: Any) -> None:
-        """Refuse a value that outlasts a batch and then counts, since no client would keep it."""
+        """Refuses a module that carries state between batches outside its weights."""
 
         def run(*batches: Any) -> Iterator[tuple[list[Any], dict[str, str]]]:
             replica = Replica(self._objective, self._weights)
@@ -128,7 +129,7 @@ class Inspection:
         self.changes_labels |= bool(seen.calls) and not any(map(takes_all, seen.calls))
 
     def _loss_of(self, replica: Replica, batch: Any, copies: int) -> float:
-        """Over several copies, so that dropout does not decide."""
+        """The loss on `copies` copies of `batch`, or on more to average out any dropout."""
         replica.load(self._arrays, self.training)
         with trying(trials.repeated(batch, copies * (4 if self.is_random else 1))) as (x, y):
             return float(replica.objective.loss_alone(x, y))

@@ -27,7 +27,7 @@ from covey.types.analysis import tensors
 
 
 class Native:
-    """Clients that run at the same time each get a replica of the module."""
+    """Calls a module in PyTorch from traced code. Concurrent clients each get their own replica."""
 
     def __init__(self, objective: Objective, weights: ModuleTensors) -> None:
         self._objective, self._weights = objective, weights
@@ -122,7 +122,7 @@ class Native:
 
 
 def _use_threads(count: int, usual: int) -> None:
-    """Set the count for this thread. PyTorch also makes it that of new threads, which is undone."""
+    """Sets PyTorch's thread count for this thread only, keeping `usual` for new threads."""
     torch.set_num_threads(count)
     undo = threading.Thread(target=torch.set_num_threads, args=[usual])
     undo.start()

@@ -44,7 +44,7 @@ from covey.models.pytorch.native import Native
 from covey.types import Tensor, Type
 
 _COMPILED_ROWS = 8
-_MAX_DOUBTFUL_ROWS = 1024  # a branch beyond that is not tried, and is taken to matter
+_MAX_DOUBTFUL_ROWS = 1024  # a branch on a larger batch size is assumed to matter
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _Measured = dict[str, Array]
 
@@ -52,7 +52,10 @@ log = logging.getLogger("covey")
 
 
 class EagerCheck:
-    """For one mode and one type of rows. Each size is tried once, however many jobs ask."""
+    """Checks a converted module against eager PyTorch, for one mode and one type of rows.
+
+    Each batch size is checked once, however many jobs use it.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class EagerCheck:
         self._tried: set[int] = set()
 
     def extend(self, like: Any, sizes: set[int], most: float) -> None:
-        """Raises `Unconvertible` unless it holds for these sizes, and for any up to `most`."""
+        """Raises `Unconvertible` if they differ at `sizes`, or at branch sizes up to `most`."""
         doubtful = {rows for rows in self._doubtful if rows <= most}
         if max(doubtful, default=0) > max(_MAX_DOUBTFUL_ROWS, *sizes, 0):
             raise Unconvertible("a branch on the size of the batch")
@@ -85,7 +88,7 @@ class EagerCheck:
             self._tried |= sizes
 
     def _hold_compiled(self, replica: Replica, like: Any, rows: int) -> None:
-        if not self._training:  # which is compared without gradients, though `newton` takes them
+        if not self._training:  # no gradients are compared, but `newton` takes them, so watch them
             with contextlib.suppress(TrialRaised):
                 self._eager(replica, self._params, trials.batch(like, 2), watched=True)
         compiled = functools.partial(self._compiled, *self._body(like))
@@ -97,7 +100,10 @@ class EagerCheck:
     def _hold(
         self, run: Callable[[Any], _Measured], replica: Replica, like: Any, rows: int, cause: str
     ) -> bool:
-        """Whether PyTorch gave a loss for so many rows. With BatchNorm it gives none for one."""
+        """Raises `Unconvertible` if `run` differs from PyTorch on a batch of `rows` rows.
+
+        Returns whether PyTorch gave a finite loss to compare, as BatchNorm does not for one row.
+        """
         for source in (trials.batch, trials.made_up):
             batch = source(like, rows)
             try:
@@ -165,7 +171,7 @@ class EagerCheck:
         return _ConstantInPyTorch() if self._is_random else contextlib.nullcontext()
 
     def _named(self, result: Any, buffers: Any, gradients: Any) -> _Measured:
-        """A tie between two classes may go either way, so the count of right ones is left out."""
+        """The arrays to compare, by name. Accuracy is left out, since a tie may go either way."""
         of_params = zip(self._weights.params, gradients, strict=self._training)
         parts = {name: result.get(name) for name in ("loss", "outputs", "weight")}
         return {
@@ -176,7 +182,7 @@ class EagerCheck:
 
 
 class _Constant(Draws):
-    """The two libraries cannot share a generator, so for the proof both draw constants."""
+    """Constants in place of random draws, since JAX and PyTorch cannot share a generator."""
 
     def bernoulli(self, chance: Any, shape: Any) -> Array:
         return jnp.ones(shape, bool)
@@ -213,7 +219,7 @@ def _nudged(params: Any) -> Any:
 
 
 def _first_apart(found: _Measured, expected: _Measured, moved: _Measured) -> str | None:
-    """The name of the first array that differs by more than rounding, and than `moved` does."""
+    """Names the first array whose error exceeds both rounding and the change seen in `moved`."""
     floats = [x for x in expected.values() if jnp.issubdtype(x.dtype, np.inexact)]
     eps = max(epsilon_of(x) for x in floats)
     gradients = [_norm(x) for name, x in expected.items() if name.startswith("the gradient")]
@@ -241,7 +247,7 @@ def _widened(array: Array) -> Array:
 
 
 class Choice:
-    """A model's `run`. Each mode is converted only while its proof holds."""
+    """A model's `run`, which uses the converted module if it passes `EagerCheck`, else `Native`."""
 
     def __init__(self, objective: Objective, weights: ModuleTensors, native: bool | None) -> None:
         self._objective, self._weights, self._native = objective, weights, native
