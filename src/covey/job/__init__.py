@@ -1,1 +1,1 @@
-"""What is to run: a job, its round and test as plans, and who takes part."""
+"""Jobs: compiling a round and its test, sampling cohorts, and accounting for privacy."""

@@ -56,9 +56,9 @@ class Buffer:
 
 
 class Arrivals:
-    """One buffered round's account of who arrived, how stale each was, and who was given up.
+    """Records who arrived in one buffered round, how stale each was, and who was given up.
 
-    Clients take positions in `outcome` in the order in which that happens to them.
+    Clients take positions in `outcome` in the order in which they arrive or are given up.
     """
 
     def __init__(self, buffer: Buffer, plan: Plan, round: int, outcome: Outcome) -> None:
@@ -78,18 +78,18 @@ class Arrivals:
         return float(np.mean(self._staleness or 0))
 
     def too_stale(self, asked: int) -> Unmet | None:
-        """Why a client that has been at work since the round `asked` is given up, if it is."""
+        """The reason to give up on a client asked in round `asked`, or None if there is none."""
         if self._round - asked <= (most := self._buffer.max_staleness):
             return None
         return Unmet(f"it was still at work {most + 1} rounds after it was asked")
 
     def discounted(self, sent: Values, asked: int) -> Values:
-        """What the round `asked` sent, for weighing one of its updates by 1 / √(1 + staleness)."""
+        """The values `sent` in round `asked`, with the discount 1 / √(1 + staleness) set."""
         freshness = np.asarray((1 + self._round - asked) ** -0.5, np.float32)
         return sent | {self._plan.round.state.paths[_FRESHNESS]: freshness}
 
     def place(self, client: int) -> int:
-        """The position that `client` now takes."""
+        """Gives `client` the next position in the outcome, and returns that."""
         self._outcome.extras.append(client)
         return len(self._outcome.extras) - 1
 
@@ -98,7 +98,7 @@ class Arrivals:
 
 
 def idle_clients(clients: int, busy: Container[int], seed: Seeds) -> Iterator[int]:
-    """All but the `busy`, in random order. The first few take a time that does not grow."""
+    """Yields the clients that are not `busy`, in random order, without listing them all first."""
     rng, moved = np.random.default_rng(int(randomness.derive(seed, _ORDER))), dict[int, int]()
     for first in range(clients):
         other = int(rng.integers(first, clients))

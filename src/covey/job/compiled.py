@@ -1,4 +1,4 @@
-"""What the round loop needs of a job: no client's rows, and no code but its plans."""
+"""The part of a job that the round loop needs: plans and settings, without clients' rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,11 +24,11 @@ _SAMPLING = 2**32  # beyond the draws of any program
 
 @dataclass(frozen=True, eq=False)
 class CompiledJob:
-    """`layout` is the pair of the weights and the state as a checkpoint holds them.
+    """A job's plans and settings, as the round loop uses them in simulation and deployment.
 
-    Each of its leaves is a position among the state's arrays, or an array that never changes.
-    A real coordinator has a `secret`, from which come noise and the sampling that privacy rests on.
-    So has a private simulation with no seed.
+    `layout` is the pair (weights, state) as a checkpoint holds it. Each leaf is a position among
+    the state's arrays, or a constant array. `secret` is the key for privacy noise and private
+    sampling. A real coordinator has one, and so has a private simulation with no seed.
     """
 
     plan: Plan
@@ -55,7 +55,7 @@ class CompiledJob:
         return randomness.derive(randomness.root_seed(self.seed), round)
 
     def sample(self, round: int) -> NDArray[np.int64]:
-        """The positions of the clients that are chosen for a round, if it has no buffer to fill."""
+        """The positions of the clients chosen for a round. Buffered rounds choose their own."""
         if self.buffer:
             return np.zeros(0, np.int64)
         coins = self.entropy(round).stream(_SAMPLING) if self.secret and self.guarantee else None

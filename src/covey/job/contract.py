@@ -60,10 +60,11 @@ def trace_round(
     noise: float,
     is_buffered: bool,
 ) -> tuple[Program, FirstState, FirstState, Memory]:
-    """The program from (state, client_state, rows) to (state, client_state, metrics).
+    """Traces the program from (state, client_state, rows) to (state, client_state, metrics).
 
-    What its aggregators remember joins the states, which are returned too, and so is all else
-    that they asked for. `noise` is the multiplier for a budget that leaves it open.
+    Returns the program, the first server and client states, and the aggregators' `Memory`. The
+    states include what aggregators keep between rounds. `noise` is the noise multiplier for a
+    privacy budget that does not give one.
     """
     given = {SERVER: algorithm.state, CLIENTS: algorithm.client_state}
     plain = states = {at: _read(state, at) for at, state in given.items()}
@@ -99,7 +100,7 @@ def trace_round(
             "`faults` change what clients give an aggregator, and this round calls none",
             "In place of cv.mean, call cv.aggregators.chain() or another chain.",
         )
-    if remembered:  # which only tracing could show, so the round is traced again with room for it
+    if remembered:  # only tracing reveals the aggregators' state, so trace again to include it
         states = plain | {at: _with_memory(given[at], x, at) for at, x in remembered.items()}
         program = traced()
     return program, states[SERVER], states[CLIENTS], memories[-1]

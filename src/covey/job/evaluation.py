@@ -36,9 +36,10 @@ Scores = dict[str, float | None]
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """Scores by name: of all rows together, the clients' mean, and the mean of their worst tenth.
+    """The scores that `cv.evaluate` gives, by name. An undefined score is None.
 
-    `clients` has the scores and the `rows` of each client that has any. An undefined score is None.
+    `pooled` is over all rows together, `mean` over clients, and `worst_decile` over the worst tenth
+    of clients. `clients` has the scores and the `rows` of each client that has test rows.
     """
 
     pooled: Scores
@@ -60,9 +61,10 @@ _ExplainGaps = Callable[[list[dict[str, float]]], None]
 
 @dataclass(frozen=True, eq=False)
 class Evaluator(abc.ABC):
-    """A job's test: a plan that runs after each round, by the same stages as the round's own.
+    """A job's test: a plan that runs after each round, in the same way as the round's plan.
 
-    It gives totals, of which `tally` makes scores. `clients` are those that take part, if any do.
+    The plan gives totals, which `tally` turns into scores. `clients` names the clients that take
+    part, and is empty for a test at the server.
     """
 
     plan: Plan
@@ -82,7 +84,7 @@ class Evaluator(abc.ABC):
     @property
     @abc.abstractmethod
     def names(self) -> list[str]:
-        """Those of its scores in the history."""
+        """The keys of the scores in the history."""
 
     @abc.abstractmethod
     def for_history(self, outcome: Outcome) -> dict[str, Any]:
@@ -191,7 +193,7 @@ class AtClients(Evaluator):
         )
 
     def for_history(self, outcome: Outcome) -> dict[str, Any]:
-        """Real sites may all fail to give scores, which then are None."""
+        """The scores for the history. They are None if no real site gave any."""
         values: list[float | None] = [None] * len(self.names)
         each = {}
         if not outcome.void:
@@ -224,7 +226,7 @@ def _scoring(algorithm: Algorithm, test: Clients, metrics: Metrics | None) -> Sc
 
 
 def read_test_data(test: Any, like: Clients) -> Clients:
-    """`test` in the order of the training rows, whose fields and shapes it must have."""
+    """Reads `test` as clients, with its fields checked against `like` and put in that order."""
     if not isinstance(test, Clients):
         read = read_columns(test, "the test data")
         test = Clients(read.row, ["server"], Table.joining([read.arrays]), read.headers)

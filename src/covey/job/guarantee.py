@@ -1,4 +1,4 @@
-"""A job's differential privacy: what its plan proves, and what so many rounds of it cost."""
+"""A job's differential privacy: what its plan proves, and the epsilon after each round."""
 
 import bisect
 import math
@@ -26,10 +26,11 @@ from covey.privacy.accounting import (
 
 @dataclass(frozen=True)
 class Guarantee:
-    """`charges` are those of one round. If it is `central`, the server adds the noise.
+    """A job's differential privacy guarantee, and the accounting for it.
 
-    Noise in `shares` is the sum of at least so many. A client knows its own, so epsilon counts
-    only the others.
+    `charges` are the noisy releases of one round. `central` says that the server adds the noise. If
+    clients add it in shares, `shares` is the fewest that a sum can have. A client knows its own
+    share, so epsilon counts only the others.
     """
 
     budget: Budget
@@ -40,7 +41,7 @@ class Guarantee:
 
     @classmethod
     def of(cls, plan: Plan, budget: Budget, sampler: Sampler | None) -> "Guarantee":
-        """Refuses a plan in which anything goes round the noise."""
+        """Derives the guarantee from a plan, and refuses one that releases data without noise."""
         kinds = {equation.intrinsic for equation in plan.program.equations}
         unit: Unit = "row" if op.NOISY_STEPS in kinds else "client"
         if unit == "row" and kinds & {op.NOISE, op.NOISY_SHARE}:
@@ -65,7 +66,7 @@ class Guarantee:
         return cls(budget, unit, central, charges, min(thresholds, default=0))
 
     def check_delta(self, clients: Clients) -> None:
-        """Refuse a delta that a job would meet if it gave away one of its rows or clients."""
+        """Refuses a delta so large that publishing one whole row or client would satisfy it."""
         units = len(clients)
         if self.unit == "row" and (clients.source is None or clients.source.stand_ins):
             is_known = clients.loader is None or clients.loader.sizes is not None
@@ -86,7 +87,7 @@ class Guarantee:
         return max(sum(charge.times for charge in self.charges), 1)
 
     def ledger(self, rounds: int) -> list[Charge]:
-        """Every round is charged, whoever took part and whether or not it was skipped."""
+        """The charges of `rounds` rounds. Each counts, whoever took part and even if skipped."""
         checked_steps(max(rounds * self._steps, 1))
         if self.budget.bands > 1:
             reach = banded_sensitivity(self.budget.bands, rounds)

@@ -1,4 +1,4 @@
-"""Code that travels only by name, and that a party's owner has installed and allowed."""
+"""Loading the Python code that a plan only names, from files that a party's owner has allowed."""
 
 import functools
 import runpy
@@ -30,7 +30,7 @@ def python_names(plan: Plan, placement: Placement) -> list[str]:
 
 
 def require_allowed(plan: Plan, placement: Placement, allowed: Mapping[str, Path]) -> None:
-    """Refuse a plan that needs Python code for which there is no file. This runs none."""
+    """Raises if the plan needs Python code that has no allowed file. No code is run."""
     names = python_names(plan, placement)
     if missing := [name for name in names if name not in allowed]:
         raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}")

@@ -33,9 +33,10 @@ SEEDED = (
 
 
 class Description(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`facts` are settings in words. The last three are for a job on a table.
+    """What reports say about a job.
 
-    Its `summary` and `preparation` are covey.tabular's types, or plain data once they are stored.
+    `facts` are its settings in words, and `privacy` is its guarantee. `summary` and `preparation`
+    are for a job on a table: covey.tabular's types, or plain data once they are stored.
     """
 
     title: str = ""
@@ -47,21 +48,68 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Job:
-    """`rounds` rounds of `algorithm`, each with `cohort` clients drawn at random, or with all.
+    """An algorithm, its clients, and the settings for a run.
 
-    `cohort` may also list names, or be a function from the round to names. With
-    `sampling="poisson"` it is the expected size. Each chosen client fails to answer with the
-    probability `dropouts`. `test` is rows at the server, or clients that each score their own.
-    `seed` decides cohorts, shuffles and keys, and is 0 if unset. If it is set, it also decides a
-    simulation's privacy noise, which then repeats and protects nobody.
-    `faults` makes some simulated clients lie, and `faulty` has their names.
-    With `patience`, it stops once so many rounds in a row have not lowered the best loss.
-    With `buffer`, `cohort` clients work at once, and a round ends when so many have answered. One
-    that lags by over `max_staleness` rounds is given up. `durations` are the seconds that each
-    simulated client takes, as a list, a dict by name, or a function of its number.
-    `settings` are any others that decide the result, such as a rate inside a training function.
-    They are recorded, shown in reports, and must be the same for a run to resume.
-    Building a job traces and compiles its round, so mistakes show before anything runs.
+    Building a job traces and compiles its round, so mistakes show before anything runs. Run it with
+    `cv.simulate`, or submit it to real sites.
+
+    **Asynchronous rounds.** With `buffer`, `cohort` clients work at once, and a round ends when
+    `buffer` of them have answered (FedBuff; Nguyen et al. 2022). An update's staleness is the
+    number of rounds that have ended since its client was asked. Each update is multiplied by
+    `1 / sqrt(1 + staleness)`, and the history gains the round's mean `staleness`.
+
+    - A client answers at most once in a round, so with fewer fast clients than `buffer`, each round
+      waits for a slow one.
+    - A round ends with fewer updates if no client is left to ask, or once `cohort` clients have
+      failed in it.
+    - Fast clients answer most often, so their data weighs more. A `max_staleness` below the usual
+      staleness of slow clients shuts their data out.
+    - `buffer` is refused with secure sums, differential privacy, several exchanges, SCAFFOLD, or a
+      round that calls no aggregator. At real sites, it is also refused with scores at the clients
+      or over-selection.
+
+    Args:
+        algorithm: A `cv.Algorithm`, such as one from `cv.algorithms`.
+        clients: The population, from `cv.data`.
+        rounds: The number of rounds to run.
+        cohort: How many clients each round draws, without replacement: all by default, and at most
+            10 million. It may also be a list of names, or a function from the round's number to
+            names. At real sites, such a function may name at most 500,000 clients in all.
+        sampling: `"fixed"`, or `"poisson"`, with which each client takes part independently and
+            `cohort` is the expected number.
+        dropouts: The probability that a chosen client does not answer. It is sent nothing, and
+            counts as left out.
+        faults: Makes a share of simulated clients lie. See `cv.aggregators.faults`.
+        seed: Decides the cohorts, dropouts, faulty clients, shuffles and keys, which by default are
+            those of seed 0. Giving a seed also fixes a simulation's privacy noise, which then
+            protects nobody.
+        test: Data to score after each round: rows at the server, or clients that each score their
+            own. `cv.evaluate` describes the scores.
+        metrics: Further scores on the test data, as `{"name": function}`. See `cv.evaluate`.
+        patience: Stops the run this many rounds after its best. The best round has the lowest test
+            loss or, with no test data, the lowest training loss.
+        buffer: How many updates make an asynchronous round. At most `cohort`.
+        max_staleness: With `buffer`, a client whose update would be staler than this is given up,
+            and counts as left out.
+        durations: Each simulated client's seconds for a round, as a list, a dict by name, or a
+            function of its number. The default is 1 each, and real sites ignore it. A synchronous
+            round takes as long as its slowest client. With this or `buffer`, a simulation's history
+            has `clock`, the virtual seconds so far.
+        settings: Numbers and texts by name that covey cannot see, such as the alpha of a partition.
+            They are recorded, shown in reports, and must be the same for a run to resume.
+
+    Attributes:
+        faulty: The names of the clients that `faults` makes lie.
+        settings: The `settings`, as they are recorded in JSON.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(4, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=2)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2, cohort=1)
+        >>> [(line["clients"], line["train_loss"]) for line in cv.simulate(job).history]
+        [(1, 4.0), (1, 1.0)]
     """
 
     def __init__(
@@ -209,7 +257,7 @@ class Job:
         return trees.split(state)[1]
 
     def rebuilt(self, algorithm: Algorithm, clients: Clients, test: Clients | None) -> "Job":
-        """This job with another round, other clients, and any other clients to test at."""
+        """A copy of this job with another algorithm, other clients and, if given, other `test`."""
         job = Job(
             algorithm,
             clients,
@@ -246,7 +294,7 @@ class Job:
 
 
 def _checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    """As a run folder gives them back, with text for numbers that are not finite."""
+    """The settings after a round trip through JSON, with non-finite numbers as text."""
     try:
         text = json.dumps(dict(settings or {}), default=lambda value: value.tolist())
         return dict(json.loads(text, parse_constant=str))

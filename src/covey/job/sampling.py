@@ -1,4 +1,4 @@
-"""Who takes part in a round, which the seed and the round decide, and how long each takes."""
+"""Sampling each round's cohort and dropouts, and reading simulated clients' durations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -20,9 +20,10 @@ Durations = Iterable[float] | Mapping[Any, float] | Callable[[int], float]
 
 
 class Sampler:
-    """`size` is how many clients a round expects. For a function, that is its first round's.
+    """Chooses the cohort of each round.
 
-    The clients form so many groups as there are `turns`, and a round draws from the next group.
+    `size` is the expected cohort size, or for a function the size of its first cohort. With `turns`
+    above 1, the clients form that many groups, and each round draws from the next group.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Sampler:
         }
 
     def for_rounds(self, rounds: int) -> tuple[Any, str, float]:
-        """The arguments that make this sampler again, a function being a list for each round."""
+        """The arguments that rebuild this sampler. A function becomes one list for each round."""
         cohort: Any = self._cohort
         if callable(cohort):
             cohorts = (self._named(cohort(round)) for round in range(1, rounds + 1))
@@ -92,11 +93,11 @@ class Sampler:
 
     @property
     def rate(self) -> float:
-        """Each client's own chance, if a coin decides for each. Otherwise 1."""
+        """Each client's chance of taking part under Poisson sampling, and otherwise 1."""
         return self.size / len(self.names) if self._poisson else 1.0
 
     def chosen(self, round: int, seed: Seeds, secret: Stream | None = None) -> NDArray[np.int64]:
-        """The positions of the round's clients, ascending. Any `secret` tosses the coins."""
+        """The positions of the round's clients, ascending. Poisson sampling prefers `secret`."""
         if secret and self._poisson:
             return secret.sample(len(self.names), self.rate)
         if self._by_name:
@@ -108,7 +109,7 @@ class Sampler:
         return np.sort(rng.choice(everyone, size, replace=False)) * self._turns + group
 
     def stay(self, count: int, seed: Seeds) -> NDArray[np.bool]:
-        """For each of so many chosen clients, whether it answers."""
+        """For each of `count` chosen clients, whether it answers or drops out."""
         rng = np.random.default_rng(int(randomness.derive(seed, _DROPOUTS)))
         return rng.random(count) >= self._dropouts
 
@@ -126,7 +127,7 @@ class Sampler:
 
 
 def by_number(durations: Durations, names: Sequence[str]) -> Callable[[int], float]:
-    """The function from a client's position to its seconds."""
+    """Checks `durations`, and returns a function from a client's position to its seconds."""
 
     def checked(client: int, seconds: Any) -> float:
         return number_in(f"durations[{names[client]!r}]", seconds, 0)

@@ -28,14 +28,14 @@ _RESERVED = ("loss", "rows")
 
 @dataclass(frozen=True)
 class Score:
-    """`totals` of a batch's outputs and labels can be added up over batches, and over parties."""
+    """A built-in score. `totals(outputs, y)` gives sums that add up over batches and parties."""
 
     name: str
     totals: Callable[[Array, Array], tuple[Array, ...]]
 
 
 def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
-    """Of outputs in a dict, it scores `logits`."""
+    """Chooses accuracy, R² or neither, to suit the labels. In a dict, `logits` is scored."""
     if isinstance(outputs, Struct) and "logits" in outputs.names:
         inner = replace(model, losses=lambda logits, y: model.losses({"logits": logits}, y))
         score = choose_score(inner, outputs.parts[outputs.names.index("logits")], labels)
@@ -71,7 +71,7 @@ def choose_score(model: Model, outputs: Type, labels: Any) -> Score | None:
 
 
 def refuse_negative_classes(model: Model, clients: Clients) -> None:
-    """JAX reads class -1 as the last class, so labels of -1 and 1 would train a wrong model."""
+    """Refuses negative labels that the loss would wrap round, as JAX reads -1 as the last class."""
     labels = labels_of(clients)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind != "i" or model.trainer:
         return
@@ -114,7 +114,7 @@ def _accuracy(is_right: Callable[[Array, Array], Array]) -> Score:
 
 
 def _r2(center: Array) -> Score:
-    """Labels are measured from about their mean, so that their spread loses no digits."""
+    """The R² score. Labels are centered on `center`, so that their variance loses no digits."""
 
     def totals(outputs: Array, y: Array) -> tuple[Array, ...]:
         y = y.astype(np.float64)
@@ -125,14 +125,14 @@ def _r2(center: Array) -> Score:
 
 
 def _takes_probabilities(model: Model, outputs: Tensor, labels: Any) -> bool:
-    """Whether outputs of about 0 and 1 are right for the labels 0 and 1, which logits are not."""
+    """Whether the loss takes probabilities, not logits: it is then near 0 if outputs equal y."""
     near = np.array([1e-6, 1 - 1e-6], outputs.numpy).reshape(_two_of(outputs))
     y = np.array([0, 1], labels.dtype).reshape(2, *labels.shape[1:])
     return _loss_of(model, near, y) < 1e-3
 
 
 def _loss_of(model: Model, outputs: Array, y: Array) -> float:
-    """Infinite if the loss needs more than these outputs, or refuses these labels."""
+    """The mean loss, or infinity if the loss needs other outputs or refuses these labels."""
     try:
         return float(np.mean(model.losses(outputs, y)))
     except (AttributeError, KeyError, IndexError):
@@ -140,7 +140,7 @@ def _loss_of(model: Model, outputs: Array, y: Array) -> float:
 
 
 def _class_axis(model: Model, outputs: Tensor, labels: Any) -> int:
-    """For a sequence as long as there are classes: the axis along which the loss looks for them."""
+    """The axis of classes, found from the loss when a sequence is as long as there are classes."""
     y = np.ones((2, *labels.shape[1:]), labels.dtype)  # class 0 is often ignored
     last = np.full(_two_of(outputs), 0.1, outputs.numpy)
     last[..., 1] = 0.9
@@ -164,7 +164,7 @@ def _prefers_other_classes(model: Model, outputs: Tensor, labels: Any, axis: int
 
 @dataclass(frozen=True)
 class Totalled:
-    """Metrics in portable code. `finish` makes them from the sum of `totals(outputs, y)`."""
+    """Metrics in portable code. `finish` computes them from the sum of `totals(outputs, y)`."""
 
     names: list[str]
     totals: Callable[[Any, Any], Any]
@@ -175,7 +175,7 @@ Metrics = Mapping[str, Callable[[Any, Any], Any]] | Totalled
 
 
 class Scoring:
-    """Gives `loss`, `accuracy` or `r2` where the labels allow one, and the user's metrics."""
+    """Computes a model's test totals: loss, accuracy or R² if one suits, and the user's metrics."""
 
     def __init__(self, model: Model, test: Clients, metrics: Metrics | None) -> None:
         self._totalled = metrics if isinstance(metrics, Totalled) else None
@@ -231,7 +231,7 @@ class Scoring:
         return cv.zip({**totals, **cv.map(metrics, measured)})
 
     def explain_gaps(self, parties: list[dict[str, float]]) -> None:
-        """Say once that a metric raised. If it gave a number nowhere, that is an error."""
+        """Warns once about each metric that raised, or raises if it gave a number at no party."""
         while self._raised:
             name, error = self._raised.popitem()
             cause = reason_for(error), traceback_of(error)
@@ -242,7 +242,7 @@ class Scoring:
                 warn("\n".join([f"`{name}` is undefined at some clients", *cause]))
 
     def _own_metrics(self, measured: list[Any]) -> dict[str, Array]:
-        """Each metric's mean, and how many numbers that is of, or 0 if the metric gave just one."""
+        """Each user metric's mean and count. The count is 0 for a metric that gives one number."""
         if not measured:
             return {name: np.zeros(2) for name in self._metrics}
         results = {}
@@ -268,7 +268,7 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Tally:
-    """Totals have a field for `loss`, `rows`, any built-in `scores` and the user's `own`."""
+    """Turns totals into scores: `loss`, the built-in `scores`, and the user's `own` metrics."""
 
     scores: list[str]
     own: list[str]
@@ -282,7 +282,7 @@ class Tally:
         return self._finished(totals) | {name: float(totals[name][0]) for name in self.own}
 
     def pooled(self, parties: list[Any]) -> dict[str, float]:
-        """The scores of all rows together. A metric that gives one number a party has none."""
+        """The scores of all rows together. A metric that gives one number per party is NaN."""
         scores = self._finished(jax.tree.map(lambda *parts: np.sum(parts, 0), *parties))
         for name in self.own:
             means, counts = np.array([party[name] for party in parties]).T

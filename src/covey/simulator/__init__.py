@@ -1,1 +1,1 @@
-"""Running plans on this machine, with every client's data at hand."""
+"""Running plans with simulated clients, on this machine's threads or on a Ray cluster."""

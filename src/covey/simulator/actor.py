@@ -25,7 +25,10 @@ from covey.simulator.tasks import ClientWork, on_device
 
 @dataclass(frozen=True)
 class Code:
-    """A program as it is stored, with each of its bodies that is not portable, or else None."""
+    """A program in a form that Ray can send: its stored form, and its non-portable bodies.
+
+    `python` has an entry for each body, which is None for a portable one.
+    """
 
     stored: Any
     python: list[Body | None]
@@ -44,7 +47,10 @@ class Code:
 
 @dataclass(slots=True)
 class Placed:
-    """A client's rows in the source of this `key`: a span of a table, or one of some clients."""
+    """A reference to a client's rows in data that the actor already holds under `key`.
+
+    `place` is (start, stop) in a table, or (client,) among clients that load on demand.
+    """
 
     key: int
     place: tuple[int, ...]
@@ -52,7 +58,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Share:
-    """Chunks of an exchange of a plan. `kept` are places among the task's outputs."""
+    """One actor call's work: some chunks of an exchange. `kept` indexes the task's outputs."""
 
     plan: int
     exchange: int
@@ -61,7 +67,7 @@ class Share:
 
 
 class Actor:
-    """It holds each plan's compiled code and each source of rows, from when it first meets them."""
+    """A Ray worker that runs chunks. It keeps every plan and source of rows that it is sent."""
 
     def __init__(self, path: list[str]) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]  # as the job's own
@@ -76,7 +82,7 @@ class Actor:
         self._known[key] = value.plan() if isinstance(value, Code) else value
 
     def run(self, share: Share, shared: dict[int, Any]) -> ChunkResult:
-        """`shared` has values by their places among the task's inputs."""
+        """Runs and merges a share's chunks. `shared` is keyed by position in the task's inputs."""
         task = self._task(share)
         values = {task.exchange.work.inputs[place]: value for place, value in shared.items()}
         values = values if task.is_serial else on_device(values)
@@ -111,7 +117,7 @@ def _plain(value: Any) -> Any:
 
 
 def _told(error: Exception) -> CoveyError:
-    """A traceback does not travel, and a user's own class of error may not."""
+    """The error in a form that can be pickled, which tracebacks and users' classes may not be."""
     if isinstance(error, Unmet):
         return error
     return RemoteError(reason_for(error), traceback_of(error))

@@ -20,7 +20,7 @@ from covey.types.kinds import subject
 
 
 def infer_type(argument: Any, name: str) -> Federated:
-    """A list is at the clients, with `?` where their sizes differ. All else is at the server."""
+    """An argument's type: a list is at the clients, with `?` where sizes differ, else at SERVER."""
     if isinstance(argument, Clients):
         return argument.type
     try:
@@ -44,7 +44,7 @@ def _member_type(value: Any) -> Type:
 
 
 def _lists_as_arrays(value: Any) -> Any:
-    """A list of Python numbers is one array, 32 bits wide unless they need more."""
+    """Replaces each list of Python numbers with an empty array of its shape and dtype."""
     if type(value) is dict:
         return {key: _lists_as_arrays(part) for key, part in value.items()}
     if type(value) is tuple:
@@ -179,7 +179,7 @@ def _read_members(members: list[Any], type: Type, path: str, labels: list[str]) 
 
 
 def _read_leaf(value: Any, type: Type, path: str) -> Any:
-    """An array; or for a sequence a tuple of its columns, or if those are ragged its elements."""
+    """Reads a tensor as an array, and a sequence as a tuple of columns or, if ragged, a list."""
     if isinstance(type, Tensor):
         return to_array(value, type, path)
     (element,) = type.parts

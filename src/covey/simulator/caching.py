@@ -1,7 +1,7 @@
-"""Keeping compiled code for the next run, but never a user's array.
+"""Caching compiled code on disk between runs, unless it could hold a user's array.
 
-JAX has one cache for its whole process. So it is on only while a job runs, and only the threads
-that run the job write to it. That takes a setting which JAX keeps private.
+JAX has one compilation cache for the whole process. So the cache is on only while a job runs, and
+only the job's threads write to it. That relies on a private setting of JAX.
 """
 
 import math
@@ -23,7 +23,10 @@ _MOST_BYTES = 64 * 2**20
 
 @contextmanager
 def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
-    """Nothing is kept if the user's Python runs too, or if JAX has a cache of the user's own."""
+    """Turns the disk cache on, unless the job runs the user's Python or JAX has a cache already.
+
+    It also stays off if any of the `bodies` may hold an array.
+    """
     home = Path(platformdirs.user_cache_dir("covey"))
     with suppress(OSError):
         for file in (*home.glob("*-cache"), *home.glob("*-atime")):  # which may hold any array
@@ -47,7 +50,7 @@ def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
 
 
 def as_here(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, keeping what it compiles only if this thread now does, wherever it is called."""
+    """Wraps `function` so that any thread runs it with the current thread's cache setting."""
     seconds = least_seconds.value
 
     def call(*args: Any) -> Any:
@@ -58,7 +61,7 @@ def as_here(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of the user's. Its own cache, if it has one, stays as it is."""
+    """Wraps a user's function so that what it compiles stays out of covey's cache."""
 
     def call(*args: Any) -> Any:
         with least_seconds(least_seconds.get_global()):
@@ -68,7 +71,7 @@ def keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _made(folder: Path) -> bool:
-    """For this user alone, since whoever can write compiled code there can have it run."""
+    """Creates the cache folder for this user only, since code written there would be run."""
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return True

@@ -1,6 +1,6 @@
-"""A cohort in chunks: what its clients hold, loading their rows, and merging totals in order.
+"""Splitting a cohort into chunks, loading their rows, and merging their totals in a fixed order.
 
-Chunks depend on the cohort and its data alone, and their totals always merge as the same tree. So
+Chunks depend only on the cohort and its data, and their totals always merge as the same tree. So
 any number of threads or machines gives the same bits.
 """
 
@@ -18,18 +18,19 @@ from covey.runs.client_states import StateStore
 from covey.types import Tensor
 
 MAX_CHUNK_ROWS = 2048  # a chunk takes no further client once it has this many
-CHUNKS = 8  # about so many at least: more would suit more cores, but each has a cost
+CHUNKS = 8  # the rough minimum per cohort: more would suit more cores, but each has a cost
 _MAX_CHUNK_CLIENTS = 64
 _MAX_BRANCH = 8  # chunks
-_MAX_CHUNK_BYTES = 2**26  # of what its clients hold beside any rows that are in memory anyway
+_MAX_CHUNK_BYTES = 2**26  # of its clients' values, apart from rows already in memory
 Total = list[Arrays]
 
 
 @dataclass
 class Chunk:
-    """Clients by their `positions` in the cohort. For each, `own` has the inputs that differ.
+    """Clients that are run together, given by their `positions` in the cohort.
 
-    No chunk of its exchange has more clients than `capacity`. `failed` could not load their rows.
+    `own` has each client's own inputs. `capacity` is the most clients in any chunk of the exchange,
+    and `failed` has the errors of clients whose rows could not be loaded.
     """
 
     positions: list[int]
@@ -42,7 +43,7 @@ class Chunk:
 
 @dataclass
 class ChunkResult:
-    """The fold's total over so many `chunks`; and by position, separate outputs and failures."""
+    """The merged `total` of one or more `chunks`, with clients' outputs and errors by position."""
 
     total: Total
     bytes_up: int = 0
@@ -52,13 +53,13 @@ class ChunkResult:
 
 
 def chunk_capacity(cohort: int, bytes_each: int, parts: int = CHUNKS // 2) -> int:
-    """The most clients that a chunk may have, if there are to be at least so many `parts`."""
+    """The most clients that a chunk may have, if the cohort is to make at least `parts` chunks."""
     by_size = _MAX_CHUNK_BYTES // max(bytes_each, 1)
     return max(1, min(_MAX_CHUNK_CLIENTS, -(-cohort // parts), by_size))
 
 
 def fewest_chunks(capacity: int) -> int:
-    """About how many chunks the smallest cohort has that `chunk_capacity` gives this capacity."""
+    """Roughly the fewest chunks in any cohort for which `chunk_capacity` gives `capacity`."""
     return 1 if capacity == 1 else CHUNKS // 2
 
 
@@ -85,7 +86,7 @@ def evenly(positions: list[int], capacity: int) -> list[list[int]]:
 
 
 def branches(chunks: int, workers: int) -> Iterator[range]:
-    """Runs of chunks that a `Tree` takes merged. They shrink, so that the workers end together."""
+    """Ranges of chunks that a worker can merge for a `Tree`. They shrink, to balance the load."""
     start = 0
     while start < chunks:
         most = min(max((chunks - start) // workers, 1), start & -start or _MAX_BRANCH, _MAX_BRANCH)
@@ -142,7 +143,7 @@ class ClientValues:
         return {v: self.shared[v] if v in self.shared else self.own[v][position] for v in vars}
 
     def chunk(self, positions: list[int], vars: Group, capacity: int) -> Chunk:
-        """A client's values are read together, since on disk they lie together."""
+        """The chunk for `positions`. It reads client by client, as the values lie on disk."""
         held = [self.own[var] for var in vars]
         own = [[values[position] for values in held] for position in positions]
         return Chunk(positions, self.seeds[positions], own, capacity, self.entropy)
@@ -154,7 +155,7 @@ class ClientValues:
 
 
 class Results:
-    """Each client's values of `vars`. Beyond a limit, the arrays among them go to disk."""
+    """Stores each client's values of `vars`, and spills arrays to disk beyond a memory limit."""
 
     def __init__(self, vars: Group, cohort: int) -> None:
         self._vars, self._cohort, self._store = vars, cohort, StateStore()
@@ -176,7 +177,7 @@ class Results:
 
 
 def loaded(chunk: Chunk, is_too_large: Callable[[Table], bool]) -> Chunk:
-    """Rows that are `Unloaded`, or in a table that `is_too_large`, are replaced by a copy."""
+    """Gives the chunk its own table of any rows that are `Unloaded` or in too large a table."""
     for slot, first in enumerate(chunk.own[0] if chunk.own else ()):
         if isinstance(first, Unloaded):
             clients = first.clients

@@ -22,14 +22,14 @@ from covey.simulator.actor import Actor, Code, Placed, Share
 from covey.simulator.chunks import Chunk, ChunkResult, branches
 from covey.simulator.tasks import ClientWork, Threads
 
-_MAX_LOSSES = 3  # of one share
+_MAX_LOSSES = 3  # how often a share may lose its worker and be run again
 _PATIENCE = 300  # seconds with no actor at all
 _LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
 
 
 @dataclass(eq=False)
 class _Worker:
-    """`awaited` is the answer to what it is doing, which is its `share` if it has any."""
+    """A Ray actor, with the call that is `awaited` from it and the `share` that it is running."""
 
     actor: Any
     awaited: Any
@@ -38,7 +38,7 @@ class _Worker:
 
 
 class Cluster(ExitStack):
-    """One actor for each GPU, or with none for each core. They end when this is left."""
+    """A context with a Ray actor for each GPU or, with no GPUs, for each core. Exit kills them."""
 
     def __init__(self, address: str, count: int | None, plans: Sequence[Plan]) -> None:
         super().__init__()
@@ -106,7 +106,7 @@ class Cluster(ExitStack):
     def _in_order(
         self, shares: list[range], start: Callable[[_Worker, range], None]
     ) -> Iterator[ChunkResult]:
-        """A share is with one worker at a time, and goes to another only if that one is ended."""
+        """Yields the shares' results in order. A share is run again only if its worker is lost."""
         waiting, done, losses = deque(shares), dict[range, ChunkResult](), Counter[range]()
         for share in shares:
             since = time.monotonic()
@@ -147,7 +147,7 @@ class Cluster(ExitStack):
         self._workers[self._workers.index(worker)] = self._new_worker()
 
     def _new_worker(self) -> _Worker:
-        """It starts once the cluster has room for it."""
+        """Requests an actor, which starts once the cluster has room for it."""
         actor = ray.remote(**self._needs)(Actor).remote(sys.path)
         return _Worker(actor, actor.is_ready.remote())
 

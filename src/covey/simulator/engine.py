@@ -1,4 +1,4 @@
-"""The simulator: runs a plan for a cohort whose inputs are all at hand."""
+"""The simulator's engine, which runs a plan for a cohort of simulated clients."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ Engine = Callable[[Sequence[Any], Sequence[int], Seeds, Entropy | None], Outcome
 
 
 def masked_sums(exchange: Exchange, inputs: Sequence[Sequence[Vector]]) -> list[Vector]:
-    """Simulated clients have no identities, so nothing is signed."""
+    """Runs the secure aggregation protocol, without signatures: simulated clients have no keys."""
     agreement = Agreement("simulation", exchange.summands, exchange.threshold, lambda *_: True)
     server, clients = Unmasker(agreement), {}
     for name, vectors in zip(map(str, range(len(inputs))), inputs, strict=True):
@@ -76,9 +76,10 @@ class Simulator:
 
 
 class SimulatedCohort:
-    """The clients of one run of a plan.
+    """The simulated clients in one run of a plan.
 
-    Chunks are sized for a cohort of `usual` clients, so that a smaller one compiles nothing new.
+    `usual` is the normal cohort size. Chunks are sized for it, so that a smaller cohort reuses the
+    same compiled code.
     """
 
     def __init__(self, simulator: Simulator, client_values: ClientValues, usual: int) -> None:
@@ -117,7 +118,7 @@ class SimulatedCohort:
         )
 
     def _total(self, task: ClientWork, positions: list[int]) -> Total:
-        """Runs the task, whose separate results the clients then hold."""
+        """Runs the task for these clients, stores their own results, and returns their total."""
         client_values, outcome, tree = self._client_values, self.outcome, Tree(task.merge)
         differing, (parts, capacity) = (
             task.differing(client_values),

@@ -1,4 +1,4 @@
-"""Programs as Python functions: calling one simulates it."""
+"""Programs as Python functions: `federated`, `load_program` and `explain`."""
 
 import copy
 import functools
@@ -29,7 +29,11 @@ from covey.types import Function, Type
 
 
 class FederatedFunction:
-    """What `@federated` makes. Call it with data, or from another program; print it to read it."""
+    """A program, as `cv.federated` returns it.
+
+    Call it with data to simulate it, or call it from another program. Print it to see its
+    equations.
+    """
 
     def __init__(self, function: Callable[..., Any], program: Program | None) -> None:
         functools.update_wrapper(self, function)
@@ -51,23 +55,45 @@ class FederatedFunction:
 
     @property
     def type(self) -> Function:
+        """The program's function type, such as `({float32}@CLIENTS -> float32@SERVER)`."""
         return self.program.type
 
     @property
     def hash(self) -> str:
-        """A SHA-256 of what the program does. Saving, loading or moving its source keeps it."""
+        """A SHA-256 of the program's types, equations and code.
+
+        File names, line numbers and the names of traced functions are stored for messages, without
+        folders, and are not hashed. Saving and loading keep the hash, but another version of JAX
+        may trace the same source to a different one.
+        """
         return content_hash(normalise(self.program))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program to a file that `cv.load_program` reads with none of its source."""
+        """Writes the program with its exported local code, for `cv.load_program` to read.
+
+        A `cv.python` function is stored only by name.
+
+        Args:
+            path: The file to write.
+        """
         wire.dump(normalise(self.program), path)
 
     def using(
         self, *, seed: int | None = None, clients: int | None = None, eager: bool | None = None
     ) -> "FederatedFunction":
-        """This program with another seed for its random draws, a number of clients, or eager.
+        """Returns this program with other settings. Any that is not given stays as it is.
 
-        Eager mode runs local code slowly, as plain Python, so that `print` and a debugger work.
+        Eager mode calls each function as plain Python on real arrays, so `print` and `breakpoint()`
+        see data. It is slow, and also runs code whose result is unused. The function is still
+        traced once beforehand, with no data. When it runs again, in eager mode or for an empty
+        array, the variables that it names are as they were at tracing. Functions that it calls, and
+        arrays changed in place, are not restored.
+
+        Args:
+            seed: Decides the keys and shuffles. It starts as 0.
+            clients: The number of clients, which is needed only if no argument differs between
+                clients.
+            eager: Whether to run in eager mode.
         """
         other = copy.copy(self)
         other._seed = self._seed if seed is None else whole_number("seed", seed, 0)
@@ -130,9 +156,40 @@ def federated(function: Callable[..., Any], /) -> FederatedFunction: ...
 @overload
 def federated(*types: str | Type) -> Callable[[Callable[..., Any]], FederatedFunction]: ...
 def federated(*types: Any) -> Any:
-    """Make a function into a program. Give a type for each parameter, as text or as an object.
+    """Turns a Python function into a federated program, by tracing it once.
 
-    Used bare, as `@federated`, the function is traced for the types that each call gives it.
+    The function receives `cv.Value` placeholders, so it cannot loop or branch on data. Python's own
+    loops are unrolled. A parameter with no placement, such as `"float32"`, can be used anywhere:
+    the server holds it, and broadcasts it when clients need it.
+
+    Calling the program simulates it. Pass arguments as follows:
+
+    - At the server, with no placement, or equal at all clients: one value.
+    - `{T}@CLIENTS`: a list with an item for each client. For `{T*}@CLIENTS`, clients from `cv.data`
+      work too.
+    - A sequence: a list of elements, or a tuple or dict of columns.
+
+    Arguments are checked against their types. An integer that does not fit is refused, and rounding
+    a `float64` array to `float32` gives a warning. A result at the clients is a list, with `None`
+    for a client that was left out.
+
+    Args:
+        *types: The type of each parameter, as text or from `cv.types`. With a bare `@cv.federated`,
+            the function is traced for the types of each call: a list is then at the clients, and
+            anything else is at the server.
+
+    Returns:
+        A decorator that gives the program, which has `type`, `hash`, `save` and `using`.
+        `print(program)` shows its equations, and `cv.explain(program)` its plan.
+
+    Examples:
+        >>> @cv.federated("{float32}@CLIENTS")
+        ... def variance(x):
+        ...     return cv.mean((x - cv.broadcast(cv.mean(x))) ** 2)
+        >>> print(variance([1.0, 5.0]))
+        4.0
+        >>> variance.type
+        ({float32}@CLIENTS -> float32@SERVER)
     """
     if len(types) == 1 and callable(types[0]):
         takes_nothing = not inspect.signature(types[0]).parameters
@@ -144,7 +201,31 @@ def federated(*types: Any) -> Any:
 def load_program(
     path: str | os.PathLike[str], python: Iterable[DeclaredFunction] = ()
 ) -> FederatedFunction:
-    """Read and check a saved program. `python` supplies its Python bodies, if it has any."""
+    """Reads and type-checks a saved program, without needing its source.
+
+    - Code with an operation that sites refuse, such as `lax.rng_uniform` or `lax.empty`, is refused
+      here too. Unlike at a site, a call has no limit on time or memory.
+    - JAX can load exported code for about six months, and not in a version more than three weeks
+      older than the one that saved it.
+    - A loaded program returns tuples and dicts in place of other containers, and cannot take an
+      empty array for a size written `?`.
+
+    Args:
+        path: A file that `program.save` wrote.
+        python: The `cv.python` functions that the program calls, which the file only names.
+
+    Returns:
+        A program that can be called like the original.
+
+    Examples:
+        >>> @cv.federated("{int32}@CLIENTS")
+        ... def total(counts):
+        ...     return cv.sum(counts)
+        >>> total.save("total.covey")
+        >>> loaded = cv.load_program("total.covey")
+        >>> print(loaded([1, 2, 3]), loaded.hash == total.hash)
+        6 True
+    """
     program, functions = wire.load(path), list(python)
     if not isinstance(program, Program):
         raise mistake(f"{path} holds a {type(program).__name__}, not a program")
@@ -188,7 +269,27 @@ def _stand_in(program: Program) -> Callable[..., Any]:
 
 
 def explain(subject: FederatedFunction | Job) -> str:
-    """In plain words, the stages of a program or of a job's round, and what travels each way."""
+    """Describes in words the stages of a program or a job's round, and what travels each way.
+
+    For a job, it also states any privacy guarantee. If the job has secure sums, it says whether
+    anything leaves a client unmasked.
+
+    Args:
+        subject: A `cv.Job`, or a `cv.federated` program with declared types.
+
+    Examples:
+        >>> @cv.federated("{int32[10]}@CLIENTS")
+        ... def total(counts):
+        ...     return cv.sum(counts)
+        >>> print(cv.explain(total))
+        total: 1 exchange between the server and the clients
+        <BLANKLINE>
+        Exchange 1
+          The server sends each client nothing.
+          Each client sends the server 40 bytes.
+        ...
+        In all, each client receives nothing and sends 40 bytes.
+    """
     if isinstance(subject, Job):
         return "\n".join([in_words(subject.plan), *_privacy_in_words(subject)])
     if not isinstance(subject, FederatedFunction):

@@ -43,7 +43,7 @@ _XLA_OPTIONS: dict[str, Any] = {
 
 @functools.cache
 def device_memory() -> int | None:
-    """The bytes that JAX may use on it, which do not depend on how many are free. None on a CPU."""
+    """The accelerator's memory limit in bytes, however much is free. None on a CPU."""
     device = jax.devices()[0]
     return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit")
 
@@ -89,7 +89,7 @@ class FusedTask:
         self.side_by_side = is_vectorizable and device_memory() is not None
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult | None:
-        """None if the chunk must be run one client at a time."""
+        """Runs the chunk, or returns None if it must be run one client at a time."""
         if (prepared := self._prepared(shared, chunk)) is None:
             return None
         (compiled, bytes_each), arguments = prepared

@@ -16,12 +16,16 @@ from covey.ir.program import Equation, Var
 from covey.ir.trees import Array
 from covey.simulator.chunks import MAX_CHUNK_ROWS
 
-MAX_BATCH_SIZES = 32  # beyond so many, compiling each only when it is met starts sooner
+MAX_BATCH_SIZES = 32  # with more, it is quicker to compile each size when it first occurs
 
 
 @dataclass(frozen=True)
 class Batching:
-    """The batch sizes that a table's parties need: `size` if any has a `full` one, and `short`."""
+    """The shapes to compile for one `batches` equation over a table.
+
+    `full` says whether any party has a batch of the full `size`, and `short` lists the sizes of
+    last batches. `capacity` is the most row indices that a chunk can need.
+    """
 
     size: int
     epochs: int
@@ -34,9 +38,10 @@ class Batching:
 
     @classmethod
     def of(cls, equation: Equation, table: Table, clients: int, is_wide: bool) -> "Batching":
-        """`capacity` is how many row numbers a chunk of at most so many `clients` can need.
+        """The batching for chunks of at most `clients` clients.
 
-        Unless it `is_wide`, a chunk of a whole population's table has few rows beyond one client's.
+        `is_wide` says that clients run side by side, so that `MAX_CHUNK_ROWS` does not limit a
+        chunk.
         """
         epochs, steps, size = (equation.settings[name] for name in ("epochs", "steps", "size"))
         sizes, rows = table.distinct_sizes, len(table.columns[0])
@@ -119,7 +124,7 @@ class View:
 
 
 def _has_most_remainders(sizes: Array, size: int) -> bool:
-    """Then the rest are compiled too, so that other partitions find the same code in the cache."""
+    """Whether most short batch sizes occur. All are then compiled, to share cached code."""
     return size <= MAX_BATCH_SIZES and len(set((sizes % size).tolist()) - {0}) >= 0.6 * (size - 1)
 
 

@@ -27,7 +27,7 @@ from covey.simulator.engine import Engine, SimulatedCohort, Simulator
 
 
 class SimulatedPopulation:
-    """`pending` has the seconds on the `clock` that the job's `durations` make."""
+    """A job's simulated clients in synchronous rounds. `pending["clock"]` is the virtual time."""
 
     def __init__(
         self, job: Job, compiled: CompiledJob, training: Engine, testing: Engine | None
@@ -76,9 +76,9 @@ class SimulatedPopulation:
 def states_of(
     job: Job, states: Mapping[str, list[Array]], clients: Clients, cohort: Sequence[int]
 ) -> list[Any]:
-    """A list over the cohort for each array of the clients' state.
+    """The states of a cohort, as one list over the clients for each array of the state.
 
-    A client has the state of the job's client of its name.
+    States are looked up by name, so a test client gets that of the training client of its name.
     """
 
     def lookup(leaf: int) -> Lookup:
@@ -92,9 +92,10 @@ def states_of(
 
 
 class BufferedPopulation(SimulatedPopulation):
-    """`pending` also has what each earlier round `sent`, for those clients that are `working`.
+    """A job's simulated clients in buffered asynchronous rounds.
 
-    That is a heap of each one's time of arrival, the round that asked it, its turn and its number.
+    `pending["working"]` is a heap of (arrival time, round asked, turn, client) for the clients at
+    work. `pending["sent"]` has the values that those rounds sent to them.
     """
 
     def __init__(self, job: Job, training: Simulator, testing: Engine | None) -> None:
@@ -163,12 +164,12 @@ class _BufferedCohort:
         self._working[:] = waiting
 
     def _idle(self) -> Iterator[tuple[int, int]]:
-        """Each with its turn. Nobody is asked who is at work, or has arrived in this round."""
+        """Yields (turn, client) in random order for the clients that are not at work now."""
         busy, job = {client for *_, client in self._working}, self._job
         return enumerate(idle_clients(len(job.clients), busy, job.compiled.round_seed(self._round)))
 
     def _next(self, count: int, idle: Iterator[tuple[int, int]]) -> dict[int, list[int]]:
-        """So many arrivals, by the round that asked them. Each makes way for another client."""
+        """The next `count` arrivals, grouped by the round that asked them. Idle clients step in."""
         job, pending, landed = self._job, self._pending, dict[int, list[int]]()
         for _ in range(count):
             while len(self._working) < job.sampler.size and (asked := next(idle, None)):
@@ -181,7 +182,7 @@ class _BufferedCohort:
         return landed
 
     def _run(self, asked: int, clients: list[int]) -> tuple[Total, list[Values]]:
-        """The work of clients that were all `asked` in one round."""
+        """Runs clients that were all asked in the round `asked`, on what that round sent."""
         job, outcome, arrivals = self._job, self.outcome, self._arrivals
         seeds = randomness.client_seeds(job.compiled.round_seed(asked), clients)
         stay = [job.sampler.stay(1, seed)[0] for seed in seeds]

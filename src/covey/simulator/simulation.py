@@ -59,9 +59,10 @@ def secret_for(job: Job, folder: RunFolder | None) -> bytes | None:
 
 @contextmanager
 def resumable(job: Job, secret: bytes | None, folder: RunFolder) -> Iterator[Callback]:
-    """Keeps the key of the noise until the budget is spent, and the record of the code true.
+    """Keeps a run folder's noise key and code hashes up to date while the job runs.
 
-    A variable that changes as the job runs, such as a log, is no setting, and leaves the record.
+    The key is deleted once the budget is spent. A variable that changes during the run, such as a
+    log, is not a setting, so its hash is dropped from the record.
     """
     before, is_first = digests_of(job), True
 
@@ -105,14 +106,38 @@ def simulate(
     masking: bool = False,
     accept_changes: bool = False,
 ) -> Run:
-    """Run `job` on this machine, on `workers` threads or one for each core.
+    """Runs a job with simulated clients.
 
-    With the address of a `ray` cluster, the clients run there, and the workers are its actors.
-    Each round is saved in the folder `out`, and the same job with the same `out` resumes.
-    `on_round` is called with each new line of the history, and ends the run by returning True.
-    `eager` runs local code slowly, as plain Python, so that `print` and a debugger work in it.
-    `masking` runs secure sums through the real protocol, which gives the same results.
-    `accept_changes` lets the run in `out` go on although the job's code has changed.
+    Args:
+        job: The `cv.Job` to run.
+        out: A run folder, in which each round is saved. Running the same job into the same folder
+            resumes it.
+        workers: The number of threads, by default one for each core. With `ray`, the number of
+            actors.
+        ray: The address of a Ray cluster on which to run the clients.
+        on_round: Called with each new line of the history, once it is saved. Returning `True` ends
+            the run. It is not called again for earlier rounds on resuming, so a stop that it asked
+            for is not remembered.
+        tensorboard: Whether to also write events to `out/tensorboard/covey`, replacing any there.
+            This needs `pip install tensorboard`.
+        eager: Whether to run local code as plain Python, so that `print` and debuggers work. It is
+            slow, and does not work with `ray`, `masking` or a job's `buffer`.
+        masking: Whether to run secure sums through the real protocol, without signatures. That
+            holds all clients' encoded updates in memory at once. By default, the same integers are
+            added without masks, which gives the same bits.
+        accept_changes: Whether to resume the run in `out` although the job's code has changed.
+
+    Returns:
+        A `cv.Run` with the history, and the last round's weights and states.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(4, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=2)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2)
+        >>> print(cv.simulate(job).weights)  # each round halves the distance from 2
+        1.5
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
@@ -198,10 +223,67 @@ def evaluate(
     train: Clients | None = None,
     workers: int | None = None,
 ) -> Evaluation:
-    """Score the last weights of `run`, a run of `job`, on the rows of each client in `test`.
+    """Scores a run's last weights on each client's test rows.
 
-    A client with weights of its own, as under FedBN or Ditto, uses those. With `fine_tune`, it
-    first trains them on its rows in `train`, or in the job's clients. Clients are matched by name.
+    A job's `test` gives the same scores after each round.
+
+    - `loss` is the model's loss for one row. PyTorch's mean cross-entropy and NLL are pooled as
+      PyTorch would, with class weights and `ignore_index`. A loss that doubles when its batch is
+      doubled is a sum, and is divided by the rows. Any other is averaged over batches by their
+      rows.
+    - `accuracy` is given for integer labels with an output for each class, and for one-hot labels.
+      Negative labels do not count. With several labels in a row, the classes lie along the outputs'
+      second or last axis. If a PyTorch loss shifts or ignores labels for `cross_entropy` or
+      `nll_loss`, accuracy uses the labels as those get them. If any other loss shifts them by one,
+      it is `None`, so give your own metric. For a single output with labels 0 and 1, or -1 and 1,
+      the threshold is 0, or 0.5 if the loss takes probabilities.
+    - `r2` is given for other labels of the outputs' shape, unless they are all 0 or 1.
+
+    If the outputs are a dict, `logits` is scored. Other nested outputs get only the loss.
+
+    Under FedBN, Ditto or `local=`, a client is scored with its own weights. Clients are matched by
+    name, and one that has not trained uses the server's weights, as test rows at the server always
+    do.
+
+    A client with no test rows is skipped, and so is an undefined score. A client at which the model
+    raises is left out, with a warning. A metric that raises is undefined at that client, with a
+    warning, and is an error if it raises everywhere. In a job, each client's totals reach the
+    server, and are not counted in `bytes_up` or `bytes_down`. At real sites, `test_left_out` counts
+    the sites that gave no scores.
+
+    Args:
+        job: The job that was run.
+        run: Its run, from `cv.simulate` or `cv.open_run`. It is not changed.
+        test: Clients with test rows, as from `clients.split(0.2)`.
+        metrics: Further scores as `{"name": function}`, in place of the job's.
+            `function(outputs, y)` is plain Python, and returns numbers for each example, or one
+            number. It gets NumPy arrays for all of one party's test rows, which must fit in memory.
+            Scikit-learn's metrics take the labels first, so wrap them:
+            `lambda outputs, y: f1_score(y, outputs.argmax(1), average="macro")`.
+        fine_tune: A `cv.algorithms.Training`, with which each client first trains all its weights,
+            as in round 1. To tune only some, use `optax.selective_transform`.
+        train: The clients whose rows `fine_tune` uses. By default, the job's.
+        workers: The number of threads, by default one for each core.
+
+    Returns:
+        An object with four dicts. `pooled[name]` is the score of all rows together, or `None` for a
+        metric that gives one number for each client. `mean[name]` is the unweighted mean over
+        clients. `worst_decile[name]` is the mean over the worst tenth of clients, rounded up, which
+        for your own metrics is the tenth with the highest loss. `clients[client]` has that client's
+        scores and `rows`. A job's history has the first three as `test_<name>`, `test_<name>_mean`
+        and `test_<name>_worst_decile`.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(4, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=2)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=1)
+        >>> run = cv.simulate(job)  # which ends with the weight 1
+        >>> test = cv.data.from_clients({"a": (x[:3], 2 * x[:3]), "b": (x[:1], 4 * x[:1])})
+        >>> scores = cv.evaluate(job, run, test)  # the losses are 1, 1, 1 at a, and 9 at b
+        >>> scores.pooled["loss"], scores.mean["loss"], scores.worst_decile["loss"]
+        (3.0, 5.0, 9.0)
     """
     if not (isinstance(job, Job) and isinstance(run, Run) and isinstance(test, Clients)):
         advice = "Make test clients with clients.split(0.2), or with cv.data.from_clients."

@@ -27,6 +27,8 @@ from covey.types.analysis import bytes_of
 
 
 class SteppedTask:
+    """Runs a chunk one client at a time, for work that `FusedTask` cannot take."""
+
     def __init__(self, exchange: Exchange) -> None:
         fold = Fold(exchange)
         self._exchange = exchange
@@ -54,7 +56,10 @@ class SteppedTask:
 
 
 class ClientWork:
-    """A user's Python function may not be safe to run twice at once, so then it `is_serial`."""
+    """The clients' side of one exchange, which it cuts into chunks and runs.
+
+    `is_serial` says that it calls a user's Python function, which may not be thread-safe.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, work = exchange, exchange.work
@@ -69,7 +74,7 @@ class ClientWork:
     def cut(
         self, client_values: ClientValues, positions: list[int], cohort: int
     ) -> tuple[Sequence[list[int]], int]:
-        """Each chunk's positions, and their capacity, which goes by a usual `cohort`'s size."""
+        """Returns each chunk's positions, and the chunk capacity for the usual `cohort` size."""
         if not positions:
             return [[]], 1
         own = self.differing(client_values)
@@ -102,7 +107,7 @@ class ClientWork:
         return loaded(chunk, fused.is_too_large if self._fused else lambda table: False)
 
     def run(self, shared: Values, chunk: Chunk) -> ChunkResult:
-        """The chunk must be `loaded`."""
+        """Runs a chunk that `loaded` has prepared, as one compiled loop if possible."""
         result = self._fused(shared, chunk) if self._fused and chunk.positions else None
         result = result or self._stepped(shared, chunk)
         result.left_out |= chunk.failed
@@ -113,11 +118,11 @@ class Workers(Protocol):
     def run(
         self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
     ) -> Iterator[ChunkResult]:
-        """The results of so many chunks, in order, and as a `Tree` takes them."""
+        """Runs `count` chunks, and yields their results in order, ready for a `Tree`."""
 
 
 class Threads:
-    """Rows are loaded on the caller's thread, a few chunks ahead of those that are running."""
+    """Runs chunks on a thread pool. The caller's thread loads rows, a few chunks ahead."""
 
     def __init__(self, count: int | None = None) -> None:
         count = fused.cores() if count is None else whole_number("workers", count)
@@ -143,7 +148,7 @@ class Threads:
 
 
 def on_device(shared: Values) -> Values:
-    """So that they are copied there once, and not for each chunk."""
+    """Copies the shared arrays to the device once, so that each chunk need not."""
     numbers = {
         var: x
         for var, x in shared.items()
