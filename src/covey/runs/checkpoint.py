@@ -18,14 +18,16 @@ ByClient = dict[str, dict[str, float | None]]
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`record` is the round's line of the history, and `state` the server's, optimizer included.
+    """Everything needed to resume a run after a round.
 
-    The sampler has no state: the seed and the round's number decide each cohort.
-    `client_states` marks the end of the clients' states in their log.
-    Real sites keep their own states. `receipts` has, by site, the task that made the last.
-    `ledger` has the noise multiplier, the sampling rate and the count of all noisy releases so far.
-    `by_client` has the latest scores of each client that has given any.
-    `pending` has a simulation's clock, and the clients that are still at work on earlier rounds.
+    `record` is the round's line of the history, and `state` is the server's, optimizer included.
+    `client_states` marks the end of the simulated clients' states in their log. Real sites keep
+    their own states, and `receipts` names the task that made each site's latest. `ledger` has the
+    noise multiplier, sampling rate and count of the noisy releases so far. `by_client` has each
+    client's latest scores. `pending` has a simulation's clock, and the clients still at work on
+    earlier rounds.
+
+    The sampler needs no state, since each cohort is derived from the round's number.
     """
 
     format: int
@@ -47,9 +49,10 @@ wire.register(wire.Decomposer(Checkpoint, "covey.checkpoint"))
 def restated(
     words: str, delta: float, checkpoint: Checkpoint, history: list[RoundRecord]
 ) -> tuple[str, list[RoundRecord]]:
-    """A run folder's guarantee and history, with epsilons that hold against any one client.
+    """Corrects an older folder's guarantee and epsilons, so that they hold against any client.
 
-    A folder does not record the threshold, so this is for the worst, which is 2.
+    Such a folder counted a client's own share of the noise. It does not record the threshold, so
+    this assumes the worst, which is 2.
     """
     if _OF_ALL_SHARES not in words or not checkpoint.ledger:
         return words, history

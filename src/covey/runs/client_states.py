@@ -1,7 +1,7 @@
-"""Lists of arrays by name, of which only so many stay in memory.
+"""Storing clients' states by name: in memory up to a limit, and otherwise in a log file.
 
-The others are in a log: a file of records, each the sizes of a name and a message, and then those.
-A name's last record counts. Nothing in a log is ever overwritten.
+The log is append-only. Each record has the sizes of a name and a message, and then both. The last
+record for a name is the current one.
 """
 
 import os
@@ -27,7 +27,7 @@ Mark = tuple[int, int]  # a log's number in its run folder, and how many of its 
 
 
 class StateStore(Mapping[str, list[Array]]):
-    """Until it is `opened` in a run folder, its log is a temporary file with no name."""
+    """Maps names to lists of arrays. Its log is a temporary file, unless `opened` in a folder."""
 
     def __init__(self) -> None:
         self._held, self._held_bytes = dict[str, list[Array]](), 0
@@ -40,7 +40,7 @@ class StateStore(Mapping[str, list[Array]]):
 
     @classmethod
     def opened(cls, folder: Path, mark: Mark, writable: bool = False) -> "StateStore":
-        """As it was at `mark`. To write to it, all that came later is removed."""
+        """Opens a folder's store as it was at `mark`. If `writable`, later records are removed."""
         store, (number, size) = cls(), mark
         store._folder, store._number = folder, number
         if size:
@@ -91,7 +91,7 @@ class StateStore(Mapping[str, list[Array]]):
         return self._number, self._log.sync() if self._log else 0
 
     def remove_other_logs(self) -> None:
-        """Once no checkpoint refers to them."""
+        """Deletes the folder's older logs. Call it once no checkpoint refers to them."""
         assert self._folder
         with files.explaining(self._folder):
             logs = self._folder.glob(_path(Path(), "[0-9]*").name)
@@ -124,7 +124,7 @@ class StateStore(Mapping[str, list[Array]]):
 
 
 class _Log:
-    """It stays readable after its file is removed."""
+    """An open log file, which stays readable even after it is deleted."""
 
     def __init__(self, path: Path | None, size: int, writable: bool) -> None:
         self.path, self.size, self._synced = path or Path(tempfile.gettempdir()), size, size

@@ -1,9 +1,7 @@
-"""The run folder, which a crash at any moment leaves fit to resume.
+"""The run folder, which can be resumed after a crash at any moment, and its model files.
 
-The library either copies every array, or writes through a private file that a crash leaves behind.
-
-A round is committed when its checkpoint takes the place of the last. The models and the line of the
-history follow, and can all be made again from that checkpoint.
+A round is committed when its checkpoint replaces the previous one. The models and the line of the
+history are written next, and can be rebuilt from that checkpoint.
 """
 
 import itertools
@@ -44,7 +42,11 @@ PREPARATION = "covey_preparation"  # in a model's metadata
 def write_model(
     checkpoint: Checkpoint, path: Path, more: dict[str, str], sync: bool = True
 ) -> None:
-    """Each array is named by its path, as in `layers.0.w`. `more` joins the metadata."""
+    """Writes the weights as safetensors, named by path as in `layers.0.w`, with `more` metadata.
+
+    The safetensors library is not used, because it either copies every array or writes through a
+    temporary file that a crash would leave behind.
+    """
     named = [
         (name, np.asarray(array, array.dtype.newbyteorder("<"), order="C"))
         for name, array in by_name(checkpoint.weights).items()
@@ -105,7 +107,7 @@ class RunFolder:
     def claimed(
         self, settings: RunSettings
     ) -> Iterator[tuple[Checkpoint, list[RoundRecord]] | None]:
-        """Hold the folder for a job, finish what a crash left undone, and give `read`'s result."""
+        """Locks the folder for a job, repairs it after any crash, and yields what `read` gives."""
         with files.sole_use(self.path):
             found = self.read()
             if found:
@@ -131,11 +133,11 @@ class RunFolder:
         self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
 
     def noise_key(self) -> bytes:
-        """Empty if the folder has none."""
+        """The key of the privacy noise, or empty bytes if the folder has none."""
         return self._read(NOISE_KEY)
 
     def keep_noise_key(self, key: bytes | None) -> None:
-        """For this user alone, since whoever reads it can take the noise off. None deletes it."""
+        """Saves the key, or with None deletes it. It can remove the noise, so its mode is 0600."""
         path = self.path / NOISE_KEY
         if key is None:
             with files.explaining(path):

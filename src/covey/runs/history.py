@@ -84,14 +84,14 @@ def record_of(
 
 
 def _by_name(names: list[str], collected: dict[str, Any]) -> ByClient:
-    """Nothing if the round was void, or lost a client after the scores were collected."""
+    """Each client's scores. Empty if the round was void, or lost a client after collecting."""
     if any(values is None or len(values) != len(names) for values in collected.values()):
         return {}
     return {name: {k: values[i] for k, values in collected.items()} for i, name in enumerate(names)}
 
 
 def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
-    """What went wrong for the first time, which is added to `told`. The history has every time."""
+    """Warnings for the round's problems that are not in `told` yet, which it then updates."""
     failures = {reason_for(error): error for _, error in sorted(outcome.left_out.items())[::-1]}
     notes = {
         reason: f"round {record['round']} left out client {record['reasons'][reason][0]}"
@@ -118,7 +118,7 @@ def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
 def writing_events(
     folder: Path, history: list[RoundRecord]
 ) -> Iterator[Callable[[RoundRecord], None]]:
-    """Write `history` in place of any earlier events, and give the function for further rounds."""
+    """Replaces TensorBoard's events with `history`, and yields a function that adds a round."""
     require_extra("tensorboard", "TensorBoard output")
     from tensorboard.summary import Writer
 

@@ -18,10 +18,30 @@ from covey.types import Type, parse
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A dict for each round, the model's weights in its own form, and the server's whole state.
+    """The results of a run, from `cv.simulate` or `cv.open_run`.
 
-    `client_states` holds, by name, the state of each client whose state has advanced, and
-    `by_client` each one's latest scores, if the job gives any. `settings` are the job's.
+    Only covey creates these, so use the class for annotations and `isinstance`. Weights and states
+    are those of the last round.
+
+    Attributes:
+        history: A dict for each round, with its `round`, `clients`, `seconds`, `bytes_up`,
+            `bytes_down`, `left_out`, metrics and test scores.
+        weights: The model's weights, in the form in which you gave them. Weights that clients keep
+            to themselves have their initial values here. With no model, this is the state.
+        state: The server's whole state.
+        client_states: By name, the state of each client whose state has advanced.
+        by_client: By name, each client's latest scores, if the job gives any.
+        settings: The job's `settings`.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(4, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=2)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2)
+        >>> run = cv.simulate(job)
+        >>> [line["train_loss"] for line in run.history], run.best_round
+        ([4.0, 1.0], 2)
     """
 
     history: list[RoundRecord]
@@ -33,7 +53,13 @@ class Run:
     _own_weights: Callable[["Run", str], Any] | None = None
 
     def weights_of(self, client: str) -> Any:
-        """The weights that a client ends with. They differ from `weights` under FedBN or Ditto."""
+        """Returns a client's whole weights, which differ from `weights` under FedBN or Ditto.
+
+        This needs the run as `cv.simulate` returned it, not one that was opened or copied.
+
+        Args:
+            client: The client's name.
+        """
         if self._own_weights is None:
             advice = "cv.simulate(job, folder) gives the same run with its job, and trains no more."
             raise mistake("only its job knows how to put a client's weights together", advice)
@@ -41,11 +67,14 @@ class Run:
 
     @property
     def best_round(self) -> int | None:
-        """The round with the lowest test loss, or with no test data the lowest training loss."""
+        """The round with the lowest test loss or, with no test data, the lowest training loss.
+
+        It is `None` if no round has a loss.
+        """
         return Best(self.history).round or None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy leaves the job behind, whose code and data are not the run's to carry."""
+        """Leaves the job's code and data out of a copy or a pickle."""
         return vars(self) | {"_own_weights": None, "client_states": dict(self.client_states)}
 
     def __repr__(self) -> str:
@@ -53,7 +82,7 @@ class Run:
 
 
 class Best:
-    """The best of the rounds seen so far, or round 0."""
+    """Tracks the round with the lowest loss so far. `round` is 0 until there is one."""
 
     def __init__(self, history: list[RoundRecord]) -> None:
         self.round, self._loss = 0, np.inf
@@ -67,9 +96,28 @@ class Best:
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
-    """The run in a folder, as far as it has got. This needs neither its job nor its version of JAX.
+    """Reads the run in a folder as far as it has got, even while it is running.
 
-    Weights and state come in dicts, lists and tuples. Any other container has become one of those.
+    This needs neither the job's code nor the version of JAX that ran it. Tensors come back as NumPy
+    arrays, named tuples and other pytree classes as dicts, and a typed JAX key as
+    `{"key_data": ...}`.
+
+    Args:
+        folder: A run folder, such as the `out` of `cv.simulate`.
+
+    Returns:
+        A `cv.Run`.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(4, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=2)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2)
+        >>> _ = cv.simulate(job, out="runs/line")
+        >>> run = cv.open_run("runs/line")
+        >>> print(len(run.history), run.weights)
+        2 1.5
     """
     found = RunFolder(folder).read()
     if found is None:
@@ -89,7 +137,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
 
 
 class ClientStates(Mapping[str, Any]):
-    """By name, each in the form of the first. They are read as they are asked for."""
+    """Clients' states by name, each read on demand and given the structure of the initial state."""
 
     def __init__(self, type: Type, store: StateStore) -> None:
         self._type, self._store = type, store

@@ -1,4 +1,4 @@
-"""The record of what a run is a run of, and telling whether a job is the same one."""
+"""The settings recorded in a run folder, and checking that a job matches them before it resumes."""
 
 import re
 from collections import defaultdict
@@ -30,8 +30,8 @@ from covey.job.job import SEEDED
 from covey.job.job import Job
 
 
-DATA = "data: "  # before the name of what may differ between runs that are alike but for a seed
-# Settings of the job that lie beside others in a configuration, and count only if code names them.
+DATA = "data: "  # marks the hash of a variable that may differ between seeds of one experiment
+# Fields of a user's configuration that may change on resuming, unless the job's code reads them.
 _MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|workers))(?:'])?$")
 FORMAT = 1  # of the whole folder, the history included
 SECRET_NOISE = (
@@ -79,15 +79,15 @@ def loaders_in(job: Job) -> dict[str, Any]:
 def digests_of(job: Job) -> dict[str, str]:
     """A hash of each function that the job's Python can call, and each variable that it can read.
 
-    A function's name ends in `()`, and its comments and layout do not count. Nor do tensors, which
-    hold whatever weights were loaded last, random generators, or arrays that stay on disk.
+    A function's name ends in `()`, and its comments and layout are ignored. So are the contents of
+    PyTorch tensors (which hold the weights loaded last), random generators and mapped arrays.
     """
     of_data = {f"{DATA}{name}": digest for name, digest in _digests(loaders_in(job), "").items()}
     return _digests(python_in(job), DATA) | of_data
 
 
 def _digests(roots: dict[str, Any], mark: str) -> dict[str, str]:
-    """The name of an array or a list gets the `mark`."""
+    """Hashes what `roots` can reach. The names of arrays and lists get the prefix `mark`."""
     reached = closures.reachable(roots)
     # A function that is installed as a library is not looked into, but its own code still counts.
     entered = {x.co_code for _, x in reached if isinstance(x, CodeType)}
@@ -106,10 +106,12 @@ def _digests(roots: dict[str, Any], mark: str) -> dict[str, str]:
 
 
 class RunSettings(msgspec.Struct):
-    """`job` holds all that decides a round's result. How many rounds there are may change.
+    """The contents of `run.json`.
 
-    `earlier` has the versions and the code that made the first rounds, where those were others.
-    `python` has a hash of each function and variable of the user's that runs as plain Python.
+    `job` has everything that decides a round's result, and must match for a run to resume; `rounds`
+    and `patience` may change. `earlier` has the versions and code that ran earlier rounds, where
+    those differed. `python` has a hash of each user's function and variable that runs as plain
+    Python.
     """
 
     format: int
@@ -135,11 +137,11 @@ class RunSettings(msgspec.Struct):
 
     @property
     def first_release(self) -> str:
-        """That of covey which began the run."""
+        """The version of covey that began the run."""
         return str((self.earlier[0]["versions"] if self.earlier else self.versions)["covey"])
 
     def code_of(self, rounds: int) -> tuple[str, ...]:
-        """A text for each version of the code that made any of so many rounds."""
+        """A fingerprint of each version of the code that ran any of the first `rounds` rounds."""
         now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
         stages: list[dict[str, Any]] = [{"through_round": 0}, *self.earlier, now]
         spans = itertools.pairwise(stages)
@@ -192,7 +194,7 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
 def continued(
     stored: RunSettings, new: RunSettings, rounds: int, where: str, accept_changes: bool = False
 ) -> RunSettings:
-    """The settings for going on after `rounds`. A different job is refused, with what differs."""
+    """The settings for resuming after `rounds` rounds. Refuses a different job, saying how."""
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     edited = _edited(stored, new)
     is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
@@ -244,7 +246,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _first_state(job: Job) -> list[Any]:
-    """Without the state of damping or the flag `done`, since an upgrade may add them to a run."""
+    """The initial state without damping's state or `done`, which an upgrade may add to a run."""
     slot = job.plan.round.state
     return [
         array
@@ -254,7 +256,7 @@ def _first_state(job: Job) -> list[Any]:
 
 
 def _digest_of(clients: Clients) -> str:
-    """Of clients that are loaded as needed, it covers only the rows of one."""
+    """Hashes the clients' names and rows. If they load on demand, only one's rows are read."""
     names = len(clients) if isinstance(clients.names, Numbered) else clients.names
     source = [np.frombuffer(clients.loader.identity.encode(), np.uint8)] if clients.loader else []
     return _digest([np.array(names), clients.table.bounds, *clients.table.columns, *source])
