@@ -16,7 +16,7 @@ from covey.types import Struct, Type, parse
 
 
 class _Named(Saved, tag="python", frozen=True):
-    """`name` ends in `#` and the body's digest, if it has one."""
+    """A Python body as saved. `name` ends in `#` and the body's digest, if it has one."""
 
     name: str
     parameters: str
@@ -25,9 +25,9 @@ class _Named(Saved, tag="python", frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class PythonBody(DeclaredBody):
-    """Any Python function. It gets copies, and its result is checked.
+    """A body that calls any Python function on copies of its inputs, and checks the result's type.
 
-    `frozen` is a hash of what stays with the function, such as a base model.
+    `frozen` is a hash of data that stays with the function, such as a base model.
     """
 
     saved_as = _Named

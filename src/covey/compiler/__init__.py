@@ -1,4 +1,4 @@
-"""From a program to a plan."""
+"""The compiler, which turns a program into a plan of server and client stages."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def compile_program(program: Program) -> Plan:
 
 
 def _rebuild_plan(simple: Any) -> Plan:
-    """A plan is stored as its program and split again, so its stages cannot disagree with that."""
+    """Load a plan. Only its program is stored, so its stages cannot disagree with that."""
     return plan_of(rebuild(simple))
 
 

@@ -1,4 +1,4 @@
-"""A plan in plain words."""
+"""Describing a plan in plain words, for `cv.explain`."""
 
 import math
 from collections import Counter

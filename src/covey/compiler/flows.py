@@ -1,10 +1,11 @@
-"""Following the clients' rows through a plan, to prove by which routes alone they can leave.
+"""Information-flow analysis: by which routes the clients' rows can leave in a plan.
 
-A value is raw if it may depend on the rows in any way. All that local code makes of a raw value is
-raw, and so is all that Python code makes. Only the intrinsics named here give results that are not.
+A value is raw (tainted) if it may depend on the rows in any way. Whatever local code computes from
+a raw value is raw, and so is every result of Python code at a client. Only the intrinsics named
+here turn raw values into ones that are not.
 
-A job that scores at its clients has two plans there, which share the client's state and its Python.
-A proof about one of them holds for the job only if it is also given the `other`.
+A job that is tested at its clients has two plans there, which share the client's state and its
+Python code. A proof about one of them holds for the job only if it is also given the `other`.
 """
 
 import math
@@ -24,7 +25,10 @@ Unit = Literal["row", "client"]
 
 @dataclass(frozen=True)
 class Proof:
-    """It holds if there are no `leaks`. `charges` has the noisy intrinsics that it rests on."""
+    """The result of `prove`, which holds only if there are no `leaks`.
+
+    `charges` has the privacy cost of each noisy intrinsic that the proof relies on.
+    """
 
     leaks: list[str]
     charges: dict[Equation, Charge]
@@ -32,7 +36,7 @@ class Proof:
 
 
 def unmasked(plan: Plan, is_test: bool = False, other: Plan | None = None) -> list[str]:
-    """What the server sees of one client's rows, outside any secure sum."""
+    """Describe each way in which the server sees a client's raw values outside a secure sum."""
     raw = _follow(plan, lambda equation, raw: equation.intrinsic is op.SECURE_SUM)
     return [*_sent(plan, raw, is_test), *_passed_on(plan, raw, is_test, other)]
 
@@ -44,9 +48,10 @@ def prove(
     is_test: bool = False,
     other: Plan | None = None,
 ) -> Proof:
-    """That all that leaves the clients is differentially private, or all that leaves the server.
+    """Try to prove that everything that leaves the clients is differentially private.
 
-    A charge is for a whole client, but that of noisy steps is for one row.
+    With `trusts_server`, the proof is about what leaves the server. Each charge protects a whole
+    client, except that of noisy steps, which protects one row.
     """
     program, charges = plan.program, dict[Equation, Charge]()
     uses = Counter([*program.outputs, *(var for e in program.equations for var in e.reads)])
@@ -76,7 +81,7 @@ def prove(
 
 
 def hides_cohort(plan: Plan) -> bool:
-    """Whether who took part reaches the results only through the server's noise."""
+    """Whether the results reveal who took part only through values that the server has noised."""
     telling: set[Var] = set()
     for equation in plan.program.equations:
         intrinsic, is_touched = equation.intrinsic, not telling.isdisjoint(equation.reads)
@@ -89,12 +94,12 @@ def hides_cohort(plan: Plan) -> bool:
 
 
 def stalling(plan: Plan, raw: set[Var]) -> list[str]:
-    """The portable code at the clients whose running time a raw value could decide."""
+    """Describe the portable client code whose running time could depend on a raw value."""
     return [
         _at(equation, f"the rows decide a branch or a loop in `{body.name}`, so its time tells")
         for equation in plan.program.equations
         if equation.placement is CLIENTS and not raw.isdisjoint(equation.reads)
-        # Where noisy steps are private, their second body gets only what has its noise.
+        # Where noisy steps are private, their second body gets only noised values.
         for body in equation.bodies[: 1 if raw.isdisjoint(equation.results) else None]
         if body.is_portable and body.is_steered()
     ]
@@ -131,7 +136,10 @@ def _sent(plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
 
 
 def _passed_on(plan: Plan, raw: set[Var], is_test: bool, other: Plan | None) -> Iterator[str]:
-    """The `other` plan may not even read a raw value, since its failing on one would show."""
+    """Describe how raw values could reach the `other` plan.
+
+    That plan may not even read one, since failing on it would reveal something.
+    """
     if other is None:
         return
     ours, theirs = plan.program, other.program
@@ -146,7 +154,7 @@ def _passed_on(plan: Plan, raw: set[Var], is_test: bool, other: Plan | None) -> 
 
 
 def _released(plan: Plan, raw: set[Var]) -> Iterator[str]:
-    """The first raw aggregation that each result of the server, or each download, comes of."""
+    """Describe each aggregation without noise that a server result or a download depends on."""
     program = plan.program
     wanted = set(program.outputs_at(SERVER))
     wanted.update(v for x in plan.exchanges for e in x.downloads for v in e.reads)
@@ -166,7 +174,7 @@ def _told(plan: Plan, raw: set[Var]) -> Iterator[str]:
 
 
 def _runs_python(equation: Equation) -> bool:
-    """At a client, where it could keep a raw value from one call to the next."""
+    """Whether it runs Python at a client, which could keep a raw value between calls."""
     return equation.placement is CLIENTS and not equation.is_portable
 
 

@@ -28,10 +28,10 @@ class _Part:
 
 
 class Fold:
-    """Zero, accumulate, merge and report, over a total that is a list with a part an aggregation.
+    """The aggregations of an exchange, combined into one zero, accumulate, merge and report.
 
-    Clients may be accumulated in any groups, and the groups merged as any tree. The methods are
-    for JAX to trace, in full precision.
+    A total is a list with one part for each aggregation. Clients may be accumulated in any groups,
+    and the groups merged as any tree. JAX traces these methods, in full precision.
     """
 
     def __init__(self, exchange: Exchange) -> None:
@@ -61,7 +61,7 @@ class Fold:
 
 
 def with_secure_sums(exchange: Exchange, others: list[Arrays], sums: Arrays) -> list[Arrays]:
-    """A whole total, from that of the other aggregations and the protocol's flat vectors."""
+    """Combine the `others` aggregations' total with the secure `sums`, which come flattened."""
     clear, flat = iter(others), iter(sums)
     return [
         [next(flat).reshape(tensors(var.type)[0].fixed_shape) for var in equation.results]

@@ -129,8 +129,8 @@ def lower(
 ) -> Program:
     """`program` with only `supported` intrinsics, or an error that lists each line with another.
 
-    A replacement may use intrinsics that are replaced in turn. A secure sum is never replaced: it
-    only gains the check of its range, unless it adds noisy shares, of which nothing may be told.
+    A replacement may use intrinsics that are replaced in turn. A secure sum is never replaced. It
+    only gains a range check, unless it adds noisy shares, about which a failed check would leak.
     """
     if op.SECURE_SUM in replacements:
         raise mistake("a secure sum cannot be replaced, since that would drop its guarantee")

@@ -24,7 +24,7 @@ SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
 
 @dataclass(frozen=True)
 class Slot:
-    """One argument or result. `at` is where its `vars` lie among the inputs or the outputs."""
+    """One argument or result of a round. `at` locates its `vars` among the inputs or outputs."""
 
     type: Type
     vars: Group
@@ -46,7 +46,10 @@ _ABSENT = Slot(Struct(()), (), slice(0))
 
 @dataclass(frozen=True)
 class Round:
-    """A test changes no state, so its `next_state` and `next_client_state` are empty."""
+    """The arguments and results of a round's program, by name.
+
+    A test changes no state, so its `next_state` and `next_client_state` are empty.
+    """
 
     state: Slot
     client_state: Slot
@@ -57,7 +60,7 @@ class Round:
 
     @classmethod
     def of(cls, program: Program) -> "Round":
-        """Refuses a program of any other form, since a site reads this from a stranger's plan."""
+        """Name the parts of `program`. Its form is checked, since a site cannot trust a plan."""
         taken = _slots(program.parameters.parts, program.inputs)
         match _placements(program.parameters.parts):
             case [Placement.SERVER, Placement.CLIENTS, Placement.CLIENTS]:
@@ -112,10 +115,10 @@ class Stage:
 class Exchange:
     """One message to each client, one task there, one message back, and then the server's turn.
 
-    The server runs `arrival` on each message. `context` has the server's own variable for each of
-    that stage's inputs that was broadcast. `requests` are keys that go up so that the next exchange
-    can answer a select. `kept` is what a client holds on to afterwards, for a later exchange or as
-    a result of the program.
+    The server runs the stage `arrival` on each client's message. `context` maps each broadcast
+    input of that stage to the server's own variable. `requests` are keys that go up so that the
+    next exchange can answer a select. `kept` is what a client holds on to afterwards, for a later
+    exchange or as a result of the program.
     """
 
     downloads: tuple[Equation, ...]
@@ -145,7 +148,7 @@ class Exchange:
 
     @cached_property
     def separate(self) -> Group:
-        """The results of the work that stay apart for each client."""
+        """The results of `work` that are kept for each client, and not aggregated."""
         return _once(self.remembered + self.collected)
 
     @cached_property
@@ -183,7 +186,7 @@ class Exchange:
 
     @cached_property
     def threshold(self) -> int:
-        """The fewest clients with whom the protocol runs, or 0 if it need not."""
+        """The fewest clients that the secure sums need, or 0 if there are no secure sums."""
         return max((max(e.settings["threshold"], 2) for e in self.secure_sums), default=0)
 
     @cached_property
@@ -208,7 +211,7 @@ def _once(vars: Iterable[Var], without: Iterable[Var] = ()) -> Group:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """`opening` runs at the server, and then the exchanges follow in order."""
+    """A compiled program. `opening` runs at the server, and then the exchanges follow in order."""
 
     program: Program
     opening: Stage

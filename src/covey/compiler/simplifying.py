@@ -39,7 +39,7 @@ def _passed_through(equation: Equation) -> dict[int, Var]:
 
 
 def _identities(equation: Equation) -> list[Any]:
-    """For each result, something that equals another's only if the two always hold one value."""
+    """A key for each result. Two results have equal keys only if they always have equal values."""
     if equation.is_random or not equation.is_pure:
         return []  # a Python body may draw random numbers of its own
     what = (equation.intrinsic, equation.placement, equation.bodies, *equation.settings.items())

@@ -22,7 +22,7 @@ def settle_arrivals(grouped: Grouped, program: Program, slots: Schedule) -> None
 
 
 def _check(program: Program, slots: Schedule) -> None:
-    """What comes of an upload is at the server, and is gone when its exchange ends."""
+    """Refuse a program that keeps or misuses an upload, which lasts one exchange at the server."""
     advice = (
         "An upload, as a step of an aggregator gets it, goes through cv.map and cv.require, "
         "and into an aggregation of the same exchange."
@@ -44,7 +44,7 @@ def _check(program: Program, slots: Schedule) -> None:
 
 
 def _drop_markers(grouped: Grouped, program: Program) -> None:
-    """Take out what only the schedule needed: uploads, and the values that a check waits for."""
+    """Remove what only scheduling needed: `upload` equations, and `require`'s second operands."""
     sent: dict[Var, Var] = {}
     for equation in program.equations:
         if equation.intrinsic is op.UPLOAD:
@@ -58,9 +58,9 @@ def _drop_markers(grouped: Grouped, program: Program) -> None:
 
 
 def _repeat_common_work(grouped: Grouped, program: Program, slots: Schedule) -> None:
-    """The server computes for itself what comes of constants and broadcasts alone.
+    """Have the server recompute the arrival's inputs that depend only on constants and broadcasts.
 
-    A client that was asked for it, as for a bound on its own update, could lie.
+    A client that was asked for such a value, say a bound on its own update, could lie.
     """
     known: set[Var] = set()
     common = []
@@ -128,7 +128,7 @@ def split(program: Program, slots: Schedule) -> Plan:
 
 
 def _serving(task: list[Equation], needed: Iterable[Var]) -> list[Equation]:
-    """A task without what is now computed only elsewhere."""
+    """The equations of `task` that a `needed` variable or a requirement depends on."""
     live, kept = set(needed), []
     for equation in reversed(task):
         if equation.intrinsic is op.REQUIRE or not live.isdisjoint(equation.results):
@@ -138,14 +138,14 @@ def _serving(task: list[Equation], needed: Iterable[Var]) -> list[Equation]:
 
 
 def _for_clients(downloads: list[Equation], needed: Container[Var]) -> Iterator[Equation]:
-    """A broadcast that only the arrival reads need not travel."""
+    """The downloads, cut to what clients need. What only the arrival reads need not travel."""
     for equation in downloads:
         if any(used := [var in needed for var in equation.results]):
             yield narrowed(equation, used)
 
 
 def _stage(placement: Placement, equations: list[Equation], live: dict[Var, None]) -> Stage:
-    """The stage that serves `live`, which is updated to what must be live before it."""
+    """Make a stage that outputs what is `live`, and update `live` to what is live before it."""
     made = {var: None for equation in equations for var in equation.results}
     inputs = tuple(dict.fromkeys(var for var in _reads(equations) if var not in made))
     for equation in equations:

@@ -1,7 +1,7 @@
-"""Local code: functions from a flat list of tensors to another, which know no placement.
+"""Bodies: the local code in a program, as functions from one flat list of tensors to another.
 
-A back end is a subclass of `Body`. It says how its code is typed, saved, checked at a site and
-run. Everything else goes by what a body can do, and never by its class.
+A body knows nothing of placements. A back end is a subclass of `Body`, which says how its code is
+typed, saved, checked at a site and run. Other code asks what a body can do, never its class.
 """
 
 import abc
@@ -24,14 +24,15 @@ class Saved(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class OtherVersion(CoveyError):
-    """Code that another version of its library saved, and that this one cannot load."""
+    """Raised for code that was saved by another version of its library and cannot be loaded."""
 
 
 class Body(abc.ABC):
-    """The defaults claim the least, so a back end overrides only what it can do better.
+    """A piece of local code that an equation runs, such as a training step.
 
-    A body `is_pure` if its results depend on its inputs alone and threads may run it at once.
-    It `is_traceable` if it has `stage` and `pruned`, so that it can join a compiled loop.
+    The defaults assume the least, so a back end overrides only what it can do better. A body
+    `is_pure` if its results depend only on its inputs and several threads may run it at once. It
+    `is_traceable` if it implements `stage` and `pruned`, so that it can join a compiled loop.
     """
 
     saved_as: ClassVar[type[Saved]]
@@ -80,12 +81,12 @@ class Body(abc.ABC):
 
     @abc.abstractmethod
     def saved(self) -> Saved:
-        """All that decides its results, which a program's hash covers."""
+        """This body as plain data: all that decides its results. A program's hash covers it."""
 
     @classmethod
     @abc.abstractmethod
     def load(cls, saved: Any, name: str, jax_version: str) -> "Body":
-        """The body that was `saved`. This must not run any of it, since no owner has agreed yet."""
+        """Rebuild a saved body without running any of it, since no owner has approved it yet."""
 
     @property
     def is_portable(self) -> bool:
@@ -93,7 +94,7 @@ class Body(abc.ABC):
         return False
 
     def sendable(self) -> "Body":
-        """This body, or if it cannot be saved, one that stands for it by name."""
+        """This body, or if it cannot be saved, a placeholder that refers to it by name."""
         return self
 
     # Checking it at a site.
@@ -103,7 +104,7 @@ class Body(abc.ABC):
         """The names of its operations that may do more than compute arrays from arrays."""
 
     def is_steered(self) -> bool:
-        """Whether its inputs may choose a branch or a loop's length, and so show in its time."""
+        """Whether its inputs can decide a branch or a loop's length, and so its running time."""
         return True
 
     # Optimising it.
@@ -124,7 +125,7 @@ class Body(abc.ABC):
 
     @property
     def digest(self) -> str:
-        """A hash of what an installed copy must share with it beyond its name and its type."""
+        """A hash that an installed copy of this code must match, besides its name and type."""
         return ""
 
     @property
@@ -134,12 +135,12 @@ class Body(abc.ABC):
 
     @property
     def may_hold_array(self) -> bool:
-        """Whether code that is compiled with it could have one of the user's arrays in it."""
+        """Whether one of the user's arrays could be embedded in it as a compiled constant."""
         return True
 
     @property
     def why_not_portable(self) -> str:
-        """A clause such as "cannot convert ...", if covey tried to make it portable."""
+        """Why covey failed to make it portable, as a clause such as "cannot convert ..."."""
         return ""
 
     def in_words(self, how: str = "") -> str:

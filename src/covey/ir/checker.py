@@ -60,7 +60,7 @@ def check(program: Program) -> None:
 
 
 def placed(type: Type) -> list[Federated]:
-    """The types of the variables that hold a value of `type`. The server holds unplaced ones."""
+    """The placed type of each leaf of `type`. A leaf with no placement is at the server."""
     return [t if isinstance(t, Federated) else Federated(t, SERVER) for _, t in leaves(type)]
 
 
@@ -115,7 +115,7 @@ def _match(type: Type, group: Group, what: str) -> None:
 
 
 def _shape(equation: Equation) -> Any:
-    """All that the types of an equation depend on."""
+    """A key made of everything that an equation's type check depends on."""
     groups = tuple(tuple(v.type for v in group) for group in (*equation.operands, equation.results))
     bodies = tuple((body.takes, body.gives) for body in equation.bodies)
     return equation.intrinsic, equation.placement, groups, bodies
@@ -149,7 +149,7 @@ def _check_types(equation: Equation) -> None:
 
 
 def _obeys_side_conditions(equation: Equation, bound: Mapping[str, Type]) -> bool:
-    """What the signatures cannot say."""
+    """Whether the types meet the intrinsic's conditions that its signatures cannot express."""
     if equation.intrinsic is op.BATCHES:
         if not equation.settings.get("pad"):
             return bound["B"] == batch_of(bound["T"])
@@ -210,14 +210,14 @@ def _check_settings(equation: Equation) -> None:
 
 
 def _flat(type: Type) -> Type:
-    """`type` with the elements of its sequences opened, as bodies see them."""
+    """`type` with each sequence's element flattened to its tensors, as bodies see it."""
     return transform(
         type, lambda t: Sequence(Struct.of(tensors(t))) if isinstance(t, Sequence) else t
     )
 
 
 def _zipped(group: Group, default: Placement) -> Federated:
-    """A group of variables as one value."""
+    """The type of a group of variables, taken together as one struct."""
     placements = {var.type.placement for var in group} or {default}
     if len(placements) > 1:
         raise CoveyError("One group of variables mixes the server's with the clients'.")
@@ -257,5 +257,5 @@ def _body_types(equation: Equation, groups: list[Federated]) -> list[Function]:
 
 
 def forbidden_in(program: Program) -> list[str]:
-    """The operations in `program` that no party runs for another, by name."""
+    """The names of the operations in `program` that sites and coordinators refuse to run."""
     return sorted({name for body in program.bodies for name in body.forbidden()})

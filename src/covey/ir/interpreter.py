@@ -59,6 +59,8 @@ def interpret(
 
 
 class _Run:
+    """The state of one interpreted run: the values at the server and at each remaining client."""
+
     def __init__(self, clients: Sequence[int], seed: Seeds, entropy: Entropy, eager: bool) -> None:
         self.server: Values = {}
         self.clients: dict[int, Values] = {position: {} for position in range(len(clients))}
@@ -180,7 +182,7 @@ def _clipped(array: Any, bound: float) -> Any:
 
 
 def _screen(equation: Equation, values: Values) -> None:
-    """Refuse what a client may not put into an aggregation."""
+    """Raise `Unmet` if a client's values may not enter this aggregation, as a NaN may not."""
     intrinsic = equation.intrinsic
     arrays = [np.asarray(values[var]) for var in equation.operands[0]]
     if intrinsic in (op.SUM, op.MEAN) and not all(np.isfinite(x).all() for x in arrays):

@@ -17,10 +17,10 @@ class Route(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Intrinsic:
-    """An operation.
+    """A primitive operation of the IR, such as `map`, `broadcast` or `sum`.
 
-    A signature's parameter lists the equation's bodies and then its groups of operands, each
-    group as a flat struct. `demands` apply to the first group.
+    A signature's parameter lists the equation's bodies and then its groups of operands, each group
+    as a flat struct. `demands` constrain the type of the first group.
     """
 
     name: str
@@ -53,15 +53,16 @@ def _declare(
 
 MAP = _declare("map", Route.LOCAL, "(<(T -> U),{T}@P> -> {U}@P)", "(<(T -> U),T@P> -> U@P)")
 KEY = _declare("key", Route.LOCAL, "(<> -> {<uint32[2]>}@P)", settings=("draw",))
-# The check waits for its second group, so that it stands in the exchange of the aggregation that
-# it guards. `spoils_total` says that a client who fails it would make that total non-finite.
+# The first group is the condition. The second only orders the check, so that it is scheduled in the
+# same exchange as the aggregation that it guards. `spoils_total` says that a client who fails the
+# check would make that aggregation's total non-finite.
 REQUIRE = _declare(
     "require", Route.LOCAL, "(<{<bool>}@P,{T}@P> -> <>@P)", settings=("reason", "spoils_total")
 )
 
-# No signature can say that B is T with one more leading dimension, so the checker does.
-# With `steps` there are that many batches, from as many epochs as it takes, and `epochs` is 1.
-# With `pad`, B is a pair: `size` rows, of which the last repeats if need be, and which are real.
+# B is T with one more leading dimension. No signature can say that, so the checker does. With
+# `steps` there are that many batches, from as many epochs as it takes, and `epochs` is 1. With
+# `pad`, B is a pair: `size` rows, padded by repeating the last, and a mask of the real ones.
 BATCHES = _declare(
     "batches",
     Route.LOCAL,
@@ -71,11 +72,11 @@ BATCHES = _declare(
 SEQUENCE_MAP = _declare("sequence_map", Route.LOCAL, "(<(<T,C> -> U),{<T*>}@P,{C}@P> -> {<U*>}@P)")
 REDUCE = _declare("reduce", Route.LOCAL, "(<(<U,T,C> -> U),{U}@P,{<T*>}@P,{C}@P> -> {U}@P)")
 
-# The identity. All that is computed from its results is computed at the server, for each client.
+# The identity, as a marker: whatever depends on its results runs at the server, once per client.
 UPLOAD = _declare("upload", Route.LOCAL, "(<{T}@CLIENTS> -> {T}@CLIENTS)")
 
 BROADCAST = _declare("broadcast", Route.DOWN, "(<T@SERVER> -> T@CLIENTS)")
-# Likewise U is T with its leading dimension cut to the number of keys.
+# U is T with its leading dimension cut to the number of keys.
 SELECT = _declare("select", Route.DOWN, "(<T@SERVER,{<int32[?]>}@CLIENTS> -> {U}@CLIENTS)")
 
 _REDUCTION = "(<{T}@CLIENTS> -> T@SERVER)"
@@ -137,5 +138,5 @@ NOISY_STEPS = _declare(
     settings=("bound", "multiplier", "rate", "steps", "draw"),
 )
 
-# Each result of these depends on the matching operand in the first group, and on no other there.
+# For these, each result depends on only one operand of the first group: the one at its position.
 ELEMENTWISE = frozenset({UPLOAD, BROADCAST, SELECT, SUM, MIN, MAX, MEAN, SECURE_SUM, COLLECT})

@@ -1,4 +1,4 @@
-"""The intrinsics of differential privacy. A site trusts this code, and none of the job's."""
+"""The intrinsics of differential privacy. A site trusts this code to clip and add noise."""
 
 import functools
 import math
@@ -19,13 +19,16 @@ from covey.privacy import noise
 from covey.privacy.noise import Entropy, Stream
 
 NOISY = (op.NOISE, op.NOISY_SHARE, op.NOISY_STEPS)
-COUNT_PART = 0.25  # of the bound, which a row spends on being counted. The rest is 96.8% of it.
+COUNT_PART = 0.25  # of the bound goes to counting a row, which leaves 96.8% for its result
 
 _ROWS = 64  # at a time, so that one compiled loop serves every size of sample
 
 
 def clipped(arrays: Sequence[Array], bound: float) -> list[Array]:
-    """For JAX to trace, in full precision."""
+    """Scale `arrays` down to a joint L2 norm of `bound`, or to zeros if the norm is not finite.
+
+    JAX traces this, in full precision.
+    """
     norm = jnp.sqrt(sum(jnp.square(x.astype(np.float64)).sum() for x in arrays))
     factor = bound / jnp.maximum(norm, bound)
     return [jnp.where(jnp.isfinite(norm), x * factor.astype(x.dtype), 0) for x in arrays]
@@ -65,7 +68,7 @@ def _steps(
         for start in range(0, len(sample), _ROWS):
             chosen = sample[start : start + _ROWS]
             rows = [column[np.resize(chosen, _ROWS)] for column in columns]
-            keys = stream.words(2 * _ROWS, np.uint32).reshape(-1, 2)  # which tell no row its place
+            keys = stream.words(2 * _ROWS, np.uint32).reshape(-1, 2)  # unrelated to row order
             totals = add_rows(totals, state, rows, context, keys, len(chosen))
         sums = [
             noise.noised(total, (multiplier * bound, stream)).astype(type.numpy)
@@ -78,7 +81,10 @@ def _steps(
 
 @functools.lru_cache(8)
 def _adding(of_row: Body, bound: float) -> Callable[..., list[Array]]:
-    """The loop in which the job's code sees one row at a time, and carries nothing to the next."""
+    """A compiled loop that adds up each row's clipped result of `of_row`.
+
+    The job's code sees one row at a time, and can carry nothing over to the next.
+    """
 
     def add_rows(
         totals: Any, state: Any, rows: Any, context: Any, keys: Array, count: Array

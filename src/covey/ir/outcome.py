@@ -1,4 +1,4 @@
-"""What running a program comes to wherever it ran, and why it may leave a client out."""
+"""The outcome of running a program, simulated or not, and the reasons for leaving a client out."""
 
 import itertools
 import traceback
@@ -33,7 +33,7 @@ def overflow(intrinsic: Intrinsic | str) -> str:
 
 
 class Unmet(CoveyError):
-    """A requirement was not met. It leaves a client out; at the server it voids the run."""
+    """A requirement failed. That leaves a client out, or at the server makes the run void."""
 
     @classmethod
     def at(cls, equation: Equation, reason: str) -> "Unmet":
@@ -51,10 +51,10 @@ class RemoteError(CoveyError):
 class Outcome:
     """The outputs of a program, and the clients that it left out, by position in the cohort.
 
-    An output at the clients is a list with an item for each client, None for one left out. When
-    the server met a requirement that failed, `void` says which, and there are no outputs.
-    `extras` are clients that were asked beyond the cohort, and take the positions after it.
-    `masked` says that secure sums went through the masking protocol. `facts` are for the history.
+    An output at the clients is a list with an item for each client, None for one left out. If a
+    requirement failed at the server, `void` says which, and there are no outputs. `extras` are
+    clients that were asked beyond the cohort, and take the positions after it. `masked` says that
+    secure sums went through the masking protocol. `facts` are extra figures for the history.
     """
 
     outputs: list[Any] = field(default_factory=list)
@@ -75,7 +75,7 @@ def reason_for(error: Exception) -> str:
 
 
 def names_by_reason(failures: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """From pairs of a client's name and a reason: each reason, with its first ten clients."""
+    """Group (client name, reason) pairs by reason, keeping the first ten names of each."""
     names = defaultdict(list)
     for name, reason in failures:
         names[reason].append(name)
@@ -98,7 +98,7 @@ def traceback_of(error: Exception) -> str:
 
 
 def warn_of_failures(outcome: Outcome, names: Sequence[str]) -> None:
-    """Name the first few clients that were left out. A void run is an error."""
+    """Warn of the clients that were left out, naming the first few. Raise if the run is void."""
     refuse_if_all_crashed(outcome, names)
     failures = sorted(outcome.left_out.items())
     notes = [f"client {names[position]}: {reason_for(error)}" for position, error in failures[:5]]
@@ -112,7 +112,7 @@ def warn_of_failures(outcome: Outcome, names: Sequence[str]) -> None:
 
 
 def refuse_if_all_crashed(outcome: Outcome, names: Sequence[str]) -> None:
-    """When the code fails at every client, the code is at fault and not one client's data."""
+    """Raise if the code crashed at every client, which points to a bug and not to bad data."""
     crashes = {p: e for p, e in outcome.left_out.items() if not isinstance(e, Unmet)}
     if names and len(crashes) == len(names):
         what = f"every client failed, client {names[0]} with this"

@@ -1,4 +1,4 @@
-"""When JAX computes in 64 bits. Left to itself, it narrows 64-bit values without a word."""
+"""Choosing when JAX computes in 64 bits. By default it silently narrows 64-bit values."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -21,11 +21,11 @@ def is_wide(*trees: Any) -> bool:
 
 
 def needs_64_bits(values: Any) -> bool:
-    """Whether 32 bits would change what these numbers say, and not only round them.
+    """Whether narrowing these numbers to 32 bits would change their meaning, not just round them.
 
-    That is so for an integer out of range. It is so for floats if one would move by half a
-    hundredth, as a timestamp would, or by a thousandth of their range. A round number such as 1e30
-    stands for its size, and may move.
+    That is so for an integer out of range, and for a float that would move by 0.005 (as a timestamp
+    would) or by a thousandth of the values' range. A round number such as 1e30 only states a
+    magnitude, so the 0.005 does not apply to it.
     """
     array = np.asarray(values)
     if array.dtype.name not in WIDE or not array.size:
@@ -63,5 +63,5 @@ def full_precision() -> AbstractContextManager[Any]:
 
 
 def summed_in(type: Tensor) -> Tensor:
-    """The type to add floats up in: half precision would soon stop growing."""
+    """The type to accumulate `type` in. A total in half precision would soon stop growing."""
     return Tensor("float32", type.shape) if type.dtype in ("float16", "bfloat16") else type

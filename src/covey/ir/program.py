@@ -1,4 +1,4 @@
-"""Programs as text.
+"""Programs, their equations and variables, and how they are built and printed.
 
 A variable holds one tensor or one sequence at one placement. Structs exist only in a program's
 type, so zipping, unzipping and selecting a field cost no equation.
@@ -67,7 +67,10 @@ class Equation:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`inputs` and `outputs` are the leaves of `parameters` and of `result`, in order."""
+    """A federated computation: input variables, a flat list of equations and output variables.
+
+    `inputs` and `outputs` are the leaves of `parameters` and of `result`, in order.
+    """
 
     name: str
     parameters: Struct
@@ -103,7 +106,7 @@ class Program:
 
 
 class Builder:
-    """Equations in the making."""
+    """Collects the equations of a program under construction, and numbers its random draws."""
 
     def __init__(self, first_draw: int = 0) -> None:
         self.equations: list[Equation] = []

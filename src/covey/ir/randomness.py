@@ -23,7 +23,7 @@ def derive(seeds: Any, labels: Any) -> Seeds:
 
 
 def root_seed(seed: int) -> Seeds:
-    """The seed that a user's seed, of any size, stands for."""
+    """Turn a user's integer seed, of any size, into a 64-bit one."""
     return np.asarray(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
 
 

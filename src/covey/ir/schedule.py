@@ -64,5 +64,5 @@ def schedule(program: Program) -> Schedule:
 
 
 def _notice(equation: Equation, var: Var) -> int:
-    """The keys of a select go up one exchange before its slices come down."""
+    """How many exchanges early `var` is needed: 1 for a select's keys, which must go up first."""
     return int(equation.intrinsic is SELECT and var.type.placement is not SERVER)

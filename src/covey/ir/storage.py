@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 class _Equation(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    """Operands and bodies are positions. Variables are numbered as they are defined."""
+    """A stored equation. It refers to bodies by index, and to variables in order of definition."""
 
     intrinsic: str
     placement: Placement
@@ -31,7 +31,7 @@ class _Equation(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class _Content(msgspec.Struct, forbid_unknown_fields=True):
-    """All that the hash covers."""
+    """The part of a stored program that its content hash covers."""
 
     parameters: str
     result: str

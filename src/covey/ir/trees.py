@@ -1,4 +1,4 @@
-"""Making a Python value into an array of a given type, without changing what it means."""
+"""Nested Python values and their types: describing, flattening, rebuilding and converting."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -34,10 +34,10 @@ class _Export(Saved, tag="portable", frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class JaxBody(Body):
-    """A function traced by JAX. Unless it `calls` Python, it is portable, and runs as an export.
+    """A function traced by JAX. Unless it `calls` back into Python, it runs as a portable export.
 
-    `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode.
-    A body that was loaded keeps the bytes that it was `stored` as, and only calls that export.
+    `function` is the Python that was traced, and `wide` says that it was traced in 64-bit mode. A
+    loaded body keeps its original bytes in `stored`, and only calls that export.
     """
 
     saved_as = _Export
@@ -63,7 +63,7 @@ class JaxBody(Body):
 
     @property
     def may_hold_array(self) -> bool:
-        """The constants of a loaded body cannot be seen."""
+        """Whether it may embed an array. True for a loaded body, whose constants cannot be seen."""
         return self.stored is not None or any(map(np.ndim, _constants_in(self.jaxpr)))
 
     @functools.cached_property
@@ -96,7 +96,7 @@ class JaxBody(Body):
 
     @property
     def is_vectorizable(self) -> bool:
-        """`jax.vmap` needs the function that was traced, and a loaded body has only its export."""
+        """False for a loaded body: `jax.vmap` needs the traced function, not its export."""
         return self.stored is None
 
     @classmethod
@@ -117,7 +117,7 @@ class JaxBody(Body):
             return [jnp.asarray(r, t.numpy) for r, t in zip(results, self.gives, strict=True)]
 
     def needs(self, outputs: Sequence[bool]) -> list[bool]:
-        """An input of unknown size may lend its size, so it always counts."""
+        """An input of unknown size always counts as needed, since an output may take its size."""
         _, used = dce_jaxpr(self.jaxpr.jaxpr, list(outputs))
         return [use or t.fixed_shape is None for use, t in zip(used, self.takes, strict=True)]
 
@@ -154,7 +154,8 @@ class JaxBody(Body):
     def saved(self) -> _Export:
         if not self.calls:
             return _Export(self.stored or stablehlo.export_bytes(self.exported))
-        # It has no export, and is only ever hashed. Its text holds the addresses of some objects.
+        # A body with callbacks has no export, so these bytes are only hashed. Memory addresses are
+        # removed from its text to keep the hash stable.
         text = re.sub(r"0x[0-9a-f]+", "", self.jaxpr.pretty_print(use_color=False)).encode()
         return _Export(b"".join([text, *(np.array(x).tobytes() for x in self.jaxpr.consts)]))
 

@@ -1,4 +1,4 @@
-"""Calls from traced code back into Python, by which a model that JAX cannot trace takes part.
+"""Callbacks from traced code into Python, which let a model that JAX cannot trace take part.
 
 Code with such a call compiles and runs like any other, but only in the process that traced it.
 """
@@ -26,9 +26,10 @@ _side_by_side = [1]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Call:
-    """`function(arrays, write)` writes its results. It may neither change nor keep the arrays.
+    """A Python function that traced code calls through XLA.
 
-    `fingerprint` stands for what the function does, in a program's hash. `code` has the user's
+    `function(arrays, write)` passes its results to `write`, and may neither change nor keep the
+    arrays. `fingerprint` identifies what it does, in a program's hash. `code` has the user's
     functions and objects that it runs, by name. `cause` says why they were not traced.
     """
 
@@ -80,7 +81,10 @@ def cause_of(error: Exception) -> Exception:
 
 @contextmanager
 def sharing_cores(parties: int) -> Iterator[None]:
-    """Tell calls how many parties may run at once. XLA makes them on threads of its own."""
+    """Declare how many parties run at once, so that their callbacks can divide the cores.
+
+    The setting is global, because XLA runs callbacks on its own threads.
+    """
     _side_by_side[0] = max(parties, 1)
     try:
         yield

@@ -1,7 +1,7 @@
-"""Forms of some operations that a CPU runs faster. Other platforms keep the originals.
+"""Faster CPU versions of convolution, some matrix products and max pooling's gradient.
 
-XLA's CPU convolution is slow for few channels, and slower still inside a compiled loop, where
-it leaves the layouts of gradient convolutions as they come.
+Other platforms keep the originals. XLA's CPU convolution is slow for few channels, and slower still
+inside a compiled loop, where it does not choose better layouts for gradient convolutions.
 """
 
 import functools
@@ -51,7 +51,7 @@ def product_over_rows(a: Array, b: Array, **params: Any) -> Array:
 
 
 def _has_many_rows(shape: Any) -> bool:
-    """As in a sequence model, whose rows are a multiple of the batch's unknown size."""
+    """Whether the rows are a large multiple of the unknown batch size, as in a sequence model."""
     try:
         return not isinstance(shape[0], int) and shape[0] >= _MANY_ROWS
     except InconclusiveDimensionOperation:
@@ -138,7 +138,7 @@ def _strips(images: Array, depth: int, gap: int, count: int, step: int) -> Array
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
-    """Evaluate `jaxpr`, which must need no further differentiation, with a CPU's forms added."""
+    """Evaluate `jaxpr`, using the faster forms on a CPU. It must not be differentiated further."""
     values: dict[Var, Array] = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arrays], strict=True)
     )

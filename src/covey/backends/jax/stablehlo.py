@@ -1,8 +1,8 @@
-"""Exports as bytes, and what a site proves of their StableHLO before it runs any.
+"""Serialising JAX exports, and checking their StableHLO before a site runs it.
 
 Only operations that compute arrays from arrays are allowed. None reads or writes a file, a socket
-or another device, calls back into Python, carries machine code, or gives memory that it has not
-written, which could hold rows.
+or another device, calls back into Python, carries machine code, or returns uninitialised memory,
+which could hold rows.
 """
 
 import dataclasses
@@ -44,7 +44,7 @@ _CUSTOM_CALLS = re.compile(
 
 
 def export_bytes(exported: jax.export.Exported) -> bytes:
-    """An export with no trace of the files that its source lay in."""
+    """Serialise an export without its debug information, which names the user's source files."""
     with mlir.make_ir_context():
         module = deserialize_portable_artifact(exported.mlir_module_serialized)
         PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
@@ -90,7 +90,7 @@ def _operations_of(module: Any) -> Iterator[Any]:
 
 
 def is_steered(export: bytes) -> bool:
-    """If not, the code can neither hang nor take its time on a value that it is looking for."""
+    """Whether any input of the export can reach the condition of a branch or a loop."""
     with _opened(export) as (exported, module):
         operations = list(_operations_of(module))
         functions = {
@@ -109,7 +109,10 @@ def is_steered(export: bytes) -> bool:
 
 
 def _flows(operation: Any, functions: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    """Calls and loops pass values by position. In all else, everything reaches everything."""
+    """The data-flow edges of an operation, as (source, target) pairs.
+
+    Calls and loops pass values by position. Elsewhere, every input is taken to reach every output.
+    """
     operands, results = list(operation.operands), list(operation.results)
     if operation.name == "func.call":
         callee = functions[_symbol(operation.attributes["callee"])].regions[0]

@@ -2,4 +2,4 @@
 
 
 class Unconvertible(Exception):
-    """Names the part of a module that has no counterpart in JAX."""
+    """A PyTorch module cannot be converted to JAX. The message names the part at fault."""

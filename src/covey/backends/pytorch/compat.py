@@ -26,7 +26,7 @@ def has_hooks(parameter: Any) -> bool:
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether autograd differentiates it by its pieces."""
+    """Whether autograd differentiates `operator` through its decomposition."""
     return bool(operator._can_decompose())
 
 

@@ -29,7 +29,7 @@ from covey.ir import trees
 torch.library.define("covey::stop_gradient", "(Tensor x) -> Tensor")
 torch.library.impl("covey::stop_gradient", "default", torch.clone)
 torch.library.register_fake("covey::stop_gradient", torch.empty_like)
-# Ways to autograd's own record, which an export has no part of.
+# Ways of reaching into autograd's own state, which an export does not capture.
 _INTO_AUTOGRAD = {
     torch.Tensor.register_hook: "a hook on a gradient",
     torch.Tensor.grad_fn.__get__: "a use of grad_fn, as by a backward hook",
@@ -46,8 +46,9 @@ _INTO_AUTOGRAD = {
 }
 _EXAMPLE_ROWS = 3  # PyTorch fixes a size of 0 or 1 in the graph
 _SEARCHED_ROWS = 1024
-# PyTorch can take many more operators apart, but the gradient of the pieces is then often not the
-# operator's own, at a kink or where a piece overflows. The tests hold each of these to PyTorch.
+# The operators whose decompositions are safe to use. PyTorch can decompose many more, but the
+# gradient then often differs from the operator's own, at a kink or where a piece overflows. The
+# tests compare each of these with PyTorch.
 EXACT_IN_PIECES = (
     "_fused_rms_norm _prelu_kernel _scaled_dot_product_flash_attention_for_cpu _unsafe_index "
     "_unsafe_view _weight_norm_interface addcdiv addcmul all arange baddbmm bernoulli "
@@ -63,7 +64,10 @@ EXACT_IN_PIECES = (
 
 
 def mark_stopped_gradients(module: Any, stopped: bool = False) -> None:
-    """Pass what is detached, or made under `no_grad`, through an operator that lasts."""
+    """Mark values that are detached, or made under `no_grad`, with a `stop_gradient` operator.
+
+    Unlike `detach`, that operator survives decomposition.
+    """
     graph = module.graph
     for node in list(graph.nodes):
         if node.target is torch.ops.aten.detach.default:
@@ -93,9 +97,9 @@ def _stopped(graph: Any, node: Any) -> Any:
 
 
 class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Watches an eager forward pass for whatever changes its gradient and is no operator.
+    """Watches an eager forward pass for anything but operators that could change its gradient.
 
-    A comparison would miss one that does nothing on the trial batch, as a hook that clips may.
+    Comparing gradients would miss what has no effect on the trial batch, such as a clipping hook.
     """
 
     def __init__(self) -> None:
@@ -118,7 +122,10 @@ class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
     def refuse_any(self, loss: Any) -> None:
-        """An export also holds only the forward half of a `torch.autograd.Function`."""
+        """Raise `Unconvertible` for anything seen, or for a custom backward pass behind `loss`.
+
+        An export holds only the forward half of a `torch.autograd.Function`.
+        """
         for step in steps_behind([loss]):
             if isinstance(step, torch.autograd.function.BackwardCFunction):
                 raise Unconvertible(f"{type(step).__name__}, a backward pass of the module's own")
@@ -127,7 +134,7 @@ class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def steps_behind(tensors: list[Any]) -> Iterator[Any]:
-    """The steps of autograd's way back from `tensors`."""
+    """The nodes of the autograd graph that lead to `tensors`."""
     pending, seen = [getattr(x, "grad_fn", None) for x in tensors], {None}
     while pending:
         if (step := pending.pop()) not in seen:
@@ -137,7 +144,7 @@ def steps_behind(tensors: list[Any]) -> Iterator[Any]:
 
 
 def export(objective: Objective, like: Any, training: bool) -> Any:
-    """The graph for any number of rows like those of the batch `like`."""
+    """Export `objective` for batches that are shaped as `like` is, with any number of rows."""
     batch = trees.mapped(
         lambda x: to_tensor(np.zeros((_EXAMPLE_ROWS, *x.shape[1:]), x.dtype)), like
     )
@@ -164,7 +171,7 @@ def export(objective: Objective, like: Any, training: bool) -> Any:
 
 
 def doubtful_sizes(program: Any) -> set[int]:
-    """For each test of the batch's size that the export took for a fact, a size that fails it."""
+    """For each assumption that the export made about the batch size, a size that breaks it."""
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
     shapes = (size for x in values for size in getattr(x, "shape", ()))
     size = next(size for size in shapes if isinstance(size, torch.SymInt))
@@ -189,7 +196,7 @@ def _in_words(error: Exception) -> str:
 
 
 def _python_generators() -> Any:
-    """Their states. An export would repeat the first draw for ever."""
+    """The states of Python's and NumPy's generators, whose draws an export would freeze."""
     _, bits, *rest = np.random.get_state()
     return random.getstate(), np.array(bits).tobytes(), rest
 
@@ -207,10 +214,11 @@ def _quietly() -> Iterator[None]:
 
 
 def _decompositions() -> Any:
-    """Eager PyTorch differentiates a composite operator by its pieces too, so those are exact.
+    """The decompositions to export with: those that keep eager PyTorch's gradient.
 
-    Recurrent and linear layers stay whole, since that is faster. So does the cosine similarity,
-    one of whose pieces runs with gradients off.
+    Eager PyTorch also differentiates a composite operator through its pieces, so those are exact.
+    Recurrent and linear layers stay whole, since that is faster. So does the cosine similarity, one
+    of whose pieces runs with gradients off.
     """
     table, aten = torch.export.default_decompositions(), torch.ops.aten
     exact = EXACT_IN_PIECES.split()

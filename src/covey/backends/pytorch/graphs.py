@@ -31,7 +31,7 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class Converted:
-    """An objective in one mode and for one type of rows, as a JAX function.
+    """A module and its loss as a JAX function, for one mode (training or not) and one row type.
 
     If it `is_wide`, some tensor in it has 64 bits, and it must be called in 64-bit mode.
     """
@@ -62,7 +62,7 @@ class Converted:
         return self._outputs(results, buffers)
 
     def in_pytorch(self, params: Any, buffers: Any, batch: Any) -> tuple[Any, Any]:
-        """The same, from PyTorch's own kernels."""
+        """Evaluate the same graph with PyTorch's own kernels."""
         inputs = self._inputs({**params, **buffers}, batch, torch.detach)
         return self._outputs(_InPyTorch(self.program.graph_module).run(*inputs), buffers)
 
@@ -91,7 +91,7 @@ class Converted:
 
 
 class _InPyTorch(torch.fx.Interpreter):  # type: ignore[misc]
-    """Two of a graph's operators have no gradient in PyTorch, and get their equivalents."""
+    """Runs a graph in PyTorch, with differentiable equivalents for `stop_gradient` and `copy`."""
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.covey.stop_gradient.default:
@@ -114,7 +114,10 @@ def _operator(target: Any) -> Callable[..., Any] | None:
 
 
 def _evaluate(graph: Any, arrays: list[Array], draws: Draws) -> list[Array]:
-    """Images are held with their channels last, and so is all that is computed pixel by pixel."""
+    """Evaluate an exported graph in JAX.
+
+    Images are held with their channels last, and so is all that is computed from them elementwise.
+    """
     inputs = iter(arrays)
     values: dict[Any, Any] = {}
     images: set[Any] = set()

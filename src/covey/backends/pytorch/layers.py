@@ -39,9 +39,9 @@ def dropped(draws: Draws, x: Array, share: float) -> Array:
 
 
 def spoiled(x: Array, is_wrong: Array) -> Array:
-    """NaN in the value and in the gradient, for an index at which PyTorch would raise.
+    """`x` with NaN in its value and gradient where `is_wrong`, in place of PyTorch's exception.
 
-    An integer becomes the largest there is, which spoils what it is in turn an index of.
+    An integer becomes its dtype's maximum, so that using it as an index spoils that result too.
     """
     if not jnp.issubdtype(x.dtype, np.inexact):
         return x if x.dtype == bool else jnp.where(is_wrong, np.iinfo(x.dtype).max, x)
@@ -207,7 +207,7 @@ def _each(rank: int, sizes: Any) -> tuple[int, ...]:
 
 
 def channels_last(x: Array) -> Array:
-    """The layout in which XLA is fast. It drops a move there and back between two layers."""
+    """Move the channels last, where XLA is fast. XLA cancels a move and its inverse."""
     return jnp.moveaxis(x, 1, -1)
 
 
@@ -217,7 +217,7 @@ def channels_first(x: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _standardised_batch(x: Array, eps: float) -> tuple[Array, Array, Array]:
-    """Its derivative is written out, which takes fewer passes over `x` than JAX's own."""
+    """Standardise each channel. The custom derivative takes fewer passes over `x` than JAX's."""
     mean = _by_channel(x)
     var = _by_channel(jnp.square(x - mean))
     return (x - mean) * lax.rsqrt(var + eps), mean, var

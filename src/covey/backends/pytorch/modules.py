@@ -19,14 +19,17 @@ from covey.backends.pytorch.tensors import from_tensor
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 
-# Of their second argument, these take the shape, the dtype or the device.
+# These methods use only the shape, the dtype or the device of their second argument.
 _TAKE_ONLY_THE_FORM = {
     getattr(torch.Tensor, name) for name in ("to", "type_as", "view_as", "reshape_as", "expand_as")
 }
 
 
 def copied(module: Any, share_frozen: bool = False) -> Any:
-    """`deepcopy` leaves functions alone, so a lambda that names a layer would use the old one."""
+    """A deep copy of `module`, whose lambdas and hooks refer to the copy's own layers.
+
+    `deepcopy` alone leaves functions as they are, so they would still use the original's.
+    """
     memo: dict[int, Any] = {
         id(p): p for p in module.parameters() if share_frozen and not p.requires_grad
     }
@@ -49,7 +52,7 @@ def copied(module: Any, share_frozen: bool = False) -> Any:
 
 
 def _rebound(function: Any, twins: dict[int, Any]) -> Any:
-    """`function`, with the copies of the objects that it names."""
+    """A copy of `function` that refers to the `twins` of the objects that it names."""
     if not inspect.isfunction(function):
         return function
     scope, cells = function.__globals__, list(function.__closure__ or ())
@@ -66,6 +69,8 @@ def _rebound(function: Any, twins: dict[int, Any]) -> Any:
 
 
 class ModuleTensors:
+    """A module's trainable parameters and persistent buffers, as NumPy arrays by name."""
+
     def __init__(self, module: Any) -> None:
         self._original = module.state_dict(keep_vars=True)
         trained = {id(p) for p in module.parameters() if p.requires_grad}
@@ -116,10 +121,11 @@ def _copied(name: str, tensor: Any) -> Array:
 
 
 class Objective(torch.nn.Module):  # type: ignore[misc]
-    """In training, layers that came in evaluation mode inside a module in training mode stay so.
+    """A user's module together with its loss function.
 
-    That is how BatchNorm is frozen. A module that is itself in evaluation mode is trained whole.
-    The loss is left in the mode that it came in.
+    If the module came in training mode, any of its layers that came in evaluation mode stay so,
+    which is how BatchNorm is frozen. A module that came in evaluation mode is trained whole. The
+    loss keeps the mode that it came in.
     """
 
     def __init__(self, module: Any, loss: Callable[..., Any]) -> None:
@@ -153,14 +159,14 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
         return _one_number(self.loss(self.outputs(x), y))
 
     def outputs(self, x: Any) -> Any:
-        """A tuple gives the module several arguments, and a dict gives them by name."""
+        """Call the module on `x`. A tuple gives it several arguments, and a dict keywords."""
         if isinstance(x, dict):
             return self.module(**x)
         return self.module(*x) if isinstance(x, tuple) else self.module(x)
 
 
 class CrossEntropy(NamedTuple):
-    """One call. `target` has the labels as it took them, which may be shifted or picked from."""
+    """One recorded cross-entropy call. `target` may be a shifted or selected part of the labels."""
 
     loss: Any
     scores: Any
@@ -168,7 +174,7 @@ class CrossEntropy(NamedTuple):
     options: dict[str, Any]
 
     def weights(self) -> Any:
-        """Of each label: 0 if it is ignored, and 1 if it is of the heaviest class."""
+        """Each label's weight: 0 if it is ignored, else its class's relative to the largest."""
         counts = self.target != self.options["ignore_index"]
         if (by_class := self.options["weight"]) is None:
             return counts.float()
@@ -180,7 +186,7 @@ class CrossEntropy(NamedTuple):
 
 
 class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Holds each cross-entropy whose classes come from the labels, and not from the outputs."""
+    """Records each cross-entropy call whose targets derive from the labels and not the outputs."""
 
     def __init__(self, outputs: Any, y: Any) -> None:
         super().__init__()
@@ -205,7 +211,7 @@ class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def plain(outputs: Any) -> Any:
-    """The tensors in a module's outputs, in dicts and tuples alone."""
+    """A module's outputs as plain dicts and tuples, with None for whatever is not a tensor."""
     if isinstance(outputs, Mapping):
         return {name: plain(part) for name, part in outputs.items()}
     if isinstance(outputs, tuple | list):

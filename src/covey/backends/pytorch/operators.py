@@ -97,7 +97,7 @@ def _deviation(x: Array, dim: Any = None, **options: Any) -> Array:
 
 
 def _root(x: Array, order: float) -> Array:
-    """With the gradient 0 at 0, as norms and deviations have it."""
+    """The `order`th root of `x`, with gradient 0 at 0, as in PyTorch's norms and deviations."""
     return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** (1 / order))
 
 
@@ -109,7 +109,7 @@ def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) ->
 
 
 def _cosine_similarity(x: Array, y: Array, dim: int = 1, eps: float = 1e-8) -> Array:
-    """PyTorch raises a norm to `eps` in a way that its gradient does not see."""
+    """Like PyTorch, this clamps each norm to at least `eps` without affecting the gradient."""
 
     def unit(x: Array) -> Array:
         norm = _norm(x, 2, dim, keepdim=True)
@@ -323,7 +323,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "xlogy": xlogy,
 }
 
-# These take the draws first.
+# These operators take a `Draws` as their first argument.
 RANDOM: dict[str, Callable[..., Any]] = {
     "native_dropout": _dropout,
     "bernoulli": lambda draws, x, p=None: draws.bernoulli(x if p is None else p, x.shape),

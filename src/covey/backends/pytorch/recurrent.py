@@ -18,7 +18,7 @@ Cell = Callable[[Array, Array, State], State]  # from the products of the input 
 
 
 def lstm_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    """All four gates are one tanh, since a sigmoid is a scaled one."""
+    """One LSTM step. A sigmoid is a scaled tanh, so one tanh computes all four gates."""
     scale = np.repeat([0.5, 0.5, 1, 0.5], state[1].shape[-1]).astype(from_input.dtype)
     gates = jnp.tanh((from_input + from_hidden) * scale) * scale + (1 - scale)
     admit, keep, candidate, show = jnp.split(gates, 4, -1)

@@ -1,4 +1,4 @@
-"""A copy of a module that takes one batch at a time, with the weights that it is handed."""
+"""Running a PyTorch module eagerly, one batch at a time, with seeded random numbers."""
 
 import contextlib
 import random
@@ -22,7 +22,10 @@ _GENERATOR = threading.RLock()  # PyTorch has one for the whole process
 
 
 class Replica:
-    """Each batch finds the plain attributes as they were, so none passes between clients."""
+    """A private copy of a module, which is loaded with weights before each batch.
+
+    Its plain attributes are reset too, so that one client's batch cannot set them for the next.
+    """
 
     def __init__(
         self, objective: Objective, weights: ModuleTensors, share_frozen: bool = True
@@ -41,7 +44,7 @@ class Replica:
         return [getattr(owner, name) for owner, name in self._buffers]
 
     def load(self, arrays: Sequence[Array], training: bool) -> None:
-        """Make ready for a batch. `arrays` are the parameters, and then the buffers."""
+        """Prepare for a batch. `arrays` are the parameters, and then the buffers."""
         self.load_weights(arrays)
         for attributes, saved in self._attributes:
             attributes.clear()
@@ -61,9 +64,10 @@ class Replica:
 
     @contextlib.contextmanager
     def taking_one_row(self) -> Iterator[None]:
-        """BatchNorm refuses to train on one value a channel, as a short last batch may have.
+        """Let BatchNorm train on one value per channel, as a short last batch may have.
 
-        It gets that value twice, and keeps its running variance, as a converted module does.
+        PyTorch refuses that, so the layer gets the value twice. It keeps its running variance, as a
+        converted module does.
         """
         variances: dict[Any, Any] = {}
 
@@ -113,7 +117,7 @@ def seeded(key: Array) -> Iterator[None]:
 
 @contextlib.contextmanager
 def repeatably() -> Iterator[None]:
-    """For a trial, which gets the same random numbers each time, and leaves the user's alone."""
+    """Run a trial with PyTorch's seed fixed, and restore the user's generators afterwards."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         with seeded(np.zeros(2, np.uint32)):
@@ -129,7 +133,7 @@ class TrialRaised(Exception):
 
 @contextlib.contextmanager
 def trying(batch: Any) -> Iterator[Any]:
-    """Gives the batch as tensors, for one trial."""
+    """Yield `batch` as tensors for one trial, and turn PyTorch's errors into `TrialRaised`."""
     try:
         with repeatably(), torch.enable_grad():
             yield trees.mapped(to_tensor, batch)

@@ -29,5 +29,8 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """A user's own module may have the library's name, and none of its classes."""
+    """`isinstance` for classes given by name, without importing their `module`.
+
+    The classes may be missing, as when a user's own module has the library's name.
+    """
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in classes)
