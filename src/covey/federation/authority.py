@@ -1,4 +1,4 @@
-"""A federation's certificate authority. Nothing that runs needs its key."""
+"""A federation's certificate authority. No running coordinator or site needs its key."""
 
 import datetime as dt
 import ipaddress
@@ -36,7 +36,7 @@ _SLACK = dt.timedelta(hours=1)  # for clocks that are behind
 
 
 def create(folder: Path, hosts: Sequence[str], port: int) -> "Authority":
-    """Make `authority`, `coordinator` and `admin` in `folder`. Members dial the first host."""
+    """Make the folders `authority`, `coordinator` and `admin`. Members dial the first host."""
     names = _coordinators_names(hosts, port)
     if any((folder / part).exists() for part in ("authority", "coordinator", "admin")):
         raise CoveyError(f"{folder} holds a federation already, which is left as it is")
@@ -55,6 +55,8 @@ def create(folder: Path, hosts: Sequence[str], port: int) -> "Authority":
 
 
 class Authority:
+    """Issues, renews and revokes members' certificates, from a federation's folder."""
+
     def __init__(self, federation: Path) -> None:
         self._folder = folder = federation / "authority"
         if not (folder / CERTIFICATE).exists():
@@ -71,7 +73,7 @@ class Authority:
         return read_revoked(self.revocation_list.read_bytes(), self.certificate)
 
     def sign(self, request_file: Path, role: Role, days: int = DAYS) -> Member:
-        """Enrol the member who asks. Its role is the one given here, whatever it asked for."""
+        """Issue a certificate for a request, with the `role` given here whatever it asked for."""
         if role is Role.COORDINATOR:
             raise CoveyError("a federation has one coordinator, which is made with it")
         request = _read_request(request_file)
@@ -125,7 +127,7 @@ class Authority:
     def issue(
         self, name: str, role: Role, key: Any, days: float, coordinator: list[x509.GeneralName]
     ) -> Member:
-        """Only the coordinator's certificate names hosts, and only it may serve."""
+        """Sign and record a certificate. Only the coordinator's names hosts and may serve TLS."""
         serves = role is Role.COORDINATOR
         parts = {NameOID.ORGANIZATIONAL_UNIT_NAME: role, NameOID.COMMON_NAME: name}
         subject = x509.Name([x509.NameAttribute(oid, str(text)) for oid, text in parts.items()])
@@ -176,13 +178,13 @@ def applicant(request_file: Path) -> tuple[str, bool]:
 
 
 def check_free(path: Path, name: str) -> None:
-    """Refuse a file for a member's certificate, unless it is new or holds an earlier one."""
+    """Raise if writing `name`'s certificate to `path` would replace another member's."""
     if path.exists() and Member(_read_certificate(path)).name.casefold() != name.casefold():
         raise CoveyError(f"{path} is another member's, and is left as it is. Give --out FILE.")
 
 
 def _coordinators_names(hosts: Sequence[str], port: int) -> list[x509.GeneralName]:
-    """Its address, and then each host."""
+    """The subject alternative names of the coordinator: its URL, and then each host."""
     names: list[x509.GeneralName] = []
     for host in hosts:
         try:

@@ -30,7 +30,7 @@ async def submit(link: Link, submission: Any) -> JobStatus:
 async def watch(
     link: Link, job: str, on_round: Callable[[dict[str, Any]], None], on_note: Callable[[str], None]
 ) -> JobStatus:
-    """Follow a job to its end. `on_note` is told whenever it waits for something else."""
+    """Follow a job to its end. `on_note` is called whenever its reason for waiting changes."""
     offset, shown, note = 0, 0, ""
 
     async def look() -> tuple[JobStatus, bytes]:

@@ -12,7 +12,7 @@ from covey.errors import CoveyError
 
 class Database:
     def __init__(self, path: Path, *scripts: str) -> None:
-        """The first script makes format 1, and each further one the next format."""
+        """Open and migrate the database. Each script upgrades it by one format, from none to 1."""
         self._path, self._lock = path, threading.Lock()
         with self._explaining():
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
@@ -26,7 +26,7 @@ class Database:
                 self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
 
     def run(self, sql: str, *values: Any, sync: bool = False) -> list[sqlite3.Row]:
-        """A change outlasts a crash of the process, and with `sync` also a power cut."""
+        """Run a statement. Its change survives a crash, and with `sync` also a power cut."""
         with self._lock, self._explaining():
             self._db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
             return self._db.execute(sql, values).fetchall()

@@ -34,6 +34,8 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Member:
+    """A member of a federation, as its certificate describes it."""
+
     certificate: x509.Certificate
 
     @functools.cached_property
@@ -47,7 +49,7 @@ class Member:
 
     @property
     def key(self) -> bytes:
-        """The public key, which outlasts a renewal."""
+        """The public key, which stays the same when the certificate is renewed."""
         form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
         return self.certificate.public_key().public_bytes(*form)
 
@@ -99,7 +101,10 @@ def signer(
 def is_signed_by_site(
     authority: x509.Certificate, roster: Mapping[str, bytes | None], name: str, *signed: bytes
 ) -> bool:
-    """`roster` has the sites that may sign, with the key of each that is pinned."""
+    """Whether the site `name` made a signature. `signed` is a certificate, signature and data.
+
+    `roster` has the sites that may sign, each with its pinned key or None.
+    """
     certificate, signature, data = signed
     member = signer(certificate, signature, data, authority)
     if not member or (member.name, member.role) != (name, Role.SITE) or member.out_of_date():
@@ -163,7 +168,7 @@ def read_revoked(pem: bytes, authority: x509.Certificate) -> set[int]:
 
 
 def read_roster(path: Path) -> dict[str, bytes]:
-    """The keys by name, in members' certificate files that are joined end to end."""
+    """Each member's public key by name, from a file of concatenated certificates."""
     try:
         members = map(Member, x509.load_pem_x509_certificates(read_pem(path)))
     except ValueError:
@@ -186,7 +191,10 @@ def enrol(folder: Path, name: str, is_site: bool = True) -> Path:
 
 
 class Identity:
-    """`certificate.pem` holds the member's certificate, and then the authority's."""
+    """A member's own credentials, read from its folder and checked against the allowed `roles`.
+
+    `certificate.pem` holds the member's certificate, and then the authority's.
+    """
 
     def __init__(self, folder: Path, *roles: Role) -> None:
         self.folder, path = folder, folder / CERTIFICATE

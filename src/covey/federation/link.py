@@ -1,4 +1,4 @@
-"""A member's way to the coordinator: mutual TLS, outbound only, through a proxy if one is set."""
+"""A member's HTTP client for the coordinator: mutual TLS, outbound only, through any proxy."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ log = logging.getLogger("covey")
 
 
 class Unreachable(CoveyError):
-    """A fault that may pass, so that it is worth trying again."""
+    """A temporary failure to reach the coordinator, so it is worth trying again."""
 
 
 class Refused(CoveyError):
@@ -53,7 +53,10 @@ class Refused(CoveyError):
 
 
 class Link:
-    """Use it with `async with`. `address` defaults to the one in the member's certificate."""
+    """A member's connection to the coordinator, to be used with `async with`.
+
+    `address` defaults to the one in the member's certificate.
+    """
 
     def __init__(
         self, identity: Identity, address: str | None = None, proxy: Secret[str] | None = None
@@ -103,7 +106,7 @@ class Link:
     async def fetch(
         self, path: str, target: Path, limit: int, tries: int | None = None, sync: bool = False
     ) -> None:
-        """Download to a file. After a broken connection, it goes on from where it was."""
+        """Download to a file, resuming after a broken connection."""
         version: dict[str, str] = {}
         with files.replacing(target, sync) as file:
 
@@ -130,7 +133,11 @@ class Link:
     async def request(
         self, method: str, path: str, data: Any = None, held: float | None = None, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """`held` is for a short request, whose answer is held back for at most so many seconds."""
+        """Send a request and yield the response. Failures raise `Refused` or `Unreachable`.
+
+        `held` gives a short request a time limit: it is the seconds for which the coordinator may
+        hold back its answer.
+        """
         body = bytes(wire.dumps(data)) if isinstance(data, Record) else data
         url = self.address.with_path(PREFIX + path)
         try:
@@ -192,7 +199,7 @@ def pauses() -> Iterator[float]:
 async def persistently(
     attempt: Callable[[], Awaitable[T]], tries: int | None = None, seconds: float = math.inf
 ) -> T:
-    """`attempt` again and again while its faults may pass, within so many tries and seconds."""
+    """Retry `attempt` with backoff while it raises `Unreachable`, up to `tries` or `seconds`."""
     end, told = time.monotonic() + seconds, ""
     for number, pause in enumerate(pauses(), 1):
         try:
@@ -214,7 +221,7 @@ async def blocks_of(path: Path, offset: int = 0) -> AsyncIterator[bytes]:
 
 
 async def _watched(blocks: AsyncIterator[bytes], limit: asyncio.Timeout) -> AsyncIterator[bytes]:
-    """aiohttp's own limit on silence starts only once all of a request is sent."""
+    """Yield `blocks`, timing out if the upload stalls. aiohttp times only the response."""
 
     def allow(seconds: float | None) -> None:
         with suppress(RuntimeError):  # the request may have had its answer already

@@ -26,7 +26,7 @@ Purpose = Literal["train", "test"]
 
 
 class TaskOutcome(enum.Enum):
-    """Each has a phase outcome and a status, as in Google's federated-compute client."""
+    """How a task ended, with a phase outcome and a status as in Google's federated-compute."""
 
     SUCCESS = "success", "COMPLETED", "OK"
     INTERRUPTED = "interrupted", "INTERRUPTED", "CANCELLED"
@@ -40,6 +40,8 @@ class TaskOutcome(enum.Enum):
 
 
 class Cause(enum.StrEnum):
+    """Why a site failed a task or refuses a job, or `DONE`. `_CAUSES` has each in words."""
+
     DONE = enum.auto()
     STOPPED = enum.auto()
     TIME_LIMIT = enum.auto()
@@ -108,7 +110,7 @@ _CAUSES = {
     },
     TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
 }
-# Of a site's owner. These are nobody's fault, so people are not told of an invalid plan.
+# Causes that are a site owner's choice and no fault, so their text omits "invalid plan".
 _CHOICES = {
     *(Cause.NOT_APPROVED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
     *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET),
@@ -116,7 +118,10 @@ _CHOICES = {
 
 
 class Report(Record, frozen=True):
-    """All that leaves a site about a failure. `requirement` is a position in the task's code."""
+    """How a task ended, which is all that a site sends about a failure.
+
+    `requirement` is the index of the one that failed, among the task's requirements.
+    """
 
     cause: Cause
     requirement: Count | None = None
@@ -131,7 +136,7 @@ class Report(Record, frozen=True):
 
 
 class Failure(CoveyError):
-    """A site's own account of a failure. Its `detail` may quote data, and so cannot be sent."""
+    """A failure at a site. Its `report` may be sent, but not its `detail`, which may quote data."""
 
     def __init__(self, cause: Cause, detail: str = "", requirement: int | None = None) -> None:
         self.report, self.detail = Report(cause, requirement), Secret(detail)
@@ -153,10 +158,11 @@ class Hello(Record, frozen=True):
 
 
 class CheckIn(Record, frozen=True):
-    """`verdicts` has, for each job that the site has reviewed, why it refuses, or DONE.
+    """A site's long-poll request for work, which is also its heartbeat.
 
-    It is not offered `held` tasks again, and wants to be told if it can stop `computing` ones.
-    `process` is drawn anew whenever the site starts, and tells two copies of one site apart.
+    `verdicts` has, for each job that the site has reviewed, why it refuses, or DONE. `held` are
+    tasks that it has already, and `computing` those that it would stop if told to. `process` is
+    drawn anew whenever the site starts, and tells two copies of one site apart.
     """
 
     versions: Versions
@@ -170,9 +176,10 @@ class CheckIn(Record, frozen=True):
 
 
 class Task(Record, frozen=True):
-    """One exchange of a plan. The site starts from what it kept in the task `after`, if any.
+    """A request that a site run one exchange of a plan.
 
-    With a `step`, it is that step of the masking protocol which the task `after` began.
+    The site starts from what it kept in the task `after`, if any. With a `step`, the task is that
+    step of the masking protocol which the task `after` began.
     """
 
     id: TaskId
@@ -185,7 +192,7 @@ class Task(Record, frozen=True):
     step: Annotated[int, msgspec.Meta(ge=0, le=4)] = 0
 
     def place(self, exchange: int | None = None) -> str:
-        """Where in its job the task stands, or another exchange of its round."""
+        """A label of the task's purpose, round and exchange, or of another `exchange`."""
         return f"{self.purpose} {self.round} {self.exchange if exchange is None else exchange}"
 
 
@@ -196,7 +203,10 @@ class Stop(Record, frozen=True):
 
 
 class Reply(Record, frozen=True):
-    """`ended` gives, for each job that is over, the site's last task that counted."""
+    """The answer to a check-in. `come_back` is the range of seconds to wait before the next.
+
+    `ended` gives, for each job that is over, the site's last task that counted.
+    """
 
     jobs: list[JobId]
     ended: dict[JobId, TaskId | None]
@@ -213,7 +223,7 @@ class Progress(Record, frozen=True):
 
 
 class SiteRecord(Record, frozen=True):
-    """`serial` and `expires` are of the certificate that the site last showed."""
+    """What the coordinator knows of a site. `serial` and `expires` are of its last certificate."""
 
     name: str
     serial: str
@@ -235,7 +245,7 @@ class JobState(enum.StrEnum):
 
 
 class JobStatus(Record, frozen=True):
-    """`note` says what a running job waits for, or why one failed."""
+    """A job's progress. `note` says what a running job waits for, or why it failed."""
 
     id: JobId
     title: str

@@ -20,9 +20,9 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class Terms(Record, frozen=True):
-    """How a job's rounds are run among real sites: the options that it was submitted with.
+    """The options that a job was submitted with, which say how its rounds run among real sites.
 
-    Training on a table has the scales that its `survey` found, and so needs that job's rows.
+    `survey` is the id of the job that found a table's scales. Training must have that job's rows.
     """
 
     quorum: Positive
@@ -33,10 +33,10 @@ class Terms(Record, frozen=True):
 
 
 class Part(Record, frozen=True):
-    """A plan as a message of its own, and the data that it runs on.
+    """The training or the test of an offer: a serialised plan, and the data that it runs on.
 
-    `headers` has, by path, the column names of any array that is a data frame. `reading` says,
-    in JSON, how the site is to make the plan's rows from a table.
+    `headers` has, by path, the column names of any array that is a data frame. `reading` says, in
+    JSON, how the site is to make the plan's rows from a table.
     """
 
     plan: bytes
@@ -47,7 +47,10 @@ class Part(Record, frozen=True):
 
 
 class Offer(Record, frozen=True):
-    """`nonce` makes each submission another job. `first_state` is that of every site."""
+    """All that sites are told of a job.
+
+    `nonce` makes each submission a distinct job. `first_state` is every site's initial state.
+    """
 
     title: Name
     nonce: bytes
@@ -58,6 +61,8 @@ class Offer(Record, frozen=True):
 
 
 class SignedOffer(Record, frozen=True):
+    """A serialised `Offer`, with its submitter's certificate and signature."""
+
     content: bytes
     certificate: bytes
     signature: bytes
@@ -69,7 +74,7 @@ class SignedOffer(Record, frozen=True):
         return cls(content, identity.member.certificate.public_bytes(PEM), signature)
 
     def hash(self) -> str:
-        """What an owner approves."""
+        """The SHA-256 of the offer, by which a site's owner approves it."""
         return hashlib.sha256(self.content).hexdigest()
 
     def id(self) -> str:
@@ -79,7 +84,7 @@ class SignedOffer(Record, frozen=True):
         return records.read(self.content, Offer)
 
     def submitter(self, authority: x509.Certificate) -> Member:
-        """Who signed this, refused unless that is a member who may submit jobs."""
+        """The member who signed this. Raises unless that member may submit jobs."""
         data = _CONTEXT + bytes.fromhex(self.hash())
         member = signer(self.certificate, self.signature, data, authority)
         if member and member.role in (Role.SUBMITTER, Role.ADMIN):

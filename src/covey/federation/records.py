@@ -24,7 +24,7 @@ R = TypeVar("R", bound="Record")
 
 
 class Record(msgspec.Struct, frozen=True):
-    """A subclass registers itself, under a tag such as `covey.check_in`."""
+    """The base of protocol messages. Each subclass gets a wire tag such as `covey.check_in`."""
 
     def __init_subclass__(cls) -> None:
         decompose = functools.partial(msgspec.to_builtins, builtin_types=[bytes])

@@ -28,7 +28,10 @@ log = logging.getLogger("covey")
 
 
 class Population(Protocol):
-    """The clients and their data. What they must remember is as in a checkpoint."""
+    """A job's clients, simulated or real, as the round loop sees them.
+
+    The loop saves `states`, `receipts` and `pending` in each checkpoint, and restores them.
+    """
 
     states: StateStore
     receipts: dict[str, str]
@@ -42,7 +45,7 @@ class Population(Protocol):
 
 
 class Loop:
-    """Rounds from a first `state`, which is then always that of the last round in `history`."""
+    """Runs a job's rounds. `state` is the server's state after the last round in `history`."""
 
     def __init__(self, job: CompiledJob, state: list[Array], population: Population) -> None:
         self._job, self._population = job, population
@@ -51,7 +54,7 @@ class Loop:
         self.by_client: ByClient = {}
 
     def run(self, callbacks: list[Callback], folder: RunFolder | None = None) -> None:
-        """A callback gets each new line of the history, and ends the run by returning True."""
+        """Run the remaining rounds. A callback gets each record, and returns True to stop."""
         job, told = self._job, set[str]()
         for number in range(len(self.history) + 1, job.rounds + 1):
             if self._has_ended():
@@ -75,7 +78,7 @@ class Loop:
                 break
 
     def _has_ended(self) -> bool:
-        """Whether the rounds so far are all, have said that they are done, or stopped improving."""
+        """Whether all rounds have run, the algorithm is done, or early stopping applies."""
         job, done = self._job, len(self.history)
         is_stale = job.patience and done - self._best.round >= job.patience
         return done >= job.rounds or bool(is_stale or (done and job.is_done(self.state)))
@@ -89,9 +92,9 @@ class Loop:
         tensorboard: bool = False,
         keeping: Callable[[RunFolder], AbstractContextManager[Callback]] | None = None,
     ) -> None:
-        """Run the rounds that `folder` does not hold yet. However that ends, `report` on it.
+        """Run the rounds that `folder` does not hold yet, and call `report` even after an error.
 
-        `keeping` is entered once the folder is held, and gives a callback that comes first.
+        `keeping` is entered once the folder is locked, and gives a callback that runs first.
         """
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
@@ -137,7 +140,7 @@ class Loop:
     def _one_round(
         self, number: int, spent: RoundRecord, told: set[str]
     ) -> tuple[RoundRecord, list[str]]:
-        """The round's line of the history, and warnings that were not `told` yet."""
+        """Run a round and its test. Returns its record, and any warnings not `told` before."""
         job, start = self._job, time.perf_counter()
         chosen, seed = job.sample(number), job.round_seed(number)
         stay = job.sampler.stay(len(chosen), seed)

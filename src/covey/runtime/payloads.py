@@ -23,7 +23,7 @@ MAX_UNSIZED = 2**28  # bytes that a payload may have for its arrays of unknown s
 
 @dataclass(frozen=True)
 class PayloadSpec:
-    """The payload that is expected."""
+    """What a payload must be: its kind, the task that it is `about` and its arrays' variables."""
 
     kind: PayloadKind
     about: str
@@ -36,7 +36,7 @@ class PayloadSpec:
         return self._max_header + 2 * layout.ALIGNMENT + arrays
 
     def write(self, values: Sequence[Any], path: Path, sync: bool = False) -> int:
-        """Returns the bytes of the arrays."""
+        """Check `values` and write them to `path`. Returns the size of the arrays in bytes."""
         plain = [
             [list(map(np.asarray, element)) for element in value]
             if isinstance(var.type.member, types.Sequence)
@@ -64,14 +64,14 @@ class PayloadSpec:
 
 
 def uploaded(plan: Plan, number: int, is_test: bool) -> Group:
-    """What a site sends in an exchange. In a test, its own results go too."""
+    """The variables that a site sends in the clear in an exchange, including a test's results."""
     is_last = number == len(plan.exchanges) - 1
     own = plan.program.outputs if is_test and is_last else ()
     return tuple(dict.fromkeys(plan.exchanges[number].up + own))
 
 
 def check_values(values: Any, vars: Group) -> None:
-    """Refuse all but a list with a value of each variable's type."""
+    """Raise unless `values` is a list with a value of each variable's type."""
     _check_each(values, [var.type.member for var in vars])
 
 

@@ -23,12 +23,12 @@ from covey.runtime.stages import StageRunner
 
 
 class Cohort(Protocol):
-    """Who is asked: simulated clients or real sites. `outcome` has what became of them."""
+    """The clients of one run of a plan, simulated or real. `outcome` has what became of them."""
 
     outcome: Outcome
 
     def held(self, var: Var) -> Sequence[Any]:
-        """A result at the clients, by position. It is None for one whose value is not known."""
+        """Each client's value of the output `var`, by position, or None where it is not known."""
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         """Carry out an exchange. Returns its fold's total, and each client's collected values.

@@ -74,7 +74,7 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
     ]
     requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
 
-    # With the device named, JAX does not compile again when NumPy inputs turn into its own.
+    # Naming the device keeps JAX from compiling again when NumPy inputs become JAX arrays.
     @functools.partial(jax.jit, in_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
     def compiled(*arrays: Array) -> tuple[list[Array], list[Array]]:
         values = dict(zip(takes, arrays, strict=True))
@@ -152,10 +152,10 @@ class _Batches:
 
 
 class CacheCleaner:
-    """JAX's own caches keep up to thousands of exports and executables that nothing else holds.
+    """Frees JAX's caches in a long-lived process, where they keep the code of ended jobs.
 
-    They can only be cleared whole, after which each job that goes on compiles again. So that is
-    done once as many jobs have ended as go on, which costs at most one compilation for each job.
+    The caches can only be cleared whole, after which each running job compiles again. So this waits
+    until as many jobs have ended as are running, which costs at most one compilation a job.
     """
 
     def __init__(self) -> None:
@@ -172,9 +172,9 @@ class CacheCleaner:
 
 
 def forget_traces() -> None:
-    """For a process that is the user's, whose own compiled functions must stay as they are.
+    """Free JAX's tracing caches in a user's process, and leave their compiled functions alone.
 
-    The next job then traces JAX's own functions again, so this waits until memory has grown.
+    The next job must then trace JAX's own functions again, so this waits until memory has grown.
     """
     global _resident
     _trim()

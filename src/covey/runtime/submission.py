@@ -33,7 +33,10 @@ _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(Signe
 
 @dataclass(frozen=True)
 class Submission:
-    """Sites see the `offer` alone. `test_plan` and `test_rows` are for a test at the server."""
+    """A job as the coordinator receives it. Sites see only the `offer`.
+
+    `test_plan` and `test_rows` are for a test at the server.
+    """
 
     offer: SignedOffer
     settings: bytes
@@ -73,7 +76,7 @@ def clients_by_purpose(job: Job) -> dict[Purpose, Clients]:
 
 
 def among(job: Job, known: list[SiteRecord]) -> Job:
-    """`job` with real sites for the clients of `at_sites`."""
+    """`job` with the clients of `at_sites` replaced by the real sites that have its data set."""
 
     def at_sites(clients: Clients) -> Clients:
         if (source := clients.source) is None:
@@ -100,7 +103,7 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
 
 
 def without_metrics(job: Job, names: Collection[str]) -> Job:
-    """`job` with a round that does not report these, and so does not ask sites for them."""
+    """`job` without the metrics in `names`, so that sites are not asked for them."""
     reported = job.plan.round.metrics.names
     if unknown := [name for name in names if name not in reported]:
         raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
@@ -120,7 +123,11 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
-    """By default, the quorum is over half of a round's clients, and any secure sum's threshold."""
+    """Check a job's options and make its `Terms`.
+
+    The default quorum is over half of a round's clients, and at least any secure sum's threshold.
+    It is 1 if the job's privacy relies on sampling.
+    """
     if job.faults:
         raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
     cohort = job.sampler.for_rounds(job.rounds)[0]
