@@ -25,7 +25,11 @@ from covey.wire.messages import PayloadKind
 
 @dataclass(frozen=True)
 class _OpenTask:
-    """`sent` has what the arrival needs of the round that asked. `size` is of its download."""
+    """A task that a site is working on.
+
+    `sent` has what the arrival stage needs from the round that issued it. `size` is the bytes of
+    its download, and `due` its deadline.
+    """
 
     client: int
     sent: Values
@@ -34,7 +38,7 @@ class _OpenTask:
 
 
 class OpenTasks:
-    """The tasks that are open. None outlasts the coordinator's process."""
+    """A buffered job's unfinished tasks and their folders. None survives a restart."""
 
     def __init__(self, context: JobContext) -> None:
         self._context, self._folders = context, set[Path]()
@@ -42,7 +46,7 @@ class OpenTasks:
         self.answers = queue.SimpleQueue[Assignment]()
 
     def new_folder(self) -> Path:
-        """For a round's download and its uploads. Those of rounds with no open task go."""
+        """Make a folder for a round's files, and remove those of rounds with no open task."""
         self._tidy()
         self._folders.add(folder := self._context.folder / secrets.token_hex(8))
         folder.mkdir(parents=True)
@@ -66,7 +70,7 @@ class OpenTasks:
 
 
 class BufferedCohort(SiteCohort):
-    """Its sites are those that answer or are given up in this round, in that order.
+    """The cohort of a buffered round: the sites that answer or are given up in it, in that order.
 
     `unready` says why a site cannot be asked now, if there is a reason.
     """

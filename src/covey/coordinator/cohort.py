@@ -1,4 +1,4 @@
-"""One try at running a plan among real sites."""
+"""One attempt at running a plan among real sites."""
 
 import secrets
 from collections import deque
@@ -43,10 +43,11 @@ class Surplus(Unmet):
 
 
 class SiteCohort:
-    """An exchange closes when `target` sites count, none is awaited, or the deadline has come.
+    """Runs a plan's exchanges among the sites of one round.
 
-    `after` has, by position, each site's latest task that counted. `own` has what each sent beside
-    its part in aggregates.
+    An exchange closes when `target` sites count, none is awaited, or the deadline has come. `after`
+    has, by position, each site's latest task that counted. `own` has the values that each sent
+    outside any aggregation: keys for a select, and a test's results.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class SiteCohort:
         return total, [self._collected.pop(position) for position in self.counted]
 
     def held(self, var: Var) -> list[Any]:
-        """Sites send the results of a test. Those of a round, which are their states, stay."""
+        """Each site's value of a test's result. A round's results are states, and are not sent."""
         return [self.own.get(position, {}).get(var) for position in range(len(self.sites))]
 
     def _require_quorum(self) -> None:
@@ -112,7 +113,7 @@ class SiteCohort:
         return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
 
     def _hand_out(self, poll: Poll, number: int, sent: Values) -> dict[Path, int]:
-        """Returns the bytes of the arrays in each download."""
+        """Add each remaining site's task to `poll`. Returns each download's bytes of arrays."""
         uploads, sizes = self._uploads[number], {}
         shared = not any(e.intrinsic is op.SELECT for e in uploads.exchange.downloads)
         for position in self.counted:
@@ -126,7 +127,10 @@ class SiteCohort:
         return sizes
 
     def _unmasked(self, number: int, server: Unmasker) -> list[Arrays]:
-        """The protocol's steps after the adverts. Below the quorum, nobody is asked to unmask."""
+        """Run the masking protocol's steps after the adverts, and return the exchange's total.
+
+        Below the quorum, no site is asked to unmask.
+        """
         uploads, positions = self._uploads[number], {s: p for p, s in enumerate(self.sites)}
         while server.step is not MaskingStep.UNMASK:
             server.advance()
@@ -146,7 +150,10 @@ class SiteCohort:
         return with_secure_sums(uploads.exchange, total, server.totals())
 
     def _hear(self, poll: Poll, uploads: Uploads, server: Unmasker) -> None:
-        """A step of the protocol with no arrays. Once its input is in, a site counts regardless."""
+        """Collect the answers to a masking step that carries no arrays.
+
+        A site whose masked input has arrived still counts if it fails a later step.
+        """
         count, failed = 0, self.outcome.left_out if server.step < MaskingStep.MASK else {}
         for position in poll.answers():
             try:
@@ -171,7 +178,7 @@ class SiteCohort:
     def _write_download(
         self, task: Task, position: int, server: Mapping[Var, Array], path: Path
     ) -> int:
-        """Returns the bytes of its arrays."""
+        """Write a site's download to `path`. Returns the size of its arrays in bytes."""
         exchange, values = self._uploads[task.exchange].exchange, list[Any]()
         for equation in exchange.downloads:
             sources = [server[var] for var in equation.operands[0]]
@@ -182,7 +189,7 @@ class SiteCohort:
         return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
     def _collect(self, poll: Poll, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
-        """Uploads are added in the cohort's order. One that comes early waits on the disk."""
+        """Add up the uploads in the cohort's order. One that comes early waits on the disk."""
         order, count, total = deque(poll.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
 
@@ -213,7 +220,7 @@ class SiteCohort:
     def _judged(
         self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | None
     ) -> Values | None:
-        """The site's values if it counts. All of an upload is checked before any is used."""
+        """Check a site's whole upload. Returns its values, or None if the site is left out."""
         size = server.input_bytes if server else None
         try:
             values, masked = uploads.read(assignment, self._broadcast, size, check=True)

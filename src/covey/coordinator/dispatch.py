@@ -1,4 +1,4 @@
-"""Handing tasks to sites and waiting for their answers, between jobs' threads and requests."""
+"""Passing tasks and their answers between the jobs' threads and the sites' HTTP requests."""
 
 import asyncio
 import math
@@ -46,9 +46,11 @@ class Assignment:
 
 @dataclass(eq=False)
 class Presence:
-    """`listener` is the site's check-in that is being held. The next is `due` by then.
+    """What the coordinator knows of one site's connection.
 
-    One `process` speaks for the site, and last `asked` then. `rivals` has when each other came.
+    `listener` wakes the check-in that is being held, and `due` is when the next is expected.
+    `process` identifies the one process that may speak for the site, which last checked in at the
+    time `asked`. `rivals` has when each other process that claims to be the site first came.
     """
 
     record: SiteRecord | None = None
@@ -71,9 +73,10 @@ _NOBODY = Presence()
 
 
 class Dispatcher:
-    """Only the event loop changes it. Any thread may call its methods.
+    """Tracks which sites are connected, and which tasks each has been assigned.
 
-    `bars` says what is wrong with a site's certificate, if anything.
+    Any thread may call its methods, but only the event loop changes it. `bars` says what is wrong
+    with a site's certificate, if anything.
     """
 
     def __init__(
@@ -106,7 +109,7 @@ class Dispatcher:
         return self.sites.get(site, _NOBODY).heard is not None and not self.is_absent(site)
 
     def is_absent(self, site: str) -> bool:
-        """Whether it is barred or long silent. Silence counts from the start of this process."""
+        """Whether a site is barred or long silent. Silence counts from this process's start."""
         presence = self.sites.get(site, _NOBODY)
         silence = time.monotonic() - (presence.heard or self._started)
         return bool(self.barred(site)) or (presence.listener is None and silence > ABSENT_AFTER)
@@ -143,7 +146,7 @@ class Halted(Exception):
 class JobContext:
     """What all of a job's rounds share. `folder` holds the files of the exchange in progress.
 
-    `is_signed` is as an `Agreement` takes it.
+    `is_signed` checks a site's signature, for the masking protocol's `Agreement`.
     """
 
     job: str
@@ -156,7 +159,10 @@ class JobContext:
 
 
 class Poll:
-    """Assignments are by the site's position. They close, and their files go, when it is left."""
+    """A batch of tasks, one for each site by its position, and the wait for their answers.
+
+    Leaving its `with` block closes the tasks and removes their files.
+    """
 
     def __init__(self, context: JobContext) -> None:
         self._context, self.folder = context, context.folder / secrets.token_hex(8)
@@ -179,7 +185,7 @@ class Poll:
         self.assignments[position], self._positions[assignment] = assignment, position
 
     def answers(self) -> Iterator[int]:
-        """Each site as it answers, until the deadline, or until all that are awaited are absent."""
+        """Yield each site's position as it answers, until the deadline or all others are absent."""
         context, end = self._context, time.monotonic() + self._context.deadline
         context.dispatcher.open(self._positions)
         self._is_open, self.awaited = True, set(self.assignments)

@@ -33,13 +33,15 @@ log = logging.getLogger("covey")
 
 
 class Refusal(Exception):
+    """Raised by a handler to answer with an HTTP error."""
+
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status = status
 
 
 def length_of(request: web.Request, limit: int) -> int:
-    """The size of the body, refused before any of it is read."""
+    """The size of the request's body, checked against `limit` before any of it is read."""
     if request.content_length is None or "Content-Encoding" in request.headers:
         raise Refusal(411, "a request needs a Content-Length, and no Content-Encoding")
     if request.content_length > limit:
@@ -52,7 +54,7 @@ async def blocks_in(request: web.Request) -> AsyncIterator[bytes]:
         try:
             async with asyncio.timeout(SILENCE):
                 block = await request.content.readany()
-        except OSError:  # of the network, which must not pass for one of the disk
+        except OSError:  # a network error, which must not be reported as a disk's
             raise Refusal(408, "the rest of the request did not come") from None
         if not block:
             return
@@ -80,7 +82,7 @@ def reply(record: Record) -> web.Response:
 
 
 async def send_file(request: web.Request, path: Path, missing: Refusal) -> web.StreamResponse:
-    """The file from where `Range` says. Over TLS, aiohttp's own way is several times slower."""
+    """Stream a file, from where `Range` says. Over TLS, aiohttp's way is several times slower."""
     try:
         start, file = request.http_range.start or 0, path.open("rb")
     except ValueError:
@@ -112,7 +114,11 @@ async def send_file(request: web.Request, path: Path, missing: Refusal) -> web.S
 
 
 class Gate:
-    """TLS has proved that the authority issued the certificate. `rate` is a member's, a second."""
+    """Checks each request's certificate, role and rate, and audits refusals.
+
+    TLS has already proved that the authority issued the certificate. `rate` is the most requests a
+    second from one member.
+    """
 
     def __init__(self, identity: Identity, store: Store, monitor: Monitor, rate: float) -> None:
         self._identity, self._store, self._monitor, self._rate = identity, store, monitor, rate
@@ -124,7 +130,7 @@ class Gate:
                 self.revoked = read_revoked(path.read_bytes(), identity.authority)
 
     def revoke(self, pem: bytes) -> None:
-        """Take a newer list. Nothing that is revoked ever comes back."""
+        """Install a newer revocation list, which must include all that is revoked already."""
         revoked = read_revoked(pem, self._identity.authority)
         if not revoked >= self.revoked:
             raise CoveyError("this list of revoked certificates is older than the one in force")

@@ -1,4 +1,4 @@
-"""What people ask of a coordinator about jobs, and the pages that show them."""
+"""The HTTP routes by which people submit and manage jobs, and the web pages that show them."""
 
 import asyncio
 import os
@@ -42,7 +42,7 @@ class JobRoutes:
         ]
 
     async def _submit(self, request: web.Request, member: Member) -> web.Response:
-        """The same submission again is the same job."""
+        """Accept a job and start it. Sending the same submission again starts no second job."""
         length_of(request, MAX_JOB)
         self._require_room()
         incoming = self._jobs.folder / "incoming" / secrets.token_hex(8)

@@ -63,7 +63,10 @@ class AcceptedJob:
 
 
 def accept(submission: Submission, python: Mapping[str, Path]) -> AcceptedJob:
-    """`python` has the code that the coordinator's owner allows. It runs after every check."""
+    """Check a submission, and rebuild its job.
+
+    `python` has the files that the coordinator's owner allows. They run only after every check.
+    """
     offer = submission.offer.offer()
     part = offer.parts["train"]
     plan = _checked(part.plan, python)
@@ -111,7 +114,7 @@ def _cohort(stored: Any) -> Any:
 
 
 def _require_memory(plan: Plan, cohort: int) -> None:
-    """A job that cannot fit would end the coordinator, and again each time that it starts."""
+    """Refuse a job too large for memory, which would crash the coordinator at every start."""
     room = psutil.virtual_memory().total
     for exchange in plan.exchanges:
         one, each = (
@@ -149,6 +152,8 @@ def _about_python() -> Iterator[None]:
 
 
 class Jobs:
+    """The coordinator's jobs: the status of each, and the runners of those in progress."""
+
     def __init__(
         self,
         identity: Identity,
@@ -182,7 +187,7 @@ class Jobs:
         return found[0].receipts if found else {}
 
     def start(self, status: JobStatus, accepted: AcceptedJob | None = None) -> None:
-        """Run a job on from its last committed round."""
+        """Start a job, or resume it from its last committed round."""
         status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
         self.store.put_job(status)
         self._receipts.cache_clear()
@@ -192,7 +197,11 @@ class Jobs:
 
 
 class JobRunner:
-    """`sites` is empty until the job is loaded. `halt` ends the thread with the round undone."""
+    """Runs one job on a thread of its own.
+
+    `sites` is empty until the job is loaded. Setting `halt` ends the thread, and abandons any
+    unfinished round.
+    """
 
     def __init__(self, jobs: Jobs, id: str, accepted: AcceptedJob | None) -> None:
         self._jobs, self._id, self._accepted = jobs, id, accepted
@@ -232,7 +241,7 @@ class JobRunner:
         jobs.dispatcher.soon(self._end, self._status(state=state, note=note))
 
     def _explained(self, error: Exception) -> str:
-        """The job's note. What only the coordinator's owner can mend also goes in the log."""
+        """The status note for a failed job. Errors that only the owner can fix are also logged."""
         if fault := storage_fault(error):
             log.error(
                 "job %s stopped, and can be resumed: %s: %s", self._id, self._jobs.folder, error
@@ -245,18 +254,18 @@ class JobRunner:
         return f"the coordinator's log has this error: {error!r:.500}"
 
     def _end(self, status: JobStatus) -> None:
-        """On the event loop, so that no request sees half of it."""
+        """Record the job's end. This runs on the event loop, so no request sees it half done."""
         self._jobs.statuses[self._id] = status
         del self._jobs.running[self._id]
         self._jobs.dispatcher.wake(self.sites)
 
     def _catch_up(self) -> None:
-        """The run folder alone knows which rounds are committed."""
+        """Take the count of finished rounds from the run folder, which alone is sure of it."""
         if found := RunFolder(self._jobs.run_folder(self._id)).read():
             self._set(done=len(found[1]))
 
     def _loaded(self) -> tuple[Loop, RunSettings]:
-        """Nothing but the loop holds on to the first state, so the first round frees it."""
+        """Build the job's loop. Only the loop keeps the first state, so round 1 frees it."""
         jobs, folder = self._jobs, self._jobs.files_of(self._id)
         accepted = self._accepted or accept(read_submission(folder / SUBMISSION), jobs.python)
         offer, self._accepted = accepted.offer, None

@@ -32,7 +32,10 @@ _CHECKING, _UNDECIDED = "it is checking the job", str(Report(Cause.NOT_APPROVED)
 
 
 class SitePopulation:
-    """`say` is told what the job waits for, and `audit` whose contributions a round has."""
+    """Runs a job's rounds among real sites: waits for a quorum, and retries or skips a round.
+
+    `say` is told what the job waits for, and `audit` whose contributions each round has.
+    """
 
     def __init__(
         self,
@@ -63,9 +66,9 @@ class SitePopulation:
         self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
 
     def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
-        """Tries until the round has its quorum, or it is clear that it will not.
+        """Run a round, retrying until it has its quorum or clearly never will.
 
-        Under differential privacy, a second try would be a second release, so there is one.
+        A differentially private round is tried only once, since a retry would be a second release.
         """
         quorum, give_up = self._quorum, time.monotonic() + self._terms.wait
         if 0 < len(cohort) < quorum:

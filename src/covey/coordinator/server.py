@@ -126,7 +126,7 @@ class _Server:
         return reply(Hello(time.time(), Versions.here()))
 
     async def _health(self, request: web.Request, member: Member) -> web.Response:
-        """Well means that the database answers, and that the disk has room."""
+        """Report healthy if the database answers and the disk has room."""
         self._store.audit_after(2**62)
         if shutil.disk_usage(self._identity.folder).free < 2**26:
             return web.Response(status=503, text="the disk is full\n")
@@ -155,7 +155,7 @@ class _Server:
 
 
 class _Connection(ssl.SSLObject):
-    """asyncio drops a refused handshake without a word, to the member or to the log."""
+    """A TLS connection that logs a refused certificate, which asyncio would drop silently."""
 
     def do_handshake(self) -> None:
         try:
@@ -178,7 +178,7 @@ def _allow_many_connections() -> None:
 
 
 def _give_back_freed_arrays() -> None:
-    """Left to itself, glibc keeps freed blocks of up to 32 MiB, which adds whole models."""
+    """Make glibc return freed arrays to the system. It would keep blocks of up to 32 MiB."""
     if platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1  # as mallopt(3) numbers them
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)

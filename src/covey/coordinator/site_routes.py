@@ -32,7 +32,7 @@ from covey.federation.messages import (
 )
 
 _IDLE_REST = 4.0  # seconds, for a site that is in no job
-_LEAST_REST = 0.5  # a site that is needed sooner than this is held instead
+_LEAST_REST = 0.5  # seconds. A site that is needed sooner has its check-in held instead.
 _GRACE = 3.0  # seconds past a check-in that was due, after which a site's process counts as ended
 _GONE = "this task is not open, or not this site's"
 
@@ -51,7 +51,7 @@ class SiteRoutes:
         ]
 
     async def _check_in(self, request: web.Request, member: Member) -> web.Response:
-        """Held until there is news, so it is both the site's heartbeat and its way to get work."""
+        """Hold a check-in, which is also the site's heartbeat, until there is news for it."""
         said, presence = await record_in(request, CheckIn), self._dispatcher.sites[member.name]
         if not _may_speak(presence, said.process, member.name):
             return reply(Reply([], {}, [], [], (0.2, 0.4)))
@@ -82,7 +82,7 @@ class SiteRoutes:
         return reply(answer)
 
     def _note(self, presence: Presence, member: Member, said: CheckIn) -> None:
-        """The site is heard before anything is written, so a full disk does not make it absent."""
+        """Record a check-in, in memory first, so that a full disk does not make a site absent."""
         serial, expires = f"{member.certificate.serial_number:x}", member.expires.timestamp()
         now = time.time()
         record = SiteRecord(member.name, serial, now, said.versions, said.data_sets, expires)
@@ -136,7 +136,7 @@ class SiteRoutes:
         return reply(Progress(assignment.received, assignment.answered))
 
     async def _upload(self, request: web.Request, member: Member) -> web.Response:
-        """The body is the upload from `offset` to its end. Once it is whole, nothing changes it."""
+        """Receive an upload from `offset` to its end. Once it is whole, nothing changes it."""
         assignment, offset = self._assignment(request, member), number_in(request, "offset")
         size = offset + length_of(request, max(assignment.max_bytes - offset, 0))
         if not assignment.answered and offset <= assignment.received:
@@ -186,10 +186,10 @@ class SiteRoutes:
 
 
 def _may_speak(presence: Presence, process: str | None, name: str) -> bool:
-    """Whether this is the site's one process. Two would each have their own states and ledger.
+    """Whether `process` may speak for the site. Two would each have their own states and ledger.
 
-    A new one waits. If the old one checks in meanwhile, the new one is a copy. If the old one is
-    overdue, the site has started again.
+    A new process waits. If the old one checks in meanwhile, the new one is a copy and is refused.
+    If the old one is overdue, the site has restarted.
     """
     now = time.monotonic()
     if process == presence.process:

@@ -36,6 +36,8 @@ def storage_fault(error: BaseException) -> str | None:
 
 
 class Store:
+    """The coordinator's database of job statuses, known sites and the audit log."""
+
     def __init__(self, folder: Path) -> None:
         self._db = Database(folder / "coordinator.sqlite", _SCHEMA)
         self.close = self._db.close
@@ -67,7 +69,7 @@ class Charged(Record, frozen=True):
 
 
 class PrivacyState:
-    """The `secret` of the job's noise and sampling, and the last round that was begun."""
+    """A job's privacy state on disk: the `secret` of its noise and sampling, and its last round."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -75,7 +77,7 @@ class PrivacyState:
         self.secret, self._round = stored.secret, stored.round
 
     def charge(self, round: int) -> bool:
-        """Whether `round` is new. If so, it is on the disk before any of it can be released."""
+        """Record on disk that `round` has begun, before any of it is released. False if it had."""
         if round <= self._round:
             return False
         if not self._path.exists():

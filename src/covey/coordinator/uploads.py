@@ -1,4 +1,4 @@
-"""Judging an exchange's uploads, and adding them up one at a time."""
+"""Checking an exchange's uploads, and adding them up one at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ class Transient(CoveyError):
 
 
 class Uploads:
-    """`vars` are what a site sends in the clear."""
+    """Reads, checks and adds up one exchange's uploads. `vars` are what a site sends unmasked."""
 
     def __init__(self, exchange: Exchange, vars: Group) -> None:
         self.exchange, self.vars = exchange, vars
@@ -41,16 +41,16 @@ class Uploads:
         self._accumulate = jax.jit(fold.accumulate, donate_argnums=0)
 
     def spec(self, task: str, masked: int | None = None) -> PayloadSpec:
-        """After the values in the clear come so many `masked` bytes."""
+        """The payload to expect for `task`: the values in the clear, then `masked` bytes."""
         more = [] if masked is None else [Var(Federated(Tensor("uint8", (masked,)), CLIENTS))]
         return PayloadSpec(PayloadKind.CONTRIBUTION, task, (*self.vars, *more))
 
     def read(
         self, assignment: Assignment, context: Values, masked: int | None, check: bool
     ) -> tuple[Values, Array]:
-        """An upload's values with what the arrival makes of them, and its masked bytes.
+        """Read an upload, and run the arrival stage on it. Raises unless it may count.
 
-        Raises unless it may count.
+        Returns the values of both, and the upload's masked bytes.
         """
         with self._answered(assignment):
             arrays = self.spec(assignment.task.id, masked).read(assignment.upload)
@@ -69,7 +69,7 @@ class Uploads:
 
     @contextmanager
     def _answered(self, assignment: Assignment) -> Iterator[None]:
-        if assignment.fault:  # which is not the site's, and ends the job
+        if assignment.fault:  # the coordinator's own storage failed, which ends the job
             raise assignment.fault
         if assignment.report:
             raise self._reason_in(assignment.report)

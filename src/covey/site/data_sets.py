@@ -26,7 +26,7 @@ from covey.types.analysis import leaves
 
 
 def row_type(data_set: DataSet) -> Type:
-    """From a file's headers, or from what the owner declared for a loader."""
+    """The type of a data set's rows, from its file's headers or as declared for its loader."""
     if data_set.row:
         return types.parse(data_set.row)
     with failing_as(Cause.UNREADABLE), _opened(data_set) as arrays:
@@ -74,7 +74,10 @@ def read_rows(data_set: DataSet, wanted: Type, headers: Headers) -> Table:
 
 
 def _in_form_of(wanted: Type, found: Type, data_set: DataSet) -> Type:
-    """A file's arrays have names. They are also a tuple if their order is beyond doubt."""
+    """The row type `found`, as a single array or a tuple if that is the `wanted` form.
+
+    A file's named arrays count as a tuple only if their order is beyond doubt.
+    """
     if not data_set.file or not isinstance(found, Struct):
         return found
     if isinstance(wanted, Tensor) and len(found.parts) == 1:
@@ -137,7 +140,7 @@ def _header(arrays: Any, name: str) -> Any:
 
 
 def check_reading(data_set: DataSet, reading: Reading, row: Type) -> None:
-    """The file is not opened, so a job that is not approved learns nothing of it."""
+    """Raise unless a job may read this table as it asks. The file is not opened before approval."""
     if not data_set.is_table:
         raise Failure(Cause.ROW_TYPE, "the job wants a table, and the data set has arrays")
     allowed = set(map(name_key, data_set.fields or reading.schema.columns))
@@ -171,7 +174,7 @@ def in_words(reading: Reading, min_cell: int, has_budget: bool) -> Iterator[str]
 
 
 def read_table(data_set: DataSet, reading: Reading, context: Context) -> tuple[Table, int]:
-    """What the plan takes, and how many rows of the file it uses."""
+    """Read a table as the plan takes it. Also returns how many of the file's rows it uses."""
     with failing_as(Cause.UNREADABLE):
         cells = own_cells(data_set, reading.schema, context.site)
         arrays: Any = reading.arrays(cells, context.min_cell)
@@ -203,6 +206,6 @@ def own_cells(data_set: DataSet, schema: Schema, site: str) -> Cells:
 
 
 def notation_of(data_set: DataSet, given: Notation) -> Notation:
-    """The owner's word comes before a job's."""
+    """The notation to read a table with: the owner's settings, and otherwise the job's."""
     names = Notation.__struct_fields__
     return Notation(*(getattr(data_set, name, None) or getattr(given, name) for name in names))

@@ -68,7 +68,7 @@ class _Engine:
             raise KeyboardInterrupt(task)
 
     def _interrupt_again(self, lost: "sys.UnraisableHookArgs") -> None:
-        """Python drops an exception that lands in the garbage collector's callbacks."""
+        """Deliver an interrupt again if Python dropped it, as in a garbage collector's callback."""
         if isinstance(lost.exc_value, KeyboardInterrupt):
             self._working = self._stopped = lost.exc_value.args[0]
             threading.Timer(0.01, _signal_main_thread).start()

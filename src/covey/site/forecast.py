@@ -1,6 +1,6 @@
-"""For the owner alone: what a job would make of this site's budget and table, as they are now.
+"""Forecasts for a site's owner of what a job would do with the site's budget and table.
 
-The owner's command works this out, and the site's process never does. So none of it can leave.
+Only `covey review` computes them, never the site's process, so they are not sent anywhere.
 """
 
 import bisect

@@ -39,8 +39,9 @@ CREATE TABLE ledger (
 CREATE INDEX by_job ON tasks (job, released);
 CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
 """
-# Format 1 counted a fellow site's share as noise. It has no threshold, so this is for the worst, 2.
-# The sign keeps a changed row from meeting the key of one that is not changed yet.
+# Migration to format 2. Format 1 counted another site's share as noise, though that site knows it.
+# It recorded no threshold, so this assumes the worst, 2. The temporary minus sign keeps an updated
+# row from colliding with the key of one that is not updated yet.
 _WITHOUT_ONE_SHARE = """
 UPDATE ledger SET multiplier = -0.7071 * multiplier WHERE NOT of_row;
 UPDATE ledger SET multiplier = -multiplier WHERE NOT of_row
@@ -61,7 +62,10 @@ class DataRequest(msgspec.Struct, frozen=True):
 
 
 class History:
-    """A task is `released` before anything that it learned from the rows starts to leave."""
+    """A site's database of jobs, decisions, tasks and privacy spending.
+
+    A task is marked `released` before anything that it learned from the rows starts to leave.
+    """
 
     def __init__(self, state: Path) -> None:
         with files.explaining(state):
@@ -156,12 +160,12 @@ class History:
         )
 
     def rows_in(self, job: str, purpose: str) -> int | None:
-        """How many rows a job had, once it has released something of them."""
+        """How many rows a job's tasks used, or None if it has released nothing yet."""
         sql = "SELECT rows FROM tasks WHERE job = ? AND purpose = ? AND rows >= 0 LIMIT 1"
         return next((row[0] for row in self._db.run(sql, job, purpose)), None)
 
     def last_release(self, data_set: str, purpose: str, until: float = math.inf) -> float:
-        """When a round last began with something from this data set, in any job."""
+        """When a round's first exchange last released anything from this data set, in any job."""
         sql = (
             "SELECT max(released) FROM tasks "
             "WHERE data_set = ? AND purpose = ? AND exchange = 0 AND released <= ?"
@@ -169,13 +173,16 @@ class History:
         return self._db.run(sql, data_set, purpose, until)[0][0] or 0.0
 
     def last_released_in(self, job: str) -> sqlite3.Row | None:
-        """A job's tasks start in turn, so their order does not rest on the clock."""
+        """The job's last released task, by the order of insertion and not by the clock."""
         # The plus signs keep SQLite from the indexes, with which it would sort all the job's tasks.
         sql = "SELECT * FROM tasks WHERE +job = ? AND +released > 0 ORDER BY rowid DESC LIMIT 1"
         return next(iter(self._db.run(sql, job)), None)
 
     def _note(self, sql: str, *values: object) -> None:
-        """Record what nothing rests on. On a full disk, the site must still be able to say so."""
+        """Run a write that nothing depends on, and only log an error.
+
+        On a full disk, the site must go on, so that it can report that.
+        """
         try:
             self._db.run(sql, *values)
         except CoveyError as error:
@@ -183,7 +190,11 @@ class History:
 
 
 def epsilon_after(releases: Iterable[Release], budget: PrivacyBudget) -> float:
-    """Only the site's own sampling earns credit. A row can turn a site's update right round."""
+    """The epsilon that `releases` cost together, for the budget's unit and delta.
+
+    Only the site's own sampling amplifies privacy. One row can reverse a site's whole update, so
+    noise that is scaled to the site counts half for a row.
+    """
     charges = []
     for release in releases:
         if release.of_row and budget.unit == "site":
@@ -198,14 +209,14 @@ def repeated(releases: Iterable[Release], rounds: int) -> list[Release]:
 
 
 def check(history: History, data_set: str, budget: PrivacyBudget, new: Sequence[Release]) -> None:
-    """Raises `Failure` unless these releases fit."""
+    """Raise `Failure` unless the `new` releases fit in what is left of the budget."""
     if (total := epsilon_after([*history.spent(data_set), *new], budget)) > budget.epsilon:
         detail = f"it would take `{data_set}` to epsilon {total:.4g}, of {budget.epsilon:g}"
         raise Failure(Cause.BUDGET, detail)
 
 
 def charge(history: History, data_set: str, budget: PrivacyBudget, new: Sequence[Release]) -> None:
-    """Put a task's releases on the disk, if they fit."""
+    """Record a task's releases in the ledger, or raise `Failure` if they do not fit."""
     with _ONE_AT_A_TIME:
         check(history, data_set, budget, new)
         for release in new:

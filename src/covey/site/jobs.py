@@ -30,7 +30,10 @@ log = logging.getLogger("covey")
 
 
 class Masking:
-    """It takes the engine's file `unmasked` off the disk. `first` is the task that began it."""
+    """A site's side of one secure sum, kept in memory between the protocol's steps.
+
+    It reads the engine's file `unmasked`, and deletes it. `first` is the task that began the sum.
+    """
 
     def __init__(
         self,
@@ -84,6 +87,8 @@ class Site:
 
 
 class SiteJob:
+    """A job that is offered to this site, with its review and the site's verdict on it."""
+
     def __init__(self, id: str, site: Site) -> None:
         self.id, self.site = id, site
         self.files = Workspace.of(site.settings.state, id)
@@ -130,7 +135,7 @@ class SiteJob:
             raise
 
     def permitted(self) -> Review:
-        """Raises `Failure` unless the job is valid, within the policy, and approved right now."""
+        """The job's review. Raises `Failure` unless it is valid, within policy and approved now."""
         if isinstance(review := self._checked, Failure):
             raise review.with_traceback(None)
         decision = self.site.history.decision(review.hash)
@@ -151,7 +156,7 @@ class SiteJob:
                     self._spent = failure
 
     def verdict(self) -> Cause | None:
-        """DONE if the site would run the job, why not, or None while it is reviewed."""
+        """DONE if the site would run the job, else why not, or None while it is under review."""
         if not self.reviewed.is_set() or self._awaits_loading():
             if self._verdict is Cause.NOT_APPROVED:
                 self._verdict = None
@@ -208,7 +213,7 @@ class SiteJob:
         return review
 
     async def _fetched(self) -> SignedOffer:
-        """The offer is fetched once, so what the owner saw is what runs."""
+        """The job's signed offer. It is fetched only once, so what the owner saw is what runs."""
         path, is_new = self.files.offer, not self.files.offer.exists()
         if is_new:
             with explaining(path.parent):
@@ -225,5 +230,5 @@ class SiteJob:
 
 
 def _is_among(member: str, names: list[str]) -> bool:
-    """The authority gives no two members names that differ only in case."""
+    """Whether `names` has `member` in any case. No two members' names differ only in case."""
     return member.casefold() in map(str.casefold, names)

@@ -22,6 +22,8 @@ LENGTH = 8  # bytes before each message, which give its size
 
 
 class Workspace(Record, frozen=True):
+    """The paths of one job's files at a site."""
+
     path: str
 
     @classmethod
@@ -66,7 +68,7 @@ class Workspace(Record, frozen=True):
 
 @contextmanager
 def failing_as(cause: Cause) -> Iterator[None]:
-    """A full disk and a lack of memory have their own causes, whichever step meets them."""
+    """Turn any error into a `Failure` with `cause`. A full disk or memory keeps its own cause."""
     try:
         yield
     except Failure:
@@ -82,7 +84,7 @@ def failing_as(cause: Cause) -> Iterator[None]:
 
 
 class Context(Record, frozen=True):
-    """Told once, and in force for every task. It has nothing about keys or the network."""
+    """The settings that the engine gets once, at its start. They have no keys or addresses."""
 
     site: str
     data: dict[str, DataSet]
@@ -96,10 +98,11 @@ class Context(Record, frozen=True):
 
 
 class Order(Record, frozen=True):
-    """To run a task, or with none to review the job. All jobs but the `running` are forgotten.
+    """An order for the engine to run a `task`, or with none to review the job.
 
-    A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files.
-    `rows` is how many the job's earlier tasks of this purpose had, if it has had any.
+    A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files. The
+    engine forgets all jobs but those `running`. `rows` is how many the job's earlier tasks of this
+    purpose had, if there were any.
     """
 
     job: Workspace
@@ -115,7 +118,7 @@ class Command(Record, frozen=True):
 
 
 class MetricKind(enum.StrEnum):
-    """Whether the run records a metric over the round's sites, or also gets it for each."""
+    """Whether a metric is reported only over all of a round's sites, or also for each site."""
 
     POOLED = enum.auto()
     PER_SITE = enum.auto()
@@ -127,7 +130,10 @@ class Metric(Record, frozen=True):
 
 
 class Release(Record, frozen=True):
-    """So many noisy sums, whose noise is measured against one row or against the whole site."""
+    """An entry of the privacy ledger: `count` noisy sums with one multiplier and sampling rate.
+
+    The noise is scaled to one row's influence if `of_row`, and otherwise to the whole site's.
+    """
 
     multiplier: float
     rate: float
@@ -136,9 +142,10 @@ class Release(Record, frozen=True):
 
 
 class Traffic(Record, frozen=True):
-    """One exchange. `up` has the type of each array in the clear, and `masked` of each other.
+    """What a site receives and sends in one exchange.
 
-    `bytes_up` leaves out any of unknown size.
+    `up` has the type of each array that is sent in the clear, and `masked` of each in a secure sum.
+    `bytes_up` leaves out arrays of unknown size.
     """
 
     bytes_down: int
@@ -153,8 +160,9 @@ class Traffic(Record, frozen=True):
 
 
 class PartReview(Record, frozen=True):
-    """`unmasked` says what goes round the secure sums, and `leaks` what goes round the noise.
+    """What the engine found out about a job's training or its test.
 
+    `unmasked` describes what leaves outside the secure sums, and `leaks` what leaves without noise.
     `remarks` are sentences for the owner.
     """
 
@@ -175,6 +183,8 @@ class PartReview(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
+    """The engine's answer to an `Order`."""
+
     report: Report
     detail: str = ""
     review: dict[Purpose, PartReview] = msgspec.field(default_factory=dict)

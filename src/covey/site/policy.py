@@ -1,4 +1,4 @@
-"""Holding a job to the owner's policy, and telling the owner what it would send."""
+"""Checking a job against the owner's policy, and telling the owner what it would send."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -39,7 +39,7 @@ class Review:
 
 
 def enforce(settings: SiteSettings, review: Review) -> None:
-    """Raises `Failure` unless every rule holds. Its detail has all that do not."""
+    """Raise `Failure` unless the job keeps every rule. Its detail lists all that are broken."""
     if breaches := [*_breaches(settings.policy, review), *_exposures(settings, review)]:
         raise Failure(breaches[0][0], "\n".join(dict.fromkeys(what for _, what in breaches)))
 
@@ -83,7 +83,7 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
 
 
 def in_words(review: Review, settings: SiteSettings) -> str:
-    """Only names come from the job's author, and none can break out of its line."""
+    """Describe a job to the owner. Text from the job's author cannot break out of its line."""
     lines = [
         f"It has {review.rounds:,} rounds. A site cannot stop a coordinator from repeating one."
     ]
@@ -121,7 +121,7 @@ def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
 
 
 def _privacy(review: Review, settings: SiteSettings) -> Iterator[str]:
-    """Each sentence is about all of the job's plans together."""
+    """Sentences on the job's privacy, each about all of its plans together."""
     parts = review.parts.values()
     if any(part.unmasked for part in parts):
         yield "The coordinator can read what this site sends in the clear, before it is added up."

@@ -1,4 +1,4 @@
-"""Reading a job's rows at a site, and holding the job to the rows that it began with.
+"""Reading a job's rows at a site, and checking that they stay the same throughout the job.
 
 The engine keeps them in memory, and reads them again only after a restart. By then a file may have
 been replaced, so the job's folder has a fingerprint of them. The rows themselves are not copied.
@@ -27,7 +27,7 @@ _BLOCK = 2**22  # bytes
 
 
 class Fingerprint(Record, frozen=True):
-    """`rows` is a hash of the rows as the job takes them, in whichever order they come.
+    """Identifies the rows that a job began with. `rows` is their hash, whatever their order.
 
     A table also has the job's `reading`, and a hash of its `file` with the owner's settings for it.
     """
@@ -47,7 +47,7 @@ class JobRows:
     fingerprint: Fingerprint
 
     def hold_to(self, path: Path) -> None:
-        """Call this once something has come of the rows. Until then, the owner may mend them."""
+        """Store the fingerprint, once a task has used the rows. Until then, they may change."""
         if not path.exists():
             wire.dump(self.fingerprint, path)
 
@@ -60,7 +60,7 @@ def job_rows(
     context: Context,
     used: int | None,
 ) -> JobRows:
-    """Raises `Failure` unless they are the rows of the job's earlier tasks, or of its `survey`.
+    """Read a job's rows. Raises `Failure` if they differ from its earlier tasks' or its survey's.
 
     `used` is how many rows those tasks had, which is all that is known without a fingerprint.
     """
@@ -90,7 +90,7 @@ def job_rows(
 
 
 def _has_rows_of(survey: Fingerprint, data_set: DataSet, context: Context) -> bool:
-    """Whether a table, read as that job read it, still gives the same."""
+    """Whether the table, read as the `survey` read it, still gives the same rows."""
     if data_set.budget or survey.reading is None:
         return False
     table, _ = read_table(data_set, decode_reading(survey.reading), context)

@@ -140,7 +140,7 @@ class _Service:
         self._watch(self._reviews[job.id])
 
     def _end(self, id: str, receipt: str | None) -> None:
-        """Of all that the job made here, only the site's last state that counted stays."""
+        """Clean up after a job. Only the site's state from its last task that counted stays."""
         if job := self._site.jobs.pop(id, None):
             job.verdict()  # which records a refusal that ended the job before the next check-in
         self._left_open.discard(id)

@@ -1,4 +1,4 @@
-"""A site's one TOML file. With no policy, no job runs unasked and no metric leaves."""
+"""A site's settings, from `site.toml`. By default, jobs need approval and may report no metric."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,7 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class PrivacyBudget(_Table, frozen=True):
-    """All that a data set may ever spend, to protect one of its rows or the site as a whole."""
+    """The most privacy that a data set may ever spend, for one row or for the site as a whole."""
 
     epsilon: Annotated[float, msgspec.Meta(gt=0, le=500)]
     delta: Annotated[float, msgspec.Meta(ge=1e-12, le=0.01)]
@@ -49,9 +49,10 @@ class PrivacyBudget(_Table, frozen=True):
 
 
 class DataSet(_Table, frozen=True):
-    """Either a `file`, or a `loader` as "file.py:function" that gives rows of `row`.
+    """An entry of [data]: a `file`, or a `loader` ("file.py:function") with rows of type `row`.
 
-    A file that is not NumPy's is a table. The site's rows are those with its name under `client`.
+    A file that is not NumPy's is a table. If `client` names one of its columns, the site uses only
+    the rows that have the site's name there.
     """
 
     file: str | None = None
@@ -72,6 +73,8 @@ class DataSet(_Table, frozen=True):
 
 
 class Policy(_Table, frozen=True):
+    """The [policy] table: the rules that every job must keep at this site."""
+
     approve_from: list[Name] = []
     metrics: list[Name] = []
     min_quorum: Positive = 3
@@ -85,7 +88,7 @@ class Policy(_Table, frozen=True):
 
 
 class Limits(_Table, frozen=True):
-    """Of one task. With no `memory_mb`, it may have four fifths of the machine's memory."""
+    """The limits of one task. With no `memory_mb`, it may use four fifths of the machine's."""
 
     seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 3600
     memory_mb: Positive | None = None
@@ -117,7 +120,7 @@ _HOMES: Homes = {
 
 @dataclass(frozen=True)
 class SiteSettings:
-    """Every path in it is absolute. `folder` has the key and the certificate.
+    """A site's checked settings, with absolute paths. `folder` has the key and the certificate.
 
     `roster` has the keys of the only sites to mask with, if the owner has pinned any.
     """
@@ -135,7 +138,7 @@ class SiteSettings:
 
 
 def read_settings(path: Path) -> SiteSettings:
-    """From the file, or from the folder that has it."""
+    """Read a site's settings from its TOML file, or from the folder that has it."""
     path = (path / FILE if path.is_dir() else path).absolute()
 
     def beside(name: str) -> str:

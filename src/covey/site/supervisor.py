@@ -29,7 +29,10 @@ class Supervisor:
         self._turn = asyncio.Lock()
 
     async def run(self, order: Order) -> Result:
-        """Raises `Failure`. If this is cancelled, the engine gets its grace and is then killed."""
+        """Have the engine carry out an order, or raise `Failure`.
+
+        If this is cancelled, the engine has a grace period to stop, and is then killed.
+        """
         async with self._turn:
             process = await self._started()
             self._send(process, Command(order=order))

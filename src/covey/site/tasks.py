@@ -22,7 +22,7 @@ log = logging.getLogger("covey")
 
 
 class SiteTask:
-    """A job's tasks run in turn, so each first waits for the one `before`."""
+    """One running task. A job's tasks run in turn, so each first waits for the one `before`."""
 
     def __init__(self, task: Task, job: SiteJob, before: "SiteTask | None") -> None:
         self.task, self._job, self._site = task, job, job.site
@@ -31,7 +31,7 @@ class SiteTask:
         self.running = asyncio.create_task(self._run(before))
 
     def stop(self) -> None:
-        """Once the result is on its way, the upload itself finds out whether it is wanted."""
+        """Cancel the task if it is still computing. An unwanted upload is refused anyway."""
         if self.is_computing:
             self.is_computing = False
             self.running.cancel()
@@ -71,7 +71,8 @@ class SiteTask:
             history.fail(task, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal().strip().split(chr(10))[-1])}")
             if self._site.settings.policy.secure_threshold:
-                # With a check for each value of a mean, the one that fails would spell it out.
+                # Omit which requirement failed: with one for each possible value, that would reveal
+                # the value.
                 return Report(failure.report.cause)
             return failure.report
         except asyncio.CancelledError:
@@ -103,7 +104,7 @@ class SiteTask:
         await self._release(review, None, result.rows, result.bytes_up)
 
     async def _charge(self, review: Review, traffic: Traffic) -> None:
-        """Before any row is read, and however the task ends."""
+        """Charge the privacy budget. This comes before any row is read, and is never refunded."""
         name = review.parts[self.task.purpose].data_set
         if budget := self._site.settings.data[name].budget:
             history = self._site.history
@@ -114,7 +115,7 @@ class SiteTask:
                     await self._job.look_ahead(review)
 
     async def _next_step(self) -> Report:
-        """Of a secure sum. Its secrets did not outlast any restart."""
+        """Answer the next step of a secure sum. After a restart, its keys are gone."""
         task, masking = self.task, self._job.masking
         try:
             self._job.permitted()
@@ -157,7 +158,10 @@ class SiteTask:
         return part.exchanges[task.exchange]
 
     def _states_in_force(self) -> list[str | None]:
-        """The task's own, and the one before, to which a power cut could set a coordinator back."""
+        """The tasks whose states to keep: the one that this task starts from, and the one before.
+
+        A power cut could set the coordinator back to the earlier one.
+        """
         earlier = self._site.history.task(self.task.after)
         while earlier and earlier["exchange"]:
             earlier = self._site.history.task(earlier["after"])

@@ -37,9 +37,10 @@ from covey.wire.messages import PayloadKind
 
 @dataclass(frozen=True)
 class ValidPart:
-    """`raw` are the values that may depend on the rows without noise.
+    """A job's training or test, once it has passed the site's checks.
 
-    The plan's Python bodies are still only names.
+    `raw` are the values that may depend on the rows without noise. The plan's Python bodies are
+    still only names.
     """
 
     plan: Plan
@@ -52,7 +53,7 @@ class ValidPart:
 
 
 def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
-    """The parts of the job that name this site, each proved in view of the other."""
+    """Validate the parts of the job that name this site. Each proof allows for the other part."""
     plans: dict[Purpose, Plan] = {}
     for purpose, part in offer.parts.items():
         if context.site in part.sites:
@@ -108,7 +109,7 @@ def _valid_part(
 
 
 def _loaded(message: bytes) -> Plan:
-    """Loading a plan checks all its types."""
+    """Load a plan, which checks all its types."""
     try:
         return read_plan(message)
     except CoveyError as error:
@@ -135,7 +136,7 @@ def _check_signature(plan: Plan, is_test: bool) -> None:
 
 
 def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
-    """Whether the site's state has the field for its policy, which is then set."""
+    """Raise the first state's `min_cell` to at least `least`. Returns whether it has that field."""
     paths = list(plan.round.client_state.paths)
     if MIN_CELL not in paths:
         return False
@@ -164,7 +165,7 @@ def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -
 
 
 def _release(charge: Charge, of_row: bool, threshold: int) -> Release:
-    """Noise that is not a row's is in shares, and each of the other sites knows its own."""
+    """A charge as a ledger entry. Of noise in shares, it discounts what another site knows."""
     unknown = 1.0 if of_row else unknown_to_a_client(threshold)
     return Release(charge.multiplier * unknown, charge.rate, charge.times, of_row)
 

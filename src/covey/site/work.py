@@ -34,9 +34,10 @@ log = logging.getLogger("covey")
 
 
 class Fallback:
-    """A task without the code that sees `raw` values. Zeros take their place, and get their noise.
+    """Stands in for a task that failed under a privacy budget, so that no failure is reported.
 
-    `unchanged` has, for each part of the new state, that of the old.
+    Code that sees `raw` values is skipped. Zeros take the place of its results, and get the usual
+    noise. `unchanged` maps each variable of the new state to that of the old, which is kept.
     """
 
     def __init__(self, task: Stage, raw: Collection[Var], unchanged: Mapping[Var, Var]) -> None:
@@ -50,7 +51,7 @@ class Fallback:
         return {new: values[old] for new, old in pairs if new in self._left and old in values}
 
     def __call__(self, values: Values, seed: Seeds, entropy: Entropy) -> Values:
-        """With the failed try's `entropy`, so that failing cannot choose between two draws."""
+        """Run with the failed attempt's `entropy`, so that failing cannot choose between draws."""
         stand_ins = {var: _blank(var) for var in self._left}
         stand_ins |= self._kept(values)
         return self._stage(values | stand_ins, seed, entropy)
@@ -69,7 +70,10 @@ def _blank(var: Var) -> Any:
 
 
 class LoadedJob:
-    """Making one validates it, and runs nothing. Between tasks it holds compiled code and rows."""
+    """A job in the engine, which holds its compiled code and its rows between tasks.
+
+    Making one validates the job, and runs none of it.
+    """
 
     def __init__(self, files: Workspace, context: Context) -> None:
         self._context, self._files = context, files
