@@ -16,7 +16,7 @@ _FARTHEST = 1e150  # beyond which the span of a chart could overflow
 
 @dataclass(frozen=True)
 class Series:
-    """A value for each round from 1, which is NaN where there is none. A mean has `spreads`."""
+    """One curve: a value for each round from 1, or NaN. A mean of runs also has `spreads`."""
 
     label: str
     values: Sequence[float]
@@ -27,7 +27,11 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """`paths` and `bands` are SVG's, by series. A tick is its position and its label."""
+    """A chart, laid out for the template.
+
+    `paths` and `bands` have SVG path data for each series. `across` and `up` have the ticks of the
+    two axes, each as its position and its label.
+    """
 
     title: str
     series: list[Series]
@@ -40,7 +44,7 @@ class Chart:
 def chart(
     title: str, series: list[Series], label: Callable[[float], str] | None = None
 ) -> Chart | None:
-    """None if there is nothing to draw."""
+    """Lay out a line chart, or return None if there is nothing to draw."""
     series = [each for each in series if np.isfinite(each.values).any()]
     if not series:
         return None
@@ -82,7 +86,7 @@ def chart(
 
 
 def _edges(series: Series) -> tuple[np.ndarray, np.ndarray]:
-    """The way round a band of one spread on either side: each point's position and value."""
+    """The outline of the band of one spread around a series, as positions and values."""
     means, spreads = np.array(series.values), np.array(series.spreads)
     places = np.array([i for i in _thinned(spreads) if np.isfinite(spreads[i])], int)
     heights = np.r_[means[places] + spreads[places], (means[places] - spreads[places])[::-1]]
@@ -102,7 +106,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _thinned(values: np.ndarray) -> list[int]:
-    """Of a long run, the lowest and the highest of each stretch, so that no spike is lost."""
+    """The indices to draw. A long run keeps each stretch's lowest and highest, so spikes show."""
     if len(values) <= _MOST_POINTS:
         return list(range(len(values)))
     kept = {0, len(values) - 1}

@@ -16,7 +16,7 @@ from covey.report.runs import RunReport
 
 @dataclass(frozen=True)
 class RunGroup:
-    """A line of the table, and a curve of each chart."""
+    """One run, or its repeats under other seeds: a line of the table and a curve of each chart."""
 
     name: str
     runs: list[RunReport]
@@ -32,7 +32,7 @@ class RunGroup:
         return {name: ", ".join(texts) for name, texts in found.items()}
 
     def last(self, metric: str) -> str:
-        """With repeats, the mean and the sample's deviation. A run with no value leaves none."""
+        """A metric's final value as text. With repeats, the mean and the standard deviation."""
         values: list[Any] = [run.last(metric) for run in self.runs]
         if metric == "epsilon":  # the largest, which holds for each. With no noise it is infinite.
             return reported.epsilon(None if None in values else max(values))
@@ -46,7 +46,7 @@ class RunGroup:
         return float(np.mean([run.total(field) for run in self.runs]))
 
     def series(self, values_of: Callable[[RunReport], list[float]]) -> Series:
-        """As far as all its runs have got."""
+        """The mean curve of the runs, as far as the shortest has got."""
         values = np.array(list(zip(*map(values_of, self.runs), strict=False)))
         with warnings.catch_warnings(action="ignore"):  # of values that overflow
             spreads = values.std(1, ddof=1).tolist() if len(self.runs) > 1 else []
@@ -58,7 +58,7 @@ def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
 
 
 def over_seeds(runs: Sequence[RunReport]) -> list[RunGroup]:
-    """Runs with the same settings and code are one entry, which is named by what sets it apart."""
+    """Group the runs that have the same settings and code, and name each by what sets it apart."""
     groups = defaultdict[object, dict[str, RunReport]](dict)
     for run in runs:
         if run.is_unfinished and "epsilon" not in run.history[-1]:
@@ -92,7 +92,10 @@ def _traits(run: RunReport) -> dict[str, str]:
 
 
 def _named(groups: list[list[RunReport]]) -> list[RunGroup]:
-    """The first fact that differs gives the colour, if the others leave at most two of each."""
+    """Name each group by the facts that vary.
+
+    The first such fact sets the colour and the rest the dashes, if they have at most two variants.
+    """
     traits = [_traits(runs[0]) for runs in groups]
     names = {name: None for each in traits for name in each}
     varied = [name for name in names if len({each.get(name) for each in traits}) > 1] or [

@@ -1,4 +1,4 @@
-"""Putting runs into the templates, which escape all text."""
+"""Rendering the pages of runs and comparisons, from templates that escape all text."""
 
 import functools
 import itertools
@@ -40,7 +40,7 @@ _MOST_CLIENTS = 60
 
 @dataclass(frozen=True)
 class ClientTable:
-    """Each row is a name and its scores. `omitted` rows lie between the two halves."""
+    """The table of each client's scores. `omitted` rows are cut from its middle."""
 
     scores: list[str]
     rows: list[tuple[str, dict[str, Any]]]
@@ -48,7 +48,7 @@ class ClientTable:
 
 
 def write_report(folder: RunFolder) -> None:
-    """Unless no round has finished."""
+    """Write the folder's report.html, unless no round has finished."""
     if folder.read():
         with files.replacing(folder.path / REPORT, sync=False) as file:
             file.write(page_of(RunReport.of(folder)))
@@ -114,7 +114,7 @@ def _in_order(metrics: list[str]) -> list[str]:
 
 
 def _curves(run: RunReport) -> Iterator[Chart | None]:
-    """Each metric is in one chart, with any others that are the same score of other rows."""
+    """A chart for each metric. Variants of one score, such as train and test loss, share one."""
     left = dict.fromkeys(_in_order(run.metrics))
     recorded = {name for record in run.history for name in record}
     for metric in sorted(left, key=lambda name: _is_of_clients(name, recorded)):
@@ -135,7 +135,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
 
 
 def _is_of_clients(metric: str, recorded: set[str]) -> bool:
-    """Whether it sums up the clients' scores, which always come as a set of three."""
+    """Whether `metric` is the mean or the worst decile of the clients' scores."""
     pooled = re.sub("_(mean|worst_decile)$", "", metric)
     return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded
 

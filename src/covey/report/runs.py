@@ -49,7 +49,7 @@ def number(value: Any) -> str:
 
 
 def epsilon(value: float | None) -> str:
-    """A history has None for one that is infinite."""
+    """Format an epsilon, rounded up. A history stores an infinite one as None."""
     return "∞" if value is None else f"{rounded_up(value):g}"
 
 
@@ -73,7 +73,7 @@ def titled(name: str) -> str:
 
 @dataclass(frozen=True)
 class FailureRow:
-    """`clients` has how often each was left out. With none, the rounds were skipped."""
+    """One reason for failures. `clients` counts each one's, and is empty for skipped rounds."""
 
     reason: str
     rounds: list[int]
@@ -82,6 +82,8 @@ class FailureRow:
 
 @dataclass(frozen=True)
 class RunReport:
+    """A run folder's settings, history and weights, with what a page derives from them."""
+
     name: str
     settings: RunSettings
     history: list[RoundRecord]
@@ -107,7 +109,7 @@ class RunReport:
 
     @property
     def is_of_table(self) -> bool:
-        """Only then do names such as `test_alone_loss` have a meaning of covey's."""
+        """Whether it is a table's job, in which names such as `test_alone_loss` are covey's own."""
         return self.settings.description.preparation is not None
 
     @functools.cached_property
@@ -119,7 +121,7 @@ class RunReport:
         return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
 
     def last(self, metric: str) -> float | None:
-        """That of the last round that was not skipped."""
+        """A metric's value in the last round that was not skipped. Epsilon counts every round."""
         counted = (record for record in reversed(self.history) if "skipped" not in record)
         record = self.history[-1] if metric == "epsilon" else next(counted, {})
         return record.get(metric)
@@ -138,7 +140,7 @@ class RunReport:
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
-        """covey's own and the user's, whose names never take the place of covey's."""
+        """The settings to show, by name. A user's that clashes with covey's is prefixed "own"."""
         facts = {name: text for name, text in self.standard_facts.items() if text}
         for name, value in self.settings.job["settings"].items():
             text = str(value).removesuffix(".0" * isinstance(value, float)) or "''"
@@ -166,7 +168,7 @@ class RunReport:
 
     @property
     def is_unfinished(self) -> bool:
-        """Also if it ended because its privacy was spent, which its folder does not tell."""
+        """Whether it stopped short, even for a spent budget, which its folder does not record."""
         done, patience = len(self.history), self.settings.patience
         is_out_of_patience = patience and done - Best(self.history).round >= patience
         has_ended = is_out_of_patience or self.history[-1].get(DONE) is True
@@ -188,7 +190,7 @@ class RunReport:
 
     @property
     def largest_weights(self) -> list[tuple[str, float]]:
-        """Of a table's model that has one weight for each input."""
+        """The largest weights by input, for a table's model that has one weight for each."""
         preparation = self.settings.description.preparation
         if not preparation or not isinstance(self.weights, dict) or len(self.weights) != 2:
             return []

@@ -1,1 +1,1 @@
-"""People's own tables: reading their files, their statistics, their models and scoring new rows."""
+"""Jobs on tables: reading CSV, Parquet and xlsx files, statistics, models and predictions."""

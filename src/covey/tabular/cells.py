@@ -13,16 +13,16 @@ from covey.numerics import mixed
 from covey.tabular.schema import Fixed, Schema, in_order, name_key, spelled, text_key
 
 MISSING, OTHER = -1, -2  # codes
-# What a row is for. A tally is no row of the file: it has a text, and how many rows have that.
+# A row's role. A tally is not a row of the file: it has a text, and how many rows have that.
 USED, HELD_OUT, UNLABELLED, TALLY = range(4)
 _BLOCK_CELLS = 2**16
 
 
 @dataclass(frozen=True)
 class Coded:
-    """A column of text. Each row has a position in `texts`, or is `MISSING`.
+    """A dictionary-encoded text column. Each row has a position in `texts`, or is `MISSING`.
 
-    Letter case tells texts apart only where their key is `cased`.
+    Letter case tells texts apart only where their key is in `cased`.
     """
 
     texts: list[str]
@@ -37,7 +37,7 @@ class Coded:
         marks: Collection[str],
         cased: frozenset[str],
     ) -> "Coded":
-        """Spellings of one text become the commonest. `codes` are positions in `cells`."""
+        """Encode a column, merging a text's spellings into the commonest. `codes` index `cells`."""
         keys, positions, texts = [text_key(c, cased) for c in cells], dict[str, int](), list[str]()
         counts = np.bincount(codes, minlength=len(cells)).tolist()
         for _, cell, key in sorted(zip((-n for n in counts), cells, keys, strict=True)):
@@ -64,10 +64,11 @@ class Coded:
 
 @dataclass(frozen=True)
 class Cells:
-    """`numbers` has the schema's columns of that kind, with NaN for no value.
+    """The columns that were read from a table.
 
-    `digests` has a hash of each cell of a text column, or 0. `verbatim` has columns as they
-    stand, each with its name. `unread` counts a column's cells that were no number, and `clipped`
+    `numbers` is a matrix of the number columns, with NaN for no value. `digests` has a hash of each
+    cell of a text column, or 0. `owners` is the column that names each row's client, and `verbatim`
+    has other columns unchanged. `unread` counts a column's cells that were no number, and `clipped`
     those beyond its range.
     """
 
@@ -97,7 +98,7 @@ class Cells:
         return np.asarray(~np.isnan(self.numbers[:, list(schema.of_kind("number")).index(name)]))
 
     def misfits(self, schema: Schema) -> Iterator[str]:
-        """In words, the cells that do not count as they stand."""
+        """Describe the cells that were unreadable, clipped or in no listed category."""
         for name, count in self.unread.items():
             yield f"{count:,} of the rows have a `{name}` that is no number, and counts as missing"
         for name, count in self.clipped.items():
@@ -109,7 +110,7 @@ class Cells:
                 yield f"{count:,} of the rows have a `{name}` that is none of its categories"
 
     def narrowed(self, read: Schema, wanted: Schema) -> "Cells":
-        """These cells, `read` by one schema, as those of another with some of its columns."""
+        """These cells, which were `read` by one schema, cut to the number columns of `wanted`."""
         places = {name: i for i, name in enumerate(read.of_kind("number"))}
         kept = [places[name] for name in wanted.of_kind("number")]
         if kept == list(range(len(kept))):
@@ -118,7 +119,7 @@ class Cells:
 
     @classmethod
     def blank(cls, schema: Schema) -> "Cells":
-        """No rows, which is enough to find their type."""
+        """A table with no rows, which is enough to find the rows' type."""
         categories = dict.fromkeys(schema.of_kind("category"), Coded([], np.zeros(0, np.int32)))
         digests = dict.fromkeys(schema.of_kind("text"), np.zeros(0, np.uint64))
         return cls(np.zeros((0, len(schema.of_kind("number")))), categories, digests)
@@ -136,7 +137,7 @@ class Split(Fixed, frozen=True):
     """Holds out each labelled row with the chance `share`, by a hash of its values and the `seed`.
 
     Equal rows are told apart by how many came before, so that the held-out part has its share of
-    each. A split by "position" is in the jobs that covey 0.1 stored, which keep to their rows.
+    each. A split by "position" is only for jobs that covey 0.1 stored, which must keep their split.
     """
 
     share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
@@ -157,7 +158,7 @@ class Split(Fixed, frozen=True):
 
 
 def _hashes(cells: Cells, schema: Schema) -> NDArray[np.uint64]:
-    """Of each row's numbers and categories, in any spelling and any order of columns."""
+    """A hash of each row's numbers and categories, whatever their spelling or column order."""
     salts = np.array([_hash(name_key(name)) for name in schema.of_kind("number")], np.uint64)
     hashes, size = np.empty(len(cells), np.uint64), _BLOCK_CELLS // (len(salts) + 1)
     for start in range(0, len(cells), size):

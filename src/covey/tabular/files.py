@@ -40,15 +40,18 @@ _WITH_COMMA = re.compile(r"(?m)(?:(?<=[;\t|])[-+.\d ]+,\d+(?=[;\t|]|$)|^[-+.\d ]
 _SETTINGS: Any = {
     "autoinstall_known_extensions": False,
     "temp_directory": "",
-    # The first takes a time that goes with the columns squared. The second makes a join of a long
-    # IN list, and a join gives rows in any order.
+    # The first optimiser takes time quadratic in the columns. The second turns a long IN list into
+    # a join, which returns rows in any order.
     "disabled_optimizers": "common_subexpressions,in_clause",
 }
 
 
 @contextmanager
 def opened(path: Path, notation: Notation, wanted: Collection[str]) -> Iterator["TableFile"]:
-    """Its content tells its format, and the `wanted` columns its header. Errors get its name."""
+    """Open a table, and put its path in any error.
+
+    The content decides the format, and the `wanted` column names help to find the header.
+    """
     with files.explaining(path), ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
         database = stack.enter_context(duckdb.connect(config=_SETTINGS))
@@ -80,9 +83,10 @@ def distinct(texts: Any) -> tuple[list[str], NDArray[Any]]:
 
 
 class TableFile(abc.ABC):
-    """Column `i` is `c{i}` in queries, and `sample` has the first rows as text.
+    """An open table that DuckDB can query, with one subclass for each file format.
 
-    `usual_sign` is the decimal sign that goes with the file's separator, if any does.
+    Column `i` is `c{i}` in queries, and `sample` has the first rows as text. `usual_sign` is the
+    decimal sign that goes with the file's separator, if any does.
     """
 
     header: list[str]
@@ -124,10 +128,10 @@ class TableFile(abc.ABC):
         return [row[column] for row in self.sample]
 
     def check_columns(self, columns: Collection[int]) -> None:  # noqa: B027
-        """Refuse if the file lacks a value that it would show in one of these."""
+        """Raise if one of these columns shows a value that the file does not store."""
 
     def check_rows(self) -> None:  # noqa: B027
-        """After a query of all the rows: refuse if any was passed over that is not blank."""
+        """After a query of all the rows, raise if it skipped any that is not blank."""
 
 
 class _Parquet(TableFile):
@@ -203,7 +207,9 @@ class _Text(TableFile):
 
     @functools.cached_property
     def _plain(self) -> str:
-        """DuckDB takes only UTF-8 with one kind of line end, and misreads stray quotes in the rows
+        """The SQL path of the file, or of a plain copy of it.
+
+        DuckDB takes only UTF-8 with one kind of line end, and misreads stray quotes in the rows
         that it skips. So any other file is copied.
         """
         deque(itertools.islice(self._records(), self._above), 0)
@@ -303,7 +309,7 @@ class _Workbook(TableFile):
 
 
 def _as_stored(cell: Any) -> float | None:
-    """A workbook's number. Python takes True for one too."""
+    """A cell's value if the workbook stores it as a number. Booleans do not count."""
     return float(repr(cell)) if type(cell) in (int, float) else None
 
 
@@ -319,7 +325,7 @@ class _Bytes(NamedTuple):
 
 
 def _scanned(file: IO[bytes]) -> _Bytes:
-    """In one pass. Only bytes outside ASCII tell the encoding, and they may come late."""
+    """Find a text file's encoding and quirks. The first non-ASCII bytes may come late in it."""
     telling, quotes = None, 0
     has_returns = has_underscores = is_suspect = was_open = False
     for start in range(0, os.fstat(file.fileno()).st_size, MAX_ROW):
@@ -350,7 +356,7 @@ def _end_of_lines(block: bytes) -> int:
 
 
 def _has_huge_line(block: bytes) -> bool:
-    """A look at every few thousand bytes rules out most blocks."""
+    """Whether a line is too long or too wide. A look at every 8 KiB rules out most blocks."""
     if all(block.find(b"\n", i, i + 2**13) >= 0 for i in range(0, len(block) - 2**13, 2**13)):
         return False
     line = max(block.splitlines(), key=len)
@@ -375,5 +381,5 @@ def _scratch() -> TextIO:
 
 
 def _path_of(file: IO[Any]) -> str:
-    """As SQL. DuckDB would take parts of a file's own name for patterns or partitions."""
+    """An open file's path as SQL. DuckDB would read its real name as a pattern or a partition."""
     return f"'/dev/fd/{file.fileno()}'"

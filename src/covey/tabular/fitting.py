@@ -1,12 +1,7 @@
-"""The algorithms that train a table's model: Newton's method, or federated averaging.
+"""The algorithms that train a table's model.
 
-Newton's method for a table's linear or logistic model, which gives the pooled fit itself.
-
-It minimises the sum of the rows' losses and l2 / 2 times the squared weights. After a step that
-raised that, it goes half the way back. Each site also fits a model of its own rows alone. The run
-ends when the pooled fit and all of those have converged.
-
-The algorithm that trains a table's model, with settings that suit scaled inputs.
+A small linear or logistic model is fitted by Newton's method. Other models use federated averaging,
+with settings that suit scaled inputs, and with DP-SGD if the job has an epsilon.
 """
 
 from dataclasses import dataclass
@@ -40,9 +35,14 @@ _NEWTON_WORK = 3e10  # rows times squared parameters
 
 
 class Newton:
-    """A fit is a dict of `params`, and of the `best` so far with their `objective`.
+    """Newton's method for a linear or logistic model, which gives the fit of the pooled rows.
 
-    `first` is a fit before any step, and `state` the server's first state.
+    It minimises the sum of the rows' losses and l2 / 2 times the squared weights. After a step that
+    raised that, it goes half the way back. If rows are held out, each site also fits a model to its
+    own rows alone. The run ends when all of these fits have converged.
+
+    A fit is a dict of `params`, and of the `best` so far with their `objective`. `first` is a fit
+    before any step, and `state` the server's first state.
     """
 
     name = "Newton's method"
@@ -117,7 +117,7 @@ class Newton:
 
 @dataclass(frozen=True)
 class Fitting:
-    """`method` is in words, and `rounds` is the most that it needs."""
+    """A chosen algorithm, with its name for reports and its default number of rounds."""
 
     algorithm: Algorithm
     method: str
@@ -125,7 +125,7 @@ class Fitting:
 
 
 def fitting_for(spec: Spec, network: Network, found: Summary | None) -> Fitting:
-    """With no summary of the rows, it is differentially private."""
+    """Choose how to train the model. With no summary of the rows, training is by DP-SGD."""
     hidden = [] if spec.model.kind != "mlp" else spec.model.hidden or [64]
     params = network.first_params(hidden, spec.train.seed or 0)
     model = from_jax(params, network.apply, network.training_losses)
@@ -139,7 +139,7 @@ def fitting_for(spec: Spec, network: Network, found: Summary | None) -> Fitting:
 
 
 class _Averaging:
-    """FedAvg with so many steps at every site, and updates weighted by its training rows."""
+    """FedAvg with the same number of steps at every site, weighted by each one's training rows."""
 
     name = "federated averaging"
 
@@ -183,7 +183,10 @@ class _Averaging:
 def _with_scores(
     spec: Spec, network: Network, model: Model, method: Newton | _Averaging, rounds: int
 ) -> Fitting:
-    """A round takes a step, and then scores it. A site's model of its own rows never leaves it."""
+    """Wrap `method` so that each round takes a step and scores the result.
+
+    With held-out rows, each site also trains a model alone, and sends only that model's scores.
+    """
     secure, has_tests = masking_for(spec.privacy.secure), spec.train.held_out > 0
     by_client = has_tests and (not secure if spec.train.by_client is None else spec.train.by_client)
 

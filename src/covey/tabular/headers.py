@@ -40,7 +40,7 @@ def find_header(
 def _names_in(
     head: Sequence[Line], wanted: Collection[str], given: list[str] | None
 ) -> tuple[list[str], int]:
-    """`given` names the columns of a file that does not."""
+    """Find the header row and its names. `given` names the columns of a file that has none."""
     top, keys = head[:_MAX_TITLE], set(map(name_key, given or wanted))
     fills = [sum(bool(cell.strip()) for cell in record) for record in head]
     if not any(fills):
@@ -69,7 +69,7 @@ def _names_in(
 
 
 def name_at(position: int, header: Sequence[str]) -> str:
-    """A column with no name goes by its place."""
+    """A column's name, or "column N" if it has none."""
     return header[position] or f"column {position + 1}"
 
 
@@ -90,7 +90,7 @@ def same_name(name: str, first: int, second: int) -> CoveyError:
 
 
 def are_row_names(cells: Sequence[str]) -> bool:
-    """As R and pandas put in a first column with no name: all different, or counting rows."""
+    """Whether these cells look like the row index that R and pandas write as a first column."""
     cells = [cell.strip() for cell in cells]
     if all(re.fullmatch(r"\d{1,18}", cell) for cell in cells):
         rises = sum(int(a) < int(b) for a, b in itertools.pairwise(cells))
@@ -112,13 +112,13 @@ def _is_wordy(record: Line) -> bool:
 
 
 def _is_data(record: Line, below: Sequence[Line]) -> bool:
-    """It has numbers, or most of its cells come again in their columns."""
+    """Whether a row looks like data: it is mostly numbers, or its cells recur in their columns."""
     others = [row for row in below if len(row) == len(record) and row != record]
     again = sum(any(row[i] == cell for row in others) for i, cell in enumerate(record) if cell)
     return not _is_wordy(record) or (again > 1 and 2 * again > len(record))
 
 
 def _is_title(record: Line) -> bool:
-    """As in `Date:`, and then a date."""
+    """Whether a row has a caption and its value, such as `Date:` and then a date."""
     pairs = itertools.pairwise(record)
     return any(a.strip().endswith(":") and b.strip()[:1].isdigit() for a, b in pairs)

@@ -27,7 +27,7 @@ _BLOCK_CELLS = 2**19
 
 
 class NumberColumn:
-    """Its values have NaN for a missing cell, and infinity for one that cannot be read."""
+    """Reads one number column, with NaN for a missing cell and infinity for an unreadable one."""
 
     def __init__(self, file: TableFile, at: int, column: Column, guarded: bool) -> None:
         self._file, self._at, self.column = file, at, column
@@ -42,7 +42,10 @@ class NumberColumn:
     def all_of(
         cls, file: TableFile, schema: Schema, at: Mapping[str, int], site: str | None, guarded: bool
     ) -> dict[str, "NumberColumn"]:
-        """One `decimal` for several sites' files may be meant for another, so it must suit this."""
+        """Make a reader for each number column, and settle the decimal sign that they use.
+
+        A `decimal` that is shared by several sites' files is used only if this file agrees with it.
+        """
         found = {n: cls(file, at[n], c, guarded) for n, c in schema.of_kind("number").items()}
         shown = (signs for column in found.values() for signs in column._usage.shown.values())
         suited = set[str | None]().union(*shown) or {file.usual_sign}
@@ -61,7 +64,7 @@ class NumberColumn:
         return found
 
     def quickly(self) -> str:
-        """SQL for the values. It reads no cell that the rest of the column could put in doubt."""
+        """SQL for a fast first pass, which gives infinity for any cell that is in doubt."""
         cell, signs = f"c{self._at}::VARCHAR", self._signs()
         # DuckDB takes 1_2 for 12.
         is_plain = f"NOT contains({cell}, '_')" if self._file.may_have_underscores else "true"
@@ -89,7 +92,7 @@ class NumberColumn:
         return f"CASE WHEN isfinite({self._typed}) THEN '' ELSE {text} END" if self._typed else text
 
     def read_again(self, values: NDArray[np.float64], written: Any) -> None:
-        """Mend the quick `values`, with all the `written` cells in view."""
+        """Correct the first pass's `values` in place, now that all `written` cells are known."""
         texts, codes = distinct(written)
         cells = list(map(self._bare, texts))
         shapes = list(map(numbers.shape_of, cells))
@@ -125,7 +128,7 @@ class NumberColumn:
         return f"{self._cell_in(row)[1]} is outside the range {limits}. {advice}"
 
     def refuse_rounding(self, values: NDArray[np.float64]) -> None:
-        """Of whole numbers, where it would blur the differences between them."""
+        """Raise if float64 rounds the column's whole numbers enough to blur their differences."""
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         if (size := max(-low, high)) >= MAX_WHOLE and high - low < size * _LEAST_SPREAD:
             query = f"SELECT DISTINCT {text_at(self._at)} FROM {self._file.rows()} ORDER BY 1"
@@ -149,7 +152,7 @@ class NumberColumn:
         return self._usage.signs(self._decimal, self._has_points)
 
     def _bare(self, cell: str) -> str:
-        """Without any unit, or empty if it stands for no value."""
+        """The cell without its unit, or empty if it stands for no value."""
         if (cell := cell.strip()).lower() in self._marks or cell == numbers.NONE:
             return ""
         return numbers.without_unit(cell, self.column.unit) if self.column.unit else cell
@@ -170,11 +173,12 @@ def read_cells(
     others: bool = False,
     on_fault: Callable[[str], None] = _refuse,
 ) -> Cells:
-    """The header is found by the names that are `known`, which by default are the schema's.
+    """Read the columns of `schema` from a file, and any `client` column that names rows' owners.
 
-    With a `site`, the schema's notation is for several files, of which this is that site's.
-    If `guarded`, no cell is an error, or decides how another is read. With `others`, all other
-    columns are read verbatim. `on_fault` gets the errors that a job's [columns] can mend.
+    The header is found by the names that are `known`, which by default are the schema's. With a
+    `site`, the schema's notation is for several files, of which this is that site's. If `guarded`,
+    as under a privacy budget, no cell is an error or decides how another is read. With `others`,
+    all other columns are read verbatim. `on_fault` gets the errors that a job's [columns] can fix.
     """
     wanted = [*(schema.columns if known is None else known), *filter(None, [client])]
     with opened(path, schema.notation, wanted) as file:
@@ -235,7 +239,10 @@ def _fetched(
 def _read_again(
     file: TableFile, columns: list[NumberColumn], matrix: NDArray[np.float64]
 ) -> NDArray[np.bool]:
-    """One more pass, if any cell is left. Gives which columns had none, and no huge number."""
+    """Read again the columns that the first pass left cells in.
+
+    Returns which columns had no such cell, and no huge number.
+    """
     lows, highs = (ends.reduce(matrix, 0, initial=0) for ends in (np.fmin, np.fmax))
     sizes = np.maximum(-lows, highs)
     if left := {i: columns[i].written() for i in np.flatnonzero(np.isinf(sizes))}:
@@ -254,7 +261,7 @@ def _checked(
     clip: bool,
     on_fault: Callable[[str], None] | None,
 ) -> Cells:
-    """With the columns' marks and ranges applied in place, and with counts of what did not fit."""
+    """Apply each column's missing marks and range in place, and count the cells that do not fit."""
     unread, clipped = Counter[str](), Counter[str]()
     for position, (name, reader) in enumerate(columns.items()):
         column, values = reader.column, cells.numbers[:, position]
@@ -301,7 +308,7 @@ def _digest(cell: str, column: Column) -> str:
 def _verbatim(
     file: TableFile, columns: Mapping[int, NDArray[np.object_]]
 ) -> list[tuple[str, NDArray[np.object_]]]:
-    """A column with no name is left out if it is empty, or has the names of the rows."""
+    """The `columns` with their names, without a nameless one that is empty or a row index."""
     return [
         (file.name_at(at), cells)
         for at, cells in columns.items()

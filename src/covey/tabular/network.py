@@ -21,11 +21,14 @@ from covey.tabular.readings import Preparation
 
 Params = dict[str, Array]
 MAX_WEIGHTS = 2**25
-_BINS = 512  # of log-odds up to 27 either way, the finest about 0
+_BINS = 512  # histogram bins for the AUC: log-odds from -27 to 27, finest near 0
 
 
 class Network:
-    """Two classes have one output, the second's log-odds. More have one each."""
+    """A table's model: a multilayer perceptron, which is linear if it has no hidden layer.
+
+    With two classes it has one output, the second class's log-odds. With more, it has one each.
+    """
 
     def __init__(self, preparation: Preparation) -> None:
         self.preparation, self.classes = preparation, len(preparation.classes)
@@ -79,10 +82,10 @@ class Network:
 
 
 def scored(network: Network, pool: Pool, models: Any, by_client: bool) -> dict[str, Value]:
-    """The metrics of `models`: by a prefix for their names, parameters at the clients.
+    """The metrics of `models`, which maps a prefix for metric names to parameters at the clients.
 
-    A site with fewer held-out rows than its least cell gives no scores, and one with
-    fewer of either class no AUC.
+    A site with fewer held-out rows than its `min_cell` gives no test scores, and one with fewer of
+    either class no AUC.
     """
 
     def add(total: Any, batch: Any, is_real: Array, models: Any) -> Any:
@@ -127,7 +130,7 @@ def scored(network: Network, pool: Pool, models: Any, by_client: bool) -> dict[s
 
 
 def at_server(network: Network) -> Totalled:
-    """The same scores, for a job's own test rows."""
+    """The same scores, for test rows that the server holds."""
 
     def finish(totals: Any) -> dict[str, Array]:
         return {name: x for name, x in _scores(network, **totals).items() if name != "loss"}
@@ -141,7 +144,7 @@ def _bins(network: Network) -> int:
 
 
 def _totals(network: Network, outputs: Array, y: Array, counts: Array) -> dict[str, Array]:
-    """`sums` of 1, the loss, right answers, the label and its square; and scores as `ranked`."""
+    """A batch's `sums` of 1, loss, right answers, label and label squared, and score histograms."""
     parts = 1, network.losses(outputs, y), network.predicted(outputs) == y, y, y * y
     sums = [jnp.where(counts, part, 0).astype(np.float64).sum() for part in parts]
     ranked = jnp.zeros((2, _bins(network)), np.int32)

@@ -1,4 +1,4 @@
-"""Numbers as people write them. Only 1,234 and 1.234 can be read in two ways."""
+"""Parsing numbers with either decimal sign. Only the forms 1,234 and 1.234 are ambiguous."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _FORMS = {sign: _written_with(sign) for sign in _OTHER}
 
 
 def signs_of(cell: str) -> set[str]:
-    """The decimal signs with which it is a number."""
+    """The decimal signs with which `cell` reads as a number."""
     return {sign for sign, form in _FORMS.items() if form.fullmatch(cell.strip())}
 
 
@@ -49,13 +49,13 @@ def is_rounded(cell: str) -> bool:
 
 
 def unit_of(cell: str) -> str:
-    """What stands after its number, or a currency's sign before it."""
+    """A cell's unit: the text after its number, or a currency sign before it."""
     found = None if is_number(cell) else _AMOUNT.fullmatch(cell.strip())
     return found[1] + (found[3] or "") if found and is_number(found[2]) else ""
 
 
 def without_unit(cell: str, unit: str) -> str:
-    """A cell may lack its column's unit, except for %, since 0.9 may then stand for 90%."""
+    """Strip `unit` from a cell. Only % may not be left out, since 0.9 might then mean 90%."""
     bare = cell.removeprefix(unit).removesuffix(unit).strip()
     if len(unit) > 3 and unit.endswith("s"):  # 1 day, among days
         bare = bare.removesuffix(unit[:-1]).strip()
@@ -63,7 +63,7 @@ def without_unit(cell: str, unit: str) -> str:
 
 
 def shape_of(cell: str) -> str:
-    """With 1 for each digit but 0. It is read as the cell is, and a column has few of them."""
+    """The cell with each nonzero digit as 1. It parses alike, and a column has few such shapes."""
     return cell.translate(_SHAPE)
 
 
@@ -80,7 +80,10 @@ class Usage:
         self.is_all_points = bool(signs) and all("." in shape for shape in signs)
 
     def signs(self, decimal: str | None, has_points: bool) -> dict[str, str | None]:
-        """The decimal sign of 1.234 and of 1,234, by its mark. A file may show it `has_points`."""
+        """For the marks "." and ",", the decimal sign of an ambiguous cell such as 1.234, or None.
+
+        `has_points` says that the rest of the file uses decimal points.
+        """
         given = {".": decimal or ("." if has_points and self.is_all_points else None), ",": decimal}
         return {
             mark: None if len(shown) > 1 else min(shown, default=given[mark])
@@ -89,7 +92,7 @@ class Usage:
 
 
 def values_of(cells: list[str], shapes: list[str], signs: dict[str, str | None]) -> list[float]:
-    """Infinity stands for a cell that is no number, or whose mark has none of the `signs`."""
+    """Parse the cells. One that is no number, or that `signs` leaves ambiguous, gives infinity."""
 
     def sign_of(shape: str) -> str | None:
         is_open = is_ambiguous(shape)
@@ -103,7 +106,7 @@ def values_of(cells: list[str], shapes: list[str], signs: dict[str, str | None])
 
 
 def is_missing(cell: str, marks: Collection[str]) -> str:
-    """As SQL."""
+    """SQL for whether `cell` is NULL or one of the `marks` for a missing value."""
     listed = ", ".join(quoted(mark.strip().lower()) for mark in sorted(marks))
     return f"({cell} IS NULL OR lower({trimmed(cell)}) IN ({listed}))"
 

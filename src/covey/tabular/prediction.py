@@ -25,7 +25,7 @@ _FAR = 8  # deviations
 
 
 class Predictions:
-    """For each row that is not blank: its columns that the model does not use, and the result."""
+    """A model's predictions for a file, written beside the columns that the model does not use."""
 
     def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
         preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
@@ -89,7 +89,7 @@ class Predictions:
 
 
 def as_text(cell: str) -> str:
-    """With a mark before anything that a spreadsheet would take for a formula."""
+    """Escape a cell that a spreadsheet would take for a formula, with a leading apostrophe."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
     return f"'{cell}" if is_formula and not is_number(cell) else cell
 

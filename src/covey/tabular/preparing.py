@@ -12,7 +12,7 @@ _YES, _NO = {"yes", "y", "true", "t", "1", "ja"}, {"no", "n", "false", "f", "0",
 
 
 def from_summary(schema: Schema, label: str, positive: list[str], found: Summary) -> Preparation:
-    """A column that is the same in all rows tells nothing, and is left out."""
+    """Choose the preparation from a survey's statistics. Constant columns are left out."""
     if not found.rows:
         held = " but those that are held out. Lower `held_out`." * bool(found.held_out)
         raise CoveyError(f"no row has a label under `{label}`{held}")
@@ -43,7 +43,7 @@ def from_summary(schema: Schema, label: str, positive: list[str], found: Summary
 
 
 def from_schema(schema: Schema, label: str, positive: list[str]) -> Preparation:
-    """Nothing of it comes of the rows."""
+    """Choose the preparation from the job's stated ranges and categories, without using any row."""
     require_limits(schema, but=label if positive else "")
     scales = {}
     for name, column in schema.of_kind("number").items():
@@ -63,7 +63,7 @@ def require_limits(schema: Schema, but: str = "") -> None:
 
 
 def _with_rare(classes: list[str], positive: list[str], label: str) -> list[str]:
-    """Sites keep in their rare classes, but one that the job names needs no finding."""
+    """Add the `positive` classes to those found, since sites do not report their rare ones."""
     keys = set(map(text_key, classes))
     classes = [*classes, *(text for text in positive if text_key(text) not in keys)]
     if len(classes) < 2 or set(map(text_key, classes)) == set(map(text_key, positive)):

@@ -24,7 +24,10 @@ WORD = 2 + TEXT_BYTES  # a tally's column, and then its text
 
 
 class Scale(Fixed, frozen=True):
-    """A value becomes (value - center) / spread. No value becomes 0, and may be `flagged`."""
+    """How a number is standardised: (value - center) / spread, or 0 if it is missing.
+
+    If `flagged`, the model has a further input that says whether it is missing.
+    """
 
     center: float
     spread: float
@@ -32,10 +35,11 @@ class Scale(Fixed, frozen=True):
 
 
 class Preparation(Fixed, frozen=True):
-    """`schema` has the label and the features, with all their categories.
+    """How a table's columns become a model's inputs and label.
 
-    A category is one input for each listed text, and an unknown or missing one sets none.
-    A number label has a scale too. With `positive`, those labels are class 1, and all others 0.
+    `schema` has the label and the features, with all their categories. A category is one-hot
+    encoded, and an unknown or missing one sets no input. A number label has a scale too. With
+    `positive`, those labels are class 1, and all others 0.
     """
 
     schema: Schema
@@ -75,7 +79,7 @@ class Preparation(Fixed, frozen=True):
         return msgspec.structs.replace(self.schema, columns=columns)
 
     def features(self, cells: Cells) -> dict[str, NDArray[Any]]:
-        """Scaled `numbers` with their NaN, and the positions of the inputs that are `set`."""
+        """The scaled `numbers`, NaN if missing, and the one-hot inputs that are `set`, by index."""
         features = {}
         if numbers := self.numbers:
             features["numbers"] = scaled = np.empty((len(cells), len(numbers)), np.float32)
@@ -97,7 +101,7 @@ class Preparation(Fixed, frozen=True):
         return features | ({"set": np.column_stack(positions)} if positions else {})
 
     def labels(self, cells: Cells) -> tuple[NDArray[Any], NDArray[np.bool]]:
-        """Scaled numbers, or classes with `OTHER` for an unknown one; and which rows have any."""
+        """Each row's scaled label or class (`OTHER` if unknown), and whether it has a label."""
         if not self.classes:
             values, scale = cells.numbers[:, self._label_position()], self.scales[self.label]
             return ((values - scale.center) / scale.spread).astype(np.float32), ~np.isnan(values)
@@ -109,9 +113,10 @@ class Preparation(Fixed, frozen=True):
 
 
 class Survey(Fixed, frozen=True, tag="survey"):
-    """With a `label`, only the rows that a model would be trained on have the role `USED`.
+    """How a table is read for its statistics.
 
-    Of the text columns in `distinct`, rows have a hash. Of all others, only whether they have any.
+    With a `label`, only the rows that a model would be trained on have the role `USED`. A text
+    column gives only whether each cell is filled, and a hash of it if the column is in `distinct`.
     """
 
     schema: Schema
@@ -133,7 +138,10 @@ class Survey(Fixed, frozen=True, tag="survey"):
         return bool(self.unlisted or self.split.share)
 
     def arrays(self, cells: Cells, min_cell: int) -> Arrays:
-        """No text of fewer than `min_cell` rows is among them, and above 1, no hash."""
+        """The plan's rows, with a tally for each unlisted text of at least `min_cell` rows.
+
+        If `min_cell` is above 1, the hashes are all 0.
+        """
         role = np.full(len(cells), USED, np.int8)
         if self.label:
             role = self.split.roles(cells, self.schema, self.label)
@@ -174,9 +182,10 @@ class Survey(Fixed, frozen=True, tag="survey"):
 
 
 class Examples(Fixed, frozen=True, tag="examples"):
-    """Every row of the file gives one, so that no count of them depends on a cell.
+    """How a table is read as a model's examples.
 
-    The survey read the `unused` columns too, and so the split needs them.
+    Every row of the file gives one, so that their count depends on no cell. The `unused` columns
+    are read only so that the split comes out as it did in the survey.
     """
 
     preparation: Preparation
@@ -193,7 +202,7 @@ class Examples(Fixed, frozen=True, tag="examples"):
         return bool(self.split.share)
 
     def arrays(self, cells: Cells, min_cell: int) -> Any:
-        """Pairs of the features and the `value` and `role` of the label."""
+        """The features, and a dict of each row's label `value` and `role`."""
         roles = self.split.roles(cells, self.schema, self.preparation.label)
         cells = cells.narrowed(self.schema, self.preparation.schema)
         values, _ = self.preparation.labels(cells)

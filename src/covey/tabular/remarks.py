@@ -15,9 +15,9 @@ from covey.tabular.summary import Categories, Summary
 def on_sites(
     owned: Mapping[str, Cells], schema: Schema, label: str | None, positive: list[str]
 ) -> Iterator[str]:
-    """What only the files at hand can show, since sums do not tell of one site.
+    """Notes on sites whose categories or labels look wrong, which only local files can show.
 
-    Classes that one site seems to spell in its own way are an error until the job lists them.
+    Raises if one site seems to spell the label's classes in its own way, until the job lists them.
     """
     for name, column in schema.of_kind("category").items():
         keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
@@ -38,7 +38,7 @@ def on_sites(
 
 
 def refuse_other_codes(owned: Mapping[str, Cells], name: str, positive: list[str]) -> None:
-    """Of a site with 0 and 1 beside one with 1 and 2, whose events would all be lost."""
+    """Raise if a site seems to code the outcome differently, as 0 and 1 against 1 and 2."""
     keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
     wanted = set(map(text_key, positive))
     usual = set[str]().union(*(own for own in keys.values() if own & wanted))

@@ -1,4 +1,4 @@
-"""What a job says of a table. It travels to the sites, whose own code does the reading."""
+"""A table's schema as it travels to the sites, and the rules for matching names and categories."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from covey.tabular.numbers import MARKS, NUMBER_MARKS, is_plain
 
 MAX_COLUMNS = 4096
 MAX_CATEGORIES = 1024  # that a job lists for one column
-MOST_FOUND = 128  # categories that a site tells of, in a column whose own are not listed
+MOST_FOUND = 128  # the most categories that a site reports, in a column that lists none
 TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the rest.
 
 Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
@@ -32,9 +32,9 @@ class Fixed(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
 
 
 class Column(Fixed, frozen=True):
-    """No model uses `text`. `missing` has further marks that stand for no value.
+    """How one column is read. No model uses one of the kind `text`.
 
-    A `unit` may stand beside each number.
+    `missing` has further marks that stand for no value. A `unit` may stand beside each number.
     """
 
     kind: Kind
@@ -55,7 +55,7 @@ class Column(Fixed, frozen=True):
 
     @property
     def marks(self) -> set[str]:
-        """The keys of all that stands for no value. A category that is listed does not."""
+        """The keys of all texts that mean a missing value, except those listed as categories."""
         usual = NUMBER_MARKS if self.kind == "number" else MARKS
         return {*usual, *map(text_key, self.missing)} - set(map(text_key, self.categories or ()))
 
@@ -64,9 +64,9 @@ ColumnsByName = Annotated[dict[Text, Column], msgspec.Meta(max_length=MAX_COLUMN
 
 
 class Notation(Fixed, frozen=True):
-    """What a file may leave open: its columns' names, its decimal sign, and which sheet.
+    """How a file is written: its columns' names, its decimal sign, and which sheet to read.
 
-    A row just under the header is no data if it has a cell that is listed in `subheader`.
+    A row just under the header is skipped if it has a cell that is listed in `subheader`.
     """
 
     header: TextList | None = None
@@ -81,7 +81,7 @@ class Notation(Fixed, frozen=True):
 
 
 class Schema(Fixed, frozen=True):
-    """A number outside its range is an error, unless the job will `clip` it."""
+    """The columns to read, and how. A number out of range is an error, unless `clip` is set."""
 
     columns: ColumnsByName
     notation: Notation = Notation()
@@ -92,7 +92,7 @@ class Schema(Fixed, frozen=True):
 
 
 def name_key(name: str) -> str:
-    """The same for names of columns that differ in case, spaces or underscores."""
+    """A key for matching column names, which ignores case, spaces and underscores."""
     return re.sub(r"[\s_\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -108,27 +108,27 @@ def spelled(cell: str) -> str:
 
 
 def cased_key(cell: str) -> str:
-    """The same for all spellings of a category that agree in case."""
+    """A key for matching the spellings of a category, which keeps letter case."""
     key = spelled(unicodedata.normalize("NFKC", cell))
     return key[:-1] if key.endswith(".") and key[:-1].replace(" ", "").isalpha() else key
 
 
 def text_key(cell: str, cased: Collection[str] = ()) -> str:
-    """The same for all spellings of a category. The keys that are `cased` keep their case."""
+    """A key for matching the spellings of a category. Only those in `cased` keep their case."""
     key = cased_key(cell)
     return key if key.casefold() in cased else key.casefold()
 
 
 def cased_among(categories: Iterable[str] | None) -> frozenset[str]:
-    """The keys of those that differ from another only in case."""
+    """The keys of the categories that differ from another only in case."""
     counts = Counter(key.casefold() for key in set(map(cased_key, categories or ())))
     return frozenset(key for key, count in counts.items() if count > 1)
 
 
 def codes_in_doubt(sites: Iterable[Iterable[str]], marks: Collection[str] = ()) -> list[str]:
-    """Texts that differ only in case and are no words, as AA and Aa, or mM and mm.
+    """The short codes that differ only in case and may be distinct, as AA and Aa, or mM and mm.
 
-    One of the `sites` may write all in capitals and another none, but that does not explain Aa.
+    One site writing all in capitals and another none raises no doubt, but mixed case does.
     """
     own = [{key for key in map(cased_key, texts) if _is_code(key.casefold())} for texts in sites]
     codes = set[str]().union(*own)
@@ -150,7 +150,7 @@ def _is_code(key: str) -> bool:
 
 
 def in_order(categories: list[str]) -> list[str]:
-    """Numbers by their value, and then the rest by their letters."""
+    """Sort categories: numbers by their value, and then the rest alphabetically."""
 
     def rank(text: str) -> tuple[float, str, str]:
         return float(text) if is_plain(text) else float("inf"), text.casefold(), text

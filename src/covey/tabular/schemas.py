@@ -1,4 +1,4 @@
-"""A job's schema: what its file states, and otherwise a guess from the tables at hand."""
+"""Building a job's schema from what its file states, and from guesses about the local tables."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ _IDENTIFIER = re.compile(
     r"|(patient|subject|participant|case|record|chart|account|member|customer|nhs|serial|row)"
     r"[\W_]*(number|no\.?|nr\.?|#)$)|[a-z]I[Dd]$"
 )
-# These name a code only above long numbers. Above 0 and 1, `phone` says whether there is one.
+# These names mean an identifier only over long numbers. A `phone` of 0 and 1 is a yes or no.
 _CODE = re.compile(
     r"(?i)(phone|telefon|^cell(?=.*n[uo])|(^|[\W_])(tel|mobile|fax|ssn|npi|nhs|iban|passport|zip|plz"
     r"|(zip|post|postal|bar)[\W_]?code|(contact|hospital|insurance|security|policy|card)(?=.*n[uo])"
@@ -62,9 +62,9 @@ _PREFACE = """\
 
 @dataclass(frozen=True)
 class Guess:
-    """`reason` says why a column is text, or else what is doubtful.
+    """A column's guessed kind. `reason` says why it is text, or else what is doubtful.
 
-    `cells` are some that are not missing, and `unit` is what most of a number's cells have.
+    `cells` is a sample of its values, and `unit` is the one that most of its numbers have.
     """
 
     kind: Kind
@@ -79,9 +79,9 @@ def guess_columns(
     missing: Mapping[str, Collection[str]],
     ignored: Collection[str] = (),
 ) -> dict[str, Guess]:
-    """For each column that any file has. `missing` has marks by the names that the job uses.
+    """Guess the kind of each column that any of the files has.
 
-    Under the name "", it has those of all columns.
+    `missing` has the marks for a missing value by column name, and under "" those of all columns.
     """
     marks = {name_key(name): set(map(text_key, each)) for name, each in missing.items()}
     names, cells = dict[str, str](), dict[str, list[str]]()
@@ -116,7 +116,7 @@ def _refuse_nameless(file: TableFile, filled: list[int]) -> None:
 
 
 def _some_cells(file: TableFile, marks: Mapping[int, Collection[str]]) -> Iterable[list[str]]:
-    """For each column that has `marks`. The first rows may all lack a value."""
+    """A sample of each column's values, from further down if its first rows are all missing."""
     found = {
         at: [cell for row in file.sample if (cell := row[at].strip()).lower() not in own]
         for at, own in marks.items()
@@ -144,7 +144,7 @@ def _guess(name: str, cells: list[str]) -> Guess:
     if _are_most(values, _LONG) and any(map(numbers.is_rounded, values)):
         return Guess("text", "has more digits than a number can keep", cells)
     as_numbers = list(filter(numbers.is_number, values))
-    # Mostly numbers, so that a slip of the keys is an error and not a change of kind.
+    # A majority of numbers is enough, so that a typo is an error and not a change of kind.
     is_numeric = 2 * len(as_numbers) >= len(values) and (values or not cells)
     is_numeric = is_numeric or len(set(as_numbers)) > max(len(set(values)) / 2, 10)
     if is_numeric and not (is_code or any(map(_PADDED.fullmatch, as_numbers))):
@@ -190,7 +190,7 @@ def _doubt_about(cells: list[str]) -> str:
 
 
 def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[Schema, list[str]]:
-    """Also says which guesses a user should know of."""
+    """The job's schema, and notes on the guesses that a user should know of."""
     data, notation = spec.data, spec.data.notation
     entries = {n: ColumnEntry(e) if isinstance(e, str) else e for n, e in spec.columns.items()}
     if len(set(map(name_key, entries))) < len(entries):
@@ -283,7 +283,7 @@ def _as_label(spec: Spec, entry: ColumnEntry) -> ColumnEntry:
 
 
 def drafted(path: Path, notation: Notation) -> Iterator[str]:
-    """The lines of a job's file."""
+    """The lines of a draft TOML job for the table at `path`."""
     guesses = guess_columns([path], notation, {})
     columns = {name: Column(guess.kind, unit=guess.unit) for name, guess in guesses.items()}
     schema, faults = Schema(columns, notation), list[str]()
@@ -305,7 +305,7 @@ def drafted(path: Path, notation: Notation) -> Iterator[str]:
 
 
 def _round_about(values: Any) -> str:
-    """Limits in round numbers, so that they are no one row's values."""
+    """A TOML range around `values`, rounded outwards so as not to quote the extreme rows."""
     low, high = (Decimal(repr(float(end(values)))) for end in (np.nanmin, np.nanmax))
     unit = Decimal(10) ** (high - low or abs(high) or Decimal(1)).adjusted()
     first = math.floor(low / unit)

@@ -1,4 +1,4 @@
-"""Rows among a table's own that are no data: more of the header, totals and footnotes."""
+"""Detecting rows of a table that are not data: further header rows, totals and footnotes."""
 
 import math
 import re
@@ -28,7 +28,7 @@ _FEWEST_SUMMED = 8  # numbers other than 0, below which a last one may equal the
 
 
 def refuse_a_subheader(file: TableFile, columns: Mapping[int, Column]) -> None:
-    """`columns` are those that are read, by their places."""
+    """Raise if the first row seems to continue the header. `columns` are those read, by index."""
     anywhere = {mark for column in columns.values() for mark in column.missing}
     marks = [columns[i].missing if i in columns else anywhere for i in range(len(file.header))]
     if (at := _odd_column(file.sample, marks)) is not None:
@@ -43,8 +43,8 @@ def refuse_a_subheader(file: TableFile, columns: Mapping[int, Column]) -> None:
 def _odd_column(sample: Sequence[Line], marks: Sequence[Collection[str]]) -> int | None:
     """If the first row is unlike all the others, the column that shows this best.
 
-    Each of its cells is then new to its column, with all numbers as one value, and Good and
-    Turing's estimate gives a row of data little chance of that. Its `marks` alone show nothing.
+    It is unlike them if each of its cells is new to its column, with all numbers as one value, and
+    the Good-Turing estimate makes that unlikely for data. Missing `marks` alone show nothing.
     """
     chances = {}
     for at, (first, *rest) in enumerate(zip(*sample, strict=True)):
@@ -68,7 +68,7 @@ def _value_of(cell: str) -> str:
 
 
 def refuse_a_second_header(file: TableFile, categories: Mapping[int, Coded]) -> None:
-    """As joining files leaves. A column of numbers shows it anyway."""
+    """Raise if the header recurs among the rows, as it does in concatenated files."""
     names = {at: name for at, name in enumerate(file.header) if name}
     if len(names) > 1 and any(text_key(file.header[at]) in c.keys for at, c in categories.items()):
         same = " AND ".join(f"trim({text_at(at)}) = {quoted(name)}" for at, name in names.items())
@@ -88,7 +88,10 @@ def is_footer(file: TableFile) -> str:
 
 
 def refuse_a_footer(flags: Any, matrix: NDArray[np.float64]) -> None:
-    """In a column of categories, such a word may be one, and then other rows have it too."""
+    """Raise if the last rows seem to be totals or footnotes. `flags` come from `is_footer`.
+
+    A word such as "total" may be a category, so it counts only if no earlier row is flagged.
+    """
     rows = np.flatnonzero(np.from_dlpack(flags.combine_chunks()))
     is_named = len(rows) and rows[0] >= max(len(flags) - len(rows) - 2, len(rows) + 1)
     if is_named or any(_ends_in_its_sum(x) or _ends_in_its_mean(x) for x in matrix.T):
@@ -100,7 +103,7 @@ def refuse_a_footer(flags: Any, matrix: NDArray[np.float64]) -> None:
 
 @np.errstate(over="ignore", invalid="ignore")
 def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
-    """The first rows rule out most columns, which spares a pass over them."""
+    """Whether the last value is the sum of the others. The first rows rule out most columns."""
     last, others = column[-1:], column[:-1]
     if not np.isfinite(last).any() or (abs(others[:SAMPLE]) >= abs(last)).any():
         return False
@@ -110,7 +113,7 @@ def _ends_in_its_sum(column: NDArray[np.float64]) -> bool:
 
 @np.errstate(over="ignore", invalid="ignore")
 def _ends_in_its_mean(column: NDArray[np.float64]) -> bool:
-    """Only a mean with more decimals than the rows is beyond chance."""
+    """Whether the last value is the others' mean, with more decimals than they have."""
     first = column[:-1][:SAMPLE]
     if len(first := first[np.isfinite(first)]) < _FEWEST_SUMMED:
         return False

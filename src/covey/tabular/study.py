@@ -39,9 +39,11 @@ RunSurvey = Callable[
 
 @dataclass
 class Sources:
-    """Unless `is_local`, any files at hand only show the columns. `notes` tell of odd ones.
+    """A TOML job's data files, read into clients.
 
-    `outcome` is a column of which the job lists no values but the positive ones, with those.
+    Unless `is_local`, the rows are at the sites, and local files only show the columns. `notes`
+    collects warnings about the files. `outcome` is the label or event column with its positive
+    values, if the job lists no other values of it.
     """
 
     data: Data
@@ -64,7 +66,7 @@ class Sources:
         return [path for path in self.paths if self.is_local or path.exists()]
 
     def clients(self, reading: Reading, min_cell: int) -> Clients:
-        """Each is read as its own site would. Training takes the cells that its survey read."""
+        """The clients, each read as its own site would. Training reuses the cells of its survey."""
         blank = read_columns(reading.arrays(Cells.blank(reading.schema), min_cell))
         names, parties = list(self.data.files), [blank.arrays]
         if self.is_local:
@@ -109,7 +111,10 @@ class Sources:
 
 
 class Study:
-    """With `is_local`, the rows are those of the files at hand. `say` is told what to note."""
+    """A TOML job on a table, which gives its statistics or its training job.
+
+    With `is_local`, the rows are those of the local files. `say` gets notes for the user.
+    """
 
     def __init__(self, path: Path, is_local: bool, say: Callable[[str], None]) -> None:
         self.path, self.spec, self._say = path, read_spec(path), say
@@ -135,7 +140,10 @@ class Study:
         return found
 
     def job(self, run: RunSurvey, out: Path | None = None) -> Job:
-        """A run that is in `out` already keeps to the way in which its rows were held out."""
+        """Make the training job, first calling `run` on a survey unless the job has an epsilon.
+
+        A run that is in `out` already keeps the way in which its rows were held out.
+        """
         from covey.tabular import fitting, network  # which statistics need not wait for
 
         spec, is_private = self.spec, self.spec.privacy.epsilon is not None
@@ -223,7 +231,7 @@ class Study:
         return clients
 
     def _held_out(self, clients: Clients, label: str) -> object:
-        """No score leaves a site under privacy, so a run on files at hand scores them itself."""
+        """The held-out rows as a local test set, since a private job's sites send no scores."""
         rows = trees.unflatten(clients.row, clients.table.columns)
         if dropped := np.count_nonzero(rows[1]["role"] == UNLABELLED):
             self._note(f"dropped {dropped:,} of the rows, with no `{label}` among those listed")

@@ -12,7 +12,7 @@ class Histogram(msgspec.Struct):
 
 
 class _Counted(msgspec.Struct, tag_field="kind", omit_defaults=True):
-    """`count` has the rows with a value, but for those that are `hidden` in small cells."""
+    """A column's counts. `count` is of rows with a value, less those `hidden` in small cells."""
 
     count: int
     missing: int
@@ -30,7 +30,7 @@ class Numbers(_Counted, tag="number"):
 
 
 class Categories(_Counted, tag="category"):
-    """`other` has the rows of categories that are not listed."""
+    """The rows in each category. `other` counts those in categories that are not listed."""
 
     categories: dict[str, int]
     other: int
@@ -41,7 +41,7 @@ class Texts(_Counted, tag="text"):
 
 
 class Survival(msgspec.Struct):
-    """`events` and `censored` count up to each time from the one before."""
+    """A survival curve. `events` and `censored` count from the previous time up to each."""
 
     times: list[float]
     survival: list[float]
@@ -53,7 +53,7 @@ class Survival(msgspec.Struct):
 
 
 class Summary(msgspec.Struct, omit_defaults=True):
-    """Before training, the columns are of the `rows` that are neither held out nor unlabelled."""
+    """A survey's results. For training, `rows` counts only those labelled and not held out."""
 
     clients: int
     rows: int

@@ -42,7 +42,7 @@ _MOST_TEXTS = 8192  # in all columns and at all sites together
 
 
 def with_events(schema: Schema, wish: spec.SurvivalEntry) -> Schema:
-    """Values that are `positive` become listed categories, unless the job has listed them all."""
+    """`schema` with the event column's `positive` values among its listed categories."""
     column, positive = schema.columns[wish.event], spec.texts(wish.positive)
     if not positive:
         low, high = column.range or (0, 1)
@@ -57,7 +57,7 @@ def with_events(schema: Schema, wish: spec.SurvivalEntry) -> Schema:
 
 
 def _places(wish: spec.SurvivalEntry, categories: list[str]) -> list[int]:
-    """Of those that are `positive`."""
+    """The positions of the `positive` values among `categories`."""
     cased = cased_among(categories)
     keys = {text_key(text, cased) for text in spec.texts(wish.positive)}
     return [i for i, text in enumerate(categories) if text_key(text, cased) in keys]
@@ -71,6 +71,8 @@ def _which_event(column: str) -> str:
 
 
 class Curve:
+    """A survey's survival curve: its part of the program, and the summary of its result."""
+
     def __init__(self, wish: spec.SurvivalEntry, reading: Survey) -> None:
         self._wish, self._reading, self._steps = wish, reading, wish.steps
 
@@ -118,7 +120,10 @@ class Curve:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """With no `wishes`, it finds only what a model's preparation needs."""
+    """Builds a survey's program, and summarises its result.
+
+    With no `wishes` from [stats], it finds only what a model's preparation needs.
+    """
 
     reading: Survey
     wishes: Stats | None
@@ -215,7 +220,7 @@ class Surveyor:
         return found
 
     def _texts(self, pool: Pool) -> Value:
-        """The site's own code has tallied them, in a few rows after the table's."""
+        """Count the unlisted categories in a sketch, from the tally rows that sites append."""
         capacity = min(4 * MOST_FOUND * len(self.reading.unlisted), _MOST_TEXTS)
 
         def add(sketch: Array, batch: Any, is_real: Array) -> Array:
@@ -313,5 +318,5 @@ def _column(statistic: dict[str, Any], position: int) -> dict[str, Any]:
 
 
 def _whole(count: float) -> int:
-    """Noise makes counts fractional, and may make them negative."""
+    """A count as a whole number of at least 0, since noise makes it fractional or negative."""
     return max(round(count), 0)

@@ -18,7 +18,7 @@ _UNCOMPUTED = re.compile(rb'fullCalcOnLoad="(1|true)"')
 
 
 class Gap(NamedTuple):
-    """Where it is, counting from 0, and what is wrong in words."""
+    """A cell that shows a value which the file does not store. `row` and `column` count from 0."""
 
     row: int
     column: int
@@ -81,7 +81,7 @@ def _sheets_in(file: IO[bytes], data_only: bool) -> dict[str, Any]:
 
 
 def _merged_in(xml: bytes) -> Iterator[Gap]:
-    """Only the first of the rows has the value."""
+    """The cells that are merged across rows, of which only the first has the value."""
     from openpyxl.utils import range_boundaries
 
     for cells in map(bytes.decode, _MERGED.findall(xml)):
@@ -92,7 +92,7 @@ def _merged_in(xml: bytes) -> Iterator[Gap]:
 
 
 def _unsaved_in(values: Any, formulas: Any, is_uncomputed: bool) -> list[Gap]:
-    """A program that computes no formula saves nothing for it, or marks the book and saves 0."""
+    """The formulas with no saved value: nothing, or 0 in a workbook marked for recalculation."""
     found = dict[int, Gap]()  # the last in each column
     for saved, written in zip(*(itertools.chain(*s.rows) for s in (values, formulas)), strict=True):
         is_empty = saved.value is None and saved.data_type != "str"
@@ -112,7 +112,7 @@ def _has_header(sheet: Any, wanted: set[str]) -> bool:
 
 
 def _is_table(sheet: Any) -> bool:
-    """A sheet of notes has one cell in a row."""
+    """Whether some row has more than one cell, unlike in a sheet of notes."""
     fills = (len(row) - row.count(None) for row in itertools.islice(sheet.values, 200))
     return any(fill > 1 for fill in fills)
 
