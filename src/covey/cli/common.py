@@ -81,7 +81,7 @@ def when(time: float) -> str:
 
 @contextmanager
 def show_progress(rounds: int) -> Iterator[Callable[[RoundRecord], None]]:
-    """Gives the function to call with each round's line of the history."""
+    """Show a run's progress. Yields the function to call with each round's record."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
             f"warning: {message}", file=sys.stderr

@@ -27,7 +27,10 @@ def create(
     host: Annotated[list[str], typer.Option(help=_HOST)] = ["localhost", "127.0.0.1"],  # noqa: B006
     port: Port = 8443,
 ) -> None:
-    """Make a certificate authority, and folders for the coordinator and its first admin."""
+    """Create a federation.
+
+    This makes a certificate authority, and folders for the coordinator and the first admin.
+    """
     made = authority.create(folder, host, port)
     print(
         f"Created a federation at {made.members[0].address}.\n"
@@ -51,7 +54,7 @@ def sign(
     ] = None,
     days: Days = DAYS,
 ) -> None:
-    """Enrol the member who made a request."""
+    """Sign a new member's request, and write its certificate."""
     issuer, (name, is_site) = Authority(folder), authority.applicant(request)
     if not (role or is_site):
         raise CoveyError(f"{name!r} is no site. Give --role submitter, admin or monitor.")
@@ -72,7 +75,10 @@ def renew(
         int | None, typer.Option(min=1, max=65535, help="For the coordinator alone: a new port.")
     ] = None,
 ) -> None:
-    """Make a new certificate for the key that a member has. It then starts its process again."""
+    """Issue a new certificate for a member's existing key.
+
+    The member puts it in place of the old one, and restarts its site or coordinator.
+    """
     issuer = Authority(folder)
     authority.check_free(_file(out), name)
     _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
@@ -87,7 +93,10 @@ def revoke(
         typer.Option("--as", help="The admin who tells the coordinator. FOLDER/admin if unset."),
     ] = None,
 ) -> None:
-    """Revoke a member's certificates, and tell the coordinator, which cuts it off at once."""
+    """Revoke a member's certificates.
+
+    This also tells the coordinator, which disconnects the member at once.
+    """
     from covey.federation.link import Link
 
     issuer = Authority(folder)
@@ -129,7 +138,10 @@ def enrol(
     ] = None,
     site: Annotated[bool, typer.Option(help="Also write a site.toml to fill in.")] = True,
 ) -> None:
-    """Make a private key, which stays here, and a request for the federation's owner to sign."""
+    """Make a new member's key and certificate request.
+
+    The private key stays in the folder. Send the request to the federation's owner to sign.
+    """
     request = identity.enrol(folder, name or folder.resolve().name, site)
     print(
         f"Send {request} to the federation's owner. "
@@ -169,7 +181,7 @@ def server(
         typer.Option(metavar="NAME=FILE", help="Python code that jobs may run here."),
     ] = None,
 ) -> None:
-    """Run a coordinator. Jobs that it had not finished go on."""
+    """Run a coordinator, and resume any jobs that it was running."""
     allowed = {}
     for name, _, file in (entry.partition("=") for entry in python or ()):
         if not Path(file).is_file():

@@ -50,9 +50,10 @@ def submit(
     ] = None,
     survey: SurveyId = None,
 ) -> None:
-    """Submit a job. By default, its quorum is more than half of a round's sites.
+    """Submit a job to the coordinator, and print its id.
 
-    For a table, this first submits a survey of its columns, and waits for that.
+    By default, a round needs more than half of its sites. For a TOML job with no epsilon, this
+    first submits a survey of the table's columns, and waits for the result.
     """
     if survey and not is_study(job_file):
         raise CoveyError("--survey is for a job on a table")
@@ -67,7 +68,10 @@ def view(
     member: MemberOption,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
 ) -> None:
-    """Print an address at which a browser on this machine shows the jobs and the sites, live."""
+    """Show jobs and sites live in a browser.
+
+    This prints an address to open on this machine, and serves it until you stop the command.
+    """
     from covey.deploy.viewer import relay
 
     with contextlib.suppress(KeyboardInterrupt):
@@ -76,7 +80,7 @@ def view(
 
 @app.command("list")
 def list_jobs(member: MemberOption) -> None:
-    """List your jobs, or as an admin all."""
+    """List your jobs. An admin sees everyone's."""
     statuses = linked(member, lambda link: link.ask("GET", "/jobs", JobList)).jobs
     print_table(
         ["id", "job", "by", "submitted", "state", "rounds", "note"],
@@ -104,7 +108,7 @@ def watch(id: JobIdArgument, member: MemberOption) -> None:
 
 @app.command()
 def cancel(id: JobIdArgument, member: MemberOption) -> None:
-    """Stop a job. Its finished rounds stay."""
+    """Stop a job. Its finished rounds are kept."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
     if status.state is JobState.RUNNING:
         raise CoveyError(
@@ -116,7 +120,7 @@ def cancel(id: JobIdArgument, member: MemberOption) -> None:
 
 @app.command()
 def resume(id: JobIdArgument, member: MemberOption) -> None:
-    """Go on with a job that failed or was cancelled."""
+    """Resume a job that failed or was cancelled."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/resume", JobStatus))
     print(f"Job {id} goes on after round {status.done}.")
 
@@ -127,7 +131,7 @@ def download(
     member: MemberOption,
     out: Annotated[Path, typer.Option(help="A new folder.")],
 ) -> None:
-    """Fetch a job's run folder, as far as it has got."""
+    """Download a job's run folder, with the rounds finished so far."""
     from covey.federation import client
     from covey.report import write_report
     from covey.runs.folder import RunFolder
@@ -159,7 +163,7 @@ def sites(member: MemberOption) -> None:
 
 @app.command()
 def audit(member: MemberOption) -> None:
-    """Print the coordinator's audit log, as a JSON object a line. For admins."""
+    """Print the audit log as JSON lines. Only admins may."""
     from covey.federation import client
 
     async def show(link: "Link") -> None:

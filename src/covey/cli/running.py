@@ -36,7 +36,7 @@ _MOST_METRICS = 4  # in the terminal. The page has all.
 
 
 def example(name: Annotated[str, typer.Argument(help=f"One of {', '.join(_NAMES)}.")]) -> None:
-    """Write a working job into this folder, and say how to run it."""
+    """Write an example job into the current folder."""
     if name not in _NAMES:
         raise CoveyError(f"there is no example {name!r}. Choose one of {', '.join(_NAMES)}.")
     if (path := Path(name)).exists():
@@ -63,7 +63,7 @@ def simulate(
         bool, typer.Option("--accept-changes", help="Resume although the job's code has changed.")
     ] = False,
 ) -> None:
-    """Run a job on this machine."""
+    """Simulate a job on this machine."""
     with _resumable(out):
         job = load_job(job_file, out=out, say=note)
         with show_progress(job.rounds) as on_round:
@@ -107,7 +107,10 @@ def rehearse(
     deadline: Deadline = 600,
     wait: Wait = 600,
 ) -> None:
-    """Run a job through a real coordinator and a real site for each client, on this machine."""
+    """Run a job as a real federation on this machine.
+
+    This starts a coordinator, and a site process for each of the job's clients.
+    """
     from covey.deploy.rehearsal import Rehearsal
     from covey.runs.folder import RunFolder
 
@@ -162,7 +165,7 @@ def report(
         bool, typer.Option("--mean", help="Average the runs that differ only in their seed.")
     ] = False,
 ) -> None:
-    """Write a run's page again, or compare several runs in a table and a page."""
+    """Write a run's HTML report, or compare several runs."""
     from covey.report import comparisons, pages
     from covey.report.runs import RunReport
     from covey.runs.folder import RunFolder

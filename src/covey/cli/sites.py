@@ -19,7 +19,10 @@ JobHash = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or it
 
 
 def site(file: SiteFile) -> None:
-    """Run a site. It dials out to the coordinator, and runs the jobs that its owner allows."""
+    """Run a site.
+
+    It connects out to the coordinator, and runs the jobs that its owner allows.
+    """
     from covey.site.service import run_site
 
     run_service(run_site(read_settings(file)))
@@ -37,7 +40,7 @@ def preflight(file: SiteFile) -> None:
 
 
 def review(file: SiteFile) -> None:
-    """Show each job that is offered to a site, and what it would send."""
+    """Show the jobs offered to a site, and what each would send."""
     from covey.site.forecast import forecast
 
     settings = read_settings(file)
@@ -54,7 +57,7 @@ def review(file: SiteFile) -> None:
 
 
 def approve(file: SiteFile, job: JobHash) -> None:
-    """Let a job run at a site, as far as the policy allows."""
+    """Approve a job at a site. The site's policy still applies."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Approved {(hash := history.decide(job, approved=True))}.")
         found = history.job(hash)
@@ -65,7 +68,7 @@ def approve(file: SiteFile, job: JobHash) -> None:
 
 
 def decline(file: SiteFile, job: JobHash) -> None:
-    """Keep a site out of a job from now on, until you approve it again."""
+    """Keep a site out of a job, until you approve it."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Declined {history.decide(job, approved=False)}.")
 
@@ -74,7 +77,10 @@ def history(
     file: SiteFile,
     last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
 ) -> None:
-    """Show what ran at a site, what was sent and spent, and why the last failure happened."""
+    """Show a site's recent tasks.
+
+    This lists what each sent, the privacy budget spent so far, and why the last failure happened.
+    """
     from covey.site.history import balance
 
     settings = read_settings(file)

@@ -118,7 +118,10 @@ def stats(
     wait: Wait = 86400,
     survey: SurveyId = None,
 ) -> None:
-    """Pooled statistics of a table's columns. By default, they are of the files at hand."""
+    """Print a table's statistics, pooled over all its sites.
+
+    By default, this reads the job's files on this machine. With --as, it asks the real sites.
+    """
     if (member and rehearse) or (not member and (survey or quorum)):
         raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
     # For one round, compiling takes longer than running, and XLA's older emitters halve that.
@@ -150,7 +153,10 @@ def schema(
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:
-    """Print a draft of a job, with the kind and the limits of each of a file's columns."""
+    """Print a draft TOML job for a table.
+
+    It has each column's kind, and its range or categories.
+    """
     from covey.tabular.schemas import drafted
 
     print("\n".join(drafted(file, _notation(header, decimal, sheet, subheader))), file=_in_utf8())
@@ -165,7 +171,7 @@ def predict(
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:
-    """Score each row of a file with a table's model."""
+    """Predict each row of a file with a model from a TOML job."""
     from covey.tabular.prediction import Predictions
 
     if out and out.exists() and file.exists() and out.samefile(file):
@@ -181,7 +187,7 @@ def predict(
 
 
 def _in_utf8() -> TextIO:
-    """Standard output, for what is a file's content in any locale."""
+    """Standard output in UTF-8 whatever the locale, for output that may be saved as a file."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     return sys.stdout

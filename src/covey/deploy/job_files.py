@@ -30,9 +30,10 @@ def load_job(
     out: Path | None = None,
     say: Callable[[str], None] = log.warning,
 ) -> "cv.Job":
-    """A table's job comes of a `survey` of its columns, here if it `is_local` or else at sites.
+    """Load a job from a Python or a TOML file.
 
-    `say` is told what a user should know of the files.
+    A TOML job may first call `survey` to run a survey of its columns. Its rows are in local files
+    if it `is_local`, and otherwise at sites. `say` gets notes on the files for the user.
     """
     return load_study(path, is_local, say).job(survey, out) if is_study(path) else _in_python(path)
 

@@ -21,7 +21,7 @@ _GRACE = 60  # seconds that a process has to end by itself
 
 
 class Processes:
-    """They end with this process, however it ends."""
+    """A group of child processes, which end when this process does, however it ends."""
 
     def __init__(self) -> None:
         self._by_log: dict[Path, subprocess.Popen[bytes]] = {}
@@ -31,7 +31,7 @@ class Processes:
         self._start(log, [sys.executable, "-m", "covey", *arguments])
 
     async def during(self, work: Coroutine[Any, Any, T]) -> T:
-        """`work`, unless a process fails first. One that is killed starts again."""
+        """Await `work`, and raise if a process exits first. One that gets SIGKILL is restarted."""
         running = asyncio.create_task(work)
         while not (await asyncio.wait([running], timeout=0.2))[0]:
             self._tend()

@@ -1,4 +1,4 @@
-"""A job through a real coordinator and a real site for each client, on loopback."""
+"""Rehearsing a job on loopback, with a real coordinator and a real site for each client."""
 
 import asyncio
 import shutil
@@ -53,9 +53,10 @@ def test():
 
 
 class Rehearsal(ExitStack):
-    """Its processes start with its first job. A table's survey and its training share them.
+    """A temporary federation on this machine, whose processes start with its first job.
 
-    The keys and any copies of the rows are removed afterwards. Logs and states stay in `out`.
+    A table's survey and its training share them. The keys and any copies of the rows are removed
+    afterwards. Logs and states stay in `out`.
     """
 
     def __init__(
@@ -157,7 +158,7 @@ def _python_names(job: Job, placement: Placement) -> set[str]:
 def _set_up_site(
     job: Job, job_file: Path, issuer: Authority, name: str, folder: Path, state: Path
 ) -> None:
-    """A site whose owner allows all that the job does."""
+    """Enrol a site, with a policy that allows all that the job does."""
     member = issuer.sign(identity.enrol(folder, name), Role.SITE)
     issuer.hand_out(member, folder / identity.CERTIFICATE)
     data = (
@@ -174,7 +175,7 @@ def _set_up_site(
 
 
 def _table_at(job_file: Path, site: str) -> dict[str, Any]:
-    """The site reads its own file, as it stands."""
+    """The [data] entry by which a site reads its own table in place."""
     data = read_spec(job_file).data
     given = {name: getattr(data, name) for name in ("client", "header", "sheet")}
     given["decimal"] = data.notation.decimal_at(site)
@@ -192,7 +193,7 @@ def _copies(job: Job, site: str, folder: Path) -> dict[str, Any]:
 
 
 def _carry_over(state: Path, id: str, survey: str | None) -> None:
-    """Each rehearsal submits a new job, which takes over a site's states from those before."""
+    """Move a site's states from earlier rehearsals to the job `id`, since each has a new id."""
     with files.explaining(state):
         new = Workspace.of(state, id)
         new.folder.mkdir(parents=True)

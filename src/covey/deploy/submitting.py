@@ -35,7 +35,8 @@ log = logging.getLogger("covey")
 class Callbacks:
     """How a caller hears of a job. `say` gets sentences, which may quote what a site said.
 
-    `progress(rounds)` is entered for a job's length, and gives the function for each round's line.
+    `progress(rounds)` is a context that lasts as long as the job, and yields the function to call
+    with each round's record.
     """
 
     say: Callable[[str], None] = lambda text: log.info("%s", printable_lines(text))
@@ -49,7 +50,10 @@ class Callbacks:
 
 @dataclass
 class Submitter:
-    """`options` are those of a job's terms. A job after a `survey` is held to that one's rows."""
+    """Submits jobs as the member whose folder is `member`.
+
+    `options` are fields of `Terms`. A job that follows a `survey` must have that survey's rows.
+    """
 
     member: Path
     quorum: int | None
@@ -58,7 +62,7 @@ class Submitter:
     _survey: str | None = None
 
     def submit(self, job: "Job", leave_out: Collection[str] = ()) -> str:
-        """Returns the job's id."""
+        """Submit `job` without the metrics in `leave_out`, and return its id."""
         from covey.federation import client
         from covey.runtime import submission
 
@@ -87,7 +91,7 @@ class Submitter:
         return status.id
 
     def survey(self, job: "Job", id: str | None) -> dict[str, Any]:
-        """The result of a table's survey, which is submitted unless it has an `id` already."""
+        """Submit a table's survey, unless it has an `id` already, and wait for its record."""
         from covey.federation import client
         from covey.runs.folder import RunFolder
 
@@ -149,6 +153,8 @@ async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
 
 
 def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
+    """Connect to the coordinator as the submitter or admin in `member`, and run `work`."""
+
     from covey.federation.link import Link, persistently
 
     async def run() -> T:

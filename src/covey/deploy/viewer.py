@@ -1,4 +1,4 @@
-"""A browser's way to the coordinator's pages, which need a member's certificate."""
+"""A local relay that shows a browser the coordinator's pages, which need a certificate."""
 
 import asyncio
 import secrets
@@ -14,7 +14,7 @@ _MAX_PAGE = 2**24
 
 
 async def relay(link: Link, port: int) -> None:
-    """Serve those pages alone, on loopback and under an address that nobody can guess."""
+    """Serve the coordinator's pages on loopback, under a secret path, until cancelled."""
     secret = secrets.token_urlsafe(24)
 
     async def page(request: web.Request) -> web.Response:
