@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 HURRIED := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install lint benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
+.PHONY: demo test test-all test-install lint docs benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate src/covey/examples/digits.py --out runs/digits
@@ -22,11 +22,14 @@ test-all: .venv/scale
 test-install:
 	$(PYTHON) tests/install.py $(or $(PYTHONS),python3.11 python3.13)
 
-lint: .venv/installed
+lint: .venv/installed docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/simulator/run.py --peers .venv-peers/bin/python $(ARGS)
