@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import inspect
 import re
+import runpy
 import sqlite3
 import sys
 import tempfile
@@ -39,28 +40,8 @@ ROOT = Path(__file__).resolve().parents[1]
 # The last name in a line for a Python name, a flag or a key.
 NAMES = re.compile(r"(?:^cv\.[\w.]*?|^covey.* (?=--)|^\w+\.toml\S*\.)(--[\w-]+|(?<=\.)\w+(?= =|$))")
 
-# A class's other attributes are covey's own.
-MEMBERS = {
-    "cv.Algorithm": "client_state model name own_weights round state",
-    "cv.Run": "best_round by_client client_states history settings state weights weights_of",
-    "cv.aggregators.Aggregator": "__call__ mean sum",
-    "cv.aggregators.Codec": "decode encode error_feedback final sparse",
-    "cv.aggregators.Combiner": "combine robust",
-    "cv.aggregators.Step": "apply state",
-    "cv.algorithms.Training": "algorithm broadcast finish mean receive shared train",
-    "cv.compression.mindspore.Block": "codes max min name",
-    "cv.data.Clients": "names sizes split type",
-    "cv.models.Model": "buffers loss params",
-    "cv.types.Type": "accepts refusal",
-    "cv.wire.Secret": "reveal",
-}
-NEVER_CALLED = {
-    "cv.Run",
-    "cv.Value",
-    "cv.data.Clients",
-    "cv.models.Model",
-    "cv.aggregators.Aggregator",
-}
+REFERENCE = runpy.run_path(str(ROOT / "docs/generate/reference.py"))
+MEMBERS, NEVER_CALLED = REFERENCE["MEMBERS"], REFERENCE["NEVER_CALLED"]
 
 
 def public(module=cv, prefix="cv"):
@@ -163,13 +144,20 @@ async def federation(root):
 
 
 def surface():
-    """A line counts if the manual shows its last name, and for an argument its function too."""
-    manual = " ".join(
-        page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    )
-    shown = set(re.findall(r"--[\w-]+|\w+", manual)) | {"__call__"}
+    """A line counts if the reference has an entry for it, since an entry shows every argument.
+
+    Any other counts if the manual shows its last name, and for an argument its function too.
+    """
+    generated, entries = REFERENCE["pages"](), set()
+    pattern = r"::: (\S+)\n.*\n +members: \[(.*)\]"
+    for name, members in re.findall(pattern, "".join(generated.values())):
+        entries |= {name, *(f"{name}.{member}" for member in re.findall(r"\w+", members))}
+    written = (page.read_text("utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    shown = set(re.findall(r"--[\w-]+|\w+", " ".join([*written, generated["Commands"]])))
 
     def is_shown(line):
+        if line.partition("(")[0] in entries:
+            return True
         if found := re.match(r"[\w.]*?(\w+)\((\d+: |\*+)?(\w+)", line):  # by position, or by name
             return found[1] in shown and (bool(found[2]) or found[3] in shown)
         return all(name in shown for name in NAMES.findall(line)[:1])

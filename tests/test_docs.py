@@ -22,6 +22,13 @@ def test_code_runs_and_prints_what_its_comments_say(page, tmp_path, monkeypatch,
             assert expected in printed
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_of_the_repository(page):
+    """The site's build checks links too, but it has generated pages, and no README."""
+    targets = re.findall(r"\]\(([\w./-]+\.\w+)[#)]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
 def test_the_tests_that_the_compiler_page_names_exist():
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/compiler.md").read_text()))
     code = "".join(path.read_text() for path in (ROOT / "tests").glob("*.py"))
