@@ -18,7 +18,7 @@ import covey as cv
 from covey.cli import app
 from covey.federation import authority, client, identity
 from covey.federation.identity import Role
-from covey.federation.link import Link, persistently
+from covey.federation.link import Link, retrying
 from covey.federation.messages import Hello, JobState, JobStatus
 from covey.runtime.submission import clients_by_purpose, submission_of, terms_for
 
@@ -102,7 +102,7 @@ class Deployment(contextlib.ExitStack):
     def call(self, work, member=None):
         async def linked():
             async with Link(identity.Identity(member or self.admin)) as link:
-                return await persistently(lambda: work(link), 20)
+                return await retrying(lambda: work(link), 20)
 
         return asyncio.run(linked())
 

@@ -1,6 +1,7 @@
 """Every public function and class documents its arguments, and has an example that runs."""
 
 import doctest
+import enum
 import inspect
 import re
 
@@ -18,7 +19,7 @@ def test_each_argument_is_described(name):
     value = PUBLIC[name]
     text = inspect.cleandoc(value.__doc__ or "")
     assert "\nExamples:\n" in text
-    is_built_in = inspect.isclass(value) and not inspect.isfunction(value.__init__)
+    is_built_in = inspect.isclass(value) and (issubclass(value, enum.Enum | BaseException))
     if name not in NEVER_CALLED and not is_built_in:
         described = set(re.findall(r"^    \**(\w+): ", text, re.MULTILINE))
         parameters = inspect.signature(value).parameters.values()

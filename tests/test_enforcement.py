@@ -16,7 +16,7 @@ from helpers import clients_of
 import covey as cv
 from covey import aggregators as a
 from covey.compiler import compile_program
-from covey.compiler.flows import prove, stalling
+from covey.compiler.flows import prove, timing_leaks
 from covey.federation.identity import PEM, Identity
 from covey.federation.messages import Cause
 from covey.language import aggregation
@@ -165,7 +165,7 @@ def test_a_pytorch_model_with_loops_and_dropout_passes_under_either_noise():
         job = cv.Job(cv.algorithms.fedavg(model, optax.adam(0.1), **options), clients_of(4, 4), 1)
         plan = cv.wire.loads(cv.wire.dumps(job.plan))
         proof = prove(plan, "row")
-        assert (proof.leaks, stalling(plan, proof.raw), len(proof.charges)) == ([], [], 1)
+        assert (proof.leaks, timing_leaks(plan, proof.raw), len(proof.charges)) == ([], [], 1)
 
 
 def test_scores_cannot_carry_out_what_a_budget_keeps_in(federation):

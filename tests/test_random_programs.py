@@ -9,7 +9,7 @@ from random_programs import STEPS, inputs_for, program_from, recipes
 
 from covey.compiler import compile_program
 from covey.compiler.lowering import lower
-from covey.compiler.simplifying import prune, share
+from covey.compiler.simplifying import deduplicate, prune
 from covey.ir.checker import check
 from covey.ir.interpreter import interpret
 from covey.ir.randomness import root_seed
@@ -44,7 +44,7 @@ def assert_all_agree(recipe):
     check(program)
     expected = interpret(program, inputs, CLIENTS, SEED)
     plan = compile_program(program)
-    for changed in (share(program), prune(program), lower(program), plan.program):
+    for changed in (deduplicate(program), prune(program), lower(program), plan.program):
         check(changed)
         assert changed.type == program.type
         assert_agree(interpret(changed, inputs, CLIENTS, SEED), expected)

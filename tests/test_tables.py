@@ -17,9 +17,9 @@ import pytest
 import covey as cv
 from covey.tabular.cells import HELD_OUT, Split
 from covey.tabular.files import MAX_ROW
+from covey.tabular.inference import guess_columns
 from covey.tabular.loading import read_cells
 from covey.tabular.schema import Column, Notation, Schema
-from covey.tabular.schemas import guess_columns
 
 HEADER = ["blood pressure", "dose", "ward", "site"]
 ROWS = [

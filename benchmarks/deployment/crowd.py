@@ -11,7 +11,7 @@ from pathlib import Path
 
 from covey import wire
 from covey.federation.identity import Identity
-from covey.federation.link import Link, persistently
+from covey.federation.link import Link, retrying
 from covey.federation.messages import Cause, CheckIn, Progress, Reply, Versions
 from covey.wire.messages import Payload, PayloadKind
 
@@ -37,7 +37,7 @@ async def site(folder):
             return link.ask("POST", "/check-in", Reply, data=said)
 
         while True:
-            reply = await persistently(check_in)
+            reply = await retrying(check_in)
             jobs = reply.jobs
             for task in reply.tasks:
                 work = asyncio.create_task(answer(link, task))

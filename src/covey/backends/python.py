@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from covey import types
+from covey.backends.jax.compat import as_set_globally
 from covey.errors import CoveyError
 from covey.ir import trees
 from covey.ir.bodies import DeclaredBody, Saved
@@ -36,7 +37,7 @@ class PythonBody(DeclaredBody):
 
     def __call__(self, *values: Any) -> Sequence[Array]:
         copies = [_copy(value, type) for value, type in zip(values, self.takes, strict=True)]
-        with jax.enable_x64(jax.enable_x64.get_global()):  # as the user has it
+        with as_set_globally(jax.enable_x64):  # as the user has it
             result = self.function(*trees.unflatten(self.parameters, copies))
         parts = zip(trees.flatten(result, self.result, "result"), self.gives, strict=True)
         return [np.array(to_array(part, type, path)) for (part, _, path), type in parts]

@@ -50,7 +50,8 @@ def sign(
         typer.Option(help="Where to write the certificate. Beside the request if unset."),
     ] = None,
     role: Annotated[
-        Role | None, typer.Option(case_sensitive=False, help="A site if unset.")
+        Role | None,
+        typer.Option(case_sensitive=False, help="The member's role. The default is site."),
     ] = None,
     days: Days = DAYS,
 ) -> None:

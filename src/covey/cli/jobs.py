@@ -66,7 +66,9 @@ def submit(
 @app.command()
 def view(
     member: MemberOption,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The local port. The default is any free one.")
+    ] = 0,
 ) -> None:
     """Show jobs and sites live in a browser.
 
@@ -75,7 +77,7 @@ def view(
     from covey.deploy.viewer import relay
 
     with contextlib.suppress(KeyboardInterrupt):
-        linked(member, lambda link: relay(link, port))
+        linked(member, lambda link: relay(link, port, lambda address: print(address, flush=True)))
 
 
 @app.command("list")

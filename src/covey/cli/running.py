@@ -31,7 +31,7 @@ from covey.wire import files
 
 _FOLDER = Path(__file__).parents[1] / "examples"
 _NAMES = sorted(path.name for path in _FOLDER.glob("*.*"))
-Out = Annotated[Path | None, typer.Option(help="The run's folder. The same one resumes.")]
+Out = Annotated[Path | None, typer.Option(help="The run's folder. Give it again to resume.")]
 _MOST_METRICS = 4  # in the terminal. The page has all.
 
 
@@ -51,11 +51,15 @@ def example(name: Annotated[str, typer.Argument(help=f"One of {', '.join(_NAMES)
 def simulate(
     job_file: JobFile,
     out: Out = None,
-    workers: Annotated[int | None, typer.Option(help="Threads or actors. One a core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Threads, or Ray actors. The default is one a core.")
+    ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run the clients on this Ray cluster.")
     ] = None,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write events.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")
+    ] = False,
     masking: Annotated[
         bool, typer.Option("--masking", help="Run secure sums through the real protocol.")
     ] = False,

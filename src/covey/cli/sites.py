@@ -75,7 +75,9 @@ def decline(file: SiteFile, job: JobHash) -> None:
 
 def history(
     file: SiteFile,
-    last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
+    last: Annotated[
+        int, typer.Option(min=1, max=10**9, help="How many recent tasks to show.")
+    ] = 20,
 ) -> None:
     """Show a site's recent tasks.
 

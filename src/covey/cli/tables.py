@@ -109,9 +109,12 @@ def _shown(value: Any) -> str:
 def stats(
     job_file: JobFile,
     json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
-    rehearse: Annotated[bool, typer.Option("--rehearse", help="Through real sites here.")] = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Run through real sites on this machine.")
+    ] = False,
     member: Annotated[
-        Path | None, typer.Option("--as", metavar="FOLDER", help="At the federation's sites.")
+        Path | None,
+        typer.Option("--as", metavar="FOLDER", help="Ask real sites, with this member's key."),
     ] = None,
     quorum: Quorum = None,
     deadline: Deadline = 600,
@@ -157,7 +160,7 @@ def schema(
 
     It has each column's kind, and its range or categories.
     """
-    from covey.tabular.schemas import drafted
+    from covey.tabular.inference import drafted
 
     print("\n".join(drafted(file, _notation(header, decimal, sheet, subheader))), file=_in_utf8())
 

@@ -5,7 +5,7 @@ from typing import Any
 from covey import wire
 from covey.compiler.lowering import RUNTIME, lower
 from covey.compiler.plan import Plan
-from covey.compiler.simplifying import prune, share
+from covey.compiler.simplifying import deduplicate, prune
 from covey.compiler.splitting import split
 from covey.errors import CoveyError
 from covey.ir.checker import check
@@ -15,7 +15,7 @@ from covey.ir.storage import decompose, rebuild
 
 
 def normalise(program: Program) -> Program:
-    return prune(share(program))
+    return prune(deduplicate(program))
 
 
 def compile_program(program: Program) -> Plan:

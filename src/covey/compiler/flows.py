@@ -93,7 +93,7 @@ def hides_cohort(plan: Plan) -> bool:
     return telling.isdisjoint(plan.program.outputs) and not has_threshold
 
 
-def stalling(plan: Plan, raw: set[Var]) -> list[str]:
+def timing_leaks(plan: Plan, raw: set[Var]) -> list[str]:
     """Describe the portable client code whose running time could depend on a raw value."""
     return [
         _at(equation, f"the rows decide a branch or a loop in `{body.name}`, so its time tells")

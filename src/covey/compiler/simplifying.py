@@ -12,7 +12,7 @@ from covey.ir.program import Equation, Group, Program, Var
 Mask = list[bool]
 
 
-def share(program: Program) -> Program:
+def deduplicate(program: Program) -> Program:
     """Make every use of a value refer to its first definition. `prune` then drops the others."""
     renamed: dict[Var, Var] = {}
     first: dict[Any, Var] = {}

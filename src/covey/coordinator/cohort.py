@@ -10,7 +10,7 @@ import numpy as np
 
 from covey import wire
 from covey.compiler.fold import Arrays, with_secure_sums
-from covey.coordinator.dispatch import Assignment, JobContext, Poll
+from covey.coordinator.dispatch import Assignment, JobContext, TaskBatch
 from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.messages import MAX_REQUEST, Purpose, Task
@@ -78,19 +78,19 @@ class SiteCohort:
         uploads = self._uploads[number]
         exchange, server = uploads.exchange, None
         self._broadcast = {var: sent[source] for var, source in exchange.context.items()}
-        with Poll(self._context) as poll:
-            sizes = self._hand_out(poll, number, sent)
+        with TaskBatch(self._context) as batch:
+            sizes = self._hand_out(batch, number, sent)
             if exchange.masked:
                 place = place_of(self._context.hash, self._purpose, self._round, number)
                 terms = exchange.summands, exchange.threshold, self._context.is_signed
-                self._hear(poll, uploads, server := Unmasker(Agreement(place, *terms)))
+                self._hear(batch, uploads, server := Unmasker(Agreement(place, *terms)))
             else:
-                total = self._collect(poll, uploads, None)
+                total = self._collect(batch, uploads, None)
         self.outcome.bytes_down += sum(
-            sizes[t.download] for t in poll.assignments.values() if t.fetched
+            sizes[t.download] for t in batch.assignments.values() if t.fetched
         )
         for position in self.counted:
-            self.after[position] = poll.assignments[position].task.id
+            self.after[position] = batch.assignments[position].task.id
         self._require_quorum()
         if server:
             try:
@@ -112,17 +112,17 @@ class SiteCohort:
         seed = int(self._seeds[position]).to_bytes(8, "little")
         return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
 
-    def _hand_out(self, poll: Poll, number: int, sent: Values) -> dict[Path, int]:
-        """Add each remaining site's task to `poll`. Returns each download's bytes of arrays."""
+    def _hand_out(self, batch: TaskBatch, number: int, sent: Values) -> dict[Path, int]:
+        """Add each remaining site's task to `batch`. Returns each download's bytes of arrays."""
         uploads, sizes = self._uploads[number], {}
         shared = not any(e.intrinsic is op.SELECT for e in uploads.exchange.downloads)
         for position in self.counted:
             task = self._task(number, position)
-            download = poll.folder / ("download" if shared else f"{task.id}.download")
+            download = batch.folder / ("download" if shared else f"{task.id}.download")
             if download not in sizes:
                 sizes[download] = self._write_download(task, position, sent, download)
             limit = MAX_REQUEST if uploads.exchange.masked else uploads.spec(task.id).max_bytes
-            poll.add(position, self.sites[position], task, download, limit)
+            batch.add(position, self.sites[position], task, download, limit)
         sent.clear()
         return sizes
 
@@ -136,29 +136,29 @@ class SiteCohort:
             server.advance()
             is_input = server.step is MaskingStep.MASK
             limit = uploads.spec("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
-            with Poll(self._context) as poll:
+            with TaskBatch(self._context) as batch:
                 for position in sorted(map(positions.__getitem__, server.asked)):
                     task, site = self._task(number, position, server.step), self.sites[position]
-                    with files.replacing(question := poll.folder / str(position), False) as file:
+                    with files.replacing(question := batch.folder / str(position), False) as file:
                         wire.dump(server.question(site), file)
-                    poll.add(position, site, task, question, limit)
+                    batch.add(position, site, task, question, limit)
                 if is_input:
-                    total = self._collect(poll, uploads, server)
+                    total = self._collect(batch, uploads, server)
                 else:
-                    self._hear(poll, uploads, server)
+                    self._hear(batch, uploads, server)
             self._require_quorum()
         return with_secure_sums(uploads.exchange, total, server.totals())
 
-    def _hear(self, poll: Poll, uploads: Uploads, server: Unmasker) -> None:
+    def _hear(self, batch: TaskBatch, uploads: Uploads, server: Unmasker) -> None:
         """Collect the answers to a masking step that carries no arrays.
 
         A site whose masked input has arrived still counts if it fails a later step.
         """
         count, failed = 0, self.outcome.left_out if server.step < MaskingStep.MASK else {}
-        for position in poll.answers():
+        for position in batch.answers():
             try:
                 answer = uploads.read_record(
-                    poll.assignments[position], Boxes if server.step else Advert
+                    batch.assignments[position], Boxes if server.step else Advert
                 )
                 server.hear(self.sites[position], answer)
                 count += 1
@@ -166,13 +166,13 @@ class SiteCohort:
                 failed[position] = error
             if count == self._target or server.has_enough:
                 break
-        failed |= self._unanswered(poll, count)
+        failed |= self._unanswered(batch, count)
 
-    def _unanswered(self, poll: Poll, count: int) -> dict[int, Exception]:
+    def _unanswered(self, batch: TaskBatch, count: int) -> dict[int, Exception]:
         if count == self._target:
-            return dict.fromkeys(poll.awaited, Surplus("the round had enough sites without it"))
+            return dict.fromkeys(batch.awaited, Surplus("the round had enough sites without it"))
         return {
-            p: Transient(self._context.dispatcher.why_silent(self.sites[p])) for p in poll.awaited
+            p: Transient(self._context.dispatcher.why_silent(self.sites[p])) for p in batch.awaited
         }
 
     def _write_download(
@@ -188,31 +188,31 @@ class SiteCohort:
             values += sources
         return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
-    def _collect(self, poll: Poll, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
+    def _collect(self, batch: TaskBatch, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
         """Add up the uploads in the cohort's order. One that comes early waits on the disk."""
-        order, count, total = deque(poll.assignments), 0, uploads.zero()
+        order, count, total = deque(batch.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
 
         def added(total: list[Arrays], position: int) -> list[Arrays]:
             if position in self.outcome.left_out:
                 return total
-            assignment = poll.assignments[position]
+            assignment = batch.assignments[position]
             return uploads.add(
                 total, uploads.read(assignment, self._broadcast, masked, check=False)[0]
             )
 
-        for position in poll.answers():
-            values = self._judged(uploads, poll.assignments[position], position, server)
+        for position in batch.answers():
+            values = self._judged(uploads, batch.assignments[position], position, server)
             count += values is not None
             if order[0] == position and values is not None:
                 total = uploads.add(total, values)
                 order.popleft()
             del values  # so that one upload at a time is in memory
-            while order and order[0] not in poll.awaited:
+            while order and order[0] not in batch.awaited:
                 total = added(total, order.popleft())
             if count == self._target:
                 break
-        self.outcome.left_out |= self._unanswered(poll, count)
+        self.outcome.left_out |= self._unanswered(batch, count)
         for position in order:
             total = added(total, position)
         return total

@@ -45,7 +45,7 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class Presence:
+class SiteSession:
     """What the coordinator knows of one site's connection.
 
     `listener` wakes the check-in that is being held, and `due` is when the next is expected.
@@ -69,7 +69,7 @@ class Presence:
             self.listener.set()
 
 
-_NOBODY = Presence()
+_NOBODY = SiteSession()
 
 
 class Dispatcher:
@@ -85,7 +85,7 @@ class Dispatcher:
         self._bars = bars
         self.soon = asyncio.get_running_loop().call_soon_threadsafe
         self._started = time.monotonic()
-        self.sites = defaultdict(Presence, {site.name: Presence(site) for site in known})
+        self.sites = defaultdict(SiteSession, {site.name: SiteSession(site) for site in known})
 
     def open(self, assignments: Collection[Assignment]) -> None:
         self.soon(self._post, assignments)
@@ -99,7 +99,7 @@ class Dispatcher:
         self.soon(self._wake, names)
 
     def known(self, revoked: Container[int]) -> list[SiteRecord]:
-        records = filter(None, (presence.record for presence in self.sites.values()))
+        records = filter(None, (session.record for session in self.sites.values()))
         return [record for record in records if int(record.serial, 16) not in revoked]
 
     def verdict(self, site: str, job: str) -> Cause | None:
@@ -110,9 +110,9 @@ class Dispatcher:
 
     def is_absent(self, site: str) -> bool:
         """Whether a site is barred or long silent. Silence counts from this process's start."""
-        presence = self.sites.get(site, _NOBODY)
-        silence = time.monotonic() - (presence.heard or self._started)
-        return bool(self.barred(site)) or (presence.listener is None and silence > ABSENT_AFTER)
+        session = self.sites.get(site, _NOBODY)
+        silence = time.monotonic() - (session.heard or self._started)
+        return bool(self.barred(site)) or (session.listener is None and silence > ABSENT_AFTER)
 
     def barred(self, site: str) -> str | None:
         """Why a site cannot connect, which it has no way to say itself."""
@@ -158,7 +158,7 @@ class JobContext:
     is_signed: Callable[[str, bytes, bytes, bytes], bool]
 
 
-class Poll:
+class TaskBatch:
     """A batch of tasks, one for each site by its position, and the wait for their answers.
 
     Leaving its `with` block closes the tasks and removes their files.

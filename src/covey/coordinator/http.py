@@ -113,7 +113,7 @@ async def send_file(request: web.Request, path: Path, missing: Refusal) -> web.S
     return response
 
 
-class Gate:
+class AccessControl:
     """Checks each request's certificate, role and rate, and audits refusals.
 
     TLS has already proved that the authority issued the certificate. `rate` is the most requests a

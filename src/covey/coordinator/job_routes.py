@@ -10,8 +10,16 @@ from pathlib import Path
 from aiohttp import web
 
 from covey import report, wire
-from covey.coordinator.dispatch import Presence
-from covey.coordinator.http import Endpoint, Gate, Refusal, blocks_in, length_of, reply, send_file
+from covey.coordinator.dispatch import SiteSession
+from covey.coordinator.http import (
+    AccessControl,
+    Endpoint,
+    Refusal,
+    blocks_in,
+    length_of,
+    reply,
+    send_file,
+)
 from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, AcceptedJob, Jobs, accept
 from covey.errors import CoveyError
 from covey.federation.identity import Member, Role
@@ -154,8 +162,8 @@ class _Live:
 
 
 class ViewRoutes:
-    def __init__(self, jobs: Jobs, gate: Gate) -> None:
-        self._jobs, self._gate = jobs, gate
+    def __init__(self, jobs: Jobs, access: AccessControl) -> None:
+        self._jobs, self._access = jobs, access
         self._one_at_a_time = asyncio.Lock()
         self.routes: list[Endpoint] = [
             ("GET", "/view", PEOPLE, self._all),
@@ -166,7 +174,7 @@ class ViewRoutes:
         jobs = [
             self._live(status) for status in statuses_for(member, self._jobs)[::-1][:_MOST_JOBS]
         ]
-        known = self._jobs.dispatcher.known(self._gate.revoked)
+        known = self._jobs.dispatcher.known(self._access.revoked)
         sites = [self._site(name, None) for name in sorted(record.name for record in known)]
         return _page(report.render("federation.html", jobs=jobs, sites=sites, refresh=_REFRESH))
 
@@ -187,7 +195,7 @@ class ViewRoutes:
 
     def _site(self, name: str, job: JobStatus | None) -> _Site:
         dispatcher = self._jobs.dispatcher
-        presence = dispatcher.sites.get(name, Presence())
+        session = dispatcher.sites.get(name, SiteSession())
         state = (
             "connected"
             if dispatcher.is_connected(name)
@@ -197,10 +205,10 @@ class ViewRoutes:
         if job:
             tasks = [
                 t.task
-                for t in presence.assignments.values()
+                for t in session.assignments.values()
                 if t.task.job == job.id and not t.answered
             ]
-            verdict = presence.verdicts.get(job.id)
+            verdict = session.verdicts.get(job.id)
             is_unready = not dispatcher.is_connected(name) or verdict in (None, Cause.NOT_APPROVED)
             is_awaited = bool(tasks) or (is_unready and bool(job.note or not job.done))
             if tasks:
@@ -208,11 +216,11 @@ class ViewRoutes:
             elif dispatcher.is_connected(name):
                 words = {None: "it is checking the job", Cause.DONE: "ready"}
                 state = words.get(verdict) or str(Report(verdict or Cause.DONE))
-        record = presence.record
-        if presence.listener:
+        record = session.record
+        if session.listener:
             heard = "now"
-        elif presence.heard:
-            heard = f"{duration(round(time.monotonic() - presence.heard))} ago"
+        elif session.heard:
+            heard = f"{duration(round(time.monotonic() - session.heard))} ago"
         else:
             heard = f"{duration(round(time.time() - record.last_seen))} ago" if record else "never"
         return _Site(name, state, is_awaited, heard, record.data_sets if record else [])

@@ -39,9 +39,9 @@ from covey.report import write_report
 from covey.runs.checkpoint import RoundRecord
 from covey.runs.folder import RunFolder
 from covey.runs.settings import RunSettings
+from covey.runtime.caches import CacheCleaner
 from covey.runtime.loop import Loop
 from covey.runtime.payloads import check_values
-from covey.runtime.stages import CacheCleaner
 from covey.runtime.submission import Submission, read_plan, read_submission
 from covey.types import SERVER
 from covey.types.analysis import bytes_of

@@ -15,7 +15,7 @@ from covey.coordinator.dispatch import Halted, JobContext
 from covey.coordinator.store import PrivacyState
 from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
-from covey.federation.link import pauses
+from covey.federation.link import backoff
 from covey.federation.messages import Cause, Purpose, Report
 from covey.federation.offers import Terms
 from covey.ir import randomness
@@ -82,7 +82,7 @@ class SitePopulation:
             return _not_begun(cohort, "the round was broken off", why)
         if not self._job.buffer:
             self._look_ahead(round)
-        for attempt, pause in enumerate(pauses()):
+        for attempt, pause in enumerate(backoff()):
             sites = self._trainers(round, cohort, is_again=attempt > 0)
             try:
                 self._run("train", round, state, sites)

@@ -18,7 +18,7 @@ from aiohttp import web
 from yarl import URL
 
 from covey.coordinator.dispatch import Dispatcher
-from covey.coordinator.http import Endpoint, Gate, body_of, member_on, number_in, reply
+from covey.coordinator.http import AccessControl, Endpoint, body_of, member_on, number_in, reply
 from covey.coordinator.job_routes import PEOPLE, JobRoutes, ViewRoutes
 from covey.coordinator.jobs import Jobs
 from covey.coordinator.monitoring import Monitor
@@ -56,8 +56,8 @@ class _Server:
         self, identity: Identity, store: Store, rate: float, python: Mapping[str, Path]
     ) -> None:
         self._identity, self._store, self._monitor = identity, store, Monitor()
-        self._gate = Gate(identity, store, self._monitor, rate)
-        self._dispatcher = dispatcher = Dispatcher(store.sites(), self._gate.bars)
+        self._access = AccessControl(identity, store, self._monitor, rate)
+        self._dispatcher = dispatcher = Dispatcher(store.sites(), self._access.bars)
         self._jobs = jobs = Jobs(identity, dispatcher, store, self._monitor, python)
         watchers = [Role.MONITOR, Role.ADMIN]
         self.routes: list[Endpoint] = [
@@ -69,10 +69,10 @@ class _Server:
             ("PUT", "/revoked", [Role.ADMIN], self._revoke),
             *SiteRoutes(jobs).routes,
             *JobRoutes(jobs).routes,
-            *ViewRoutes(jobs, self._gate).routes,
+            *ViewRoutes(jobs, self._access).routes,
         ]
         app = web.Application()
-        app.add_routes(self._gate.route(*route) for route in self.routes)
+        app.add_routes(self._access.route(*route) for route in self.routes)
         self._http = web.AppRunner(
             app,
             access_log=None,
@@ -137,15 +137,15 @@ class _Server:
         return web.Response(body=self._monitor.text(), headers={"Content-Type": kind})
 
     async def _sites(self, request: web.Request, member: Member) -> web.Response:
-        return reply(Sites(self._dispatcher.known(self._gate.revoked)))
+        return reply(Sites(self._dispatcher.known(self._access.revoked)))
 
     async def _audit(self, request: web.Request, member: Member) -> web.Response:
         return reply(AuditPage(self._store.audit_after(number_in(request, "after"))))
 
     async def _revoke(self, request: web.Request, member: Member) -> web.Response:
-        before = self._gate.revoked
-        self._gate.revoke(await body_of(request, _MAX_REVOCATIONS))
-        serials = self._gate.revoked - before
+        before = self._access.revoked
+        self._access.revoke(await body_of(request, _MAX_REVOCATIONS))
+        serials = self._access.revoked - before
         self._store.audit(member.name, "revoked", " ".join(f"{serial:x}" for serial in serials))
         for connection in self._http.server.connections if self._http.server else ():
             peer, is_this_one = member_on(connection.transport), connection is request.protocol

@@ -7,7 +7,7 @@ import time
 from aiohttp import web
 from msgspec.structs import replace
 
-from covey.coordinator.dispatch import ABSENT_AFTER, Assignment, Presence
+from covey.coordinator.dispatch import ABSENT_AFTER, Assignment, SiteSession
 from covey.coordinator.http import (
     Endpoint,
     Refusal,
@@ -52,17 +52,17 @@ class SiteRoutes:
 
     async def _check_in(self, request: web.Request, member: Member) -> web.Response:
         """Hold a check-in, which is also the site's heartbeat, until there is news for it."""
-        said, presence = await record_in(request, CheckIn), self._dispatcher.sites[member.name]
-        if not _may_speak(presence, said.process, member.name):
+        said, session = await record_in(request, CheckIn), self._dispatcher.sites[member.name]
+        if not _may_speak(session, said.process, member.name):
             return reply(Reply([], {}, [], [], (0.2, 0.4)))
-        presence.process, presence.address = said.process, request.remote
-        presence.asked = presence.due = asked = time.monotonic()
-        self._note(presence, member, said)
-        presence.wake()
-        presence.listener = listener = asyncio.Event()
+        session.process, session.address = said.process, request.remote
+        session.asked = session.due = asked = time.monotonic()
+        self._note(session, member, said)
+        session.wake()
+        session.listener = listener = asyncio.Event()
 
         def is_contested() -> bool:
-            return any(came > asked for came in presence.rivals.values())
+            return any(came > asked for came in session.rivals.values())
 
         try:
             with contextlib.suppress(TimeoutError):
@@ -70,24 +70,24 @@ class SiteRoutes:
                     while not self._has_news(self._reply(member.name, said), said):
                         await listener.wait()
                         listener.clear()
-                        if presence.listener is not listener or is_contested():
+                        if session.listener is not listener or is_contested():
                             break
         finally:
-            presence.heard = presence.due = time.monotonic()
-            if presence.listener is listener:
-                presence.listener = None
+            session.heard = session.due = time.monotonic()
+            if session.listener is listener:
+                session.listener = None
         answer = self._reply(member.name, said)
         answer = replace(answer, come_back=(0, 0)) if is_contested() else answer
-        presence.due += answer.come_back[1]
+        session.due += answer.come_back[1]
         return reply(answer)
 
-    def _note(self, presence: Presence, member: Member, said: CheckIn) -> None:
+    def _note(self, session: SiteSession, member: Member, said: CheckIn) -> None:
         """Record a check-in, in memory first, so that a full disk does not make a site absent."""
         serial, expires = f"{member.certificate.serial_number:x}", member.expires.timestamp()
         now = time.time()
         record = SiteRecord(member.name, serial, now, said.versions, said.data_sets, expires)
-        old, verdicts, is_first = presence.record, presence.verdicts, presence.heard is None
-        presence.record, presence.verdicts, presence.heard = record, said.verdicts, time.monotonic()
+        old, verdicts, is_first = session.record, session.verdicts, session.heard is None
+        session.record, session.verdicts, session.heard = record, said.verdicts, time.monotonic()
         if is_first or not old or replace(old, last_seen=now) != record:
             self._jobs.store.put_site(record)
             self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
@@ -185,24 +185,24 @@ class SiteRoutes:
         return assignment
 
 
-def _may_speak(presence: Presence, process: str | None, name: str) -> bool:
+def _may_speak(session: SiteSession, process: str | None, name: str) -> bool:
     """Whether `process` may speak for the site. Two would each have their own states and ledger.
 
     A new process waits. If the old one checks in meanwhile, the new one is a copy and is refused.
     If the old one is overdue, the site has restarted.
     """
     now = time.monotonic()
-    if process == presence.process:
+    if process == session.process:
         return True
-    if presence.listener is None and now > presence.due + _GRACE:
-        presence.rivals.clear()
+    if session.listener is None and now > session.due + _GRACE:
+        session.rivals.clear()
         return True
-    presence.rivals = {p: came for p, came in presence.rivals.items() if now - came < ABSENT_AFTER}
-    if presence.asked > presence.rivals.setdefault(process, now):
+    session.rivals = {p: came for p, came in session.rivals.items() if now - came < ABSENT_AFTER}
+    if session.asked > session.rivals.setdefault(process, now):
         raise Refusal(
             409,
-            f"another copy of the site {name} is running, at {presence.address}. Only one may: "
+            f"another copy of the site {name} is running, at {session.address}. Only one may: "
             "stop that one first, or enrol this one under a name of its own.",
         )
-    presence.wake()
+    session.wake()
     return False

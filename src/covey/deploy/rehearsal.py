@@ -20,7 +20,7 @@ from covey.errors import CoveyError
 from covey.federation import authority, client, identity
 from covey.federation.authority import Authority
 from covey.federation.identity import Role, checked_name
-from covey.federation.link import Link, persistently
+from covey.federation.link import Link, retrying
 from covey.federation.offers import Terms
 from covey.job.contract import plain
 from covey.job.installed import python_names
@@ -119,7 +119,7 @@ class Rehearsal(ExitStack):
     def _follow(self, submission: Submission, callbacks: Callbacks) -> None:
         async def run() -> None:
             async with Link(self._admin()) as link:
-                await persistently(link.hello, seconds=_START)
+                await retrying(link.hello, seconds=_START)
                 await follow(link, (await client.submit(link, submission)).id, callbacks)
 
         asyncio.run(self._processes.during(run()))

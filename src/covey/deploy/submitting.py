@@ -155,11 +155,11 @@ async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
 def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
     """Connect to the coordinator as the submitter or admin in `member`, and run `work`."""
 
-    from covey.federation.link import Link, persistently
+    from covey.federation.link import Link, retrying
 
     async def run() -> T:
         async with Link(Identity(member, Role.SUBMITTER, Role.ADMIN)) as link:
-            await persistently(link.hello, seconds=_START)
+            await retrying(link.hello, seconds=_START)
             return await work(link)
 
     return asyncio.run(run())

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -13,8 +14,11 @@ from covey.report import HEADERS
 _MAX_PAGE = 2**24
 
 
-async def relay(link: Link, port: int) -> None:
-    """Serve the coordinator's pages on loopback, under a secret path, until cancelled."""
+async def relay(link: Link, port: int, on_ready: Callable[[str], None]) -> None:
+    """Serve the coordinator's pages on loopback, under a secret path, until cancelled.
+
+    `on_ready` is given their address.
+    """
     secret = secrets.token_urlsafe(24)
 
     async def page(request: web.Request) -> web.Response:
@@ -41,7 +45,7 @@ async def relay(link: Link, port: int) -> None:
         raise CoveyError(f"cannot listen on port {port}: {error.strerror}") from None
     try:
         await web.SockSite(runner, listener).start()
-        print(f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/view", flush=True)
+        on_ready(f"http://127.0.0.1:{listener.getsockname()[1]}/{secret}/view")
         await asyncio.Event().wait()
     finally:
         await runner.cleanup()

@@ -10,7 +10,7 @@ import msgspec
 
 from covey import wire
 from covey.errors import CoveyError
-from covey.federation.link import Link, Refused, Unreachable, blocks_of, persistently
+from covey.federation.link import Link, Refused, Unreachable, blocks_of, retrying
 from covey.federation.messages import RUN_FILES, AuditEntry, AuditPage, JobState, JobStatus
 from covey.wire import files
 
@@ -22,7 +22,7 @@ async def submit(link: Link, submission: Any) -> JobStatus:
     with tempfile.TemporaryDirectory() as folder:
         wire.dump(submission, path := Path(folder) / "submission")
         headers = {"Content-Length": str(path.stat().st_size)}
-        return await persistently(
+        return await retrying(
             lambda: link.ask("POST", "/jobs", JobStatus, data=blocks_of(path), headers=headers), 5
         )
 
@@ -51,7 +51,7 @@ async def watch(
             on_note(note)
 
     while True:
-        status, text = await persistently(look, _TRIES)
+        status, text = await retrying(look, _TRIES)
         for line in text.split(b"\n")[:-1]:
             offset, shown = offset + len(line) + 1, shown + 1
             on_round(msgspec.json.decode(line))

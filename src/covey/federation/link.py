@@ -127,7 +127,7 @@ class Link:
                     file.truncate(file.seek(0))
                     raise Unreachable("the file changed while it was fetched") from None
 
-            await persistently(the_rest, tries)
+            await retrying(the_rest, tries)
 
     @asynccontextmanager
     async def request(
@@ -188,7 +188,7 @@ class Link:
         return Unreachable(f"cannot reach {self.route}: {cause}")
 
 
-def pauses() -> Iterator[float]:
+def backoff() -> Iterator[float]:
     """Seconds to wait before each new try: growing to 30, with jitter."""
     pause = 0.2
     while True:
@@ -196,12 +196,12 @@ def pauses() -> Iterator[float]:
         pause = min(pause * 1.5, 30)
 
 
-async def persistently(
+async def retrying(
     attempt: Callable[[], Awaitable[T]], tries: int | None = None, seconds: float = math.inf
 ) -> T:
     """Retry `attempt` with backoff while it raises `Unreachable`, up to `tries` or `seconds`."""
     end, told = time.monotonic() + seconds, ""
-    for number, pause in enumerate(pauses(), 1):
+    for number, pause in enumerate(backoff(), 1):
         try:
             return await attempt()
         except Unreachable as error:

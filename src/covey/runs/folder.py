@@ -5,29 +5,22 @@ history are written next, and can be rebuilt from that checkpoint.
 """
 
 import itertools
-from pathlib import Path
-from typing import Any
-import msgspec
-import numpy as np
-from covey.ir import trees
-from covey.models.forms import by_name
-from covey.runs.checkpoint import Checkpoint
-from covey.wire import files
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
 import msgspec
+import numpy as np
+
 from covey import wire
 from covey.errors import CoveyError, mistake
-from covey.runs.checkpoint import Checkpoint
-from covey.runs.checkpoint import RoundRecord
-from covey.runs.checkpoint import restated
-from covey.runs.settings import FORMAT
-from covey.runs.settings import RunSettings
-from covey.runs.settings import continued
+from covey.ir import trees
+from covey.models.forms import by_name
+from covey.runs.checkpoint import Checkpoint, RoundRecord, restated
+from covey.runs.settings import FORMAT, RunSettings, continued
 from covey.wire import files
-
 
 _NOT_IN_SAFETENSORS = ("str", "complex128")
 _ODD_CODES = {"bool": "BOOL", "bfloat16": "BF16"}  # the others are as in F32, U8 and C64
@@ -35,8 +28,6 @@ SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
 LATEST, BEST = "model.safetensors", "best.safetensors"
 NOISE_KEY = "noise.key"
 PREPARATION = "covey_preparation"  # in a model's metadata
-
-
 
 
 def write_model(

@@ -1,25 +1,21 @@
 """A round's line of the history, the warnings that it gives rise to, and TensorBoard's events."""
 
-from typing import Any
-import msgspec
-import numpy as np
-from covey.ir import trees
-from covey.ir.outcome import Outcome
-from covey.ir.outcome import names_by_reason
-from covey.ir.outcome import reason_for
-from covey.ir.outcome import traceback_of
-from covey.runs.checkpoint import ByClient
-from covey.runs.checkpoint import RoundRecord
-from covey.job.contract import BY_CLIENT
-from covey.job.compiled import CompiledJob
-from covey.job.sampling import DROPPED
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from covey.errors import require_extra
-from covey.runs.checkpoint import RoundRecord
-from covey.wire import files
+from typing import Any
 
+import msgspec
+import numpy as np
+
+from covey.errors import require_extra
+from covey.ir import trees
+from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
+from covey.job.compiled import CompiledJob
+from covey.job.contract import BY_CLIENT
+from covey.job.sampling import DROPPED
+from covey.runs.checkpoint import ByClient, RoundRecord
+from covey.wire import files
 
 _USUAL_CAUSES = (
     "  Look for a NaN in its rows, a label beyond the model's classes, or too high a rate."
@@ -34,8 +30,6 @@ _OF_THE_ROUND = {
     "left_out",
     "test_left_out",
 }
-
-
 
 
 def metrics_in(record: RoundRecord) -> dict[str, float]:

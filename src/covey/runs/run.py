@@ -9,10 +9,9 @@ import numpy as np
 
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.runs.checkpoint import ByClient
-from covey.runs.checkpoint import RoundRecord
-from covey.runs.folder import RunFolder
+from covey.runs.checkpoint import ByClient, RoundRecord
 from covey.runs.client_states import StateStore
+from covey.runs.folder import RunFolder
 from covey.types import Type, parse
 
 

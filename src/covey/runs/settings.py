@@ -1,34 +1,27 @@
 """The settings recorded in a run folder, and checking that a job matches them before it resumes."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping
-from types import CodeType
-from typing import Any
-import numpy as np
-import xxhash
-from covey.language import closures
-from covey.job.job import Job
 import importlib.metadata
 import itertools
 import platform
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
+
 import msgspec
 import numpy as np
 import xxhash
+
 from covey._version import __version__
 from covey.data import Clients
 from covey.data.clients import Numbered
 from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.storage import content_hash
-from covey.job.contract import MEMORY
-from covey.job.contract import done_in
-from covey.job.job import Description
-from covey.job.job import SEEDED
-from covey.job.job import Job
-
+from covey.job.contract import MEMORY, done_in
+from covey.job.job import SEEDED, Description, Job
+from covey.language import closures
 
 DATA = "data: "  # marks the hash of a variable that may differ between seeds of one experiment
 # Fields of a user's configuration that may change on resuming, unless the job's code reads them.
@@ -49,8 +42,6 @@ _IN_WORDS = {
 }
 _CODE = ("program", "test_program")
 _TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
-
-
 
 
 def python_in(job: Job) -> dict[str, Any]:

@@ -12,9 +12,8 @@ from typing import Any
 
 import jax
 import platformdirs
-from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from covey.backends.jax.compat import least_seconds
+from covey.backends.jax.compat import as_set_globally, least_seconds, reset_cache
 from covey.ir.bodies import Body
 
 # JAX reads the whole folder for each entry that it adds, so a larger one would slow a first run.
@@ -64,7 +63,7 @@ def keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a user's function so that what it compiles stays out of covey's cache."""
 
     def call(*args: Any) -> Any:
-        with least_seconds(least_seconds.get_global()):
+        with as_set_globally(least_seconds):
             return function(*args)
 
     return call

@@ -30,8 +30,8 @@ from covey.runs.client_states import StateStore
 from covey.runs.folder import NOISE_KEY, RunFolder
 from covey.runs.run import ClientStates, Run
 from covey.runs.settings import digests_of, loaders_in, python_in, settings_of
+from covey.runtime.caches import forget_traces
 from covey.runtime.loop import Callback, Loop
-from covey.runtime.stages import forget_traces
 from covey.simulator.caching import keeping_code, keeping_nothing
 from covey.simulator.engine import Engine, Simulator
 from covey.simulator.population import BufferedPopulation, SimulatedPopulation, states_of

@@ -14,7 +14,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.messages import Cause, Failure, Report
 from covey.federation.records import R
-from covey.runtime.stages import CacheCleaner
+from covey.runtime.caches import CacheCleaner
 from covey.site.orders import LENGTH, Command, Context, Order, Result, Workspace, failing_as
 from covey.site.work import LoadedJob
 

@@ -1,77 +1,27 @@
 """One job at a site: fetching and reviewing it, and the site's verdict on it."""
 
 import asyncio
-import functools
 import logging
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from covey import wire
 from covey.federation import records
-from covey.federation.identity import PEM, Identity, is_signed_by_site
+from covey.federation.identity import Identity
 from covey.federation.link import Link
 from covey.federation.messages import Cause, Failure, Task
 from covey.federation.offers import MAX_JOB, SignedOffer
-from covey.privacy.masker import Masker
-from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, MaskingStep, place_of
 from covey.site.history import DataRequest, History, check
+from covey.site.masking import Masking
 from covey.site.orders import Order, Result, Workspace, failing_as
 from covey.site.policy import Review, enforce, in_words
 from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
 from covey.wire.files import explaining
-from covey.wire.messages import TAGS, Payload, PayloadKind
 
 _TRIES = 3
 _PAUSE = 10  # seconds, after which a job is checked again if the disk stopped that
 
 log = logging.getLogger("covey")
-
-
-class Masking:
-    """A site's side of one secure sum, kept in memory between the protocol's steps.
-
-    It reads the engine's file `unmasked`, and deletes it. `first` is the task that began the sum.
-    """
-
-    def __init__(
-        self,
-        first: Task,
-        review: Review,
-        unmasked: Path,
-        identity: Identity,
-        settings: SiteSettings,
-    ) -> None:
-        part, pinned = review.parts[first.purpose], settings.roster
-        traffic, values = part.exchanges[first.exchange], wire.load(unmasked, tags=TAGS).values
-        unmasked.unlink()
-        self.first, self._clear = first, values[: len(traffic.up)]
-        roster: dict[str, bytes | None] = dict.fromkeys(part.sites)
-        if pinned is not None:
-            roster = {name: key for name, key in pinned.items() if name in roster}
-        agreement = Agreement(
-            place_of(review.hash, first.purpose, first.round, first.exchange),
-            traffic.summands,
-            traffic.threshold,
-            functools.partial(is_signed_by_site, identity.authority, roster),
-        )
-        certificate = identity.member.certificate.public_bytes(PEM)
-        has_shares = any(not release.of_row for release in traffic.releases)
-        self._masker = Masker(
-            identity.member.name,
-            values[len(traffic.up) :],
-            agreement,
-            lambda data: (certificate, identity.sign(data)),
-            complete=has_shares or settings.policy.secure_threshold > 0,
-        )
-        self.advert = self._masker.advert
-
-    def answer(self, task: Task, download: Path) -> Boxes | Payload:
-        answer = self._masker.answer(records.read(download, QUESTIONS[MaskingStep(task.step)]))
-        if isinstance(answer, Boxes):
-            return answer
-        return Payload(PayloadKind.CONTRIBUTION, task.id, [*self._clear, answer])
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 
 from covey.federation.identity import Identity, Role
-from covey.federation.link import Link, Unreachable, pauses
+from covey.federation.link import Link, Unreachable, backoff
 from covey.federation.messages import MAX_WAIT, Cause, CheckIn, Reply, Versions
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
@@ -53,7 +53,7 @@ class _Service:
         self._fault: BaseException | None = None
 
     async def run(self) -> None:
-        waits, trouble, last_job = pauses(), "not yet", time.monotonic()
+        waits, trouble, last_job = backoff(), "not yet", time.monotonic()
         while True:
             asked = time.monotonic()
             try:
@@ -72,7 +72,7 @@ class _Service:
                 await asyncio.sleep(
                     0 if trouble else min(random.uniform(*reply.come_back), MAX_WAIT)
                 )
-            waits, trouble = pauses(), ""
+            waits, trouble = backoff(), ""
             if self._site.jobs or self._busy:
                 last_job = asked
             elif asked - last_job > _IDLE_ENGINE:

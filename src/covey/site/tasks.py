@@ -6,12 +6,13 @@ import logging
 import time
 
 from covey import wire
-from covey.federation.link import Refused, Unreachable, blocks_of, persistently
+from covey.federation.link import Refused, Unreachable, blocks_of, retrying
 from covey.federation.messages import Cause, Failure, Progress, Report, Task, TaskOutcome
 from covey.federation.records import printable
 from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
 from covey.site.history import charge
-from covey.site.jobs import Masking, SiteJob
+from covey.site.jobs import SiteJob
+from covey.site.masking import Masking
 from covey.site.orders import Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.wire.files import replacing
@@ -50,7 +51,7 @@ class SiteTask:
                 report = await self._sent()
             if report.cause is not Cause.DONE:
                 tell = functools.partial(self._site.link.tell, data=report)
-                await persistently(lambda: tell("POST", f"{self._path}/failure"))
+                await retrying(lambda: tell("POST", f"{self._path}/failure"))
         except Refused as refusal:
             if refusal.status != _GONE:
                 self._log(str(refusal))
@@ -207,7 +208,7 @@ class SiteTask:
                 raise Unreachable("the upload is not whole yet")
 
         try:
-            await persistently(the_rest)
+            await retrying(the_rest)
         except Failure as failure:
             self._log(str(failure))
             return failure.report

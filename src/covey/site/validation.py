@@ -9,7 +9,7 @@ import numpy as np
 
 from covey import wire
 from covey.analytics.pools import MIN_CELL
-from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
+from covey.compiler.flows import Proof, Unit, prove, timing_leaks, unmasked
 from covey.compiler.plan import Plan
 from covey.data.columns import Headers
 from covey.errors import CoveyError
@@ -86,7 +86,7 @@ def _valid_part(
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
         unit: Unit = "client" if budget and budget.unit == "site" else "row"
         proof = prove(plan, unit, is_test=is_test, other=other)
-        sites, leaks = sorted(set(part.sites)), proof.leaks or stalling(plan, proof.raw)
+        sites, leaks = sorted(set(part.sites)), proof.leaks or timing_leaks(plan, proof.raw)
         review = PartReview(
             part.data_set,
             str(row),

@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from covey.numerics import mixed
-from covey.tabular.schema import Fixed, Schema, in_order, name_key, spelled, text_key
+from covey.tabular.schema import Frozen, Schema, in_order, name_key, spelled, text_key
 
 MISSING, OTHER = -1, -2  # codes
 # A row's role. A tally is not a row of the file: it has a text, and how many rows have that.
@@ -133,7 +133,7 @@ class Cells:
         return {name: rows[name] for name in in_order(self.owners.texts)}
 
 
-class Split(Fixed, frozen=True):
+class Split(Frozen, frozen=True):
     """Holds out each labelled row with the chance `share`, by a hash of its values and the `seed`.
 
     Equal rows are told apart by how many came before, so that the held-out part has its share of

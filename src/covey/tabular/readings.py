@@ -12,7 +12,7 @@ from covey.tabular.schema import (
     MOST_FOUND,
     TEXT_BYTES,
     ColumnsByName,
-    Fixed,
+    Frozen,
     Schema,
     Text,
     TextList,
@@ -23,7 +23,7 @@ Arrays = dict[str, NDArray[Any]]
 WORD = 2 + TEXT_BYTES  # a tally's column, and then its text
 
 
-class Scale(Fixed, frozen=True):
+class Scale(Frozen, frozen=True):
     """How a number is standardised: (value - center) / spread, or 0 if it is missing.
 
     If `flagged`, the model has a further input that says whether it is missing.
@@ -34,7 +34,7 @@ class Scale(Fixed, frozen=True):
     flagged: bool = False
 
 
-class Preparation(Fixed, frozen=True):
+class Preparation(Frozen, frozen=True):
     """How a table's columns become a model's inputs and label.
 
     `schema` has the label and the features, with all their categories. A category is one-hot
@@ -112,7 +112,7 @@ class Preparation(Fixed, frozen=True):
         return list(self.schema.of_kind("number")).index(self.label)
 
 
-class Survey(Fixed, frozen=True, tag="survey"):
+class Survey(Frozen, frozen=True, tag="survey"):
     """How a table is read for its statistics.
 
     With a `label`, only the rows that a model would be trained on have the role `USED`. A text
@@ -181,7 +181,7 @@ class Survey(Fixed, frozen=True, tag="survey"):
         }
 
 
-class Examples(Fixed, frozen=True, tag="examples"):
+class Examples(Frozen, frozen=True, tag="examples"):
     """How a table is read as a model's examples.
 
     Every row of the file gives one, so that their count depends on no cell. The `unused` columns

@@ -27,11 +27,11 @@ _PAIRS = re.compile(r"(?:([a-z])\1[ /]?|([a-z])/\2 ?)+")  # as in a genotype
 _SHORT_WORDS = {"m", "f", "w", "y", "n", "t", "j", "x", "no", "ja", "si", "sí", "ok", "ii"}
 
 
-class Fixed(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class Frozen(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
-class Column(Fixed, frozen=True):
+class Column(Frozen, frozen=True):
     """How one column is read. No model uses one of the kind `text`.
 
     `missing` has further marks that stand for no value. A `unit` may stand beside each number.
@@ -63,7 +63,7 @@ class Column(Fixed, frozen=True):
 ColumnsByName = Annotated[dict[Text, Column], msgspec.Meta(max_length=MAX_COLUMNS)]
 
 
-class Notation(Fixed, frozen=True):
+class Notation(Frozen, frozen=True):
     """How a file is written: its columns' names, its decimal sign, and which sheet to read.
 
     A row just under the header is skipped if it has a cell that is listed in `subheader`.
@@ -80,7 +80,7 @@ class Notation(Fixed, frozen=True):
         return {text_key(name): sign for name, sign in self.decimal.items()}.get(text_key(site))
 
 
-class Schema(Fixed, frozen=True):
+class Schema(Frozen, frozen=True):
     """The columns to read, and how. A number out of range is an error, unless `clip` is set."""
 
     columns: ColumnsByName

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from covey.errors import CoveyError
-from covey.tabular.schema import MAX_CATEGORIES, Fixed, Notation, Sign, Text, TextList, spelled
+from covey.tabular.schema import MAX_CATEGORIES, Frozen, Notation, Sign, Text, TextList, spelled
 from covey.wire.files import Homes, read_toml
 
 Cell = bool | int | float | Text
@@ -20,7 +20,7 @@ MAX_PRIVATE_ROUNDS = 10_000  # beyond which working out the noise takes minutes
 KINDS = ("logistic", "linear", "mlp")
 
 
-class Data(Fixed, frozen=True):
+class Data(Frozen, frozen=True):
     file: Text | None = None
     files: dict[Text, Text] = {}
     client: Text | None = None
@@ -52,7 +52,7 @@ class Data(Fixed, frozen=True):
         return job_file.parent / Path(self.file or self.files[client]).expanduser()
 
 
-class ColumnEntry(Fixed, frozen=True):
+class ColumnEntry(Frozen, frozen=True):
     kind: Text | None = None
     categories: Annotated[list[Cell], Meta(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     range: tuple[float, float] | None = None
@@ -60,7 +60,7 @@ class ColumnEntry(Fixed, frozen=True):
     unit: Text | None = None
 
 
-class ModelEntry(Fixed, frozen=True):
+class ModelEntry(Frozen, frozen=True):
     kind: str = "logistic"
     hidden: Annotated[list[Annotated[int, Meta(ge=1, le=4096)]], Meta(max_length=8)] | None = None
     l2: Annotated[float, Meta(ge=0, le=1e12)] = 1.0
@@ -73,7 +73,7 @@ class ModelEntry(Fixed, frozen=True):
             raise ValueError('`hidden` is for kind = "mlp"')
 
 
-class Train(Fixed, frozen=True):
+class Train(Frozen, frozen=True):
     rounds: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     seed: Annotated[int, Meta(ge=0)] | None = None
@@ -83,7 +83,7 @@ class Train(Fixed, frozen=True):
     by_client: bool | None = None
 
 
-class Privacy(Fixed, frozen=True):
+class Privacy(Frozen, frozen=True):
     secure: bool | Annotated[int, Meta(ge=2)] = False
     epsilon: Annotated[float, Meta(ge=1e-3, le=500)] | None = None
     delta: Annotated[float, Meta(ge=1e-12, lt=1)] | None = None
@@ -94,7 +94,7 @@ class Privacy(Fixed, frozen=True):
             raise ValueError("`delta` gives no privacy without an `epsilon`")
 
 
-class SurvivalEntry(Fixed, frozen=True):
+class SurvivalEntry(Frozen, frozen=True):
     time: Text
     event: Text
     until: Positive
@@ -110,7 +110,7 @@ class SurvivalEntry(Fixed, frozen=True):
         return max(math.ceil(self.until / self.every - 1e-9), 1)
 
 
-class Stats(Fixed, frozen=True):
+class Stats(Frozen, frozen=True):
     quantiles: Annotated[list[Annotated[float, Meta(ge=0, le=1)]], Meta(max_length=32)] = []
     bins: Annotated[int, Meta(ge=1, le=1000)] | None = None
     correlations: bool = False
@@ -118,7 +118,7 @@ class Stats(Fixed, frozen=True):
     survival: SurvivalEntry | None = None
 
 
-class Spec(Fixed, frozen=True):
+class Spec(Frozen, frozen=True):
     data: Data
     columns: dict[Text, Text | ColumnEntry] = {}
     model: ModelEntry = ModelEntry()

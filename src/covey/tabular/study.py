@@ -23,11 +23,11 @@ from covey.runs.checkpoint import RoundRecord
 from covey.runs.folder import RunFolder
 from covey.tabular import preparing, remarks
 from covey.tabular.cells import HELD_OUT, UNLABELLED, USED, Cells, Split
+from covey.tabular.inference import column_named, schema_of
 from covey.tabular.loading import read_cells
 from covey.tabular.readings import Examples, Reading, Survey
 from covey.tabular.remarks import on_sites, refuse_other_codes
 from covey.tabular.schema import Schema, name_key
-from covey.tabular.schemas import column_named, schema_of
 from covey.tabular.spec import Data, Stats, names, read_spec, texts
 from covey.tabular.summary import Summary
 from covey.tabular.survey import Surveyor, with_events
@@ -123,19 +123,21 @@ class Study:
         checked_delta(self.spec.privacy.delta)
 
     def statistics(self, run: RunSurvey) -> Summary:
-        schema, wishes = self._schema(for_training=False), self.spec.stats
-        distinct = [column_named(name, schema, "text") for name in names(wishes.distinct)]
-        if curve := wishes.survival:
+        schema, requested = self._schema(for_training=False), self.spec.stats
+        distinct = [column_named(name, schema, "text") for name in names(requested.distinct)]
+        if curve := requested.survival:
             time, event = (
                 column_named(curve.time, schema, "number"),
                 column_named(curve.event, schema),
             )
-            wishes = replace(wishes, survival=(curve := replace(curve, time=time, event=event)))
+            requested = replace(
+                requested, survival=(curve := replace(curve, time=time, event=event))
+            )
             self.sources.outcome = _unlisted(schema, event, texts(curve.positive))
             schema = with_events(schema, curve)
         if self.spec.privacy.epsilon:
             preparing.require_limits(schema)
-        found = self._surveyed(Survey(schema, distinct=distinct), wishes, run)
+        found = self._surveyed(Survey(schema, distinct=distinct), requested, run)
         self._note(*remarks.on_statistics(found, distinct))
         return found
 
@@ -202,8 +204,8 @@ class Study:
         self._note(*notes)
         return schema
 
-    def _surveyed(self, reading: Survey, wishes: Stats | None, run: RunSurvey) -> Summary:
-        surveyor, privacy = Surveyor(reading, wishes), self.spec.privacy
+    def _surveyed(self, reading: Survey, requested: Stats | None, run: RunSurvey) -> Summary:
+        surveyor, privacy = Surveyor(reading, requested), self.spec.privacy
         algorithm = analytics.algorithm(
             surveyor.statistics,
             secure=privacy.secure,
@@ -213,7 +215,9 @@ class Study:
         )
         job = Job(algorithm, self._clients(reading), rounds=1, seed=self.spec.train.seed)
         source = job.clients.source and job.clients.source.name, list(self.spec.data.files)
-        digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode([reading, wishes, privacy, source]))
+        digest = xxhash.xxh3_64_hexdigest(
+            msgspec.json.encode([reading, requested, privacy, source])
+        )
         job.description = Description(f"statistics for {self.path.name}", {"survey": digest})
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "round 1 changed nothing")  # which is an error here

@@ -122,11 +122,11 @@ class Curve:
 class Surveyor:
     """Builds a survey's program, and summarises its result.
 
-    With no `wishes` from [stats], it finds only what a model's preparation needs.
+    With no `requested` from [stats], it finds only what a model's preparation needs.
     """
 
     reading: Survey
-    wishes: Stats | None
+    requested: Stats | None
 
     def statistics(self, pool: Pool) -> dict[str, Any]:
         reading, roles = self.reading, np.array([USED, HELD_OUT, UNLABELLED])
@@ -150,7 +150,7 @@ class Surveyor:
         filled = dict(zip(self._others, map(_whole, found.get("filled", ())), strict=True))
         texts = self._decoded(found["texts"]) if self.reading.unlisted else {}
         columns: dict[str, Any] = {}
-        shares = self.wishes.quantiles if self.wishes else []
+        shares = self.requested.quantiles if self.requested else []
         for name, column in self.reading.schema.columns.items():
             if column.kind == "number":
                 columns[name] = _number(found, self._numbers.index(name), rows, shares)
@@ -170,7 +170,7 @@ class Surveyor:
                 columns[name] = summary.Categories(count - hidden, missing, hidden, texts[name], 0)
         pairs = zip(self._numbers, found.get("correlations", ()), strict=False)
         curve = None
-        if self.wishes and (wish := self.wishes.survival):
+        if self.requested and (wish := self.requested.survival):
             events = None if record.get("epsilon") else columns[wish.event]
             curve = Curve(wish, self.reading).summary(found["survival"], events)
         return summary.Summary(
@@ -197,10 +197,10 @@ class Surveyor:
         columns = self.reading.schema.of_kind("number").values()
         stated = np.array([column.range or (np.nan, np.nan) for column in columns]).T
         found = {"moments": analytics.moments(pool, _values, range=stated if pool.noise else None)}
-        if self.wishes is None:
+        if self.requested is None:
             return found
-        shares, bins = self.wishes.quantiles, self.wishes.bins
-        if pool.noise and (shares or self.wishes.correlations):
+        shares, bins = self.requested.quantiles, self.requested.bins
+        if pool.noise and (shares or self.requested.correlations):
             raise CoveyError("with an `epsilon`, [stats] can have only `bins` and `survival`")
         if shares:
             found["quantiles"] = analytics.quantiles(pool, _values, at=shares)
@@ -213,9 +213,9 @@ class Surveyor:
                 else cv.map(_limits, stated, {n: found[n] for n in found if n != "quantiles"})
             )
             found["histogram"] = analytics.histogram(pool, _values, range=ends, bins=bins)
-        if self.wishes.correlations:
+        if self.requested.correlations:
             found["correlations"] = analytics.correlations(pool, _values)
-        if wish := self.wishes.survival:
+        if wish := self.requested.survival:
             found["survival"] = Curve(wish, self.reading).statistic(pool, _values, _codes)
         return found
 

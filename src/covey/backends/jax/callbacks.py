@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import JaxprEqn
 
+from covey.backends.jax.compat import buffer_callback
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array
 

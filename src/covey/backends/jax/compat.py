@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
 from jax._src.lax import lax
 from jax._src.util import clear_all_caches
+from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.extend.core import InconclusiveDimensionOperation
 from jax.interpreters import mlir
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -21,14 +23,22 @@ from covey.errors import is_users
 
 __all__ = [
     "PassManager",
+    "as_set_globally",
+    "buffer_callback",
     "clear_all_caches",
     "counting_unknown_sizes",
     "dce_jaxpr",
     "least_seconds",
     "mlir",
     "refusing_equal_sizes",
+    "reset_cache",
     "stablehlo",
 ]
+
+
+def as_set_globally(option: Any) -> Any:
+    """A context in which one of JAX's options has the process's value, and not the thread's."""
+    return option(option.get_global())
 
 
 @contextmanager

@@ -12,6 +12,7 @@ __all__ = [
     "BatchNorm",
     "OpOverload",
     "TorchDispatchMode",
+    "guards_on",
     "has_hooks",
     "is_composite",
     "saves_through_hooks",
@@ -19,6 +20,11 @@ __all__ = [
     "tree_unflatten",
     "version_of",
 ]
+
+
+def guards_on(size: Any) -> set[Any]:
+    """The SymPy conditions that an export assumed of a symbolic size."""
+    return {guard.expr for guard in size.node.shape_env.guards}
 
 
 def has_hooks(parameter: Any) -> bool:

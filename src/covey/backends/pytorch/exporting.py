@@ -15,6 +15,7 @@ import torch
 
 from covey.backends.pytorch import Unconvertible
 from covey.backends.pytorch.compat import (
+    guards_on,
     is_composite,
     saves_through_hooks,
     tree_leaves,
@@ -176,7 +177,7 @@ def doubtful_sizes(program: Any) -> set[int]:
     shapes = (size for x in values for size in getattr(x, "shape", ()))
     size = next(size for size in shapes if isinstance(size, torch.SymInt))
     doubtful = set()
-    for test in {guard.expr for guard in size.node.shape_env.guards}:
+    for test in guards_on(size):
         near = (abs(int(x)) + step for x in test.atoms() if x.is_Integer for step in (-1, 0, 1))
         for rows in sorted({*range(2, _SEARCHED_ROWS), *near} - {-1, 0, 1}):
             if not test.xreplace(dict.fromkeys(test.free_symbols, sympy.Integer(rows))):
