@@ -1,4 +1,4 @@
-"""Training algorithms, each written in the public language."""
+"""Federated training algorithms, and `Training`, from which to build your own."""
 
 from covey.algorithms.averaging import fedadagrad, fedadam, fedavg, fedavgm, fedsgd, fedyogi
 from covey.algorithms.drift import fednova, fedprox, scaffold

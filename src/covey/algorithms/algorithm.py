@@ -1,4 +1,4 @@
-"""What a job repeats."""
+"""`Algorithm`: the round that a job repeats, and the state that it starts from."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -10,21 +10,41 @@ from covey.models.model import Model, checked_model
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Algorithm:
-    """A round, written in the federated language, and the server's state before the first.
+    """One round, written in the federated language, and the state before the first round.
 
-    `round(state, rows)` returns the new state and a dict of metrics, both at the server.
+    The functions in `cv.algorithms` return one. Make your own to run any round in a `cv.Job`. Each
+    argument is also an attribute.
 
-    With `client_state`, every client starts with that, and `round(state, client_state, rows)`
-    returns all three. A client's state advances only in a round in which the client counted.
+    Args:
+        round: `round(state, rows)` returns the next state and a dict of metrics, both at the
+            server. With `client_state`, it is `round(state, client_state, rows)` and returns the
+            next state, the next client state and the metrics. If it has a keyword argument
+            `population`, that receives the number of clients in the job.
+        state: The server's initial state: any pytree of arrays and numbers. Its type must stay the
+            same from round to round. If it is a dict whose key `"done"` holds one boolean, the run
+            ends after the round that sets it to `True`.
+        client_state: Every client's initial state. A client's state advances only in the rounds in
+            which that client counted.
+        model: The model that is trained, which lets the job take test data. `state` must then be a
+            dict with `"params"`, and with `"buffers"` if those change. A round that makes the
+            parameters non-finite is skipped.
+        own_weights: For clients with weights of their own: local code that takes the server's dict
+            of `"params"` and `"buffers"` and a client's state, and returns such a dict for that
+            client.
+        name: What reports call the algorithm. The default is the name of the outermost function in
+            which `round` is defined.
 
-    With `model`, the state is a dict that holds the model's "params", and its "buffers" if those
-    change. The job can then be given test data. Where clients have weights of their own,
-    `own_weights(weights, client_state)` is the local code that gives them, in such a dict.
+    Examples:
+        Keep a running total of the clients' rows.
 
-    If the state is a dict in which "done" is one boolean, the run ends once a round sets it.
-
-    A round with the keyword argument `population` is given the number of clients in the job.
-    A report calls it `name`, or else after the outermost function in which its round is defined.
+        >>> def one_round(total, rows):
+        ...     total += cv.sum(cv.sequence_sum(rows))
+        ...     return total, {"total": total}
+        >>> algorithm = cv.Algorithm(one_round, np.float64(0))
+        >>> clients = cv.data.from_clients([[1.0, 2.0], [4.0]])
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=2))
+        >>> [line["total"] for line in run.history]
+        [7.0, 14.0]
     """
 
     round: Callable[..., Any]
@@ -44,7 +64,7 @@ class Algorithm:
             raise mistake('an algorithm with a model needs a dict with "params" as its state')
 
     def weights_in(self, state: Any) -> dict[str, Any]:
-        """The model's `params` and `buffers` in a state, or in a program's value for one."""
+        """Return the model's `params` and `buffers` from a server state, concrete or traced."""
         assert self.model
         buffers = state["buffers"] if "buffers" in self.state else self.model.buffers
         return {"params": state["params"], "buffers": buffers}

@@ -1,41 +1,4 @@
-"""Federated averaging, its server optimizers, and FedSGD.
-
-Federated averaging (McMahan et al. 2017), with a server optimizer (Reddi et al. 2021).
-
-    each client k:  w_k = w after local steps on its n_k rows
-    the server:     g = sum_k n_k (w - w_k) / sum_k n_k;  w = optimizer(w, g)
-
-With the default server optimizer, SGD at rate 1, the new w is the weighted mean of the w_k.
-
-FedAvgM (Hsu et al. 2019): FedAvg with momentum at the server.
-
-With g the clients' mean of old weights minus new ones, and v = 0 at first:
-
-    v = momentum v + g;   w = w - server_rate v
-
-FedAdagrad (Reddi et al. 2021, algorithm 2), from m = v = 0 and with no bias correction.
-
-With g the clients' mean of old weights minus new ones:
-
-    m = b1 m + (1 - b1) g;   v = v + g²;   w = w - server_rate m / (√v + tau)
-
-FedAdam (Reddi et al. 2021, algorithm 2), from m = v = 0 and with no bias correction.
-
-With g the clients' mean of old weights minus new ones:
-
-    m = b1 m + (1 - b1) g;   v = b2 v + (1 - b2) g²;   w = w - server_rate m / (√v + tau)
-
-FedYogi (Reddi et al. 2021, algorithm 2), from m = v = 0 and with no bias correction.
-
-With g the clients' mean of old weights minus new ones:
-
-    m = b1 m + (1 - b1) g;   v = v - (1 - b2) g² sign(v - g²);   w = w - server_rate m / (√v + tau)
-
-FedSGD (McMahan et al. 2017): gradient descent on the cohort's pooled rows.
-
-each client k:  g_k = the gradient of its mean loss over all its n_k rows, at w
-the server:     w = optimizer(w, sum_k n_k g_k / sum_k n_k)
-"""
+"""Federated averaging, its variants with a server optimizer, and FedSGD."""
 
 from dataclasses import replace
 from typing import Any, Unpack
@@ -56,7 +19,39 @@ from covey.models.model import Model, checked_model
 def fedavg(
     model: Model, optimizer: Scheduled | None = None, **options: Unpack[Options]
 ) -> Algorithm:
-    """FedAvg. The options are those of `Training`."""
+    """Federated averaging (FedAvg).
+
+    Each client trains the server's weights on its own rows, and the server treats the mean change
+    as a gradient. Clients are weighted by the number of rows that they trained on.
+
+        each client k:  w_k = w after local steps on its n_k rows
+        the server:     g = sum_k n_k (w - w_k) / sum_k n_k
+                        w = server_optimizer(w, g)
+
+    With the default server optimizer, SGD at rate 1, the new weights are the weighted mean of the
+    clients' weights.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
+
+    References:
+        McMahan et al., 2017, "Communication-Efficient Learning of Deep Networks from Decentralized
+        Data".
+
+    Examples:
+        One client reaches 2 on one row, and the other reaches 5 on two rows.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0, 1.0], [5.0, 5.0])])
+        >>> algorithm = cv.algorithms.fedavg(model, optax.sgd(1.0))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        4.0
+    """
     training = Training(model, optimizer, **options)
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
@@ -75,7 +70,7 @@ def with_server(
     optimizer: Scheduled | None,
     options: ClientOptions,
 ) -> Algorithm:
-    """FedAvg under the `name` that it has with this optimizer at the server."""
+    """Return FedAvg with the optimizer `server` at the server, renamed to `name`."""
     if "server_optimizer" in options:
         advice = "Set its `server_rate`, or use fedavg with your `server_optimizer`."
         raise mistake(f"{name} has a server optimizer of its own", advice)
@@ -90,7 +85,36 @@ def fedavgm(
     momentum: float = 0.9,
     **options: Unpack[ClientOptions],
 ) -> Algorithm:
-    """FedAvgM, with heavy-ball momentum."""
+    """FedAvg with heavy-ball momentum at the server (FedAvgM).
+
+    With `g` the clients' weighted mean of old weights minus new ones, and `v = 0` at first:
+
+        v = momentum v + g
+        w = w - server_rate v
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
+        momentum: The decay of the velocity, at least 0 and below 1.
+        **options: The options of `Training`, except `server_optimizer`.
+
+    References:
+        Hsu et al., 2019, "Measuring the Effects of Non-Identical Data Distribution for Federated
+        Visual Classification".
+
+    Examples:
+        The first step is 1.5, and the second is 0.75 + 0.9 * 1.5.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedavgm(model, optax.sgd(0.5), momentum=0.9)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=2))
+        >>> round(float(run.weights), 3)
+        3.6
+    """
     server = optax.sgd(server_rate, number_in("momentum", momentum, 0, 1))
     return with_server("fedavgm", server, model, optimizer, options)
 
@@ -104,7 +128,38 @@ def fedadagrad(
     tau: float = 1e-3,
     **options: Unpack[ClientOptions],
 ) -> Algorithm:
-    """FedAdagrad."""
+    """FedAvg with Adagrad at the server (FedAdagrad).
+
+    With `g` the clients' weighted mean of old weights minus new ones, `m = v = 0` at first, and no
+    bias correction:
+
+        m = b1 m + (1 - b1) g
+        v = v + g²
+        w = w - server_rate m / (√v + tau)
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
+        b1: The decay of the first moment, at least 0 and below 1.
+        tau: Added to the denominator. A larger value makes the steps less adaptive.
+        **options: The options of `Training`, except `server_optimizer`.
+
+    References:
+        Reddi et al., 2021, "Adaptive Federated Optimization", algorithm 2.
+
+    Examples:
+        Here `g` is -1.5, so the step is 1.5 / (1.5 + 0.5).
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedadagrad(model, optax.sgd(0.5), server_rate=1.0, tau=0.5)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        0.75
+    """
     server = adaptive(server_rate, b1, tau, lambda v, square: v + square)
     return with_server("fedadagrad", server, model, optimizer, options)
 
@@ -119,7 +174,40 @@ def fedadam(
     tau: float = 1e-3,
     **options: Unpack[ClientOptions],
 ) -> Algorithm:
-    """FedAdam."""
+    """FedAvg with Adam at the server (FedAdam).
+
+    With `g` the clients' weighted mean of old weights minus new ones, and `m = v = 0` at first:
+
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g²
+        w = w - server_rate m / (√v + tau)
+
+    Unlike `optax.adam`, it has no bias correction.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
+        b1: The decay of the first moment, at least 0 and below 1.
+        b2: The decay of the second moment, at least 0 and below 1.
+        tau: Added to the denominator. A larger value makes the steps less adaptive.
+        **options: The options of `Training`, except `server_optimizer`.
+
+    References:
+        Reddi et al., 2021, "Adaptive Federated Optimization", algorithm 2.
+
+    Examples:
+        Here `g` is -1.5, so the step is 0.15 / (0.15 + 0.001).
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedadam(model, optax.sgd(0.5), server_rate=1.0)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        0.993
+    """
     number_in("b2", b2, 0, 1)
     server = adaptive(server_rate, b1, tau, lambda v, square: b2 * v + (1 - b2) * square)
     return with_server("fedadam", server, model, optimizer, options)
@@ -135,7 +223,39 @@ def fedyogi(
     tau: float = 1e-3,
     **options: Unpack[ClientOptions],
 ) -> Algorithm:
-    """FedYogi."""
+    """FedAvg with Yogi at the server (FedYogi).
+
+    With `g` the clients' weighted mean of old weights minus new ones, `m = v = 0` at first, and no
+    bias correction:
+
+        m = b1 m + (1 - b1) g
+        v = v - (1 - b2) g² sign(v - g²)
+        w = w - server_rate m / (√v + tau)
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
+        b1: The decay of the first moment, at least 0 and below 1.
+        b2: Sets how slowly the second moment changes, at least 0 and below 1.
+        tau: Added to the denominator. A larger value makes the steps less adaptive.
+        **options: The options of `Training`, except `server_optimizer`.
+
+    References:
+        Reddi et al., 2021, "Adaptive Federated Optimization", algorithm 2.
+
+    Examples:
+        Here `g` is -1.5, so the step is 0.15 / (0.15 + 0.001).
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedyogi(model, optax.sgd(0.5), server_rate=1.0)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        0.993
+    """
     number_in("b2", b2, 0, 1)
     server = adaptive(
         server_rate, b1, tau, lambda v, square: v - (1 - b2) * square * jnp.sign(v - square)
@@ -151,7 +271,36 @@ def fedsgd(
     aggregator: Steps | None = None,
     download: Codec | None = None,
 ) -> Algorithm:
-    """FedSGD. `optimizer` is the server's, and a client's rows make one batch."""
+    """Federated SGD (FedSGD): one gradient step a round on the cohort's pooled rows.
+
+    Clients take no steps of their own. Each computes one gradient, with all its rows as one batch.
+
+        each client k:  g_k = the gradient at w of its mean loss over its n_k rows
+        the server:     w = optimizer(w, sum_k n_k g_k / sum_k n_k)
+
+    Args:
+        model: The model to train. One with its own training function is refused.
+        optimizer: The server's Optax optimizer.
+        local_buffers: Whether each client keeps all buffers to itself.
+        aggregator: A step or chain from `cv.aggregators` that combines the gradients. The default
+            is the weighted mean.
+        download: A codec that compresses the parameters on their way to the clients.
+
+    References:
+        McMahan et al., 2017, "Communication-Efficient Learning of Deep Networks from Decentralized
+        Data".
+
+    Examples:
+        The clients' gradients are -2 and -4.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedsgd(model, optax.sgd(0.1))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        0.3
+    """
     if checked_model(model).trainer:
         raise mistake("fedsgd needs gradients, and this model takes its own steps", "Use fedavg.")
     training = Training(

@@ -1,34 +1,4 @@
-"""Algorithms that correct for clients which drift apart.
-
-FedProx (Li et al. 2020): FedAvg whose clients are pulled towards the server's weights w.
-
-    each client k minimises  loss_k(u) + mu/2 |u - w|²,  so each gradient gains  mu (u - w)
-
-The reported loss leaves the second term out.
-
-FedNova (Wang et al. 2020): FedAvg that does not favour the clients who take more steps.
-
-With p_k a client's share of the cohort's rows, and a_k the sum of the factors by which its
-optimizer multiplied its gradients:
-
-    g = (sum_k p_k a_k) sum_k p_k (w - w_k) / a_k;   w = optimizer(w, g)
-
-a_k is measured as the way that the optimizer goes, in as many steps, down a constant slope of 1.
-That is the paper's figure for SGD with or without momentum, times a rate that cancels. For a
-training function of your own, it is the count of steps.
-
-SCAFFOLD (Karimireddy et al. 2020, option II), for N clients of which the cohort S takes part.
-
-    each client k:  takes K steps from w with the gradients  g + c - c_k,  and ends at w_k
-                    c_k' = the mean of its K gradients g
-    the server:     w = optimizer(w, mean_S (w - w_k));   c = c + sum_S (c_k' - c_k) / N
-
-Under plain SGD, c_k' is the paper's c_k - c + (w - w_k) / (K rate). This form holds for any
-optimizer. As in the paper, clients count equally, whatever their sizes.
-
-The paper's c sums changes, so it would keep for ever each error that an aggregator's steps make.
-With steps it is a running average instead:  c = c + |S| / N (aggregate_S c_k' - c).
-"""
+"""Algorithms that correct for client drift: FedProx, FedNova and SCAFFOLD."""
 
 from collections.abc import Callable
 from typing import Any, Unpack
@@ -56,7 +26,37 @@ def fedprox(
     mu: float = 0.01,
     **options: Unpack[Options],
 ) -> Algorithm:
-    """FedProx. With `mu=0` it is FedAvg."""
+    """FedAvg with a proximal term that pulls clients towards the server's weights (FedProx).
+
+    With `w` the server's weights and `u` a client's:
+
+        each client k:  minimises  loss_k(u) + mu/2 |u - w|²
+                        by adding  mu (u - w)  to each gradient
+        the server:     as in FedAvg
+
+    The reported loss does not include the proximal term.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        mu: The strength of the proximal term. With 0, this is FedAvg.
+        **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
+
+    References:
+        Li et al., 2020, "Federated Optimization in Heterogeneous Networks".
+
+    Examples:
+        The pull cancels each client's second step. FedAvg would reach 2.25.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.fedprox(model, optax.sgd(0.5), mu=1.0, steps=2)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        1.5
+    """
     training, towards = Training(model, optimizer, **options), pull(number_in("mu", mu, 0))
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
@@ -69,14 +69,51 @@ def fedprox(
 
 
 def pull(mu: float) -> Callable[[Any, Any, Any], Any]:
-    """The correction that draws parameters towards its context."""
+    """Return a correction that adds the proximal gradient `mu (params - context)`."""
     return lambda *trees: jax.tree.map(lambda g, u, w: g + mu * (u - w), *trees)
 
 
 def fednova(
     model: Model, optimizer: Scheduled | None = None, **options: Unpack[Options]
 ) -> Algorithm:
-    """FedNova."""
+    """FedAvg with normalised updates, so that more local steps give no more influence (FedNova).
+
+    With `p_k` a client's share of the cohort's rows, and `a_k` the sum of the factors by which its
+    optimizer multiplied its gradients:
+
+        g = (sum_k p_k a_k) sum_k p_k (w - w_k) / a_k
+        w = server_optimizer(w, g)
+
+    `a_k` is measured as the distance that the optimizer moves in as many steps with a constant
+    gradient of 1, so momentum needs no setting. For SGD with or without momentum, this is the
+    paper's factor times the learning rate, which cancels. For a model with its own training
+    function, it is the number of steps. An optimizer that reads the loss is refused.
+
+    An aggregator's steps see each update divided by `a_k`, which for plain SGD is the rate times
+    the steps, so set bounds on that scale. The `a_k` are combined as buffers are.
+    `cv.aggregators.gaussian` is refused, because it does not cover them.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
+
+    References:
+        Wang et al., 2020, "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
+        Optimization".
+
+    Examples:
+        One client moves by 1 in one step, and the other by 3 in two. FedAvg would give 2.333.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0, 1.0], [4.0, 4.0])])
+        >>> algorithm = cv.algorithms.fednova(model, optax.sgd(0.5), batch_size=1)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(float(run.weights), 3)
+        2.222
+    """
     training = Training(model, optimizer, **options)
 
     def reach(steps: Array, round: Array) -> Array:
@@ -111,7 +148,46 @@ def fednova(
 def scaffold(
     model: Model, optimizer: Scheduled | None = None, **options: Unpack[Options]
 ) -> Algorithm:
-    """SCAFFOLD. It sends twice FedAvg's bytes each way, and each client remembers its c_k."""
+    """FedAvg with control variates that correct each local step for client drift (SCAFFOLD).
+
+    The server keeps a control variate `c`, and each client its own `c_k`, all zero at first. For
+    `N` clients, of which the cohort `S` takes part:
+
+        each client k:  w_k  = w after K steps with the gradients  g + c - c_k
+                        c_k' = the mean of its K gradients g
+        the server:     w = server_optimizer(w, mean_S (w - w_k))
+                        c = c + sum_S (c_k' - c_k) / N
+
+    Under plain SGD, `c_k'` equals the paper's option II, `c_k - c + (w - w_k) / (K rate)`. The form
+    above holds for any optimizer. As in the paper, clients count equally, whatever their sizes. A
+    round sends twice FedAvg's bytes in each direction.
+
+    With an `aggregator`, the control variates go through it too. A sum of changes would keep every
+    error that its steps make, so `c` is then a running average:
+
+        c = c + |S| / N (aggregate_S c_k' - c)
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
+
+    References:
+        Karimireddy et al., 2020, "SCAFFOLD: Stochastic Controlled Averaging for Federated
+        Learning".
+
+    Examples:
+        The clients' gradients are -2 and -4, and `c` becomes their mean.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.scaffold(model, optax.sgd(0.5))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> float(run.weights), float(run.state["control"])
+        (1.5, -3.0)
+    """
     training = Training(model, optimizer, **options)
     aggregator = training.aggregator
 

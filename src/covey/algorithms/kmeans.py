@@ -1,10 +1,4 @@
-"""Federated k-means: a step of Lloyd's algorithm (Lloyd 1982) on the cohort's pooled rows.
-
-each client:  for each centre c, the count n_c of its rows nearest to c, and s_c = sum (x - c)
-the server:   c = c + sum s_c / sum n_c;  a centre with no rows stays where it is
-
-Both sums are taken as means over the rows, so that an aggregator can stand in for them.
-"""
+"""Federated k-means."""
 
 from typing import Any
 
@@ -23,7 +17,32 @@ from covey.language import Value
 
 
 def kmeans(centers: Any, *, aggregator: Steps | None = None) -> Algorithm:
-    """k-means from these first centres, one a row. `train_loss` is the mean squared distance."""
+    """Federated k-means: one step of Lloyd's algorithm a round on the cohort's pooled rows.
+
+        each client:  for each centre c,  n_c = the number of its rows x nearest to c
+                                          s_c = the sum of x - c over those rows
+        the server:   c = c + sum s_c / sum n_c
+
+    A centre with no rows stays where it is, and labels are ignored. The result is
+    `run.weights["centers"]`. The history has each cluster's `counts`, and the mean squared distance
+    to the nearest centre as `train_loss`.
+
+    Args:
+        centers: The initial centres, as a matrix with one row for each cluster.
+        aggregator: A step or chain from `cv.aggregators`. Its steps see each client's `s_c` divided
+            by that client's number of rows. It must end in a mean, and may have neither `gaussian`
+            nor a codec that drops entries.
+
+    References:
+        Lloyd, 1982, "Least Squares Quantization in PCM".
+
+    Examples:
+        >>> clients = cv.data.from_clients([[[0.0], [9.0]], [[2.0], [11.0]]])
+        >>> algorithm = cv.algorithms.kmeans(np.array([[3.0], [7.0]]))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> run.weights["centers"].round(3).tolist()
+        [[1.0], [10.0]]
+    """
     first = read_columns(centers, "the centres").arrays[0]
     if (
         first.ndim != 2

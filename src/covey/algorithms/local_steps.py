@@ -1,9 +1,9 @@
-"""A client's training in one round: steps of an optimizer, or the user's own function.
+"""A client's training in one round, by an Optax optimizer or by the user's own function.
 
 Both start from `params`, `buffers` and `round`, and call `correct(gradient, params, context)` on
-each gradient. Both give new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
-`gradient`, the mean over the steps of the gradients before their correction. Where a batch may have
-no loss, as when PyTorch ignores all its labels, `scored` counts the rows of the others.
+each gradient. Both return new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
+`gradient`, the mean of the gradients before their correction. If a batch may have no loss, as when
+PyTorch ignores all its labels, `scored` counts the rows of the batches that have one.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ Correction = Callable[[Any, Any, Any], Any]
 
 @dataclass(frozen=True)
 class Descent:
-    """The local code that every loop of an optimizer's steps has in common."""
+    """The optimizer's part of a training loop, in local code. Plain training and DP-SGD use it."""
 
     optimizer: Callable[[Array], Optimizer]
     correct: Correction | None
@@ -77,7 +77,7 @@ def with_optimizer(
         )
         extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
         new = descent.stepped(state, gradient, round, context, **extra)
-        if model.may_lack_loss:  # a fault that is more than that spoils the gradient too
+        if model.may_lack_loss:  # a NaN from any other cause shows in the gradient too
             has_none = jnp.isnan(loss) & ~_has_gaps(split_batch(batch)[1])
             total = jnp.where(has_none, 0, total)
             new["scored"] = state["scored"] + jnp.where(has_none, 0, rows)
@@ -94,7 +94,7 @@ def with_optimizer(
 
 
 def _has_gaps(labels: Any) -> Array:
-    """Whether some labels are NaN among others, which a loss that masks them would have scored."""
+    """Whether some labels, but not all, are NaN. A loss that masks NaN labels would be finite."""
     missing = [jnp.isnan(part) for part in jax.tree.leaves(labels)]
     return jnp.array([part.any() & ~part.all() for part in missing], bool).any()
 
@@ -106,7 +106,7 @@ def weight_of_metrics(trained: Value) -> Value:
 def with_function(
     trainer: Trainer, start: Value, batches: Value, correct: Correction | None, context: Any
 ) -> Value:
-    """`batches` holds all of the client's rows as one batch, or nothing."""
+    """Train with the user's function. `batches` has all of a client's rows as one batch, if any."""
     if correct and not trainer.takes("correct"):
         raise mistake(
             f"this algorithm works on each gradient, but `{trainer.name}` keeps those to itself",

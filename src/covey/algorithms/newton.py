@@ -1,11 +1,4 @@
-"""Newton's method on the cohort's pooled rows, for logistic regression and other convex models.
-
-    each client k:  the gradient g_k and the Hessian H_k of its mean loss over its n_k rows
-    the server:     g, H = their means by n_k;   w = w - rate (H + l2 I)⁺ (g + l2 w)
-
-For logistic regression this is iteratively reweighted least squares, spread over sites as in GLORE
-(Wu et al. 2012). The pseudo-inverse lets columns be constant or repeat one another.
-"""
+"""Federated Newton's method, for logistic regression and other small convex models."""
 
 import functools
 from typing import Any
@@ -24,7 +17,7 @@ from covey.ir.trees import Array
 from covey.language import Value
 from covey.models.model import Model, checked_model
 
-MAX_PARAMETERS = 4096  # each client sends their square
+MAX_PARAMETERS = 4096  # each client sends a Hessian with the square of this many entries
 
 
 def newton(
@@ -35,9 +28,39 @@ def newton(
     aggregator: Steps | None = None,
     tolerance: float | None = None,
 ) -> Algorithm:
-    """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps.
+    """Newton's method on the cohort's pooled rows, for logistic regression and other convex models.
 
-    With a `tolerance`, the run ends once no parameter w moves by over `tolerance` (1 + |w|).
+        each client k:  g_k, H_k = the gradient and Hessian of its mean loss over its n_k rows
+        the server:     g, H = their means, weighted by n_k
+                        w = w - rate (H + l2 I)⁺ (g + l2 w)
+
+    For logistic regression this is iteratively reweighted least squares, distributed as in GLORE.
+    The pseudo-inverse allows columns that are constant or repeat one another.
+
+    Args:
+        model: A JAX or PyTorch model of at most 4,096 parameters.
+        l2: The L2 penalty on every parameter, including the intercept. Separable classes need one
+            above 0.
+        rate: The step size. A value below 1 damps the steps.
+        aggregator: A step or chain from `cv.aggregators`, with no codec and no `gaussian`.
+            Gradients go through its steps, and Hessians are combined as buffers are.
+        tolerance: Ends the run once no parameter `w` moves by more than `tolerance * (1 + abs(w))`
+            in a round. With `None`, all rounds run.
+
+    References:
+        Wu et al., 2012, "Grid Binary LOgistic REgression (GLORE): Building Shared Models Without
+        Sharing Data".
+
+    Examples:
+        One step solves a least-squares problem, and the second finds that nothing moves.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.newton(model, tolerance=1e-4)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=10))
+        >>> round(float(run.weights), 3), len(run.history)
+        (3.0, 2)
     """
     tolerance = None if tolerance is None else number_in("tolerance", tolerance, 0)
     l2, rate = number_in("l2", l2, 0), number_in("rate", rate, 0)
@@ -96,8 +119,8 @@ def newton(
 
 
 def solved(hessian: Array, gradient: Array, precision: Any) -> Array:
-    """H⁺ g, for a Hessian that was computed in the dtype `precision`."""
-    # With a diagonal of ones, no column is dropped as noise only because of its unit.
+    """Return H⁺ g, with a cutoff for the dtype `precision` in which the Hessian was computed."""
+    # Scale to a unit diagonal, so that the cutoff drops no column merely because of its units.
     scale = jnp.where(hessian.diagonal() > 0, hessian.diagonal(), 1) ** -0.5
     cutoff = 10 * float(np.finfo(precision).eps)
     inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, cutoff, hermitian=True)

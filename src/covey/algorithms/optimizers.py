@@ -1,7 +1,7 @@
-"""Optax optimizers as algorithms use them, and refusing one that each round would cut short.
+"""Wrappers for Optax optimizers, and checks that a round is long enough for a client's optimizer.
 
 A client's optimizer starts afresh each round. One that counts its steps, to accumulate gradients or
-to follow a schedule, would then never get where it was meant to.
+to follow a schedule, is refused if the round would end before it took effect.
 """
 
 import functools
@@ -27,7 +27,7 @@ Scheduled: TypeAlias = (
 KINDS = optax.GradientTransformation | optax.MultiSteps
 _SCHEDULES = optax.ScaleByScheduleState, InjectHyperparamsState, InjectStatefulHyperparamsState
 _ACCUMULATORS = optax.MultiStepsState, optax.ApplyEvery
-_LONGEST = 10**6  # steps of a schedule that are looked at
+_LONGEST = 10**6  # the last step at which a schedule is sampled
 _MAX_ACCUMULATED = 4096
 
 
@@ -47,7 +47,7 @@ class Optimizer:
             return self._optimizer.init(jax.tree.map(jnp.asarray, params))
 
     def update(self, params: Any, state: Any, gradient: Any, **extra: Any) -> tuple[Any, Any]:
-        """The change and the new state. Optax's line searches and Polyak steps read `extra`."""
+        """Return the updates and the new state. Line searches and Polyak steps read `extra`."""
         with precision_of(params):
             updates, new = self._optimizer.update(gradient, state, params, grad=gradient, **extra)
             return updates, in_dtypes_of(state, new)
@@ -59,9 +59,9 @@ class Optimizer:
 
 
 def by_round(optimizer: Any) -> Callable[[Array], Optimizer]:
-    """The clients' optimizer for each round, from one optimizer or a function that makes them."""
+    """Return a function from the round's number to the clients' optimizer."""
     maker = optimizer.func if isinstance(optimizer, functools.partial) else optimizer
-    # optax.sgd itself is a function of one number too, and would take the round for its rate.
+    # An uncalled optax.sgd is also a function of one number, and would use the round as its rate.
     if not callable(maker) or str(getattr(maker, "__module__", "")).startswith(("optax", "torch")):
         fixed = Optimizer(optimizer, "optimizer")
         return lambda round: fixed
@@ -92,7 +92,7 @@ def adaptive(
 
 
 def with_new_keys(state: Any, key: Array) -> Any:
-    """An optimizer's first state, with any random key in it made to depend on `key` too."""
+    """Fold `key` into every random key in an optimizer's initial state."""
 
     def renewed(path: Any, x: Array) -> Array:
         is_named = re.search("key|rng", jax.tree_util.keystr(path[-1:]))
@@ -107,7 +107,7 @@ def with_new_keys(state: Any, key: Array) -> Any:
 
 
 def scaled(tree: Any, by: Array) -> Any:
-    """`tree` times a number, in the dtypes that it has."""
+    """Multiply `tree` by a number, keeping its dtypes."""
     return jax.tree.map(lambda x: (x * by).astype(x.dtype), tree)
 
 
@@ -121,10 +121,11 @@ def in_dtypes_of(old: Any, new: Any) -> Any:
 def refuse_cut_short(
     by_round: Callable[[Array], Optimizer], params: Any, steps: list[int] | None, is_meant: bool
 ) -> None:
-    """`steps` are those that clients take in a round, if that is known.
+    """Refuse an optimizer whose accumulation or schedule would be cut short by the end of a round.
 
-    A schedule `is_meant` to start again if the user makes the optimizer anew for each round.
-    In a job of one round nothing starts again, so it is enough that training gets under way.
+    `steps` lists how many steps the clients take in a round, or is None if that is unknown.
+    `is_meant` says that the user makes the optimizer anew each round, so a schedule is meant to
+    restart. In a job of one round nothing restarts, so it is enough that training gets under way.
     """
     with jax.core.eval_context():
         optimizer = by_round(jnp.int32(1))
@@ -139,7 +140,7 @@ def refuse_cut_short(
 def _steps_an_update(optimizer: Optimizer, probe: Any) -> int:
     def step(state: Any, _: None) -> tuple[Any, Array]:
         state = _stepped(optimizer, probe, state)[1]
-        return state, sum(x[0] for x in _parts(state, _ACCUMULATORS))  # each begins with its count
+        return state, sum(x[0] for x in _parts(state, _ACCUMULATORS))  # field 0 is the step count
 
     held = jax.lax.scan(step, optimizer.init(probe), length=_MAX_ACCUMULATED)[1]
     return int(np.argmin(np.r_[held, 0])) + 1
@@ -160,7 +161,7 @@ def _refuse_lost_gradients(every: int, steps: list[int] | None) -> None:
 def _refuse_unfinished_schedule(
     optimizer: Optimizer, probe: Any, every: int, steps: list[int] | None
 ) -> None:
-    """Each parameter's schedule is tried by itself, on the steps of the median client."""
+    """Check each parameter's schedule separately, against the median client's number of steps."""
     most = statistics.median_low(steps or [every]) // every
     counts = np.unique(np.r_[:64, most - 1, most, np.geomspace(1, _LONGEST, 400)].astype(np.int32))
 
@@ -191,7 +192,10 @@ def _refuse_unfinished_schedule(
 
 
 def _left_unfinished(sizes: Array, counts: Array, steps: int) -> str:
-    """Within so many steps, a warm-up must reach 80% of its peak and a decay go a quarter down."""
+    """Describe what a schedule leaves unfinished after `steps`, or return "" if nothing.
+
+    A warm-up must reach 80% of its peak, and a decay must make a quarter of its fall.
+    """
     inside, peak = sizes[counts <= steps], sizes.max()
     top, fall = int(np.argmax(sizes >= 0.99 * peak)), peak - sizes[-1]
     if peak > 1.25 * inside.max() or (peak and not sizes[counts < steps].any()):
@@ -203,7 +207,7 @@ def _left_unfinished(sizes: Array, counts: Array, steps: int) -> str:
 
 
 def _stepped(optimizer: Optimizer, probe: Any, state: Any) -> tuple[Any, Any]:
-    """The change in the weights, and the next state, for one step down the slope of |w|²/2."""
+    """Return the updates and the next state for one step on the loss |w|²/2."""
 
     def loss(params: Any, **_: Any) -> Array:
         return optax.tree.norm(params, squared=True) / 2

@@ -1,17 +1,4 @@
-"""Algorithms in which each client keeps weights of its own.
-
-FedBN (Li et al. 2021): FedAvg in which each client keeps its BatchNorm layers to itself.
-
-shared weights:                       w = sum_k n_k w_k / sum_k n_k
-BatchNorm's scale, shift, statistics: stay as client k's own training left them
-
-Ditto (Li et al. 2021): FedAvg, beside which each client trains a model of its own.
-
-    shared:         w as in FedAvg
-    each client k:  steps on  loss_k(v_k) + mu/2 |v_k - w|²,  with the w that it was just sent
-
-The paper calls mu lambda. v_k starts from the first w that its client is sent, and never travels.
-"""
+"""Algorithms in which each client keeps weights of its own: FedBN and Ditto."""
 
 import functools
 import glob
@@ -40,7 +27,38 @@ _MEAN = r"(?:batch_stats\.)?(.+\.)(?:running_)?mean(?:\.value)?"  # in PyTorch a
 def fedbn(
     model: Model, optimizer: Scheduled | None = None, **options: Unpack[Options]
 ) -> Algorithm:
-    """FedBN. Clients keep each layer with a buffer `running_mean` or `mean`, and any in `local`."""
+    """FedAvg in which each client keeps its BatchNorm layers to itself (FedBN).
+
+        shared weights:                           w = sum_k n_k w_k / sum_k n_k
+        BatchNorm's scale, shift and statistics:  as client k's own training left them
+
+    Clients keep all buffers, and the parameters of each layer that has a buffer named
+    `running_mean` or `mean`. Name any other layers, including Equinox's BatchNorm, with `local`.
+    `run.weights_of(name)` gives a client's complete weights.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        **options: The options of `Training`. `local_buffers` is on, and cannot be turned off.
+
+    References:
+        Li et al., 2021, "FedBN: Federated Learning on Non-IID Features via Local Batch
+        Normalization".
+
+    Examples:
+        Each client keeps the mean of its own inputs.
+
+        >>> import optax
+        >>> def apply(w, buffers, x, key, training):
+        ...     return w * (x - buffers["norm"]["mean"]), {"norm": {"mean": x.mean()}}
+        >>> model = cv.models.from_jax(0.0, apply, optax.l2_loss, buffers={"norm": {"mean": 0.0}})
+        >>> clients = cv.data.from_clients({"a": ([1.0], [2.0]), "b": ([5.0], [4.0])})
+        >>> algorithm = cv.algorithms.fedbn(model, optax.sgd(0.1))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> [float(run.weights_of(name)[1]["norm"]["mean"]) for name in "ab"]
+        [1.0, 5.0]
+    """
     means = (re.fullmatch(_MEAN, name) for name in names_in(checked_model(model).buffers))
     layers = tuple(found[1] for found in means if found)
     found = [n for n in names_in(model.params) if n.removeprefix("params.").startswith(layers)]
@@ -61,7 +79,35 @@ def fedbn(
 def ditto(
     model: Model, optimizer: Scheduled | None = None, *, mu: float = 0.1, **options: Unpack[Options]
 ) -> Algorithm:
-    """Ditto. With `mu=0`, each client's own model learns from its rows alone."""
+    """FedAvg, beside which each client trains a personal model (Ditto).
+
+        shared model:   w as in FedAvg
+        each client k:  takes steps on  loss_k(v_k) + mu/2 |v_k - w|²,  with the w just received
+
+    A personal model `v_k` starts from the first weights that its client receives, and never
+    travels. `run.weights_of(name)` gives it, and the history has the personal models' training loss
+    as `personal_loss`. A client trains twice a round, so `dp_sgd` charges it twice.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
+            it out if the model has its own training function.
+        mu: The pull towards the shared model, which the paper calls lambda. With 0, a personal
+            model trains on its client's rows alone.
+        **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
+
+    References:
+        Li et al., 2021, "Ditto: Fair and Robust Federated Learning Through Personalization".
+
+    Examples:
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients({"a": ([1.0], [2.0]), "b": ([1.0], [4.0])})
+        >>> algorithm = cv.algorithms.ditto(model, optax.sgd(0.5))
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> float(run.weights), float(run.weights_of("a")), float(run.weights_of("b"))
+        (1.5, 1.0, 2.0)
+    """
     training, towards = Training(model, optimizer, **options), pull(number_in("mu", mu, 0))
 
     def own_weights(shared: Any, own: Any) -> Any:

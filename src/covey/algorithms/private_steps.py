@@ -1,15 +1,8 @@
-"""DP-SGD (Abadi et al. 2016): a client's training, with differential privacy for each of its rows.
+"""DP-SGD: a client's training with differential privacy for each of its rows.
 
-    each step:  B = each row with the chance `sample_rate`
-                g = (sum_B clip(gradient of a row) + noise) / b
-
-The number of rows is private too. So b is no batch size, but the mean of the noisy sizes of B so
-far, which are part of the same release. The client's weight is their sum. A loss that is a sum is
-not divided.
-
-Under PyTorch's class weights or ignored labels, a row counts for a share u of a full one. It then
-gives u times its clipped gradient, and beside that 1 - u times the bound, so that its norm stays
-within the bound and b can be the noisy sum of the shares.
+With PyTorch's class weights or ignored labels, a row counts as a fraction u of a full row. It then
+contributes u times its clipped gradient, and 1 - u times the bound in a separate entry. Its norm
+stays within the bound, and the divisor can be the noisy sum of the fractions.
 """
 
 import math
@@ -36,7 +29,7 @@ from covey.models.model import Model
 from covey.models.trials import Dependence
 from covey.privacy.accounting import Budget
 
-_LEAST_SHARE = 1e-3  # so that a sample with no labels does not divide its noise by nothing
+_LEAST_SHARE = 1e-3  # keeps the divisor above 0 when a sample has no labels
 
 
 def dp_sgd(
@@ -47,10 +40,54 @@ def dp_sgd(
     epsilon: float | None = None,
     delta: float,
 ) -> "DpSgd":
-    """For an algorithm's `privacy=`. An epoch is 1 / `sample_rate` steps.
+    """Train each client by DP-SGD, which gives each of its rows differential privacy.
 
-    With only `epsilon`, the noise is the least with which all the job's rounds keep to it. With
-    `noise_multiplier` too, the run stops there.
+    Pass the result as `privacy=` to `fedavg` or any algorithm with the options of `Training`.
+
+        each step:  B = a sample that has each row with probability sample_rate
+                    g = (sum_B clip(gradient of a row) + noise) / b
+
+    An epoch is 1 / `sample_rate` steps, and `batch_size` cannot be set. No training loss is
+    reported. The client adds the noise itself, so any aggregator may follow, including `secure`. A
+    person with several rows is protected less. A simulation with a `seed` has repeatable noise,
+    which protects nobody.
+
+    The number of rows is private too. Each row spends part of `clip` on being counted, which leaves
+    96.8% of it for the gradient. The divisor `b` is the mean of the noisy sample sizes so far, and
+    the client's weight is their sum. A loss that is a sum is not divided.
+
+    The model must be in JAX or converted from PyTorch. It is refused if it changes a buffer, or if
+    trial batches show that a layer or the loss makes rows depend on each other. PyTorch's class
+    weights and ignored labels count as they do in a batch, and a row of the heaviest class uses the
+    whole bound. A round must have fewer than 2^31 steps. `cv.privacy.epsilon` describes the
+    accounting.
+
+    Args:
+        clip: The bound on the L2 norm of one row's contribution to a step.
+        sample_rate: The probability that a step uses a given row. Choose it so that the smallest
+            client has some tens of rows in a step.
+        noise_multiplier: The noise's standard deviation over the clipping bound, below a million.
+            The history reports the `epsilon` spent so far.
+        epsilon: The privacy budget, at least 0.001 and below 500. Without `noise_multiplier`, the
+            job uses the least noise that keeps all its rounds within the budget, and cannot be
+            resumed for more rounds. With it, the run stops before the round that would exceed the
+            budget. Give at least one of the two.
+        delta: The delta of the guarantee, from 1e-12 to 0.01. A job is refused unless it is below 1
+            over the number of all clients' rows. Rows that are only at real sites cannot be
+            counted, so choose it for as many as there may be.
+
+    References:
+        Abadi et al., 2016, "Deep Learning with Differential Privacy".
+
+    Examples:
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> privacy = cv.algorithms.dp_sgd(1.0, sample_rate=1.0, noise_multiplier=4.0, delta=1e-5)
+        >>> algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), privacy=privacy)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> round(run.history[-1]["epsilon"], 1)
+        0.9
     """
     clip, rate = number_in("clip", clip, 1e-30, 1e30), share_of("sample_rate", sample_rate)
     return DpSgd(clip, rate, Budget.of(noise_multiplier, epsilon, delta))
@@ -58,6 +95,8 @@ def dp_sgd(
 
 @dataclass(frozen=True)
 class DpSgd:
+    """The settings that `dp_sgd` returns, and the training loop that uses them."""
+
     clip: float
     rate: float
     budget: Budget

@@ -1,4 +1,4 @@
-"""The parts of a round that training algorithms share, so that each says only how it differs."""
+"""`Training`: the parts of a round that the training algorithms share."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Never, TypedDict
@@ -58,12 +58,72 @@ class Options(ClientOptions, total=False):
 
 
 class Training:
-    """How clients train a model, which weights they keep, and how the server takes a step.
+    """The options of the training algorithms, and the building blocks for writing your own.
 
-    `optimizer` is an Optax optimizer, or a function from the round's number to one. It starts
-    afresh each round. The weights that `local` names, and with `local_buffers` all buffers, stay
-    at each client and never travel. `aggregator` combines the updates, and `download` is a codec
-    for the parameters on their way down. `privacy` is made by `dp_sgd`.
+    `fedavg` and its relatives pass their `**options` here. An algorithm built from these methods
+    takes every kind of model and every option.
+
+    **Schedules.** A client's optimizer starts afresh each round, with a new value for any random
+    key in its state, so an Optax schedule in it counts that round's steps. For a schedule by round,
+    give a function such as `lambda round: optax.sgd(schedule(round - 1))`. The number starts at 1,
+    and a skipped round does not advance it. It is a traced value, so branch with `jnp.where`.
+
+    A job is refused if a round would cut its optimizer short: if, within a typical client's round,
+    a warm-up stays below 80% of its peak or a decay makes less than a quarter of its fall. To
+    continue a schedule of steps across rounds, use `schedule((round - 1) * steps)`. To restart it
+    each round on purpose, give `lambda round: optimizer`. With `optax.MultiSteps` or
+    `optax.apply_every`, each client's steps must be a multiple of those accumulated, so set
+    `steps`.
+
+    **Local weights.** A weight's name is its path, such as `layers.0.w`. Weights that clients keep
+    stay at their initial values in `run.weights`. `run.weights_of(name)` gives a client's complete
+    weights, but only on the run that `cv.simulate` returned, not on one that was opened or copied.
+
+    **Buffers and metrics.** These bypass the aggregator's steps. Float buffers travel whole, and
+    take the mean if the chain ends in a mean, or else the median. Metrics are always a weighted
+    mean and counters a maximum (under `secure`, a rounded mean), so a faulty client can spoil them.
+
+    Args:
+        model: The model to train, from `cv.models`.
+        optimizer: The clients' Optax optimizer, or a function from the round's number to one. If
+            the model has its own training function, leave out this, `batch_size`, `epochs` and
+            `steps`.
+        batch_size: The rows in a batch, or `None` for all of a client's rows. A short last batch
+            runs at its true size.
+        epochs: The passes over a client's rows in a round. The default is 1.
+        steps: In place of `epochs`, the number of batches in a round, from as many passes as that
+            takes.
+        shuffle: Whether to draw a new order of rows for each client, round and pass.
+        local: The weights that each client keeps, which never travel: names of weights, names of
+            layers, or patterns such as `*.bias`. `local=["head"]` gives each client its own layer
+            `head`.
+        local_buffers: Whether each client keeps all buffers to itself.
+        server_optimizer: The server's Optax optimizer, by default `optax.sgd(1.0)`. Its gradient is
+            the mean of old weights minus new ones, and its schedules count rounds from 0. It cannot
+            do a line search, since the server has no data.
+        aggregator: A step or chain from `cv.aggregators` that compresses, bounds and combines the
+            updates. The default is the weighted mean.
+        download: A codec that compresses the parameters on their way to the clients, such as
+            `quantize(8)`, `bfloat16()` or `mindspore()`. It must carry every weight. The server
+            keeps exact parameters, and an update is measured from what the client received. Clients
+            train on rounded weights, so fewer bits end further from the optimum.
+        privacy: The result of `dp_sgd`, to train by DP-SGD in place of plain steps.
+
+    Examples:
+        An algorithm that steps by the sign of the clients' mean update:
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> training = cv.algorithms.Training(model, optax.sgd(0.1))
+        >>> def one_round(state, own, rows):
+        ...     start = training.receive(state, own)
+        ...     trained = training.train(start, rows)
+        ...     gradient = training.mean(start.params - trained.params, trained.rows)
+        ...     return training.finish(state, own, trained, gradient / abs(gradient))
+        >>> run = cv.simulate(cv.Job(training.algorithm(one_round), clients, rounds=2))
+        >>> round(float(run.weights), 3)
+        2.0
     """
 
     def __init__(
@@ -120,7 +180,14 @@ class Training:
         *,
         name: str | None = None,
     ) -> Algorithm:
-        """The algorithm whose `round(state, client_state, rows)` has these further fields."""
+        """Make a `cv.Algorithm` from a round that uses these methods.
+
+        Args:
+            round: `round(state, client_state, rows)`, which returns what `finish` does.
+            state: Further fields of the server's state, with their initial values.
+            client_state: Further fields of each client's state, with their initial values.
+            name: What reports call the algorithm.
+        """
         own = self._to_keep(self._first)
         keeps = bool(jax.tree.leaves(own))
         return Algorithm(
@@ -135,7 +202,15 @@ class Training:
         )
 
     def receive(self, state: Value, own: Value) -> Value:
-        """At each client, the `params` and `buffers` to start from, and the `round`."""
+        """Send the shared weights to the clients, and join them with those that each keeps.
+
+        Args:
+            state: The server's state.
+            own: The clients' states.
+
+        Returns:
+            At each client, the `params` and `buffers` to start from, and the number of the `round`.
+        """
 
         def start(shared: Any, round: Any, own: Any) -> Any:
             both = {g: replaced(self._first[g], shared[g] | own["local"][g]) for g in _GROUPS}
@@ -146,16 +221,31 @@ class Training:
         return cv.map(start, shared, cv.broadcast(state["round"]), own)
 
     def broadcast(self, params: Value) -> Value:
-        """Send down a value in the form of the parameters. Those that clients keep are zeros."""
+        """Send a value to the clients through the `download` codec.
+
+        Args:
+            params: A value at the server with the structure of the parameters.
+
+        Returns:
+            The value at each client, with zeros for the weights that clients keep.
+        """
         return cv.map(self._filled, self._download(cv.map(self._sent, params)))
 
     def train(
         self, start: Any, rows: Value, correct: Correction | None = None, context: Any = ()
     ) -> Value:
-        """Train from `start`, stepping with `correct(gradient, params, context)` if it is given.
+        """Train the model at each client.
 
-        The result has `params`, `buffers`, `metrics`, the counts `rows` and `steps`, and
-        `gradient`: the mean over the steps of the gradients before their correction.
+        Args:
+            start: The `params`, `buffers` and `round` at each client, as `receive` gives them.
+            rows: The clients' rows.
+            correct: Local code, `correct(gradient, params, context)`, that returns the gradient to
+                use in each step.
+            context: Any values at the clients that `correct` needs.
+
+        Returns:
+            At each client, the new `params` and `buffers`, the `metrics`, the counts `rows` and
+            `steps`, and `gradient`, the mean of the steps' gradients before their correction.
         """
         start, batches = cv.zip(start), cv.batches(rows, **self._batching)
         self._check(rows)
@@ -168,20 +258,43 @@ class Training:
         return with_optimizer(self.model, descent, start, batches, context)
 
     def shared(self, params: Value) -> Value:
-        """A value in the form of the parameters, with zeros for those that clients keep."""
+        """Replace the weights that clients keep by zeros. Nothing is sent.
+
+        Args:
+            params: A value with the structure of the parameters, at the server or the clients.
+        """
         return cv.map(lambda p: self._filled(self._sent(p)), params)
 
     def mean(self, params: Value, weight: Value | None = None) -> Value:
-        """Aggregate values in the form of the parameters. Those that clients keep are zeros."""
+        """Combine the clients' values with the aggregator.
+
+        Args:
+            params: A value at the clients with the structure of the parameters.
+            weight: Each client's weight. By default, clients count equally.
+
+        Returns:
+            The aggregate at the server, with zeros for the weights that clients keep.
+        """
         return cv.map(self._filled, self.aggregator(cv.map(self._sent, params), weight))
 
     def finish(
         self, state: Value, own: Value, trained: Value, gradient: Value
     ) -> tuple[Value, Any, dict[str, Value]]:
-        """A round's result, after the server's optimizer has stepped against `gradient`.
+        """End a round: step the server's optimizer, and combine the buffers and metrics.
 
-        Float buffers are combined beside the updates, and all others become their maximum. If the
-        chain is secure, they become their rounded mean. Under its noise, only updates are sent.
+        Float buffers are combined without the aggregator's steps. Other buffers become their
+        maximum, or under `secure` their rounded mean. Under `gaussian`, no buffers or metrics are
+        sent.
+
+        Args:
+            state: The server's state.
+            own: The clients' states.
+            trained: The result of `train`.
+            gradient: The gradient for the server's optimizer, at the server.
+
+        Returns:
+            The server's next state, the clients' next states, and a dict of metrics whose names
+            start with `train_`.
         """
 
         def apart(buffers: Any) -> Any:
@@ -223,7 +336,7 @@ class Training:
         )
 
     def _check(self, rows: Value) -> None:
-        """Refuse what would not do, on rows such as these, what it does outside covey."""
+        """Refuse settings that, on these rows, would not train as they do outside covey."""
         (row,), model, sizes = member_of(rows).parts, self.model, trials.sizes()
         if self.optimizer:
             steps = [self._private_steps] if self._privacy else _steps_on(sizes, self._batching)
