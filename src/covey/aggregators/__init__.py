@@ -1,4 +1,4 @@
-"""Ways to combine the clients' updates, as small steps that chain."""
+"""Steps that compress, bound, protect and combine the clients' updates, and chains of them."""
 
 from covey.aggregators.bounds import adaptive_clip, adaptive_zero, clip, zero
 from covey.aggregators.chains import Aggregator, chain, compress

@@ -1,8 +1,4 @@
-"""Steps that bound an update's norm, by scaling it down or by zeroing it.
-
-An adaptive bound follows a quantile q of the clients' norms (Andrew et al. 2021). With b the share
-of clients whose norm is at most the estimate C:   C = C exp(-rate (b - q))
-"""
+"""Steps that bound an update's norm by clipping or zeroing it, with a fixed or adaptive bound."""
 
 import abc
 import copy
@@ -24,17 +20,74 @@ _LEAST, _MOST = 1e-30, 1e30  # an estimate could never come back from 0 or infin
 
 
 def clip(bound: float) -> Step:
-    """Scale an update down to the L2 norm `bound`, if it is longer."""
+    """Scale an update down to an L2 norm of `bound`, if it is longer.
+
+    An update whose squared norm overflows becomes zeros. The history has `clipped`, the share of
+    clients that were clipped. After `sparsify(keep)`, norms are about 1 / √`keep` times as large.
+    Clipping does not bound a client's weight, so consider ending in `mean(max_weight=...)`.
+
+    Args:
+        bound: The largest L2 norm.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.clip(1.0))
+        >>> aggregate = cv.federated("{float32[2]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> print(aggregate([[3.0, 4.0]]).round(3))
+        [0.6 0.8]
+    """
     return Clip(_positive("bound", bound), 2)
 
 
 def adaptive_clip(start: float = 1.0, *, quantile: float = 0.8, rate: float = 0.2) -> Step:
-    """Clip to a bound that follows a quantile of the clients' norms."""
+    """Clip updates to a bound that tracks a quantile of the clients' L2 norms.
+
+    After each round, with `b` the share of clients whose norm is at most the bound `C`:
+
+        C = C exp(-rate (b - quantile))
+
+    The history has `clipped`, the share of clients that were clipped, and `clip_bound`. The
+    defaults are TensorFlow Federated's, and `chain(adaptive_zero(), adaptive_clip())` is its
+    `robust_aggregator`.
+
+    Args:
+        start: The bound in the first round.
+        quantile: The share of updates to leave unclipped. Keep it below the share of honest
+            clients, or the faulty ones set the bound.
+        rate: How fast the bound moves.
+
+    References:
+        Andrew et al., 2021, "Differentially Private Learning with Adaptive Clipping".
+
+    Examples:
+        Half the norms are within the bound, so it grows by a factor of exp(0.2 * 0.3).
+
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.adaptive_clip())
+        >>> def one_round(state, rows):  # a client's update is the sum of its rows
+        ...     return state, {"mean": aggregator(cv.sequence_sum(rows))}
+        >>> algorithm = cv.Algorithm(one_round, {})
+        >>> run = cv.simulate(cv.Job(algorithm, cv.data.from_clients([[0.5], [3.0]]), rounds=2))
+        >>> [round(line["clip_bound"], 3) for line in run.history]
+        [1.0, 1.062]
+    """
     return Clip(_positive("start", start), 2, _Quantile.of(quantile, rate))
 
 
 def zero(bound: float, *, norm: float = math.inf) -> Step:
-    """Replace an update by zeros if its norm (1, 2 or math.inf) is above `bound`."""
+    """Replace an update by zeros if its norm is above `bound`.
+
+    The client keeps its weight in the mean. The history has `zeroed`, the share of clients that
+    were zeroed. A chain with this step cannot end in a median, a trimmed mean or Krum.
+
+    Args:
+        bound: The largest norm that is let through.
+        norm: Which norm to take: 1, 2 or `math.inf`.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.zero(10.0))
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([3.0, 1000.0]))
+        1.5
+    """
     return Zero(_positive("bound", bound), _norm(norm))
 
 
@@ -45,7 +98,31 @@ def adaptive_zero(
     rate: float = math.log(10),
     norm: float = math.inf,
 ) -> Step:
-    """Zero above 2 C + 1, where C follows a quantile of the clients' norms."""
+    """Replace an update by zeros if its norm is far above a quantile of the clients' norms.
+
+    The bound is `2 C + 1`, where `C` tracks the quantile as in `adaptive_clip`. The history has
+    `zeroed`, the share of clients that were zeroed, and `zero_bound`. The defaults are TensorFlow
+    Federated's. A chain with this step cannot end in a median, a trimmed mean or Krum.
+
+    Args:
+        start: `C` in the first round.
+        quantile: The quantile to track. Keep it below the share of honest clients, or the faulty
+            ones set the bound.
+        rate: How fast `C` moves. The default is ln 10.
+        norm: Which norm to take: 1, 2 or `math.inf`.
+
+    References:
+        Andrew et al., 2021, "Differentially Private Learning with Adaptive Clipping".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.adaptive_zero())
+        >>> def one_round(state, rows):  # a client's update is the sum of its rows
+        ...     return state, {"mean": aggregator(cv.sequence_sum(rows))}
+        >>> algorithm = cv.Algorithm(one_round, {})
+        >>> run = cv.simulate(cv.Job(algorithm, cv.data.from_clients([[3.0], [1e3]]), rounds=1))
+        >>> [run.history[0][name] for name in ("zero_bound", "zeroed", "mean")]
+        [21.0, 0.5, 1.5]
+    """
     return Zero(_positive("start", start), _norm(norm), _Quantile.of(quantile, rate))
 
 
@@ -63,7 +140,7 @@ class _Quantile:
 
 
 class Bound(Step):
-    """Reports the share of clients that it changed, and its bound if that adapts."""
+    """A step that bounds norms. It reports the share of clients affected, and an adaptive bound."""
 
     metrics: tuple[str, str]
 
@@ -73,7 +150,7 @@ class Bound(Step):
         self._mean: Callable[[Value, Value], Value] = cv.mean
 
     def averaging_by(self, mean: Callable[[Value, Value], Value]) -> "Bound":
-        """This step, with another way to find the shares of the clients."""
+        """Return a copy of this step that computes shares of clients with `mean`."""
         step = copy.copy(self)
         step._mean = mean
         return step

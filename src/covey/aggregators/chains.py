@@ -1,4 +1,4 @@
-"""Steps in a row as one aggregator, and the orders of steps that are refused."""
+"""Chains: steps joined into one aggregator, and the rules for the order of the steps."""
 
 import functools
 import itertools
@@ -30,6 +30,7 @@ Objection = tuple[str, str]  # what is wrong, and the way out
 
 
 def objections(parts: Sequence[AnyStep]) -> Iterator[Objection]:
+    """Yield each reason why these steps cannot form a chain."""
     yield from _to_pairs(parts)
     yield from _to_noise(parts)
     if parts and isinstance(secure := parts[-1], Secure):
@@ -97,10 +98,38 @@ def _to_masking(before: Sequence[AnyStep], secure: Secure) -> Iterator[Objection
 
 
 def chain(*steps: "Steps") -> "Aggregator":
-    """Steps in the order in which an update meets them. The weighted mean is the default end.
+    """Join steps into one aggregator, in the order in which an update meets them.
 
-    The update travels at the codecs. Steps before those run at the client. All others run at the
-    server, on each upload, where a client cannot skip them. Before `secure`, all run at the client.
+    An algorithm's `aggregator=` takes a chain or a single step. An update is all of a client's
+    shared parameters as one vector of at most 2^31 - 1 entries, in `float32`, or in `float64` if
+    any parameter is.
+
+    | Place in the chain | Where it runs | Example |
+    | --- | --- | --- |
+    | Steps before a codec | At the client, which could skip them | `clip(1.0)` |
+    | Codecs, side by side | Encoded at the client, decoded at the server | `quantize(4)` |
+    | Steps after the codecs, or all if there is none | At the server, on each upload | `zero(9)` |
+    | One combiner, by default the weighted mean | At the server | `median()` |
+
+    A chain may instead end in `gaussian`, `secure` or both. Before `secure`, every step runs at the
+    client. Any other order is refused, with the reason. A client whose update is not finite, as
+    sent or as decoded, is left out.
+
+    What steps remember is saved under `"aggregator"` in the algorithm's state or client state,
+    which must be dicts. Their metrics join the history, where a name that is used twice gets `_2`
+    the second time. `bytes_up` and `bytes_down` count the arrays that travel, including packed
+    codes, scales and keys, and are the same in simulation and at real sites.
+
+    Args:
+        *steps: Steps, codecs, a combiner, or other chains.
+
+    Examples:
+        The first update is clipped to (0.6, 0.8) before the mean is taken.
+
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.clip(1.0), cv.aggregators.mean())
+        >>> aggregate = cv.federated("{float32[2]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> print(aggregate([[3.0, 4.0], [0.0, 0.0]]).round(3))
+        [0.3 0.4]
     """
     parts: list[AnyStep] = []
     for step in steps:
@@ -116,7 +145,7 @@ def chain(*steps: "Steps") -> "Aggregator":
                 "Your own is an instance of a subclass of Step, Codec or Combiner.",
             )
         parts += step.parts if isinstance(step, Aggregator) else [step]
-    if parts and isinstance(parts[-1], Secure):  # which can add up only what has one mask
+    if parts and isinstance(parts[-1], Secure):  # masked sums need the same positions from all
         parts = [sparsify(0.3, at_least=4096) if isinstance(p, Compress) else p for p in parts]
     if reason := next(objections(parts), None):
         raise mistake(f"this chain makes no sense: {reason[0]}", reason[1])
@@ -124,15 +153,50 @@ def chain(*steps: "Steps") -> "Aggregator":
 
 
 def compress() -> "Aggregator":
-    """Uploads that are 50 times smaller, for a large model.
+    """Compress uploads about 50 times, by sending some signs of a randomly rotated update.
 
-    Before `secure` it is `sparsify(0.3, at_least=4096)`, since signs cannot be added under masks.
+    Each block of 1,024 entries is rotated at random, and 608 of its signs travel with one scale.
+    That is 0.625 bits an entry, for models of about 15,000 weights or more. A model of up to 8,192
+    weights sends every sign. The error is unbiased as far as the rotation is uniform, and
+    independent between clients, so it averages out. The server damps the result, as described under
+    `Codec`.
+
+    Signs cannot be added under masks, so before `secure` this is `sparsify(0.3, at_least=4096)`.
+
+    Returns:
+        A chain, to use alone or within another chain. It cannot be a `download`.
+
+    References:
+        Vargaftik et al., 2022, "EDEN: Communication-Efficient and Robust Distributed Mean
+        Estimation for Federated Learning".
+
+    Examples:
+        >>> aggregator = cv.aggregators.compress()
+        >>> def one_round(state, rows):
+        ...     return aggregator(cv.sequence_sum(rows)), {}
+        >>> update = np.ones((1, 16384), "float32")
+        >>> algorithm, clients = cv.Algorithm(one_round, update[0]), cv.data.from_clients([update])
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=1))
+        >>> update.nbytes // run.history[0]["bytes_up"]
+        50
     """
     return chain(Compress())
 
 
 class Aggregator:
-    """What `chain` makes. In a program, call it as you would `cv.mean`."""
+    """A chain of steps, which a round of your own calls as it would `cv.mean`.
+
+    Make one with `chain`. The class itself is for annotations and `isinstance`. Steps that remember
+    something between rounds work only in a job whose states are dicts.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.clip(1.0))
+        >>> @cv.federated("{float32}@CLIENTS")
+        ... def both(values):
+        ...     return aggregator(values), aggregator.mean(values)  # clipped, and as they are
+        >>> [float(x) for x in both([0.5, 3.0])]
+        [0.75, 1.75]
+    """
 
     def __init__(self, parts: tuple[AnyStep, ...], momentum: Callable[[], float] = float) -> None:
         self._momentum = momentum
@@ -141,13 +205,22 @@ class Aggregator:
         self.combiner = next((part for part in parts if isinstance(part, Combiner)), Mean())
         self.secure = next((part for part in parts if isinstance(part, Secure)), None)
         self.noise = next((part for part in parts if isinstance(part, Gaussian)), None)
-        # The noise's own intrinsic carries out the clip before it.
+        # The intrinsic that adds the noise also clips, so the clip before it is left out here.
         self._leading = parts[: parts.index(self.noise) - 1] if self.noise else parts
 
     def __repr__(self) -> str:
         return f"chain({', '.join(map(step_name, self.parts))})"
 
     def __call__(self, values: Any, weight: Value | None = None) -> Value:
+        """Pass each client's values through the steps, and combine them at the server.
+
+        Args:
+            values: Any nesting of float arrays at the clients.
+            weight: Each client's weight. By default, clients count equally.
+
+        Returns:
+            The aggregate at the server, with the structure of `values`.
+        """
         values, weight = checked_mean(values, weight)
         memory.mention(map(step_name, self.parts))
         return damped(self._aggregated(values, weight), self.codecs, self._momentum)
@@ -171,9 +244,13 @@ class Aggregator:
         return _combined(self.combiner, memory.discounted(update), weight, layout)
 
     def beside(self, values: Any, weight: Value | None = None) -> Value:
-        """Combine what is no update, such as buffers. No step changes it, and it travels whole.
+        """Combine values that are not updates, such as buffers, without applying any step.
 
-        It takes the chain's mean if that is how the chain ends, and otherwise the median.
+        They travel whole, and take the chain's mean if it ends in one, or else the median.
+
+        Args:
+            values: Any nesting of float arrays at the clients.
+            weight: Each client's weight. By default, clients count equally.
         """
         values, weight = checked_mean(values, weight)
         if self.secure and self.secure.max_weight and weight is not None:  # as for the updates
@@ -185,14 +262,27 @@ class Aggregator:
         return _combined(combiner, arrived, combiners.claimed(weight), layout)
 
     def mean(self, values: Any, weight: Value | None = None) -> Value:
-        """`cv.mean`, as for metrics, but masked if the chain is secure."""
+        """Average metrics or other numbers, through secure sums if the chain ends in `secure`.
+
+        No step is applied. A chain with `gaussian` refuses, since its noise covers only updates.
+
+        Args:
+            values: Any nesting of float arrays at the clients.
+            weight: Each client's weight. By default, clients count equally.
+        """
         values, weight = checked_mean(values, weight)
         if vars_of(values) and (secure := self._hides()):
             return secure.exact_mean(values, weight)
         return cv.mean(values, weight)
 
     def sum(self, values: Any) -> Value:
-        """`cv.sum`, but masked if the chain is secure."""
+        """Sum counts or other numbers, through secure sums if the chain ends in `secure`.
+
+        No step is applied. A chain with `gaussian` refuses, since its noise covers only updates.
+
+        Args:
+            values: Any nesting of arrays at the clients.
+        """
         return secure.total(values) if (secure := self._hides()) else cv.sum(values)
 
     def _hides(self) -> Secure | None:
@@ -208,7 +298,7 @@ class Aggregator:
         size, bits, sparse, gain = Layout(update).size, None, None, 1.0
         update = self._screened(update)
         for part in self._leading:
-            if isinstance(part, Sparsify):  # scaled up already, so that steps see what they would
+            if isinstance(part, Sparsify):  # rescale now, so that later steps see the usual norms
                 sparse, shared, gain = part, cv.key(SERVER), size / part.count(size)
                 message = cv.map(part.encode, update, cv.broadcast(shared), None)
                 update = message["values"] * gain
@@ -235,7 +325,11 @@ class Aggregator:
         return through(steps, update, weight, Layout(update), reports=not self.noise)
 
     def _screened(self, values: Value) -> Value:
-        """Under noise, to leave a client out would tell of its rows, so clipping zeroes it."""
+        """Leave out clients whose values are not finite, unless the chain adds noise.
+
+        There, leaving a client out would reveal something of its rows, so the clip zeroes its
+        update.
+        """
         return values if self.noise else _finite(values)
 
 
@@ -243,7 +337,7 @@ Steps = AnyStep | Aggregator
 
 
 def aggregator_of(steps: Steps | None, optimizer: Any = None, params: Any = None) -> Aggregator:
-    """What `aggregator=steps` asks for, where the server steps `params` by an Optax `optimizer`."""
+    """Build the aggregator for `aggregator=steps`. Damping reads the server's `optimizer`."""
     parts = () if steps is None else chain(steps).parts
     return Aggregator(parts, functools.partial(momentum_of, optimizer, params))
 

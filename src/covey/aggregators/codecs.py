@@ -1,15 +1,16 @@
-"""The kind of step that makes a vector smaller to send, and damping the error that it adds.
+"""The `Codec` base class, sending vectors through codecs, and damping the error that they add.
 
-A codec's error is in proportion to the update, and the next update has to undo it. Where a round
-goes most of the way to the optimum, that feeds on itself. It shows as updates that point against
-the last step, so the step's scale s follows their cosine (as in Baydin et al. 2018). With u the
-update's direction, v the codecs' variance and b the server's momentum:
+A codec's error is proportional to the update, and the next update has to undo it. If one round goes
+most of the way to the optimum, the error grows from round to round, and updates point against the
+previous step. So the server scales the aggregate by s, which follows the cosine between the two (as
+in Baydin et al. 2018). With u the update's direction, v the codecs' variance and b the server's
+momentum:
 
     s = s exp(GAIN (1 - b)² (<u, m> √(1 + v) + SLACK));   m = b m + u
 
-Momentum magnifies the error by 1 / (1 - b), and a scale that changed quickly would pump it. So s
-then starts where it is safe, and moves slowly. It also moves slowly under error feedback, where an
-entry comes late, and m then reaches as far back. Clients remember nothing for any of this.
+Momentum magnifies the error by 1 / (1 - b), and a quickly changing scale would make it oscillate,
+so with momentum s starts low and moves slowly. It also moves slowly under error feedback, which
+delays entries, and m then averages over that delay.
 """
 
 import abc
@@ -34,15 +35,47 @@ from covey.types.analysis import tensors
 Message = dict[str, Array]
 _HARMLESS = 0.01  # a variance that is too small to need damping
 _GAIN = 1.5
-_SLACK = 0.05  # so that updates which are merely unrelated leave the scale at 1
+_SLACK = 0.05  # keeps the scale at 1 when successive updates are merely uncorrelated
 _FASTEST_RISE = 0.25
 
 
 class Codec(abc.ABC):
-    """A pair of functions in local code. Only the message's arrays travel.
+    """The base class for compression: an encoder and a decoder, both in local code.
 
-    `sparse` says that it drops entries. `error_feedback` has each client add what it lost in one
-    round to its next update. Unless it is `final`, another codec may encode its message's "values".
+    Put a codec in a `chain` to compress uploads, or pass it as `download=`. Both halves travel in
+    the plan that a site approves, so a site and the coordinator always use the same codec, and
+    neither installs anything. A codec gives no privacy, and its keys are not secret.
+
+    **Damping.** A codec's error is proportional to the update. If one round goes most of the way to
+    the optimum, as with a linear model, that error would grow from round to round. So the server
+    multiplies the aggregate by a scale of at most 1, which falls while updates point against the
+    previous step and rises while they agree. Such a run converges more slowly than one without
+    compression.
+
+    Damping is on for `compress`, `sparsify`, `top_k` that keeps under half, and `quantize` of up to
+    4 bits, also as a download. The server keeps the scale and one `float32` vector in
+    `state["aggregator"]["Damping"]`, and clients keep nothing. It is off unless the round runs in a
+    job whose state is a dict. With momentum in the `server_optimizer` of a `Training`, the scale
+    starts low and moves slowly.
+
+    Attributes:
+        sparse: Set it to `True` if the codec drops entries. A chain may have one such codec, and a
+            download none.
+        error_feedback: If `True`, each client adds what the codec lost to its next update. The
+            codec must then be the first in its chain.
+        final: If `False`, another codec may follow, and encodes the message's `"values"`.
+
+    Examples:
+        >>> class Signs(cv.aggregators.Codec):
+        ...     def encode(self, vector, shared, own):
+        ...         return {"signs": vector > 0, "scale": abs(vector).mean()}
+        ...
+        ...     def decode(self, message, size, shared):
+        ...         return (2 * message["signs"] - 1) * message["scale"]
+        >>> aggregator = cv.aggregators.chain(Signs())
+        >>> aggregate = cv.federated("{float32[2]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> aggregate([[1.0, -3.0]]).tolist()
+        [2.0, -2.0]
     """
 
     sparse = False
@@ -51,14 +84,36 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, vector: Array, shared: Array, own: Array) -> Message:
-        """Both keys are new each round. All parties have `shared`, and only the sender `own`."""
+        """Encode a vector at its sender.
+
+        Args:
+            vector: The floats to send.
+            shared: A JAX random key that all parties have, new each round.
+            own: A JAX random key that only the sender is given, new each round.
+
+        Returns:
+            The message: a dict of arrays, which is all that travels.
+        """
 
     @abc.abstractmethod
     def decode(self, message: Message, size: int, shared: Array) -> Array:
-        """A vector of `size` numbers."""
+        """Decode a message at its receiver.
+
+        Args:
+            message: What `encode` returned.
+            size: The length of the original vector.
+            shared: The same key that `encode` was given.
+
+        Returns:
+            A vector of `size` numbers.
+        """
 
     def broadcast(self, values: Any) -> Value:
-        """`cv.broadcast`, through this codec."""
+        """Send values to the clients as `cv.broadcast` does, but compressed by this codec.
+
+        Args:
+            values: Any nesting of float arrays at the server.
+        """
         codec, values = self._for_downloads(), cv.zip(values)
         if not (layout := Layout(values)).size:
             return cv.broadcast(values)
@@ -69,11 +124,11 @@ class Codec(abc.ABC):
         return layout.parted(received)
 
     def _variance(self, size: int, clients: int) -> float:
-        """The usual squared error in a mean of so many like vectors, over their squared norm."""
+        """The relative squared error to expect in a mean of `clients` similar vectors."""
         return 0.0
 
     def _fitted(self, sizes: tuple[int, ...]) -> tuple["Codec", Value]:
-        """The codec for arrays of these sizes, laid end to end, and what all parties share."""
+        """Return the codec for concatenated arrays of these sizes, and its `shared` argument."""
         return self, cv.key(SERVER)
 
     def _for_downloads(self) -> "Codec":
@@ -86,7 +141,7 @@ class Codec(abc.ABC):
 
 
 def for_downloads(codec: Any) -> Callable[[Any], Value]:
-    """The broadcast that `download=codec` asks for."""
+    """Return the broadcast function for `download=codec`."""
     if codec is None:
         return cv.broadcast
     if not isinstance(codec, Codec):
@@ -96,7 +151,7 @@ def for_downloads(codec: Any) -> Callable[[Any], Value]:
 
 
 def uploaded(codecs: Sequence[Codec], vector: Value, sizes: tuple[int, ...]) -> Value:
-    """Each client's vector as the server decodes it."""
+    """Upload each client's vector through the codecs, and return it as the server decodes it."""
     if not codecs:
         return cv.upload(vector)
     codec, shared = codecs[0]._fitted(sizes)
@@ -132,7 +187,7 @@ def _decoded(codec: Codec, message: Any, vector: Tensor, shared: Value) -> Value
 
 
 def damped(update: Value, codecs: Sequence[Codec], momentum: Callable[[], float]) -> Value:
-    """`update`, which came through these codecs, times the scale."""
+    """Multiply the aggregate `update` by the damping scale, if these codecs need one."""
     down = memory.download_variance()
     if not (memory.has_room() and (codecs or down >= _HARMLESS)):
         return update
@@ -145,7 +200,7 @@ def damped(update: Value, codecs: Sequence[Codec], momentum: Callable[[], float]
         return update
     memory.mention(["damping"])
     b, v = momentum(), variance(memory.cohort() or 1)
-    on_time = 1 / (1 + v) if codecs and codecs[0].error_feedback else 1  # the share of the entries
+    on_time = 1 / (1 + v) if codecs and codecs[0].error_feedback else 1  # share not delayed
     least = 1 / (1 + 100 * worst / (1 - b))
     first = {
         "scale": np.float32(1 / (1 + 2 * v * b / (1 - b))),
@@ -168,9 +223,9 @@ def damped(update: Value, codecs: Sequence[Codec], momentum: Callable[[], float]
 
 
 def momentum_of(optimizer: Any, params: Any) -> float:
-    """The share of its velocity that an Optax optimizer keeps in a step, or 0 if it has none.
+    """Measure an Optax optimizer's momentum, or return 0 if it has none.
 
-    Adam and its relatives count as 0, since the size of their steps is not the update's.
+    Adam and its relatives count as 0, since the size of their steps does not follow the update's.
     """
 
     def velocity(state: Any) -> list[Array]:

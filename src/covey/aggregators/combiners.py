@@ -1,4 +1,4 @@
-"""The kind of step that ends a chain, by making one update of all."""
+"""Combiners, which end a chain by merging the clients' updates: the mean, and robust estimators."""
 
 import abc
 import math
@@ -21,7 +21,7 @@ def or_one(weight: Value | None) -> Value:
 
 
 def checked(weight: Value | None) -> Value:
-    """Leaves out a client whose weight could spoil the mean."""
+    """Return the weight, or 1, and leave out any client whose weight is negative or not finite."""
     if weight is not None:
         is_sound = cv.map(jnp.isfinite, weight) & (weight >= 0)
         cv.require(is_sound, "its weight is negative or not finite")
@@ -29,52 +29,161 @@ def checked(weight: Value | None) -> Value:
 
 
 def claimed(weight: Value | None) -> Value:
-    """The weight as it reaches the server. Where there is none, no client can claim more than 1."""
+    """Upload the weight and check it at the server. In an unweighted mean it is capped at 1."""
     arrived = checked(cv.upload(or_one(weight)))
     return cv.map(jnp.minimum, arrived, 1) if weight is None else arrived
 
 
 class Combiner(abc.ABC):
-    """Makes the server's vector from the clients', in the federated language.
+    """The base class for the end of a chain, which merges the clients' updates into one.
 
-    `robust` says that it discards outliers, which some steps and algorithms cannot bear.
+    A combiner is written in the federated language, where an update is a `{float32[n]}@CLIENTS`.
+
+    Robust combiners limit the harm of wild updates. They do not stop a backdoor, or faulty clients
+    whose updates resemble honest ones, and when clients' data differ they cost accuracy even if all
+    are honest. A random cohort often has more than its share of faulty clients, so allow for more.
+
+    The built-in robust combiners count each client whose weight is above zero once, and a job whose
+    cohort is too small for one is refused. They need all updates at once, decoded, so the server's
+    peak memory is five to six times the cohort's size times the model's. `covey explain` gives the
+    bytes for each client.
+
+    Attributes:
+        robust: Set it to `True` if the combiner discards outliers. A chain then refuses `zero`,
+            `adaptive_zero` and codecs with error feedback, such as `top_k`.
+
+    Examples:
+        >>> class Midrange(cv.aggregators.Combiner):
+        ...     def combine(self, update, weight):
+        ...         return (cv.min(update) + cv.max(update)) / 2
+        >>> aggregator = cv.aggregators.chain(Midrange())
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([1.0, 2.0, 9.0]))
+        5.0
     """
 
     robust = False
 
     @abc.abstractmethod
     def combine(self, update: Value, weight: Value) -> Value:
-        """Both have reached the server. `cv.collect` gives all of them at once."""
+        """Merge the updates that have reached the server.
+
+        Args:
+            update: Each client's vector. `cv.collect` gives all of them at once.
+            weight: The weight that each client claims.
+
+        Returns:
+            One vector at the server.
+        """
 
 
 def mean(*, max_weight: float | None = None) -> Combiner:
-    """The weighted mean, in which no client's weight counts for more than `max_weight`."""
+    """Combine updates by their weighted mean, as a chain does by default.
+
+    The mean by itself withstands no faulty client. A weight is the client's own claim, so cap it
+    when you bound the updates.
+
+    Args:
+        max_weight: The most that one client's weight counts for. The default is no limit.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.mean(max_weight=3))
+        >>> @cv.federated("{float32}@CLIENTS", "{int32}@CLIENTS")
+        ... def aggregate(updates, weights):
+        ...     return aggregator(updates, weights)
+        >>> float(aggregate([0.0, 8.0], [1, 1000]))
+        6.0
+    """
     return Mean(None if max_weight is None else number_in("max_weight", max_weight, 1e-30))
 
 
 def median() -> Combiner:
-    """Each entry's median (Yin et al. 2018). The server holds all updates at once."""
+    """Combine updates by the median of each entry.
+
+    It withstands faulty clients that are under half of a round's. Clients whose weight is above
+    zero count equally. The server holds all `m` updates at once, and takes time in proportion to
+    `m log² m`. See `Combiner` for the limits of robust combiners.
+
+    References:
+        Yin et al., 2018, "Byzantine-Robust Distributed Learning: Towards Optimal Statistical
+        Rates".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.median())
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([1.0, 2.0, 1000.0]))
+        2.0
+    """
     return Median(0.5)
 
 
 def trimmed_mean(trim: float = 0.2) -> Combiner:
-    """Each entry's mean without the lowest and the highest share `trim` (Yin et al. 2018).
+    """Combine updates by the mean of each entry, without its lowest and highest values.
 
-    The server holds all updates at once.
+    It withstands as many faulty clients as it trims from one end. Clients whose weight is above
+    zero count equally, and the server holds all updates at once. See `Combiner` for the limits of
+    robust combiners.
+
+    Args:
+        trim: The share of clients to drop at each end, below 0.5. It is rounded down to whole
+            clients, and the cohort must be large enough to trim one.
+
+    References:
+        Yin et al., 2018, "Byzantine-Robust Distributed Learning: Towards Optimal Statistical
+        Rates".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.trimmed_mean(0.25))
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([-50.0, 1.0, 2.0, 1000.0]))
+        1.5
     """
     return TrimmedMean(number_in("trim", trim, 0, 0.5))
 
 
 def krum(faulty: int) -> Combiner:
-    """The update that is closest to its n - faulty - 2 nearest others (Blanchard et al. 2017).
+    """Choose the one update that is closest to its neighbours (Krum).
 
-    The server holds all updates at once. A round needs 2 faulty + 3 clients.
+    Of `m` updates, each is scored by the sum of its squared distances to the `m - faulty - 2`
+    nearest others, and the lowest score wins. Clients whose weight is above zero count equally. The
+    server holds all updates at once, and takes time in proportion to `m²`. See `Combiner` for the
+    limits of robust combiners.
+
+    Args:
+        faulty: How many faulty clients to withstand. A round with fewer than `2 * faulty + 3`
+            clients is skipped.
+
+    References:
+        Blanchard et al., 2017, "Machine Learning with Adversaries: Byzantine Tolerant Gradient
+        Descent".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.krum(faulty=1))
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([1.0, 2.0, 3.0, 6.0, 1000.0]))
+        2.0
     """
     return multi_krum(faulty, keep=1)
 
 
 def multi_krum(faulty: int, *, keep: int | None = None) -> Combiner:
-    """The mean of the `keep` updates that Krum ranks best, or of all but `faulty`."""
+    """Combine updates by the unweighted mean of those that `krum` ranks best (Multi-Krum).
+
+    Args:
+        faulty: How many faulty clients to withstand. A round with fewer than `2 * faulty + 3`
+            clients, or fewer than `faulty + keep`, is skipped.
+        keep: How many updates to average. The default is all but `faulty`.
+
+    References:
+        Blanchard et al., 2017, "Machine Learning with Adversaries: Byzantine Tolerant Gradient
+        Descent".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.multi_krum(faulty=1))
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> float(aggregate([1.0, 2.0, 3.0, 6.0, 1000.0]))
+        3.0
+    """
     keep = None if keep is None else whole_number("keep", keep)
     return Krum(whole_number("faulty", faulty, least=0), keep)
 
@@ -95,7 +204,7 @@ class TrimmedMean(Combiner):
     robust = True
 
     def combine(self, update: Value, weight: Value) -> Value:
-        if 0 < self.trim < 0.5:  # or it could never trim one
+        if 0 < self.trim < 0.5:  # the cohort must be large enough to trim one client
             memory.require_cohort(math.ceil(1 / self.trim / (1 + 1e-6)), step_name(self))
         return cv.map(self.middle, *_all_at_once(update, weight, least=1))
 
@@ -108,7 +217,7 @@ class TrimmedMean(Combiner):
 
 
 class Median(TrimmedMean):
-    """What is left when all that can be trimmed is."""
+    """The median, as a trimmed mean that trims all but the middle one or two values."""
 
 
 @dataclass(frozen=True)
@@ -125,14 +234,14 @@ class Krum(Combiner):
     def closest(self, updates: Array, counts: Array) -> Array:
         honest, rank = counts.sum() - self.faulty, jnp.arange(updates.shape[0])
         distances = lax.map(lambda update: jnp.square(updates - update).sum(1), updates)
-        nearest = jnp.sort(jnp.where(counts, distances, np.inf), 1)  # each to itself comes first
+        nearest = jnp.sort(jnp.where(counts, distances, np.inf), 1)  # column 0 is to itself
         scores = jnp.where(rank < honest - 1, nearest, 0).sum(1)
         places = jnp.lexsort((scores, ~counts)).argsort()
         return _mean_of(updates, places < (self.keep or honest))
 
 
 def _all_at_once(update: Value, weight: Value, least: int) -> tuple[Value, Value]:
-    """The updates, and which of them count. A weight is only a claim, so all above 0 are equal."""
+    """Collect the updates, and flag those with a weight above 0. Weights are otherwise ignored."""
     updates, weights = cv.collect((update, weight))
     counts = weights > 0
     enough = cv.map(jnp.sum, counts) >= least
@@ -147,7 +256,7 @@ def _mean_of(rows: Array, chosen: Array) -> Array:
 
 
 def _sorted_down_columns(rows: Array) -> Array:
-    """A bitonic network on whole rows. XLA's own sort takes one short column at a time."""
+    """Sort the columns by a bitonic network on whole rows. XLA sorts one column at a time."""
     count = rows.shape[0]
     index = jnp.arange(count, dtype=np.int32)
 

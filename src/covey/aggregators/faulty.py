@@ -1,4 +1,4 @@
-"""Clients that lie, for a simulation to try an aggregator against."""
+"""Simulated faulty clients, for testing how robust an aggregator is."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from covey.ir.trees import Array
 from covey.language import Value
 from covey.types import CLIENTS
 
-FLAG = "faulty"  # in a client's state
+FLAG = "faulty"  # the field of a client's state that marks it as faulty
 
 _KINDS: dict[str, Callable[[Array, float, Array], Array]] = {
     "flip": lambda x, scale, key: -scale * x,
@@ -27,10 +27,33 @@ _KINDS: dict[str, Callable[[Array, float, Array], Array]] = {
 
 
 def faults(share: float, kind: str = "flip", *, scale: float = 1.0) -> "Faults | None":
-    """For `cv.Job(faults=)`: this share of all clients lies to every aggregator, in every round.
+    """Make a share of simulated clients send corrupt updates, as `cv.Job(faults=...)`.
 
-    "flip" sends the update times -scale, "noise" adds normal noise of deviation `scale` to each
-    entry, and "nan" sends NaNs.
+    The job's seed chooses the clients, and `job.faulty` has their names. In every round they
+    corrupt their input to every aggregator, after any steps at the client and before the codecs.
+    Their buffers and metrics stay honest. `covey rehearse` and `covey jobs submit` refuse such a
+    job, and it may have at most 10 million clients.
+
+    Args:
+        share: The share of all clients that are faulty, from 0 to 1.
+        kind: `"flip"` sends the update times `-scale`, `"noise"` adds normal noise of standard
+            deviation `scale` to each entry, and `"nan"` sends NaNs.
+        scale: The size of a flip or of the noise.
+
+    Returns:
+        The value for `faults=`, which is `None` if `share` is 0.
+
+    Examples:
+        One of four clients sends -5 in place of 1.
+
+        >>> aggregator = cv.aggregators.chain()
+        >>> def one_round(state, rows):  # a client's update is the sum of its rows
+        ...     return state, {"mean": aggregator(cv.sequence_sum(rows))}
+        >>> algorithm = cv.Algorithm(one_round, {})
+        >>> faults = cv.aggregators.faults(0.25, "flip", scale=5.0)
+        >>> job = cv.Job(algorithm, cv.data.from_clients([[1.0]] * 4), rounds=1, faults=faults)
+        >>> len(job.faulty), cv.simulate(job).history[0]["mean"]
+        (1, -0.5)
     """
     if kind not in list(_KINDS):
         raise mistake(f"`kind` must be one of {list(_KINDS)}, not {kind!r}")
@@ -54,7 +77,7 @@ class Faults:
         return [names[position] for position in draws.argsort()[:count]]
 
     def tampering(self) -> Callable[[Value], Value]:
-        """What happens to the updates of one traced round."""
+        """Return the function that corrupts the faulty clients' updates in one traced round."""
         flag = functools.cache(lambda: memory.recall(FLAG, False, CLIENTS)[0])
         return lambda update: cv.map(self.corrupt, update, flag(), cv.key(CLIENTS))
 

@@ -1,4 +1,4 @@
-"""The end of a chain that lets the server learn only sums."""
+"""Secure aggregation as the end of a chain: encoding floats as integers for masked sums."""
 
 import functools
 import math
@@ -20,18 +20,69 @@ from covey.types import Tensor
 from covey.types.analysis import tensors
 
 _NARROW = 35  # bits of a sum with `max_weight`, which keeps an upload within 1.1 times float32
-_WEIGHT_BITS = 32  # without it, the room for the weights of all clients together
-_LIMB = 2.0**39  # an exact sum is made of parts, each below this
+_WEIGHT_BITS = 32  # without `max_weight`, the bits reserved for the total weight
+_LIMB = 2.0**39  # an exact sum splits each number into limbs below this
 
 
 def secure(
     bound: float | None = None, *, max_weight: float | None = None, threshold: int | None = None
 ) -> "Secure":
-    """The weighted mean by secure aggregation. `bound` is the size of an update's largest entries.
+    """End a chain in the weighted mean by secure aggregation, so that the server sees only sums.
 
-    It sets the grid, and nothing is clipped. With `max_weight`, sums are narrower, and what is
-    beyond either limit is clipped and counted. A round needs `threshold` clients, or two thirds of
-    the cohort. After `gaussian`, the clients add its noise in shares, and need neither limit.
+    Each client multiplies its update by its weight, and rounds it at random to a common grid.
+    Nobody needs to know the clients' sizes in advance. The sum itself is revealed, so add
+    `gaussian` to limit what it tells of one client.
+
+    | Mean | Bits across `bound`, per unit of weight | Bits sent per entry |
+    | --- | --- | --- |
+    | Weighted | 16, or 30 for `float64` | 48, or 62 |
+    | Unweighted | 24, or 30 for `float64` | 32 + log2(clients), or 6 more |
+    | With `max_weight` | 8 to 24, as many as fit | 35, or more if 8 bits do not fit |
+
+    Without `max_weight` nothing is clipped. The clients' weights times their largest entries may
+    add up to 2^32 times `bound`, and in an unweighted mean the largest entries may average 256
+    times `bound`. The clients also sum how much of that room each uses, and a round that could
+    overflow is skipped. So is one whose weights are so far below 1 that the usual error would
+    exceed 1/128 of `bound`.
+
+    The history gains `secure_error`, the most by which rounding can have moved an entry of the mean
+    (the usual error is far less, and unbiased); `secure_clipped`, how many clients had an entry or
+    their weight clipped, with a warning the first time; and `masked`, whether the masking protocol
+    ran.
+
+    The built-in algorithms also send metrics, weights and buffers through secure sums, in the same
+    run of the protocol. Those take about 16 bytes a number, are exact to 2^-39, and may reach 2^78.
+    A total that overflows its type, or an integer of 2^53 or more, is an error. In a round of your
+    own, use `Aggregator.mean` and `Aggregator.sum`, or `cv.secure_sum` for integers.
+    `covey explain` lists whatever still leaves in the clear, such as scores at the clients.
+
+    Steps before `secure` run at the client, which could skip them or send any number, since a
+    masked value cannot be checked. Combiners are refused, and only two codecs may come first:
+
+    - `sparsify(keep)` sends only the entries of the shared mask.
+    - `quantize(bits)` sets the bits across `bound`, and has no blocks or rotation here. An entry of
+      a weighted mean then takes `bits + 32` bits, or `bits + log2(max_weight) + log2(clients)` with
+      `max_weight`.
+
+    Args:
+        bound: The expected size of an update's largest entries, which sets the grid. It is
+            required, except after `gaussian`.
+        max_weight: Makes the sums narrower by clipping. A weight, which in training is a client's
+            rows times its epochs, counts as at most this, and an entry times its weight as at most
+            this times `bound`. From 1 to 2^32.
+        threshold: The fewest clients in a sum, at least 2. The default is two thirds of the cohort.
+            With fewer, the round changes nothing and no sum is revealed. Real sites also need a
+            majority of those that began.
+
+    References:
+        Bonawitz et al., 2017, "Practical Secure Aggregation for Privacy-Preserving Machine
+        Learning".
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.secure(1.0))
+        >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> round(float(aggregate([0.1, 0.2, 0.6])), 3)
+        0.3
     """
     return Secure(
         None if bound is None else number_in("bound", bound, 1e-30, 1e30),
@@ -42,6 +93,8 @@ def secure(
 
 @dataclass(frozen=True)
 class Secure:
+    """The settings that `secure` returns, and the masked sums and means that use them."""
+
     bound: float | None
     max_weight: float | None
     least: int | None
@@ -53,9 +106,10 @@ class Secure:
         return threshold
 
     def mean(self, update: Value, weight: Value | None, bits: int | None, gain: float) -> Value:
-        """Of vectors that are `gain` times an update's entries, rounded at random to a common grid.
+        """Return the weighted mean of vectors that are rounded at random to a common grid.
 
-        The grid has 2**bits steps across the bound for each unit of weight.
+        The vectors hold an update's entries times `gain`. The grid has 2**bits steps across the
+        bound for each unit of weight.
         """
         assert self.bound
         (vector,), bound = tensors(update.type), self.bound * gain
@@ -91,7 +145,10 @@ class Secure:
         return mean
 
     def _whole(self, codes: Value, weight: Value, _: Value, modulus: int) -> tuple[Value, ...]:
-        """The sum of the codes, the clients, their weights and none clipped, if nothing wraps."""
+        """Sum the codes without clipping, and skip the round if the sum could wrap around.
+
+        Returns the total, the number of clients, their total weight, and the number clipped: 0.
+        """
 
         def encode(codes: Array) -> Any:
             half = modulus // 2
@@ -108,7 +165,7 @@ class Secure:
         return cv.map(signed, total), count, mass, cv.value(0, cv.SERVER)
 
     def _clipped(self, codes: Value, weight: Value, capped: Value, zero: int) -> tuple[Value, ...]:
-        """The same, with each client's codes kept to `zero` on either side of 0."""
+        """Sum as `_whole` does, after clipping each client's codes to within `zero` of 0."""
 
         def encode(codes: Array, capped: Array) -> Any:
             kept = jnp.clip(codes + zero, 0, 2 * zero - 1)
@@ -124,7 +181,7 @@ class Secure:
         return cv.map(signed, total, count), count, mass, clipped
 
     def exact_mean(self, values: Value, weight: Value | None) -> Value:
-        """For the few numbers that have no bound, such as metrics and buffers."""
+        """Return the weighted mean of a few numbers with no bound, such as metrics and buffers."""
         types = tensors(values.type)
 
         def weighted(values: Any, weight: Array) -> Any:
@@ -140,7 +197,7 @@ class Secure:
         return cv.map(divided, sums, mass)
 
     def total(self, values: Any, wide: bool = False) -> Value:
-        """The sum of any real numbers below 2**78, to within 2**-39 each.
+        """Securely sum real numbers below 2**78, each to within 2**-39.
 
         If `wide`, they may reach 2**195, and are kept to 2**-195. Integers must stay below 2**53.
         """

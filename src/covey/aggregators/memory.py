@@ -1,6 +1,7 @@
-"""What steps remember between rounds and report, with no word of it in the algorithm.
+"""The state and metrics of aggregator steps, kept without the algorithm having to pass them on.
 
-A job traces its round inside a `Memory`, and adds what was asked for to the states and metrics.
+A job traces its round inside a `Memory`. Steps register what they need there, and the job adds it
+to the algorithm's states and metrics.
 """
 
 import itertools
@@ -20,19 +21,25 @@ from covey.language import Value
 from covey.privacy.accounting import Budget
 from covey.types import CLIENTS, SERVER, Placement
 
-FRESHNESS = "freshness"  # in the server's state
+FRESHNESS = "freshness"  # the field of the server's state that discounts a stale update
 
 _current: ContextVar["Memory | None"] = ContextVar("memory", default=None)
 
 
 class Memory:
-    """`first` and `kept` have, by placement and name, the first and the next value of each state.
+    """What a job and its aggregator steps tell each other while one round is traced.
 
-    `held` has this round's values, once the states have room for them. `tamper` is what a
-    simulation's faulty clients do to an update. `cohort` is how many clients a round expects.
-    `budget` is the privacy that was asked for, and `multiplier` the noise if that leaves it open.
-    If the job `is_buffered`, an update may come from an earlier round. The server's state
-    `has_room` for more if it is a dict. `download_variance` is that of the round's downloads.
+    Attributes:
+        first: The initial value of each step's state, by placement and name.
+        kept: The value of each step's state for the next round, by placement and name.
+        held: This round's values of those states, once the job's states include them.
+        tamper: What a simulation's faulty clients do to an update.
+        cohort: How many clients a round expects.
+        budget: The privacy guarantee that a step asked for.
+        multiplier: The noise multiplier to use if the budget sets none.
+        is_buffered: Whether an update may come from an earlier round.
+        has_room: Whether the server's state is a dict, to which steps can add.
+        download_variance: The largest variance of a codec in the round's downloads.
     """
 
     budget: Budget | None
@@ -52,7 +59,7 @@ class Memory:
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
-        self.steps: dict[str, None] = {}  # by name, those that updates went through
+        self.steps: dict[str, None] = {}  # an ordered set of the names of the steps used
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -64,7 +71,7 @@ class Memory:
 
 
 def recall(name: str, first: Any, at: Placement) -> tuple[Value, Callable[[Any], None]]:
-    """A state that starts as `first`, and the function that sets it for the next round."""
+    """Register a state that starts as `first`. Return its value and a setter for the next one."""
     if (memory := _current.get()) is None:
         raise mistake(
             f"`{name}` remembers from round to round, so it runs only in a job",
@@ -77,20 +84,20 @@ def recall(name: str, first: Any, at: Placement) -> tuple[Value, Callable[[Any],
 
 
 def report(metrics: Mapping[str, Value]) -> None:
-    """Add to the job's history, if there is a job."""
+    """Add metrics to the job's history, if there is a job."""
     if memory := _current.get():
         for name, value in metrics.items():
             memory.metrics[_unused(name, memory.metrics)] = value
 
 
 def mention(steps: Iterable[str]) -> None:
-    """Name steps among the job's settings, if there is a job."""
+    """Record the names of steps in the job's settings, if there is a job."""
     if memory := _current.get():
         memory.steps |= dict.fromkeys(steps)
 
 
 def cohort() -> int | None:
-    """How many clients a round expects, if this is a job that knows them."""
+    """How many clients a round expects, or None outside a job or if the job does not know."""
     memory = _current.get()
     return memory.cohort if memory else None
 
@@ -112,7 +119,7 @@ def download_variance() -> float:
 
 
 def noise_for(budget: Budget) -> float:
-    """The noise multiplier to use. The job keeps the account."""
+    """Register `budget` for the job to account for, and return the noise multiplier."""
     if (memory := _current.get()) is None:
         raise mistake(
             "differential privacy runs only in a job, which keeps the account",
@@ -136,7 +143,7 @@ def tampered(update: Value) -> Value:
 
 
 def discounted(update: Value) -> Value:
-    """In a buffered job, an update on arrival, times a weight that the runtime sets for each."""
+    """In a buffered job, multiply each uploaded update by the runtime's discount for staleness."""
     if (memory := _current.get()) is None or not memory.is_buffered:
         return update
     if FRESHNESS in memory.first[SERVER]:

@@ -17,11 +17,21 @@ from covey.ir.trees import Array
 _MAX_BLOCK = 2**16
 _SIGN_BLOCK = 1024
 _FEWEST_BYTES = 76  # of a block's 128 bytes of signs. With its scale, that is 0.625 bits an entry.
-_SMALL_UPLOAD = 1024  # bytes of signs, below which none is dropped
+_SMALL_UPLOAD = 1024  # an upload with at most this many bytes of signs sends them all
 
 
 def bfloat16() -> Codec:
-    """Round each entry to the nearest bfloat16, with float32's range and 8 bits of precision."""
+    """Round each entry to the nearest `bfloat16`, which takes two bytes.
+
+    The format has the range of `float32` and 8 bits of precision, so an entry changes by at most
+    0.4%. As a `download`, it halves the size of `float32` parameters.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.bfloat16())
+        >>> aggregate = cv.federated("{float32[2]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> aggregate([[3.14159, 1001.0]]).tolist()
+        [3.140625, 1000.0]
+    """
     return Bfloat16()
 
 
@@ -34,10 +44,27 @@ class Bfloat16(Codec):
 
 
 def quantize(bits: int = 8, *, block: int = 1024, rotate: bool = False) -> Codec:
-    """Round to `bits` bits, up or down at random so that the result is unbiased.
+    """Round each entry to a few bits, up or down at random so that the result is unbiased.
 
-    The levels span the range of each `block` entries. With `rotate`, a block is first turned by
-    random signs and a Hadamard matrix, which spreads its outliers over all its entries.
+    The levels are evenly spaced between the least and the greatest entry of each block, which
+    travel with the packed codes. It may follow `sparsify` or `top_k`, and may be a `download`. With
+    4 bits or fewer, the server damps the result, as described under `Codec`. Before `secure`, it
+    only sets the bits of that step's grid.
+
+    Args:
+        bits: The bits for each entry, from 1 to 8.
+        block: The most entries that share one range: a power of two from 8 to 65,536.
+        rotate: Whether to rotate each block first by random signs and a Hadamard matrix, which
+            spreads outliers over all its entries. The last block is then padded with zeros.
+
+    Examples:
+        With two bits, the levels here are 0, 1, 2 and 3.
+
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.quantize(2))
+        >>> aggregate = cv.federated("{float32[4]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> low, first, second, high = aggregate([[0.0, 0.5, 2.5, 3.0]]).tolist()
+        >>> low, first in (0, 1), second in (2, 3), high
+        (0.0, True, True, 3.0)
     """
     if whole_number("block", block) not in (2**power for power in range(3, 17)):
         raise mistake(f"`block` must be a power of two from 8 to {_MAX_BLOCK:,}, not {block}")
@@ -67,7 +94,7 @@ class Quantize(Codec):
         return _each(self._decoded, self._block, codes, low, high, keys).ravel()[:size]
 
     def _variance(self, size: int, clients: int) -> float:
-        """For normal entries, of which a block spans about 6.4 deviations."""
+        """Assumes normal entries, for which a block spans about 6.4 standard deviations."""
         return float(6.4 / self._top) ** 2 / 6 / clients
 
     def _encoded(self, block: Array, keys: Array) -> Message:
@@ -85,11 +112,11 @@ class Quantize(Codec):
 
 
 class Compress(Codec):
-    """Some of the signs of each block after a random rotation, and a scale (Vargaftik et al. 2022).
+    """The codec of `compress`: some signs of each randomly rotated block, and one scale.
 
     The scale makes the error orthogonal to the block, and so unbiased as far as the rotation is
-    uniform. One Hadamard matrix is not enough for that: a large entry would decide every sign.
-    Each client has its own rotation, so their errors average out.
+    uniform. It rotates twice, since after one Hadamard matrix a large entry would decide every
+    sign. Each client has its own rotation, so the clients' errors average out.
     """
 
     sparse = True
@@ -98,7 +125,7 @@ class Compress(Codec):
         count, width, kept = self._shape(len(vector))
 
         def encoded(block: Array, keys: Array) -> Message:
-            unit = jnp.maximum(abs(block).max(), np.finfo(block.dtype).tiny)  # for the squares
+            unit = jnp.maximum(abs(block).max(), np.finfo(block.dtype).tiny)  # avoids overflow
             block = block / unit
             turned = _turned(_turned(block * _signs(keys, block)) * _signs(keys[2:], block))
             sent = turned[:, :kept]
@@ -133,7 +160,7 @@ class Compress(Codec):
 
 
 def _each(function: Callable[..., Any], width: int, *arrays: Any) -> Any:
-    """`function` of each block, on as many at a time as fit in a processor's cache."""
+    """Map `function` over the blocks, in batches that fit a processor's cache."""
     return lax.map(lambda one: function(*one), arrays, batch_size=2**18 // width)
 
 

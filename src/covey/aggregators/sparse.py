@@ -18,16 +18,47 @@ from covey.types import SERVER
 
 
 def sparsify(keep: float, *, at_least: int = 1) -> Codec:
-    """Send a random share `keep` of the entries, scaled up so that the result is unbiased.
+    """Send a random share of the entries, rescaled by 1 / `keep` so that the result is unbiased.
 
-    All clients of a round draw the same mask, so no positions travel. It keeps `at_least` so many
-    entries, or all.
+    All clients of a round use the same mask, in which every position is equally likely, so no
+    positions travel and it works before `secure`. `quantize` may follow it. The server damps the
+    result, as described under `Codec`.
+
+    Args:
+        keep: The share of entries to send, above 0 and at most 1.
+        at_least: The fewest entries to send. A shorter update is sent whole.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.sparsify(0.5))
+        >>> aggregate = cv.federated("{float32[4]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> sorted(aggregate([[1.0, 1.0, 1.0, 1.0]]).tolist())
+        [0.0, 0.0, 2.0, 2.0]
     """
     return Sparsify(keep, whole_number("at_least", at_least))
 
 
 def top_k(keep: float) -> Codec:
-    """Send the largest share `keep` of the entries. A client adds the rest to its next update."""
+    """Send the entries of largest magnitude, and carry the rest over to the client's next update.
+
+    For an update of `n` entries, each position that is sent takes about log2(n) bits, and each
+    client stores `n` numbers between rounds, so it runs only in a job. `quantize` may follow it.
+    The chain cannot end in a median, a trimmed mean, Krum or `secure`. If it keeps under half, the
+    server damps the result, as described under `Codec`.
+
+    Args:
+        keep: The share of entries to send, above 0 and at most 1.
+
+    Examples:
+        The second entry is held back in the first round, and sent twice over in the second.
+
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.top_k(0.5))
+        >>> def one_round(state, rows):  # a client's update is the sum of its rows
+        ...     return state, {"mean": aggregator(cv.sequence_sum(rows))}
+        >>> algorithm = cv.Algorithm(one_round, {})
+        >>> run = cv.simulate(cv.Job(algorithm, cv.data.from_clients([[[3.0, 2.0]]]), rounds=2))
+        >>> [line["mean"] for line in run.history]
+        [[3.0, 0.0], [0.0, 4.0]]
+    """
     return TopK(keep, 1)
 
 
@@ -54,9 +85,9 @@ class Sparsify(_Sparse):
         return places.set(values, unique_indices=True, mode="promise_in_bounds")
 
     def _mask(self, size: int, key: Array) -> Array:
-        """One position from each of `count` stretches of nearly one length, which takes no shuffle.
+        """Draw one position from each of `count` nearly equal intervals, which avoids a shuffle.
 
-        The stretches start at a random place and wrap round, so every position is as likely.
+        The intervals start at a random offset and wrap around, so all positions are equally likely.
         """
         count = self.count(size)
         index = jnp.arange(count, dtype="uint64")
@@ -70,7 +101,7 @@ class TopK(_Sparse):
     error_feedback = True
 
     def _variance(self, size: int, clients: int) -> float:
-        """The smaller half of the entries holds little of a vector."""
+        """Counts as 0 if half or more is kept, since the smaller half holds little of the norm."""
         return super()._variance(size, clients) if self._keep < 0.5 else 0.0
 
     def encode(self, vector: Array, shared: Array, own: Array) -> Message:
@@ -85,17 +116,35 @@ class TopK(_Sparse):
 
 
 def mindspore(rate: float = 0.4, *, bits: int = 8) -> Codec:
-    """MindSpore's mask for the round's number, and its min-max rounding of each array.
+    """Compress as MindSpore Federated does: a mask set by the round, then min-max quantization.
 
-    As in the original, what is dropped is neither made up for nor carried forward, so updates
-    shrink. As a download it has no mask.
+    As in the original, dropped entries are neither rescaled nor carried forward, so updates shrink
+    to `rate` of their size, and there is no damping. The mask is not uniform: at rate 0.4, the
+    first entry is kept in every round from 2 to 35,591. As a `download` it has no mask, and at 8
+    bits sends a quarter of the bytes of `float32`.
+
+    The mask and the rounding are those of `cv.compression.mindspore`. But this step encodes the
+    update itself, not its product with `data_size`, so a code may differ by one.
+
+    Args:
+        rate: The share of entries to send. A rate that keeps none is refused.
+        bits: The bits for each entry that is sent, from 1 to 8.
+
+    Examples:
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.mindspore(0.5))
+        >>> def one_round(state, rows):  # a client's update is the sum of its rows
+        ...     return state, {"mean": aggregator(cv.sequence_sum(rows))}
+        >>> algorithm = cv.Algorithm(one_round, {})
+        >>> run = cv.simulate(cv.Job(algorithm, cv.data.from_clients([np.ones((1, 4))]), rounds=1))
+        >>> sorted(run.history[0]["mean"])
+        [0.0, 0.0, 1.0, 1.0]
     """
     return Mindspore(share_of("rate", rate), checked_bits(bits))
 
 
 @dataclass(frozen=True)
 class Mindspore(Codec):
-    """`shared` is the round's number. A download has no `rate`."""
+    """MindSpore's codec. Its `shared` argument is the round's number. A download has no `rate`."""
 
     rate: float | None
     bits: int
@@ -128,7 +177,7 @@ class Mindspore(Codec):
         return jnp.zeros(size, np.float32).at[positions].set(values, unique_indices=True)
 
     def _kept(self, round: Array) -> tuple[Array, Array]:
-        """The positions that travel, and the array that each lies in."""
+        """Return the positions that are sent, and the index of the array that each belongs to."""
         size = sum(self.sizes)
         positions = jnp.arange(size)
         if self.rate is not None:

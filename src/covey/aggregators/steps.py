@@ -1,4 +1,4 @@
-"""The kind of step that changes each update by itself, and the vector that steps work on."""
+"""The `Step` base class, and the layout of an update as the flat vector that steps work on."""
 
 import abc
 import functools
@@ -34,7 +34,7 @@ MAX_SIZE = 2**31 - 1
 
 
 class Layout:
-    """Where each array of `values` lies in a vector of float32, or of float64 if any is that."""
+    """The position of each array of `values` in one flat vector: float32, or float64 if any is."""
 
     def __init__(self, values: Value) -> None:
         self._type = member_of(values)
@@ -58,7 +58,7 @@ class Layout:
         return cv.map(functools.partial(part, type=self._type), vector)
 
     def checked(self, vector: Any, maker: object, at: Placement) -> Value:
-        """`vector`, unless a user's step has made something else of it."""
+        """Return `vector`, or refuse it if the step `maker` gave it the wrong type or placement."""
         found = vector.type if isinstance(vector, Value) else type(vector).__name__
         if isinstance(found, str) or not Federated(self.vector, at).accepts(found):
             what = f"{type(maker).__name__} must give an update of {Federated(self.vector, at)}"
@@ -67,12 +67,12 @@ class Layout:
 
 
 def join(tree: Any, dtype: Any) -> Array:
-    """In local code, the arrays of `tree` end to end."""
+    """Concatenate the arrays of `tree` into one vector, in local code."""
     return jnp.concatenate([x.ravel().astype(dtype) for x in trees.split(tree)[1]])
 
 
 def part(vector: Array, type: Type) -> Any:
-    """In local code, the value of `type` that was joined into `vector`."""
+    """Split a vector made by `join` back into a value of `type`, in local code."""
     parts = tensors(type)
     ends = np.cumsum([math.prod(tensor.fixed_shape or ()) for tensor in parts])
     pieces = zip(jnp.split(vector, ends[:-1]), parts, strict=True)
@@ -80,16 +80,32 @@ def part(vector: Array, type: Type) -> Any:
 
 
 def step_name(part: object) -> str:
-    """What messages call a step: for a built-in one, the function that made it."""
+    """Return a step's name for messages. A built-in step is named after its function."""
     kind = type(part)
     is_ours = kind.__module__.startswith("covey.")
     return re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower() if is_ours else kind.__name__
 
 
 class Step(abc.ABC):
-    """Changes each client's update, in the federated language.
+    """The base class for a step of a chain that transforms each client's update.
 
-    `state` is what the server remembers for it before the first round, or None.
+    A step is written in the federated language, where an update is a `{float32[n]}@CLIENTS`. The
+    server keeps no upload beyond its exchange, so a step cannot apply this round's mean to this
+    round's updates. It can remember the mean for the next round, or a `Combiner` can collect all
+    the updates.
+
+    Attributes:
+        state: The initial value of what the server remembers for the step, or `None`. A step with a
+            state runs only in a job.
+
+    Examples:
+        >>> class Clamp(cv.aggregators.Step):
+        ...     def apply(self, update, weight, state):
+        ...         return cv.map(lambda vector: vector.clip(-1, 1), update), None, {}
+        >>> aggregator = cv.aggregators.chain(Clamp())
+        >>> aggregate = cv.federated("{float32[2]}@CLIENTS")(lambda updates: aggregator(updates))
+        >>> aggregate([[0.5, -7.0]]).tolist()
+        [0.5, -1.0]
     """
 
     state: Any = None
@@ -98,7 +114,16 @@ class Step(abc.ABC):
     def apply(
         self, update: Value, weight: Value, state: Any
     ) -> tuple[Value, Any, dict[str, Value]]:
-        """The new update, the next state and metrics. An update is a vector for each client."""
+        """Transform the updates of one round.
+
+        Args:
+            update: Each client's vector.
+            weight: Each client's weight.
+            state: The step's state at the server, or `None` if it has none.
+
+        Returns:
+            The new update at the clients, and the next state and a dict of metrics at the server.
+        """
 
 
 def through(
