@@ -1,4 +1,9 @@
-"""Statistics of all the clients' rows together, each written in the public language."""
+"""Statistics of all the clients' rows together.
+
+Give them to `algorithm` to run them as a job, or call them in a `@cv.federated` function, where
+they use plain sums. An array with several columns gives a result for each. NaN stands for a missing
+value, and an undefined result is NaN, which the history has as `None`.
+"""
 
 from covey.analytics.counts import category_counts, histogram
 from covey.analytics.curves import auc, kaplan_meier

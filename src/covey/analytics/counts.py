@@ -1,4 +1,4 @@
-"""How many rows fall in each cell, and the two ways in which small cells stay at their client."""
+"""Histograms and category counts, and the helpers that hide or merge a client's small cells."""
 
 import math
 from collections.abc import Callable
@@ -13,19 +13,39 @@ from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
 
-MAX_CELLS = 2**24  # of one statistic
+MAX_CELLS = 2**24  # in one statistic
 MAX_BINS = 2**20  # of one column
 
 
 def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) -> Value:
-    """Each column's `counts` between its `edges`, and how many are `below`, `above` or `hidden`.
+    """Count each column's values in bins of equal width, in one exchange.
 
-    `range` is a pair of numbers or of arrays, or such a pair at the server. As in NumPy, only the
-    last bin holds its upper edge.
+    As in NumPy, only the last bin includes its upper edge. NaN is not counted. A client does not
+    send a cell with fewer rows than its `min_cell`.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+        range: `(low, high)`, as numbers or as arrays with an entry for each column. It may also be
+            such a pair at the server.
+        bins: The number of bins, at most 2^20.
+
+    Returns:
+        At the server, each column's `counts` and `edges`, how many values are `below` and `above`
+        the range, and how many were `hidden` in small cells.
+
+    Examples:
+        >>> @cv.federated("{float32*}@CLIENTS")
+        ... def ages(rows):
+        ...     return cv.analytics.histogram(rows, range=(0, 90), bins=3)
+        >>> found = ages([[12, 35, 41], [58, 97]])
+        >>> found["counts"].tolist(), int(found["above"])
+        ([1, 3, 0], 1)
     """
     pool, bins = pool_of(rows), bins_of("bins", bins)
     shape = pool.shape_of(of)
-    cell_zeros(*shape, bins + 2)  # which refuses too many before the edges are made
+    cell_zeros(*shape, bins + 2)  # refuse too many cells before the edges are allocated
 
     def spaced(low: Array, high: Array, xp: Any = jnp) -> Array:
         low, high = (xp.broadcast_to(x, shape).astype(float).reshape(-1, 1) for x in (low, high))
@@ -34,7 +54,7 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
     def cell_of(x: Array, edges: Array) -> Array:
         low, high, columns = edges[:, 0], edges[:, -1], np.arange(len(edges))
         guess = jnp.nan_to_num((x - low) * (bins / (high - low))).clip(0, bins - 1).astype(np.int32)
-        guess += (x >= edges[columns, guess + 1]) & (guess < bins - 1)  # which mends any rounding
+        guess += (x >= edges[columns, guess + 1]) & (guess < bins - 1)  # correct for rounding
         guess -= x < edges[columns, guess]
         return jnp.where(x > high, bins + 1, guess + 1)
 
@@ -52,7 +72,28 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
 
 
 def category_counts(rows: Any, of: Selection = None, *, categories: int) -> Value:
-    """Each column's `counts` of 0, 1 and so on, and how many are `other` or `hidden`."""
+    """Count how often each column has each of the values 0, 1, 2 and so on, in one exchange.
+
+    NaN is not counted. A client does not send a cell with fewer rows than its `min_cell`.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+        categories: The number of categories, at most 2^20.
+
+    Returns:
+        At the server, each column's `counts`, how many values are `other` than a category, and how
+        many were `hidden` in small cells.
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def labels(rows):
+        ...     return cv.analytics.category_counts(rows, categories=3)
+        >>> found = labels([[0, 2, 2], [2, 7]])
+        >>> found["counts"].tolist(), int(found["other"])
+        ([1, 0, 3], 1)
+    """
     pool, categories = pool_of(rows), bins_of("categories", categories)
     shape = pool.shape_of(of)
 
@@ -68,23 +109,23 @@ def category_counts(rows: Any, of: Selection = None, *, categories: int) -> Valu
 
 
 def counted(counts: Array, cells: Array, is_counted: Array) -> Array:
-    """`counts` with one more in the cell of each row and column, where it `is_counted`."""
+    """Add 1 to `counts[column, cell]` for each entry of `cells` where `is_counted` is true."""
     places = cells + np.arange(len(counts), dtype=np.int32) * counts.shape[1]
     places = jnp.where(is_counted, places, counts.size)
     return counts.ravel().at[places.ravel()].add(1, mode="drop").reshape(counts.shape)
 
 
 def in_steps(running: Array, total: Array, least: Array) -> Array:
-    """Running counts up to `total`, rounded so that each rise is of at least `least` rows."""
+    """Round cumulative counts that end at `total`, so that each increase is at least `least`."""
     step = jnp.maximum(least, 1).astype(running.dtype)
-    last = (total // step - 1) * step  # after which one rise takes all the rest
+    last = (total // step - 1) * step  # the last level before the jump to `total`
     rounded = jnp.minimum((running + step // 2) // step * step, last)
     stepped = jnp.where(2 * running >= last + total, total, rounded) * (total >= step)
     return jnp.where(least > 1, stepped, running)
 
 
 def merged(counts: Array, least: Array) -> Array:
-    """Cells in order along the last axis, whose small ones have joined their neighbours."""
+    """Merge cells of fewer than `least` rows into their neighbours along the last axis."""
     running = counts.cumsum(-1)
     return jnp.diff(in_steps(running, running[..., -1:], least), prepend=0)
 
@@ -113,7 +154,7 @@ def cell_zeros(*shape: int, dtype: Any = np.int64) -> Any:
 def _cells(
     pool: Pool, of: Selection, size: int, cell_of: Callable[..., Array], *context: Value
 ) -> Value:
-    """For each column, the counts of its cells, and how many rows were in those that are hidden."""
+    """Return each column's pooled cell counts, and its number of rows in hidden cells."""
     width = math.prod(pool.shape_of(of))
 
     def add(total: Array, batch: Any, is_real: Array, *context: Any) -> Array:

@@ -17,17 +17,43 @@ Pair = Callable[[Any], tuple[Array, Array]] | None
 
 
 def kaplan_meier(rows: Any, of: Pair = None, *, times: Any) -> Value:
-    """From pairs of a time and whether an event ended it: `survival` and its `error` at `times`.
+    """Estimate a Kaplan-Meier survival curve on a grid of times, in one exchange.
 
-    `events` and `censored` count up to each time from the one before, and `at_risk` at its start.
-    The curve lacks any rows that are `hidden`. An event is a bool, or 0 or 1.
+    The curve is exact if `times` has every time that occurs, and too high if the grid is coarse.
+    Rows with NaN are left out.
+
+    With a `min_cell` above 1, a client merges small cells into their neighbours. If it has some,
+    but fewer than `min_cell`, of either events or censored rows, it sends neither. The curve then
+    lacks its rows, and may be biased.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects a tuple `(time, event)` from a batch of rows. The default is the
+            batch itself. An event is a bool, 0 or 1, and any other value skips the round.
+        times: The increasing times at which to estimate, at most 2^20 of them.
+
+    Returns:
+        At the server, for each time: `survival`, Greenwood's standard `error`, the `events` and
+        `censored` rows since the time before, and the rows `at_risk` at the start of that interval.
+        `hidden` counts the rows that the curve lacks.
+
+    Examples:
+        One of four has the event at time 1, one is censored at 2, and one of two has it at 3.
+
+        >>> @cv.federated("{<float32,bool>*}@CLIENTS")
+        ... def curve(rows):
+        ...     return cv.analytics.kaplan_meier(rows, times=[1, 2, 3])
+        >>> found = curve([[(1, True), (2, False)], [(3, True), (5, False)]])
+        >>> found["survival"].round(3).tolist()
+        [0.75, 0.75, 0.375]
     """
     reason = "some events are neither 0 nor 1. Say which value is the event, as in `status == 2`."
     return survival_curve(pool_of(rows), of, times, reason)
 
 
 def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
-    """`reason` is given if some events are neither 0 nor 1."""
+    """Compute `kaplan_meier`. `reason` is the message for events that are neither 0 nor 1."""
     at_most("the number of `times`", length_of(times), MAX_BINS)
     times = np.asarray(times)
     is_grid = times.dtype.kind in "fiu" and times.ndim == 1 and len(times)
@@ -52,7 +78,7 @@ def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
         at_risk = jnp.maximum(counts.sum(0)[::-1].cumsum()[::-1], 0)[:-1]
         censored, events = counts[:, :-1]
         hazard = jnp.where(at_risk > 0, events / at_risk, 0)
-        # Noise may make any count negative, which must cancel before the curve is made to fall.
+        # Noisy counts may be negative. Let those errors cancel before making the curve monotone.
         survival = jnp.minimum.accumulate(jnp.cumprod(1 - hazard.clip(-1, 1)).clip(0, 1))
         doubt = jnp.where(at_risk > events, hazard / (at_risk - events), 0).cumsum()  # Greenwood's
         curve = {"survival": survival, "error": survival * jnp.sqrt(jnp.maximum(doubt, 0))}
@@ -70,7 +96,31 @@ def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
 
 
 def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) -> Value:
-    """From pairs of a score and whether the row is positive. Scores in one bin count as tied."""
+    """Compute the area under the ROC curve from histograms of the scores, in one exchange.
+
+    Scores in one bin count as tied, and rows with NaN are left out.
+
+    With a `min_cell` above 1, a client merges small cells into their neighbours. If it has some,
+    but fewer than `min_cell`, of either positive or negative rows, it sends neither. The result
+    then lacks its rows, and may be biased.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects a tuple `(score, is_positive)` from a batch of rows. The default
+            is the batch itself.
+        range: The lowest and highest score. A score outside it counts in the nearest bin.
+        bins: The number of bins, at most 2^20.
+
+    Examples:
+        Three of the four pairs of a positive and a negative row are in the right order.
+
+        >>> @cv.federated("{<float32,bool>*}@CLIENTS")
+        ... def area(rows):
+        ...     return cv.analytics.auc(rows)
+        >>> float(area([[(0.1, False), (0.4, True)], [(0.6, False), (0.9, True)]]))
+        0.75
+    """
     pool, (low, high) = pool_of(rows), limits_of(range, ())
     pool.shape_of(of, parts=2)
 
@@ -83,13 +133,13 @@ def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) ->
 
 
 def with_scores(counts: Array, scores: Array, labels: Array, is_counted: Array) -> Array:
-    """The negatives' and the positives' histograms, with these scores from 0 to 1 added."""
+    """Add scores from 0 to 1 to the histograms of the negative and the positive rows."""
     cells = jnp.clip(scores * counts.shape[1], 0, counts.shape[1] - 1).astype(np.int32)
     return by_outcome(counts, cells, labels, is_counted & ~jnp.isnan(scores))
 
 
 def shown(counts: Array, least: Array) -> Array:
-    """Both outcomes' merged cells, or neither's if one is rare: one alone would mislead."""
+    """Merge each outcome's small cells. If either is rare, hide both: one alone would mislead."""
     return merged(counts, least) * neither_is_rare(counts, least)
 
 
@@ -99,7 +149,7 @@ def neither_is_rare(counts: Array, least: Array) -> Array:
 
 
 def by_outcome(counts: Array, cells: Array, outcome: Array, is_counted: Array) -> Array:
-    sides = jnp.stack([outcome <= 0, outcome > 0], 1)  # of which NaN is on neither
+    sides = jnp.stack([outcome <= 0, outcome > 0], 1)  # NaN is on neither side
     return counted(counts, cells[:, None], sides & is_counted[:, None])
 
 

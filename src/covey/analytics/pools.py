@@ -1,4 +1,4 @@
-"""The clients' rows, and the one route by which totals of them leave."""
+"""The analytics algorithm, and `Pool`, through which statistics total and sum the clients' rows."""
 
 import math
 from collections.abc import Callable
@@ -38,7 +38,10 @@ _BATCH = 512
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """What a statistic is of. `least` is, at each client, the fewest rows that a cell may have."""
+    """The clients' rows, with the rules under which totals of them leave the clients.
+
+    `least` is each client's minimum cell size. `shared` caches results that statistics reuse.
+    """
 
     rows: Value
     least: Value
@@ -54,7 +57,7 @@ class Pool:
             return jax.eval_shape(of or _all, trees.unflatten(row, blanks))
 
     def shape_of(self, of: Selection, parts: int = 0) -> tuple[int, ...]:
-        """The shape of one row's values in `of(batch)`, which is an array or so many `parts`."""
+        """Return the shape of one row in `of(batch)`, which is an array or a tuple of `parts`."""
         found = self.selected(of)
         arrays = found if parts and isinstance(found, tuple) else [found]
         shapes = {getattr(array, "shape", ()) for array in arrays}
@@ -75,9 +78,9 @@ class Pool:
         *context: Value,
         reach: float | None = None,
     ) -> Value:
-        """At each client, `total = add(total, batch, is_real, *context)` from `zero`.
+        """Fold `total = add(total, batch, is_real, *context)` over each client's rows, from `zero`.
 
-        Noise needs a `reach`: the most by which one row can move the total, in Euclid's norm.
+        Noise needs `reach`, the L2 sensitivity: the most by which one row can move the total.
         """
         first = cv.eval(
             lambda: jax.tree.map(lambda z: jnp.zeros(z.shape, z.dtype), zero), cv.CLIENTS
@@ -104,7 +107,10 @@ class Pool:
         return noisy_steps(of_row, _noisy_total, first, self.rows, context, bound=bound, **settings)
 
     def sum(self, totals: Value, wide: bool = False) -> Value:
-        """Integers must not be negative. `wide` is for floats that are on the data's own scale."""
+        """Sum the clients' totals, securely if the pool asks for that.
+
+        Integers must not be negative. `wide` is for floats that may have any magnitude.
+        """
         if self.secure is None:
             return cv.sum(totals)
         if types.is_structure_of_integers(member_of(totals)):
@@ -112,13 +118,13 @@ class Pool:
         return self.secure.total(totals, wide)
 
     def require_none(self, count: Value, reason: str) -> None:
-        """Void the round if this count of rows, whose reach was 1, is more than its noise."""
+        """Skip the round if this count of rows, of sensitivity 1, is more than noise explains."""
         multiplier = memory.noise_for(self.noise) if self.noise else 0
         slack = 6 * multiplier * _bound(1) * math.sqrt(memory.cohort() or 1)
         cv.require(cv.map(lambda count: count <= slack, count), reason)
 
     def hiding(self, hide: Callable[[Any, Array], Any], totals: Value) -> Value:
-        """`hide(totals, least)` at each client. Noise takes the place of hiding."""
+        """Apply `hide(totals, least)` at each client. With noise, `least` hides nothing."""
         return cv.map(hide, totals, -np.inf if self.noise else self.least)
 
 
@@ -142,10 +148,42 @@ def algorithm(
     epsilon: float | None = None,
     delta: float | None = None,
 ) -> Algorithm:
-    """For a job whose history has the dict `statistics(rows)`.
+    """Make an algorithm whose metrics are statistics of the clients' rows.
 
-    `secure` masks every sum, and may be the threshold. Cells of fewer than `min_cell` rows stay at
-    their client. With `epsilon`, each client adds noise that protects each of its rows.
+    Run it as a job of one round, and read the results from the history. A site's policy must list
+    their names under `metrics`. A statistic may have at most 2^24 cells.
+
+    **Small cells.** Each client applies the larger of `min_cell` and its site's own, which is 5
+    unless the owner changes it. Each statistic says what it then hides. This is a rule of thumb,
+    not a guarantee: a quantile is still some row's value, and two results can differ by one row.
+    The job's code does the hiding. A site puts its number into the field `min_cell` of the client
+    state, and cannot prove that the job obeys it.
+
+    **Noise.** With `epsilon`, each client adds noise that gives each of its rows differential
+    privacy, by the same mechanism as `dp_sgd`, so a site with a `budget` can verify and charge it.
+    The noise replaces the hiding of small cells. Counts become floats, and may be negative. It
+    works for `count`, `histogram`, `category_counts`, `kaplan_meier`, `auc`, and `moments` with a
+    `range`, and the others are refused. A count over `c` columns has noise of about the multiplier
+    times `√c` from each client, and the time grows with the rows times the cells, so ask for few
+    columns and few bins.
+
+    Args:
+        statistics: A function from the rows to a dict of statistics by name.
+        secure: `True` makes every sum a secure sum that needs two thirds of the cohort. An integer
+            sets that threshold.
+        min_cell: The fewest rows that a client may reveal in one cell, at most 10^6.
+        epsilon: The privacy budget, which all the statistics share. The default is no noise.
+        delta: The delta that goes with `epsilon`, at most 0.001. The default is 1e-9, which suits
+            up to 10^8 rows.
+
+    Examples:
+        >>> def statistics(rows):
+        ...     return {"labels": cv.analytics.category_counts(rows, categories=2)}
+        >>> algorithm = cv.analytics.algorithm(statistics, min_cell=2)
+        >>> clients = cv.data.from_clients([[0, 0, 1], [1, 1, 1]])
+        >>> (found,) = cv.simulate(cv.Job(algorithm, clients, rounds=1)).history
+        >>> found["labels"]["counts"], found["labels"]["hidden"]
+        ([2, 3], 1)
     """
     masking = masking_for(secure)
     noise = None if epsilon is None else Budget.of(None, epsilon, checked_delta(delta))
@@ -158,7 +196,7 @@ def algorithm(
 
 
 def checked_delta(delta: float | None) -> float:
-    """A job checks it against its rows, but those of real sites are not at hand."""
+    """Return `delta` or its default. The cap is fixed, as real sites' rows cannot be counted."""
     if delta is not None and number_in("delta", delta, 0) > MAX_DELTA:
         raise mistake(
             f"`delta` may be at most {MAX_DELTA:g}, not {delta:g}",
@@ -175,7 +213,7 @@ def at_most(name: str, size: int, limit: int) -> int:
 
 
 def length_of(values: Any) -> int:
-    """Without making an array of a long range."""
+    """Count the values, without turning a long `range` into an array."""
     return len(values) if isinstance(values, range) else int(np.size(values))
 
 
@@ -188,7 +226,7 @@ def zeros(*shape: int, dtype: Any = np.int64) -> jax.ShapeDtypeStruct:
 
 
 def values_in(batch: Any, is_real: Array, of: Selection) -> Array:
-    """A float64 matrix with a row for each of the batch's, in which NaN stands for no value."""
+    """Return `of(batch)` as a float64 matrix, with NaN for missing values and padding rows."""
     values = jnp.asarray((of or _all)(batch)).astype(np.float64).reshape(len(is_real), -1)
     return jnp.where(is_real[:, None], values, np.nan)
 

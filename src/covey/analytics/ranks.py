@@ -1,7 +1,8 @@
 """Quantiles and extremes, from sums alone.
 
-A value's key is a whole number that rises with it: finely near the mean, and ever more coarsely
-away from it. Each exchange counts the next digit of the keys that begin as the one sought does.
+Each value is mapped to an integer key that preserves order, with fine resolution near the mean and
+coarser resolution away from it. A radix search then finds the key at a given rank: each exchange
+counts the next digit of the keys that share the prefix found so far.
 """
 
 import math
@@ -21,16 +22,39 @@ from covey.language import Value
 
 _DIGIT = 9  # bits
 _ONE = np.float64(1).view(np.int64)
-_SIZE_BITS = 56  # of a size below 2**16 deviations, which no value in 2**32 rows can pass
+_SIZE_BITS = 56  # keys reach 2**16 deviations, which no value among 2**32 rows can exceed
 _MAX_PASSES = 6
 MAX_QUANTILES = 1024
 
 
 def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> Value:
-    """Each column's quantiles `at` these shares, as NumPy defines them, along a last axis.
+    """Find each column's quantiles, as NumPy defines them, in `2 + passes` exchanges.
 
-    A value that lies z deviations from the mean is found to within (1 + z) / 2**(9 passes - 5) of
-    a deviation, and the number with the fewest digits there is taken.
+    A value that lies `z` standard deviations from the mean is found to within
+    `(1 + z) / 2**(9 * passes - 5)` standard deviations. The number with the fewest digits in that
+    interval is taken, so values with few digits come out exactly. NaN is left out, and an integer
+    of 2^53 or more skips the round.
+
+    With a `min_cell` above 1, a client's cumulative counts rise by at least that much at a time, so
+    a rank can be off by about that many rows for each client.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+        at: A share from 0 to 1, or up to 1,024 of them.
+        passes: How many times to refine the search, at most 6. Raise it if there are outliers a
+            million times the usual spread.
+
+    Returns:
+        An array at the server, with the quantiles along its last axis.
+
+    Examples:
+        >>> @cv.federated("{float32*}@CLIENTS")
+        ... def median(rows):
+        ...     return cv.analytics.quantiles(rows, at=[0.5], passes=2)
+        >>> median([[1, 9, 4], [2, 30]]).round(3).tolist()
+        [4.0]
     """
     at_most("the number of shares in `at`", length_of(at), MAX_QUANTILES)
     pool, shares = pool_of(rows), np.asarray(at)
@@ -56,9 +80,27 @@ def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> V
 
 
 def extremes(rows: Any, of: Selection = None) -> Value:
-    """Each column's `min` and `max`. One row decides them, so they are NaN if any client hides.
+    """Find each column's minimum and maximum.
 
-    Under secure sums they are found as quantiles are.
+    It takes one exchange. Under secure sums they are found as quantiles, in six. One row decides an
+    extreme, so both are NaN if any client has a `min_cell` above 1. NaN is left out, and an integer
+    of 2^53 or more skips the round.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+
+    Returns:
+        At the server, each column's `min` and `max`.
+
+    Examples:
+        >>> @cv.federated("{float32*}@CLIENTS")
+        ... def limits(rows):
+        ...     return cv.analytics.extremes(rows)
+        >>> found = limits([[1, 9, 4], [2, 30]])
+        >>> float(found["min"]), float(found["max"])
+        (1.0, 30.0)
     """
     pool = pool_of(rows)
     shape, own = pool.shape_of(of), own_moments(pool, of)
@@ -79,13 +121,13 @@ def extremes(rows: Any, of: Selection = None) -> Value:
 
 
 def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) -> Value:
-    """The values with so many others below them. Each column has `count` of `ranks`."""
+    """Find the values at the zero-based `ranks`, of which each column has `count`."""
     width, moments = math.prod(pool.shape_of(of)), flat_moments(pool, of)
     zero = cell_zeros(width, count * 2**_DIGIT)
     sizes, known = own_moments(pool, of)["count"], cv.broadcast(moments)
 
     def first_alike(starts: Array, keys: Array) -> Array:
-        """Along the last axis of `keys`, the first search of its column that each one fits."""
+        """For each key, the first search in its column that has this prefix, or else `count`."""
 
         def tried(step: Array, slots: Array) -> Array:
             slot = (count - 1 - step).astype(np.int32)
@@ -102,7 +144,7 @@ def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) 
         return counted(total, cells, ~jnp.isnan(x) & (slots < count))
 
     def running(counts: Array, before: Array, search: Any, size: Array, least: Array) -> Any:
-        """How many of its rows have keys up to each digit, as a client keeps it and sends it."""
+        """A client's cumulative counts by digit: exact ones to keep, and rounded ones to send."""
         below = jnp.take_along_axis(before, search["digits"][..., None], 2)
         slots = first_alike(search["starts"], search["starts"].T).T[..., None]
         counts = jnp.take_along_axis(counts.reshape(width, count, -1), slots, 1)
@@ -144,7 +186,7 @@ def _value(key: Array) -> Array:
 
 
 def _simplest(low: Array, high: Array) -> Array:
-    """The number with the fewest decimal digits between these, give or take a little."""
+    """The number with the fewest decimal digits in a slightly widened interval from low to high."""
     slack = (high - low) / 1024
     low, high = (low - slack)[..., None], (high + slack)[..., None]
     powers = jnp.floor(jnp.log10(high - low)).astype(np.int32) + np.array([1, 0], np.int32)

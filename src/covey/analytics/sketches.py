@@ -1,14 +1,9 @@
-"""Sketches of the clients' values: how many differ, and which strings are frequent.
+"""Sketches of the clients' values: the number of distinct values, and the frequent strings.
 
-Hashes for sketches, in local code. They spread values evenly, and hide nothing.
-
-How many different values there are, from bitmaps as in Flajolet and Martin (1985).
-
-Frequent strings that nobody listed beforehand, through an invertible Bloom lookup table.
-
-A string adds itself, its hash and 1, each times its count, to one cell in each of four tables.
-Tables can be summed. A cell with one string alone gives it back, which frees others in turn
-(Goodrich and Mitzenmacher 2011).
+Strings are summed in an invertible Bloom lookup table. A string adds itself, its hash and 1, each
+times its count, to one cell in each of four tables. A cell that holds only one string gives it
+back, and removing that string frees others in turn. The hashes spread values evenly, and hide
+nothing.
 """
 
 import math
@@ -37,7 +32,7 @@ _SWEEPS = 32
 
 
 def as_words(values: Array) -> Array:
-    """Each row's bits, as a row of uint32. Integers of any width agree, and so do floats."""
+    """Return each row's bits as uint32 words. Equal floats of any width agree, as do integers."""
     rows, width = values.shape[0], math.prod(values.shape[1:])
     values = values.reshape(rows, width)
     if values.dtype == np.uint8:
@@ -52,15 +47,31 @@ def as_words(values: Array) -> Array:
 
 
 def hashed(words: Array) -> Array:
-    """A uint64 for each row of words."""
+    """Hash each row of words to a uint64."""
     places = np.arange(1, words.shape[-1] + 1, dtype=np.uint64) << np.uint64(32)
     return mixed(mixed(words.astype(np.uint64) + places).sum(-1))
 
 
 def distinct(rows: Any, of: Selection = None) -> Value:
-    """How many different rows `of(batch)` has, to about 1%. Rows with NaN do not count.
+    """Estimate the number of distinct values to about 1%, in one exchange.
 
-    One row can set a bit, so it is NaN if any client hides small cells.
+    With several columns, it counts their distinct combinations. Rows with NaN are left out. One row
+    can set a bit of the sketch, so the result is NaN if any client has a `min_cell` above 1.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+
+    References:
+        Flajolet and Martin, 1985, "Probabilistic Counting Algorithms for Data Base Applications".
+
+    Examples:
+        >>> @cv.federated("{int32*}@CLIENTS")
+        ... def patients(rows):
+        ...     return cv.analytics.distinct(rows)
+        >>> float(patients([[7, 8, 8], [8, 9]]))
+        3.0
     """
     pool = pool_of(rows)
     pool.shape_of(of)
@@ -91,7 +102,20 @@ def distinct(rows: Any, of: Selection = None) -> Value:
 
 
 def encode(strings: Iterable[str], length: int = 32) -> NDArray[np.uint8]:
-    """Strings as rows of `length` bytes, which portable code can take."""
+    """Encode strings as rows of bytes, which `frequent_strings` and `distinct` can take.
+
+    Args:
+        strings: The strings of one client.
+        length: The bytes in a row, at most 65,536. A string whose UTF-8 is longer is refused, and a
+            shorter one is padded with zeros.
+
+    Returns:
+        A `uint8` matrix with a row for each string.
+
+    Examples:
+        >>> cv.analytics.encode(["ab", "c"], length=3).tolist()
+        [[97, 98, 0], [99, 0, 0]]
+    """
     at_most("`length`", whole_number("length", length), MAX_LENGTH)
     encoded = [str(string).encode() for string in strings]
     if len(longest := max(encoded, key=len, default=b"")) > length:
@@ -100,7 +124,16 @@ def encode(strings: Iterable[str], length: int = 32) -> NDArray[np.uint8]:
 
 
 def decode(found: Any) -> dict[str, int]:
-    """From the result of `frequent_strings`, each string's count, the greatest first."""
+    """Turn the result of `frequent_strings` into a dict of counts by string, the greatest first.
+
+    Args:
+        found: That result, as a program returns it or as the history has it.
+
+    Examples:
+        >>> found = {"words": [[0x657965], [0x726165], [0]], "counts": [3, 1, 0]}
+        >>> cv.analytics.decode(found)
+        {'eye': 3, 'ear': 1}
+    """
     strings = (row.tobytes().rstrip(b"\0") for row in np.asarray(found["words"], "<u4"))
     pairs = zip(strings, found["counts"], strict=True)
     return {string.decode(errors="replace"): int(count) for string, count in pairs if count}
@@ -109,9 +142,35 @@ def decode(found: Any) -> dict[str, int]:
 def frequent_strings(
     rows: Any, of: Selection = None, *, each: int = 100, capacity: int = 1000
 ) -> Value:
-    """Sums the counts of each client's `each` commonest strings, for `decode`.
+    """Find the most frequent strings without listing them beforehand, in one exchange.
 
-    There is room for `capacity` different ones. `unlisted` counts the rows of all others.
+    Each client sorts all its rows at once, and adds the counts of its commonest strings to a table
+    that can be summed. It leaves out strings with fewer rows than its `min_cell`. A string's count
+    covers only the clients that sent it.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects strings, as `encode` makes them, from a batch of rows. The
+            default is the batch itself.
+        each: How many strings each client sends, at most 2^20.
+        capacity: How many different strings the table has room for, at most 2^20. With more, some
+            or all become `unlisted`, but no wrong string is returned.
+
+    Returns:
+        At the server, `words` and `counts` for `decode`, and `unlisted`, the number of all other
+        rows.
+
+    References:
+        Goodrich and Mitzenmacher, 2011, "Invertible Bloom Lookup Tables".
+
+    Examples:
+        >>> @cv.federated("{uint8[32]*}@CLIENTS")
+        ... def wards(rows):
+        ...     return cv.analytics.frequent_strings(rows, each=5, capacity=10)
+        >>> north, south = cv.analytics.encode(["eye", "ear", "eye"]), cv.analytics.encode(["eye"])
+        >>> cv.analytics.decode(wards([north, south]))
+        {'eye': 3, 'ear': 1}
     """
     pool, each = pool_of(rows), at_most("`each`", whole_number("each", each), MAX_STRINGS)
     if pool.noise:
@@ -144,7 +203,7 @@ def frequent_strings(
 
 
 def blank_sketch(capacity: int, length: int) -> Any:
-    """For so many strings of `length` bytes. Its last axis has a count, a hash, and the words."""
+    """Return the shape of a sketch for `capacity` strings. A cell has a count, a hash and words."""
     at_most("`capacity`", whole_number("capacity", capacity), MAX_STRINGS)
     return cell_zeros(_TABLES, capacity // 2 + 64, 2 + -(-length // 4))
 
@@ -157,7 +216,7 @@ def with_strings(sketch: Array, words: Array, counts: Array) -> Array:
 
 
 def strings_in(sketch: Array, capacity: int) -> dict[str, Array]:
-    """The `words` and `counts` of all the strings that can be freed."""
+    """Return the `words` and `counts` of all the strings that can be recovered from a sketch."""
 
     def sweep(step: Array, state: Any) -> Any:
         sketch, found = state

@@ -21,7 +21,23 @@ _ROUNDED = (
 
 
 def count(rows: Any, of: Selection = None) -> Value:
-    """How many rows there are, or in how many each flag of `of(batch)` is true."""
+    """Count the rows, or the rows in which each of some flags is true, in one exchange.
+
+    These counts are sent as they are, whatever the `min_cell`.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that makes an array of flags from a batch of rows. Zero and NaN count as
+            false. By default, all rows are counted.
+
+    Examples:
+        >>> @cv.federated("{float32*}@CLIENTS")
+        ... def counts(rows):
+        ...     return cv.analytics.count(rows), cv.analytics.count(rows, lambda age: age >= 65)
+        >>> [int(n) for n in counts([[30, 70, 41], [82, 55]])]
+        [5, 2]
+    """
     pool = pool_of(rows)
     shape = pool.shape_of(of) if of else ()
 
@@ -33,9 +49,33 @@ def count(rows: Any, of: Selection = None) -> Value:
 
 
 def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
-    """Each column's `count`, `missing`, `hidden`, `mean` and sample `variance`.
+    """Compute each column's count, mean and sample variance, in two exchanges.
 
-    Noise needs a `range`, to which values are then clipped.
+    Squares are taken about the mean in `float64`, so values such as 10^9 ± 0.01 lose no digits. An
+    integer of 2^53 or more skips the round. Under secure sums, a sum of squares must be below
+    2^195. In `algorithm`, statistics that are given the same function as `of` share their moments.
+
+    A client with fewer values in a column than its `min_cell` sends only how many there are, as
+    `hidden`, and how many are missing.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+        range: `(low, high)`, as numbers or as arrays with an entry for each column. Noise needs it,
+            and values are then clipped to it. Without noise it is ignored.
+
+    Returns:
+        At the server, each column's `count`, `mean` and `variance`, and how many values were
+        `missing` (NaN) or `hidden`.
+
+    Examples:
+        >>> @cv.federated("{float32*}@CLIENTS")
+        ... def summary(rows):
+        ...     return cv.analytics.moments(rows)
+        >>> found = summary([[1, 2, np.nan], [6]])
+        >>> [round(float(found[name]), 3) for name in ("count", "missing", "mean", "variance")]
+        [3.0, 1.0, 3.0, 7.0]
     """
     pool = pool_of(rows)
     shape = pool.shape_of(of)
@@ -45,7 +85,7 @@ def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
 
 
 def flat_moments(pool: Pool, of: Selection) -> Value:
-    """In two exchanges: a client's squares are about its own mean, and then about everyone's."""
+    """Pool the moments of the flattened columns: first the mean, then the squares about it."""
 
     def pooled_mean(total: Any) -> Array:
         return total["sum"] / jnp.maximum(total["count"], 1)
@@ -76,7 +116,10 @@ def flat_moments(pool: Pool, of: Selection) -> Value:
 
 
 def own_moments(pool: Pool, of: Selection) -> Value:
-    """Batches are merged as in Chan et al. (1979), measured from a column's first value."""
+    """Compute each client's moments and extremes, merging batches as in Chan et al. (1979).
+
+    For precision, values are measured from an `origin`: the least of a column's first values.
+    """
 
     def add(own: Any, batch: Any, is_real: Array) -> Any:
         x = values_in(batch, is_real, of)
@@ -124,7 +167,26 @@ def center_and_scale(moments: Any) -> tuple[Array, Array]:
 
 
 def correlations(rows: Any, of: Selection = None) -> Value:
-    """Pearson's for each pair of columns, over the rows that have both."""
+    """Compute Pearson's correlation for each pair of columns, in three exchanges.
+
+    Each pair uses the rows in which neither value is NaN. A client sends nothing of a pair with
+    fewer such rows than its `min_cell`. An integer of 2^53 or more skips the round.
+
+    Args:
+        rows: The clients' rows: the argument that `algorithm` passes to its function, or a
+            `{T*}@CLIENTS` in a federated function.
+        of: Local code that selects an array from a batch of rows. The default is the batch itself.
+
+    Returns:
+        A square matrix at the server, with NaN where a column is constant.
+
+    Examples:
+        >>> @cv.federated("{float32[2]*}@CLIENTS")
+        ... def matrix(rows):
+        ...     return cv.analytics.correlations(rows)
+        >>> matrix([[[1, 1], [2, 3]], [[3, 2]]]).round(3).tolist()
+        [[1.0, 0.5], [0.5, 1.0]]
+    """
     pool = pool_of(rows)
     width = math.prod(pool.shape_of(of))
 
