@@ -1,9 +1,4 @@
-"""What codecs are made of: packing whole numbers, cheap random bits, and finding large entries.
-
-Whole numbers packed to a given width, and random bits that cost little.
-
-Finding a vector's largest entries. XLA's own way keeps a heap, which is slow when it is long.
-"""
+"""Building blocks for codecs: bit packing, cheap random bits, and finding the largest entries."""
 
 import math
 from typing import Any
@@ -25,14 +20,15 @@ def checked_bits(bits: int) -> int:
 
 
 def in_eighths(codes: Array) -> Array:
-    """A vector as eight rows, with zeros to fill the last."""
+    """Reshape a vector to eight rows, padding it with zeros."""
     return jnp.pad(codes, (0, -len(codes) % 8)).reshape(8, -1)
 
 
 def pack(codes: Array, bits: int) -> list[Array]:
-    """Eight rows of unsigned codes below 2**bits, as `bits` rows of bytes.
+    """Pack eight rows of unsigned codes below 2**bits into `bits` rows of bytes.
 
-    Their bits are cut into fields of 8, 4, 2 and 1, which fill bytes, and each makes an array.
+    Each code is cut into fields of 8, 4, 2 or 1 bits, which fill bytes exactly. The result has one
+    array for each field.
     """
     packed = []
     for start, width in _fields(bits):
@@ -55,7 +51,7 @@ def _fields(bits: int) -> list[tuple[int, int]]:
 
 
 def random_bits(key: Array, *shape: int) -> Array:
-    """Uniform uint32s, by two rounds of MurmurHash3's mixer over a counter. They are no secret.
+    """Return uniform uint32s, from MurmurHash3's mixer over a counter. They are not cryptographic.
 
     On a CPU, JAX's own generator takes longer than all the rest of a codec.
     """
@@ -69,11 +65,12 @@ def random_bits(key: Array, *shape: int) -> Array:
 
 
 def largest(vector: Array, count: int) -> Array:
-    """The positions of the `count` entries of greatest magnitude in float32, in no order.
+    """Return the positions of the `count` entries of greatest magnitude in float32, in no order.
 
-    They lie in the `count` groups that have the greatest maxima, so only those are searched.
+    XLA's own top-k keeps a heap, which is slow for a large `count`. This splits the vector into
+    groups, and searches only the `count` groups with the greatest maxima.
     """
-    sizes = abs(vector).astype(np.float32).view(np.int32)  # which keeps their order
+    sizes = abs(vector).astype(np.float32).view(np.int32)  # the bits sort as the floats do
     group = math.isqrt(len(sizes) // count)
     if group < 3:
         return _greatest(sizes, count)

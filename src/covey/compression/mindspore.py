@@ -1,7 +1,9 @@
 """MindSpore Federated's compression (v0.1.0), bit for bit.
 
-Weights are ordered dicts of float arrays. All arithmetic is in float32, rounded at each operation.
-What the original would corrupt without a word is refused.
+It matches 34 cases produced by that project's Java client and C++ server. Weights are ordered dicts
+of float arrays, and arithmetic is in `float32`, rounded at each operation. Input that the original
+would silently corrupt is refused: NaN, infinity, a range beyond `float32`, blocks out of order or
+of the wrong length, and a kept count above the length.
 """
 
 import enum
@@ -52,7 +54,7 @@ def count_kept(rate: float, n: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def shuffled(seed: Array, count: int, n: int) -> Array:
-    """`count` ones among `n` places, from an int32 seed. It needs JAX's 64-bit mode."""
+    """Draw a mask with `count` of `n` entries set from an int32 seed. Needs JAX's 64-bit mode."""
 
     def advance(state: Array) -> Array:
         return lax.rem(state * np.int32(_MULTIPLIER), np.int32(_MODULUS))
@@ -61,7 +63,7 @@ def shuffled(seed: Array, count: int, n: int) -> Array:
     divisor = lax.optimization_barrier(jnp.asarray(2 * _MODULUS, "float64"))
 
     def prepared(i: Array, state: Array, mask: Array) -> tuple[Array, ...]:
-        """Reading a turn ahead lets XLA write in place. Otherwise it copies the mask each turn."""
+        """Read the next swap's entries early, so that XLA updates the mask without copying it."""
         state = advance(state)
         j = i + ((state.astype("float64") / divisor + 0.5) * (n - i)).astype(i.dtype)
         return state, j, mask[i], mask[j], mask
@@ -83,7 +85,7 @@ def step_of(low: Array, high: Array, bits: int, epsilon: Any = EPSILON) -> Array
 
 
 def codes_of(values: Array, low: Array, step: Array, bits: int, ties_up: bool = True) -> Array:
-    """Signed codes, for NumPy or JAX arrays. A tie goes up, or else away from zero."""
+    """Quantize NumPy or JAX arrays to signed codes. Ties round up, or else away from zero."""
     exact = (values - low) / step - np.float32(2 ** (bits - 1))
     below = exact.__array_namespace__().floor(exact)
     half = below + np.float32(0.5)
@@ -95,6 +97,18 @@ def values_of(codes: Array, low: Array, step: Array, bits: int) -> Array:
 
 
 class Mode(enum.IntEnum):
+    """A compression mode, numbered as in MindSpore Federated.
+
+    Attributes:
+        NO_COMPRESS: Weights travel as they are.
+        DIFF_SPARSE_QUANT: For uploads: the change in the weights, masked and quantized.
+        QUANT: For downloads: whole arrays, quantized.
+
+    Examples:
+        >>> cv.compression.mindspore.Mode(2).name
+        'QUANT'
+    """
+
     NO_COMPRESS = 0
     DIFF_SPARSE_QUANT = 1
     QUANT = 2
@@ -102,7 +116,22 @@ class Mode(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """One tensor as it travels."""
+    """One quantized array, as it travels.
+
+    Each argument is also an attribute.
+
+    Args:
+        name: The array's name.
+        codes: A vector of `int8`, with one code for each value that is sent.
+        min: The value of the lowest code.
+        max: The value of the highest code.
+
+    Examples:
+        >>> from covey.compression.mindspore import Block, decode_download
+        >>> block = Block("w", np.array([-128, 0, 127], "int8"), np.float32(0), np.float32(255))
+        >>> decode_download([block])["w"].tolist()
+        [0.0, 128.0, 255.0]
+    """
 
     name: str
     codes: NDArray[np.int8]
@@ -111,19 +140,53 @@ class Block:
 
 
 def upload_mode(declared: int) -> Mode:
-    """The mode of an upload that declares this number."""
+    """Return the mode in which the server reads an upload.
+
+    Args:
+        declared: The number of the mode that the upload declares.
+
+    Returns:
+        `Mode.DIFF_SPARSE_QUANT` if that was declared, and `Mode.NO_COMPRESS` for anything else.
+
+    Examples:
+        >>> [cv.compression.mindspore.upload_mode(number).name for number in (1, 2)]
+        ['DIFF_SPARSE_QUANT', 'NO_COMPRESS']
+    """
     return Mode.DIFF_SPARSE_QUANT if declared == Mode.DIFF_SPARSE_QUANT else Mode.NO_COMPRESS
 
 
 def download_mode(server: int, offered: Iterable[int] | None) -> Mode:
-    """The server's mode if the client offers it, and otherwise no compression."""
+    """Return the mode of a download: the server's if the client offers it, or else no compression.
+
+    Args:
+        server: The server's mode: 0, 1 or 2.
+        offered: The modes that the client supports, or `None`.
+
+    Examples:
+        >>> from covey.compression.mindspore import Mode, download_mode
+        >>> download_mode(Mode.QUANT, [0, 2]).name, download_mode(Mode.QUANT, None).name
+        ('QUANT', 'NO_COMPRESS')
+    """
     if server not in list(Mode):
         raise mistake(f"the server's mode must be 0, 1 or 2, not {server!r}")
     return Mode(server) if offered is not None and server in offered else Mode.NO_COMPRESS
 
 
 def mask(seed: int, rate: float, n: int) -> NDArray[np.bool_]:
-    """Which of `n` values an upload keeps. MindSpore's seed is the number of the round."""
+    """Return a boolean vector that says which of `n` values an upload keeps.
+
+    The mask is not uniform: at rate 0.4, the first entry is kept for every seed from 2 to 35,591.
+
+    Args:
+        seed: An integer that fits an `int32`. MindSpore uses the round's number.
+        rate: The share of values to keep, above 0 and at most 1. The count is rounded down, and may
+            be 0.
+        n: The number of values, at most 2^31 - 1.
+
+    Examples:
+        >>> cv.compression.mindspore.mask(seed=1, rate=0.5, n=4).tolist()
+        [True, False, False, True]
+    """
     if not isinstance(seed, numbers.Integral) or not -(2**31) <= seed < 2**31:
         raise mistake(f"`seed` must be a whole number that fits an int32, not {seed!r}")
     count = count_kept(rate, n)
@@ -141,7 +204,29 @@ def encode_upload(
     data_size: int,
     bits: int = 8,
 ) -> list[Block]:
-    """A block for each tensor, of what training changed where the mask keeps it."""
+    """Encode the change that training made to the weights, as a MindSpore client does.
+
+    The change is multiplied by `data_size`. One mask covers all the arrays in order, and the values
+    that it keeps of each array are quantized between their minimum and maximum.
+
+    Args:
+        before: The weights before training, as an ordered dict of arrays.
+        after: The weights after training, with the same names and shapes.
+        seed: The seed of the mask. MindSpore uses the round's number.
+        rate: The share of values to keep.
+        data_size: The client's number of rows.
+        bits: The bits for each code, from 1 to 8.
+
+    Returns:
+        A `Block` for each array, in the order of `before`.
+
+    Examples:
+        >>> from covey.compression.mindspore import encode_upload
+        >>> before, after = {"w": np.zeros(3)}, {"w": np.array([0.0, 1.0, 5.0])}
+        >>> (block,) = encode_upload(before, after, seed=1, rate=1.0, data_size=10)
+        >>> block.codes.tolist(), float(block.min), float(block.max)
+        ([-128, -77, 127], 0.0, 50.0)
+    """
     old, new, rows = _read(before, "before"), _read(after, "after"), _rows(data_size)
     for name in (*old, *new):
         if name not in old or name not in new or old[name].shape != new[name].shape:
@@ -164,7 +249,28 @@ def decode_upload(
     data_size: int,
     bits: int = 8,
 ) -> Weights:
-    """The client's weights times its `data_size`, ready to be summed."""
+    """Decode an upload, as a MindSpore server does.
+
+    Args:
+        blocks: The result of `encode_upload`, in the order of `before`.
+        before: The weights that the client started from.
+        seed: The seed that the upload was encoded with.
+        rate: The rate that it was encoded with.
+        data_size: The client's number of rows.
+        bits: The bits that it was encoded with.
+
+    Returns:
+        The client's weights times `data_size`, ready to be summed. An entry that the mask dropped
+        is taken from `before`.
+
+    Examples:
+        >>> from covey.compression.mindspore import decode_upload, encode_upload
+        >>> before, after = {"w": np.zeros(3)}, {"w": np.array([0.0, 1.0, 5.0])}
+        >>> settings = {"seed": 1, "rate": 1.0, "data_size": 10}
+        >>> blocks = encode_upload(before, after, **settings)
+        >>> decode_upload(blocks, before, **settings)["w"].round(3).tolist()
+        [0.0, 10.0, 50.0]
+    """
     old, rows = _read(before, "before"), _rows(data_size)
     if (names := [block.name for block in blocks]) != list(old):
         raise mistake(f"the blocks are {names}, but the weights are {list(old)}, in that order")
@@ -181,7 +287,20 @@ def decode_upload(
 
 @_overflow_is_checked
 def encode_download(weights: Mapping[str, Any], *, bits: int = 8) -> list[Block]:
-    """A block for each whole tensor."""
+    """Quantize each whole array between its minimum and maximum, as a MindSpore server does.
+
+    Args:
+        weights: An ordered dict of arrays, none of them empty.
+        bits: The bits for each code, from 1 to 8.
+
+    Returns:
+        A `Block` for each array.
+
+    Examples:
+        >>> (block,) = cv.compression.mindspore.encode_download({"w": np.array([0.0, 1.0, 5.0])})
+        >>> block.codes.tolist(), float(block.min), float(block.max)
+        ([-128, -77, 127], 0.0, 5.0)
+    """
     arrays = _read(weights, "weights")
     if empty := [name for name, array in arrays.items() if not array.size]:
         raise mistake(
@@ -195,7 +314,21 @@ def encode_download(weights: Mapping[str, Any], *, bits: int = 8) -> list[Block]
 
 @_overflow_is_checked
 def decode_download(blocks: Sequence[Block], *, bits: int = 8) -> Weights:
-    """The weights, each of them flat."""
+    """Decode a download, as a MindSpore client does.
+
+    Args:
+        blocks: The result of `encode_download`.
+        bits: The bits that it was encoded with.
+
+    Returns:
+        A dict of flat `float32` arrays, since blocks carry no shapes.
+
+    Examples:
+        >>> from covey.compression.mindspore import decode_download, encode_download
+        >>> blocks = encode_download({"w": np.array([[0.0, 0.9], [2.2, 3.0]])}, bits=2)
+        >>> decode_download(blocks, bits=2)["w"].tolist()
+        [0.0, 1.0, 2.0, 3.0]
+    """
     decoded = {block.name: _decoded(block, bits, np.float64(1e-10)) for block in blocks}
     if len(decoded) < len(blocks):
         raise mistake(f"the blocks {[block.name for block in blocks]} repeat a name")
