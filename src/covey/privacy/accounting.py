@@ -1,7 +1,8 @@
-"""From noise to epsilon and back, by dp-accounting's privacy loss distributions.
+"""Privacy accounting: from noise to epsilon and back.
 
-Where those would take too long, as for millions of steps, it is by Rényi divergences.
-Neighbours differ by one unit's presence. Every estimate errs towards a larger epsilon.
+It uses dp-accounting's privacy loss distributions, or Rényi divergences where those would take too
+long. Neighbouring datasets differ by adding or removing one unit, a row or a client. Every estimate
+errs towards a larger epsilon.
 """
 
 import decimal
@@ -21,16 +22,16 @@ MOST_NOISE = 1e6
 MOST_DELTA = 0.01
 MAX_STEPS = 10**12
 _NO_PRIVACY = 1 / 32  # with a smaller multiplier, epsilon is over 500 and counts as infinite
-_MAX_GRID = 2**15  # points for the largest loss of one step
-_MAX_COMPOSED = 2**18  # sampled steps in one privacy loss distribution
-_MAX_SPREAD = 2**14  # points for the deviation of all steps' loss
+_MAX_GRID = 2**15  # the most grid points for the largest privacy loss of one step
+_MAX_COMPOSED = 2**18  # the most sampled steps in one privacy loss distribution
+_MAX_SPREAD = 2**14  # the most grid points for the standard deviation of the total loss
 _ORDERS = np.unique(np.geomspace(2, 1024, 48).round())
 _RENYI_ERROR = 1e-13  # above the rounding error in one step's divergence
 _SETTLED = 200  # cycles of `bands` rounds, after which each adds the same to the sensitivity
 
 
 class Charge(NamedTuple):
-    """So many Gaussian releases, each of a Poisson sample at `rate`."""
+    """A Gaussian release of a Poisson sample at `rate`, repeated `times` times."""
 
     multiplier: float
     rate: float = 1.0
@@ -39,7 +40,7 @@ class Charge(NamedTuple):
 
 @dataclass(frozen=True)
 class Budget:
-    """What a job asks for. With no `multiplier`, it gets the least that keeps to `epsilon`."""
+    """The privacy that a job asks for. With no `multiplier`, it is calibrated to `epsilon`."""
 
     multiplier: float | None
     epsilon: float | None
@@ -59,7 +60,7 @@ class Budget:
         return cls(multiplier, epsilon, delta, bands).checked()
 
     def checked(self) -> "Budget":
-        """Refuses one that cannot be accounted for. A stored job may have any delta."""
+        """Refuse a budget that cannot be accounted for. A stored job may have any delta below 1."""
         multiplier, epsilon = self.multiplier, self.epsilon
         if multiplier is None and epsilon is None:
             raise mistake("give `noise_multiplier`, or an `epsilon` to work it out from, or both")
@@ -79,7 +80,27 @@ class Budget:
 def epsilon(
     *, noise_multiplier: float, delta: float, steps: int = 1, sample_rate: float = 1.0
 ) -> float:
-    """The epsilon of so many noisy sums, each of which has a unit with chance `sample_rate`."""
+    """Compute the epsilon of repeated Gaussian releases, each of a Poisson sample.
+
+    This is the accounting that jobs use for `gaussian` and `dp_sgd`. Neighbouring datasets differ
+    by adding or removing one unit, a row or a client. It uses dp-accounting's privacy loss
+    distributions, on a grid that errs upwards. Where those would be slow, as beyond 2^18 sampled
+    steps, it uses Rényi divergences, which give about a tenth more.
+
+    Args:
+        noise_multiplier: The noise's standard deviation over the clipping bound, below a million.
+        delta: The delta of the guarantee, from 1e-12 to 0.01.
+        steps: The number of releases, at most 10^12.
+        sample_rate: The probability that a release includes a given unit.
+
+    Returns:
+        An upper bound on epsilon. One of many hundreds is returned as infinity, which a run's
+        history has as `None`.
+
+    Examples:
+        >>> round(cv.privacy.epsilon(noise_multiplier=4.0, delta=1e-5), 1)
+        0.9
+    """
     rate, steps = share_of("sample_rate", sample_rate), checked_steps(steps)
     noise = number_in("noise_multiplier", noise_multiplier, 0, MOST_NOISE)
     return epsilon_of([Charge(noise, rate, steps)], Budget.of(noise, None, delta).delta)
@@ -88,7 +109,21 @@ def epsilon(
 def noise_multiplier(
     *, epsilon: float, delta: float, steps: int = 1, sample_rate: float = 1.0
 ) -> float:
-    """The least noise multiplier, to within 0.2%, with which those sums keep to `epsilon`."""
+    """Find the least noise multiplier, to within 0.2%, that keeps releases within a budget.
+
+    This is the inverse of `cv.privacy.epsilon`. A budget that needs a multiplier of about a million
+    or more is refused.
+
+    Args:
+        epsilon: The budget for all the releases together, at least 0.001 and below 500.
+        delta: The delta of the guarantee, from 1e-12 to 0.01.
+        steps: The number of releases, at most 10^12.
+        sample_rate: The probability that a release includes a given row or client.
+
+    Examples:
+        >>> round(cv.privacy.noise_multiplier(epsilon=1.0, delta=1e-5), 1)
+        3.7
+    """
     rate, steps = share_of("sample_rate", sample_rate), checked_steps(steps)
     delta = Budget.of(None, number_in("epsilon", epsilon, 1e-3, 500), delta).delta
     return calibrated(lambda each: epsilon_of([Charge(each, rate, steps)], delta), epsilon)
@@ -102,20 +137,23 @@ def checked_steps(steps: int) -> int:
 
 
 def rounded_up(epsilon: float, digits: int = 4) -> float:
-    """For printing, so that no figure is too small."""
+    """Round epsilon up for printing, so that it is never understated."""
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(str(epsilon)))
 
 
 def unknown_to_a_client(threshold: int) -> float:
-    """Of the deviation of noise in so many shares, the part that is left without one's own.
+    """Return the fraction of the noise's deviation that remains if one client removes its share.
 
-    The share of the client in question is always left.
+    The noise is made of `threshold` shares. The share of the protected client always remains.
     """
     return math.sqrt(1 - 1 / threshold) if threshold > 1 else 1.0
 
 
 def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
-    """A power of 1.001, to five digits, so that every machine finds the same."""
+    """Find the least multiplier whose epsilon is within `target`.
+
+    The result is a power of 1.001, rounded to five digits, so that every machine finds the same.
+    """
     from scipy.optimize import brentq
 
     def noise(power: float) -> float:
@@ -125,7 +163,7 @@ def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
     def excess(multiplier: float) -> float:
         return math.log(np.clip(epsilon_at(multiplier), 1e-9, 1e3) / target)
 
-    stride = math.copysign(700, excess(1.0))  # which doubles or halves the noise
+    stride = math.copysign(700, excess(1.0))  # 1.001**700 is about 2
     far = stride
     while excess(noise(far)) * stride > 0:
         if noise(far := far + stride) >= MOST_NOISE:
@@ -138,17 +176,17 @@ def calibrated(epsilon_at: Callable[[float], float], target: float) -> float:
 
 
 def joint(charges: Iterable[Charge]) -> float:
-    """The multiplier of the one release that is as good as these, all of the same sample."""
+    """Return the multiplier of the one release that is equivalent to these, all of one sample."""
     precisions = (c.times / square if (square := c.multiplier**2) else math.inf for c in charges)
     return float(sum(precisions) ** -0.5)
 
 
 @functools.lru_cache(64)
 def banded_sensitivity(bands: int, rounds: int) -> float:
-    """Under `band`'s noise, for a client that takes part at most once in any `bands` rounds.
+    """Return the sensitivity under banded noise, if a client takes part once in `bands` rounds.
 
-    The inverse of `band` is positive and falls, so the worst client starts at once and comes as
-    often as it may.
+    The inverse of `band` is positive and decreasing, so the worst case is a client that takes part
+    in the first round and then as often as it may.
     """
     from scipy.signal import lfilter
 
@@ -184,7 +222,7 @@ def epsilon_of(charges: Iterable[Charge], delta: float) -> float:
 
 
 def _by_divergences(charges: Iterable[Charge], delta: float) -> float:
-    """About a tenth more than the true epsilon, in a time that does not grow with the steps."""
+    """Bound epsilon by Rényi divergences: about a tenth too high, but quick for any step count."""
     from dp_accounting.rdp import compute_epsilon
 
     total = sum(float(times) * _divergences(z, rate) for z, rate, times in charges)
@@ -208,8 +246,8 @@ def _spread(charge: Charge) -> float:
 
 @functools.lru_cache(64)
 def _losses(multiplier: float, rate: float, count: int, interval: float) -> Any:
-    """Made of powers of two, so that a round's figure takes one step from those before it."""
-    from dp_accounting.pld import privacy_loss_distribution  # which takes a second
+    """Compose `count` steps from cached powers of two, so that a further round adds little work."""
+    from dp_accounting.pld import privacy_loss_distribution  # a slow import
 
     if count == 1:
         return privacy_loss_distribution.from_gaussian_mechanism(

@@ -27,10 +27,10 @@ from covey.privacy.rings import Ring, Vector
 
 
 class Masker:
-    """One run, for these `vectors`. It takes each step once, and none after an `Abort`.
+    """A member in one run of the protocol, which masks `vectors`.
 
-    Its secrets are in memory alone, so a member that restarts has nothing left to reveal.
-    `sign` gives a certificate and a signature.
+    It answers each step once, and none after an `Abort`. Its secrets are only in memory, so a
+    member that restarts has nothing left to reveal. `sign` returns a certificate and a signature.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Masker:
         self._confirmed: list[str] | None = None
 
     def answer(self, question: Question) -> Boxes | Vector:
-        """The answer to MASK is the masked input, as bytes."""
+        """Answer the coordinator. The answer to MASK is the masked input, as bytes."""
         done, self._done = self._done, None
         answer: Boxes | Vector
         match question:
@@ -121,9 +121,10 @@ class Masker:
         return Boxes({name: self._sealed(name, MaskingStep.CONFIRM, b"", about) for name in others})
 
     def _reveal(self, names: list[str], confirmations: Boxes) -> Boxes:
-        """Of a survivor, the share of its own mask. Of any other, that of its masks with the rest.
+        """Reveal one share per member: of its own mask if it survived, or else of its mask key.
 
-        The second kind needs a majority's word that they were all told of the same survivors.
+        A share of a mask key is revealed only once a quorum has confirmed the same list of
+        survivors.
         """
         living = self._living(names)
         if self._confirmed is not None or living != self._held.keys():
@@ -134,7 +135,7 @@ class Masker:
         return Boxes({n: s[:size] if n in living else s[size:] for n, s in self._held.items()})
 
     def _living(self, names: list[str]) -> set[str]:
-        """Those of the survivors whose shares are held here."""
+        """Check the list of survivors, and return those whose shares this member holds."""
         survivors = set(names)
         known = self._positions.keys() - (self._adverts.keys() - self._held.keys())
         if len(survivors) < len(names) or self._name not in survivors or not known >= survivors:
@@ -148,7 +149,7 @@ class Masker:
         return self._seals[name].encrypt(self._nonce(self._name, step), content, about)
 
     def _opened(self, boxes: Boxes, step: MaskingStep, about: bytes) -> dict[str, bytes]:
-        """What neighbours sealed for this member. With it, they must make a quorum."""
+        """Decrypt the neighbours' boxes. Together with this member, they must make a quorum."""
         if len(boxes.by_name) + 1 < self._graph.quorum:
             raise Abort("too few sites are left in the secure sum")
         try:
@@ -160,5 +161,5 @@ class Masker:
             raise Abort("a neighbour's message was changed, or is of another secure sum") from None
 
     def _nonce(self, sender: str, step: MaskingStep) -> bytes:
-        """A pair's key seals one message from each side in each step."""
+        """A nonce that is never reused: a pair's key seals one message per sender and step."""
         return self._positions[sender].to_bytes(8) + step.to_bytes(4)

@@ -1,4 +1,4 @@
-"""Secret random values, from AES-256 in counter mode, and the Gaussian noise made of them."""
+"""Cryptographic random values from AES-256 in counter mode, and Gaussian noise made from them."""
 
 import hashlib
 import math
@@ -11,18 +11,18 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-BLOCK = 2**14  # entries at a time, which stay in a processor's cache
+BLOCK = 2**14  # entries processed at a time, few enough to stay in a processor's cache
 MAX_DEVIATIONS = 10  # no value of `normals` is further from 0
 _ZEROS = memoryview(bytes(8 * BLOCK))
 MAX_BANDS = 256
-LEAST_SHARE = 1e-9  # multiplier, whose codes still fit a secure sum
-# The deviation of a share's noise, in steps. From this on, a sum of rounded shares is a function of
-# one Gaussian release, to within 1e-100. So rounding costs no privacy, and 0.13% more variance.
+LEAST_SHARE = 1e-9  # the smallest multiplier of a noise share whose codes fit a secure sum
+# Grid steps in a share's standard deviation. With this many, a sum of rounded shares is within
+# 1e-100 of a function of one Gaussian release. Rounding then costs no privacy, and 0.13% variance.
 _STEPS_A_DEVIATION = 8
 
 
 class Stream:
-    """One key has an independent stream for each `number`."""
+    """A stream of random values from a key. Each `number` gives an independent stream."""
 
     def __init__(self, key: bytes, number: int = 0) -> None:
         start = number.to_bytes(8) + bytes(8)
@@ -52,7 +52,7 @@ class Stream:
         return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
 
     def sample(self, count: int, rate: float) -> NDArray[np.int64]:
-        """Each position below `count` with the chance `rate`. Only the gaps are drawn."""
+        """Take a Poisson sample of the positions below `count`, by drawing the gaps."""
         if rate == 1:
             return np.arange(count)
         found = [np.array([-1.0])]
@@ -63,7 +63,7 @@ class Stream:
         return positions[positions < count].astype(np.int64)
 
     def _uniforms(self, count: int) -> NDArray[np.float64]:
-        """Above 0, and at most 1."""
+        """Uniform floats above 0 and at most 1."""
         return (self.words(count).astype(np.float64) + 0.5) * 2.0**-64
 
 
@@ -77,11 +77,11 @@ class Entropy:
 
     @classmethod
     def simulated(cls, seed: Any, round: int = 1) -> "Entropy":
-        """Repeatable, and so no secret from whoever knows the seed."""
+        """Make repeatable entropy, which is no secret from anyone who knows the seed."""
         return cls(int(seed).to_bytes(32), round, is_secret=False)
 
     def of_client(self, seed: Any) -> "Entropy":
-        """For the simulated client that has this seed in this round. It is as secret as this."""
+        """Derive a simulated client's entropy from its seed for the round, keeping any secrecy."""
         if not self.is_secret:
             return Entropy.simulated(seed)
         return Entropy(
@@ -94,7 +94,7 @@ class Entropy:
 
 
 def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:
-    """`array` plus noise of each deviation, which is added in float64 and then rounded once."""
+    """Add normal noise for each (deviation, stream) to `array`, in float64, and round once."""
     result = np.array(array, order="C")
     for block in np.split(result.reshape(-1), range(BLOCK, result.size, BLOCK)):
         block[:] = block + sum(scale * stream.normals(len(block)) for scale, stream in terms)
@@ -102,9 +102,10 @@ def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:
 
 
 def band(bands: int) -> NDArray[Any]:
-    """The series of sqrt(1 - x), cut short: the banded inverse square root factorization.
+    """Return the coefficients of the banded inverse square root factorization.
 
-    A round's noise is the sum of these times its own draw and those of the rounds before it.
+    They are the first `bands` terms of the series of sqrt(1 - x). A round's noise is the sum of
+    these times its own draw and the draws of the rounds before it.
     """
     return np.cumprod([1.0, *((j - 1.5) / j for j in range(1, bands))])
 
@@ -118,13 +119,13 @@ def correlated(
 
 
 def share_grid(multiplier: float) -> tuple[int, int]:
-    """For a share with this noise: the steps in the clipping bound, and the code of zero."""
+    """Return the grid of a noise share: the steps in the clipping bound, and the code for zero."""
     steps = math.ceil(_STEPS_A_DEVIATION / multiplier)
     return steps, math.ceil(steps * (1 + MAX_DEVIATIONS * multiplier)) + 1
 
 
 def share(vector: Any, bound: float, multiplier: float, stream: Stream) -> NDArray[np.int64]:
-    """`vector`, clipped and noised, as codes from 0 to twice that of zero."""
+    """Clip `vector`, add noise, and encode it as integers from 0 to twice the code for zero."""
     (steps, zero), vector = share_grid(multiplier), np.asarray(vector, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         norm = np.sqrt(np.square(vector).sum())

@@ -1,6 +1,6 @@
-"""What the two sides of the masking protocol have in common (Bonawitz et al. 2017).
+"""The parts of the secure aggregation protocol (Bonawitz et al. 2017) that both sides use.
 
-docs/protocol.md describes its steps.
+These are secret sharing, the graph of neighbours, the messages and key agreement.
 """
 
 import enum
@@ -24,8 +24,8 @@ from covey.privacy.rings import Summand
 SIZE = 32
 _PRIME = 2**255 - 19
 MAX_MEMBERS, MAX_COMPLETE = 2**14, 2**11
-_ALWAYS_COMPLETE = 64  # members, up to which a sparse graph saves little
-_COLLUDING, _DROPPING = 0.1, 0.2  # the shares of the members that a sparse graph is made for
+_ALWAYS_COMPLETE = 64  # with at most this many members, a sparse graph saves little
+_COLLUDING, _DROPPING = 0.1, 0.2  # the fractions of members that a sparse graph tolerates
 _RISK_TO_PRIVACY, _RISK_TO_FINISH = 2**-40, 2**-20
 MAX_MESSAGE = 2**22  # bytes, apart from a masked input
 SEALED_SHARES, SEAL = 2 * SIZE + 16, 16  # bytes, under AES-GCM
@@ -38,7 +38,7 @@ def new_secret() -> bytes:
 
 
 def split(secret: bytes, holders: int, threshold: int) -> list[bytes]:
-    """A share for each holder. Fewer than `threshold` of them tell nothing of the secret."""
+    """Split a secret into Shamir shares. Fewer than `threshold` of them reveal nothing of it."""
     coefficients = [secrets.randbelow(_PRIME) for _ in range(threshold - 1)]
     coefficients.append(int.from_bytes(secret))
     shares = []
@@ -51,7 +51,7 @@ def split(secret: bytes, holders: int, threshold: int) -> list[bytes]:
 
 
 def join(shares: Mapping[int, bytes]) -> bytes:
-    """The secret, from enough shares by their holders' positions, with one inversion in all."""
+    """Recover a secret from shares keyed by their holders' positions, with a single inversion."""
     xs, above, below = [position + 1 for position in shares], 0, 1
     for x, share in zip(xs, shares.values(), strict=True):
         divisor = x * math.prod([other - x for other in xs if other != x])
@@ -90,7 +90,7 @@ class Graph:
 
 @functools.lru_cache
 def graph_of(size: int, least: int, complete: bool) -> Graph:
-    """`least` is the threshold that the plan asks for."""
+    """Choose the sparsest safe graph, or the complete one. `least` is the plan's threshold."""
     threshold, limit = max(least, size // 2 + 1, 2), MAX_COMPLETE if complete else MAX_MEMBERS
     if size < threshold:
         raise Abort(too_few(threshold, size))
@@ -104,12 +104,12 @@ def graph_of(size: int, least: int, complete: bool) -> Graph:
 
 
 def _is_safe(graph: Graph) -> bool:
-    """Bell et al. 2020, for a ring in random order."""
+    """Whether the risks are small enough, for a ring in random order (Bell et al. 2020)."""
     size, degree = graph.size, graph.degree
     colluding, dropping = math.ceil(_COLLUDING * size), math.ceil(_DROPPING * size)
 
     def anyone_has(at_least: int, among: int, marked: int) -> float:
-        """A bound on the chance that so many of some member's `among` neighbours are marked."""
+        """Bound the chance that some member has `at_least` marked ones in `among` neighbours."""
         counts = range(at_least, min(among, marked) + 1)
         ways = sum(math.comb(marked, n) * math.comb(size - 1 - marked, among - n) for n in counts)
         return size * ways / math.comb(size - 1, among)
@@ -121,7 +121,7 @@ def _is_safe(graph: Graph) -> bool:
 
 
 class MaskingStep(enum.IntEnum):
-    """CONFIRM is left out unless a member that has shared its secrets sends no input."""
+    """The protocol's steps. CONFIRM runs only if a member shared its secrets but sent no input."""
 
     ADVERTISE = 0
     SHARE = 1
@@ -131,9 +131,9 @@ class MaskingStep(enum.IntEnum):
 
 
 class Advert(Record, frozen=True):
-    """A member's keys for one run, and the hash of its own mask's key.
+    """A member's public keys for one run, and the hash of the key of its own mask.
 
-    `complete` says that it takes part only on a complete graph.
+    `complete` says that the member takes part only on a complete graph.
     """
 
     name: Name
@@ -146,7 +146,7 @@ class Advert(Record, frozen=True):
 
 
 class Members(Record, frozen=True):
-    """All the `names` in the ring's order, and the adverts of one member's holders in theirs."""
+    """All members' `names` in ring order, and the adverts of those who hold one member's shares."""
 
     names: list[Name]
     complete: bool
@@ -154,13 +154,16 @@ class Members(Record, frozen=True):
 
 
 class Boxes(Record, frozen=True):
-    """Sealed shares, seals or revealed shares, each for, from or of the member of that name."""
+    """Encrypted shares, confirmation seals or revealed shares, keyed by a member's name."""
 
     by_name: dict[Name, bytes]
 
 
 class Survivors(Record, frozen=True):
-    """Who sent an input. With no `confirmations`, this asks for one. With them, for shares."""
+    """The members who sent an input.
+
+    Without `confirmations`, it asks a member to confirm the list. With them, it asks for shares.
+    """
 
     names: list[Name]
     confirmations: Boxes | None
@@ -197,9 +200,10 @@ class Agreement:
             raise Abort(f"the keys of {name} are not signed by a site that is known here")
 
     def run_id(self, members: Members) -> bytes:
-        """Every key depends on this, so members who were told different things share none.
+        """Hash the run's terms, so that members who were told different terms share no key.
 
-        On a complete graph it covers all the adverts, so that no two runs can be spliced.
+        Every pairwise key derives from it. On a complete graph it covers all the adverts, so that
+        no two runs can be spliced.
         """
         adverts = members.adverts if len(members.adverts) == len(members.names) else []
         terms = self.place, self.summands, self.threshold

@@ -24,14 +24,17 @@ class Summand(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Ring:
-    """With a power of two as the modulus, words wrap round by themselves and are cut when read."""
+    """Vectors of `size` integers modulo `modulus`.
+
+    If the modulus is a power of two, machine words may overflow freely, and are reduced when read.
+    """
 
     size: int
     modulus: int
 
     @classmethod
     def of(cls, summand: Summand, members: int) -> "Ring":
-        """Unless the sum is modular, its modulus is above the largest total that there can be."""
+        """Make the ring for a summand. Unless the sum is modular, no total can wrap around."""
         wide_enough = 2 ** max(members * summand.bound, 1).bit_length()
         return cls(summand.size, summand.bound + 1 if summand.modular else wide_enough)
 
@@ -61,7 +64,7 @@ class Ring:
             total %= self.modulus
 
     def mask(self, total: Vector, masks: Sequence[Mask], number: int) -> None:
-        """Apply the masks to `total`, which is the sum's array of this `number`."""
+        """Add or subtract the masks in place. `number` is this array's index in the secure sum."""
         streams = [(Stream(key, number), adds) for key, adds in masks]
         for block in np.split(total, range(BLOCK, self.size, BLOCK)):
             for stream, adds in streams:
@@ -73,7 +76,7 @@ class Ring:
                     self.add(block, words if adds else self.modulus - words)
 
     def packed(self, vector: Vector) -> Vector:
-        """From the low bits up: arrays of 4, 2 and 1 bytes, and then one for each further bit."""
+        """Pack to bytes, low bits first: planes of 4, 2 and 1 bytes, then one per remaining bit."""
         vector, parts = self.reduced(vector), []
         for start, width in self._fields():
             field = (vector >> start).astype(f"<u{max(width // 8, 1)}")

@@ -27,13 +27,14 @@ from covey.privacy.protocol import (
 )
 from covey.privacy.rings import Mask, Ring, Vector, masked_bytes
 
-_ANY_KEY = X25519PrivateKey.from_private_bytes(bytes(range(32)))  # to try others against
+_ANY_KEY = X25519PrivateKey.from_private_bytes(bytes(range(32)))  # for validating public keys
 
 
 class Unmasker:
-    """In each step: give all who are `asked` their `question`, `hear` answers, and `advance`.
+    """The coordinator in one run of the protocol.
 
-    An `Abort` from `hear` leaves out only that member. After the last step, take the `totals`.
+    In each step, send every member in `asked` its `question`, `hear` the answers, and `advance`. An
+    `Abort` from `hear` leaves out only that member. After the last step, take the `totals`.
     """
 
     def __init__(self, agreement: Agreement) -> None:
@@ -80,13 +81,13 @@ class Unmasker:
 
     @property
     def has_enough(self) -> bool:
-        """Whether the last step need wait for no further answer."""
+        """Whether enough shares have arrived to remove every mask."""
         if self.step is not MaskingStep.UNMASK:
             return False
         return all(len(self._boxes[self.step][n]) >= self._graph.quorum for n in self._sharers)
 
     def advance(self) -> None:
-        """Close a step before the last. Those who did not answer are not asked again."""
+        """Move on to the next step. Members who did not answer are not asked again."""
         heard, self._heard, step = self._heard, set(), self.step
         if step is MaskingStep.ADVERTISE:
             self._begin()
@@ -147,7 +148,7 @@ class Unmasker:
             ring.add(total, ring.unpacked(part))
 
     def _masks_of(self, name: str) -> list[Mask]:
-        """What takes off a survivor's own mask, or the survivors' masks with one who dropped."""
+        """Return the masks that cancel a survivor's own mask, or a dropout's pairwise masks."""
         revealed, advert = self._boxes[MaskingStep.UNMASK][name], self._adverts[name]
         shares = [(i, revealed[n]) for i, n in enumerate(self._holders[name]) if n in revealed]
         secret = protocol.join(dict(shares[: self._graph.quorum]))
