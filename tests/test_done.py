@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from deployment import Deployment, at, covey
+from helpers import classification, linear_model
 from studies import job_file
 
 import covey as cv
@@ -27,7 +28,16 @@ def test_the_run_ends_after_the_round_that_says_so_and_stays_ended(tmp_path, cap
     for rounds in (9, 20):
         history = cv.simulate(until_ten(CLIENTS, rounds), tmp_path).history
         assert [(r["total"], r.get("done")) for r in history] == [(4, None), (8, None), (12, True)]
-    assert "has 3 of 20 rounds already, so nothing is run" in caplog.text
+    assert "has 3 of 20 rounds already, and its algorithm is done, so nothing is run" in caplog.text
+
+
+def test_changed_code_goes_on_from_a_run_that_was_done(tmp_path):
+    def rounds_of(tolerance):
+        newton = cv.algorithms.newton(linear_model(), l2=0.01, tolerance=tolerance)
+        job = cv.Job(newton, cv.data.iid(classification(60), 2), 12)
+        return len(cv.simulate(job, tmp_path, accept_changes=True).history)
+
+    assert rounds_of(0.5) < rounds_of(1e-4) < rounds_of(None) == 12
 
 
 def test_only_one_boolean_ends_a_run():
@@ -54,7 +64,7 @@ def test_a_tables_fit_ends_where_further_rounds_would_change_nothing(tmp_path, m
     ended, out = fitted("ended")
     monkeypatch.setattr("covey.tabular.fitting._TOLERANCE", -1.0)
     full, _ = fitted("full")
-    assert (len(ended.history) < 12, len(full.history), "was done" in out) == (True, 25, True)
+    assert (len(ended.history) < 12, len(full.history), "converged" in out) == (True, 25, True)
     for name, weights in full.weights.items():
         np.testing.assert_allclose(ended.weights[name], weights, atol=1e-5)
     for score in ("test_loss", "test_alone_loss"):

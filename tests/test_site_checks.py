@@ -44,6 +44,7 @@ from covey.runs.checkpoint import Checkpoint
 from covey.site import data_sets
 from covey.site.orders import Context, Metric, MetricKind, Workspace
 from covey.site.settings import DataSet, read_settings
+from covey.site.validation import _raise_min_cell
 from covey.wire.messages import Payload, PayloadKind
 
 
@@ -565,3 +566,13 @@ def test_the_runtimes_objects_survive_the_wire(tmp_path):
     for id in ("../../key.pem", "a" * 32 + "\n"):
         with pytest.raises(cv.CoveyError, match="matching regex"):
             records.read(bytes(wire.dumps(Stop(id))), Stop)
+
+
+def test_a_state_whose_paths_repeat_keeps_its_arrays_apart(tmp_path):
+    state = {"a.b": 1, "a": {"b": 2}, "min_cell": 0}
+    algorithm = cv.Algorithm(lambda s, own, rows: (s, own, {}), state, client_state=state)
+    job = cv.Job(algorithm, cv.data.iid([1.0], 1), 1)
+    first = list(job.initial_client_state)
+    assert _raise_min_cell(job.plan, first, 5)
+    assert first == [1, 2, 5]
+    assert cv.simulate(job, tmp_path).state == state

@@ -21,7 +21,7 @@ class Algorithm:
             next state, the next client state and the metrics. If it has a keyword argument
             `population`, that receives the number of clients in the job.
         state: The server's initial state: any pytree of arrays and numbers. Its type must stay the
-            same from round to round. If it is a dict whose key `"done"` holds one boolean, the run
+            same from round to round. If its key or field `"done"` holds one boolean, the run
             ends after the round that sets it to `True`.
         client_state: Every client's initial state. A client's state advances only in the rounds in
             which that client counted.

@@ -150,7 +150,7 @@ def _report(history: list[RoundRecord], job: "cv.Job", out: Path | None) -> None
     early = ""
     done = len(history)
     if history[-1].get("done") is True:
-        early = ", as the algorithm was done,"
+        early = " with the algorithm converged"
     elif done < job.rounds:
         is_spent = job.guarantee and not job.guarantee.allows(done + 1)
         early = " with the privacy budget spent" if is_spent else " with no better loss in sight"

@@ -36,9 +36,12 @@ class Slot:
         return list(self.type.names) if isinstance(self.type, Struct) else []
 
     @cached_property
-    def paths(self) -> dict[str, Var]:
-        """Each variable by its path in the type, such as `params.w`."""
-        return {path: var for (path, _), var in zip(leaves(self.type), self.vars, strict=True)}
+    def paths(self) -> list[str]:
+        """The path of each variable in the type, such as `params.w`. Two may be the same."""
+        return [path for path, _ in leaves(self.type)]
+
+    def var_at(self, path: str) -> Var | None:
+        return self.vars[self.paths.index(path)] if path in self.paths else None
 
 
 _ABSENT = Slot(Struct(()), (), slice(0))

@@ -43,7 +43,7 @@ class Buffer:
         if len(plan.exchanges) != 1 or op.SELECT in operations:
             what = f"`buffer` needs a round of one exchange, and this has {len(plan.exchanges)}"
             raise mistake(what, advice)
-        if plan.round.state.paths.get(_FRESHNESS) not in plan.exchanges[0].context.values():
+        if plan.round.state.var_at(_FRESHNESS) not in plan.exchanges[0].context.values():
             raise mistake(
                 "`buffer` discounts what clients give an aggregator, and this round calls none",
                 "In place of cv.mean, call cv.aggregators.chain() on the clients' changes.",
@@ -86,7 +86,8 @@ class Arrivals:
     def discounted(self, sent: Values, asked: int) -> Values:
         """The values `sent` in round `asked`, with the discount 1 / √(1 + staleness) set."""
         freshness = np.asarray((1 + self._round - asked) ** -0.5, np.float32)
-        return sent | {self._plan.round.state.paths[_FRESHNESS]: freshness}
+        state = self._plan.round.state
+        return sent | {state.vars[state.paths.index(_FRESHNESS)]: freshness}
 
     def place(self, client: int) -> int:
         """Gives `client` the next position in the outcome, and returns that."""

@@ -40,7 +40,7 @@ _RESERVED = frozenset(
 
 def done_in(state: Slot) -> Var | None:
     """The variable for the server's `state["done"]`, if that is one boolean."""
-    var = state.paths.get(DONE)
+    var = state.var_at(DONE)
     return var if var and var.type.member == Tensor("bool", ()) else None
 
 
@@ -171,7 +171,8 @@ def _metrics(metrics: Any, of_steps: dict[str, Value]) -> Value:
     if of_steps:
         value = gather({**value, **of_steps}, SERVER)
     if reason := ALL_REAL.refusal(member_of(value)):
-        raise mistake("cannot record these metrics", reason)
+        ending = f'To end the run, set "{DONE}" in the state instead.' * (DONE in member.names)
+        raise mistake("cannot record these metrics", reason, ending)
     return value
 
 

@@ -159,7 +159,7 @@ class Job:
         if self.guarantee:
             self.guarantee = self._within_budget(self.guarantee, test)
         self.description = Description(facts=self._facts())
-        reported = self.plan.round.metrics.paths
+        reported = set(self.plan.round.metrics.paths)
         if DONE in reported and done_in(self.plan.round.state):
             what = f"the history has `{DONE}` from the state, which ends the run"
             raise mistake(what, "Give the metric another name.")
@@ -167,7 +167,7 @@ class Job:
             refuse_negative_classes(algorithm.model, clients)
         self.test = None if test is None else read_test_data(test, clients)
         self.evaluation = self._evaluation(isinstance(test, Clients))
-        if self.evaluation and (taken := reported.keys() & self.evaluation.names):
+        if self.evaluation and (taken := reported & set(self.evaluation.names)):
             raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
         if self.evaluation and (
             twice := [n for n, k in Counter(self.evaluation.names).items() if k > 1]

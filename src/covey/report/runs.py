@@ -155,7 +155,8 @@ class RunReport:
         settings, job = self.settings, self.settings.job
         facts = {
             "where": job.get("place"),
-            "rounds": f"{len(self.history):,} of {settings.rounds:,}",
+            "rounds": f"{len(self.history):,}"
+            + f" of {settings.rounds:,}" * (self.history[-1].get(DONE) is not True),
         }
         facts |= {"clients": job.get("clients")} | settings.description.facts
         if not settings.description.preparation:

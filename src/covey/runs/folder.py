@@ -61,7 +61,7 @@ def write_model(
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str], accept_changes: bool = False) -> None:
         """With `accept_changes`, a job whose code differs may go on with the run."""
-        self._accept_changes = accept_changes
+        self.accept_changes = accept_changes
         if "://" in os.fspath(path):
             raise mistake(f"{path} is a URL", "A run folder is a path on this machine.")
         self.path = Path(path).expanduser().absolute()
@@ -103,7 +103,7 @@ class RunFolder:
             found = self.read()
             if found:
                 done, where = len(found[1]), str(self.path)
-                settings = continued(self.settings(), settings, done, where, self._accept_changes)
+                settings = continued(self.settings(), settings, done, where, self.accept_changes)
                 if len(found[1]) > settings.rounds:
                     what = f"{self.path} already has {len(found[1])} rounds"
                     raise mistake(what, "Ask for at least so many, or read it with cv.open_run.")

@@ -241,7 +241,7 @@ def _first_state(job: Job) -> list[Any]:
     slot = job.plan.round.state
     return [
         array
-        for (path, var), array in zip(slot.paths.items(), job.initial_state, strict=True)
+        for path, var, array in zip(slot.paths, slot.vars, job.initial_state, strict=True)
         if not path.startswith(f"{MEMORY}.Damping") and var is not done_in(slot)
     ]
 

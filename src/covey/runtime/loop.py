@@ -98,9 +98,11 @@ class Loop:
         """
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
-                self._resume(*found)
+                self._resume(*found, folder.accept_changes)
                 done, wanted = len(self.history), self._job.rounds
                 what = "so nothing is run" if self._has_ended() else "and goes on from there"
+                if self._job.is_done(self.state):
+                    what = f"and its algorithm is done, {what}"
                 log.warning("%s has %s of %s rounds already, %s", folder.path, done, wanted, what)
             mark = found[0].client_states if found else (0, 0)
             self._population.states = StateStore.opened(folder.path, mark, writable=True)
@@ -120,7 +122,7 @@ class Loop:
                 raise
             report(folder)
 
-    def _resume(self, checkpoint: Checkpoint, history: list[RoundRecord]) -> None:
+    def _resume(self, checkpoint: Checkpoint, history: list[RoundRecord], is_changed: bool) -> None:
         if checkpoint.ledger != self._ledger(len(history)):
             raise mistake(
                 "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
@@ -129,8 +131,11 @@ class Loop:
         state, first = checkpoint.state, self._job.laid_out(self.state)[1]
         if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
             state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
-        if done_in(slot := self._job.plan.round.state):
-            state = {DONE: np.False_} | state  # which an upgrade may have added
+        slot = self._job.plan.round.state
+        if done_in(slot) and (is_changed or DONE not in state):
+            state = state | {DONE: np.False_}  # new code decides for itself when it is done
+        elif isinstance(state, dict) and DONE not in slot.names:
+            state = {name: part for name, part in state.items() if name != DONE}
         parts = trees.flatten(state, slot.type)
         self.state = [np.array(array) for array, _, _ in parts]
         self._population.pending = checkpoint.pending

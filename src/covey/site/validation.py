@@ -137,7 +137,7 @@ def _check_signature(plan: Plan, is_test: bool) -> None:
 
 def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
     """Raise the first state's `min_cell` to at least `least`. Returns whether it has that field."""
-    paths = list(plan.round.client_state.paths)
+    paths = plan.round.client_state.paths
     if MIN_CELL not in paths:
         return False
     at = paths.index(MIN_CELL)

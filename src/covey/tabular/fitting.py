@@ -33,7 +33,7 @@ _NEWTON_WORK = 3e10  # rows times squared parameters
 # That step is still taken, and leaves an error below what float32 can hold.
 _TOLERANCE = 1e-9
 # The sites' own fits only give scores, and one of a single class would improve for ever.
-_OWN_TOLERANCE = 1e-4
+_OWN_TOLERANCE = 1e-3
 
 
 class Newton:
@@ -68,7 +68,7 @@ class Newton:
             alone, own_gain = cv.map(self._stepped, alone, derivatives)
         derivatives, own_gains = pool.sum(cv.zip((own, own_gain)))
         shared, gain = cv.map(self._stepped, shared, derivatives)
-        done = cv.map(_has_converged, shared["objective"], gain, own_gains)
+        done = cv.map(_has_converged, gain, own_gains)
         return {**shared, DONE: done}, alone
 
     def _derivatives(self, pool: Pool, params: Value) -> Value:
@@ -96,7 +96,7 @@ class Newton:
         return cv.map(halved, pool.totals(add, zero, params))
 
     def _stepped(self, fit: Any, derivatives: Any) -> Any:
-        """The fit after one step, and by how much its objective may yet fall."""
+        """The fit after one step, and the share by which its objective may yet fall."""
         (loss, gradient, upper), params = derivatives, fit["params"]
         w = jnp.append(params["weights_0"], params["bias_0"]).astype(np.float64)
         hessian = jnp.zeros((self._size, self._size)).at[np.triu_indices(self._size)].set(upper)
@@ -105,7 +105,7 @@ class Newton:
         is_better = objective <= fit["objective"] * (1 + 1e-6)
         ahead = w - solved(hessian, gradient + self._penalty * w, np.float32)
         promised = (gradient + self._penalty * w) @ (w - ahead) / 2
-        gain = jnp.nan_to_num(jnp.where(is_better, promised, objective), nan=1.0, posinf=1.0)
+        gain = jnp.nan_to_num(jnp.where(is_better, promised / (1 + objective), 1), nan=1.0)
         new = jnp.where(is_better, ahead, (w + fit["best"]) / 2).astype(np.float32)
         new = new.reshape(-1, self._network.outputs)
         return {
@@ -115,9 +115,8 @@ class Newton:
         }, gain
 
 
-def _has_converged(objective: Array, gain: Array, own_gains: Array) -> Array:
-    scale = 1 + objective
-    return (gain <= _TOLERANCE * scale) & (own_gains <= _OWN_TOLERANCE * scale)
+def _has_converged(gain: Array, own_gains: Array) -> Array:
+    return (gain <= _TOLERANCE) & (own_gains <= _OWN_TOLERANCE)
 
 
 @dataclass(frozen=True)
