@@ -20,7 +20,7 @@ from covey.compiler.flows import prove, timing_leaks
 from covey.federation.identity import PEM, Identity
 from covey.federation.messages import Cause
 from covey.language import aggregation
-from covey.language.values import builder
+from covey.language.values import current_builder
 from covey.privacy.masker import Masker
 from covey.privacy.noise import share_grid
 from covey.privacy.protocol import Advert, Agreement, MaskingStep, place_of
@@ -70,7 +70,7 @@ def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
 
 def summed_twice(own, rows, total):
     shares(total)
-    (share,) = (e for e in builder().equations if e.intrinsic.name == "noisy_share")
+    (share,) = (e for e in current_builder().equations if e.intrinsic.name == "noisy_share")
     codes = cv.Value(share.results[0].type, share.results)
     return own, {
         "a": cv.secure_sum(codes, bound=99, threshold=2),

@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_close, assert_same_bits, classification, linear_model
 
 import covey as cv
-from covey.runtime import store
+from covey.runs import client_states
 
 SIZES = [0, 8, 3, 8, 13, 1, 8, 40, 8, 6, 8]
 
@@ -131,8 +131,8 @@ def test_parquet_by_client(tmp_path):
 
 def test_states_on_disk_give_the_same_bits_and_resume(in_memory, tmp_path, monkeypatch):
     expected = trained(in_memory, cv.algorithms.scaffold, rounds=8, cohort=6)
-    monkeypatch.setattr(store, "MAX_HELD", 1000)
-    monkeypatch.setattr(store, "_LEAST_WASTE", 0)
+    monkeypatch.setattr(client_states, "MAX_HELD", 1000)
+    monkeypatch.setattr(client_states, "_LEAST_WASTE", 0)
     early = trained(in_memory, cv.algorithms.scaffold, tmp_path, 3, cohort=6)
     before = copy.deepcopy(early).client_states
     with next(tmp_path.glob("states-*")).open("ab") as log:

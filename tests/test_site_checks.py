@@ -271,7 +271,7 @@ from jax._src import xla_bridge
 from covey.site.orders import Context, Order
 from covey.site.settings import read_settings
 from covey.site.work import LoadedJob
-from covey.site.workspace import Workspace
+from covey.site.orders import Workspace
 from pathlib import Path
 
 files = Workspace(sys.argv[1])

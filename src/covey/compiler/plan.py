@@ -79,7 +79,7 @@ class Round:
         elif _placements(program.result.parts) == [SERVER, CLIENTS, SERVER]:
             given = _slots(program.result.parts, program.outputs)
         else:
-            raise CoveyError("it does not give back the states that it takes, and its metrics")
+            raise CoveyError("it does not give back the state that it takes, and its metrics")
         return cls(state, client_state, rows.vars[0], *given)
 
     @property
