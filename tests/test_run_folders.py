@@ -1,4 +1,3 @@
-import functools
 import json
 import shutil
 import signal
@@ -199,10 +198,21 @@ def test_two_processes_cannot_share_a_folder_but_one_may_watch(tmp_path):
 def test_ctrl_c_stops_cleanly_and_says_how_to_go_on(tmp_path):
     job = "from resumable import make_job\njob = make_job(rounds=10**6)"
     (tmp_path / "job.py").write_text(f"import sys\nsys.path.append({str(ROOT / 'tests')!r})\n{job}")
-    command = [sys.executable, "-m", "covey", "simulate", tmp_path / "job.py", "--out", tmp_path]
+    as_in_a_terminal = (  # since a process in the background inherits no handler
+        "import signal, covey.cli\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\ncovey.cli.main()"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        as_in_a_terminal,
+        "simulate",
+        tmp_path / "job.py",
+        "--out",
+        tmp_path,
+    ]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, preexec_fn=as_in_a_terminal, **pipes) as process:
+    with subprocess.Popen(command, **pipes) as process:
         assert process.stdout.readline().startswith("round 1/")
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)

@@ -248,6 +248,9 @@ def test_labels_that_are_spelled_apart_or_rare_are_not_passed_over(tmp_path):
         spellings[row.hospital][row.outcome == "well"] for row in frame.itertuples()
     ]
     out = covey("simulate", job_file(tmp_path, frame, data={"positive": "yes"}))[1]
+    assert "south has ['no', 'y'] in `outcome`, and so none that is `positive`" in out
+    frame.loc[frame.index[frame.hospital == "south"][:20], "outcome"] = "yes"
+    out = covey("simulate", job_file(tmp_path, frame, data={"positive": "yes"}))[1]
     assert "['Y', 'yes'], which seem to mean the same" in out
 
     frame["outcome"] = np.where(frame.groupby("hospital").cumcount() < 4, "yes", "no")

@@ -92,7 +92,9 @@ class Round:
 
 
 def _placements(parts: Sequence[Type]) -> list[Placement | None]:
-    return [part.placement if isinstance(part, Federated) else None for part in parts]
+    """An empty struct, as for no metrics, holds nothing and counts as at the server."""
+    unplaced: dict[Type, Placement] = {Struct(()): SERVER}
+    return [part.placement if isinstance(part, Federated) else unplaced.get(part) for part in parts]
 
 
 def _slots(parts: Sequence[Type], vars: Group) -> list[Slot]:
