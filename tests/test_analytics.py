@@ -81,7 +81,7 @@ def close(actual, expected, tolerance=1e-9):
     np.testing.assert_allclose(np.array(actual, float), expected, rtol=tolerance)
 
 
-@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("secure", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_every_statistic_equals_the_pooled_one(secure):
     found = run(everything, secure=secure)
     assert ("all that comes of the rows" in cv.explain(found["job"])) is secure

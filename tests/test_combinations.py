@@ -50,15 +50,17 @@ def test_it_is_refused_when_it_is_built(pair, monkeypatch):
 
 
 def by_cost(cases):
-    """Those that start processes are slow, but for the first at real sites with each chain."""
-    chains = set()
+    """The quick ones hold each chain, model and place but Ray. The other pairs are slow."""
+    quick, missing = [], {*CHAINS, *MODELS, *PLACES} - {"ray"}
+    while missing:
+        cheap = (c for c in cases if c[-1] != "ray" and (c[-1] != "sites" or "sites" in missing))
+        quick.append(max(cheap, key=lambda case: len(missing.intersection(case))))
+        missing -= set(quick[-1])
     for case in cases:
-        is_slow = case[-1] == "ray" or (case[-1] == "sites" and case[1] in chains)
-        chains |= {case[1]} if case[-1] == "sites" else set()
-        yield pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * is_slow)
+        yield pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * (case not in quick))
 
 
-@pytest.mark.parametrize("case", list(by_cost(pairwise())))
+@pytest.mark.parametrize("case", list(by_cost(list(pairwise()))))
 def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
     (*choices, place), out = case, tmp_path / "run"
     expected = cv.simulate(job_of(*choices, "here"), tmp_path / "expected", eager=True)

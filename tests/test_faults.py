@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 from deployment import Deployment, at, until
 from site_code import assert_counted_once, counting
 
@@ -58,6 +59,7 @@ def test_no_round_is_lost_and_no_contribution_counts_twice(tmp_path):
         assert {record["clients"] for record in history} == {2, 3}
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_many_jobs_while_another_goes_on(tmp_path):
     with Deployment(tmp_path) as federation:
         federation.add_site("north", [1])

@@ -35,7 +35,8 @@ def by_hand(params, clients, rounds, batch_size, epochs, rate):
         ((2, 5), 32, 1),
         ((3, 0, 9), None, 2),
         ((37,), 5, 3),
-        (tuple(range(36)), None, 1),  # too many batch sizes for one compiled loop
+        # Too many batch sizes for one compiled loop.
+        pytest.param(tuple(range(36)), None, 1, marks=pytest.mark.slow),
     ],
 )
 def test_clients_of_any_size_give_what_a_plain_loop_gives(sizes, batch_size, epochs):

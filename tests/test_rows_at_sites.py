@@ -182,6 +182,7 @@ def test_under_a_budget_leaving_does_not_tell_which_cells_changed(federation, tm
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_the_submitter_is_told_of_a_table_that_changed_after_its_survey(federation, tmp_path):
     frame, member = visits().query("hospital == 'north'"), ("--as", federation.admin)
     file = federation.add_site("north", data={"visits": "visits.csv"}) / "visits.csv"

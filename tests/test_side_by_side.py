@@ -51,7 +51,10 @@ def chunks(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("loaded", "buffers"))) for n in JOBS],
+)
 def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
     algorithm, clients, *_ = *JOBS[name](), clients_of(*SIZES)
     job = cv.Job(algorithm, clients, rounds=2)

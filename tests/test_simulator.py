@@ -64,6 +64,7 @@ cv.simulate(job, workers=2, on_round=peak)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory in Linux's units")
+@pytest.mark.slow
 def test_memory_grows_with_neither_rounds_nor_cohort():
     def peaks(cohort, rounds):
         command = [sys.executable, "-c", MEMORY, str(cohort), str(rounds)]

@@ -78,7 +78,7 @@ def test_statistics_equal_those_of_pandas(tmp_path):
     assert "Ill: " in succeeding("stats", path)
 
 
-@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("secure", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_further_statistics(tmp_path, secure):
     frame = visits().assign(died=lambda f: f.outcome == "Ill").astype({"died": int})
     frame["patient id"] = frame.index % 150
@@ -221,8 +221,10 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
 @pytest.mark.parametrize(
     "lines",
     [
-        {"train": {"compress": True}},
-        {"train": {"compress": True}, "privacy": {"secure": True}},
+        pytest.param({"train": {"compress": True}}, marks=pytest.mark.slow),
+        pytest.param(
+            {"train": {"compress": True}, "privacy": {"secure": True}}, marks=pytest.mark.slow
+        ),
         {"privacy": {"epsilon": 3}},
         {"privacy": {"epsilon": 3, "secure": 2}, "train": {"compress": True}},
         {"privacy": {"epsilon": 3}, "model": {"kind": "mlp"}},
@@ -331,7 +333,7 @@ def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     assert "AUC lacks" not in (fitted[0] / "run/report.html").read_text()
 
 
-@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--rehearse"], marks=pytest.mark.slow)])
 def test_each_site_may_have_its_own_decimal_sign(tmp_path, flags):
     (tmp_path / "us").write_text("age,gravity\n70,1.012\n40,1.005\n")
     (tmp_path / "de").write_text("age;gravity\n60;1,016\n50;1,019\n")
@@ -429,7 +431,7 @@ def test_a_model_learns_from_a_file_with_units_codes_and_a_subheader(tmp_path):
     assert float(row[6:]) - start == pytest.approx(275, abs=0.5)
 
 
-@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--rehearse"], marks=pytest.mark.slow)])
 def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
     def curve(extra="", days=3):
         files = {"a": "days,status\n1,1\n", "b": f"days,status\n2,2\n{days},1\n"}

@@ -214,6 +214,7 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     assert [row[0] for row in table[1:]] == [*data["files"], "All together"]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_one_file_equals_a_simulation_and_resumes(tmp_path):
     frame = visits().query("hospital != 'west'")
     for rounds in (2, 4):
