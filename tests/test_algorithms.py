@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import covey as cv
 from covey import algorithms
-from covey.ir.allowed import forbidden_in
+from covey.ir.checker import forbidden_in
 from covey.ir.interpreter import interpret
 from covey.ir.trees import split, unflatten
 from covey.simulator.population import SimulatedPopulation
@@ -164,6 +164,14 @@ def test_newton_agrees_with_scikit_learn(l2, units):
     assert_close(np.r_[weights["w"] * units, weights["b"]], peer.coef_[0], 1e-3)
 
 
+def test_newton_with_a_tolerance_ends_at_the_fit():
+    # Three labels in four are 1 and the column is all zeros, so the fit is b = log 3.
+    clients = cv.data.from_clients([(np.zeros((2, 1), "float32"), y) for y in ([1, 1], [1, 0])])
+    ended = run(algorithms.newton(logistic(1), tolerance=1e-5), clients, 50)
+    assert_close(ended.weights, {"w": 0, "b": np.log(3)}, 1e-6)
+    assert [record.get("done") for record in ended.history] == [None, None, None, True]
+
+
 def test_a_schedule_by_round():
     # The rates are 1/2 and 1/4, so w goes 0, 2, 2.5.
     algorithm = algorithms.fedavg(point(), lambda round: optax.sgd(0.5**round))
@@ -217,7 +225,7 @@ def test_the_contract(name, tmp_path):
 
     state, population = (
         job.initial_state,
-        SimulatedPopulation(job, job.course, partial(interpret, job.program), None),
+        SimulatedPopulation(job, job.compiled, partial(interpret, job.program), None),
     )
     for number in range(1, 5):
         state = population.run_round(number, state, range(4)).outputs[: len(state)]

@@ -13,9 +13,9 @@ from deployment import Deployment, at, covey, until
 from studies import visits
 
 import covey as cv
-from covey.federation.outcomes import Cause
-from covey.language import mechanisms
-from covey.studies.study import Study
+from covey.federation.messages import Cause
+from covey.language import aggregation
+from covey.tabular.study import Study
 
 LEFT = "its rows have changed since the job or its survey began"
 
@@ -51,7 +51,7 @@ def test_a_site_leaves_a_job_whose_arrays_change_until_they_are_back(federation,
         assert await after_a_restart([4, 1, 2]) == [7]
         for rows in ([1, 3, 3], [1, 2, 4, 0], [1, 2], []):
             assert await after_a_restart(rows) is Cause.ROWS_CHANGED
-            assert bench.job.stance() is Cause.ROWS_CHANGED
+            assert bench.job.verdict() is Cause.ROWS_CHANGED
         assert "To rejoin, put back those of" in covey("review", bench.settings.folder)[1]
         assert await after_a_restart([1, 2, 4]) == [7]
         np.save(file, np.float32([5]))
@@ -166,7 +166,7 @@ def test_under_a_budget_leaving_does_not_tell_which_cells_changed(federation, tm
 
     def one_round(state, rows):
         total = cv.reduce(lambda n, row: n + 1, np.zeros(1, "float32"), rows)
-        return state, {"rows": mechanisms.noisy_secure_sum(total, 1.0, 20.0, 2)}
+        return state, {"rows": aggregation.noisy_secure_sum(total, 1.0, 20.0, 2)}
 
     async def run():
         for changed in (TABLE.assign(age=[30, 41, 52, 64]), TABLE.assign(weight=1)):
@@ -182,6 +182,7 @@ def test_under_a_budget_leaving_does_not_tell_which_cells_changed(federation, tm
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_the_submitter_is_told_of_a_table_that_changed_after_its_survey(federation, tmp_path):
     frame, member = visits().query("hospital == 'north'"), ("--as", federation.admin)
     file = federation.add_site("north", data={"visits": "visits.csv"}) / "visits.csv"

@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from studies import job_file, pooled_model, split, visits
 
 import covey as cv
-from covey.studies.study import Study
-from covey.tables.splits import HELD_OUT
+from covey.tabular.cells import HELD_OUT
+from covey.tabular.study import Study
 
 LIMITS = {"age": {"range": [20, 90]}, "dose": {"range": [0, 3000]}, "year": "text"}
 LIMITS |= {"ward": {"categories": ["A", "B", "C"]}, "outcome": {"categories": ["well", "Ill"]}}
@@ -78,7 +78,7 @@ def test_statistics_equal_those_of_pandas(tmp_path):
     assert "Ill: " in succeeding("stats", path)
 
 
-@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("secure", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_further_statistics(tmp_path, secure):
     frame = visits().assign(died=lambda f: f.outcome == "Ill").astype({"died": int})
     frame["patient id"] = frame.index % 150
@@ -221,8 +221,10 @@ def test_a_network_learns_what_no_line_can(tmp_path, label):
 @pytest.mark.parametrize(
     "lines",
     [
-        {"train": {"compress": True}},
-        {"train": {"compress": True}, "privacy": {"secure": True}},
+        pytest.param({"train": {"compress": True}}, marks=pytest.mark.slow),
+        pytest.param(
+            {"train": {"compress": True}, "privacy": {"secure": True}}, marks=pytest.mark.slow
+        ),
         {"privacy": {"epsilon": 3}},
         {"privacy": {"epsilon": 3, "secure": 2}, "train": {"compress": True}},
         {"privacy": {"epsilon": 3}, "model": {"kind": "mlp"}},
@@ -247,6 +249,9 @@ def test_labels_that_are_spelled_apart_or_rare_are_not_passed_over(tmp_path):
     frame["outcome"] = [
         spellings[row.hospital][row.outcome == "well"] for row in frame.itertuples()
     ]
+    out = covey("simulate", job_file(tmp_path, frame, data={"positive": "yes"}))[1]
+    assert "south has ['no', 'y'] in `outcome`, and so none that is `positive`" in out
+    frame.loc[frame.index[frame.hospital == "south"][:20], "outcome"] = "yes"
     out = covey("simulate", job_file(tmp_path, frame, data={"positive": "yes"}))[1]
     assert "['Y', 'yes'], which seem to mean the same" in out
 
@@ -328,7 +333,7 @@ def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     assert "AUC lacks" not in (fitted[0] / "run/report.html").read_text()
 
 
-@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--rehearse"], marks=pytest.mark.slow)])
 def test_each_site_may_have_its_own_decimal_sign(tmp_path, flags):
     (tmp_path / "us").write_text("age,gravity\n70,1.012\n40,1.005\n")
     (tmp_path / "de").write_text("age;gravity\n60;1,016\n50;1,019\n")
@@ -426,7 +431,7 @@ def test_a_model_learns_from_a_file_with_units_codes_and_a_subheader(tmp_path):
     assert float(row[6:]) - start == pytest.approx(275, abs=0.5)
 
 
-@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--rehearse"], marks=pytest.mark.slow)])
 def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
     def curve(extra="", days=3):
         files = {"a": "days,status\n1,1\n", "b": f"days,status\n2,2\n{days},1\n"}

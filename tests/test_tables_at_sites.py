@@ -21,14 +21,14 @@ from sklearn.metrics import roc_auc_score
 from studies import heart_disease, job_file, pooled_model, split, visits
 
 import covey as cv
-from covey.federation.outcomes import Cause, Failure
+from covey.federation.messages import Cause, Failure
+from covey.site.data_sets import read_table
 from covey.site.orders import Context, Release
-from covey.site.settings import Allowance, DataSet
-from covey.site.tables import read_table
-from covey.studies.study import Study
-from covey.tables.readings import Survey, decode_reading
-from covey.tables.schema import Column, Notation, Schema
-from covey.tables.splits import HELD_OUT, TALLY
+from covey.site.settings import DataSet, PrivacyBudget
+from covey.tabular.cells import HELD_OUT, TALLY
+from covey.tabular.readings import Survey, decode_reading
+from covey.tabular.schema import Column, Notation, Schema
+from covey.tabular.study import Study
 
 BUDGET = {"epsilon": 9, "delta": 1e-6}
 
@@ -167,7 +167,7 @@ def test_one_decimal_sign_for_all_sites_is_not_the_owners_word(tmp_path):
 def test_a_job_may_pass_over_a_subheader_but_not_under_a_budget(tmp_path):
     (tmp_path / "a").write_text("x,y\nkg,Response\n1,a\n2,a\n")
     reading = Survey(Schema({"x": Column("number")}, Notation(subheader=["kg"])))
-    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": Allowance(9, 1e-6)}, 3)):
+    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": PrivacyBudget(9, 1e-6)}, 3)):
         data_set = DataSet(str(tmp_path / "a"), **limits)
         assert read_table(data_set, reading, Context("north", {}, {}, 0, 5))[1] == rows
 
@@ -214,6 +214,7 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     assert [row[0] for row in table[1:]] == [*data["files"], "All together"]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_on_one_file_equals_a_simulation_and_resumes(tmp_path):
     frame = visits().query("hospital != 'west'")
     for rounds in (2, 4):

@@ -14,13 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from covey.backends.pytorch import exporting
+from covey.backends.pytorch.graphs import Converted
+from covey.backends.pytorch.layers import Draws
+from covey.backends.pytorch.modules import ModuleTensors, Objective
+from covey.backends.pytorch.operators import OPERATORS, RANDOM
 from covey.language.body_tracing import trace_body
-from covey.models.pytorch import exporting
-from covey.models.pytorch.graphs import Converted
-from covey.models.pytorch.layers import Draws
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.operators import OPERATORS, RANDOM
-from covey.models.pytorch.weights import Weights
 from covey.types import Struct, Tensor
 
 ROWS, SHAPE = 6, (4, 6)
@@ -331,7 +330,7 @@ def converted(cases, like, monkeypatch):
     table |= {op: noting(op, f) for op, f in table.items() if op.overloadpacket.__name__ in exact}
     monkeypatch.setattr(exporting, "_decompositions", lambda: dict(table))
     objective = Objective(Each(cases), lambda outputs, y: y.sum())
-    weights, batch = Weights(objective.module), (like, np.zeros(ROWS, "float32"))
+    weights, batch = ModuleTensors(objective.module), (like, np.zeros(ROWS, "float32"))
     graph = Converted(objective, weights, batch, training=True)
     for node in graph.program.graph.nodes:
         name = getattr(node.target, "__name__", "")

@@ -11,10 +11,9 @@ from pathlib import Path
 
 from covey import wire
 from covey.federation.identity import Identity
-from covey.federation.link import Link, persistently
-from covey.federation.messages import CheckIn, Progress, Reply, Versions
-from covey.federation.outcomes import Cause
-from covey.wire.payload import Payload, PayloadKind
+from covey.federation.link import Link, retrying
+from covey.federation.messages import Cause, CheckIn, Progress, Reply, Versions
+from covey.wire.messages import Payload, PayloadKind
 
 VERSIONS = Versions.here()
 
@@ -33,12 +32,12 @@ async def site(folder):
         jobs = []
 
         def check_in(held=(), wait=20):
-            stances = dict.fromkeys(jobs, Cause.DONE)
-            said = CheckIn(VERSIONS, ["rows"], stances, jobs, list(held), [], wait)
+            verdicts = dict.fromkeys(jobs, Cause.DONE)
+            said = CheckIn(VERSIONS, ["rows"], verdicts, jobs, list(held), [], wait)
             return link.ask("POST", "/check-in", Reply, data=said)
 
         while True:
-            reply = await persistently(check_in)
+            reply = await retrying(check_in)
             jobs = reply.jobs
             for task in reply.tasks:
                 work = asyncio.create_task(answer(link, task))

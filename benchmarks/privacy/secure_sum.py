@@ -17,11 +17,12 @@ import covey as cv
 from covey import wire
 from covey.compiler.fold import with_secure_sums
 from covey.federation import authority, identity
-from covey.federation.certificates import PEM, Role, is_signed_by_site
+from covey.federation.identity import PEM, Role, is_signed_by_site
+from covey.ir.outcome import Outcome
 from covey.ir.randomness import root_seed
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import Agreement, Step
-from covey.privacy.streams import Entropy
+from covey.privacy.noise import Entropy
+from covey.privacy.protocol import Agreement, MaskingStep
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
 from covey.runtime.stages import StageRunner
@@ -39,16 +40,13 @@ def measure(clients, size):
     job = cv.Job(algorithm, cv.data.iid(np.full(clients, WEIGHT, "float32"), clients), 1)
     with tempfile.TemporaryDirectory() as folder:
         cohort = Cohort(job, update, Path(folder))
-    inputs = {job.plan.program.inputs[0]: update}
-    mean = Server(job.plan).run(inputs, cohort, root_seed(0), Entropy())[
-        job.plan.program.outputs[0]
-    ]
+    mean = Server(job.plan).run([update], cohort, root_seed(0), Entropy()).outputs[0]
     seconds, survivors = cohort.seconds, clients - clients // 10
     return {
-        "a client, s": sum(seconds["client", step] for step in Step) / survivors,
-        "its masking alone, s": seconds["client", Step.MASK] / survivors,
-        "the coordinator, s": sum(seconds["server", step] for step in Step),
-        "its unmasking alone, s": seconds["server", Step.UNMASK],
+        "a client, s": sum(seconds["client", step] for step in MaskingStep) / survivors,
+        "its masking alone, s": seconds["client", MaskingStep.MASK] / survivors,
+        "the coordinator, s": sum(seconds["server", step] for step in MaskingStep),
+        "its unmasking alone, s": seconds["server", MaskingStep.UNMASK],
         "upload over float32": cohort.sent[cohort.names[-1]] / update.nbytes,
         "largest error": float(abs(mean - update).max()),
     }
@@ -57,8 +55,8 @@ def measure(clients, size):
 class Cohort:
     def __init__(self, job, update, folder):
         self.names, self.seconds, self.sent = list(job.clients.names), Counter(), Counter()
-        (self._exchange,), (_, own, rows) = job.plan.exchanges, job.plan.program.inputs
-        inputs = {own: update, rows: job.clients.table.rows(0)}
+        (self._exchange,), round, self.outcome = job.plan.exchanges, job.plan.round, Outcome()
+        inputs = {round.client_state.vars[0]: update, round.rows: job.clients.table.rows(0)}
         self._encode = functools.partial(StageRunner(self._exchange.task), inputs)
         self._encode(root_seed(0))  # which compiles it
         issuer, self._identities = authority.create(folder, ["localhost"], 1), {}
@@ -73,16 +71,18 @@ class Cohort:
         server, maskers = Unmasker(self._agreement), {}
         dropping = self.names[: len(self.names) // 10]
         for seed, name in enumerate(self.names):
-            with self._timed("dropping" if name in dropping else "client", Step.MASK):
+            with self._timed("dropping" if name in dropping else "client", MaskingStep.MASK):
                 values = self._encode(root_seed(seed))
                 vectors = [np.asarray(values[var]) for var in self._exchange.masked]
-            with self._timed("dropping" if name in dropping else "client", Step.ADVERTISE):
+            with self._timed("dropping" if name in dropping else "client", MaskingStep.ADVERTISE):
                 maskers[name] = Masker(name, vectors, self._agreement, self._signer(name), False)
             self._tell(server, name, wire.dumps(maskers[name].advert))
-        while server.step is not Step.UNMASK:
+        while server.step is not MaskingStep.UNMASK:
             with self._timed("server", server.step):
                 server.advance()
-            for name in (n for n in server.asked if server.step < Step.MASK or n not in dropping):
+            for name in (
+                n for n in server.asked if server.step < MaskingStep.MASK or n not in dropping
+            ):
                 with self._timed("server", server.step):
                     question = wire.dumps(server.question(name))
                 with self._timed("dropping" if name in dropping else "client", server.step):
@@ -90,6 +90,9 @@ class Cohort:
                 self._tell(server, name, answer)
         with self._timed("server", server.step):
             return with_secure_sums(self._exchange, [], server.totals()), [{}] * len(server.asked)
+
+    def held(self, var):
+        return [None] * len(self.names)
 
     def _signer(self, name):
         own = self._identities[name]

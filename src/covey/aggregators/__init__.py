@@ -1,16 +1,14 @@
-"""Ways to combine the clients' updates, as small steps that chain."""
+"""Steps that compress, bound, protect and combine the clients' updates, and chains of them."""
 
 from covey.aggregators.bounds import adaptive_clip, adaptive_zero, clip, zero
 from covey.aggregators.chains import Aggregator, chain, compress
 from covey.aggregators.codecs import Codec
 from covey.aggregators.combiners import Combiner, krum, mean, median, multi_krum, trimmed_mean
 from covey.aggregators.faulty import faults
-from covey.aggregators.halving import bfloat16
 from covey.aggregators.masking import secure
-from covey.aggregators.mindspore_step import mindspore
 from covey.aggregators.noising import gaussian
-from covey.aggregators.rounding import quantize
-from covey.aggregators.sparse import sparsify, top_k
+from covey.aggregators.rounding import bfloat16, quantize
+from covey.aggregators.sparse import mindspore, sparsify, top_k
 from covey.aggregators.steps import Step
 
 __all__ = [

@@ -1,9 +1,9 @@
-"""A client's training in one round: steps of an optimizer, or the user's own function.
+"""A client's training in one round, by an Optax optimizer or by the user's own function.
 
 Both start from `params`, `buffers` and `round`, and call `correct(gradient, params, context)` on
-each gradient. Both give new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
-`gradient`, the mean over the steps of the gradients before their correction. Where a batch may have
-no loss, as when PyTorch ignores all its labels, `scored` counts the rows of the others.
+each gradient. Both return new `params` and `buffers`, `metrics`, the counts `rows` and `steps`, and
+`gradient`, the mean of the gradients before their correction. If a batch may have no loss, as when
+PyTorch ignores all its labels, `scored` counts the rows of the batches that have one.
 """
 
 from collections.abc import Callable
@@ -16,19 +16,23 @@ import numpy as np
 
 from covey import language as cv
 from covey.algorithms.optimizers import Optimizer, in_dtypes_of, with_new_keys
+from covey.backends.python import PythonBody
+from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir.trees import Array, type_of
 from covey.language import Value
+from covey.language.body_tracing import DeclaredFunction
 from covey.language.values import member_of
-from covey.models.from_python import Trainer
-from covey.models.model import Model, rows_in, split_batch
+from covey.models.forms import Trainer
+from covey.models.model import Model, split_batch
+from covey.types import Struct
 
 Correction = Callable[[Any, Any, Any], Any]
 
 
 @dataclass(frozen=True)
 class Descent:
-    """The local code that every loop of an optimizer's steps has in common."""
+    """The optimizer's part of a training loop, in local code. Plain training and DP-SGD use it."""
 
     optimizer: Callable[[Array], Optimizer]
     correct: Correction | None
@@ -73,7 +77,7 @@ def with_optimizer(
         )
         extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
         new = descent.stepped(state, gradient, round, context, **extra)
-        if model.may_lack_loss:  # a fault that is more than that spoils the gradient too
+        if model.may_lack_loss:  # a NaN from any other cause shows in the gradient too
             has_none = jnp.isnan(loss) & ~_has_gaps(split_batch(batch)[1])
             total = jnp.where(has_none, 0, total)
             new["scored"] = state["scored"] + jnp.where(has_none, 0, rows)
@@ -90,7 +94,7 @@ def with_optimizer(
 
 
 def _has_gaps(labels: Any) -> Array:
-    """Whether some labels are NaN among others, which a loss that masks them would have scored."""
+    """Whether some labels, but not all, are NaN. A loss that masks NaN labels would be finite."""
     missing = [jnp.isnan(part) for part in jax.tree.leaves(labels)]
     return jnp.array([part.any() & ~part.all() for part in missing], bool).any()
 
@@ -102,7 +106,7 @@ def weight_of_metrics(trained: Value) -> Value:
 def with_function(
     trainer: Trainer, start: Value, batches: Value, correct: Correction | None, context: Any
 ) -> Value:
-    """`batches` holds all of the client's rows as one batch, or nothing."""
+    """Train with the user's function. `batches` has all of a client's rows as one batch, if any."""
     if correct and not trainer.takes("correct"):
         raise mistake(
             f"this algorithm works on each gradient, but `{trainer.name}` keeps those to itself",
@@ -136,6 +140,7 @@ def with_function(
 
     arguments = start, batches, cv.key(cv.CLIENTS), context
     result = type_of(untrained({"params": trainer.form.params, "buffers": trainer.form.buffers}))
-    declare = cv.python(*member_of(cv.zip(arguments)).parts, returns=result)
-    train.__name__ = "#".join(filter(None, [trainer.name, trainer.frozen]))
-    return cv.map(declare(train), *arguments)
+    body = PythonBody(
+        trainer.name, Struct.of(member_of(cv.zip(arguments)).parts), result, train, trainer.frozen
+    )
+    return cv.map(DeclaredFunction(train, body), *arguments)

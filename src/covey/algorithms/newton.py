@@ -1,12 +1,6 @@
-"""Newton's method on the cohort's pooled rows, for logistic regression and other convex models.
+"""Federated Newton's method, for logistic regression and other small convex models."""
 
-    each client k:  the gradient g_k and the Hessian H_k of its mean loss over its n_k rows
-    the server:     g, H = their means by n_k;   w = w - rate (H + l2 I)⁺ (g + l2 w)
-
-For logistic regression this is iteratively reweighted least squares, spread over sites as in GLORE
-(Wu et al. 2012). The pseudo-inverse lets columns be constant or repeat one another.
-"""
-
+import functools
 from typing import Any
 
 import jax
@@ -17,18 +11,58 @@ from jax.flatten_util import ravel_pytree
 from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
+from covey.data.columns import rows_in
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.models.model import Model, checked_model, rows_in
+from covey.models.model import Model, checked_model
 
-MAX_PARAMETERS = 4096  # each client sends their square
+MAX_PARAMETERS = 4096  # each client sends a Hessian with the square of this many entries
 
 
 def newton(
-    model: Model, *, l2: float = 0.0, rate: float = 1.0, aggregator: Steps | None = None
+    model: Model,
+    *,
+    l2: float = 0.0,
+    rate: float = 1.0,
+    aggregator: Steps | None = None,
+    tolerance: float | None = None,
 ) -> Algorithm:
-    """Newton's method. `l2` penalises every parameter, and a `rate` below 1 damps the steps."""
+    """Newton's method on the cohort's pooled rows, for logistic regression and other convex models.
+
+        each client k:  g_k, H_k = the gradient and Hessian of its mean loss over its n_k rows
+        the server:     g, H = their means, weighted by n_k
+                        w = w - rate (H + l2 I)⁺ (g + l2 w)
+
+    For logistic regression this is iteratively reweighted least squares, distributed as in GLORE.
+    The pseudo-inverse allows columns that are constant or repeat one another.
+
+    Args:
+        model: A JAX or PyTorch model of at most 4,096 parameters.
+        l2: The L2 penalty on every parameter, including the intercept. Separable classes need one
+            above 0.
+        rate: The step size. A value below 1 damps the steps.
+        aggregator: A step or chain from `cv.aggregators`, with no codec and no `gaussian`.
+            Gradients go through its steps, and Hessians are combined as buffers are.
+        tolerance: Ends the run once no parameter `w` moves by more than `tolerance * (1 + abs(w))`
+            in a round. With `None`, all rounds run.
+
+    References:
+        Wu et al., 2012, "Grid Binary LOgistic REgression (GLORE): Building Shared Models Without
+        Sharing Data".
+
+    Examples:
+        One step solves a least-squares problem, and the second finds that nothing moves.
+
+        >>> import optax
+        >>> model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, optax.l2_loss)
+        >>> clients = cv.data.from_clients([([1.0], [2.0]), ([1.0], [4.0])])
+        >>> algorithm = cv.algorithms.newton(model, tolerance=1e-4)
+        >>> run = cv.simulate(cv.Job(algorithm, clients, rounds=10))
+        >>> round(float(run.weights), 3), len(run.history)
+        (3.0, 2)
+    """
+    tolerance = None if tolerance is None else number_in("tolerance", tolerance, 0)
     l2, rate = number_in("l2", l2, 0), number_in("rate", rate, 0)
     size = sum(p.size for p in jax.tree.leaves(checked_model(model).params))
     if size > MAX_PARAMETERS or model.trainer:
@@ -63,20 +97,30 @@ def newton(
         hessian += l2 * jnp.eye(size, dtype=w.dtype)
         return unravel((w - rate * solved(hessian, gradient + l2 * w, w.dtype)).astype(w.dtype))
 
+    def has_settled(old: Any, new: Any, tolerance: float) -> Array:
+        before, after = ravel_pytree(old)[0], ravel_pytree(new)[0]
+        return (abs(after - before) <= tolerance * (1 + abs(after))).all()
+
     def one_round(state: Value, rows: Value) -> Any:
         params, zero = cv.broadcast(state.params), ((0.0, 0.0, 0.0), 0)
         totals, count = cv.reduce(add, zero, cv.batches(rows, 32), params, cv.key(cv.CLIENTS))
         loss, gradient, hessian = cv.map(means, totals, count)
         gradient, hessian = aggregate(gradient, count), aggregate.beside(hessian, count)
         metrics = {"train_loss": aggregate.mean(loss, count)}
-        return {"params": cv.map(step, state.params, gradient, hessian)}, metrics
+        new = {"params": cv.map(step, state.params, gradient, hessian)}
+        if tolerance is not None:
+            new["done"] = cv.map(
+                functools.partial(has_settled, tolerance=tolerance), state.params, new["params"]
+            )
+        return new, metrics
 
-    return Algorithm(one_round, {"params": model.params}, model=model)
+    first = {"params": model.params} | ({} if tolerance is None else {"done": np.False_})
+    return Algorithm(one_round, first, model=model)
 
 
 def solved(hessian: Array, gradient: Array, precision: Any) -> Array:
-    """H⁺ g, for a Hessian that was computed in the dtype `precision`."""
-    # With a diagonal of ones, no column is dropped as noise only because of its unit.
+    """Return H⁺ g, with a cutoff for the dtype `precision` in which the Hessian was computed."""
+    # Scale to a unit diagonal, so that the cutoff drops no column merely because of its units.
     scale = jnp.where(hessian.diagonal() > 0, hessian.diagonal(), 1) ** -0.5
     cutoff = 10 * float(np.finfo(precision).eps)
     inverse = jnp.linalg.pinv(scale[:, None] * hessian * scale, cutoff, hermitian=True)

@@ -1,4 +1,4 @@
-"""What the commands for real sites share."""
+"""What the commands share: their options, and printing tables, notes and progress."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,26 @@ import datetime as dt
 import logging
 import os
 import signal
-from collections.abc import Coroutine, Iterable, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from covey.federation.records import printable
+from covey.deploy.processes import TETHERED
+from covey.deploy.submitting import Callbacks
+from covey.federation.records import printable, printable_lines
 
-TETHERED = "COVEY_TETHERED"  # if this is set, a service ends when its standard input does
-
+JobFile = Annotated[
+    Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
+]
+SurveyId = Annotated[
+    str | None, typer.Option(metavar="ID", help="Use this survey, which was submitted earlier.")
+]
 Quorum = Annotated[
     int | None, typer.Option(help="The fewest sites that make a round.", show_default=False)
 ]
@@ -24,10 +34,11 @@ OverSelection = Annotated[
 ]
 Deadline = Annotated[float, typer.Option(help="Seconds that sites have for one exchange.")]
 Wait = Annotated[float, typer.Option(help="Seconds without a quorum, after which the job fails.")]
-Member = Annotated[
+MemberOption = Annotated[
     Path,
     typer.Option("--as", envvar="COVEY_AS", metavar="FOLDER", help="Your key and certificate."),
 ]
+RoundRecord = dict[str, Any]
 
 
 def run_service(service: Coroutine[Any, Any, None]) -> None:
@@ -48,6 +59,15 @@ def run_service(service: Coroutine[Any, Any, None]) -> None:
     asyncio.run(until_signalled())
 
 
+def say(text: str) -> None:
+    """Print lines that may hold another party's text on standard error."""
+    print(printable_lines(text), file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    print(f"note: {printable(text, 1000)}", file=sys.stderr, flush=True)
+
+
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     lines = [[printable(str(cell), 1000) for cell in row] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -57,3 +77,37 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 def when(time: float) -> str:
     return f"{dt.datetime.fromtimestamp(time):%F %T}"
+
+
+@contextmanager
+def show_progress(rounds: int) -> Iterator[Callable[[RoundRecord], None]]:
+    """Show a run's progress. Yields the function to call with each round's record."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {message}", file=sys.stderr
+        )
+        if not sys.stdout.isatty():
+            yield lambda r: print(f"round {r['round']}/{rounds}  {summary(r)}", flush=True)
+            return
+        text = TextColumn("{task.description}", markup=False)
+        with Progress(BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), text) as bar:
+            task = bar.add_task("compiling", total=rounds)
+            yield lambda r: bar.update(task, completed=r["round"], description=summary(r))
+
+
+def summary(record: RoundRecord) -> str:
+    from covey.runs.history import metrics_in
+
+    parts = [f"{name} {x:.4g}" for name, x in metrics_in(record).items() if "_alone_" not in name]
+    if record["left_out"]:
+        parts.append(f"{record['left_out']} left out")
+    if "masked" in record:
+        parts.append("masked" if record["masked"] else "summed without masks")
+    if isinstance(record.get("privacy"), str):
+        parts.append("seeded noise, which protects nobody")
+    if "skipped" in record:
+        parts.append("skipped")
+    return "  ".join(parts)
+
+
+ON_TERMINAL = Callbacks(say, show_progress)

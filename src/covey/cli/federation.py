@@ -1,4 +1,4 @@
-"""`covey federation`, for the owner of the certificate authority, and `covey enrol`."""
+"""The commands that set a federation up: `covey federation`, `covey enrol` and `covey server`."""
 
 import asyncio
 from pathlib import Path
@@ -6,18 +6,17 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.common import print_table
+from covey.cli.common import print_table, run_service
 from covey.errors import CoveyError
 from covey.federation import authority, identity
 from covey.federation.authority import DAYS, Authority
-from covey.federation.certificates import Member, Role, fingerprint
+from covey.federation.identity import Member, Role, fingerprint
 from covey.site import settings
 
 app = typer.Typer(help="Create a federation, and say who belongs to it.", no_args_is_help=True)
-
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate lasts.")]
-Out = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
+CertificateOut = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port that members dial.")]
 _HOST = "A name or address of the coordinator. Repeat it for more; members dial the first."
 
@@ -28,7 +27,10 @@ def create(
     host: Annotated[list[str], typer.Option(help=_HOST)] = ["localhost", "127.0.0.1"],  # noqa: B006
     port: Port = 8443,
 ) -> None:
-    """Make a certificate authority, and folders for the coordinator and its first admin."""
+    """Create a federation.
+
+    This makes a certificate authority, and folders for the coordinator and the first admin.
+    """
     made = authority.create(folder, host, port)
     print(
         f"Created a federation at {made.members[0].address}.\n"
@@ -48,11 +50,12 @@ def sign(
         typer.Option(help="Where to write the certificate. Beside the request if unset."),
     ] = None,
     role: Annotated[
-        Role | None, typer.Option(case_sensitive=False, help="A site if unset.")
+        Role | None,
+        typer.Option(case_sensitive=False, help="The member's role. The default is site."),
     ] = None,
     days: Days = DAYS,
 ) -> None:
-    """Enrol the member who made a request."""
+    """Sign a new member's request, and write its certificate."""
     issuer, (name, is_site) = Authority(folder), authority.applicant(request)
     if not (role or is_site):
         raise CoveyError(f"{name!r} is no site. Give --role submitter, admin or monitor.")
@@ -64,7 +67,7 @@ def sign(
 def renew(
     folder: Folder,
     name: str,
-    out: Out = Path(identity.CERTIFICATE),
+    out: CertificateOut = Path(identity.CERTIFICATE),
     days: Days = DAYS,
     host: Annotated[
         list[str] | None, typer.Option(help=f"For the coordinator alone. {_HOST}")
@@ -73,7 +76,10 @@ def renew(
         int | None, typer.Option(min=1, max=65535, help="For the coordinator alone: a new port.")
     ] = None,
 ) -> None:
-    """Make a new certificate for the key that a member has. It then starts its process again."""
+    """Issue a new certificate for a member's existing key.
+
+    The member puts it in place of the old one, and restarts its site or coordinator.
+    """
     issuer = Authority(folder)
     authority.check_free(_file(out), name)
     _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
@@ -88,7 +94,10 @@ def revoke(
         typer.Option("--as", help="The admin who tells the coordinator. FOLDER/admin if unset."),
     ] = None,
 ) -> None:
-    """Revoke a member's certificates, and tell the coordinator, which cuts it off at once."""
+    """Revoke a member's certificates.
+
+    This also tells the coordinator, which disconnects the member at once.
+    """
     from covey.federation.link import Link
 
     issuer = Authority(folder)
@@ -130,7 +139,10 @@ def enrol(
     ] = None,
     site: Annotated[bool, typer.Option(help="Also write a site.toml to fill in.")] = True,
 ) -> None:
-    """Make a private key, which stays here, and a request for the federation's owner to sign."""
+    """Make a new member's key and certificate request.
+
+    The private key stays in the folder. Send the request to the federation's owner to sign.
+    """
     request = identity.enrol(folder, name or folder.resolve().name, site)
     print(
         f"Send {request} to the federation's owner. "
@@ -151,3 +163,31 @@ def _hand_out(issuer: Authority, member: Member, path: Path) -> None:
         f"Wrote {path} for the {member.role} {member.name}, valid until {member.expires:%F}. "
         f"It goes beside the member's key, as {identity.CERTIFICATE}."
     )
+
+
+def server(
+    folder: Annotated[Path, typer.Argument(help="The coordinator's folder.")],
+    bind: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 is all.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="The port, if not the one that members dial."),
+    ] = None,
+    rate: Annotated[
+        float, typer.Option(min=1, help="The most requests a second from one member.")
+    ] = 1000,
+    python: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FILE", help="Python code that jobs may run here."),
+    ] = None,
+) -> None:
+    """Run a coordinator, and resume any jobs that it was running."""
+    allowed = {}
+    for name, _, file in (entry.partition("=") for entry in python or ()):
+        if not Path(file).is_file():
+            raise CoveyError(f"--python takes NAME=FILE, and {file!r} is no file")
+        allowed[name] = Path(file).absolute()
+    from covey.coordinator.server import serve
+
+    run_service(serve(folder, bind, port, rate, allowed))

@@ -9,16 +9,20 @@ import msgspec
 import typer
 
 from covey.cli.common import (
+    ON_TERMINAL,
     Deadline,
-    Member,
+    JobFile,
+    MemberOption,
     OverSelection,
     Quorum,
+    SurveyId,
     Wait,
+    note,
     print_table,
     when,
 )
-from covey.cli.job_files import JobFile, is_study, load_job
-from covey.cli.submitting import Submitter, SurveyId, follow, linked
+from covey.deploy.job_files import is_study, load_job
+from covey.deploy.submitting import Submitter, follow, linked
 from covey.errors import CoveyError
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
 
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Run jobs across a federation's sites.", no_args_is_help=True)
 
-JobId = Annotated[
+JobIdArgument = Annotated[
     str, typer.Argument(metavar="ID", help="The job's id.", callback=lambda id: id.lower()[:16])
 ]
 
@@ -35,7 +39,7 @@ JobId = Annotated[
 @app.command()
 def submit(
     job_file: JobFile,
-    member: Member,
+    member: MemberOption,
     quorum: Quorum = None,
     over_selection: OverSelection = 1.0,
     deadline: Deadline = 600,
@@ -46,33 +50,39 @@ def submit(
     ] = None,
     survey: SurveyId = None,
 ) -> None:
-    """Submit a job. By default, its quorum is more than half of a round's sites.
+    """Submit a job to the coordinator, and print its id.
 
-    For a table, this first submits a survey of its columns, and waits for that.
+    By default, a round needs more than half of its sites. For a TOML job with no epsilon, this
+    first submits a survey of the table's columns, and waits for the result.
     """
     if survey and not is_study(job_file):
         raise CoveyError("--survey is for a job on a table")
-    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait})
-    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False)
+    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
+    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False, say=note)
     submitter.options["over_selection"] = over_selection
     print(submitter.submit(job, leave_out or ()))
 
 
 @app.command()
 def view(
-    member: Member,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="Any free one if unset.")] = 0,
+    member: MemberOption,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The local port. The default is any free one.")
+    ] = 0,
 ) -> None:
-    """Print an address at which a browser on this machine shows the jobs and the sites, live."""
-    from covey.cli.viewer import relay
+    """Show jobs and sites live in a browser.
+
+    This prints an address to open on this machine, and serves it until you stop the command.
+    """
+    from covey.deploy.viewer import relay
 
     with contextlib.suppress(KeyboardInterrupt):
-        linked(member, lambda link: relay(link, port))
+        linked(member, lambda link: relay(link, port, lambda address: print(address, flush=True)))
 
 
 @app.command("list")
-def list_jobs(member: Member) -> None:
-    """List your jobs, or as an admin all."""
+def list_jobs(member: MemberOption) -> None:
+    """List your jobs. An admin sees everyone's."""
     statuses = linked(member, lambda link: link.ask("GET", "/jobs", JobList)).jobs
     print_table(
         ["id", "job", "by", "submitted", "state", "rounds", "note"],
@@ -92,15 +102,15 @@ def list_jobs(member: Member) -> None:
 
 
 @app.command()
-def watch(id: JobId, member: Member) -> None:
+def watch(id: JobIdArgument, member: MemberOption) -> None:
     """Follow a job to its end. Stopping this does not stop the job."""
-    status = linked(member, lambda link: follow(link, id))
+    status = linked(member, lambda link: follow(link, id, ON_TERMINAL))
     print(f"Finished at round {status.done}. Fetch it with: covey jobs download {id} --out DIR")
 
 
 @app.command()
-def cancel(id: JobId, member: Member) -> None:
-    """Stop a job. Its finished rounds stay."""
+def cancel(id: JobIdArgument, member: MemberOption) -> None:
+    """Stop a job. Its finished rounds are kept."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
     if status.state is JobState.RUNNING:
         raise CoveyError(
@@ -111,20 +121,22 @@ def cancel(id: JobId, member: Member) -> None:
 
 
 @app.command()
-def resume(id: JobId, member: Member) -> None:
-    """Go on with a job that failed or was cancelled."""
+def resume(id: JobIdArgument, member: MemberOption) -> None:
+    """Resume a job that failed or was cancelled."""
     status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/resume", JobStatus))
     print(f"Job {id} goes on after round {status.done}.")
 
 
 @app.command()
 def download(
-    id: JobId, member: Member, out: Annotated[Path, typer.Option(help="A new folder.")]
+    id: JobIdArgument,
+    member: MemberOption,
+    out: Annotated[Path, typer.Option(help="A new folder.")],
 ) -> None:
-    """Fetch a job's run folder, as far as it has got."""
+    """Download a job's run folder, with the rounds finished so far."""
     from covey.federation import client
     from covey.report import write_report
-    from covey.runtime.folder import RunFolder
+    from covey.runs.folder import RunFolder
 
     status = linked(member, lambda link: client.download(link, id, out))
     write_report(RunFolder(out))
@@ -132,7 +144,7 @@ def download(
 
 
 @app.command()
-def sites(member: Member) -> None:
+def sites(member: MemberOption) -> None:
     """List the sites that have connected, and their data sets."""
     known = linked(member, lambda link: link.ask("GET", "/sites", Sites)).sites
     print_table(
@@ -152,8 +164,8 @@ def sites(member: Member) -> None:
 
 
 @app.command()
-def audit(member: Member) -> None:
-    """Print the coordinator's audit log, as a JSON object a line. For admins."""
+def audit(member: MemberOption) -> None:
+    """Print the audit log as JSON lines. Only admins may."""
     from covey.federation import client
 
     async def show(link: "Link") -> None:

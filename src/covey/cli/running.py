@@ -1,5 +1,6 @@
-"""The commands that run a job on this machine, or say what it would do."""
+"""The commands that write, run, explain and report on a job on this machine."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,21 +11,55 @@ from typing import Annotated, Any
 import typer
 
 import covey as cv
-from covey.cli.common import Deadline, OverSelection, Quorum, Wait
-from covey.cli.job_files import JobFile, is_study, load_job, load_study, simulated
-from covey.cli.progress import Record, show_progress, summary
+from covey.cli.common import (
+    ON_TERMINAL,
+    Deadline,
+    JobFile,
+    OverSelection,
+    Quorum,
+    RoundRecord,
+    Wait,
+    note,
+    print_table,
+    show_progress,
+    summary,
+)
+from covey.deploy.job_files import is_study, load_job, load_study, simulated
+from covey.errors import CoveyError
+from covey.federation.records import printable
+from covey.wire import files
 
-Out = Annotated[Path | None, typer.Option(help="The run's folder. The same one resumes.")]
+_FOLDER = Path(__file__).parents[1] / "examples"
+_NAMES = sorted(path.name for path in _FOLDER.glob("*.*"))
+Out = Annotated[Path | None, typer.Option(help="The run's folder. Give it again to resume.")]
+_MOST_METRICS = 4  # in the terminal. The page has all.
+
+
+def example(name: Annotated[str, typer.Argument(help=f"One of {', '.join(_NAMES)}.")]) -> None:
+    """Write an example job into the current folder."""
+    if name not in _NAMES:
+        raise CoveyError(f"there is no example {name!r}. Choose one of {', '.join(_NAMES)}.")
+    if (path := Path(name)).exists():
+        raise CoveyError(f"{name} is here already, and is left as it is. Move it away first.")
+    text = (_FOLDER / name).read_text(encoding="utf-8")
+    with files.explaining(path):
+        path.write_text(text, encoding="utf-8")
+    opening = text.split('"""')[1] if path.suffix == ".py" else text.partition("\n\n")[0]
+    print(f"Wrote {name}.\n\n{opening.strip()}")
 
 
 def simulate(
     job_file: JobFile,
     out: Out = None,
-    workers: Annotated[int | None, typer.Option(help="Threads or actors. One a core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Threads, or Ray actors. The default is one a core.")
+    ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run the clients on this Ray cluster.")
     ] = None,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write events.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")
+    ] = False,
     masking: Annotated[
         bool, typer.Option("--masking", help="Run secure sums through the real protocol.")
     ] = False,
@@ -32,9 +67,9 @@ def simulate(
         bool, typer.Option("--accept-changes", help="Resume although the job's code has changed.")
     ] = False,
 ) -> None:
-    """Run a job on this machine."""
+    """Simulate a job on this machine."""
     with _resumable(out):
-        job = load_job(job_file, out=out)
+        job = load_job(job_file, out=out, say=note)
         with show_progress(job.rounds) as on_round:
             run = cv.simulate(
                 job,
@@ -54,7 +89,7 @@ def explain(job_file: JobFile) -> None:
     if not is_study(job_file):
         print(cv.explain(load_job(job_file)))
         return
-    study = load_study(job_file, is_local=False)
+    study = load_study(job_file, is_local=False, say=note)
     paths = study.sources.paths
     study.sources.is_local = bool(paths) and all(map(Path.exists, paths))
 
@@ -76,16 +111,19 @@ def rehearse(
     deadline: Deadline = 600,
     wait: Wait = 600,
 ) -> None:
-    """Run a job through a real coordinator and a real site for each client, on this machine."""
-    from covey.cli.rehearsal import Rehearsal
-    from covey.runtime.folder import RunFolder
+    """Run a job as a real federation on this machine.
+
+    This starts a coordinator, and a site process for each of the job's clients.
+    """
+    from covey.deploy.rehearsal import Rehearsal
+    from covey.runs.folder import RunFolder
 
     options = {"over_selection": over_selection, "deadline": deadline, "wait": wait}
     with _resumable(out), tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
         try:
-            with Rehearsal(job_file, folder, quorum, options) as rehearsal:
-                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out))
+            with Rehearsal(job_file, folder, quorum, options, ON_TERMINAL) as rehearsal:
+                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out, say=note))
         except cv.CoveyError as error:
             if (folder / "rehearsal").exists():
                 where = out / "rehearsal" if out else "the folder that --out names"
@@ -105,13 +143,62 @@ def _resumable(out: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _report(history: list[Record], job: "cv.Job", out: Path | None) -> None:
+def _report(history: list[RoundRecord], job: "cv.Job", out: Path | None) -> None:
     if all("skipped" in record for record in history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history, the model and the report are in {out}" if out else ""
     early = ""
-    if (done := len(history)) < job.rounds:
+    done = len(history)
+    if history[-1].get("done") is True:
+        early = " with the algorithm converged"
+    elif done < job.rounds:
         is_spent = job.guarantee and not job.guarantee.allows(done + 1)
         early = " with the privacy budget spent" if is_spent else " with no better loss in sight"
     last = f": {text}" if (text := summary(history[-1])) else ""
     print(f"Finished{early} at round {done}{last}.{where}")
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN", help="Run folders, or folders that hold some.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
+    ] = None,
+    mean: Annotated[
+        bool, typer.Option("--mean", help="Average the runs that differ only in their seed.")
+    ] = False,
+) -> None:
+    """Write a run's HTML report, or compare several runs."""
+    from covey.report import comparisons, pages
+    from covey.report.runs import RunReport
+    from covey.runs.folder import RunFolder
+
+    if out and out.suffix.lower() not in ("", ".html", ".htm"):
+        raise CoveyError(f"a report is a web page, so {out} must end in .html")
+    paths = list(dict.fromkeys(path.resolve() for each in runs for path in _runs_in(each)))
+    if len(paths) == 1:
+        page, out = pages.page_of(RunReport.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
+    else:
+        root = os.path.commonpath([path.parent for path in paths])
+        shown = [RunReport.of(RunFolder(path), str(path.relative_to(root))) for path in paths]
+        entries = (comparisons.over_seeds if mean else comparisons.each_alone)(shown)
+        page, out = pages.comparison_of(entries), out or Path("comparison.html")
+        metrics = pages.metrics_of(entries)[:_MOST_METRICS]
+        rows = ([e.name, e.facts["seed"], *map(e.last, metrics)] for e in entries)
+        print_table(["run", "seeds" if mean else "seed", *metrics], rows)
+        for caution in comparisons.cautions(entries):
+            print(f"note: {printable(caution)}")
+    with files.replacing(out) as file:
+        file.write(page)
+    print(f"Wrote {out}")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    from covey.runs.folder import CHECKPOINT, SETTINGS
+
+    found = [] if (folder / SETTINGS).exists() else sorted(p.parent for p in folder.rglob(SETTINGS))
+    begun = [path for path in found if (path / CHECKPOINT).exists()]
+    for path in sorted({*found} - {*begun}):
+        print(f"note: {path} holds no finished round, and is left out")
+    return begun or [folder]

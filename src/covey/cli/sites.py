@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table, run_service, when
-from covey.federation.outcomes import Cause, Report
+from covey.federation.messages import Cause, Report
 from covey.federation.records import printable
 from covey.site.history import History
 from covey.site.settings import read_settings
@@ -19,7 +19,10 @@ JobHash = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or it
 
 
 def site(file: SiteFile) -> None:
-    """Run a site. It dials out to the coordinator, and runs the jobs that its owner allows."""
+    """Run a site.
+
+    It connects out to the coordinator, and runs the jobs that its owner allows.
+    """
     from covey.site.service import run_site
 
     run_service(run_site(read_settings(file)))
@@ -37,8 +40,8 @@ def preflight(file: SiteFile) -> None:
 
 
 def review(file: SiteFile) -> None:
-    """Show each job that is offered to a site, and what it would send."""
-    from covey.site.outlook import outlook
+    """Show the jobs offered to a site, and what each would send."""
+    from covey.site.forecast import forecast
 
     settings = read_settings(file)
     with closing(History(settings.state)) as history:
@@ -48,13 +51,13 @@ def review(file: SiteFile) -> None:
             over = ", has ended. Its submitter can resume it." * job["is_over"]
             title, submitter = printable(job["title"]), printable(job["submitter"])
             print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
-            now = (printable(line, 2000) for line in outlook(job, settings, history))
+            now = (printable(line, 2000) for line in forecast(job, settings, history))
             lines = [f"Its hash is {job['hash']}.", job["words"], *now, _verdict(job, file)]
             print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
 
 
 def approve(file: SiteFile, job: JobHash) -> None:
-    """Let a job run at a site, as far as the policy allows."""
+    """Approve a job at a site. The site's policy still applies."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Approved {(hash := history.decide(job, approved=True))}.")
         found = history.job(hash)
@@ -65,17 +68,22 @@ def approve(file: SiteFile, job: JobHash) -> None:
 
 
 def decline(file: SiteFile, job: JobHash) -> None:
-    """Keep a site out of a job from now on, until you approve it again."""
+    """Keep a site out of a job, until you approve it."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Declined {history.decide(job, approved=False)}.")
 
 
 def history(
     file: SiteFile,
-    last: Annotated[int, typer.Option(min=1, max=10**9, help="How many tasks.")] = 20,
+    last: Annotated[
+        int, typer.Option(min=1, max=10**9, help="How many recent tasks to show.")
+    ] = 20,
 ) -> None:
-    """Show what ran at a site, what was sent and spent, and why the last failure happened."""
-    from covey.site.ledger import balance
+    """Show a site's recent tasks.
+
+    This lists what each sent, the privacy budget spent so far, and why the last failure happened.
+    """
+    from covey.site.history import balance
 
     settings = read_settings(file)
     with closing(History(settings.state)) as record:

@@ -1,4 +1,4 @@
-"""The commands for tables."""
+"""The commands for tables, and a table's statistics as text for a terminal."""
 
 import io
 import os
@@ -10,20 +10,32 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import msgspec
 import typer
 
-from covey.cli.common import Deadline, Quorum, Wait
-from covey.cli.job_files import JobFile, load_study, note, simulated
-from covey.cli.submitting import Submitter, SurveyId
-from covey.cli.summaries import print_summary
+from covey.cli.common import (
+    ON_TERMINAL,
+    Deadline,
+    JobFile,
+    Quorum,
+    SurveyId,
+    Wait,
+    note,
+    print_table,
+)
+from covey.deploy.job_files import load_study, simulated
+from covey.deploy.submitting import Submitter
 from covey.errors import CoveyError
+from covey.privacy.accounting import rounded_up
+from covey.tabular.summary import Categories, Numbers, Summary, Texts
 from covey.wire import files
 
-if TYPE_CHECKING:
-    from covey.tables.schema import Notation
+_BARS = " ▁▂▃▄▅▆▇█"
+_MOST_CATEGORIES = 8
 
+if TYPE_CHECKING:
+    from covey.tabular.schema import Notation
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
 ]
-Sheet = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
+SheetOption = Annotated[str | None, typer.Option(help="Which sheet of a workbook.")]
 Decimal = Annotated[str | None, typer.Option(metavar=".|,", help="The decimal sign.")]
 Subheader = Annotated[
     list[str] | None,
@@ -31,33 +43,102 @@ Subheader = Annotated[
 ]
 
 
+def print_summary(found: Summary) -> None:
+    noise = f", with noise at epsilon {rounded_up(found.epsilon, 3):g}" if found.epsilon else ""
+    noise += f", but {found.privacy}" * bool(found.privacy)
+    print(f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}")
+    columns = found.columns.items()
+    _print("number", {name: _of_numbers(c) for name, c in columns if isinstance(c, Numbers)})
+    _print(
+        "category", {name: _of_categories(c) for name, c in columns if isinstance(c, Categories)}
+    )
+    _print(
+        "text",
+        {n: _counts(c) | {"distinct": c.distinct} for n, c in columns if isinstance(c, Texts)},
+    )
+    pairs = found.correlations.items()
+    _print("correlation", {a: {b: r and round(r, 2) for b, r in row.items()} for a, row in pairs})
+    if curve := found.survival:
+        fields = "survival", "error", "at_risk", "events", "censored"
+        steps = (i for i, events in enumerate(curve.events) if events)
+        _print(
+            "time",
+            {_shown(curve.times[i]): {f: getattr(curve, f)[i] for f in fields} for i in steps},
+        )
+
+
+def _print(kind: str, rows: dict[str, dict[str, Any]]) -> None:
+    """Leaves out any field that no row has."""
+    fields = [
+        f for f in next(iter(rows.values()), ()) if any(r[f] is not None for r in rows.values())
+    ]
+    if rows:
+        print()
+        print_table(
+            [kind, *fields], ([n, *(_shown(r[f]) for f in fields)] for n, r in rows.items())
+        )
+
+
+def _counts(column: Numbers | Categories | Texts) -> dict[str, Any]:
+    return {"count": column.count, "missing": column.missing, "hidden": column.hidden or None}
+
+
+def _of_numbers(column: Numbers) -> dict[str, Any]:
+    fields = {"mean": column.mean, "std": column.std, "min": column.min}
+    fields |= {f"{100 * float(share):g}%": value for share, value in column.quantiles.items()}
+    if histogram := column.histogram:
+        edges, most = histogram.edges, max(histogram.counts) or 1
+        bars = "".join(_BARS[-(-8 * count // most)] for count in histogram.counts)
+    drawn = histogram and f"|{bars}| {edges[0]:.4g} to {edges[-1]:.4g}"
+    return _counts(column) | fields | {"max": column.max, "histogram": drawn}
+
+
+def _of_categories(column: Categories) -> dict[str, Any]:
+    counts = [f"{text}: {count:,}" for text, count in column.categories.items()]
+    more = f", and {len(counts) - _MOST_CATEGORIES} more" * (len(counts) > _MOST_CATEGORIES)
+    listed = ", ".join(counts[:_MOST_CATEGORIES]) + more
+    return _counts(column) | {"other": column.other or None, "rows of each": listed}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
 def stats(
     job_file: JobFile,
     json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
-    rehearse: Annotated[bool, typer.Option("--rehearse", help="Through real sites here.")] = False,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Run through real sites on this machine.")
+    ] = False,
     member: Annotated[
-        Path | None, typer.Option("--as", metavar="FOLDER", help="At the federation's sites.")
+        Path | None,
+        typer.Option("--as", metavar="FOLDER", help="Ask real sites, with this member's key."),
     ] = None,
     quorum: Quorum = None,
     deadline: Deadline = 600,
     wait: Wait = 86400,
     survey: SurveyId = None,
 ) -> None:
-    """Pooled statistics of a table's columns. By default, they are of the files at hand."""
+    """Print a table's statistics, pooled over all its sites.
+
+    By default, this reads the job's files on this machine. With --as, it asks the real sites.
+    """
     if (member and rehearse) or (not member and (survey or quorum)):
         raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
     # For one round, compiling takes longer than running, and XLA's older emitters halve that.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-    study = load_study(job_file, is_local=member is None)
+    study = load_study(job_file, is_local=member is None, say=note)
     if member:
-        submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait})
+        submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
         found = study.statistics(lambda job: submitter.survey(job, survey))
     elif rehearse:
-        from covey.cli.rehearsal import Rehearsal
+        from covey.deploy.rehearsal import Rehearsal
 
         with (
             tempfile.TemporaryDirectory() as out,
-            Rehearsal(job_file, Path(out), 1, {}) as rehearsal,
+            Rehearsal(job_file, Path(out), 1, {}, ON_TERMINAL) as rehearsal,
         ):
             found = study.statistics(rehearsal.survey)
     else:
@@ -71,12 +152,15 @@ def stats(
 def schema(
     file: Annotated[Path, typer.Argument(help="A sample of one site's table.")],
     header: Header = None,
-    sheet: Sheet = None,
+    sheet: SheetOption = None,
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:
-    """Print a draft of a job, with the kind and the limits of each of a file's columns."""
-    from covey.studies.drafting import drafted
+    """Print a draft TOML job for a table.
+
+    It has each column's kind, and its range or categories.
+    """
+    from covey.tabular.inference import drafted
 
     print("\n".join(drafted(file, _notation(header, decimal, sheet, subheader))), file=_in_utf8())
 
@@ -86,12 +170,12 @@ def predict(
     file: Annotated[Path, typer.Argument(help="A table with the model's columns.")],
     out: Annotated[Path | None, typer.Option(help="A CSV file. Printed if unset.")] = None,
     header: Header = None,
-    sheet: Sheet = None,
+    sheet: SheetOption = None,
     decimal: Decimal = None,
     subheader: Subheader = None,
 ) -> None:
-    """Score each row of a file with a table's model."""
-    from covey.studies.prediction import Predictions
+    """Predict each row of a file with a model from a TOML job."""
+    from covey.tabular.prediction import Predictions
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise CoveyError(f"--out would replace {file} itself. Name another file.")
@@ -106,7 +190,7 @@ def predict(
 
 
 def _in_utf8() -> TextIO:
-    """Standard output, for what is a file's content in any locale."""
+    """Standard output in UTF-8 whatever the locale, for output that may be saved as a file."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     return sys.stdout
@@ -115,7 +199,7 @@ def _in_utf8() -> TextIO:
 def _notation(
     header: str | None, decimal: Any, sheet: str | None, subheader: list[str] | None
 ) -> "Notation":
-    from covey.tables.schema import Notation
+    from covey.tabular.schema import Notation
 
     if decimal not in (None, ".", ","):
         raise CoveyError("--decimal is . or ,")

@@ -1,12 +1,11 @@
-"""From a program to a plan."""
+"""The compiler, which turns a program into a plan of server and client stages."""
 
 from typing import Any
 
 from covey import wire
 from covey.compiler.lowering import RUNTIME, lower
 from covey.compiler.plan import Plan
-from covey.compiler.pruning import prune
-from covey.compiler.sharing import share
+from covey.compiler.simplifying import deduplicate, prune
 from covey.compiler.splitting import split
 from covey.errors import CoveyError
 from covey.ir.checker import check
@@ -16,7 +15,7 @@ from covey.ir.storage import decompose, rebuild
 
 
 def normalise(program: Program) -> Program:
-    return prune(share(program))
+    return prune(deduplicate(program))
 
 
 def compile_program(program: Program) -> Plan:
@@ -27,7 +26,7 @@ def compile_program(program: Program) -> Plan:
 
 
 def _rebuild_plan(simple: Any) -> Plan:
-    """A plan is stored as its program and split again, so its stages cannot disagree with that."""
+    """Load a plan. Only its program is stored, so its stages cannot disagree with that."""
     return plan_of(rebuild(simple))
 
 

@@ -1,17 +1,82 @@
-"""Cut a program into the stages of a plan."""
+"""Cut a program into the stages of a plan, including the one that the server runs on uploads."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 
-from covey.compiler.arrivals import settle_arrivals
 from covey.compiler.plan import Exchange, Plan, Stage
-from covey.compiler.pruning import narrowed
+from covey.compiler.simplifying import narrowed
 from covey.errors import mistake
 from covey.ir import intrinsics as op
-from covey.ir.bodies import TracedBody
 from covey.ir.program import Equation, Program, Var
 from covey.ir.schedule import Phase, Schedule
 from covey.types import CLIENTS, SERVER, Placement, same_placement
+
+Grouped = dict[tuple[int, Phase], list[Equation]]
+
+
+def settle_arrivals(grouped: Grouped, program: Program, slots: Schedule) -> None:
+    _check(program, slots)
+    _drop_markers(grouped, program)
+    _repeat_common_work(grouped, program, slots)
+
+
+def _check(program: Program, slots: Schedule) -> None:
+    """Refuse a program that keeps or misuses an upload, which lasts one exchange at the server."""
+    advice = (
+        "An upload, as a step of an aggregator gets it, goes through cv.map and cv.require, "
+        "and into an aggregation of the same exchange."
+    )
+    made = {var: e for e in program.equations if slots[e][1] is Phase.ARRIVAL for var in e.results}
+    for var in made.keys() & set(program.outputs):
+        what = "a client cannot keep what comes of cv.upload, which is at the server"
+        raise mistake(what, advice, at=made[var].source)
+    for equation in program.equations:
+        number, phase = slots[equation]
+        used = equation.operands[0] if equation.intrinsic is op.REQUIRE else equation.reads
+        fits = equation.intrinsic in (op.MAP, op.REQUIRE, op.UPLOAD) or phase is Phase.UP
+        fits &= equation.is_portable and equation.intrinsic is not op.SECURE_SUM
+        if any(not fits or slots[made[var]][0] != number for var in used if var in made):
+            what = f"this cv.{equation.intrinsic} cannot take what comes of cv.upload"
+            raise mistake(
+                what, advice, "No Python body or secure sum takes it.", at=equation.source
+            )
+
+
+def _drop_markers(grouped: Grouped, program: Program) -> None:
+    """Remove what only scheduling needed: `upload` equations, and `require`'s second operands."""
+    sent: dict[Var, Var] = {}
+    for equation in program.equations:
+        if equation.intrinsic is op.UPLOAD:
+            sent.update(zip(equation.results, equation.reading(sent).reads, strict=True))
+    for slot, equations in grouped.items():
+        grouped[slot] = [
+            (replace(e, operands=e.operands[:1]) if e.intrinsic is op.REQUIRE else e).reading(sent)
+            for e in equations
+            if e.intrinsic is not op.UPLOAD
+        ]
+
+
+def _repeat_common_work(grouped: Grouped, program: Program, slots: Schedule) -> None:
+    """Have the server recompute the arrival's inputs that depend only on constants and broadcasts.
+
+    A client that was asked for such a value, say a bound on its own update, could lie.
+    """
+    known: set[Var] = set()
+    common = []
+    for e in program.equations:
+        is_map = e.intrinsic is op.MAP and slots[e][1] is Phase.CLIENT and e.is_portable
+        if e.intrinsic is op.BROADCAST or (is_map and known.issuperset(e.reads)):
+            known.update(e.results)
+            common += [e] * is_map
+    for arrival in (
+        equations for (_, phase), equations in grouped.items() if phase is Phase.ARRIVAL
+    ):
+        needed = {var for equation in arrival for var in equation.reads}
+        for equation in reversed(common):
+            if not needed.isdisjoint(equation.results):
+                arrival.insert(0, equation)
+                needed.update(equation.reads)
 
 
 def split(program: Program, slots: Schedule) -> Plan:
@@ -63,7 +128,7 @@ def split(program: Program, slots: Schedule) -> Plan:
 
 
 def _serving(task: list[Equation], needed: Iterable[Var]) -> list[Equation]:
-    """A task without what is now computed only elsewhere."""
+    """The equations of `task` that a `needed` variable or a requirement depends on."""
     live, kept = set(needed), []
     for equation in reversed(task):
         if equation.intrinsic is op.REQUIRE or not live.isdisjoint(equation.results):
@@ -73,14 +138,14 @@ def _serving(task: list[Equation], needed: Iterable[Var]) -> list[Equation]:
 
 
 def _for_clients(downloads: list[Equation], needed: Container[Var]) -> Iterator[Equation]:
-    """A broadcast that only the arrival reads need not travel."""
+    """The downloads, cut to what clients need. What only the arrival reads need not travel."""
     for equation in downloads:
         if any(used := [var in needed for var in equation.results]):
             yield narrowed(equation, used)
 
 
 def _stage(placement: Placement, equations: list[Equation], live: dict[Var, None]) -> Stage:
-    """The stage that serves `live`, which is updated to what must be live before it."""
+    """Make a stage that outputs what is `live`, and update `live` to what is live before it."""
     made = {var: None for equation in equations for var in equation.results}
     inputs = tuple(dict.fromkeys(var for var in _reads(equations) if var not in made))
     for equation in equations:
@@ -105,8 +170,7 @@ def _rebuild_views(
     views = {
         e.results[0]: e
         for e in program.equations
-        if e.intrinsic in (op.BATCHES, op.SEQUENCE_MAP)
-        and all(isinstance(body, TracedBody) for body in e.bodies)
+        if e.intrinsic in (op.BATCHES, op.SEQUENCE_MAP) and e.is_pure
     }
     position = {equation: i for i, equation in enumerate(program.equations)}
     for number in range(1, count):

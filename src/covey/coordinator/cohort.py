@@ -1,4 +1,4 @@
-"""One try at running a plan among real sites."""
+"""One attempt at running a plan among real sites."""
 
 import secrets
 from collections import deque
@@ -10,43 +10,49 @@ import numpy as np
 
 from covey import wire
 from covey.compiler.fold import Arrays, with_secure_sums
-from covey.coordinator.board import Ticket
-from covey.coordinator.polls import Poll, Venue
-from covey.coordinator.uploads import Passing, Uploads
+from covey.coordinator.dispatch import Assignment, JobContext, TaskBatch
+from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.messages import MAX_REQUEST, Purpose, Task
 from covey.ir import intrinsics as op
 from covey.ir.outcome import Outcome, Unmet
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
 from covey.ir.randomness import Seeds
 from covey.ir.trees import Array
-from covey.privacy.graph import Abort
-from covey.privacy.protocol import MAX_MESSAGE, Advert, Agreement, Boxes, Step, place_of
+from covey.privacy.protocol import (
+    MAX_MESSAGE,
+    Abort,
+    Advert,
+    Agreement,
+    Boxes,
+    MaskingStep,
+    place_of,
+)
 from covey.privacy.unmasker import Unmasker
-from covey.runtime.payloads import Parcel
-from covey.runtime.stages import Values
+from covey.runtime.payloads import PayloadSpec
 from covey.wire import files
-from covey.wire.payload import PayloadKind
+from covey.wire.messages import PayloadKind
 
 
 class BelowQuorum(Exception):
     pass
 
 
-class Spare(Unmet):
+class Surplus(Unmet):
     """The round had enough sites without this one."""
 
 
 class SiteCohort:
-    """An exchange closes when `target` sites count, none is awaited, or the deadline has come.
+    """Runs a plan's exchanges among the sites of one round.
 
-    `after` has, by position, each site's latest task that counted. `own` has what each sent beside
-    its part in aggregates.
+    An exchange closes when `target` sites count, none is awaited, or the deadline has come. `after`
+    has, by position, each site's latest task that counted. `own` has the values that each sent
+    outside any aggregation: keys for a select, and a test's results.
     """
 
     def __init__(
         self,
-        venue: Venue,
+        context: JobContext,
         purpose: Purpose,
         round: int,
         uploads: Sequence[Uploads],
@@ -56,13 +62,13 @@ class SiteCohort:
         target: int,
         quorum: int,
     ) -> None:
-        self._venue, self._purpose, self._round, self._uploads = venue, purpose, round, uploads
+        self._context, self._purpose, self._round, self._uploads = context, purpose, round, uploads
         self._seeds, self._target, self._quorum = seeds, target, quorum
         self.sites, self.outcome = sites, Outcome(masked=True)
         self.after = [receipts.get(site) for site in sites]
         self.own: dict[int, Values] = {}
         self._collected: dict[int, Values] = {}
-        self._context: Values = {}
+        self._broadcast: Values = {}
 
     @property
     def counted(self) -> list[int]:
@@ -71,20 +77,20 @@ class SiteCohort:
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         uploads = self._uploads[number]
         exchange, server = uploads.exchange, None
-        self._context = {var: sent[source] for var, source in exchange.context.items()}
-        with Poll(self._venue) as poll:
-            sizes = self._hand_out(poll, number, sent)
+        self._broadcast = {var: sent[source] for var, source in exchange.context.items()}
+        with TaskBatch(self._context) as batch:
+            sizes = self._hand_out(batch, number, sent)
             if exchange.masked:
-                place = place_of(self._venue.hash, self._purpose, self._round, number)
-                terms = exchange.summands, exchange.threshold, self._venue.is_signed
-                self._hear(poll, uploads, server := Unmasker(Agreement(place, *terms)))
+                place = place_of(self._context.hash, self._purpose, self._round, number)
+                terms = exchange.summands, exchange.threshold, self._context.is_signed
+                self._hear(batch, uploads, server := Unmasker(Agreement(place, *terms)))
             else:
-                total = self._collect(poll, uploads, None)
+                total = self._collect(batch, uploads, None)
         self.outcome.bytes_down += sum(
-            sizes[t.download] for t in poll.tickets.values() if t.fetched
+            sizes[t.download] for t in batch.assignments.values() if t.fetched
         )
         for position in self.counted:
-            self.after[position] = poll.tickets[position].task.id
+            self.after[position] = batch.assignments[position].task.id
         self._require_quorum()
         if server:
             try:
@@ -93,56 +99,66 @@ class SiteCohort:
                 raise Unmet.at(exchange.secure_sums[0], str(abort)) from None
         return total, [self._collected.pop(position) for position in self.counted]
 
+    def held(self, var: Var) -> list[Any]:
+        """Each site's value of a test's result. A round's results are states, and are not sent."""
+        return [self.own.get(position, {}).get(var) for position in range(len(self.sites))]
+
     def _require_quorum(self) -> None:
         if len(self.counted) < self._quorum:
             raise BelowQuorum
 
     def _task(self, number: int, position: int, step: int = 0) -> Task:
-        place = self._venue.job, self._purpose, self._round, number
+        place = self._context.job, self._purpose, self._round, number
         seed = int(self._seeds[position]).to_bytes(8, "little")
         return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
 
-    def _hand_out(self, poll: Poll, number: int, sent: Values) -> dict[Path, int]:
-        """Returns the bytes of the arrays in each download."""
+    def _hand_out(self, batch: TaskBatch, number: int, sent: Values) -> dict[Path, int]:
+        """Add each remaining site's task to `batch`. Returns each download's bytes of arrays."""
         uploads, sizes = self._uploads[number], {}
         shared = not any(e.intrinsic is op.SELECT for e in uploads.exchange.downloads)
         for position in self.counted:
             task = self._task(number, position)
-            download = poll.folder / ("download" if shared else f"{task.id}.download")
+            download = batch.folder / ("download" if shared else f"{task.id}.download")
             if download not in sizes:
                 sizes[download] = self._write_download(task, position, sent, download)
-            limit = MAX_REQUEST if uploads.exchange.masked else uploads.parcel(task.id).max_bytes
-            poll.add(position, self.sites[position], task, download, limit)
+            limit = MAX_REQUEST if uploads.exchange.masked else uploads.spec(task.id).max_bytes
+            batch.add(position, self.sites[position], task, download, limit)
         sent.clear()
         return sizes
 
     def _unmasked(self, number: int, server: Unmasker) -> list[Arrays]:
-        """The protocol's steps after the adverts. Below the quorum, nobody is asked to unmask."""
+        """Run the masking protocol's steps after the adverts, and return the exchange's total.
+
+        Below the quorum, no site is asked to unmask.
+        """
         uploads, positions = self._uploads[number], {s: p for p, s in enumerate(self.sites)}
-        while server.step is not Step.UNMASK:
+        while server.step is not MaskingStep.UNMASK:
             server.advance()
-            is_input = server.step is Step.MASK
-            limit = uploads.parcel("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
-            with Poll(self._venue) as poll:
+            is_input = server.step is MaskingStep.MASK
+            limit = uploads.spec("", server.input_bytes).max_bytes if is_input else MAX_MESSAGE
+            with TaskBatch(self._context) as batch:
                 for position in sorted(map(positions.__getitem__, server.asked)):
                     task, site = self._task(number, position, server.step), self.sites[position]
-                    with files.replacing(question := poll.folder / str(position), False) as file:
+                    with files.replacing(question := batch.folder / str(position), False) as file:
                         wire.dump(server.question(site), file)
-                    poll.add(position, site, task, question, limit)
+                    batch.add(position, site, task, question, limit)
                 if is_input:
-                    total = self._collect(poll, uploads, server)
+                    total = self._collect(batch, uploads, server)
                 else:
-                    self._hear(poll, uploads, server)
+                    self._hear(batch, uploads, server)
             self._require_quorum()
         return with_secure_sums(uploads.exchange, total, server.totals())
 
-    def _hear(self, poll: Poll, uploads: Uploads, server: Unmasker) -> None:
-        """A step of the protocol with no arrays. Once its input is in, a site counts regardless."""
-        count, failed = 0, self.outcome.left_out if server.step < Step.MASK else {}
-        for position in poll.answers():
+    def _hear(self, batch: TaskBatch, uploads: Uploads, server: Unmasker) -> None:
+        """Collect the answers to a masking step that carries no arrays.
+
+        A site whose masked input has arrived still counts if it fails a later step.
+        """
+        count, failed = 0, self.outcome.left_out if server.step < MaskingStep.MASK else {}
+        for position in batch.answers():
             try:
                 answer = uploads.read_record(
-                    poll.tickets[position], Boxes if server.step else Advert
+                    batch.assignments[position], Boxes if server.step else Advert
                 )
                 server.hear(self.sites[position], answer)
                 count += 1
@@ -150,17 +166,19 @@ class SiteCohort:
                 failed[position] = error
             if count == self._target or server.has_enough:
                 break
-        failed |= self._unanswered(poll, count)
+        failed |= self._unanswered(batch, count)
 
-    def _unanswered(self, poll: Poll, count: int) -> dict[int, Exception]:
+    def _unanswered(self, batch: TaskBatch, count: int) -> dict[int, Exception]:
         if count == self._target:
-            return dict.fromkeys(poll.awaited, Spare("the round had enough sites without it"))
-        return {p: Passing(self._venue.board.why_silent(self.sites[p])) for p in poll.awaited}
+            return dict.fromkeys(batch.awaited, Surplus("the round had enough sites without it"))
+        return {
+            p: Transient(self._context.dispatcher.why_silent(self.sites[p])) for p in batch.awaited
+        }
 
     def _write_download(
         self, task: Task, position: int, server: Mapping[Var, Array], path: Path
     ) -> int:
-        """Returns the bytes of its arrays."""
+        """Write a site's download to `path`. Returns the size of its arrays in bytes."""
         exchange, values = self._uploads[task.exchange].exchange, list[Any]()
         for equation in exchange.downloads:
             sources = [server[var] for var in equation.operands[0]]
@@ -168,44 +186,46 @@ class SiteCohort:
                 keys = self.own[position][equation.operands[1][0]]
                 sources = [np.asarray(table).take(keys, 0, mode="clip") for table in sources]
             values += sources
-        return Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
+        return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
-    def _collect(self, poll: Poll, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
-        """Uploads are added in the cohort's order. One that comes early waits on the disk."""
-        order, count, total = deque(poll.tickets), 0, uploads.zero()
+    def _collect(self, batch: TaskBatch, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
+        """Add up the uploads in the cohort's order. One that comes early waits on the disk."""
+        order, count, total = deque(batch.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
 
         def added(total: list[Arrays], position: int) -> list[Arrays]:
             if position in self.outcome.left_out:
                 return total
-            ticket = poll.tickets[position]
-            return uploads.add(total, uploads.read(ticket, self._context, masked, check=False)[0])
+            assignment = batch.assignments[position]
+            return uploads.add(
+                total, uploads.read(assignment, self._broadcast, masked, check=False)[0]
+            )
 
-        for position in poll.answers():
-            values = self._judged(uploads, poll.tickets[position], position, server)
+        for position in batch.answers():
+            values = self._judged(uploads, batch.assignments[position], position, server)
             count += values is not None
             if order[0] == position and values is not None:
                 total = uploads.add(total, values)
                 order.popleft()
             del values  # so that one upload at a time is in memory
-            while order and order[0] not in poll.awaited:
+            while order and order[0] not in batch.awaited:
                 total = added(total, order.popleft())
             if count == self._target:
                 break
-        self.outcome.left_out |= self._unanswered(poll, count)
+        self.outcome.left_out |= self._unanswered(batch, count)
         for position in order:
             total = added(total, position)
         return total
 
     def _judged(
-        self, uploads: Uploads, ticket: Ticket, position: int, server: Unmasker | None
+        self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | None
     ) -> Values | None:
-        """The site's values if it counts. All of an upload is checked before any is used."""
+        """Check a site's whole upload. Returns its values, or None if the site is left out."""
         size = server.input_bytes if server else None
         try:
-            values, masked = uploads.read(ticket, self._context, size, check=True)
+            values, masked = uploads.read(assignment, self._broadcast, size, check=True)
             if server:
-                server.hear(ticket.site, masked)
+                server.hear(assignment.site, masked)
         except CoveyError as error:
             self.outcome.left_out[position] = type(error)(str(error))  # which holds no arrays
             return None

@@ -6,31 +6,45 @@ import logging
 import shutil
 import threading
 from collections import deque
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import psutil
 
-from covey.coordinator.board import Board
-from covey.coordinator.intake import Intake, take_in
+from covey.compiler.plan import Plan
+from covey.coordinator.dispatch import Dispatcher, Halted, JobContext
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.polls import Halted, Venue
 from covey.coordinator.population import SitePopulation, with_reasons
-from covey.coordinator.reserve import Reserve
-from covey.coordinator.store import Store, storage_fault
-from covey.errors import CoveyError
-from covey.federation.certificates import is_signed_by_site
-from covey.federation.identity import Identity
+from covey.coordinator.store import PrivacyState, Store, storage_fault
+from covey.data.table import Table
+from covey.errors import CoveyError, whole_number
+from covey.federation.identity import Identity, is_signed_by_site
 from covey.federation.messages import JobState, JobStatus
+from covey.federation.offers import Offer
+from covey.ir import trees
+from covey.ir.checker import forbidden_in
+from covey.ir.trees import Array
+from covey.job.buffering import Buffer
+from covey.job.compiled import CompiledJob
+from covey.job.evaluation import AtClients, AtServer, Evaluator
+from covey.job.guarantee import Guarantee
+from covey.job.installed import require_allowed, supplied
+from covey.job.sampling import Sampler
 from covey.report import write_report
-from covey.runtime.caches import Sweeper
-from covey.runtime.checkpoint import Record
-from covey.runtime.folder import RunFolder
-from covey.runtime.rounds import Loop
-from covey.runtime.settings import Settings
-from covey.runtime.submission import read_submission
+from covey.runs.checkpoint import RoundRecord
+from covey.runs.folder import RunFolder
+from covey.runs.settings import RunSettings
+from covey.runtime.caches import CacheCleaner
+from covey.runtime.loop import Loop
+from covey.runtime.payloads import check_values
+from covey.runtime.submission import Submission, read_plan, read_submission
+from covey.types import SERVER
+from covey.types.analysis import bytes_of
 
 MAX_RUNNING = 64
 SUBMISSION, OFFER = "submission.covey", "offer.covey"
@@ -39,20 +53,120 @@ _MAX_REST = 30.0  # seconds, which is well within the silence after which a site
 log = logging.getLogger("covey")
 
 
+@dataclass
+class AcceptedJob:
+    offer: Offer
+    hash: str
+    job: CompiledJob
+    settings: RunSettings
+    first_state: list[Array]
+
+
+def accept(submission: Submission, python: Mapping[str, Path]) -> AcceptedJob:
+    """Check a submission, and rebuild its job.
+
+    `python` has the files that the coordinator's owner allows. They run only after every check.
+    """
+    offer = submission.offer.offer()
+    part = offer.parts["train"]
+    plan = _checked(part.plan, python)
+    check_values(submission.first_state, plan.round.state.vars)
+    evaluation: Evaluator | None = None
+    if submission.tally and submission.test_plan:
+        test_plan = _checked(submission.test_plan, python)
+        evaluation = AtServer(
+            test_plan, submission.tally, table=Table.joining([submission.test_rows])
+        )
+    elif submission.tally:
+        test = offer.parts["test"]
+        test_plan = _checked(test.plan, python)
+        evaluation = AtClients(test_plan, submission.tally, clients=test.sites)
+    budget = submission.budget and submission.budget.checked()
+    drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
+    sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
+    if buffer := submission.buffer and Buffer.of(*submission.buffer):
+        buffer.check(plan, sampler, is_private=budget is not None)
+        if offer.terms.quorum > buffer.size or (evaluation and evaluation.clients):
+            raise CoveyError("its buffer is below its quorum, or it also tests at the sites")
+    job = CompiledJob(
+        plan,
+        sampler,
+        offer.rounds,
+        whole_number("seed", submission.seed, least=0),
+        submission.patience,
+        # Copies, so that nothing keeps the submission's file in memory.
+        trees.mapped(lambda x: x if type(x) is int else np.array(x), submission.layout),
+        evaluation,
+        Guarantee.of(plan, budget, sampler) if budget else None,
+        buffer,
+    )
+    _require_memory(plan, sampler.size)
+    settings = msgspec.json.decode(submission.settings, type=RunSettings)
+    job = replace(job, plan=_runnable(plan, python, is_test=False))
+    if evaluation:
+        evaluation = replace(evaluation, plan=_runnable(evaluation.plan, python, is_test=True))
+        job = replace(job, evaluation=evaluation)
+    return AcceptedJob(offer, submission.offer.hash(), job, settings, submission.first_state)
+
+
+def _cohort(stored: Any) -> Any:
+    return (lambda round: stored[round - 1]) if isinstance(stored, tuple) else stored
+
+
+def _require_memory(plan: Plan, cohort: int) -> None:
+    """Refuse a job too large for memory, which would crash the coordinator at every start."""
+    room = psutil.virtual_memory().total
+    for exchange in plan.exchanges:
+        one, each = (
+            sum(bytes_of(var.type.member) or 0 for var in group)
+            for group in (exchange.up + exchange.masked, exchange.collected)
+        )
+        if (needed := one + each * cohort) > room:
+            raise CoveyError(
+                f"an exchange with {cohort:,} sites takes at least {needed // 10**6:,} MB of "
+                f"memory, and the coordinator has {room // 10**6:,}"
+            )
+
+
+def _checked(message: bytes, python: Mapping[str, Path]) -> Plan:
+    plan = read_plan(message)
+    if forbidden := forbidden_in(plan.program):
+        raise CoveyError(f"its code holds {', '.join(forbidden)}, which is not allowed")
+    with _about_python():
+        require_allowed(plan, SERVER, python)
+    return plan
+
+
+def _runnable(plan: Plan, python: Mapping[str, Path], is_test: bool) -> Plan:
+    with _about_python():
+        return supplied(plan, SERVER, python, is_test)
+
+
+@contextmanager
+def _about_python() -> Iterator[None]:
+    try:
+        yield
+    except CoveyError as error:
+        advice = "The coordinator's owner allows such code with `covey server --python NAME=FILE`."
+        raise CoveyError(f"at the server, {error}\n{advice}") from None
+
+
 class Jobs:
+    """The coordinator's jobs: the status of each, and the runners of those in progress."""
+
     def __init__(
         self,
         identity: Identity,
-        board: Board,
+        dispatcher: Dispatcher,
         store: Store,
         monitor: Monitor,
         python: Mapping[str, Path],
     ) -> None:
         self.folder, self.authority = identity.folder, identity.authority
-        self.board, self.store, self.monitor, self.python = board, store, monitor, python
+        self.dispatcher, self.store, self.monitor, self.python = dispatcher, store, monitor, python
         self.statuses = {status.id: status for status in store.jobs()}
-        self.running: dict[str, Runner] = {}
-        self.sweeper = Sweeper()
+        self.running: dict[str, JobRunner] = {}
+        self.cleaner = CacheCleaner()
         self._receipts = functools.lru_cache(MAX_RUNNING)(self._read_receipts)
 
     def files_of(self, job: str) -> Path:
@@ -72,21 +186,25 @@ class Jobs:
             return {}
         return found[0].receipts if found else {}
 
-    def start(self, status: JobStatus, intake: Intake | None = None) -> None:
-        """Run a job on from its last committed round."""
+    def start(self, status: JobStatus, accepted: AcceptedJob | None = None) -> None:
+        """Start a job, or resume it from its last committed round."""
         status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
         self.store.put_job(status)
         self._receipts.cache_clear()
         self.statuses[status.id] = status
-        self.running[status.id] = Runner(self, status.id, intake)
+        self.running[status.id] = JobRunner(self, status.id, accepted)
         self.running[status.id].thread.start()
 
 
-class Runner:
-    """`sites` is empty until the job is loaded. `halt` ends the thread with the round undone."""
+class JobRunner:
+    """Runs one job on a thread of its own.
 
-    def __init__(self, jobs: Jobs, id: str, intake: Intake | None) -> None:
-        self._jobs, self._id, self._intake = jobs, id, intake
+    `sites` is empty until the job is loaded. Setting `halt` ends the thread, and abandons any
+    unfinished round.
+    """
+
+    def __init__(self, jobs: Jobs, id: str, accepted: AcceptedJob | None) -> None:
+        self._jobs, self._id, self._accepted = jobs, id, accepted
         self._population: SitePopulation | None = None
         self._seconds, self._cancelled = deque[float]([], 5), False
         self.halt, self.sites = threading.Event(), frozenset[str]()
@@ -119,11 +237,11 @@ class Runner:
         except CoveyError as error:  # such as a full disk
             state, note = JobState.FAILED, note or self._explained(error)
         self._population = None
-        jobs.sweeper.sweep(1, len(jobs.running) - 1)
-        jobs.board.soon(self._end, self._status(state=state, note=note))
+        jobs.cleaner.sweep(1, len(jobs.running) - 1)
+        jobs.dispatcher.soon(self._end, self._status(state=state, note=note))
 
     def _explained(self, error: Exception) -> str:
-        """The job's note. What only the coordinator's owner can mend also goes in the log."""
+        """The status note for a failed job. Errors that only the owner can fix are also logged."""
         if fault := storage_fault(error):
             log.error(
                 "job %s stopped, and can be resumed: %s: %s", self._id, self._jobs.folder, error
@@ -136,37 +254,37 @@ class Runner:
         return f"the coordinator's log has this error: {error!r:.500}"
 
     def _end(self, status: JobStatus) -> None:
-        """On the event loop, so that no request sees half of it."""
+        """Record the job's end. This runs on the event loop, so no request sees it half done."""
         self._jobs.statuses[self._id] = status
         del self._jobs.running[self._id]
-        self._jobs.board.wake(self.sites)
+        self._jobs.dispatcher.wake(self.sites)
 
     def _catch_up(self) -> None:
-        """The run folder alone knows which rounds are committed."""
+        """Take the count of finished rounds from the run folder, which alone is sure of it."""
         if found := RunFolder(self._jobs.run_folder(self._id)).read():
             self._set(done=len(found[1]))
 
-    def _loaded(self) -> tuple[Loop, Settings]:
-        """Nothing but the loop holds on to the first state, so the first round frees it."""
+    def _loaded(self) -> tuple[Loop, RunSettings]:
+        """Build the job's loop. Only the loop keeps the first state, so round 1 frees it."""
         jobs, folder = self._jobs, self._jobs.files_of(self._id)
-        intake = self._intake or take_in(read_submission(folder / SUBMISSION), jobs.python)
-        offer, self._intake = intake.offer, None
+        accepted = self._accepted or accept(read_submission(folder / SUBMISSION), jobs.python)
+        offer, self._accepted = accepted.offer, None
         shutil.rmtree(folder / "exchanges", ignore_errors=True)
-        reserve, roster = Reserve(folder / "privacy.covey"), dict.fromkeys(intake.course.names)
-        course = dataclasses.replace(intake.course, secret=reserve.secret)
+        privacy, roster = PrivacyState(folder / "privacy.covey"), dict.fromkeys(accepted.job.names)
+        job = dataclasses.replace(accepted.job, secret=privacy.secret)
         is_signed = functools.partial(is_signed_by_site, jobs.authority, roster)
-        place = self._id, intake.hash, jobs.board, folder / "exchanges"
+        place = self._id, accepted.hash, jobs.dispatcher, folder / "exchanges"
         self._population = SitePopulation(
-            course,
+            job,
             offer.terms,
-            Venue(*place, offer.terms.deadline, self.halt, is_signed),
-            reserve,
+            JobContext(*place, offer.terms.deadline, self.halt, is_signed),
+            privacy,
             lambda note: self._set(note=note),
             lambda what, detail: jobs.store.audit("coordinator", f"job {self._id} {what}", detail),
         )
         self.sites = frozenset(site for part in offer.parts.values() for site in part.sites)
-        jobs.board.wake(self.sites)
-        return Loop(course, intake.first_state, self._population), intake.settings
+        jobs.dispatcher.wake(self.sites)
+        return Loop(job, accepted.first_state, self._population), accepted.settings
 
     def _rounds(self) -> None:
         self._catch_up()
@@ -180,7 +298,7 @@ class Runner:
             summary = f"every round was skipped: {last['skipped']}"
             raise CoveyError(with_reasons(summary, last.get("reasons", {})))
 
-    def _committed(self, record: Record) -> None:
+    def _committed(self, record: RoundRecord) -> None:
         self._seconds.append(record["seconds"])
         self._set(done=record["round"])
         self._jobs.monitor.count_round(record)

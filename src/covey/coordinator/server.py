@@ -17,18 +17,15 @@ from pathlib import Path
 from aiohttp import web
 from yarl import URL
 
-from covey.coordinator.board import Board
-from covey.coordinator.bodies import body_of, number_in, reply
-from covey.coordinator.gate import Gate, Route, member_on
-from covey.coordinator.job_routes import PEOPLE, JobRoutes
+from covey.coordinator.dispatch import Dispatcher
+from covey.coordinator.http import AccessControl, Endpoint, body_of, member_on, number_in, reply
+from covey.coordinator.job_routes import PEOPLE, JobRoutes, ViewRoutes
 from covey.coordinator.jobs import Jobs
 from covey.coordinator.monitoring import Monitor
 from covey.coordinator.site_routes import SiteRoutes
 from covey.coordinator.store import Store
-from covey.coordinator.view_routes import ViewRoutes
 from covey.errors import CoveyError
-from covey.federation.certificates import Member, Role
-from covey.federation.identity import Identity
+from covey.federation.identity import Identity, Member, Role
 from covey.federation.link import BLOCK
 from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
 from covey.wire.files import explaining, sole_use
@@ -59,11 +56,11 @@ class _Server:
         self, identity: Identity, store: Store, rate: float, python: Mapping[str, Path]
     ) -> None:
         self._identity, self._store, self._monitor = identity, store, Monitor()
-        self._gate = Gate(identity, store, self._monitor, rate)
-        self._board = board = Board(store.sites(), self._gate.bars)
-        self._jobs = jobs = Jobs(identity, board, store, self._monitor, python)
+        self._access = AccessControl(identity, store, self._monitor, rate)
+        self._dispatcher = dispatcher = Dispatcher(store.sites(), self._access.bars)
+        self._jobs = jobs = Jobs(identity, dispatcher, store, self._monitor, python)
         watchers = [Role.MONITOR, Role.ADMIN]
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("GET", "/hello", set(Role) - {Role.COORDINATOR}, self._hello),
             ("GET", "/health", watchers, self._health),
             ("GET", "/metrics", watchers, self._metrics),
@@ -72,10 +69,10 @@ class _Server:
             ("PUT", "/revoked", [Role.ADMIN], self._revoke),
             *SiteRoutes(jobs).routes,
             *JobRoutes(jobs).routes,
-            *ViewRoutes(jobs, self._gate).routes,
+            *ViewRoutes(jobs, self._access).routes,
         ]
         app = web.Application()
-        app.add_routes(self._gate.route(*route) for route in self.routes)
+        app.add_routes(self._access.route(*route) for route in self.routes)
         self._http = web.AppRunner(
             app,
             access_log=None,
@@ -88,7 +85,7 @@ class _Server:
         self._monitor.gauge(
             "sites_connected",
             "Sites heard from lately",
-            lambda: sum(map(board.is_connected, board.sites)),
+            lambda: sum(map(dispatcher.is_connected, dispatcher.sites)),
         )
         self._monitor.gauge(
             "certificate_expiry_seconds",
@@ -129,7 +126,7 @@ class _Server:
         return reply(Hello(time.time(), Versions.here()))
 
     async def _health(self, request: web.Request, member: Member) -> web.Response:
-        """Well means that the database answers, and that the disk has room."""
+        """Report healthy if the database answers and the disk has room."""
         self._store.audit_after(2**62)
         if shutil.disk_usage(self._identity.folder).free < 2**26:
             return web.Response(status=503, text="the disk is full\n")
@@ -140,15 +137,15 @@ class _Server:
         return web.Response(body=self._monitor.text(), headers={"Content-Type": kind})
 
     async def _sites(self, request: web.Request, member: Member) -> web.Response:
-        return reply(Sites(self._board.known(self._gate.revoked)))
+        return reply(Sites(self._dispatcher.known(self._access.revoked)))
 
     async def _audit(self, request: web.Request, member: Member) -> web.Response:
         return reply(AuditPage(self._store.audit_after(number_in(request, "after"))))
 
     async def _revoke(self, request: web.Request, member: Member) -> web.Response:
-        before = self._gate.revoked
-        self._gate.revoke(await body_of(request, _MAX_REVOCATIONS))
-        serials = self._gate.revoked - before
+        before = self._access.revoked
+        self._access.revoke(await body_of(request, _MAX_REVOCATIONS))
+        serials = self._access.revoked - before
         self._store.audit(member.name, "revoked", " ".join(f"{serial:x}" for serial in serials))
         for connection in self._http.server.connections if self._http.server else ():
             peer, is_this_one = member_on(connection.transport), connection is request.protocol
@@ -158,7 +155,7 @@ class _Server:
 
 
 class _Connection(ssl.SSLObject):
-    """asyncio drops a refused handshake without a word, to the member or to the log."""
+    """A TLS connection that logs a refused certificate, which asyncio would drop silently."""
 
     def do_handshake(self) -> None:
         try:
@@ -181,7 +178,7 @@ def _allow_many_connections() -> None:
 
 
 def _give_back_freed_arrays() -> None:
-    """Left to itself, glibc keeps freed blocks of up to 32 MiB, which adds whole models."""
+    """Make glibc return freed arrays to the system. It would keep blocks of up to 32 MiB."""
     if platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1  # as mallopt(3) numbers them
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)

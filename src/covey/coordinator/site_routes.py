@@ -7,8 +7,9 @@ import time
 from aiohttp import web
 from msgspec.structs import replace
 
-from covey.coordinator.board import ABSENT_AFTER, Presence, Ticket
-from covey.coordinator.bodies import (
+from covey.coordinator.dispatch import ABSENT_AFTER, Assignment, SiteSession
+from covey.coordinator.http import (
+    Endpoint,
     Refusal,
     blocks_in,
     length_of,
@@ -17,23 +18,30 @@ from covey.coordinator.bodies import (
     reply,
     send_file,
 )
-from covey.coordinator.gate import Route
 from covey.coordinator.jobs import OFFER, Jobs
-from covey.federation.certificates import Member, Role
-from covey.federation.messages import MAX_WAIT, CheckIn, Progress, Reply, SiteRecord, Stop
-from covey.federation.outcomes import Cause, Report
+from covey.federation.identity import Member, Role
+from covey.federation.messages import (
+    MAX_WAIT,
+    Cause,
+    CheckIn,
+    Progress,
+    Reply,
+    Report,
+    SiteRecord,
+    Stop,
+)
 
 _IDLE_REST = 4.0  # seconds, for a site that is in no job
-_LEAST_REST = 0.5  # a site that is needed sooner than this is held instead
+_LEAST_REST = 0.5  # seconds. A site that is needed sooner has its check-in held instead.
 _GRACE = 3.0  # seconds past a check-in that was due, after which a site's process counts as ended
 _GONE = "this task is not open, or not this site's"
 
 
 class SiteRoutes:
     def __init__(self, jobs: Jobs) -> None:
-        self._jobs, self._board = jobs, jobs.board
+        self._jobs, self._dispatcher = jobs, jobs.dispatcher
         site = [Role.SITE]
-        self.routes: list[Route] = [
+        self.routes: list[Endpoint] = [
             ("POST", "/check-in", site, self._check_in),
             ("GET", "/offers/{job}", site, self._offer),
             ("GET", "/tasks/{task}/download", site, self._download),
@@ -43,18 +51,18 @@ class SiteRoutes:
         ]
 
     async def _check_in(self, request: web.Request, member: Member) -> web.Response:
-        """Held until there is news, so it is both the site's heartbeat and its way to get work."""
-        said, presence = await record_in(request, CheckIn), self._board.sites[member.name]
-        if not _may_speak(presence, said.process, member.name):
+        """Hold a check-in, which is also the site's heartbeat, until there is news for it."""
+        said, session = await record_in(request, CheckIn), self._dispatcher.sites[member.name]
+        if not _may_speak(session, said.process, member.name):
             return reply(Reply([], {}, [], [], (0.2, 0.4)))
-        presence.process, presence.address = said.process, request.remote
-        presence.asked = presence.due = asked = time.monotonic()
-        self._note(presence, member, said)
-        presence.wake()
-        presence.listener = listener = asyncio.Event()
+        session.process, session.address = said.process, request.remote
+        session.asked = session.due = asked = time.monotonic()
+        self._note(session, member, said)
+        session.wake()
+        session.listener = listener = asyncio.Event()
 
         def is_contested() -> bool:
-            return any(came > asked for came in presence.rivals.values())
+            return any(came > asked for came in session.rivals.values())
 
         try:
             with contextlib.suppress(TimeoutError):
@@ -62,38 +70,38 @@ class SiteRoutes:
                     while not self._has_news(self._reply(member.name, said), said):
                         await listener.wait()
                         listener.clear()
-                        if presence.listener is not listener or is_contested():
+                        if session.listener is not listener or is_contested():
                             break
         finally:
-            presence.heard = presence.due = time.monotonic()
-            if presence.listener is listener:
-                presence.listener = None
+            session.heard = session.due = time.monotonic()
+            if session.listener is listener:
+                session.listener = None
         answer = self._reply(member.name, said)
         answer = replace(answer, come_back=(0, 0)) if is_contested() else answer
-        presence.due += answer.come_back[1]
+        session.due += answer.come_back[1]
         return reply(answer)
 
-    def _note(self, presence: Presence, member: Member, said: CheckIn) -> None:
-        """The site is heard before anything is written, so a full disk does not make it absent."""
+    def _note(self, session: SiteSession, member: Member, said: CheckIn) -> None:
+        """Record a check-in, in memory first, so that a full disk does not make a site absent."""
         serial, expires = f"{member.certificate.serial_number:x}", member.expires.timestamp()
         now = time.time()
         record = SiteRecord(member.name, serial, now, said.versions, said.data_sets, expires)
-        old, stances, is_first = presence.record, presence.stances, presence.heard is None
-        presence.record, presence.stances, presence.heard = record, said.stances, time.monotonic()
+        old, verdicts, is_first = session.record, session.verdicts, session.heard is None
+        session.record, session.verdicts, session.heard = record, said.verdicts, time.monotonic()
         if is_first or not old or replace(old, last_seen=now) != record:
             self._jobs.store.put_site(record)
             self._jobs.store.audit(member.name, "connected", f"with certificate {serial}")
-        for job, stance in said.stances.items():
-            if job in self._jobs.running and stances.get(job) != stance:
-                refusal = "" if stance is Cause.DONE else str(Report(stance))
+        for job, verdict in said.verdicts.items():
+            if job in self._jobs.running and verdicts.get(job) != verdict:
+                refusal = "" if verdict is Cause.DONE else str(Report(verdict))
                 what = "does not run" if refusal else "is ready for"
                 self._jobs.store.audit(member.name, f"{what} job {job}", refusal)
 
     def _reply(self, site: str, said: CheckIn) -> Reply:
-        running, tickets = dict(self._jobs.running), self._board.sites[site].tickets
+        running, assignments = dict(self._jobs.running), self._dispatcher.sites[site].assignments
         runners = {job: runner for job, runner in running.items() if site in runner.sites}
         over = [job for job in said.known if job not in running]
-        wanted = {id: t.task for id, t in tickets.items() if t.is_open and not t.answered}
+        wanted = {id: t.task for id, t in assignments.items() if t.is_open and not t.answered}
         rest = min((runner.rest_for(site) for runner in runners.values()), default=_IDLE_REST)
         rest *= rest >= _LEAST_REST and not (wanted or said.held or over)
         return Reply(
@@ -119,82 +127,82 @@ class SiteRoutes:
         return await send_file(request, self._jobs.files_of(job) / OFFER, gone)
 
     async def _download(self, request: web.Request, member: Member) -> web.StreamResponse:
-        ticket = self._ticket(request, member)
-        ticket.fetched = True
-        return await send_file(request, ticket.download, Refusal(410, _GONE))
+        assignment = self._assignment(request, member)
+        assignment.fetched = True
+        return await send_file(request, assignment.download, Refusal(410, _GONE))
 
     async def _progress(self, request: web.Request, member: Member) -> web.Response:
-        ticket = self._ticket(request, member)
-        return reply(Progress(ticket.received, ticket.answered))
+        assignment = self._assignment(request, member)
+        return reply(Progress(assignment.received, assignment.answered))
 
     async def _upload(self, request: web.Request, member: Member) -> web.Response:
-        """The body is the upload from `offset` to its end. Once it is whole, nothing changes it."""
-        ticket, offset = self._ticket(request, member), number_in(request, "offset")
-        size = offset + length_of(request, max(ticket.max_bytes - offset, 0))
-        if not ticket.answered and offset <= ticket.received:
-            ticket.writer, ticket.received = request, offset
+        """Receive an upload from `offset` to its end. Once it is whole, nothing changes it."""
+        assignment, offset = self._assignment(request, member), number_in(request, "offset")
+        size = offset + length_of(request, max(assignment.max_bytes - offset, 0))
+        if not assignment.answered and offset <= assignment.received:
+            assignment.writer, assignment.received = request, offset
             try:
-                await self._receive(request, ticket)
+                await self._receive(request, assignment)
             except FileNotFoundError:
                 raise Refusal(410, _GONE) from None
             except OSError as error:
-                ticket.fault, ticket.is_open = error.with_traceback(None), False
-                ticket.answer(None)
+                assignment.fault, assignment.is_open = error.with_traceback(None), False
+                assignment.answer(None)
                 raise
-            if ticket.writer is request and ticket.received == size:
-                ticket.answer(None)
-        return reply(Progress(ticket.received, ticket.answered))
+            if assignment.writer is request and assignment.received == size:
+                assignment.answer(None)
+        return reply(Progress(assignment.received, assignment.answered))
 
-    async def _receive(self, request: web.Request, ticket: Ticket) -> None:
-        ticket.upload.touch()
-        with ticket.upload.open("r+b") as file:
-            file.truncate(file.seek(ticket.received))
+    async def _receive(self, request: web.Request, assignment: Assignment) -> None:
+        assignment.upload.touch()
+        with assignment.upload.open("r+b") as file:
+            file.truncate(file.seek(assignment.received))
             async for block in blocks_in(request):
-                if not ticket.is_open:
+                if not assignment.is_open:
                     raise Refusal(410, _GONE)
-                if ticket.writer is not request or ticket.answered:
+                if assignment.writer is not request or assignment.answered:
                     return
                 file.write(block)
                 file.flush()
-                ticket.received += len(block)
+                assignment.received += len(block)
 
     async def _failure(self, request: web.Request, member: Member) -> web.Response:
-        report, ticket = await record_in(request, Report), self._ticket(request, member)
+        report, assignment = await record_in(request, Report), self._assignment(request, member)
         if report.cause is Cause.DONE:
             raise Refusal(400, "success is an upload")
-        if not ticket.answered:
-            ticket.answer(report)
-            outcome, task = report.outcome, ticket.task
+        if not assignment.answered:
+            assignment.answer(report)
+            outcome, task = report.outcome, assignment.task
             self._jobs.monitor.failures.labels(outcome.phase, outcome.status, report.cause).inc()
             what = f"failed in round {task.round} of job {task.job}"
             self._jobs.store.audit(member.name, what, f"{outcome.phase} {outcome.status} {report}")
         return web.Response(status=204)
 
-    def _ticket(self, request: web.Request, member: Member) -> Ticket:
-        ticket = self._board.sites[member.name].tickets.get(request.match_info["task"])
-        if ticket is None or not ticket.is_open:
+    def _assignment(self, request: web.Request, member: Member) -> Assignment:
+        assignment = self._dispatcher.sites[member.name].assignments.get(request.match_info["task"])
+        if assignment is None or not assignment.is_open:
             raise Refusal(410, _GONE)
-        return ticket
+        return assignment
 
 
-def _may_speak(presence: Presence, process: str | None, name: str) -> bool:
-    """Whether this is the site's one process. Two would each have their own states and ledger.
+def _may_speak(session: SiteSession, process: str | None, name: str) -> bool:
+    """Whether `process` may speak for the site. Two would each have their own states and ledger.
 
-    A new one waits. If the old one checks in meanwhile, the new one is a copy. If the old one is
-    overdue, the site has started again.
+    A new process waits. If the old one checks in meanwhile, the new one is a copy and is refused.
+    If the old one is overdue, the site has restarted.
     """
     now = time.monotonic()
-    if process == presence.process:
+    if process == session.process:
         return True
-    if presence.listener is None and now > presence.due + _GRACE:
-        presence.rivals.clear()
+    if session.listener is None and now > session.due + _GRACE:
+        session.rivals.clear()
         return True
-    presence.rivals = {p: came for p, came in presence.rivals.items() if now - came < ABSENT_AFTER}
-    if presence.asked > presence.rivals.setdefault(process, now):
+    session.rivals = {p: came for p, came in session.rivals.items() if now - came < ABSENT_AFTER}
+    if session.asked > session.rivals.setdefault(process, now):
         raise Refusal(
             409,
-            f"another copy of the site {name} is running, at {presence.address}. Only one may: "
+            f"another copy of the site {name} is running, at {session.address}. Only one may: "
             "stop that one first, or enrol this one under a name of its own.",
         )
-    presence.wake()
+    session.wake()
     return False

@@ -1,7 +1,8 @@
-"""What a coordinator remembers beside its run folders: jobs, sites and the audit log."""
+"""What a coordinator remembers beside its run folders: jobs, sites, the audit log and privacy."""
 
 import errno
 import logging
+import os
 import sqlite3
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from covey import wire
 from covey.federation import records
 from covey.federation.database import Database
 from covey.federation.messages import AuditEntry, JobStatus, SiteRecord
+from covey.federation.records import Count, Record
 
 _SCHEMA = """
 CREATE TABLE jobs (id TEXT PRIMARY KEY, status BLOB NOT NULL);
@@ -34,6 +36,8 @@ def storage_fault(error: BaseException) -> str | None:
 
 
 class Store:
+    """The coordinator's database of job statuses, known sites and the audit log."""
+
     def __init__(self, folder: Path) -> None:
         self._db = Database(folder / "coordinator.sqlite", _SCHEMA)
         self.close = self._db.close
@@ -57,3 +61,27 @@ class Store:
     def audit_after(self, number: int) -> list[AuditEntry]:
         sql = "SELECT * FROM audit WHERE number > ? ORDER BY number LIMIT ?"
         return [AuditEntry(*row) for row in self._db.run(sql, number, _PAGE)]
+
+
+class Charged(Record, frozen=True):
+    secret: bytes
+    round: Count
+
+
+class PrivacyState:
+    """A job's privacy state on disk: the `secret` of its noise and sampling, and its last round."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        stored = records.read(path, Charged) if path.exists() else Charged(os.urandom(32), 0)
+        self.secret, self._round = stored.secret, stored.round
+
+    def charge(self, round: int) -> bool:
+        """Record on disk that `round` has begun, before any of it is released. False if it had."""
+        if round <= self._round:
+            return False
+        if not self._path.exists():
+            self._path.parent.chmod(0o700)
+        wire.dump(Charged(self.secret, round), self._path)
+        self._round = round
+        return True

@@ -10,7 +10,7 @@ import msgspec
 
 from covey import wire
 from covey.errors import CoveyError
-from covey.federation.link import Link, Refused, Unreachable, blocks_of, persistently
+from covey.federation.link import Link, Refused, Unreachable, blocks_of, retrying
 from covey.federation.messages import RUN_FILES, AuditEntry, AuditPage, JobState, JobStatus
 from covey.wire import files
 
@@ -22,7 +22,7 @@ async def submit(link: Link, submission: Any) -> JobStatus:
     with tempfile.TemporaryDirectory() as folder:
         wire.dump(submission, path := Path(folder) / "submission")
         headers = {"Content-Length": str(path.stat().st_size)}
-        return await persistently(
+        return await retrying(
             lambda: link.ask("POST", "/jobs", JobStatus, data=blocks_of(path), headers=headers), 5
         )
 
@@ -30,7 +30,7 @@ async def submit(link: Link, submission: Any) -> JobStatus:
 async def watch(
     link: Link, job: str, on_round: Callable[[dict[str, Any]], None], on_note: Callable[[str], None]
 ) -> JobStatus:
-    """Follow a job to its end. `on_note` is told whenever it waits for something else."""
+    """Follow a job to its end. `on_note` is called whenever its reason for waiting changes."""
     offset, shown, note = 0, 0, ""
 
     async def look() -> tuple[JobStatus, bytes]:
@@ -51,7 +51,7 @@ async def watch(
             on_note(note)
 
     while True:
-        status, text = await persistently(look, _TRIES)
+        status, text = await retrying(look, _TRIES)
         for line in text.split(b"\n")[:-1]:
             offset, shown = offset + len(line) + 1, shown + 1
             on_round(msgspec.json.decode(line))

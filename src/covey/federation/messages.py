@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from covey.federation.outcomes import Cause
+from covey.errors import CoveyError
 from covey.federation.records import Count, JobId, Name, Positive, Record, Seconds, TaskId
+from covey.wire import Secret
 
 PREFIX = "/v1"
 MAX_REQUEST = 2**16  # bytes of a message to the coordinator, apart from jobs and uploads
 MAX_WAIT = 60  # seconds for which a check-in is held
 SILENCE = 120  # seconds in which a transfer must move, or its connection counts as dead
-
 # In this order, a copy of a running job's folder never has a history behind its checkpoint.
 RUN_FILES = (
     "run.json",
@@ -22,8 +22,125 @@ RUN_FILES = (
     "best.safetensors",
     "history.jsonl",
 )
-
 Purpose = Literal["train", "test"]
+
+
+class TaskOutcome(enum.Enum):
+    """How a task ended, with a phase outcome and a status as in Google's federated-compute."""
+
+    SUCCESS = "success", "COMPLETED", "OK"
+    INTERRUPTED = "interrupted", "INTERRUPTED", "CANCELLED"
+    COMPUTATION_ERROR = "computation error", "ERROR", "INTERNAL"
+    INVALID_PLAN = "invalid plan", "ERROR", "INTERNAL"
+    DATA_ERROR = "data error", "ERROR", "INTERNAL"
+    INSUFFICIENT_DATA = "insufficient data", "INSUFFICIENT_DATA", "FAILED_PRECONDITION"
+
+    def __init__(self, words: str, phase: str, status: str) -> None:
+        self.words, self.phase, self.status = words, phase, status
+
+
+class Cause(enum.StrEnum):
+    """Why a site failed a task or refuses a job, or `DONE`. `_CAUSES` has each in words."""
+
+    DONE = enum.auto()
+    STOPPED = enum.auto()
+    TIME_LIMIT = enum.auto()
+    MEMORY_LIMIT = enum.auto()
+    CRASHED = enum.auto()
+    RAISED = enum.auto()
+    UNMET = enum.auto()
+    NOT_APPROVED = enum.auto()
+    DECLINED = enum.auto()
+    MALFORMED = enum.auto()
+    VERSIONS = enum.auto()
+    OPERATION = enum.auto()
+    PYTHON = enum.auto()
+    DATA_SET = enum.auto()
+    ROW_TYPE = enum.auto()
+    QUORUM = enum.auto()
+    BYTES = enum.auto()
+    METRICS = enum.auto()
+    UNMASKED = enum.auto()
+    UNPROTECTED = enum.auto()
+    BUDGET = enum.auto()
+    ROSTER = enum.auto()
+    MASKING = enum.auto()
+    UNREADABLE = enum.auto()
+    STATE_LOST = enum.auto()
+    FEW_ROWS = enum.auto()
+    ROWS_CHANGED = enum.auto()
+    STORAGE = enum.auto()
+
+
+_CAUSES = {
+    TaskOutcome.SUCCESS: {Cause.DONE: "it is done"},
+    TaskOutcome.INTERRUPTED: {
+        Cause.STOPPED: "it was stopped",
+        Cause.TIME_LIMIT: "it ran past the site's time limit",
+    },
+    TaskOutcome.COMPUTATION_ERROR: {
+        Cause.MEMORY_LIMIT: "it ran past the site's memory limit",
+        Cause.CRASHED: "the site's engine crashed",
+        Cause.RAISED: "its code raised an exception, which is in the site's history",
+        Cause.UNMET: "a requirement of the program was not met",
+        Cause.MASKING: "it found a step of the secure sum unsafe, and left it",
+    },
+    TaskOutcome.INVALID_PLAN: {
+        Cause.NOT_APPROVED: "its owner has not approved the job",
+        Cause.DECLINED: "its owner has declined the job",
+        Cause.MALFORMED: "the job or the task is not valid, or needs a newer covey at the site",
+        Cause.VERSIONS: "its version of JAX cannot load the job's code",
+        Cause.OPERATION: "the job's code has an operation that sites do not allow",
+        Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
+        Cause.DATA_SET: "it has no such data set, or none for this submitter",
+        Cause.ROW_TYPE: "its rows are not of the job's type",
+        Cause.QUORUM: "the job's quorum is below its policy's min_quorum (see --quorum)",
+        Cause.BYTES: "the job would send more than its policy allows",
+        Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
+        Cause.UNMASKED: "its policy demands secure sums for all, with a high enough threshold",
+        Cause.UNPROTECTED: "its policy demands that noise of its own covers all that leaves",
+        Cause.ROSTER: "the job names a site that is not on its roster",
+        Cause.BUDGET: "its data set's privacy budget is spent",
+    },
+    TaskOutcome.DATA_ERROR: {
+        Cause.UNREADABLE: "it cannot read its data",
+        Cause.STATE_LOST: "it has lost its state for this job",
+        Cause.ROWS_CHANGED: "its rows have changed since the job or its survey began, so it left",
+        Cause.STORAGE: "its disk is full or cannot be written, which its owner must mend",
+    },
+    TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
+}
+# Causes that are a site owner's choice and no fault, so their text omits "invalid plan".
+_CHOICES = {
+    *(Cause.NOT_APPROVED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
+    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET),
+}
+
+
+class Report(Record, frozen=True):
+    """How a task ended, which is all that a site sends about a failure.
+
+    `requirement` is the index of the one that failed, among the task's requirements.
+    """
+
+    cause: Cause
+    requirement: Count | None = None
+
+    @property
+    def outcome(self) -> TaskOutcome:
+        return next(outcome for outcome, causes in _CAUSES.items() if self.cause in causes)
+
+    def __str__(self) -> str:
+        fault = "" if self.cause in _CHOICES else f"{self.outcome.words}: "
+        return fault + _CAUSES[self.outcome][self.cause]
+
+
+class Failure(CoveyError):
+    """A failure at a site. Its `report` may be sent, but not its `detail`, which may quote data."""
+
+    def __init__(self, cause: Cause, detail: str = "", requirement: int | None = None) -> None:
+        self.report, self.detail = Report(cause, requirement), Secret(detail)
+        super().__init__(str(self.report))
 
 
 class Versions(Record, frozen=True):
@@ -41,15 +158,16 @@ class Hello(Record, frozen=True):
 
 
 class CheckIn(Record, frozen=True):
-    """`stances` has, for each job that the site has reviewed, why it refuses, or DONE.
+    """A site's long-poll request for work, which is also its heartbeat.
 
-    It is not offered `held` tasks again, and wants to be told if it can stop `computing` ones.
-    `process` is drawn anew whenever the site starts, and tells two copies of one site apart.
+    `verdicts` has, for each job that the site has reviewed, why it refuses, or DONE. `held` are
+    tasks that it has already, and `computing` those that it would stop if told to. `process` is
+    drawn anew whenever the site starts, and tells two copies of one site apart.
     """
 
     versions: Versions
     data_sets: list[Name]
-    stances: dict[JobId, Cause]
+    verdicts: dict[JobId, Cause] = msgspec.field(name="stances")  # as protocol 1 spells it
     known: list[JobId]
     held: list[TaskId]
     computing: list[TaskId]
@@ -58,9 +176,10 @@ class CheckIn(Record, frozen=True):
 
 
 class Task(Record, frozen=True):
-    """One exchange of a plan. The site starts from what it kept in the task `after`, if any.
+    """A request that a site run one exchange of a plan.
 
-    With a `step`, it is that step of the masking protocol which the task `after` began.
+    The site starts from what it kept in the task `after`, if any. With a `step`, the task is that
+    step of the masking protocol which the task `after` began.
     """
 
     id: TaskId
@@ -73,7 +192,7 @@ class Task(Record, frozen=True):
     step: Annotated[int, msgspec.Meta(ge=0, le=4)] = 0
 
     def place(self, exchange: int | None = None) -> str:
-        """Where in its job the task stands, or another exchange of its round."""
+        """A label of the task's purpose, round and exchange, or of another `exchange`."""
         return f"{self.purpose} {self.round} {self.exchange if exchange is None else exchange}"
 
 
@@ -84,7 +203,10 @@ class Stop(Record, frozen=True):
 
 
 class Reply(Record, frozen=True):
-    """`ended` gives, for each job that is over, the site's last task that counted."""
+    """The answer to a check-in. `come_back` is the range of seconds to wait before the next.
+
+    `ended` gives, for each job that is over, the site's last task that counted.
+    """
 
     jobs: list[JobId]
     ended: dict[JobId, TaskId | None]
@@ -101,7 +223,7 @@ class Progress(Record, frozen=True):
 
 
 class SiteRecord(Record, frozen=True):
-    """`serial` and `expires` are of the certificate that the site last showed."""
+    """What the coordinator knows of a site. `serial` and `expires` are of its last certificate."""
 
     name: str
     serial: str
@@ -123,7 +245,7 @@ class JobState(enum.StrEnum):
 
 
 class JobStatus(Record, frozen=True):
-    """`note` says what a running job waits for, or why one failed."""
+    """A job's progress. `note` says what a running job waits for, or why it failed."""
 
     id: JobId
     title: str

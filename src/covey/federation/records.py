@@ -24,7 +24,7 @@ R = TypeVar("R", bound="Record")
 
 
 class Record(msgspec.Struct, frozen=True):
-    """A subclass registers itself, under a tag such as `covey.check_in`."""
+    """The base of protocol messages. Each subclass gets a wire tag such as `covey.check_in`."""
 
     def __init_subclass__(cls) -> None:
         decompose = functools.partial(msgspec.to_builtins, builtin_types=[bytes])
@@ -52,6 +52,11 @@ def printable(text: str, limit: int = 300) -> str:
     """Another party's text on one line, where it can neither move the cursor nor forge a line."""
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
     return shown + "..." * (len(text) > limit)
+
+
+def printable_lines(text: str) -> str:
+    """Another party's text, with its line breaks but no other control character."""
+    return "\n".join(printable(line, 1000) for line in text.split("\n"))
 
 
 def _lists(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What running a program comes to, wherever it ran."""
+"""The outcome of running a program, simulated or not, and the reasons for leaving a client out."""
 
 import itertools
 import traceback
@@ -8,18 +8,39 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.errors import CoveyError, is_users, mistake, user_line, warn
+from covey.ir.intrinsics import Intrinsic
 from covey.ir.program import Equation
+
+BAD_WEIGHT = "its weight in cv.mean is negative or not finite"
+OUT_OF_BOUNDS = "it gave cv.secure_sum a value that is negative or above the bound"
+NO_WEIGHT = "cv.mean has no result, because no client with a weight above zero counted"
+
+
+def not_finite(intrinsic: Intrinsic) -> str:
+    return f"it gave cv.{intrinsic} a value that is not finite (NaN or infinity)"
+
+
+def not_a_number(intrinsic: Intrinsic) -> str:
+    return f"it gave cv.{intrinsic} a NaN"
+
+
+def no_clients(intrinsic: Intrinsic) -> str:
+    return f"cv.{intrinsic} has no result, because no client counted"
+
+
+def overflow(intrinsic: Intrinsic | str) -> str:
+    return f"the total in cv.{intrinsic} overflows its dtype; convert the values to a wider one"
 
 
 class Unmet(CoveyError):
-    """A requirement was not met. It leaves a client out; at the server it voids the run."""
+    """A requirement failed. That leaves a client out, or at the server makes the run void."""
 
     @classmethod
     def at(cls, equation: Equation, reason: str) -> "Unmet":
         return cls(f"{equation.source}: {reason}" if equation.source else reason)
 
 
-class Elsewhere(CoveyError):
+class RemoteError(CoveyError):
     """An error in another process of a simulation, as its reason and its traceback."""
 
     def __str__(self) -> str:
@@ -30,10 +51,10 @@ class Elsewhere(CoveyError):
 class Outcome:
     """The outputs of a program, and the clients that it left out, by position in the cohort.
 
-    An output at the clients is a list with an item for each client, None for one left out. When
-    the server met a requirement that failed, `void` says which, and there are no outputs.
-    `extras` are clients that were asked beyond the cohort, and take the positions after it.
-    `masked` says that secure sums went through the masking protocol. `facts` are for the history.
+    An output at the clients is a list with an item for each client, None for one left out. If a
+    requirement failed at the server, `void` says which, and there are no outputs. `extras` are
+    clients that were asked beyond the cohort, and take the positions after it. `masked` says that
+    secure sums went through the masking protocol. `facts` are extra figures for the history.
     """
 
     outputs: list[Any] = field(default_factory=list)
@@ -54,7 +75,7 @@ def reason_for(error: Exception) -> str:
 
 
 def names_by_reason(failures: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """From pairs of a client's name and a reason: each reason, with its first ten clients."""
+    """Group (client name, reason) pairs by reason, keeping the first ten names of each."""
     names = defaultdict(list)
     for name, reason in failures:
         names[reason].append(name)
@@ -63,7 +84,7 @@ def names_by_reason(failures: Iterable[tuple[str, str]]) -> dict[str, list[str]]
 
 def traceback_of(error: Exception) -> str:
     """The traceback from the user's outermost line on, or nothing if covey raised on purpose."""
-    if isinstance(error, Elsewhere):
+    if isinstance(error, RemoteError):
         return str(error.args[1])
     while isinstance(error, CoveyError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
@@ -77,7 +98,7 @@ def traceback_of(error: Exception) -> str:
 
 
 def warn_of_failures(outcome: Outcome, names: Sequence[str]) -> None:
-    """Name the first few clients that were left out. A void run is an error."""
+    """Warn of the clients that were left out, naming the first few. Raise if the run is void."""
     refuse_if_all_crashed(outcome, names)
     failures = sorted(outcome.left_out.items())
     notes = [f"client {names[position]}: {reason_for(error)}" for position, error in failures[:5]]
@@ -91,7 +112,7 @@ def warn_of_failures(outcome: Outcome, names: Sequence[str]) -> None:
 
 
 def refuse_if_all_crashed(outcome: Outcome, names: Sequence[str]) -> None:
-    """When the code fails at every client, the code is at fault and not one client's data."""
+    """Raise if the code crashed at every client, which points to a bug and not to bad data."""
     crashes = {p: e for p, e in outcome.left_out.items() if not isinstance(e, Unmet)}
     if names and len(crashes) == len(names):
         what = f"every client failed, client {names[0]} with this"

@@ -1,4 +1,4 @@
-"""A program: inputs, a flat list of equations, and outputs.
+"""Programs, their equations and variables, and how they are built and printed.
 
 A variable holds one tensor or one sequence at one placement. Structs exist only in a program's
 type, so zipping, unzipping and selecting a field cost no equation.
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from covey.ir.bodies import Body, is_portable
+from covey.ir.bodies import Body
 from covey.ir.intrinsics import Intrinsic
 from covey.types import Federated, Function, Placement, Struct, Type
 
@@ -22,6 +22,7 @@ class Var:
 
 
 Group = tuple[Var, ...]
+Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -46,7 +47,15 @@ class Equation:
 
     @property
     def is_portable(self) -> bool:
-        return all(map(is_portable, self.bodies))
+        return all(body.is_portable for body in self.bodies)
+
+    @property
+    def is_traceable(self) -> bool:
+        return all(body.is_traceable for body in self.bodies)
+
+    @property
+    def is_pure(self) -> bool:
+        return all(body.is_pure for body in self.bodies)
 
     def reading(self, renamed: Mapping[Var, Var]) -> "Equation":
         """This equation with some of its operands replaced."""
@@ -58,7 +67,10 @@ class Equation:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`inputs` and `outputs` are the leaves of `parameters` and of `result`, in order."""
+    """A federated computation: input variables, a flat list of equations and output variables.
+
+    `inputs` and `outputs` are the leaves of `parameters` and of `result`, in order.
+    """
 
     name: str
     parameters: Struct
@@ -74,6 +86,18 @@ class Program:
             return Function(self.parameters, self.result)
         return Function(parts[0] if parts else None, self.result)
 
+    @property
+    def bodies(self) -> list[Body]:
+        return list(dict.fromkeys(body for e in self.equations for body in e.bodies))
+
+    def with_bodies(self, new: Mapping[Body, Body]) -> "Program":
+        """This program with some of its bodies replaced."""
+        equations = (
+            replace(e, bodies=tuple(new.get(body, body) for body in e.bodies))
+            for e in self.equations
+        )
+        return replace(self, equations=tuple(equations))
+
     def inputs_at(self, placement: Placement) -> Group:
         return tuple(var for var in self.inputs if var.type.placement is placement)
 
@@ -82,7 +106,7 @@ class Program:
 
 
 class Builder:
-    """Equations in the making."""
+    """Collects the equations of a program under construction, and numbers its random draws."""
 
     def __init__(self, first_draw: int = 0) -> None:
         self.equations: list[Equation] = []
@@ -104,3 +128,26 @@ class Builder:
                 )
             )
         return tuple(renamed[var] for var in program.outputs)
+
+
+def show(program: Program) -> str:
+    """The program, an equation a line. Variables are numbered in order, so the text is stable."""
+    names: dict[Var, str] = {}
+
+    def named(group: Iterable[Var]) -> str:
+        return ", ".join(names.setdefault(var, f"v{len(names)}") for var in group)
+
+    def declared(group: Iterable[Var]) -> str:
+        return ", ".join(f"{named([var])}: {var.type}" for var in group)
+
+    def line(equation: Equation) -> str:
+        details = [body.name for body in equation.bodies]
+        details += [f"{name}={value!r}" for name, value in equation.settings.items()]
+        call = equation.intrinsic.name + (f"[{', '.join(details)}]" if details else "")
+        call += f"({'; '.join(map(named, equation.operands))})"
+        assigned = f"{declared(equation.results)} = " if equation.results else ""
+        return f"  {assigned}{call}  # {equation.source}"
+
+    header = f"program {program.name}({declared(program.inputs)}):"
+    lines = list(map(line, program.equations))
+    return "\n".join([header, *lines, f"  return {named(program.outputs)}"])

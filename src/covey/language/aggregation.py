@@ -1,35 +1,159 @@
-"""Operations that combine the clients' values into one at the server."""
+"""Operations that move values: down to the clients, and up to the server, with or without noise."""
 
+import math
 from collections.abc import Callable
 from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight
+from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight, slices_of
 from covey.ir.intrinsics import Intrinsic
-from covey.language import context, local
-from covey.language.body_tracing import name_of
-from covey.language.functions import make_body, make_step
-from covey.language.operands import common_placement, constant_body
-from covey.language.python_bodies import PythonFunction
-from covey.language.values import Value, member_of, vars_of
+from covey.ir.trees import Array
+from covey.language import local
+from covey.language.body_tracing import DeclaredFunction, name_of
+from covey.language.operands import (
+    apply_locally,
+    common_placement,
+    constant_body,
+    gather,
+    make_body,
+    make_step,
+)
+from covey.language.values import Value, current_builder, emit, member_of, placement_of, vars_of
+from covey.privacy.noise import LEAST_SHARE, share_grid
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type, contains_only
+from covey.types.analysis import leaves
+
+
+def broadcast(value: Any) -> Value:
+    """Sends a value from the server to every client.
+
+    Type: `T@SERVER -> T@CLIENTS`.
+
+    Args:
+        value: A value at the server, a constant, or a tuple, list or dict of those.
+
+    Examples:
+        >>> @cv.federated("int32@SERVER", "{int32}@CLIENTS")
+        ... def count_above(limit, readings):
+        ...     is_above = readings > cv.broadcast(limit)
+        ...     return cv.sum(cv.map(lambda flag: flag.astype("int32"), is_above))
+        >>> print(count_above(10, [5, 20, 30]))
+        2
+    """
+    sent = _at_server(value, "broadcast")
+    type = Federated(member_of(sent), CLIENTS, all_equal=True)
+    return Value(type, emit(op.BROADCAST, [vars_of(sent)], type))
+
+
+def select(table: Any, keys: Value, *, private: bool = False) -> Value:
+    """Gives each client `table[keys]`: the rows that it asks for from a table at the server.
+
+    Type: `<T@SERVER,{int32[?]}@CLIENTS> -> {U}@CLIENTS`, where `U` is `T` with one row for each
+    key.
+
+    The keys go up in one exchange, and only the chosen rows come down in the next. A client with a
+    key out of range is left out.
+
+    Args:
+        table: An array at the server, or a struct of arrays with the same known number of rows.
+        keys: Each client's row numbers, as an `int32` vector.
+        private: If true, the server sends the whole table, so that no key leaves a client.
+
+    Examples:
+        >>> @cv.federated("int32[3]@SERVER", "{int32[?]}@CLIENTS")
+        ... def look_up(table, keys):
+        ...     return cv.select(table, keys)
+        >>> [rows.tolist() for rows in look_up([10, 20, 30], [[0, 2], [1]])]
+        [[10, 30], [20]]
+    """
+    table, keys = _at_server(table, "select from"), local.zip(keys)
+    wanted, rows = member_of(keys), _rows(member_of(table))
+    vector = isinstance(wanted, Tensor) and Tensor("int32", (None,)).accepts(wanted)
+    if not isinstance(wanted, Tensor) or not vector or placement_of(keys) is not CLIENTS:
+        raise mistake(f"cv.select takes keys of type {{int32[?]}}@CLIENTS, not {keys.type}")
+    in_range = local.map(lambda k: jnp.all((k >= 0) & (k < rows)), keys)
+    local.require(in_range, f"it gave cv.select a key outside 0 to {rows - 1}")
+    if private:
+        return local.map(_look_up, broadcast(table), keys)
+    type = Federated(slices_of(member_of(table), wanted), CLIENTS)
+    return Value(type, emit(op.SELECT, [vars_of(table), vars_of(keys)], type))
+
+
+def _look_up(table: Any, keys: Any) -> Any:
+    return jax.tree.map(lambda array: array[keys], table)
+
+
+def _rows(table: Type) -> int:
+    lengths = {t.shape[0] if isinstance(t, Tensor) and t.shape else None for _, t in leaves(table)}
+    if len(lengths) != 1 or (rows := lengths.pop()) is None:
+        raise mistake(
+            f"cannot select from {table}", "A table's arrays all have one known number of rows."
+        )
+    return rows
+
+
+def _at_server(value: Any, verb: str) -> Value:
+    if common_placement(value, verb) is CLIENTS:
+        raise mistake(
+            f"cannot {verb} {local.zip(value).type}",
+            "It is at the clients already, and only the server sends to them.",
+            "Use it as it is, or bring it to the server first with cv.sum or cv.mean.",
+        )
+    return gather(value, SERVER)
 
 
 def sum(values: Any) -> Value:
-    """Add up the clients' values, elementwise. A total that overflows is an error."""
+    """Adds up the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    Half-precision values are added in `float32`. A client with a NaN or an infinity is left out,
+    and a total that overflows voids the run. `cv.require` explains both terms.
+
+    Args:
+        values: Numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def total(counts):
+        ...     return cv.sum(counts)
+        >>> total([[1, 2], [10, 20]]).tolist()
+        [11, 22]
+    """
     return _reduction(op.SUM, _at_clients(values, op.SUM, "sum"))
 
 
 def mean(values: Any, weight: Value | None = None) -> Value:
-    """Average the clients' values, elementwise, each with its weight if there is one."""
+    """Averages the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`, or `<{T}@CLIENTS,{W}@CLIENTS> -> T@SERVER` with a weight.
+
+    Half-precision values are added in `float32`. A client with a NaN, an infinity or a negative
+    weight is left out, and a total weight of zero voids the run. `cv.require` explains both terms.
+
+    Args:
+        values: Floats at the clients, in tensors of known shape or a struct of those.
+        weight: One number at each client, such as its count of rows. By default, clients count
+            equally.
+
+    Examples:
+        >>> @cv.federated("{float32}@CLIENTS", "{int32}@CLIENTS")
+        ... def pooled(means, rows):
+        ...     return cv.mean(means, weight=rows)
+        >>> print(pooled([1.0, 5.0], [3, 1]))
+        2.0
+    """
     values, weight = checked_mean(values, weight)
     return _reduction(op.MEAN, values) if weight is None else _reduction(op.MEAN, values, weight)
 
 
 def checked_mean(values: Any, weight: Value | None) -> tuple[Value, Value | None]:
-    """The operands of a mean, each as one value."""
+    """Checks the operands of a mean, and returns each as a single value."""
     values = _at_clients(values, op.MEAN, "average")
     if weight is None:
         return values, None
@@ -45,20 +169,71 @@ def checked_mean(values: Any, weight: Value | None) -> tuple[Value, Value | None
 
 
 def min(values: Any) -> Value:
-    """The least of the clients' values, elementwise."""
+    """Takes the minimum of the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    A client with a NaN is left out, and the run is void if no client remains. `cv.require` explains
+    both terms.
+
+    Args:
+        values: Real numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def lowest(readings):
+        ...     return cv.min(readings)
+        >>> lowest([[1, 8], [4, 2]]).tolist()
+        [1, 2]
+    """
     return _reduction(op.MIN, _at_clients(values, op.MIN, "take the minimum of"))
 
 
 def max(values: Any) -> Value:
-    """The greatest of the clients' values, elementwise."""
+    """Takes the maximum of the clients' values, elementwise.
+
+    Type: `{T}@CLIENTS -> T@SERVER`.
+
+    A client with a NaN is left out, and the run is void if no client remains. `cv.require` explains
+    both terms.
+
+    Args:
+        values: Real numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def highest(readings):
+        ...     return cv.max(readings)
+        >>> highest([[1, 8], [4, 2]]).tolist()
+        [4, 8]
+    """
     return _reduction(op.MAX, _at_clients(values, op.MAX, "take the maximum of"))
 
 
 def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold: int = 0) -> Value:
-    """Add up integers from 0 to `bound` as int64, or integers below `modulus` modulo it.
+    """Adds up the clients' integers with secure aggregation (Bonawitz et al. 2017).
 
-    Either limit is one number, or one for each array in `values`. Real sites mask them, so that
-    the server learns only the total. With fewer than `threshold` clients, there is no result.
+    Type: `{T}@CLIENTS -> U@SERVER`, where `U` is `T` in `int64`.
+
+    Real sites mask their values, so that the server receives only the total in the clear. The
+    compiler never turns this into a plain sum. A simulation checks the range and adds without
+    masks, unless `cv.simulate` is given `masking=True`. A client with a value out of range is left
+    out.
+
+    Give either `bound` or `modulus`, as one number or as one for each array in `values`.
+
+    Args:
+        values: Integers at the clients, in tensors of known shape or a struct of those.
+        bound: Values lie from 0 to `bound` inclusive, and the sum is exact. At most 2^40.
+        modulus: Values lie from 0 to `modulus - 1`, and are added modulo it. At most 2^62.
+        threshold: The fewest clients with which the sum has a result.
+
+    Examples:
+        >>> @cv.federated("{int32}@CLIENTS")
+        ... def totals(counts):
+        ...     return cv.secure_sum(counts, bound=9), cv.secure_sum(counts, modulus=10)
+        >>> print(*totals([7, 8, 9]))
+        24 4
     """
     values = _at_clients(values, op.SECURE_SUM, "securely sum")
     modular = modulus is not None
@@ -80,24 +255,57 @@ def secure_sum(values: Any, *, bound: Any = None, modulus: Any = None, threshold
     bounds = tuple(limit - modular for limit in limits)
     settings = {"bounds": bounds, "modular": modular}
     settings["threshold"] = whole_number("threshold", threshold, least=0)
-    return Value(type, context.emit(op.SECURE_SUM, [vars_of(values)], type, [], **settings))
+    return Value(type, emit(op.SECURE_SUM, [vars_of(values)], type, [], **settings))
 
 
 def upload(values: Any) -> Value:
-    """Send each client's value up now. What is computed from the result runs at the server.
+    """Sends each client's value to the server, which goes on to process it client by client.
 
-    That may be `map` and `require`, once for each client, and ends in an aggregation.
+    Type: `{T}@CLIENTS -> {T}@CLIENTS`.
+
+    Use this to choose what travels, for example to decode a compressed update at the server.
+    Whatever `cv.map` and `cv.require` compute from the result runs at the server, once for each
+    client, and must end in an aggregation of the same exchange. Any other client value that they
+    read is sent too, unless it depends only on constants and broadcasts. A `cv.python` function
+    cannot take the result.
+
+    Args:
+        values: The value at the clients to send.
+
+    Examples:
+        >>> @cv.federated("{int8}@CLIENTS")
+        ... def total(codes):
+        ...     sent = cv.upload(codes)  # one byte from each client
+        ...     return cv.sum(cv.map(lambda code: code.astype("float32") / 4, sent))
+        >>> print(total([1, 2, 3]))
+        1.5
     """
     values = _at_clients(values, op.UPLOAD, "upload")
     type = Federated(member_of(values), CLIENTS)
-    return Value(type, context.emit(op.UPLOAD, [vars_of(values)], type))
+    return Value(type, emit(op.UPLOAD, [vars_of(values)], type))
 
 
 def collect(values: Any) -> Value:
-    """All the clients' values, stacked along a new first axis. The server holds them at once."""
+    """Brings all the clients' values to the server, stacked in the cohort's order.
+
+    Type: `{T}@CLIENTS -> U@SERVER`, where `U` is `T` with a new first axis of unknown size.
+
+    The server sees every client's value, and holds them all in memory at once. The run is void if
+    no client remains.
+
+    Args:
+        values: Numbers at the clients, in tensors of known shape or a struct of those.
+
+    Examples:
+        >>> @cv.federated("{int32[2]}@CLIENTS")
+        ... def stacked(pairs):
+        ...     return cv.collect(pairs)
+        >>> stacked([[1, 2], [3, 4], [5, 6]]).tolist()
+        [[1, 2], [3, 4], [5, 6]]
+    """
     values = _at_clients(values, op.COLLECT, "collect")
     type = Federated(batch_of(member_of(values)), SERVER)
-    return Value(type, context.emit(op.COLLECT, [vars_of(values)], type))
+    return Value(type, emit(op.COLLECT, [vars_of(values)], type))
 
 
 def aggregate(
@@ -107,20 +315,36 @@ def aggregate(
     merge: Callable[[Any, Any], Any],
     report: Callable[[Any], Any] = lambda total: total,
 ) -> Value:
-    """Combine the clients' values in your own way.
+    """Combines the clients' values with an aggregation of your own.
 
-    Groups of clients each start from the constant `zero` and `accumulate(total, value)`. Groups
-    are joined by `merge(total, total)`, and the result is `report(total)`. The grouping is the
-    runtime's choice, so `zero` must be neutral and `merge` associative and commutative.
+    Type: `<{T}@CLIENTS,A,(<A,T> -> A),(<A,A> -> A),(A -> R)> -> R@SERVER`.
+
+    The runtime divides the clients into groups as it likes, accumulates each group from `zero`, and
+    merges the groups' totals. JAX must be able to trace all three functions. Unlike `cv.sum`, this
+    does not check for NaN or overflow.
+
+    Args:
+        values: The value at the clients.
+        zero: The constant that each group starts from. Merging it must change nothing.
+        accumulate: `accumulate(total, value)` adds one client's value to a total.
+        merge: `merge(total, total)` joins two totals. It must be associative and commutative.
+        report: `report(total)` gives the result. By default, the result is the total itself.
+
+    Examples:
+        >>> @cv.federated("{int32}@CLIENTS")
+        ... def product(factors):
+        ...     return cv.aggregate(factors, 1, lambda total, x: total * x, lambda a, b: a * b)
+        >>> print(product([2, 3, 4]))
+        24
     """
     return aggregate_as("aggregate", values, zero, accumulate, merge, report)
 
 
 def aggregate_as(label: str, values: Any, zero: Any, *functions: Callable[..., Any]) -> Value:
-    """`aggregate`, to be shown to people as `label`."""
+    """Like `aggregate`, but shown as `label` in plans and messages."""
     values = _at_clients(values, op.AGGREGATE, "aggregate")
     if any(isinstance(leaf, Value) for leaf in trees.split(zero)[1]) or any(
-        isinstance(function, PythonFunction) for function in functions
+        isinstance(function, DeclaredFunction) for function in functions
     ):
         raise mistake(
             "cv.aggregate takes a constant zero, and functions that JAX can trace",
@@ -134,13 +358,13 @@ def aggregate_as(label: str, values: Any, zero: Any, *functions: Callable[..., A
     report_body, result, _ = make_body(report, [total], (), SERVER)
     bodies = [constant_body(zero)[0], accumulate_body, merge_body, report_body]
     type = Federated(result, SERVER)
-    return Value(type, context.emit(op.AGGREGATE, [vars_of(values)], type, bodies, label=label))
+    return Value(type, emit(op.AGGREGATE, [vars_of(values)], type, bodies, label=label))
 
 
 def _reduction(intrinsic: Intrinsic, values: Value, *weight: Value) -> Value:
     type = Federated(member_of(values), SERVER)
     operands = [vars_of(value) for value in (values, *weight)]
-    return Value(type, context.emit(intrinsic, operands, type) if operands[0] else ())
+    return Value(type, emit(intrinsic, operands, type) if operands[0] else ())
 
 
 def _at_clients(values: Any, intrinsic: Intrinsic, verb: str) -> Value:
@@ -163,3 +387,66 @@ def _streams(type: Type) -> str | None:
     if contains_only(type, Federated, Struct, Tensor):
         return None
     return "It holds a sequence.\nReduce that to tensors first, with cv.reduce."
+
+
+def noisy_sum(vector: Value, bound: float, multiplier: float, bands: int) -> Value:
+    """The sum of the clipped vectors, to which the server adds noise."""
+    type = Federated(member_of(vector), SERVER)
+    total = emit(op.CLIPPED_SUM, [vars_of(vector)], type, bound=bound)
+    settings = {"deviation": bound * multiplier, "bands": bands, "draw": _draw()}
+    return Value(type, emit(op.NOISE, [total], type, [], **settings))
+
+
+def noisy_secure_sum(vector: Value, bound: float, multiplier: float, threshold: int) -> Value:
+    """A secure sum of clipped vectors. Each client adds `1 / threshold` of the noise's variance."""
+    each, member = multiplier / math.sqrt(threshold), member_of(vector)
+    if each < LEAST_SHARE:
+        raise mistake("shares of noise need a `noise_multiplier` above 0")
+    settings: Any = {"bound": bound, "multiplier": each, "draw": _draw()}
+    share = apply_locally(op.NOISY_SHARE, [vars_of(vector)], in_int64(member), CLIENTS, **settings)
+    steps, zero = share_grid(each)
+    assert isinstance(member, Tensor)
+
+    def decode(codes: Array, count: Array) -> Array:
+        return ((codes - count * zero) * (bound / steps)).astype(member.numpy)
+
+    count = secure_sum(local.value(1, CLIENTS), bound=1, threshold=threshold)
+    return local.map(decode, secure_sum(share, bound=2 * zero, threshold=threshold), count)
+
+
+def noisy_steps(
+    of_row: Callable[..., Any],
+    step: Callable[..., Any],
+    initial: Value,
+    rows: Value,
+    args: Any,
+    **settings: Any,
+) -> Value:
+    """The loop of DP-SGD, which repeats `state = step(state, sum, size, args)` at each client.
+
+    `sum` is the noisy sum of the clipped `of_row(state, row, args, key)` over a Poisson sample of
+    the rows, and `size` is that sample's noisy size.
+    """
+    if settings["steps"] >= 2**31:
+        what = (
+            f"a round may have fewer than 2**31 noisy steps, and this has {settings['steps']:.3g}"
+        )
+        raise mistake(what, "An epoch is 1 / `sample_rate` steps. Raise that, or set `steps`.")
+    args, state = gather(args, CLIENTS), member_of(initial)
+    (row,), given = member_of(rows).parts, member_of(args)
+
+    key, size = Tensor("uint32", (2,)), Tensor("float32")
+    first, summed, _ = make_body(of_row, [state, row, given, key], (), CLIENTS)
+    second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
+    if not (first.is_portable and second.is_portable):
+        raise mistake(
+            "privacy for each row needs a model in JAX, or one that covey converts",
+            first.why_not_portable and f"covey {first.why_not_portable}.",
+            "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
+        )
+    groups, bodies = map(vars_of, (initial, rows, args)), [first, second]
+    return apply_locally(op.NOISY_STEPS, groups, state, CLIENTS, bodies, draw=_draw(), **settings)
+
+
+def _draw() -> int:
+    return next(current_builder().draws)

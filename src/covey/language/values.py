@@ -1,23 +1,81 @@
-"""What a program's Python code handles while it is traced: a type, and no data."""
+"""`Value`, the placeholder for data during tracing, and the scope that records equations."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from contextvars import ContextVar
+from typing import Any, ClassVar, Literal, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
 
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
-from covey.ir.program import Group
-from covey.language import context
+from covey.ir.bodies import Body
+from covey.ir.intrinsics import Intrinsic
+from covey.ir.program import Builder, Equation, Group, Var
 from covey.types import Federated, Placement, Sequence, Struct, Tensor, Type
 from covey.types.analysis import leaves
 
+Scope = Builder | Literal["local code"] | None
+_scope: ContextVar[Scope] = ContextVar("scope", default=None)
+
+
+@contextmanager
+def inside(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def is_tracing() -> bool:
+    return _scope.get() is not None
+
+
+def current_builder() -> Builder:
+    """The program being traced."""
+    scope = _scope.get()
+    if scope is None:
+        raise mistake(
+            "a federated operation was used outside a program",
+            "Put it in a function decorated with @cv.federated, and call that with the data.",
+        )
+    if scope == "local code":
+        raise mistake(
+            "a federated value or operation was used inside local code",
+            "A function given to cv.map or cv.reduce runs at one party, on its arguments alone.",
+            "Pass the value in as an argument, and use jax.numpy on it.",
+        )
+    return scope
+
+
+def emit(
+    intrinsic: Intrinsic,
+    operands: Iterable[Group],
+    result: Federated,
+    bodies: Iterable[Body] = (),
+    **settings: Any,
+) -> Group:
+    """Add an equation whose results are the leaves of `result`, and return them."""
+    results = tuple(Var(leaf) for _, leaf in leaves(result) if isinstance(leaf, Federated))
+    current_builder().equations.append(
+        Equation(
+            intrinsic,
+            result.placement,
+            tuple(operands),
+            results,
+            tuple(bodies),
+            settings,
+            user_line(),
+        )
+    )
+    return results
+
 
 def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callable[..., "Value"]:
-    """An operator that applies `function` to every tensor. A lone tensor spreads over a struct."""
+    """An operator that applies `function` to every tensor, broadcasting a tensor over a struct."""
 
     def spread(*operands: Any) -> Any:
         nodes = list(map(trees.open_node, operands))
@@ -35,24 +93,44 @@ def _elementwise(function: Callable[..., Any], flipped: bool = False) -> Callabl
     def method(*operands: Any) -> "Value":
         # JAX would wrap a large Python integer round to the dtype of the other operand.
         exact = [np.int64(x) if type(x) is int and 2**31 <= abs(x) < 2**63 else x for x in operands]
-        return _map(spread, *(exact[::-1] if flipped else exact))
+        return Value._map(spread, *(exact[::-1] if flipped else exact))
 
     return method
 
 
-def _map(function: Callable[..., Any], *operands: Any) -> "Value":
-    from covey.language.local import map  # which is written in terms of values
-
-    return map(function, *operands)
-
-
 class Value:
-    """A value inside a program. Index it or unpack it to get at its fields, or do arithmetic."""
+    """A placeholder for data inside a program: it has a type, but no contents.
+
+    A function decorated with `cv.federated` receives values, and every operation returns one. Only
+    covey creates them, so use the class for annotations and `isinstance`.
+
+    - Read a dict's field as `v["name"]` or `v.name`. Fields called `type` or `keys` need the
+      brackets. Unpack a tuple, or index it as `v[0]`.
+    - Replace a dict's fields with `{**v, "name": other}` or `v | {"name": other}`.
+    - The operators `+ - * / // % ** @ & | ~`, comparisons and `abs` apply to each tensor of values
+      at one placement. A single tensor combines with every field of a struct.
+    - Python's `if` and `while` cannot depend on a value. Use `jnp.where` inside `cv.map`.
+
+    Attributes:
+        type: The value's type.
+
+    Examples:
+        >>> @cv.federated("{<price=int32,count=int32>}@CLIENTS")
+        ... def revenue(sales):
+        ...     each = sales.price * sales["count"]
+        ...     print(each)
+        ...     return cv.sum(each)
+        Value({int32}@CLIENTS)
+        >>> print(revenue([{"price": 2, "count": 3}, {"price": 5, "count": 1}]))
+        11
+    """
+
+    _map: ClassVar[Callable[..., "Value"]]  # cv.map, which is written in terms of values
 
     def __init__(self, type: Type, vars: Group) -> None:
         self.type = type
         self._vars = vars
-        self._builder = context.builder()
+        self._builder = current_builder()
 
     def __getitem__(self, field: Any) -> "Value":
         member = member_of(self)
@@ -61,7 +139,7 @@ class Value:
         if not isinstance(member, Struct):
             if isinstance(member, Tensor) and member.shape == ():
                 self._refuse_clients("index")
-            return _map(operator.getitem, self, field)
+            return Value._map(operator.getitem, self, field)
         if isinstance(field, str | int) and str(field) in member.names:
             return self._unzip()[member.names.index(str(field))]
         if (
@@ -140,7 +218,7 @@ class Value:
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        context.builder()
+        current_builder()
         raise not_an_array(str(self.type))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> "Value":
@@ -206,7 +284,7 @@ def not_an_array(what: str, at: str | None = None) -> CoveyError:
 
 @contextmanager
 def explaining_misuse() -> Iterator[None]:
-    """Explain the error that JAX raises, without asking us, when it is handed a value."""
+    """Replaces the TypeError that JAX raises when it is given a `Value` with a clear error."""
     try:
         yield
     except TypeError as error:
@@ -230,7 +308,7 @@ def placement_of(value: Value) -> Placement | None:
 
 def vars_of(value: Value) -> Group:
     """The variables that hold `value`, which must belong to the program being traced."""
-    if value._builder is not context.builder():
+    if value._builder is not current_builder():
         raise mistake(
             f"this {value.type} belongs to another program",
             "Pass it in as an argument, or return it from the program that made it.",

@@ -1,23 +1,67 @@
-"""Weights in the form that a user's own functions take."""
+"""Naming weights, and converting them for a training function of the user's own."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 import numpy as np
 
-from covey.data.foreign import is_tensor, opened, to_tensor
-from covey.errors import CoveyError, mistake
+from covey.backends.pytorch.tensors import is_tensor, to_tensor
+from covey.data.columns import opened, rows_in
+from covey.errors import CoveyError, first_of, mistake
 from covey.ir import trees
-from covey.ir.conversion import to_array
-from covey.ir.trees import Array
-from covey.models.names import by_name, matching
+from covey.ir.trees import Array, to_array
+from covey.language.body_tracing import name_of
+from covey.types.analysis import leaves
 
+_EXTRAS = ("seed", "round", "correct")
 _STATISTICS = ("running_mean", "running_var")
 
 
-class Form:
-    """The user's own form of the weights, and covey's: dicts of parameters and buffers by name."""
+def by_name(tree: Any) -> dict[str, Array]:
+    shell, arrays = trees.split(tree)
+    named: dict[str, Array] = {}
+    for (path, _), array in zip(leaves(shell), arrays, strict=True):
+        name = path or "weights"
+        while name in named or name == "__metadata__":  # a key may hold a dot itself
+            name += "_"
+        named[name] = array
+    return named
+
+
+def names_in(tree: Any) -> list[str]:
+    return list(by_name(tree))
+
+
+def matching(patterns: Iterable[str], names: Sequence[str], argument: str) -> set[str]:
+    """The names that fit a pattern such as `*.bias`, or that lie in a layer which does."""
+    found = set()
+    for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
+        fitting = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        if not fitting:
+            what = f"`{argument}` has {pattern!r}, which fits no weight"
+            raise mistake(what, f"They are {first_of(names, 20)}.")
+        found |= fitting
+    return found
+
+
+def picked(tree: Any, names: Iterable[str]) -> dict[str, Array]:
+    """Those of the arrays in `tree` that have these names."""
+    wanted = set(names)
+    return {name: array for name, array in by_name(tree).items() if name in wanted}
+
+
+def replaced(tree: Any, arrays: Mapping[str, Array]) -> Any:
+    """`tree` with these arrays in place of those of the same names."""
+    shell, old = trees.split(tree)
+    return trees.unflatten(shell, map(arrays.get, names_in(tree), old))
+
+
+class WeightLayout:
+    """Converts between the user's form of the weights and dicts of parameters and buffers."""
 
     def __init__(self, weights: Any, buffers: Iterable[str]) -> None:
         self._shell, parts = trees.split(weights)
@@ -64,3 +108,66 @@ class Form:
 
 def as_numpy(value: Any) -> Array:
     return np.array(opened(value))
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Wraps the user's training function, converting its weights, data and results.
+
+    `weight` names the metric that weights a client, and `frozen` is a hash of any frozen weights.
+    """
+
+    function: Callable[..., Any]
+    form: WeightLayout
+    metrics: tuple[str, ...]
+    weight: str | None
+    frozen: str
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def takes(self, name: str) -> bool:
+        return name in inspect.signature(self.function).parameters
+
+    def __call__(
+        self, start: Any, data: Any, seed: int, correct: Callable[[Any, Any], Any]
+    ) -> dict[str, Any]:
+        """Trains one client, and returns `params`, `buffers`, `metrics` and its weight as `rows`.
+
+        `correct` takes and returns dicts of parameters by name.
+        """
+        form = self.form
+
+        def corrected(gradients: Any, weights: Any) -> Any:
+            new = correct(self._parameters(gradients), self._parameters(weights))
+            return replaced(gradients, {name: form.outward(x) for name, x in new.items()})
+
+        extras = zip(_EXTRAS, (seed, int(start["round"]), corrected), strict=True)
+        result = self.function(
+            form.weights(start["params"], start["buffers"]),
+            trees.mapped(form.outward, data),
+            **{name: value for name, value in extras if self.takes(name)},
+        )
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
+            raise CoveyError(f"`{self.name}` must return its weights and a dict of metrics")
+        if set(result[1]) != set(wanted := [*self.metrics, *filter(None, [self.weight])]):
+            raise CoveyError(
+                f"`{self.name}` reports {list(result[1])}, but from_python was told "
+                f"metrics={wanted}"
+            )
+        metrics = {name: as_numpy(result[1][name]).item() for name in wanted}
+        rows = metrics.pop(self.weight) if self.weight else rows_in(data)
+        if not (0 <= rows < 2**31 and rows % 1 == 0):
+            raise CoveyError(f"`{self.weight}` must be a whole number below 2^31, and is {rows}")
+        return form.read(result[0]) | {"metrics": metrics, "rows": int(rows)}
+
+    def _parameters(self, tree: Any) -> dict[str, Array]:
+        """The parameters among `tree`. One that it lacks, or holds None for, is zero."""
+        found = by_name(tree)
+        if not found.keys() & self.form.params.keys():
+            raise CoveyError("`correct` takes gradients and weights in the form of the weights")
+        return {
+            name: self.form.inward(name, found[name]) if name in found else np.zeros_like(like)
+            for name, like in self.form.params.items()
+        }

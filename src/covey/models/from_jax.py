@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from covey.backends.jax.body import operations_in
+from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import operations_in
 from covey.ir.precision import precision_of
 from covey.ir.trees import Array, type_of
-from covey.language import context
 from covey.language.constants import Constants, widened
-from covey.models.model import Model, Result, grows_with_rows, not_one_for_each_example, rows_in
+from covey.language.values import is_tracing
+from covey.models.model import BatchResult, Model, grows_with_rows, not_one_for_each_example
 from covey.models.trials import row_types
 from covey.types.analysis import AVERAGEABLE
 
@@ -25,11 +26,42 @@ from covey.types.analysis import AVERAGEABLE
 def from_jax(
     params: Any, apply: Callable[..., Any], loss: Callable[..., Any], *, buffers: Any = None
 ) -> Model:
-    """A model from a pytree of parameters, `apply(params, x)` and `loss(outputs, y)`.
+    """Makes a model from JAX parameters, a forward function and a loss.
 
-    The loss gives one number for each example, or their mean or sum. With `buffers`, the model is
-    `apply(params, buffers, x, key, training) -> (outputs, buffers)`, and its weights are the pair
-    `(params, buffers)`.
+    The batch size is symbolic while the functions are traced, so write `x.shape[0]` and not
+    `len(x)`. Class labels count from 0, and a job refuses a negative label that the loss would take
+    for another class.
+
+    For running statistics or dropout, pass `buffers`. The model's weights are then the pair
+    `(params, buffers)`. Close over a constant such as an attention mask, since an infinite buffer
+    cannot be averaged. With the usual libraries:
+
+    - Flax Linen: give `v["params"]` and `{"batch_stats": v["batch_stats"]}`. In `apply`, call
+      `module.apply` on `{"params": params, **buffers}`, with `rngs={"dropout": key}` and
+      `mutable=["batch_stats"]`.
+    - Flax NNX: take both from `nnx.split(module, nnx.Param, nnx.BatchStat)`. In `apply`, call
+      `nnx.merge(graph, params, buffers, copy=True)`, then `.train()` or `.eval()`, and return the
+      outputs and `nnx.state(module, nnx.BatchStat)`.
+    - Equinox: take `params` from `eqx.partition(module, eqx.is_inexact_array)`, and give the
+      `eqx.nn.State` as `buffers`. In `apply`, use `eqx.combine` and `eqx.nn.inference_mode`, and
+      `jax.vmap` over `x` and `jax.random.split(key, x.shape[0])`.
+
+    Args:
+        params: The initial parameters: any pytree of float arrays.
+        apply: `apply(params, x)` returns a batch's outputs. With `buffers`,
+            `apply(params, buffers, x, key, training)` returns `(outputs, buffers)`.
+        loss: `loss(outputs, y)` returns one number for each example, or their mean or sum.
+        buffers: The initial buffers, as a pytree. Pass `()` to get `key` and `training` alone.
+
+    Examples:
+        >>> model = cv.models.from_jax(
+        ...     {"w": np.float32([1, 1])},
+        ...     apply=lambda params, x: x @ params["w"],
+        ...     loss=lambda outputs, y: (outputs - y) ** 2,
+        ... )
+        >>> batch = np.float32([[1, 2]]), np.float32([5])
+        >>> print(model.loss(model.params, (), batch, None)[0])  # (3 - 5) ** 2
+        4.0
     """
     if not callable(apply) or not callable(loss):
         raise mistake("from_jax takes parameters, then apply(params, x), then loss(outputs, y)")
@@ -75,7 +107,7 @@ class _Run:
 
     def __call__(
         self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> Result:
+    ) -> BatchResult:
         shell, arrays = trees.split((params, buffers, key, x, y))
         identity = row_types((x, y)), training
 
@@ -87,7 +119,7 @@ class _Run:
                     outputs, updated = self._apply(params, buffers, x, key, training)
                 return jnp.asarray(self._loss(outputs, y)), outputs, updated
 
-        if context.is_tracing() or identity not in self._is_wide:
+        if is_tracing() or identity not in self._is_wide:
             constants = Constants(self._own, self._loss)
             with constants.refusing_draws("apply"):
                 result = forward(wide := constants.are_wide, arrays)
@@ -110,7 +142,7 @@ class _Run:
 
         if identity not in self._is_sum:
             self._is_sum[identity] = not values.ndim and grows_with_rows(loss_of)
-        return Result(values, outputs, updated, self._is_sum[identity])
+        return BatchResult(values, outputs, updated, self._is_sum[identity])
 
 
 def _crosses_rows(losses: Callable[[Any, Any], Array], outputs: Any, y: Any) -> bool:

@@ -1,7 +1,11 @@
-"""Learning about a model by running it on trial batches, which are the job's own rows if it can."""
+"""Running a model on trial batches while a job is built, to learn how it behaves.
+
+The batches come from the job's rows where possible. `Outputs` finds the shapes of a model's
+outputs, and `Dependence` finds whether it mixes rows, which differential privacy cannot allow.
+"""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -11,21 +15,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey.data import Clients
-from covey.data.labels import inputs_and_labels
+from covey.data.columns import inputs_and_labels, rows_in
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import intrinsics as op
 from covey.ir import trees
+from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.program import Equation
 from covey.ir.trees import Array
-from covey.language import context
-from covey.models.model import rows_in
+from covey.language.values import current_builder, is_tracing
+from covey.models.forms import by_name
+from covey.models.model import Model, split_batch
 from covey.types import Type
 from covey.types.analysis import tensors
 
-_MAX_GUESSED_SIZES = 64  # of last batches, for clients whose rows have not been counted
+_MAX_GUESSED_SIZES = 64  # last-batch sizes to try when clients' row counts are unknown
 _MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
 _MAX_SEARCHED_LABELS = 2**24
 _MAX_CLASSES = 1024  # more distinct labels are amounts or tokens
+_ROWS = 4  # in each half of a batch
+_TRIALS = 3  # trials on random rows, in addition to those that cover each label
 
 
 class _Job(NamedTuple):
@@ -39,8 +47,8 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 @contextmanager
 def on(clients: Clients, rounds: int = 1) -> Iterator[None]:
-    """Try models on these rows, in the batches that the program which is being traced makes."""
-    equations = context.builder().equations if context.is_tracing() else []
+    """Within this context, trials use these clients' rows and the traced program's batch sizes."""
+    equations = current_builder().equations if is_tracing() else []
     token = _job.set(_Job(clients, equations, rounds))
     try:
         yield
@@ -65,7 +73,7 @@ def sizes() -> Any:
 
 
 def batch_sizes() -> tuple[set[int], float]:
-    """The sizes of batch that the job's clients will have, and the most that any other could."""
+    """The batch sizes that the job's clients will have, and an upper bound on any other."""
     if (job := _job.get()) is None:
         return set(), np.inf
     clients, equations, _ = job
@@ -80,9 +88,9 @@ def batch_sizes() -> tuple[set[int], float]:
 
 
 def batch(like: Any, rows: int, seed: int = 0) -> Any:
-    """So many of the job's rows as `(x, y)`, if they are of the type of `like`, or else made up.
+    """A trial batch `(x, y)` of `rows` rows, drawn from the job's finite rows where possible.
 
-    Rows with a number that is not finite are passed over.
+    The rows are made up if the job has none of the type of `like`.
     """
     if (pair := _rows_like(like)) is None:
         return made_up(like, rows, seed)
@@ -95,7 +103,7 @@ def batch(like: Any, rows: int, seed: int = 0) -> Any:
 
 
 def with_each_label(like: Any, rows: int) -> Iterator[Any]:
-    """Batches of so many of the job's rows, which hold every class that a draw could miss."""
+    """Batches of the job's rows that together hold every class, which a random draw could miss."""
     if (pair := _rows_like(like)) is None:
         return
     found: list[int] = []
@@ -135,7 +143,7 @@ def repeated(batch: Any, copies: int) -> Any:
 
 
 def without_zeros(params: Any) -> Any:
-    """Weights that start at zero would hide all that lies behind them from a trial."""
+    """Replaces zero weights with small random ones, since zeros would hide faults from a trial."""
     rng = np.random.default_rng(0)
     return trees.mapped(
         lambda x: x if x.all() else np.where(x, x, rng.normal(0, 0.05, x.shape)).astype(x.dtype),
@@ -144,17 +152,17 @@ def without_zeros(params: Any) -> Any:
 
 
 class TrialFailed(CoveyError):
-    """The model itself raised."""
+    """The model raised an exception on a trial batch."""
 
 
 class Outputs:
-    """What `function` gives for data like `data`, from trials on two and three rows of ones."""
+    """The output shapes of `function`, inferred from trials on two and three rows of ones."""
 
     def __init__(self, function: Callable[[Any], Any], data: Any) -> None:
         self.type, self._larger = (_trial(function, data, rows) for rows in (2, 3))
 
     def shapes(self, rows: Any) -> list[jax.ShapeDtypeStruct]:
-        """For a batch of so many rows."""
+        """The shapes of the outputs for a batch of `rows` rows."""
         shapes = []
         for two, three in zip(tensors(self.type), tensors(self._larger), strict=True):
             sizes = zip(two.fixed_shape or (), three.fixed_shape or (), strict=True)
@@ -164,7 +172,7 @@ class Outputs:
 
 
 def row_types(data: Any) -> Any:
-    """All that a trial on data like this depends on."""
+    """A hashable key for the structure, row shapes and dtypes of `data`, for caching trials."""
     shell, arrays = trees.split(data)
     return str(shell), *((x.shape[1:], x.dtype) for x in arrays)
 
@@ -184,3 +192,75 @@ def _trial(function: Callable[[Any], Any], data: Any, rows: int) -> Type:
             at=user_line(error),
         )
         raise TrialFailed(failure) from error
+
+
+class Dependence:
+    """Tests whether one row of a batch affects what a model computes for another.
+
+    Four batches are made from the halves a, b, c and d, all with the same key and so the same
+    dropout. A loss that is a sum over rows has f(a, b) + f(c, d) = f(a, d) + f(c, b), and an output
+    that keeps to its row depends on only one half.
+
+    `buffers` names the buffers that training changes, and `cause` names anything else that mixes
+    rows. `is_sum` says that the loss is not divided by the number of rows.
+    """
+
+    def __init__(self, model: Model, row: Type) -> None:
+        example = (np.zeros((1, *(t.fixed_shape or ())), t.numpy) for t in tensors(row))
+        like = split_batch(trees.unflatten(row, example))
+        shell, params = trees.split(without_zeros(model.params))
+
+        @jax.jit
+        def measure(params: list[Array], arrays: list[Array]) -> Any:
+            x, y = trees.unflatten(trees.split(like)[0], arrays)
+            given = trees.unflatten(shell, params), model.buffers
+            result = model.forward(*given, (x, y), jax.random.PRNGKey(0), training=True)
+            self.is_sum = result.is_sum
+            return result.pooled(2 * _ROWS)[0], result.outputs, by_name(result.buffers)
+
+        self.buffers: set[str] = set()
+        self.cause, self.is_sum = "", False
+        with jax.core.eval_context(), full_precision():
+            of_two = jax.eval_shape(measure, params, trees.split(batch(like, 2))[1])[1]
+        halves = list(with_each_label(like, _ROWS))
+        more = 4 * _TRIALS + -len(halves) % 4
+        halves += [batch(like, _ROWS, seed) for seed in range(more)]
+        for start in range(0, len(halves), 4):
+            batches = _crossed(halves[start : start + 4])
+            with jax.core.eval_context(), full_precision():
+                try:
+                    found = [measure(params, trees.split(batch)[1]) for batch in batches]
+                    losses, outputs, buffers = zip(*jax.device_get(found), strict=True)
+                except jax.errors.JaxRuntimeError:  # a bad row should fail its client, not the job
+                    continue
+            first = by_name(model.buffers)
+            self.buffers |= {n for n in first if not np.array_equal(first[n], buffers[0][n])}
+            leaves = zip(*map(jax.tree.leaves, (of_two, *outputs)), strict=True)
+            if any(mixes_rows(four) for two, *four in leaves if two.shape != four[0].shape):
+                self.cause = model.mixing_layer(batches) or "the model's forward pass"
+                break
+            if _exceeds_rounding(losses, lambda ab, cd, ad, cb: abs(ab + cd - ad - cb)):
+                self.cause = "the loss"
+
+
+def mixes_rows(outputs: Sequence[Array]) -> bool:
+    """Whether an output of the four batches depends on both halves. Batch totals are exempt."""
+    return 2 * _ROWS in outputs[0].shape and _exceeds_rounding(
+        outputs, lambda ab, _, ad, cb: np.minimum(abs(ab - ad), abs(ab - cb))
+    )
+
+
+def _exceeds_rounding(arrays: Sequence[Array], gap: Callable[..., Array]) -> bool:
+    """Whether `gap(*arrays)` is more than rounding error anywhere that it is not NaN."""
+    if not jnp.issubdtype(arrays[0].dtype, np.floating):
+        return False
+    wide = np.stack(arrays).astype(float)
+    size = np.nan_to_num(abs(wide), posinf=0).max(initial=0)
+    with np.errstate(invalid="ignore"):
+        return bool((gap(*wide) > min(100 * epsilon_of(arrays[0]), 0.05) * size).any())
+
+
+def _crossed(halves: list[Any]) -> list[Any]:
+    shell, columns = trees.split(halves[0])[0], [trees.split(half)[1] for half in halves]
+    pairs = (zip(columns[i], columns[j], strict=True) for i, j in ((0, 1), (2, 3), (0, 3), (2, 1)))
+    return [trees.unflatten(shell, map(np.concatenate, pair)) for pair in pairs]

@@ -8,28 +8,29 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from covey.privacy import shamir
-from covey.privacy.graph import Abort, graph_of
+from covey.privacy import protocol
 from covey.privacy.protocol import (
+    Abort,
     Advert,
     Agreement,
     Boxes,
+    MaskingStep,
     Members,
     Question,
-    Step,
     Survivors,
     agreed_key,
     digest,
+    graph_of,
     public_key,
 )
 from covey.privacy.rings import Ring, Vector
 
 
 class Masker:
-    """One run, for these `vectors`. It takes each step once, and none after an `Abort`.
+    """A member in one run of the protocol, which masks `vectors`.
 
-    Its secrets are in memory alone, so a member that restarts has nothing left to reveal.
-    `sign` gives a certificate and a signature.
+    It answers each step once, and none after an `Abort`. Its secrets are only in memory, so a
+    member that restarts has nothing left to reveal. `sign` returns a certificate and a signature.
     """
 
     def __init__(
@@ -41,27 +42,30 @@ class Masker:
         complete: bool,
     ) -> None:
         self._name, self._vectors, self._agreement = name, vectors, agreement
-        self._seal_secret, self._mask_secret, self._own = (shamir.new_secret() for _ in range(3))
+        self._seal_secret, self._mask_secret, self._own = (protocol.new_secret() for _ in range(3))
         keys = public_key(self._seal_secret), public_key(self._mask_secret), digest(self._own)
         advert = Advert(name, *keys, complete)
         certificate, signature = sign(agreement.to_sign(advert))
         self.advert = msgspec.structs.replace(advert, certificate=certificate, signature=signature)
-        self._done: Step | None = Step.ADVERTISE
+        self._done: MaskingStep | None = MaskingStep.ADVERTISE
         self._confirmed: list[str] | None = None
 
     def answer(self, question: Question) -> Boxes | Vector:
-        """The answer to MASK is the masked input, as bytes."""
+        """Answer the coordinator. The answer to MASK is the masked input, as bytes."""
         done, self._done = self._done, None
         answer: Boxes | Vector
         match question:
-            case Members() if done is Step.ADVERTISE:
-                step, answer = Step.SHARE, self._share(question)
-            case Boxes() if done is Step.SHARE:
-                step, answer = Step.MASK, self._mask(question)
-            case Survivors(names, None) if done is Step.MASK:
-                step, answer = Step.CONFIRM, self._confirm(names)
-            case Survivors(names, Boxes() as seals) if done in (Step.MASK, Step.CONFIRM):
-                step, answer = Step.UNMASK, self._reveal(names, seals)
+            case Members() if done is MaskingStep.ADVERTISE:
+                step, answer = MaskingStep.SHARE, self._share(question)
+            case Boxes() if done is MaskingStep.SHARE:
+                step, answer = MaskingStep.MASK, self._mask(question)
+            case Survivors(names, None) if done is MaskingStep.MASK:
+                step, answer = MaskingStep.CONFIRM, self._confirm(names)
+            case Survivors(names, Boxes() as seals) if done in (
+                MaskingStep.MASK,
+                MaskingStep.CONFIRM,
+            ):
+                step, answer = MaskingStep.UNMASK, self._reveal(names, seals)
             case _:
                 raise Abort("this step of the secure sum is out of turn, or was answered before")
         self._done = step
@@ -88,15 +92,17 @@ class Masker:
             for name, advert in self._adverts.items()
         }
         halves = (
-            shamir.split(secret, len(holders), graph.quorum)
+            protocol.split(secret, len(holders), graph.quorum)
             for secret in (self._own, self._mask_secret)
         )
         shares = {name: a + b for name, a, b in zip(holders, *halves, strict=True)}
         self._held = {self._name: shares.pop(self._name)}
-        return Boxes({name: self._sealed(name, Step.SHARE, s, b"") for name, s in shares.items()})
+        return Boxes(
+            {name: self._sealed(name, MaskingStep.SHARE, s, b"") for name, s in shares.items()}
+        )
 
     def _mask(self, boxes: Boxes) -> Vector:
-        self._held |= self._opened(boxes, Step.SHARE, b"")
+        self._held |= self._opened(boxes, MaskingStep.SHARE, b"")
         own, position = X25519PrivateKey.from_private_bytes(self._mask_secret), self._positions
         masks = [(self._own, True)]
         for name in self._held.keys() - {self._name}:
@@ -112,23 +118,24 @@ class Masker:
     def _confirm(self, names: list[str]) -> Boxes:
         self._confirmed, about = names, digest(names)
         others = self._living(names) - {self._name}
-        return Boxes({name: self._sealed(name, Step.CONFIRM, b"", about) for name in others})
+        return Boxes({name: self._sealed(name, MaskingStep.CONFIRM, b"", about) for name in others})
 
     def _reveal(self, names: list[str], confirmations: Boxes) -> Boxes:
-        """Of a survivor, the share of its own mask. Of any other, that of its masks with the rest.
+        """Reveal one share per member: of its own mask if it survived, or else of its mask key.
 
-        The second kind needs a majority's word that they were all told of the same survivors.
+        A share of a mask key is revealed only once a quorum has confirmed the same list of
+        survivors.
         """
         living = self._living(names)
         if self._confirmed is not None or living != self._held.keys():
             if names != self._confirmed or not living >= confirmations.by_name.keys():
                 raise Abort("the survivors of the secure sum are not those that were confirmed")
-            self._opened(confirmations, Step.CONFIRM, digest(names))
-        size = shamir.SIZE
+            self._opened(confirmations, MaskingStep.CONFIRM, digest(names))
+        size = protocol.SIZE
         return Boxes({n: s[:size] if n in living else s[size:] for n, s in self._held.items()})
 
     def _living(self, names: list[str]) -> set[str]:
-        """Those of the survivors whose shares are held here."""
+        """Check the list of survivors, and return those whose shares this member holds."""
         survivors = set(names)
         known = self._positions.keys() - (self._adverts.keys() - self._held.keys())
         if len(survivors) < len(names) or self._name not in survivors or not known >= survivors:
@@ -138,11 +145,11 @@ class Masker:
             raise Abort("too few sites are left in the secure sum")
         return living
 
-    def _sealed(self, name: str, step: Step, content: bytes, about: bytes) -> bytes:
+    def _sealed(self, name: str, step: MaskingStep, content: bytes, about: bytes) -> bytes:
         return self._seals[name].encrypt(self._nonce(self._name, step), content, about)
 
-    def _opened(self, boxes: Boxes, step: Step, about: bytes) -> dict[str, bytes]:
-        """What neighbours sealed for this member. With it, they must make a quorum."""
+    def _opened(self, boxes: Boxes, step: MaskingStep, about: bytes) -> dict[str, bytes]:
+        """Decrypt the neighbours' boxes. Together with this member, they must make a quorum."""
         if len(boxes.by_name) + 1 < self._graph.quorum:
             raise Abort("too few sites are left in the secure sum")
         try:
@@ -153,6 +160,6 @@ class Masker:
         except (KeyError, InvalidTag):
             raise Abort("a neighbour's message was changed, or is of another secure sum") from None
 
-    def _nonce(self, sender: str, step: Step) -> bytes:
-        """A pair's key seals one message from each side in each step."""
+    def _nonce(self, sender: str, step: MaskingStep) -> bytes:
+        """A nonce that is never reused: a pair's key seals one message per sender and step."""
         return self._positions[sender].to_bytes(8) + step.to_bytes(4)

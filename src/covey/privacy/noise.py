@@ -1,23 +1,100 @@
-"""Gaussian noise: whole, correlated between rounds, or as one party's share in integers."""
+"""Cryptographic random values from AES-256 in counter mode, and Gaussian noise made from them."""
 
+import hashlib
 import math
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from covey.privacy.streams import BLOCK, MAX_DEVIATIONS, Entropy, Stream
-
+BLOCK = 2**14  # entries processed at a time, few enough to stay in a processor's cache
+MAX_DEVIATIONS = 10  # no value of `normals` is further from 0
+_ZEROS = memoryview(bytes(8 * BLOCK))
 MAX_BANDS = 256
-LEAST_SHARE = 1e-9  # multiplier, whose codes still fit a secure sum
-# The deviation of a share's noise, in steps. From this on, a sum of rounded shares is a function of
-# one Gaussian release, to within 1e-100. So rounding costs no privacy, and 0.13% more variance.
+LEAST_SHARE = 1e-9  # the smallest multiplier of a noise share whose codes fit a secure sum
+# Grid steps in a share's standard deviation. With this many, a sum of rounded shares is within
+# 1e-100 of a function of one Gaussian release. Rounding then costs no privacy, and 0.13% variance.
 _STEPS_A_DEVIATION = 8
 
 
+class Stream:
+    """A stream of random values from a key. Each `number` gives an independent stream."""
+
+    def __init__(self, key: bytes, number: int = 0) -> None:
+        start = number.to_bytes(8) + bytes(8)
+        self._cipher = Cipher(algorithms.AES256(key), modes.CTR(start)).encryptor()
+
+    def words(self, count: int, dtype: Any = np.uint64) -> NDArray[Any]:
+        """Uniform unsigned integers."""
+        size, step = count * np.dtype(dtype).itemsize, len(_ZEROS)
+        data = np.empty(size + 15, np.uint8)  # `update_into` wants room for one more block
+        for start in range(0, size, step):
+            self._cipher.update_into(_ZEROS[: size - start], data[start:].data)
+        return np.frombuffer(data.data, np.dtype(dtype).newbyteorder("<"), count)
+
+    def below(self, limit: int, count: int) -> NDArray[np.uint64]:
+        """Uniform integers below any `limit`. Those that fall outside are drawn again."""
+        top = np.uint64(2 ** (limit - 1).bit_length() - 1)
+        values: NDArray[np.uint64] = self.words(count) & top
+        while (outside := np.flatnonzero(values >= limit)).size:
+            values[outside] = self.words(outside.size) & top
+        return values
+
+    def normals(self, count: int) -> NDArray[np.float64]:
+        """Standard normal values, by Box and Muller's transform."""
+        pairs = -(-count // 2)
+        radius = np.sqrt(-2 * np.log(self._uniforms(pairs)))
+        angle = 2 * np.pi * self._uniforms(pairs)
+        return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:count]
+
+    def sample(self, count: int, rate: float) -> NDArray[np.int64]:
+        """Take a Poisson sample of the positions below `count`, by drawing the gaps."""
+        if rate == 1:
+            return np.arange(count)
+        found = [np.array([-1.0])]
+        while found[-1][-1] < count:
+            gaps = np.log(self._uniforms(int(count * rate) + 16)) // math.log1p(-rate) + 1
+            found.append(found[-1][-1] + gaps.cumsum())
+        positions = np.concatenate(found[1:])
+        return positions[positions < count].astype(np.int64)
+
+    def _uniforms(self, count: int) -> NDArray[np.float64]:
+        """Uniform floats above 0 and at most 1."""
+        return (self.words(count).astype(np.float64) + 0.5) * 2.0**-64
+
+
+@dataclass(frozen=True)
+class Entropy:
+    """Where a party's noise and private sampling come from: by default, the operating system."""
+
+    key: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
+    round: int = 1
+    is_secret: bool = True
+
+    @classmethod
+    def simulated(cls, seed: Any, round: int = 1) -> "Entropy":
+        """Make repeatable entropy, which is no secret from anyone who knows the seed."""
+        return cls(int(seed).to_bytes(32), round, is_secret=False)
+
+    def of_client(self, seed: Any) -> "Entropy":
+        """Derive a simulated client's entropy from its seed for the round, keeping any secrecy."""
+        if not self.is_secret:
+            return Entropy.simulated(seed)
+        return Entropy(
+            hashlib.sha256(self.key + b"client" + int(seed).to_bytes(8)).digest(), self.round
+        )
+
+    def stream(self, draw: int, rounds_ago: int = 0) -> Stream:
+        key = hashlib.sha256(self.key + draw.to_bytes(8)).digest()
+        return Stream(key, self.round - rounds_ago)
+
+
 def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:
-    """`array` plus noise of each deviation, which is added in float64 and then rounded once."""
+    """Add normal noise for each (deviation, stream) to `array`, in float64, and round once."""
     result = np.array(array, order="C")
     for block in np.split(result.reshape(-1), range(BLOCK, result.size, BLOCK)):
         block[:] = block + sum(scale * stream.normals(len(block)) for scale, stream in terms)
@@ -25,9 +102,10 @@ def noised(array: Any, *terms: tuple[float, Stream]) -> NDArray[Any]:
 
 
 def band(bands: int) -> NDArray[Any]:
-    """The series of sqrt(1 - x), cut short: the banded inverse square root factorization.
+    """Return the coefficients of the banded inverse square root factorization.
 
-    A round's noise is the sum of these times its own draw and those of the rounds before it.
+    They are the first `bands` terms of the series of sqrt(1 - x). A round's noise is the sum of
+    these times its own draw and the draws of the rounds before it.
     """
     return np.cumprod([1.0, *((j - 1.5) / j for j in range(1, bands))])
 
@@ -41,13 +119,13 @@ def correlated(
 
 
 def share_grid(multiplier: float) -> tuple[int, int]:
-    """For a share with this noise: the steps in the clipping bound, and the code of zero."""
+    """Return the grid of a noise share: the steps in the clipping bound, and the code for zero."""
     steps = math.ceil(_STEPS_A_DEVIATION / multiplier)
     return steps, math.ceil(steps * (1 + MAX_DEVIATIONS * multiplier)) + 1
 
 
 def share(vector: Any, bound: float, multiplier: float, stream: Stream) -> NDArray[np.int64]:
-    """`vector`, clipped and noised, as codes from 0 to twice that of zero."""
+    """Clip `vector`, add noise, and encode it as integers from 0 to twice the code for zero."""
     (steps, zero), vector = share_grid(multiplier), np.asarray(vector, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
         norm = np.sqrt(np.square(vector).sum())

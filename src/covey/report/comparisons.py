@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from covey.errors import mistake
-from covey.report import words
+from covey.report import runs as reported
 from covey.report.charts import Series
-from covey.report.runs import Shown
+from covey.report.runs import RunReport
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A line of the table, and a curve of each chart."""
+class RunGroup:
+    """One run, or its repeats under other seeds: a line of the table and a curve of each chart."""
 
     name: str
-    runs: list[Shown]
+    runs: list[RunReport]
     color: int
     dashed: bool = False
 
@@ -32,34 +32,34 @@ class Entry:
         return {name: ", ".join(texts) for name, texts in found.items()}
 
     def last(self, metric: str) -> str:
-        """With repeats, the mean and the sample's deviation. A run with no value leaves none."""
+        """A metric's final value as text. With repeats, the mean and the standard deviation."""
         values: list[Any] = [run.last(metric) for run in self.runs]
         if metric == "epsilon":  # the largest, which holds for each. With no noise it is infinite.
-            return words.epsilon(None if None in values else max(values))
-        if len(values) == 1 or not all(map(words.is_number, values)):
-            return words.number(values[0] if len(values) == 1 else None)
+            return reported.epsilon(None if None in values else max(values))
+        if len(values) == 1 or not all(map(reported.is_number, values)):
+            return reported.number(values[0] if len(values) == 1 else None)
         with np.errstate(all="ignore"):
             mean, spread = np.mean(values, dtype=float), np.std(values, dtype=float, ddof=1)
-        return f"{words.number(float(mean))} ± {spread:.2g}"
+        return f"{reported.number(float(mean))} ± {spread:.2g}"
 
     def total(self, field: str) -> float:
         return float(np.mean([run.total(field) for run in self.runs]))
 
-    def series(self, values_of: Callable[[Shown], list[float]]) -> Series:
-        """As far as all its runs have got."""
+    def series(self, values_of: Callable[[RunReport], list[float]]) -> Series:
+        """The mean curve of the runs, as far as the shortest has got."""
         values = np.array(list(zip(*map(values_of, self.runs), strict=False)))
         with warnings.catch_warnings(action="ignore"):  # of values that overflow
             spreads = values.std(1, ddof=1).tolist() if len(self.runs) > 1 else []
             return Series(self.name, values.mean(1).tolist(), self.color, self.dashed, spreads)
 
 
-def each_alone(runs: Sequence[Shown]) -> list[Entry]:
-    return [Entry(run.name, [run], number) for number, run in enumerate(runs)]
+def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
+    return [RunGroup(run.name, [run], number) for number, run in enumerate(runs)]
 
 
-def over_seeds(runs: Sequence[Shown]) -> list[Entry]:
-    """Runs with the same settings and code are one entry, which is named by what sets it apart."""
-    groups = defaultdict[object, dict[str, Shown]](dict)
+def over_seeds(runs: Sequence[RunReport]) -> list[RunGroup]:
+    """Group the runs that have the same settings and code, and name each by what sets it apart."""
+    groups = defaultdict[object, dict[str, RunReport]](dict)
     for run in runs:
         if run.is_unfinished and "epsilon" not in run.history[-1]:
             what = f"{run.name} has only {run.facts['rounds']} rounds, and would bias a mean"
@@ -73,7 +73,7 @@ def over_seeds(runs: Sequence[Shown]) -> list[Entry]:
     return _named([list(group.values()) for group in groups.values()])
 
 
-def cautions(entries: Sequence[Entry]) -> list[str]:
+def cautions(entries: Sequence[RunGroup]) -> list[str]:
     """For each run whose figures are not those of its job's last round, why not."""
     found = []
     for run in (run for entry in entries for run in entry.runs):
@@ -85,14 +85,17 @@ def cautions(entries: Sequence[Entry]) -> list[str]:
     return found
 
 
-def _traits(run: Shown) -> dict[str, str]:
+def _traits(run: RunReport) -> dict[str, str]:
     """The facts that repeats have in common."""
     facts = {name: text for name, text in run.facts.items() if name not in ("seed", "versions")}
     return facts | {"rounds": str(run.settings.rounds)}
 
 
-def _named(groups: list[list[Shown]]) -> list[Entry]:
-    """The first fact that differs gives the colour, if the others leave at most two of each."""
+def _named(groups: list[list[RunReport]]) -> list[RunGroup]:
+    """Name each group by the facts that vary.
+
+    The first such fact sets the colour and the rest the dashes, if they have at most two variants.
+    """
     traits = [_traits(runs[0]) for runs in groups]
     names = {name: None for each in traits for name in each}
     varied = [name for name in names if len({each.get(name) for each in traits}) > 1] or [
@@ -105,9 +108,9 @@ def _named(groups: list[list[Shown]]) -> list[Entry]:
     ]
     firsts, rests = [*dict.fromkeys(x[0] for x in labels)], sorted({tuple(x[1:]) for x in labels})
     return [
-        Entry(", ".join(label), runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
+        RunGroup(", ".join(label), runs, firsts.index(label[0]), tuple(label[1:]) != rests[0])
         if len(rests) <= 2
-        else Entry(", ".join(label), runs, number)
+        else RunGroup(", ".join(label), runs, number)
         for number, (runs, label) in enumerate(zip(groups, labels, strict=True))
     ]
 

@@ -1,4 +1,4 @@
-"""Putting runs into the templates, which escape all text."""
+"""Rendering the pages of runs and comparisons, from templates that escape all text."""
 
 import functools
 import itertools
@@ -9,11 +9,11 @@ from typing import Any
 
 import jinja2
 
-from covey.report import charts, words
+from covey.report import charts
 from covey.report.charts import Chart, Series, chart
-from covey.report.comparisons import Entry, cautions
-from covey.report.runs import Shown
-from covey.runtime.folder import RunFolder
+from covey.report.comparisons import RunGroup, cautions
+from covey.report.runs import RunReport, duration, epsilon, is_number, number, size, titled
+from covey.runs.folder import RunFolder
 from covey.wire import files
 
 REPORT = "report.html"
@@ -40,7 +40,7 @@ _MOST_CLIENTS = 60
 
 @dataclass(frozen=True)
 class ClientTable:
-    """Each row is a name and its scores. `omitted` rows lie between the two halves."""
+    """The table of each client's scores. `omitted` rows are cut from its middle."""
 
     scores: list[str]
     rows: list[tuple[str, dict[str, Any]]]
@@ -48,30 +48,28 @@ class ClientTable:
 
 
 def write_report(folder: RunFolder) -> None:
-    """Unless no round has finished."""
+    """Write the folder's report.html, unless no round has finished."""
     if folder.read():
         with files.replacing(folder.path / REPORT, sync=False) as file:
-            file.write(page_of(Shown.of(folder)))
+            file.write(page_of(RunReport.of(folder)))
 
 
-def page_of(run: Shown, **more: Any) -> bytes:
+def page_of(run: RunReport, **more: Any) -> bytes:
     heads = [m for m in _in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
     more |= {"heads": (heads or _in_order(run.metrics))[:2], "table": _clients(run)}
     ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
-    sent = chart(
-        "Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], words.size
-    )
+    sent = chart("Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], size)
     return render("run.html", run=run, charts=_some(_curves(run), sent), **more)
 
 
-def comparison_of(entries: Sequence[Entry]) -> bytes:
+def comparison_of(entries: Sequence[RunGroup]) -> bytes:
     def drawn(metric: str) -> Chart | None:
-        values_of = functools.partial(Shown.values, metric=metric)
-        return chart(words.titled(metric), [entry.series(values_of) for entry in entries])
+        values_of = functools.partial(RunReport.values, metric=metric)
+        return chart(titled(metric), [entry.series(values_of) for entry in entries])
 
     metrics = metrics_of(entries)
     lines = [entry.series(functools.partial(_so_far, way="up")) for entry in entries]
-    sent = chart("Sent by the clients so far", lines, words.size)
+    sent = chart("Sent by the clients so far", lines, size)
     runs, facts = [run for entry in entries for run in entry.runs], [e.facts for e in entries]
     return render(
         "comparison.html",
@@ -85,7 +83,7 @@ def comparison_of(entries: Sequence[Entry]) -> bytes:
     )
 
 
-def metrics_of(entries: Sequence[Entry]) -> list[str]:
+def metrics_of(entries: Sequence[RunGroup]) -> list[str]:
     return _in_order([name for entry in entries for run in entry.runs for name in run.metrics])
 
 
@@ -101,11 +99,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
-        f.__name__: f
-        for f in (words.number, words.epsilon, words.size, words.duration, words.titled)
-    }
-    environment.globals |= {"policy": _POLICY, "box": charts, "is_number": words.is_number}
+    environment.filters |= {f.__name__: f for f in (number, epsilon, size, duration, titled)}
+    environment.globals |= {"policy": _POLICY, "box": charts, "is_number": is_number}
     return environment
 
 
@@ -118,8 +113,8 @@ def _in_order(metrics: list[str]) -> list[str]:
     return sorted(dict.fromkeys(metrics), key=rank)
 
 
-def _curves(run: Shown) -> Iterator[Chart | None]:
-    """Each metric is in one chart, with any others that are the same score of other rows."""
+def _curves(run: RunReport) -> Iterator[Chart | None]:
+    """A chart for each metric. Variants of one score, such as train and test loss, share one."""
     left = dict.fromkeys(_in_order(run.metrics))
     recorded = {name for record in run.history for name in record}
     for metric in sorted(left, key=lambda name: _is_of_clients(name, recorded)):
@@ -136,18 +131,16 @@ def _curves(run: Shown) -> Iterator[Chart | None]:
             score = metric
         for name in kinds:
             del left[name]
-        yield chart(
-            words.titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()]
-        )
+        yield chart(titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()])
 
 
 def _is_of_clients(metric: str, recorded: set[str]) -> bool:
-    """Whether it sums up the clients' scores, which always come as a set of three."""
+    """Whether `metric` is the mean or the worst decile of the clients' scores."""
     pooled = re.sub("_(mean|worst_decile)$", "", metric)
     return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded
 
 
-def _so_far(run: Shown, way: str) -> list[float]:
+def _so_far(run: RunReport, way: str) -> list[float]:
     return list(itertools.accumulate(run.values(f"bytes_{way}")))
 
 
@@ -159,13 +152,13 @@ def _keys_of(dicts: Iterable[Mapping[str, Any]]) -> dict[str, None]:
     return {name: None for each in dicts for name in each}
 
 
-def _clients(run: Shown) -> ClientTable:
+def _clients(run: RunReport) -> ClientTable:
     names = _keys_of(run.by_client.values())
-    scores = [s for s in _SCORES if s in names or words.is_number(run.tested(s))]
+    scores = [s for s in _SCORES if s in names or is_number(run.tested(s))]
     others = (name for name in names if name not in (*_SCORES, "rows"))
     scores += [name for name in others if not (run.is_of_table and name.startswith("alone_"))]
     rows = list(run.by_client.items())
     if (omitted := len(rows) - _MOST_CLIENTS) > 0:
-        rows.sort(key=lambda row: -loss if words.is_number(loss := row[1].get("loss")) else 0)  # type: ignore[operator]
+        rows.sort(key=lambda row: -loss if is_number(loss := row[1].get("loss")) else 0)  # type: ignore[operator]
         del rows[_MOST_CLIENTS // 2 : -_MOST_CLIENTS // 2]
     return ClientTable(scores, rows, max(omitted, 0))

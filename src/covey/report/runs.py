@@ -1,4 +1,4 @@
-"""What there is to show of one run."""
+"""What there is to show of one run, with its numbers and names as a page shows them."""
 
 import functools
 import math
@@ -6,18 +6,22 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import mistake
-from covey.report import words
-from covey.runtime.checkpoint import ByClient, Record
-from covey.runtime.folder import RunFolder
-from covey.runtime.guarantee import restated
-from covey.runtime.records import metrics_in
-from covey.runtime.run import Best
-from covey.runtime.settings import Settings
+from covey.job.contract import DONE
+from covey.privacy.accounting import rounded_up
+from covey.runs.checkpoint import ByClient, RoundRecord, restated
+from covey.runs.folder import RunFolder
+from covey.runs.history import metrics_in
+from covey.runs.run import Best
+from covey.runs.settings import RunSettings
+from covey.tabular.readings import Preparation
+from covey.tabular.summary import Summary
 
+_NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE"}
 _SHOWN_SETTINGS = (
     "cohort",
     "sampling",
@@ -32,9 +36,44 @@ _SHOWN_SETTINGS = (
 _MOST_WEIGHTS = 16
 
 
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def number(value: Any) -> str:
+    if not is_number(value):
+        return "\u2013"
+    if abs(value) < 1e12 and (type(value) is int or abs(value) >= 1000):
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.1 <= abs(value) <= 1 else f"{value:.4g}"
+
+
+def epsilon(value: float | None) -> str:
+    """Format an epsilon, rounded up. A history stores an infinite one as None."""
+    return "∞" if value is None else f"{rounded_up(value):g}"
+
+
+def size(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.3g} {['bytes', 'kB', 'MB', 'GB', 'TB'][power]}".replace(
+        "1e+03", "1,000"
+    )
+
+
+def duration(seconds: float) -> str:
+    unit, length = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 120 else ("s", 1)
+    return f"{seconds / length:.3g} {unit}"
+
+
+def titled(name: str) -> str:
+    """A metric's name in words."""
+    text = " ".join(_NAMES.get(word, word) for word in name.split("_"))
+    return text[:1].upper() + text[1:]
+
+
 @dataclass(frozen=True)
-class Failure:
-    """`clients` has how often each was left out. With none, the rounds were skipped."""
+class FailureRow:
+    """One reason for failures. `clients` counts each one's, and is empty for skipped rounds."""
 
     reason: str
     rounds: list[int]
@@ -42,27 +81,35 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Shown:
+class RunReport:
+    """A run folder's settings, history and weights, with what a page derives from them."""
+
     name: str
-    settings: Settings
-    history: list[Record]
+    settings: RunSettings
+    history: list[RoundRecord]
     by_client: ByClient
     weights: Any
 
     @classmethod
-    def of(cls, folder: RunFolder, name: str = "") -> "Shown":
+    def of(cls, folder: RunFolder, name: str = "") -> "RunReport":
         if (found := folder.read()) is None:
             raise mistake(f"{folder.path} holds no finished round of a run", at="")
         (checkpoint, history), settings = found, folder.settings()
         name = name or settings.description.title or folder.path.name
         about, delta = settings.description, settings.job["delta"]
         privacy, history = restated(about.privacy, delta, checkpoint, history)
-        settings = replace(settings, description=replace(about, privacy=privacy))
+        try:
+            summary = msgspec.convert(about.summary, Summary | None)
+            preparation = msgspec.convert(about.preparation, Preparation | None)
+        except msgspec.ValidationError as error:
+            raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
+        about = replace(about, privacy=privacy, summary=summary, preparation=preparation)
+        settings = replace(settings, description=about)
         return cls(name, settings, history, checkpoint.by_client, checkpoint.weights)
 
     @property
     def is_of_table(self) -> bool:
-        """Only then do names such as `test_alone_loss` have a meaning of covey's."""
+        """Whether it is a table's job, in which names such as `test_alone_loss` are covey's own."""
         return self.settings.description.preparation is not None
 
     @functools.cached_property
@@ -71,10 +118,10 @@ class Shown:
 
     def values(self, metric: str) -> list[float]:
         found = (record.get(metric) for record in self.history)
-        return [value if words.is_number(value) else math.nan for value in found]  # type: ignore[misc]
+        return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
 
     def last(self, metric: str) -> float | None:
-        """That of the last round that was not skipped."""
+        """A metric's value in the last round that was not skipped. Epsilon counts every round."""
         counted = (record for record in reversed(self.history) if "skipped" not in record)
         record = self.history[-1] if metric == "epsilon" else next(counted, {})
         return record.get(metric)
@@ -93,7 +140,7 @@ class Shown:
 
     @functools.cached_property
     def facts(self) -> dict[str, str]:
-        """covey's own and the user's, whose names never take the place of covey's."""
+        """The settings to show, by name. A user's that clashes with covey's is prefixed "own"."""
         facts = {name: text for name, text in self.standard_facts.items() if text}
         for name, value in self.settings.job["settings"].items():
             text = str(value).removesuffix(".0" * isinstance(value, float)) or "''"
@@ -108,7 +155,8 @@ class Shown:
         settings, job = self.settings, self.settings.job
         facts = {
             "where": job.get("place"),
-            "rounds": f"{len(self.history):,} of {settings.rounds:,}",
+            "rounds": f"{len(self.history):,}"
+            + f" of {settings.rounds:,}" * (self.history[-1].get(DONE) is not True),
         }
         facts |= {"clients": job.get("clients")} | settings.description.facts
         if not settings.description.preparation:
@@ -121,13 +169,14 @@ class Shown:
 
     @property
     def is_unfinished(self) -> bool:
-        """Also if it ended because its privacy was spent, which its folder does not tell."""
+        """Whether it stopped short, even for a spent budget, which its folder does not record."""
         done, patience = len(self.history), self.settings.patience
         is_out_of_patience = patience and done - Best(self.history).round >= patience
-        return done < self.settings.rounds and not is_out_of_patience
+        has_ended = is_out_of_patience or self.history[-1].get(DONE) is True
+        return done < self.settings.rounds and not has_ended
 
     @property
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[FailureRow]:
         found = defaultdict[str, tuple[list[int], Counter[str]]](lambda: ([], Counter()))
         for record in self.history:
             unscored = record["test_reasons"] if type(record.get("test_reasons")) is dict else {}
@@ -137,12 +186,12 @@ class Shown:
             for reason, clients in reasons.items():
                 found[reason][0].append(record["round"])
                 found[reason][1].update(clients)
-        failures = (Failure(reason, *each) for reason, each in found.items())
+        failures = (FailureRow(reason, *each) for reason, each in found.items())
         return sorted(failures, key=lambda failure: -len(failure.rounds))
 
     @property
     def largest_weights(self) -> list[tuple[str, float]]:
-        """Of a table's model that has one weight for each input."""
+        """The largest weights by input, for a table's model that has one weight for each."""
         preparation = self.settings.description.preparation
         if not preparation or not isinstance(self.weights, dict) or len(self.weights) != 2:
             return []

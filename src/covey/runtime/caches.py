@@ -6,17 +6,18 @@ import platform
 
 import jax
 import psutil
-from jax._src.util import clear_all_caches
+
+from covey.backends.jax.compat import clear_all_caches
 
 _GROWTH = 1.04
 _resident = 0  # bytes, when traces were last forgotten
 
 
-class Sweeper:
-    """JAX's own caches keep up to thousands of exports and executables that nothing else holds.
+class CacheCleaner:
+    """Frees JAX's caches in a long-lived process, where they keep the code of ended jobs.
 
-    They can only be cleared whole, after which each job that goes on compiles again. So that is
-    done once as many jobs have ended as go on, which costs at most one compilation for each job.
+    The caches can only be cleared whole, after which each running job compiles again. So this waits
+    until as many jobs have ended as are running, which costs at most one compilation a job.
     """
 
     def __init__(self) -> None:
@@ -33,9 +34,9 @@ class Sweeper:
 
 
 def forget_traces() -> None:
-    """For a process that is the user's, whose own compiled functions must stay as they are.
+    """Free JAX's tracing caches in a user's process, and leave their compiled functions alone.
 
-    The next job then traces JAX's own functions again, so this waits until memory has grown.
+    The next job must then trace JAX's own functions again, so this waits until memory has grown.
     """
     global _resident
     _trim()

@@ -1,4 +1,4 @@
-"""Running one stage for one party, with loops stepped from Python."""
+"""Running one stage for one party, with its loops stepped from Python."""
 
 import functools
 import itertools
@@ -13,18 +13,14 @@ from covey.compiler.plan import Stage
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
 from covey.ir import mechanisms, randomness
-from covey.ir.batching import epochs_for, row_order, stacked
-from covey.ir.bodies import TracedBody
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Equation, Var
-from covey.ir.randomness import Seeds
+from covey.ir.program import Equation, Values, Var
+from covey.ir.randomness import Seeds, epochs_for, row_order, stacked
 from covey.ir.trees import Array
-from covey.privacy.streams import Entropy
+from covey.privacy.noise import Entropy
 
-Values = dict[Var, Any]  # an array, or for a sequence an iterable of flat tuples of arrays
 _Step = Callable[[Values, Seeds, Entropy], None]
-
 _MAX_FUSED = 256  # XLA's compile time grows faster than its input
 
 
@@ -58,7 +54,7 @@ class StageRunner:
 
 
 def _is_fusable(equation: Equation) -> bool:
-    is_map = equation.intrinsic is op.MAP and isinstance(equation.bodies[0], TracedBody)
+    is_map = equation.intrinsic is op.MAP and equation.is_traceable
     return is_map or equation.intrinsic is op.REQUIRE
 
 
@@ -71,13 +67,12 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
     ]
     requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
 
-    # With the device named, JAX does not compile again when NumPy inputs turn into its own.
+    # Naming the device keeps JAX from compiling again when NumPy inputs become JAX arrays.
     @functools.partial(jax.jit, in_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
     def compiled(*arrays: Array) -> tuple[list[Array], list[Array]]:
         values = dict(zip(takes, arrays, strict=True))
         for equation in equations:
             for body in equation.bodies:
-                assert isinstance(body, TracedBody)
                 results = body.stage(*(values[var] for var in equation.reads))
                 values.update(zip(equation.results, results, strict=True))
         return [values[var] for var in gives], [values[e.operands[0][0]] for e in requirements]

@@ -20,22 +20,23 @@ from covey.federation.identity import Identity
 from covey.federation.messages import Purpose, SiteRecord
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
 from covey.ir import trees
-from covey.ir.storage import bodies_of, by_name, with_bodies
 from covey.ir.trees import Array
+from covey.job.job import Job
+from covey.job.scoring import Tally
 from covey.language import Value
 from covey.language.tracing import call
 from covey.privacy.accounting import Budget
-from covey.runtime.evaluation import AtClients, AtServer
-from covey.runtime.job import Job
-from covey.runtime.settings import settings_of
-from covey.runtime.tally import Tally
+from covey.runs.settings import settings_of
 
 _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
 
 
 @dataclass(frozen=True)
 class Submission:
-    """Sites see the `offer` alone. `test_plan` and `test_rows` are for a test at the server."""
+    """A job as the coordinator receives it. Sites see only the `offer`.
+
+    `test_plan` and `test_rows` are for a test at the server.
+    """
 
     offer: SignedOffer
     settings: bytes
@@ -69,13 +70,13 @@ def read_plan(message: bytes) -> Plan:
 
 
 def clients_by_purpose(job: Job) -> dict[Purpose, Clients]:
-    if job.test is not None and isinstance(job.evaluation, AtClients):
-        return {"train": job.clients, "test": job.test}
+    if job.test_clients is not None:
+        return {"train": job.clients, "test": job.test_clients}
     return {"train": job.clients}
 
 
 def among(job: Job, known: list[SiteRecord]) -> Job:
-    """`job` with real sites for the clients of `at_sites`."""
+    """`job` with the clients of `at_sites` replaced by the real sites that have its data set."""
 
     def at_sites(clients: Clients) -> Clients:
         if (source := clients.source) is None:
@@ -102,8 +103,8 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
 
 
 def without_metrics(job: Job, names: Collection[str]) -> Job:
-    """`job` with a round that does not report these, and so does not ask sites for them."""
-    reported = getattr(job.program.result.parts[-1].parts[0], "names", ())
+    """`job` without the metrics in `names`, so that sites are not asked for them."""
+    reported = job.plan.round.metrics.names
     if unknown := [name for name in names if name not in reported]:
         raise CoveyError(f"the round reports {list(reported)}, and no `{unknown[0]}`")
 
@@ -118,13 +119,15 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
     algorithm = replace(
         job.algorithm, round=round, state=state, client_state=() if own is None else own
     )
-    return (
-        job.rebuilt(algorithm, job.clients, clients_by_purpose(job).get("test")) if names else job
-    )
+    return job.rebuilt(algorithm, job.clients, job.test_clients) if names else job
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
-    """By default, the quorum is over half of a round's clients, and any secure sum's threshold."""
+    """Check a job's options and make its `Terms`.
+
+    The default quorum is over half of a round's clients, and at least any secure sum's threshold.
+    It is 1 if the job's privacy relies on sampling.
+    """
     if job.faults:
         raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
     cohort = job.sampler.for_rounds(job.rounds)[0]
@@ -132,7 +135,7 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
     size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)
     if job.buffer:
         size = job.buffer.size
-        if isinstance(job.evaluation, AtClients) or options.get("over_selection", 1) > 1:
+        if job.test_clients is not None or options.get("over_selection", 1) > 1:
             raise CoveyError(
                 "with `buffer`, sites work on between rounds, so they can be neither over-selected "
                 "nor tested at. Give test= rows that the coordinator may see."
@@ -175,23 +178,23 @@ def submission_of(
     }
     own = bytes(wire.dumps(job.initial_client_state))
     offer = Offer(title, os.urandom(16), job.rounds, terms, parts, own)
-    at_server = job.evaluation if isinstance(job.evaluation, AtServer) else None
+    table = job.evaluation.table if job.evaluation else None
     return Submission(
         SignedOffer.by(identity, offer),
         msgspec.json.encode(settings_of(job, "sites")),
         job.initial_state,
-        job.course.layout,
+        job.compiled.layout,
         job.sampler.for_rounds(job.rounds),
         job.seed,
         job.patience,
         job.evaluation.tally if job.evaluation else None,
-        _message(at_server.plan) if at_server else None,
-        list(map(np.asarray, at_server.table.columns)) if at_server else [],
+        None if table is None else _message(plans["test"]),
+        [] if table is None else list(map(np.asarray, table.columns)),
         job.guarantee.budget if job.guarantee else None,
         (job.buffer.size, job.buffer.max_staleness) if job.buffer else None,
     )
 
 
 def _message(plan: Plan) -> bytes:
-    named = {body: by_name(body) for body in bodies_of(plan.program)}
-    return bytes(wire.dumps(plan_of(with_bodies(plan.program, named))))
+    named = {body: body.sendable() for body in plan.program.bodies}
+    return bytes(wire.dumps(plan_of(plan.program.with_bodies(named))))

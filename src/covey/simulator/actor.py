@@ -15,37 +15,42 @@ from covey.data.clients import Unloaded
 from covey.data.table import Rows
 from covey.errors import CoveyError
 from covey.ir import storage
-from covey.ir.bodies import PythonBody
-from covey.ir.outcome import Elsewhere, Unmet, reason_for, traceback_of
+from covey.ir.bodies import Body
+from covey.ir.outcome import RemoteError, Unmet, reason_for, traceback_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.simulator.chunks import Chunk, ChunkResult, Tree
-from covey.simulator.tasks import Task
-from covey.simulator.workers import on_device
+from covey.simulator.tasks import ClientWork, on_device
 
 
 @dataclass(frozen=True)
 class Code:
-    """A program as it is stored, with each of its Python bodies or None."""
+    """A program in a form that Ray can send: its stored form, and its non-portable bodies.
+
+    `python` has an entry for each body, which is None for a portable one.
+    """
 
     stored: Any
-    python: list[PythonBody | None]
+    python: list[Body | None]
 
     @classmethod
     def of(cls, program: Program) -> "Code":
-        bodies = storage.bodies_of(program)
-        python = [body if isinstance(body, PythonBody) else None for body in bodies]
+        bodies = program.bodies
+        python = [None if body.is_portable else body for body in bodies]
         return cls(storage.decompose(program), python)
 
     def plan(self) -> Plan:
         program = storage.rebuild(self.stored)
-        pairs = zip(storage.bodies_of(program), self.python, strict=True)
-        return plan_of(storage.with_bodies(program, {old: new for old, new in pairs if new}))
+        pairs = zip(program.bodies, self.python, strict=True)
+        return plan_of(program.with_bodies({old: new for old, new in pairs if new}))
 
 
 @dataclass(slots=True)
 class Placed:
-    """A client's rows in the source of this `key`: a span of a table, or one of some clients."""
+    """A reference to a client's rows in data that the actor already holds under `key`.
+
+    `place` is (start, stop) in a table, or (client,) among clients that load on demand.
+    """
 
     key: int
     place: tuple[int, ...]
@@ -53,7 +58,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Share:
-    """Chunks of an exchange of a plan. `kept` are places among the task's outputs."""
+    """One actor call's work: some chunks of an exchange. `kept` indexes the task's outputs."""
 
     plan: int
     exchange: int
@@ -62,13 +67,13 @@ class Share:
 
 
 class Actor:
-    """It holds each plan's compiled code and each source of rows, from when it first meets them."""
+    """A Ray worker that runs chunks. It keeps every plan and source of rows that it is sent."""
 
     def __init__(self, path: list[str]) -> None:
         sys.path += [folder for folder in path if folder not in sys.path]  # as the job's own
         os.environ.setdefault("PJRT_NPROC", "1")  # or XLA starts a thread for every core, in each
         self._known: dict[int, Any] = {}
-        self._tasks: dict[tuple[int, int], Task] = {}
+        self._tasks: dict[tuple[int, int], ClientWork] = {}
 
     def is_ready(self) -> bool:
         return True
@@ -77,7 +82,7 @@ class Actor:
         self._known[key] = value.plan() if isinstance(value, Code) else value
 
     def run(self, share: Share, shared: dict[int, Any]) -> ChunkResult:
-        """`shared` has values by their places among the task's inputs."""
+        """Runs and merges a share's chunks. `shared` is keyed by position in the task's inputs."""
         task = self._task(share)
         values = {task.exchange.work.inputs[place]: value for place, value in shared.items()}
         values = values if task.is_serial else on_device(values)
@@ -93,11 +98,11 @@ class Actor:
             merged.total = jax.tree.map(np.asarray, tree.total())
         return merged
 
-    def _task(self, share: Share) -> Task:
+    def _task(self, share: Share) -> ClientWork:
         if (share.plan, share.exchange) not in self._tasks:
             exchange = self._known[share.plan].exchanges[share.exchange]
             kept = tuple(exchange.task.outputs[place] for place in share.kept)
-            self._tasks[share.plan, share.exchange] = Task(replace(exchange, kept=kept))
+            self._tasks[share.plan, share.exchange] = ClientWork(replace(exchange, kept=kept))
         return self._tasks[share.plan, share.exchange]
 
     def _found(self, value: Any) -> Any:
@@ -112,7 +117,7 @@ def _plain(value: Any) -> Any:
 
 
 def _told(error: Exception) -> CoveyError:
-    """A traceback does not travel, and a user's own class of error may not."""
+    """The error in a form that can be pickled, which tracebacks and users' classes may not be."""
     if isinstance(error, Unmet):
         return error
-    return Elsewhere(reason_for(error), traceback_of(error))
+    return RemoteError(reason_for(error), traceback_of(error))

@@ -1,7 +1,7 @@
-"""Keeping compiled code for the next run, but never a user's array.
+"""Caching compiled code on disk between runs, unless it could hold a user's array.
 
-JAX has one cache for its whole process. So it is on only while a job runs, and only the threads
-that run the job write to it. That takes a setting which JAX keeps private.
+JAX has one compilation cache for the whole process. So the cache is on only while a job runs, and
+only the job's threads write to it. That relies on a private setting of JAX.
 """
 
 import math
@@ -12,10 +12,9 @@ from typing import Any
 
 import jax
 import platformdirs
-from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
-from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from covey.ir.bodies import Body, TracedBody
+from covey.backends.jax.compat import as_set_globally, least_seconds, reset_cache
+from covey.ir.bodies import Body
 
 # JAX reads the whole folder for each entry that it adds, so a larger one would slow a first run.
 _MOST_BYTES = 64 * 2**20
@@ -23,14 +22,15 @@ _MOST_BYTES = 64 * 2**20
 
 @contextmanager
 def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
-    """Nothing is kept if the user's Python runs too, or if JAX has a cache of the user's own."""
+    """Turns the disk cache on, unless the job runs the user's Python or JAX has a cache already.
+
+    It also stays off if any of the `bodies` may hold an array.
+    """
     home = Path(platformdirs.user_cache_dir("covey"))
     with suppress(OSError):
         for file in (*home.glob("*-cache"), *home.glob("*-atime")):  # which may hold any array
             file.unlink()
-    is_safe = not runs_python and all(
-        isinstance(b, TracedBody) and not b.holds_array for b in bodies
-    )
+    is_safe = not (runs_python or any(body.may_hold_array for body in bodies))
     if not is_safe or jax.config.values["jax_compilation_cache_dir"] or not _made(home / "code"):
         yield
         return
@@ -49,7 +49,7 @@ def keeping_code(bodies: Iterable[Body], runs_python: bool) -> Iterator[None]:
 
 
 def as_here(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, keeping what it compiles only if this thread now does, wherever it is called."""
+    """Wraps `function` so that any thread runs it with the current thread's cache setting."""
     seconds = least_seconds.value
 
     def call(*args: Any) -> Any:
@@ -60,17 +60,17 @@ def as_here(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def keeping_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of the user's. Its own cache, if it has one, stays as it is."""
+    """Wraps a user's function so that what it compiles stays out of covey's cache."""
 
     def call(*args: Any) -> Any:
-        with least_seconds(least_seconds.get_global()):
+        with as_set_globally(least_seconds):
             return function(*args)
 
     return call
 
 
 def _made(folder: Path) -> bool:
-    """For this user alone, since whoever can write compiled code there can have it run."""
+    """Creates the cache folder for this user only, since code written there would be run."""
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return True

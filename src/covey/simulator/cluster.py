@@ -17,21 +17,19 @@ from covey.compiler.plan import Plan
 from covey.data.clients import Unloaded
 from covey.data.table import Rows, Table
 from covey.errors import CoveyError, mistake, warn, whole_number
-from covey.ir.storage import bodies_of
-from covey.runtime.stages import Values
+from covey.ir.program import Values
 from covey.simulator.actor import Actor, Code, Placed, Share
 from covey.simulator.chunks import Chunk, ChunkResult, branches
-from covey.simulator.tasks import Task
-from covey.simulator.workers import Threads
+from covey.simulator.tasks import ClientWork, Threads
 
-_MAX_LOSSES = 3  # of one share
+_MAX_LOSSES = 3  # how often a share may lose its worker and be run again
 _PATIENCE = 300  # seconds with no actor at all
 _LOST = (exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError)
 
 
 @dataclass(eq=False)
 class _Worker:
-    """`awaited` is the answer to what it is doing, which is its `share` if it has any."""
+    """A Ray actor, with the call that is `awaited` from it and the `share` that it is running."""
 
     actor: Any
     awaited: Any
@@ -40,7 +38,7 @@ class _Worker:
 
 
 class Cluster(ExitStack):
-    """One actor for each GPU, or with none for each core. They end when this is left."""
+    """A context with a Ray actor for each GPU or, with no GPUs, for each core. Exit kills them."""
 
     def __init__(self, address: str, count: int | None, plans: Sequence[Plan]) -> None:
         super().__init__()
@@ -50,8 +48,10 @@ class Cluster(ExitStack):
         self._workers, self._here = list[_Worker](), Threads()
         self._places: dict[Any, tuple[Plan, int]] = {}
         for plan in plans:
-            if calls := [c for body in bodies_of(plan.program) for c in getattr(body, "calls", ())]:
-                warn(f"code with {calls[0].name} cannot be sent, so it runs here and not on Ray")
+            if named := [
+                x.name for body in plan.program.bodies if (x := body.sendable()) is not body
+            ]:
+                warn(f"code with {named[0]} cannot be sent, so it runs here and not on Ray")
             else:
                 self._places |= {e.task: (plan, i) for i, e in enumerate(plan.exchanges)}
 
@@ -76,7 +76,7 @@ class Cluster(ExitStack):
         return self
 
     def run(
-        self, task: Task, shared: Values, count: int, chunk: Callable[[int], Chunk]
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
     ) -> Iterator[ChunkResult]:
         if (exchange := task.exchange).task not in self._places:
             yield from self._here.run(task, shared, count, chunk)
@@ -106,7 +106,7 @@ class Cluster(ExitStack):
     def _in_order(
         self, shares: list[range], start: Callable[[_Worker, range], None]
     ) -> Iterator[ChunkResult]:
-        """A share is with one worker at a time, and goes to another only if that one is ended."""
+        """Yields the shares' results in order. A share is run again only if its worker is lost."""
         waiting, done, losses = deque(shares), dict[range, ChunkResult](), Counter[range]()
         for share in shares:
             since = time.monotonic()
@@ -147,7 +147,7 @@ class Cluster(ExitStack):
         self._workers[self._workers.index(worker)] = self._new_worker()
 
     def _new_worker(self) -> _Worker:
-        """It starts once the cluster has room for it."""
+        """Requests an actor, which starts once the cluster has room for it."""
         actor = ray.remote(**self._needs)(Actor).remote(sys.path)
         return _Worker(actor, actor.is_ready.remote())
 

@@ -1,4 +1,4 @@
-"""The simulator: runs a plan for a cohort whose inputs are all at hand."""
+"""The simulator's engine, which runs a plan for a cohort of simulated clients."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -7,29 +7,45 @@ from typing import Any
 import numpy as np
 
 from covey import types
+from covey.backends.jax.callbacks import sharing_cores
 from covey.compiler.fold import with_secure_sums
 from covey.compiler.plan import Exchange, Plan
 from covey.ir import intrinsics as op
 from covey.ir import randomness
-from covey.ir.callbacks import sharing_cores
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.precision import full_precision
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
 from covey.ir.randomness import Seeds
-from covey.privacy.rings import masked_bytes
-from covey.privacy.streams import Entropy
+from covey.language import CLIENTS
+from covey.privacy.masker import Masker
+from covey.privacy.noise import Entropy
+from covey.privacy.protocol import Abort, Agreement, MaskingStep
+from covey.privacy.rings import Vector, masked_bytes
+from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
-from covey.runtime.stages import Values
-from covey.simulator.chunks import Chunk, Total, Tree
-from covey.simulator.holdings import Holdings, Lookup, Results
-from covey.simulator.masking import masked_sums
-from covey.simulator.tasks import Task
-from covey.simulator.workers import Threads, Workers
-from covey.types import SERVER
+from covey.simulator.chunks import Chunk, ClientValues, Lookup, Results, Total, Tree
+from covey.simulator.tasks import ClientWork, Threads, Workers
 
 # Runs a program on its inputs, for the clients with these numbers, from a seed and the
 # entropy of all its noise.
 Engine = Callable[[Sequence[Any], Sequence[int], Seeds, Entropy | None], Outcome]
+
+
+def masked_sums(exchange: Exchange, inputs: Sequence[Sequence[Vector]]) -> list[Vector]:
+    """Runs the secure aggregation protocol, without signatures: simulated clients have no keys."""
+    agreement = Agreement("simulation", exchange.summands, exchange.threshold, lambda *_: True)
+    server, clients = Unmasker(agreement), {}
+    for name, vectors in zip(map(str, range(len(inputs))), inputs, strict=True):
+        clients[name] = Masker(name, vectors, agreement, lambda _: (b"", b""), complete=False)
+        server.hear(name, clients[name].advert)
+    try:
+        while server.step is not MaskingStep.UNMASK:
+            server.advance()
+            for name in server.asked:
+                server.hear(name, clients[name].answer(server.question(name)))
+    except Abort as abort:
+        raise Unmet.at(exchange.secure_sums[0], str(abort)) from None
+    return server.totals()
 
 
 class Simulator:
@@ -38,7 +54,9 @@ class Simulator:
     def __init__(self, plan: Plan, workers: Workers | None = None, masking: bool = False) -> None:
         self.plan, self.server, self.workers = plan, Server(plan), workers or Threads()
         self._masking = masking
-        self.tasks = [Task(replace(e, kept=e.kept + e.masked * masking)) for e in plan.exchanges]
+        self.tasks = [
+            ClientWork(replace(e, kept=e.kept + e.masked * masking)) for e in plan.exchanges
+        ]
 
     def __call__(
         self,
@@ -49,69 +67,72 @@ class Simulator:
     ) -> Outcome:
         program = self.plan.program
         given = dict(zip(program.inputs, inputs, strict=True))
-        at_server = {var: given[var] for var in program.inputs_at(SERVER)}
-        own = {var: x for var, x in given.items() if var not in at_server}
+        own = {var: given.pop(var) for var in program.inputs_at(CLIENTS)}
         entropy = entropy or Entropy.simulated(seed)
-        holdings = Holdings(randomness.client_seeds(seed, clients), own, entropy)
-        cohort = SimulatedCohort(self, holdings, len(clients))
-        outcome = cohort.outcome
-        outcome.masked = self._masking
-        try:
-            at_server = self.server.run(at_server, cohort, seed, entropy)
-        except Unmet as unmet:
-            outcome.void = unmet
-            return outcome
-        outcome.outputs = [
-            at_server[var] if var in at_server else cohort.everyones(var) for var in program.outputs
-        ]
-        return outcome
+        client_values = ClientValues(randomness.client_seeds(seed, clients), own, entropy)
+        cohort = SimulatedCohort(self, client_values, len(clients))
+        cohort.outcome.masked = self._masking
+        return self.server.run(list(given.values()), cohort, seed, entropy)
 
 
 class SimulatedCohort:
-    """The clients of one run of a plan. Their chunks are as for so many as is `usual`."""
+    """The simulated clients in one run of a plan.
 
-    def __init__(self, simulator: Simulator, holdings: Holdings, usual: int) -> None:
-        self._simulator, self._holdings, self._usual = simulator, holdings, usual
+    `usual` is the normal cohort size. Chunks are sized for it, so that a smaller cohort reuses the
+    same compiled code.
+    """
+
+    def __init__(self, simulator: Simulator, client_values: ClientValues, usual: int) -> None:
+        self._simulator, self._client_values, self._usual = simulator, client_values, usual
         self.outcome = Outcome()
 
     def exchange(self, number: int, sent: Values) -> tuple[Total, list[Values]]:
-        task, holdings, outcome = self._simulator.tasks[number], self._holdings, self.outcome
+        task, client_values, outcome = (
+            self._simulator.tasks[number],
+            self._client_values,
+            self.outcome,
+        )
         exchange = task.exchange
-        positions = [p for p in range(len(holdings.seeds)) if p not in outcome.left_out]
+        positions = [p for p in range(len(client_values.seeds)) if p not in outcome.left_out]
         self._download(exchange, sent, positions)
         with sharing_cores(len(positions)), full_precision():
             total = self._total(task, positions)
         counted = [position for position in positions if position not in outcome.left_out]
-        collected = [holdings.at(position, exchange.collected) for position in counted]
-        holdings.keep_only((*exchange.kept, *exchange.requests))
+        collected = [client_values.at(position, exchange.collected) for position in counted]
+        client_values.keep_only((*exchange.kept, *exchange.requests))
         if exchange.masked:
             outcome.bytes_up += len(counted) * masked_bytes(exchange.summands, len(counted))
         if exchange.masked and outcome.masked:
-            held = (holdings.at(position, exchange.masked) for position in counted)
+            held = (client_values.at(position, exchange.masked) for position in counted)
             sums = masked_sums(exchange, [[each[var] for var in exchange.masked] for each in held])
             parts = zip(exchange.aggregations, total, strict=True)
             others = [part for equation, part in parts if equation not in exchange.secure_sums]
             total = with_secure_sums(exchange, others, sums)
         return total, collected
 
-    def everyones(self, var: Var) -> Sequence[Any]:
-        left_out, holdings = self.outcome.left_out, self._holdings
+    def held(self, var: Var) -> Sequence[Any]:
+        left_out, client_values = self.outcome.left_out, self._client_values
         return Lookup(
-            len(holdings.seeds), lambda p: None if p in left_out else holdings.at(p, [var])[var]
+            len(client_values.seeds),
+            lambda p: None if p in left_out else client_values.at(p, [var])[var],
         )
 
-    def _total(self, task: Task, positions: list[int]) -> Total:
-        """Runs the task, whose separate results the clients then hold."""
-        holdings, outcome, tree = self._holdings, self.outcome, Tree(task.merge)
+    def _total(self, task: ClientWork, positions: list[int]) -> Total:
+        """Runs the task for these clients, stores their own results, and returns their total."""
+        client_values, outcome, tree = self._client_values, self.outcome, Tree(task.merge)
         differing, (parts, capacity) = (
-            task.differing(holdings),
-            task.cut(holdings, positions, self._usual),
+            task.differing(client_values),
+            task.cut(client_values, positions, self._usual),
         )
-        shared = {v: holdings.shared[v] for v in task.exchange.work.inputs if v in holdings.shared}
-        results = Results(task.exchange.separate, len(holdings.seeds))
+        shared = {
+            v: client_values.shared[v]
+            for v in task.exchange.work.inputs
+            if v in client_values.shared
+        }
+        results = Results(task.exchange.separate, len(client_values.seeds))
 
         def chunk(number: int) -> Chunk:
-            return holdings.chunk(parts[number], differing, capacity)
+            return client_values.chunk(parts[number], differing, capacity)
 
         for result in self._simulator.workers.run(task, shared, len(parts), chunk):
             tree.add(result.total, result.chunks)
@@ -119,23 +140,25 @@ class SimulatedCohort:
             outcome.bytes_up += result.bytes_up
             for position, values in result.outputs.items():
                 results.add(position, values)
-        holdings.own |= results.by_var()
+        client_values.own |= results.by_var()
         return tree.total()
 
     def _download(
         self, exchange: Exchange, server: Mapping[Var, Any], positions: list[int]
     ) -> None:
-        holdings = self._holdings
-        holdings.shared |= {var: server[source] for var, source in exchange.context.items()}
+        client_values = self._client_values
+        client_values.shared |= {var: server[source] for var, source in exchange.context.items()}
         for equation in exchange.downloads:
             for source, var in zip(equation.operands[0], equation.results, strict=True):
                 if equation.intrinsic is op.BROADCAST:
-                    holdings.shared[var] = server[source]
+                    client_values.shared[var] = server[source]
                     self.outcome.bytes_down += _bytes(var, server[source]) * len(positions)
                     continue
                 table, (keys,) = np.asarray(server[source]), equation.operands[1]
-                holdings.own[var] = {p: table[holdings.at(p, [keys])[keys]] for p in positions}
-                self.outcome.bytes_down += sum(x.nbytes for x in holdings.own[var].values())
+                client_values.own[var] = {
+                    p: table[client_values.at(p, [keys])[keys]] for p in positions
+                }
+                self.outcome.bytes_down += sum(x.nbytes for x in client_values.own[var].values())
 
 
 def _bytes(var: Var, value: Any) -> int:

@@ -1,55 +1,95 @@
-"""An exchange's client side: how its cohort is cut into chunks, and how each of those is run."""
+"""An exchange's client side: cutting it into chunks, and running those on threads."""
 
-from collections.abc import Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import jax
+import numpy as np
 
 from covey.compiler.fold import Fold
 from covey.compiler.plan import Exchange
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
-from covey.ir.bodies import PythonBody
-from covey.ir.program import Group
-from covey.runtime.stages import Values
-from covey.simulator import chunks, devices
-from covey.simulator.chunks import Chunk, ChunkResult
+from covey.errors import whole_number
+from covey.ir.bodies import cause_of
+from covey.ir.precision import full_precision
+from covey.ir.program import Group, Values
+from covey.runtime.stages import StageRunner
+from covey.simulator import chunks, fused
+from covey.simulator.caching import as_here
+from covey.simulator.chunks import Chunk, ChunkResult, ClientValues, loaded
 from covey.simulator.fused import FusedTask, can_fuse
-from covey.simulator.holdings import Holdings
-from covey.simulator.loading import loaded
-from covey.simulator.stepped import SteppedTask
+from covey.types import Tensor
 from covey.types.analysis import bytes_of
 
 
-class Task:
-    """A user's Python function may not be safe to run twice at once, so then it `is_serial`."""
+class SteppedTask:
+    """Runs a chunk one client at a time, for work that `FusedTask` cannot take."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        fold = Fold(exchange)
+        self._exchange = exchange
+        self._stage = StageRunner(exchange.work)
+        self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
+
+    def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult:
+        exchange = self._exchange
+        differing = [var for var in exchange.work.inputs if var not in shared]
+        with full_precision():
+            result = ChunkResult(self._zero())
+            for position, seed, own in zip(chunk.positions, chunk.seeds, chunk.own, strict=True):
+                try:
+                    values = shared | dict(zip(differing, own, strict=True))
+                    values |= self._stage(values, seed, chunk.entropy.of_client(seed))
+                    upload = [values[var] for var in exchange.aggregated]
+                    kept = jax.block_until_ready([values[var] for var in exchange.separate])
+                    result.total = jax.block_until_ready(self._accumulate(result.total, upload))
+                except Exception as error:
+                    result.left_out[position] = cause_of(error)
+                    continue
+                result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
+                result.outputs[position] = kept
+        return result
+
+
+class ClientWork:
+    """The clients' side of one exchange, which it cuts into chunks and runs.
+
+    `is_serial` says that it calls a user's Python function, which may not be thread-safe.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, work = exchange, exchange.work
         self._fused = FusedTask(exchange) if can_fuse(exchange) else None
         self._stepped = SteppedTask(exchange)
         self.merge = jax.jit(Fold(exchange).merge, donate_argnums=0)
-        self.is_serial = any(isinstance(b, PythonBody) for e in work.equations for b in e.bodies)
+        self.is_serial = not all(equation.is_pure for equation in work.equations)
         broadcast = {*exchange.down, *exchange.context}
         held = [var for var in (*work.inputs, *exchange.separate) if var not in broadcast]
         self._bytes_each = sum(bytes_of(var.type.member) or 0 for var in held)
 
     def cut(
-        self, holdings: Holdings, positions: list[int], cohort: int
+        self, client_values: ClientValues, positions: list[int], cohort: int
     ) -> tuple[Sequence[list[int]], int]:
-        """Each chunk's positions, and their capacity, which goes by a usual `cohort`'s size."""
+        """Returns each chunk's positions, and the chunk capacity for the usual `cohort` size."""
         if not positions:
             return [[]], 1
-        own = self.differing(holdings)
-        first = holdings.chunk(positions[:1], own, 1)
+        own = self.differing(client_values)
+        first = client_values.chunk(positions[:1], own, 1)
         examples = [x.clients.table for x in first.own[0] if isinstance(x, Unloaded)]
         bytes_each = self._bytes_each + sum(x.nbytes for t in examples for x in t.columns)
         tables = [
-            holdings.own[v] for v, x in zip(own, first.own[0], strict=True) if isinstance(x, Rows)
+            client_values.own[v]
+            for v, x in zip(own, first.own[0], strict=True)
+            if isinstance(x, Rows)
         ]
         rows = [sum(len(sequence[p]) for sequence in tables) for p in positions]
         if self._fused and self._fused.side_by_side:
             capacity = min(
-                self._fused.room(holdings.shared, self.loaded(first), bytes_each), cohort
+                self._fused.room(client_values.shared, self.loaded(first), bytes_each), cohort
             )
             return chunks.evenly(
                 [p for _, p in chunks.largest_first(positions, rows)], capacity
@@ -60,15 +100,59 @@ class Task:
         capacity = chunks.chunk_capacity(cohort, bytes_each)
         return chunks.cut(positions, rows, capacity), capacity
 
-    def differing(self, holdings: Holdings) -> Group:
-        return tuple(var for var in self.exchange.work.inputs if var not in holdings.shared)
+    def differing(self, client_values: ClientValues) -> Group:
+        return tuple(var for var in self.exchange.work.inputs if var not in client_values.shared)
 
     def loaded(self, chunk: Chunk) -> Chunk:
-        return loaded(chunk, devices.is_too_large if self._fused else lambda table: False)
+        return loaded(chunk, fused.is_too_large if self._fused else lambda table: False)
 
     def run(self, shared: Values, chunk: Chunk) -> ChunkResult:
-        """The chunk must be `loaded`."""
+        """Runs a chunk that `loaded` has prepared, as one compiled loop if possible."""
         result = self._fused(shared, chunk) if self._fused and chunk.positions else None
         result = result or self._stepped(shared, chunk)
         result.left_out |= chunk.failed
         return result
+
+
+class Workers(Protocol):
+    def run(
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
+    ) -> Iterator[ChunkResult]:
+        """Runs `count` chunks, and yields their results in order, ready for a `Tree`."""
+
+
+class Threads:
+    """Runs chunks on a thread pool. The caller's thread loads rows, a few chunks ahead."""
+
+    def __init__(self, count: int | None = None) -> None:
+        count = fused.cores() if count is None else whole_number("workers", count)
+        self._count = 1 if fused.device_memory() else count  # one chunk fills an accelerator
+        self._pool = ThreadPoolExecutor(self._count, "covey")  # which end when it is collected
+
+    def run(
+        self, task: ClientWork, shared: Values, count: int, chunk: Callable[[int], Chunk]
+    ) -> Iterator[ChunkResult]:
+        chunks = (task.loaded(chunk(number)) for number in range(count))
+        if task.is_serial:
+            yield from (task.run(shared, each) for each in chunks)
+            return
+        shared, pending = on_device(shared), deque[Future[ChunkResult]]()
+        try:
+            for _ in range(count):
+                for each in itertools.islice(chunks, 3 * self._count - len(pending)):
+                    pending.append(self._pool.submit(as_here(task.run), shared, each))
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()
+
+
+def on_device(shared: Values) -> Values:
+    """Copies the shared arrays to the device once, so that each chunk need not."""
+    numbers = {
+        var: x
+        for var, x in shared.items()
+        if isinstance(var.type.member, Tensor) and x.dtype.kind != "U"
+    }
+    with full_precision():
+        return shared | dict(zip(numbers, jax.device_put([*numbers.values()]), strict=True))

@@ -12,13 +12,11 @@ from typing import BinaryIO
 
 from covey import wire
 from covey.federation import records
-from covey.federation.outcomes import Cause, Failure, Report
+from covey.federation.messages import Cause, Failure, Report
 from covey.federation.records import R
-from covey.runtime.caches import Sweeper
-from covey.site.failures import failing_as
-from covey.site.orders import LENGTH, Command, Context, Order, Result
+from covey.runtime.caches import CacheCleaner
+from covey.site.orders import LENGTH, Command, Context, Order, Result, Workspace, failing_as
 from covey.site.work import LoadedJob
-from covey.site.workspace import Workspace
 
 
 class _Engine:
@@ -26,7 +24,7 @@ class _Engine:
         self._commands, self._results = commands, results
         self._context = self._receive(Context)
         self._jobs: dict[Workspace, LoadedJob] = {}
-        self._sweeper = Sweeper()
+        self._cleaner = CacheCleaner()
         self._orders = queue.SimpleQueue[Order]()
         self._working: str | None = None
         self._stopped: str | None = None
@@ -59,7 +57,7 @@ class _Engine:
     def _carry_out(self, order: Order) -> Result:
         before = len(self._jobs)
         self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
-        self._sweeper.sweep(before - len(self._jobs), len(self._jobs))
+        self._cleaner.sweep(before - len(self._jobs), len(self._jobs))
         if not (order.task or order.is_approved) or order.job not in self._jobs:
             self._jobs[order.job] = LoadedJob(order.job, self._context)
         return self._jobs[order.job].carry_out(order)
@@ -70,7 +68,7 @@ class _Engine:
             raise KeyboardInterrupt(task)
 
     def _interrupt_again(self, lost: "sys.UnraisableHookArgs") -> None:
-        """Python drops an exception that lands in the garbage collector's callbacks."""
+        """Deliver an interrupt again if Python dropped it, as in a garbage collector's callback."""
         if isinstance(lost.exc_value, KeyboardInterrupt):
             self._working = self._stopped = lost.exc_value.args[0]
             threading.Timer(0.01, _signal_main_thread).start()

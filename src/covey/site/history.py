@@ -1,21 +1,26 @@
-"""A site's own record: the jobs that it saw, its owner's decisions, and what ran and was sent."""
+"""A site's own record: its jobs, its owner's decisions, what was sent and what privacy it spent."""
 
 import logging
 import math
 import re
 import sqlite3
+import threading
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.errors import CoveyError
 from covey.federation.database import Database
-from covey.federation.messages import Task
-from covey.federation.outcomes import Cause, Failure
+from covey.federation.messages import Cause, Failure, Task
+from covey.privacy.accounting import Charge, epsilon_of
 from covey.site.orders import Release
+from covey.site.settings import PrivacyBudget
 from covey.wire import files
 
+# The column `stance` has the site's verdict on a job.
 _SCHEMA = """
 CREATE TABLE jobs (
     id TEXT PRIMARY KEY, hash TEXT, title TEXT, submitter TEXT, words TEXT, demands TEXT,
@@ -34,17 +39,19 @@ CREATE TABLE ledger (
 CREATE INDEX by_job ON tasks (job, released);
 CREATE INDEX by_data_set ON tasks (data_set, purpose, exchange, released)
 """
-# Format 1 counted a fellow site's share as noise. It has no threshold, so this is for the worst, 2.
-# The sign keeps a changed row from meeting the key of one that is not changed yet.
+# Migration to format 2. Format 1 counted another site's share as noise, though that site knows it.
+# It recorded no threshold, so this assumes the worst, 2. The temporary minus sign keeps an updated
+# row from colliding with the key of one that is not updated yet.
 _WITHOUT_ONE_SHARE = """
 UPDATE ledger SET multiplier = -0.7071 * multiplier WHERE NOT of_row;
 UPDATE ledger SET multiplier = -multiplier WHERE NOT of_row
 """
 
 log = logging.getLogger("covey")
+_ONE_AT_A_TIME = threading.Lock()
 
 
-class Demand(msgspec.Struct, frozen=True):
+class DataRequest(msgspec.Struct, frozen=True):
     """What a job asks of a data set: `releases` in each round, and for a table a `reading`."""
 
     site: str
@@ -55,7 +62,10 @@ class Demand(msgspec.Struct, frozen=True):
 
 
 class History:
-    """A task is `released` before anything that it learned from the rows starts to leave."""
+    """A site's database of jobs, decisions, tasks and privacy spending.
+
+    A task is marked `released` before anything that it learned from the rows starts to leave.
+    """
 
     def __init__(self, state: Path) -> None:
         with files.explaining(state):
@@ -67,14 +77,14 @@ class History:
         values = id, hash, title, submitter, time.time()
         self._db.run("REPLACE INTO jobs VALUES (?, ?, ?, ?, '', '[]', NULL, '', ?, 0)", *values)
 
-    def put_review(self, job: str, words: str, demands: list[Demand]) -> None:
+    def put_review(self, job: str, words: str, demands: list[DataRequest]) -> None:
         values = words, msgspec.json.encode(demands).decode(), job
         self._db.run("UPDATE jobs SET words = ?, demands = ? WHERE id = ?", *values)
 
     def job(self, hash: str) -> sqlite3.Row | None:
         return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
 
-    def put_stance(self, job: str, cause: Cause | None, detail: str) -> None:
+    def put_verdict(self, job: str, cause: Cause | None, detail: str) -> None:
         self._note("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
 
     def end_job(self, job: str) -> None:
@@ -150,12 +160,12 @@ class History:
         )
 
     def rows_in(self, job: str, purpose: str) -> int | None:
-        """How many rows a job had, once it has released something of them."""
+        """How many rows a job's tasks used, or None if it has released nothing yet."""
         sql = "SELECT rows FROM tasks WHERE job = ? AND purpose = ? AND rows >= 0 LIMIT 1"
         return next((row[0] for row in self._db.run(sql, job, purpose)), None)
 
     def last_release(self, data_set: str, purpose: str, until: float = math.inf) -> float:
-        """When a round last began with something from this data set, in any job."""
+        """When a round's first exchange last released anything from this data set, in any job."""
         sql = (
             "SELECT max(released) FROM tasks "
             "WHERE data_set = ? AND purpose = ? AND exchange = 0 AND released <= ?"
@@ -163,14 +173,57 @@ class History:
         return self._db.run(sql, data_set, purpose, until)[0][0] or 0.0
 
     def last_released_in(self, job: str) -> sqlite3.Row | None:
-        """A job's tasks start in turn, so their order does not rest on the clock."""
+        """The job's last released task, by the order of insertion and not by the clock."""
         # The plus signs keep SQLite from the indexes, with which it would sort all the job's tasks.
         sql = "SELECT * FROM tasks WHERE +job = ? AND +released > 0 ORDER BY rowid DESC LIMIT 1"
         return next(iter(self._db.run(sql, job)), None)
 
     def _note(self, sql: str, *values: object) -> None:
-        """Record what nothing rests on. On a full disk, the site must still be able to say so."""
+        """Run a write that nothing depends on, and only log an error.
+
+        On a full disk, the site must go on, so that it can report that.
+        """
         try:
             self._db.run(sql, *values)
         except CoveyError as error:
             log.error("%s", error)
+
+
+def epsilon_after(releases: Iterable[Release], budget: PrivacyBudget) -> float:
+    """The epsilon that `releases` cost together, for the budget's unit and delta.
+
+    Only the site's own sampling amplifies privacy. One row can reverse a site's whole update, so
+    noise that is scaled to the site counts half for a row.
+    """
+    charges = []
+    for release in releases:
+        if release.of_row and budget.unit == "site":
+            return math.inf
+        reach = 2 if budget.unit == "row" and not release.of_row else 1
+        charges.append(Charge(release.multiplier / reach, release.rate, release.count))
+    return epsilon_of(charges, budget.delta)
+
+
+def repeated(releases: Iterable[Release], rounds: int) -> list[Release]:
+    return [replace(release, count=release.count * rounds) for release in releases]
+
+
+def check(history: History, data_set: str, budget: PrivacyBudget, new: Sequence[Release]) -> None:
+    """Raise `Failure` unless the `new` releases fit in what is left of the budget."""
+    if (total := epsilon_after([*history.spent(data_set), *new], budget)) > budget.epsilon:
+        detail = f"it would take `{data_set}` to epsilon {total:.4g}, of {budget.epsilon:g}"
+        raise Failure(Cause.BUDGET, detail)
+
+
+def charge(history: History, data_set: str, budget: PrivacyBudget, new: Sequence[Release]) -> None:
+    """Record a task's releases in the ledger, or raise `Failure` if they do not fit."""
+    with _ONE_AT_A_TIME:
+        check(history, data_set, budget, new)
+        for release in new:
+            history.spend(data_set, release)
+
+
+def balance(history: History, data_set: str, budget: PrivacyBudget) -> str:
+    spent = epsilon_after(history.spent(data_set), budget)
+    limit = f"{budget.epsilon:g} for a {budget.unit}, at delta {budget.delta:g}"
+    return f"`{data_set}` has spent epsilon {spent:.4g} of {limit}."

@@ -1,25 +1,32 @@
-"""A site's part in one secure sum, between the engine's result and the files that are uploaded."""
+"""A site's part in one secure sum, from the engine's result to the files that are uploaded."""
 
 import functools
 from pathlib import Path
 
 from covey import wire
 from covey.federation import records
-from covey.federation.certificates import PEM, is_signed_by_site
-from covey.federation.identity import Identity
+from covey.federation.identity import PEM, Identity, is_signed_by_site
 from covey.federation.messages import Task
 from covey.privacy.masker import Masker
-from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, Step, place_of
+from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, MaskingStep, place_of
 from covey.site.policy import Review
-from covey.site.settings import Settings
-from covey.wire.payload import TAGS, Payload, PayloadKind
+from covey.site.settings import SiteSettings
+from covey.wire.messages import TAGS, Payload, PayloadKind
 
 
 class Masking:
-    """It takes the engine's file `unmasked` off the disk. `first` is the task that began it."""
+    """A site's side of one secure sum, kept in memory between the protocol's steps.
+
+    It reads the engine's file `unmasked`, and deletes it. `first` is the task that began the sum.
+    """
 
     def __init__(
-        self, first: Task, review: Review, unmasked: Path, identity: Identity, settings: Settings
+        self,
+        first: Task,
+        review: Review,
+        unmasked: Path,
+        identity: Identity,
+        settings: SiteSettings,
     ) -> None:
         part, pinned = review.parts[first.purpose], settings.roster
         traffic, values = part.exchanges[first.exchange], wire.load(unmasked, tags=TAGS).values
@@ -46,7 +53,7 @@ class Masking:
         self.advert = self._masker.advert
 
     def answer(self, task: Task, download: Path) -> Boxes | Payload:
-        answer = self._masker.answer(records.read(download, QUESTIONS[Step(task.step)]))
+        answer = self._masker.answer(records.read(download, QUESTIONS[MaskingStep(task.step)]))
         if isinstance(answer, Boxes):
             return answer
         return Payload(PayloadKind.CONTRIBUTION, task.id, [*self._clear, answer])

@@ -1,22 +1,90 @@
-"""What a site and its engine say to each other, over a pipe."""
+"""What a site and its engine share: their messages over a pipe, a job's files, and failures."""
 
 import enum
+import errno
+import sqlite3
+import traceback
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from covey.federation.messages import Purpose, Stop, Task
-from covey.federation.outcomes import Report
+from covey.errors import CoveyError
+from covey.federation.messages import Cause, Failure, Purpose, Report, Stop, Task
 from covey.federation.records import Record
 from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
-from covey.site.workspace import Workspace
 
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 LENGTH = 8  # bytes before each message, which give its size
 
 
+class Workspace(Record, frozen=True):
+    """The paths of one job's files at a site."""
+
+    path: str
+
+    @classmethod
+    def of(cls, state: Path, job: str) -> "Workspace":
+        return cls(str(state / "jobs" / job))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.path)
+
+    @property
+    def offer(self) -> Path:
+        return self.folder / "offer.covey"
+
+    def beside(self, job: str) -> "Workspace":
+        return Workspace(str(self.folder.with_name(job)))
+
+    def fingerprint(self, purpose: Purpose) -> Path:
+        return self.folder / f"{purpose}-rows.covey"
+
+    def download(self, task: str) -> Path:
+        return self.folder / f"{task}.download"
+
+    def upload(self, task: str) -> Path:
+        return self.folder / f"{task}.upload"
+
+    def unmasked(self, task: str) -> Path:
+        return self.folder / f"{task}.unmasked"
+
+    def kept(self, task: str) -> Path:
+        return self.folder / f"{task}.kept"
+
+    def all_kept(self) -> list[str]:
+        return [path.stem for path in self.folder.glob("*.kept")]
+
+    def clear(self, but_kept: Collection[str | None]) -> None:
+        staying = {self.offer, *map(self.fingerprint, get_args(Purpose))}
+        staying |= {self.kept(task) for task in but_kept if task}
+        for path in set(self.folder.glob("*")) - staying:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def failing_as(cause: Cause) -> Iterator[None]:
+    """Turn any error into a `Failure` with `cause`. A full disk or memory keeps its own cause."""
+    try:
+        yield
+    except Failure:
+        raise
+    except MemoryError:
+        raise Failure(Cause.MEMORY_LIMIT, traceback.format_exc()) from None
+    except CoveyError as error:
+        origin = error.__cause__
+        is_disk = isinstance(origin, sqlite3.Error) or getattr(origin, "errno", 0) in _CANNOT_WRITE
+        raise Failure(Cause.STORAGE if is_disk else cause, str(error)) from None
+    except (Exception, SystemExit):
+        raise Failure(cause, traceback.format_exc()) from None
+
+
 class Context(Record, frozen=True):
-    """Told once, and in force for every task. It has nothing about keys or the network."""
+    """The settings that the engine gets once, at its start. They have no keys or addresses."""
 
     site: str
     data: dict[str, DataSet]
@@ -30,10 +98,11 @@ class Context(Record, frozen=True):
 
 
 class Order(Record, frozen=True):
-    """To run a task, or with none to review the job. All jobs but the `running` are forgotten.
+    """An order for the engine to run a `task`, or with none to review the job.
 
-    A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files.
-    `rows` is how many the job's earlier tasks of this purpose had, if it has had any.
+    A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files. The
+    engine forgets all jobs but those `running`. `rows` is how many the job's earlier tasks of this
+    purpose had, if there were any.
     """
 
     job: Workspace
@@ -49,7 +118,7 @@ class Command(Record, frozen=True):
 
 
 class MetricKind(enum.StrEnum):
-    """Whether the run records a metric over the round's sites, or also gets it for each."""
+    """Whether a metric is reported only over all of a round's sites, or also for each site."""
 
     POOLED = enum.auto()
     PER_SITE = enum.auto()
@@ -61,7 +130,10 @@ class Metric(Record, frozen=True):
 
 
 class Release(Record, frozen=True):
-    """So many noisy sums, whose noise is measured against one row or against the whole site."""
+    """An entry of the privacy ledger: `count` noisy sums with one multiplier and sampling rate.
+
+    The noise is scaled to one row's influence if `of_row`, and otherwise to the whole site's.
+    """
 
     multiplier: float
     rate: float
@@ -70,9 +142,10 @@ class Release(Record, frozen=True):
 
 
 class Traffic(Record, frozen=True):
-    """One exchange. `up` has the type of each array in the clear, and `masked` of each other.
+    """What a site receives and sends in one exchange.
 
-    `bytes_up` leaves out any of unknown size.
+    `up` has the type of each array that is sent in the clear, and `masked` of each in a secure sum.
+    `bytes_up` leaves out arrays of unknown size.
     """
 
     bytes_down: int
@@ -87,8 +160,9 @@ class Traffic(Record, frozen=True):
 
 
 class PartReview(Record, frozen=True):
-    """`unmasked` says what goes round the secure sums, and `leaks` what goes round the noise.
+    """What the engine found out about a job's training or its test.
 
+    `unmasked` describes what leaves outside the secure sums, and `leaks` what leaves without noise.
     `remarks` are sentences for the owner.
     """
 
@@ -109,6 +183,8 @@ class PartReview(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
+    """The engine's answer to an `Order`."""
+
     report: Report
     detail: str = ""
     review: dict[Purpose, PartReview] = msgspec.field(default_factory=dict)

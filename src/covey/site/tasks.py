@@ -6,16 +6,14 @@ import logging
 import time
 
 from covey import wire
-from covey.federation.link import Refused, Unreachable, blocks_of, persistently
-from covey.federation.messages import Progress, Task
-from covey.federation.outcomes import Cause, Failure, Report, TaskOutcome
+from covey.federation.link import Refused, Unreachable, blocks_of, retrying
+from covey.federation.messages import Cause, Failure, Progress, Report, Task, TaskOutcome
 from covey.federation.records import printable
-from covey.privacy.protocol import MAX_MESSAGE, Step
-from covey.site import ledger
-from covey.site.failures import failing_as
+from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
+from covey.site.history import charge
 from covey.site.jobs import SiteJob
 from covey.site.masking import Masking
-from covey.site.orders import Traffic
+from covey.site.orders import Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.wire.files import replacing
 
@@ -25,7 +23,7 @@ log = logging.getLogger("covey")
 
 
 class SiteTask:
-    """A job's tasks run in turn, so each first waits for the one `before`."""
+    """One running task. A job's tasks run in turn, so each first waits for the one `before`."""
 
     def __init__(self, task: Task, job: SiteJob, before: "SiteTask | None") -> None:
         self.task, self._job, self._site = task, job, job.site
@@ -34,7 +32,7 @@ class SiteTask:
         self.running = asyncio.create_task(self._run(before))
 
     def stop(self) -> None:
-        """Once the result is on its way, the upload itself finds out whether it is wanted."""
+        """Cancel the task if it is still computing. An unwanted upload is refused anyway."""
         if self.is_computing:
             self.is_computing = False
             self.running.cancel()
@@ -53,7 +51,7 @@ class SiteTask:
                 report = await self._sent()
             if report.cause is not Cause.DONE:
                 tell = functools.partial(self._site.link.tell, data=report)
-                await persistently(lambda: tell("POST", f"{self._path}/failure"))
+                await retrying(lambda: tell("POST", f"{self._path}/failure"))
         except Refused as refusal:
             if refusal.status != _GONE:
                 self._log(str(refusal))
@@ -74,7 +72,8 @@ class SiteTask:
             history.fail(task, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal().strip().split(chr(10))[-1])}")
             if self._site.settings.policy.secure_threshold:
-                # With a check for each value of a mean, the one that fails would spell it out.
+                # Omit which requirement failed: with one for each possible value, that would reveal
+                # the value.
                 return Report(failure.report.cause)
             return failure.report
         except asyncio.CancelledError:
@@ -106,18 +105,18 @@ class SiteTask:
         await self._release(review, None, result.rows, result.bytes_up)
 
     async def _charge(self, review: Review, traffic: Traffic) -> None:
-        """Before any row is read, and however the task ends."""
+        """Charge the privacy budget. This comes before any row is read, and is never refunded."""
         name = review.parts[self.task.purpose].data_set
         if budget := self._site.settings.data[name].budget:
             history = self._site.history
             try:
-                await asyncio.to_thread(ledger.charge, history, name, budget, traffic.releases)
+                await asyncio.to_thread(charge, history, name, budget, traffic.releases)
             finally:
                 if self.task.round < review.rounds:
                     await self._job.look_ahead(review)
 
     async def _next_step(self) -> Report:
-        """Of a secure sum. Its secrets did not outlast any restart."""
+        """Answer the next step of a secure sum. After a restart, its keys are gone."""
         task, masking = self.task, self._job.masking
         try:
             self._job.permitted()
@@ -128,7 +127,7 @@ class SiteTask:
                 download = self._job.files.download(task.id)
                 self._write(await asyncio.to_thread(masking.answer, task, download))
         except Failure as failure:
-            if masking and masking.first.id == task.after and task.step <= Step.MASK:
+            if masking and masking.first.id == task.after and task.step <= MaskingStep.MASK:
                 self._site.history.fail(masking.first, failure)
             self._log(f"{failure}. {printable(failure.detail.reveal())}")
             return failure.report
@@ -160,7 +159,10 @@ class SiteTask:
         return part.exchanges[task.exchange]
 
     def _states_in_force(self) -> list[str | None]:
-        """The task's own, and the one before, to which a power cut could set a coordinator back."""
+        """The tasks whose states to keep: the one that this task starts from, and the one before.
+
+        A power cut could set the coordinator back to the earlier one.
+        """
         earlier = self._site.history.task(self.task.after)
         while earlier and earlier["exchange"]:
             earlier = self._site.history.task(earlier["after"])
@@ -206,12 +208,12 @@ class SiteTask:
                 raise Unreachable("the upload is not whole yet")
 
         try:
-            await persistently(the_rest)
+            await retrying(the_rest)
         except Failure as failure:
             self._log(str(failure))
             return failure.report
         masking, task = self._job.masking, self.task
-        if task.step == Step.MASK or not (task.step or (masking and masking.first is task)):
+        if task.step == MaskingStep.MASK or not (task.step or (masking and masking.first is task)):
             self._site.history.deliver(task.after if task.step else task.id)
         self._log(f"sent {size:,} bytes, with the message's header")
         return Report(Cause.DONE)

@@ -7,47 +7,43 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey import types, wire
+from covey import wire
 from covey.analytics.pools import MIN_CELL
-from covey.compiler.flows import Proof, Unit, prove, stalling, unmasked
+from covey.compiler.flows import Proof, Unit, prove, timing_leaks, unmasked
 from covey.compiler.plan import Plan
 from covey.data.columns import Headers
 from covey.errors import CoveyError
-from covey.federation.messages import Purpose
+from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.offers import Offer
-from covey.federation.outcomes import Cause, Failure
-from covey.ir.allowed import forbidden_in
-from covey.ir.exports import OtherVersion
+from covey.ir.bodies import OtherVersion
+from covey.ir.checker import forbidden_in
 from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
+from covey.job.contract import BY_CLIENT
+from covey.job.installed import python_names, require_allowed
 from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
-from covey.runtime.checkpoint import BY_CLIENT
-from covey.runtime.installed import python_names, require_allowed
-from covey.runtime.payloads import Parcel, check_values, uploaded
+from covey.runtime.payloads import PayloadSpec, check_values, uploaded
 from covey.runtime.submission import read_plan
-from covey.site import tables
+from covey.site import data_sets
 from covey.site.data_sets import check_rows
-from covey.site.failures import failing_as
-from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic
-from covey.tables.readings import Reading, decode_reading
-from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type
-from covey.types.analysis import bytes_of, leaves
-from covey.wire.payload import PayloadKind
+from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic, failing_as
+from covey.tabular.readings import Reading, decode_reading
+from covey.types import CLIENTS, Struct, Tensor, Type
+from covey.types.analysis import bytes_of
+from covey.wire.messages import PayloadKind
 
 
 @dataclass(frozen=True)
 class ValidPart:
-    """`own` are the plan's inputs for the site's state, and `rows` is that for its data.
+    """A job's training or test, once it has passed the site's checks.
 
     `raw` are the values that may depend on the rows without noise. The plan's Python bodies are
-    only names.
+    still only names.
     """
 
     plan: Plan
-    own: Group
-    rows: Var
     row: Type
     first_state: list[Array]
     review: PartReview
@@ -57,7 +53,7 @@ class ValidPart:
 
 
 def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
-    """The parts of the job that name this site, each proved in view of the other."""
+    """Validate the parts of the job that name this site. Each proof allows for the other part."""
     plans: dict[Purpose, Plan] = {}
     for purpose, part in offer.parts.items():
         if context.site in part.sites:
@@ -74,13 +70,13 @@ def _valid_part(
     part, is_test = offer.parts[purpose], purpose == "test"
     plan, other = plans[purpose], plans.get("train" if is_test else "test")
     with failing_as(Cause.MALFORMED):
-        *own, rows = plan.program.inputs_at(CLIENTS)
-        row = _check_signature(plan, tuple(own), is_test)
+        _check_signature(plan, is_test)
+        own, row = plan.round.client_state.vars, plan.round.rows.type.member.parts[0]
         first_state = wire.loads(offer.first_state, tags=())
-        check_values(first_state, tuple(own))
+        check_values(first_state, own)
         reading = decode_reading(part.reading) if part.reading else None
         budget = context.data[part.data_set].budget
-        remarks = [*tables.in_words(reading, context.min_cell, bool(budget))] if reading else []
+        remarks = [*data_sets.in_words(reading, context.min_cell, bool(budget))] if reading else []
         if reading and offer.terms.survey:
             remarks.append(f"It needs the rows that its survey, job {offer.terms.survey}, read.")
         if _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1:
@@ -90,7 +86,7 @@ def _valid_part(
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
         unit: Unit = "client" if budget and budget.unit == "site" else "row"
         proof = prove(plan, unit, is_test=is_test, other=other)
-        sites, leaks = sorted(set(part.sites)), proof.leaks or stalling(plan, proof.raw)
+        sites, leaks = sorted(set(part.sites)), proof.leaks or timing_leaks(plan, proof.raw)
         review = PartReview(
             part.data_set,
             str(row),
@@ -98,23 +94,22 @@ def _valid_part(
             [_traffic(plan, n, is_test, proof, len(sites)) for n in range(len(plan.exchanges))],
             _metrics(plan, is_test),
             python_names(plan, CLIENTS),
-            0 if is_test else _known_bytes(tuple(own)),
+            0 if is_test else _known_bytes(own),
             unmasked(plan, is_test, other),
             leaks,
             remarks,
         )
     if reading:
-        tables.check_reading(context.data[part.data_set], reading, row)
+        data_sets.check_reading(context.data[part.data_set], reading, row)
     else:
         check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
         require_allowed(plan, CLIENTS, context.python_files)
-    taken = tuple(own), rows, row, first_state
-    return ValidPart(plan, *taken, review, proof.raw, reading, part.headers)
+    return ValidPart(plan, row, first_state, review, proof.raw, reading, part.headers)
 
 
 def _loaded(message: bytes) -> Plan:
-    """Loading a plan checks all its types."""
+    """Load a plan, which checks all its types."""
     try:
         return read_plan(message)
     except CoveyError as error:
@@ -123,32 +118,26 @@ def _loaded(message: bytes) -> Plan:
         raise
 
 
-def _check_signature(plan: Plan, own: Group, is_test: bool) -> Type:
-    """The type of a row, if the plan takes and gives what a round or a test does."""
-    program = plan.program
-    match program.parameters.parts:
-        case (
-            Federated(placement=first),
-            Federated(placement=second),
-            Federated(member=types.Sequence() as rows, placement=third),
-        ) if (first, second, third) == (SERVER, CLIENTS, CLIENTS):
-            pass
-        case _:
-            raise CoveyError("it does not take the server's state, the site's state and its rows")
-    results = [var.type.member for var in program.outputs_at(CLIENTS)]
-    if not all(isinstance(member, Tensor) for member in (*results, *(v.type.member for v in own))):
+def _check_signature(plan: Plan, is_test: bool) -> None:
+    """Refuse a plan that does not take and give what a round, or a test at the sites, does."""
+    round = plan.round
+    if round.rows.type.placement is not CLIENTS:
+        raise CoveyError("it does not take the server's state, the site's state and its rows")
+    taken = [var.type.member for var in round.client_state.vars]
+    results = [var.type.member for var in plan.program.outputs_at(CLIENTS)]
+    if not all(isinstance(member, Tensor) for member in (*results, *taken)):
         raise CoveyError("its state or its results at a site are not all arrays")
-    sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
-    if is_test and (len(results) < len(program.outputs) or sends):
-        raise CoveyError("its test sends more than its scores")
-    if not is_test and not Struct.of(v.type.member for v in own).accepts(Struct.of(results)):
+    if is_test:
+        sends = any(exchange.up or exchange.masked for exchange in plan.exchanges)
+        if sends or not round.is_test or len(results) < len(plan.program.outputs):
+            raise CoveyError("its test sends more than its scores")
+    elif round.is_test or not Struct.of(taken).accepts(Struct.of(results)):
         raise CoveyError("it does not give back the state that it takes")
-    return rows.parts[0]
 
 
 def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
-    """Whether the site's state has the field for its policy, which is then set."""
-    paths = [path for path, _ in leaves(plan.program.parameters.parts[1].parts[0])]
+    """Raise the first state's `min_cell` to at least `least`. Returns whether it has that field."""
+    paths = plan.round.client_state.paths
     if MIN_CELL not in paths:
         return False
     at = paths.index(MIN_CELL)
@@ -161,7 +150,7 @@ def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -
     down, charged = exchange.down, filter(proof.charges.__contains__, exchange.task.equations)
     return Traffic(
         _known_bytes(down),
-        Parcel(PayloadKind.DOWNLOAD, "", down).max_bytes,
+        PayloadSpec(PayloadKind.DOWNLOAD, "", down).max_bytes,
         [str(var.type.member) for var in up],
         _known_bytes(up) + masked_bytes(exchange.summands, sites),
         any(bytes_of(var.type.member) is None for var in up),
@@ -176,15 +165,13 @@ def _traffic(plan: Plan, number: int, is_test: bool, proof: Proof, sites: int) -
 
 
 def _release(charge: Charge, of_row: bool, threshold: int) -> Release:
-    """Noise that is not a row's is in shares, and each of the other sites knows its own."""
+    """A charge as a ledger entry. Of noise in shares, it discounts what another site knows."""
     unknown = 1.0 if of_row else unknown_to_a_client(threshold)
     return Release(charge.multiplier * unknown, charge.rate, charge.times, of_row)
 
 
 def _metrics(plan: Plan, is_test: bool) -> list[Metric]:
-    result = plan.program.result
-    placed = result if is_test else result.parts[2] if len(result.parts) == 3 else None
-    fields = placed.member if isinstance(placed, Federated) else None
+    fields = plan.round.metrics.type
     if not isinstance(fields, Struct) or None in fields.names:
         raise CoveyError("its metrics have no names")
     kinds = {True: MetricKind.PER_SITE, False: MetricKind.POOLED}

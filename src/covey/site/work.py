@@ -1,41 +1,79 @@
 """Running one exchange of a job at a site: from the download's file to the upload's."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from covey.compiler.plan import Stage
 from covey.federation import records
-from covey.federation.messages import Purpose, Task
+from covey.federation.messages import Cause, Failure, Purpose, Report, Task
 from covey.federation.offers import SignedOffer
-from covey.federation.outcomes import Cause, Failure, Report
-from covey.ir.callbacks import cause_of
+from covey.ir.bodies import cause_of
+from covey.ir.intrinsics import NOISY_SHARE
 from covey.ir.outcome import Unmet
-from covey.ir.program import Var
+from covey.ir.program import Values, Var
 from covey.ir.randomness import Seeds
+from covey.job.installed import supplied
+from covey.privacy.noise import Entropy
 from covey.privacy.rings import masked_bytes
-from covey.privacy.streams import Entropy
-from covey.runtime.installed import supplied
-from covey.runtime.payloads import Parcel, uploaded
-from covey.runtime.stages import StageRunner, Values
-from covey.site.failures import failing_as
-from covey.site.fallback import Fallback
-from covey.site.orders import Context, Order, Result
+from covey.runtime.payloads import PayloadSpec, uploaded
+from covey.runtime.stages import StageRunner
+from covey.site.orders import Context, Order, Result, Workspace, failing_as
 from covey.site.rows import JobRows, job_rows
 from covey.site.validation import ValidPart, validated
-from covey.site.workspace import Workspace
-from covey.types import CLIENTS
-from covey.wire.payload import PayloadKind
+from covey.types import CLIENTS, Tensor
+from covey.wire.messages import PayloadKind
 
 _Runner = Callable[[Values, Seeds, Entropy], Values]
 
 log = logging.getLogger("covey")
 
 
+class Fallback:
+    """Stands in for a task that failed under a privacy budget, so that no failure is reported.
+
+    Code that sees `raw` values is skipped. Zeros take the place of its results, and get the usual
+    noise. `unchanged` maps each variable of the new state to that of the old, which is kept.
+    """
+
+    def __init__(self, task: Stage, raw: Collection[Var], unchanged: Mapping[Var, Var]) -> None:
+        run = [e for e in task.equations if e.intrinsic is NOISY_SHARE or _none_in(raw, e.results)]
+        self._left = [var for e in task.equations if e not in run for var in e.results]
+        inputs, self._unchanged = (*task.inputs, *self._left), unchanged
+        self._stage = StageRunner(replace(task, inputs=inputs, equations=tuple(run)))
+
+    def _kept(self, values: Values) -> Values:
+        pairs = self._unchanged.items()
+        return {new: values[old] for new, old in pairs if new in self._left and old in values}
+
+    def __call__(self, values: Values, seed: Seeds, entropy: Entropy) -> Values:
+        """Run with the failed attempt's `entropy`, so that failing cannot choose between draws."""
+        stand_ins = {var: _blank(var) for var in self._left}
+        stand_ins |= self._kept(values)
+        return self._stage(values | stand_ins, seed, entropy)
+
+
+def _none_in(raw: Collection[Var], vars: Collection[Var]) -> bool:
+    return not any(var in raw for var in vars)
+
+
+def _blank(var: Var) -> Any:
+    if not isinstance(type := var.type.member, Tensor):
+        return []
+    return np.broadcast_to(
+        np.zeros((), type.numpy), [1 if n is None else n for n in type.shape or ()]
+    )
+
+
 class LoadedJob:
-    """Making one validates it, and runs nothing. Between tasks it holds compiled code and rows."""
+    """A job in the engine, which holds its compiled code and its rows between tasks.
+
+    Making one validates the job, and runs none of it.
+    """
 
     def __init__(self, files: Workspace, context: Context) -> None:
         self._context, self._files = context, files
@@ -66,13 +104,13 @@ class LoadedJob:
         part, is_test = self._parts[task.purpose], task.purpose == "test"
         exchange = part.plan.exchanges[task.exchange]
         with failing_as(Cause.MALFORMED):
-            parcel = Parcel(PayloadKind.DOWNLOAD, task.place(), exchange.down)
-            values = dict(zip(parcel.vars, parcel.read(self._files.download(task.id)), strict=True))
+            spec = PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down)
+            values = dict(zip(spec.vars, spec.read(self._files.download(task.id)), strict=True))
         values |= self._remembered(part, task)
         if task.purpose not in self._rows:
             place = self._files, task.purpose, self._survey
             self._rows[task.purpose] = job_rows(part, *place, self._context, used)
-        values[part.rows] = (own := self._rows[task.purpose]).rows
+        values[part.plan.round.rows] = (own := self._rows[task.purpose]).rows
         with failing_as(Cause.RAISED):
             values |= self._computed(task, values, self._runner(part, task))
         own.hold_to(self._files.fingerprint(task.purpose))
@@ -80,7 +118,7 @@ class LoadedJob:
         if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
             kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)
         clear = uploaded(part.plan, task.exchange, is_test)
-        sent = Parcel(PayloadKind.CONTRIBUTION, task.id, clear + exchange.masked)
+        sent = PayloadSpec(PayloadKind.CONTRIBUTION, task.id, clear + exchange.masked)
         path = (self._files.unmasked if exchange.masked else self._files.upload)(task.id)
         size = sent.write([values[var] for var in sent.vars], path)
         size -= sum(np.asarray(values[var]).nbytes for var in exchange.masked)
@@ -89,27 +127,29 @@ class LoadedJob:
 
     def _remembered(self, part: ValidPart, task: Task) -> dict[Var, Any]:
         if task.exchange:
-            parcel = _kept_after(part, task, task.exchange - 1)
+            spec = _kept_after(part, task, task.exchange - 1)
         else:
-            parcel = Parcel(PayloadKind.STATE, "", part.own)
+            spec = PayloadSpec(PayloadKind.STATE, "", part.plan.round.client_state.vars)
             if task.after is None:
-                return dict(zip(part.own, part.first_state, strict=True))
+                return dict(zip(spec.vars, part.first_state, strict=True))
         with failing_as(Cause.STATE_LOST):
-            values = parcel.read(self._files.kept(task.after or "")) if parcel.vars else []
-        return dict(zip(parcel.vars, values, strict=True))
+            values = spec.read(self._files.kept(task.after or "")) if spec.vars else []
+        return dict(zip(spec.vars, values, strict=True))
 
     def _runner(self, part: ValidPart, task: Task) -> _Runner:
         stage = self._stages[task.purpose][task.exchange]
         if not self._context.data[part.review.data_set].budget:
             return stage
-        results = part.plan.program.outputs_at(CLIENTS)
+        round = part.plan.round
 
         def silently(values: Values, seed: Seeds, entropy: Entropy) -> Values:
             try:
                 return _ready(stage(values, seed, entropy))
             except Exception:
                 log.exception("round %s failed on the rows, so zeros get its noise", task.round)
-            unchanged = dict(zip(results, part.own, strict=False))
+            unchanged = dict(
+                zip(round.next_client_state.vars, round.client_state.vars, strict=False)
+            )
             fallback = Fallback(part.plan.exchanges[task.exchange].task, part.raw, unchanged)
             return fallback(values, seed, entropy)
 
@@ -132,10 +172,10 @@ def _ready(values: Values) -> Values:
     return {var: jax.block_until_ready(value) for var, value in values.items()}
 
 
-def _kept_after(part: ValidPart, task: Task, number: int) -> Parcel:
+def _kept_after(part: ValidPart, task: Task, number: int) -> PayloadSpec:
     """What the site holds after an exchange. After the last, that is its new state."""
     plan = part.plan
     if number == len(plan.exchanges) - 1:
-        return Parcel(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
-    kept = tuple(var for var in plan.exchanges[number].kept if var is not part.rows)
-    return Parcel(PayloadKind.KEPT, task.place(number), kept)
+        return PayloadSpec(PayloadKind.STATE, "", plan.program.outputs_at(CLIENTS))
+    kept = tuple(var for var in plan.exchanges[number].kept if var is not part.plan.round.rows)
+    return PayloadSpec(PayloadKind.KEPT, task.place(number), kept)

@@ -1,6 +1,10 @@
-"""Types, their notation, and questions about them."""
+"""The types of the federated language, their notation, and predicates on them.
+
+This package does not import JAX.
+"""
 
 from covey.types.analysis import (
+    bind,
     contains_only,
     is_average_compatible,
     is_structure_of_floats,
@@ -9,7 +13,6 @@ from covey.types.analysis import (
     same_placement,
     transform,
 )
-from covey.types.binding import bind
 from covey.types.kinds import (
     CLIENTS,
     SERVER,

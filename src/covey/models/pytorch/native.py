@@ -11,25 +11,25 @@ import torch
 import xxhash
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from covey.data.foreign import from_tensor, is_tensor, to_tensor
+from covey.backends.jax import callbacks
+from covey.backends.jax.callbacks import Write
+from covey.backends.pytorch.modules import ModuleTensors, Objective
+from covey.backends.pytorch.replica import Replica, gradients_of, seeded
+from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
+from covey.data.columns import rows_in
 from covey.errors import mistake
-from covey.ir import callbacks, trees
-from covey.ir.callbacks import Write
+from covey.ir import trees
 from covey.ir.precision import is_wide
 from covey.ir.trees import Array
 from covey.language.constants import widened
-from covey.models.model import rows_in
 from covey.models.pytorch.inspection import Inspection
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import Replica, gradients_of, seeded
-from covey.models.pytorch.weights import Weights
 from covey.types.analysis import tensors
 
 
 class Native:
-    """Clients that run at the same time each get a replica of the module."""
+    """Calls a module in PyTorch from traced code. Concurrent clients each get their own replica."""
 
-    def __init__(self, objective: Objective, weights: Weights) -> None:
+    def __init__(self, objective: Objective, weights: ModuleTensors) -> None:
         self._objective, self._weights = objective, weights
         self._idle: list[Replica] = []
         self._cores = torch.get_num_threads()
@@ -122,7 +122,7 @@ class Native:
 
 
 def _use_threads(count: int, usual: int) -> None:
-    """Set the count for this thread. PyTorch also makes it that of new threads, which is undone."""
+    """Sets PyTorch's thread count for this thread only, keeping `usual` for new threads."""
     torch.set_num_threads(count)
     undo = threading.Thread(target=torch.set_num_threads, args=[usual])
     undo.start()

@@ -1,4 +1,4 @@
-"""Holding a converted module to eager PyTorch, on the job's own rows, before it is used.
+"""Running a module converted if that matches eager PyTorch on the job's rows, or else natively.
 
 The exported graph is run in PyTorch at every size of batch, which needs no compiling. The JAX code,
 which is the same for every size, is compiled and run at one. Both must give eager PyTorch's loss,
@@ -7,6 +7,7 @@ outputs, buffers and gradients.
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,40 +16,54 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.data.foreign import from_tensor, to_tensor
+from covey.backends.jax.body import JaxBody
+from covey.backends.pytorch import Unconvertible
+from covey.backends.pytorch.compat import (
+    TorchDispatchMode,
+)
+from covey.backends.pytorch.exporting import Watch, doubtful_sizes
+from covey.backends.pytorch.graphs import Converted
+from covey.backends.pytorch.layers import Draws
+from covey.backends.pytorch.modules import ModuleTensors, Objective
+from covey.backends.pytorch.replica import Replica, TrialRaised, gradients_of, trying
+from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.data.columns import rows_in
+from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.bodies import TracedBody
 from covey.ir.checker import batch_of
 from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.trees import Array
 from covey.language.body_tracing import trace_body
+from covey.language.constants import widened
 from covey.models import trials
-from covey.models.model import rows_in
-from covey.models.names import by_name
-from covey.models.pytorch import Unconvertible
-from covey.models.pytorch.exporting import doubtful_sizes
-from covey.models.pytorch.gradients import Watch
-from covey.models.pytorch.graphs import Converted
-from covey.models.pytorch.layers import Draws
-from covey.models.pytorch.objective import Objective
-from covey.models.pytorch.replica import Replica, TrialRaised, gradients_of, trying
-from covey.models.pytorch.weights import Weights
+from covey.models.forms import by_name
+from covey.models.model import BatchResult
+from covey.models.pytorch.inspection import Inspection
+from covey.models.pytorch.native import Native
 from covey.types import Tensor, Type
 
 _COMPILED_ROWS = 8
-_MAX_DOUBTFUL_ROWS = 1024  # a branch beyond that is not tried, and is taken to matter
+_MAX_DOUBTFUL_ROWS = 1024  # a branch on a larger batch size is assumed to matter
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-
 _Measured = dict[str, Array]
 
+log = logging.getLogger("covey")
 
-class Proof:
-    """For one mode and one type of rows. Each size is tried once, however many jobs ask."""
+
+class EagerCheck:
+    """Checks a converted module against eager PyTorch, for one mode and one type of rows.
+
+    Each batch size is checked once, however many jobs use it.
+    """
 
     def __init__(
-        self, objective: Objective, weights: Weights, like: Any, training: bool, is_random: bool
+        self,
+        objective: Objective,
+        weights: ModuleTensors,
+        like: Any,
+        training: bool,
+        is_random: bool,
     ) -> None:
         self.converted = Converted(objective, weights, like, training)
         self._objective, self._weights = objective, weights
@@ -58,7 +73,7 @@ class Proof:
         self._tried: set[int] = set()
 
     def extend(self, like: Any, sizes: set[int], most: float) -> None:
-        """Raises `Unconvertible` unless it holds for these sizes, and for any up to `most`."""
+        """Raises `Unconvertible` if they differ at `sizes`, or at branch sizes up to `most`."""
         doubtful = {rows for rows in self._doubtful if rows <= most}
         if max(doubtful, default=0) > max(_MAX_DOUBTFUL_ROWS, *sizes, 0):
             raise Unconvertible("a branch on the size of the batch")
@@ -73,7 +88,7 @@ class Proof:
             self._tried |= sizes
 
     def _hold_compiled(self, replica: Replica, like: Any, rows: int) -> None:
-        if not self._training:  # which is compared without gradients, though `newton` takes them
+        if not self._training:  # no gradients are compared, but `newton` takes them, so watch them
             with contextlib.suppress(TrialRaised):
                 self._eager(replica, self._params, trials.batch(like, 2), watched=True)
         compiled = functools.partial(self._compiled, *self._body(like))
@@ -85,7 +100,10 @@ class Proof:
     def _hold(
         self, run: Callable[[Any], _Measured], replica: Replica, like: Any, rows: int, cause: str
     ) -> bool:
-        """Whether PyTorch gave a loss for so many rows. With BatchNorm it gives none for one."""
+        """Raises `Unconvertible` if `run` differs from PyTorch on a batch of `rows` rows.
+
+        Returns whether PyTorch gave a finite loss to compare, as BatchNorm does not for one row.
+        """
         for source in (trials.batch, trials.made_up):
             batch = source(like, rows)
             try:
@@ -127,7 +145,7 @@ class Proof:
             raise Unconvertible(what) from error
         return self._named(*trees.mapped(_copy, (result, buffers, gradients)))
 
-    def _body(self, like: Any) -> tuple[TracedBody, Type]:
+    def _body(self, like: Any) -> tuple[JaxBody, Type]:
         def measure(batch: Any, params: Any) -> Any:
             def loss(params: Any) -> tuple[Array, Any]:
                 ordered = {name: params[name] for name in self._weights.params}
@@ -143,7 +161,7 @@ class Proof:
         types = [batch_of(row), trees.type_of(self._weights.params)]
         return trace_body(measure, types, "the converted module", batch=0, wide=True)
 
-    def _compiled(self, body: TracedBody, type: Type, batch: Any) -> _Measured:
+    def _compiled(self, body: JaxBody, type: Type, batch: Any) -> _Measured:
         arrays = trees.split((batch, self._params))[1]
         with full_precision():
             results = jax.jit(body.stage).lower(*arrays).compile(_QUICKLY)(*arrays)
@@ -153,7 +171,7 @@ class Proof:
         return _ConstantInPyTorch() if self._is_random else contextlib.nullcontext()
 
     def _named(self, result: Any, buffers: Any, gradients: Any) -> _Measured:
-        """A tie between two classes may go either way, so the count of right ones is left out."""
+        """The arrays to compare, by name. Accuracy is left out, since a tie may go either way."""
         of_params = zip(self._weights.params, gradients, strict=self._training)
         parts = {name: result.get(name) for name in ("loss", "outputs", "weight")}
         return {
@@ -164,7 +182,7 @@ class Proof:
 
 
 class _Constant(Draws):
-    """The two libraries cannot share a generator, so for the proof both draw constants."""
+    """Constants in place of random draws, since JAX and PyTorch cannot share a generator."""
 
     def bernoulli(self, chance: Any, shape: Any) -> Array:
         return jnp.ones(shape, bool)
@@ -201,7 +219,7 @@ def _nudged(params: Any) -> Any:
 
 
 def _first_apart(found: _Measured, expected: _Measured, moved: _Measured) -> str | None:
-    """The name of the first array that differs by more than rounding, and than `moved` does."""
+    """Names the first array whose error exceeds both rounding and the change seen in `moved`."""
     floats = [x for x in expected.values() if jnp.issubdtype(x.dtype, np.inexact)]
     eps = max(epsilon_of(x) for x in floats)
     gradients = [_norm(x) for name, x in expected.items() if name.startswith("the gradient")]
@@ -226,3 +244,63 @@ def _norm(array: Array) -> float:
 
 def _widened(array: Array) -> Array:
     return array.astype(complex if array.dtype.kind == "c" else float)
+
+
+class Choice:
+    """A model's `run`, which uses the converted module if it passes `EagerCheck`, else `Native`."""
+
+    def __init__(self, objective: Objective, weights: ModuleTensors, native: bool | None) -> None:
+        self._objective, self._weights, self._native = objective, weights, native
+        self._in_pytorch = Native(objective, weights)
+        self._seen: dict[Any, Inspection] = {}
+        self._proofs: dict[Any, EagerCheck] = {}
+        self._causes: dict[Any, str] = {}
+
+    def __call__(
+        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
+    ) -> BatchResult:
+        batch, identity = (x, y), (trials.row_types((x, y)), training)
+        if identity not in self._seen:
+            self._seen[identity] = Inspection(self._objective, self._weights, batch, training)
+        seen, converted = self._seen[identity], self._proved(identity, batch, training)
+        if converted:
+            with widened() if converted.is_wide else contextlib.nullcontext():
+                found, updated = converted(params, buffers, batch, Draws(key))
+        else:
+            cause = self._causes.get(identity, "")
+            found, updated = self._in_pytorch(params, buffers, batch, key, seen, cause)
+        loss, weight = found["loss"], found.get("weight")
+        if weight is None:
+            weight = jnp.asarray(rows_in(y)).astype("float32")
+        accuracy = found.get("accuracy") if seen.changes_labels else None
+        return BatchResult(loss, found["outputs"], updated, seen.is_sum, weight, accuracy)
+
+    def _proved(self, identity: Any, batch: Any, training: bool) -> Converted | None:
+        if self._native or identity in self._causes:
+            return None
+        if identity in self._proofs and not trials.has_job():  # it is traced again, to be run
+            return self._proofs[identity].converted
+        seen, (sizes, most) = self._seen[identity], trials.batch_sizes()
+        if isinstance(rows := rows_in(batch), int):
+            sizes, most = {rows}, max(rows, 2) if trials.has_job() else most
+        try:
+            if not seen.is_repeatable:
+                raise Unconvertible("a draw from a generator other than PyTorch's own")
+            proof = self._proofs.get(identity) or EagerCheck(
+                self._objective, self._weights, batch, training, seen.is_random
+            )
+            proof.extend(batch, sizes, most)
+        except Exception as error:
+            known = error if isinstance(error, Unconvertible) else error.__cause__
+            if isinstance(error, CoveyError) and known is None:
+                raise
+            what = known if isinstance(known, Unconvertible) else repr(known or error)
+            cause = f"cannot convert {what}".partition("\n")[0]
+            if self._native is False:
+                raise mistake(cause, "Without native=False, it runs in PyTorch itself.") from error
+            if cause not in self._causes.values():
+                log.info("%s, so the module runs in PyTorch itself", cause)
+            self._causes[identity] = cause
+            return None
+        self._proofs[identity] = proof
+        return proof.converted

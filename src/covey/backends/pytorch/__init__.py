@@ -1,0 +1,5 @@
+"""PyTorch modules as JAX functions. Only `tensors` can be imported without PyTorch."""
+
+
+class Unconvertible(Exception):
+    """A PyTorch module cannot be converted to JAX. The message names the part at fault."""

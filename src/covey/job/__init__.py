@@ -1,0 +1,1 @@
+"""Jobs: compiling a round and its test, sampling cohorts, and accounting for privacy."""
