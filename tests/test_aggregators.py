@@ -271,7 +271,9 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(ALGORITHMS)]
+)
 def test_steps_that_lose_nothing_change_no_algorithm(name):
     codecs = [] if name in ("newton", "kmeans") else [a.top_k(1)]
     aggregator = a.chain(

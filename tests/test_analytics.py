@@ -177,6 +177,7 @@ def test_noise_is_as_large_as_its_budget_demands():
     assert 0.99 < found["epsilon"] <= 1
 
 
+@pytest.mark.slow
 def test_slight_noise_leaves_the_statistics_near():
     def statistics(rows):
         return cells(rows) | {"age": analytics.moments(rows, lambda b: b["x"][:, 2], range=(0, 99))}

@@ -50,10 +50,10 @@ def test_it_is_refused_when_it_is_built(pair, monkeypatch):
 
 
 def by_cost(cases):
-    """The quick ones hold each chain, model and place but Ray. The other pairs are slow."""
-    quick, missing = [], {*CHAINS, *MODELS, *PLACES} - {"ray"}
+    """The quick ones hold each chain and model, and each place that starts no process."""
+    cheap = [case for case in cases if case[-1] not in ("ray", "sites")]
+    quick, missing = [], {value for case in cheap for value in case[1:]}
     while missing:
-        cheap = (c for c in cases if c[-1] != "ray" and (c[-1] != "sites" or "sites" in missing))
         quick.append(max(cheap, key=lambda case: len(missing.intersection(case))))
         missing -= set(quick[-1])
     for case in cases:

@@ -46,6 +46,7 @@ def restarting(federation, name, *options):
     return restart
 
 
+@pytest.mark.slow
 def test_no_round_is_lost_and_no_contribution_counts_twice(tmp_path):
     with Deployment(tmp_path) as federation:
         federation.start("coordinator")

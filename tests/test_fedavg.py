@@ -168,6 +168,7 @@ def test_buffers_are_averaged_or_counted_and_never_stepped():
     assert_same_bits(buffers, expected)
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_with_dropout_stays_float32_beside_int64_labels():
     seen = set()
 

@@ -175,6 +175,7 @@ def test_a_clock_that_is_set_back_neither_stalls_a_site_nor_reorders_its_tasks(a
     asyncio.run(asyncio.wait_for(run(), 120))
 
 
+@pytest.mark.slow
 def test_the_second_copy_of_a_site_ends_and_names_the_first(federation):
     folder = federation.add_site("north", [1])
     shutil.copytree(folder, federation.root / "copy")

@@ -102,6 +102,7 @@ def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     assert_agree(file, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_scaffold_agrees_with_scores_at_sites_and_resumes_to_more_rounds(tmp_path):
     for rounds in (2, 5):
         file = written(tmp_path, SCAFFOLD.format(rounds=rounds))

@@ -286,6 +286,7 @@ def test_no_array_of_the_users_is_cached_and_their_jax_is_as_it_was(tmp_path):
     assert (tmp_path / "covey/code").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_many_jobs(tmp_path):
     code = """
         import psutil

@@ -164,7 +164,9 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(ALGORITHMS)]
+)
 def test_an_algorithm_sends_nothing_in_the_clear_and_gets_the_same(name):
     steps = [a.adaptive_clip(9.0)] * (name == "fedavg with buffers") or [a.clip(9.0)]
     plain, masked = (

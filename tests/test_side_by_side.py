@@ -53,7 +53,7 @@ def chunks(monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n not in ("loaded", "buffers"))) for n in JOBS],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n != "buffers")) for n in JOBS],
 )
 def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
     algorithm, clients, *_ = *JOBS[name](), clients_of(*SIZES)

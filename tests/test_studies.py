@@ -78,7 +78,8 @@ def test_statistics_equal_those_of_pandas(tmp_path):
     assert "Ill: " in succeeding("stats", path)
 
 
-@pytest.mark.parametrize("secure", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("secure", [False, True])
 def test_further_statistics(tmp_path, secure):
     frame = visits().assign(died=lambda f: f.outcome == "Ill").astype({"died": int})
     frame["patient id"] = frame.index % 150

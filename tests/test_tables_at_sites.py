@@ -229,6 +229,7 @@ def test_a_rehearsal_on_one_file_equals_a_simulation_and_resumes(tmp_path):
     assert rehearsed.by_client["north"] == pytest.approx(simulated.by_client["north"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_path):
     frame = visits()
     frame.loc[frame.index[frame.hospital == "north"][:2], "ward"] = "Secret ward"

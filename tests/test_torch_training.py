@@ -436,6 +436,7 @@ class Pooled(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.slow
 def test_a_padded_transformer_is_scored_as_pytorch_scores_it():
     data = np.array([[1, 2, 3], [4, 0, 0], [2, 2, 0]]), np.array([0, 1, 2])
     (line,) = trained(module := Pooled(), data, F.cross_entropy, rate=0, test=data).history
