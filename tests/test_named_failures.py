@@ -93,6 +93,7 @@ def test_a_full_disk_is_called_that_for_a_file_and_for_a_database(tmp_path):
     assert storage_fault(cv.CoveyError("the job's own")) is None
 
 
+@pytest.mark.slow
 def test_a_site_with_a_full_disk_says_so_and_goes_on_once_it_has_room(federation):
     federation.add_site("full", [2])
     federation.start("full")

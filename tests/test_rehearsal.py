@@ -93,7 +93,9 @@ def assert_agree(file, folder):
     assert names[0] == names[1] - {"states-1.log"} | {"rehearsal"}  # sites keep their own states
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "aggregators")) for n in JOBS]
+)
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
     code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")

@@ -111,6 +111,7 @@ def test_two_jobs_at_once_agree_with_simulation(federation):
         assert_close(history, without_times(simulated(counting, 6, cohort=2, seed=seed).history))
 
 
+@pytest.mark.slow
 def test_a_counter_outlasts_restarts_of_its_site_and_the_coordinator(federation):
     """Cases 16, 19 and 23."""
     cohort = {1: ["north", "south"], 2: ["south"], 3: ["east"], 4: ["north"]}.get

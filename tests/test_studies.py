@@ -311,7 +311,7 @@ def test_mistakes_name_the_way_out(tmp_path, tables, message):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("secure", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_an_auc_that_lacks_a_site_says_so(tmp_path, fitted, secure):
     frame = visits()
     frame.loc[frame.hospital == "south", "outcome"] = "well"
@@ -432,7 +432,8 @@ def test_a_model_learns_from_a_file_with_units_codes_and_a_subheader(tmp_path):
     assert float(row[6:]) - start == pytest.approx(275, abs=0.5)
 
 
-@pytest.mark.parametrize("flags", [[], pytest.param(["--rehearse"], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--rehearse"]])
 def test_an_event_other_than_0_and_1_must_be_named(tmp_path, flags):
     def curve(extra="", days=3):
         files = {"a": "days,status\n1,1\n", "b": f"days,status\n2,2\n{days},1\n"}
