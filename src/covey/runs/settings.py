@@ -239,10 +239,11 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 def _first_state(job: Job) -> list[Any]:
     """The initial state without damping's state or `done`, which an upgrade may add to a run."""
     slot = job.plan.round.state
+    done = done_in(slot)
     return [
         array
         for path, var, array in zip(slot.paths, slot.vars, job.initial_state, strict=True)
-        if not path.startswith(f"{MEMORY}.Damping") and var is not done_in(slot)
+        if not path.startswith(f"{MEMORY}.Damping") and var is not done
     ]
 
 

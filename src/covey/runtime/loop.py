@@ -122,7 +122,9 @@ class Loop:
                 raise
             report(folder)
 
-    def _resume(self, checkpoint: Checkpoint, history: list[RoundRecord], is_changed: bool) -> None:
+    def _resume(
+        self, checkpoint: Checkpoint, history: list[RoundRecord], accept_changes: bool
+    ) -> None:
         if checkpoint.ledger != self._ledger(len(history)):
             raise mistake(
                 "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
@@ -132,7 +134,7 @@ class Loop:
         if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
             state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
         slot = self._job.plan.round.state
-        if done_in(slot) and (is_changed or DONE not in state):
+        if done_in(slot) and (accept_changes or DONE not in state):
             state = state | {DONE: np.False_}  # new code decides for itself when it is done
         elif isinstance(state, dict) and DONE not in slot.names:
             state = {name: part for name, part in state.items() if name != DONE}
