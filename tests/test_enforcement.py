@@ -19,7 +19,7 @@ from covey.compiler import compile_program
 from covey.compiler.flows import prove, timing_leaks
 from covey.federation.identity import PEM, Identity
 from covey.federation.messages import Cause
-from covey.language import aggregation
+from covey.language import mechanisms
 from covey.language.values import current_builder
 from covey.privacy.masker import Masker
 from covey.privacy.noise import share_grid
@@ -54,7 +54,7 @@ def job_of(one_round, **options):
 
 
 def shares(vector, multiplier=2.0):
-    return aggregation.noisy_secure_sum(vector, 1.0, multiplier, 2)
+    return mechanisms.noisy_secure_sum(vector, 1.0, multiplier, 2)
 
 
 def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
@@ -63,7 +63,7 @@ def steps(rows, first=None, args=(), of=jnp.abs, then=jnp.abs):
 
     first = cv.value(np.zeros(2000, "float32"), cv.CLIENTS) if first is None else first
     settings = {"bound": 1.0, "multiplier": 2.0, "rate": 0.5, "steps": 4}
-    return aggregation.noisy_steps(
+    return mechanisms.noisy_steps(
         of_row, lambda s, g, n, _: then(s) * 0 + s + g, first, rows, args, **settings
     )
 
@@ -110,7 +110,7 @@ PLANS = {
         lambda own, rows, t: (own, {"a": cv.secure_sum((t[0] > 0) * 1, bound=1)}),
         NO_NOISE,
     ),
-    "central noise": (lambda o, r, t: (o, {"a": aggregation.noisy_sum(t, 1.0, 9.0, 1)}), AS_IT_IS),
+    "central noise": (lambda o, r, t: (o, {"a": mechanisms.noisy_sum(t, 1.0, 9.0, 1)}), AS_IT_IS),
     "a select's keys": (
         lambda o, r, t: (
             o,

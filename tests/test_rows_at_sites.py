@@ -14,7 +14,7 @@ from studies import visits
 
 import covey as cv
 from covey.federation.messages import Cause
-from covey.language import aggregation
+from covey.language import mechanisms
 from covey.tabular.study import Study
 
 LEFT = "its rows have changed since the job or its survey began"
@@ -166,7 +166,7 @@ def test_under_a_budget_leaving_does_not_tell_which_cells_changed(federation, tm
 
     def one_round(state, rows):
         total = cv.reduce(lambda n, row: n + 1, np.zeros(1, "float32"), rows)
-        return state, {"rows": aggregation.noisy_secure_sum(total, 1.0, 20.0, 2)}
+        return state, {"rows": mechanisms.noisy_secure_sum(total, 1.0, 20.0, 2)}
 
     async def run():
         for changed in (TABLE.assign(age=[30, 41, 52, 64]), TABLE.assign(weight=1)):

@@ -13,7 +13,7 @@ from covey.aggregators.bounds import Clip
 from covey.aggregators.masking import Secure
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.language.aggregation import noisy_secure_sum, noisy_sum
+from covey.language.mechanisms import noisy_secure_sum, noisy_sum
 from covey.privacy.accounting import Budget
 from covey.types import SERVER
 

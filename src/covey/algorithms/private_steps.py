@@ -23,7 +23,7 @@ from covey.ir.mechanisms import COUNT_PART
 from covey.ir.precision import summed_in
 from covey.ir.trees import Array, tensor_type
 from covey.language import Value
-from covey.language.aggregation import noisy_steps
+from covey.language.mechanisms import noisy_steps
 from covey.language.values import member_of
 from covey.models.model import Model
 from covey.models.trials import Dependence

@@ -22,8 +22,8 @@ from covey.ir.mechanisms import COUNT_PART
 from covey.ir.precision import full_precision
 from covey.ir.trees import Array
 from covey.language import Value
-from covey.language.aggregation import noisy_steps
 from covey.language.body_tracing import explaining_failure
+from covey.language.mechanisms import noisy_steps
 from covey.language.values import member_of, placement_of
 from covey.privacy.accounting import Budget
 from covey.types.analysis import tensors

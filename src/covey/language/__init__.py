@@ -1,19 +1,9 @@
 """The federated language: the operations that a program is written in."""
 
-from covey.language.aggregation import (
-    aggregate,
-    broadcast,
-    collect,
-    max,
-    mean,
-    min,
-    secure_sum,
-    select,
-    sum,
-    upload,
-)
+from covey.language.aggregation import aggregate, collect, max, mean, min, secure_sum, sum, upload
 from covey.language.body_tracing import python
 from covey.language.local import eval, key, map, require, value, zip
+from covey.language.sending import broadcast, select
 from covey.language.sequences import batches, reduce, sequence_map, sequence_sum
 from covey.language.values import Value
 from covey.types import CLIENTS, SERVER

@@ -1,110 +1,23 @@
-"""Operations that move values: down to the clients, and up to the server, with or without noise."""
+"""Operations that combine the clients' values into one at the server."""
 
-import math
 from collections.abc import Callable
 from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import trees
-from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight, slices_of
+from covey.ir.checker import MAX_BOUND, MAX_MODULUS, batch_of, in_int64, is_weight
 from covey.ir.intrinsics import Intrinsic
-from covey.ir.trees import Array
 from covey.language import local
 from covey.language.body_tracing import DeclaredFunction, name_of
 from covey.language.operands import (
-    apply_locally,
     common_placement,
     constant_body,
-    gather,
     make_body,
     make_step,
 )
-from covey.language.values import Value, current_builder, emit, member_of, placement_of, vars_of
-from covey.privacy.noise import LEAST_SHARE, share_grid
+from covey.language.values import Value, emit, member_of, vars_of
 from covey.types import CLIENTS, SERVER, Federated, Struct, Tensor, Type, contains_only
-from covey.types.analysis import leaves
-
-
-def broadcast(value: Any) -> Value:
-    """Sends a value from the server to every client.
-
-    Type: `T@SERVER -> T@CLIENTS`.
-
-    Args:
-        value: A value at the server, a constant, or a tuple, list or dict of those.
-
-    Examples:
-        >>> @cv.federated("int32@SERVER", "{int32}@CLIENTS")
-        ... def count_above(limit, readings):
-        ...     is_above = readings > cv.broadcast(limit)
-        ...     return cv.sum(cv.map(lambda flag: flag.astype("int32"), is_above))
-        >>> print(count_above(10, [5, 20, 30]))
-        2
-    """
-    sent = _at_server(value, "broadcast")
-    type = Federated(member_of(sent), CLIENTS, all_equal=True)
-    return Value(type, emit(op.BROADCAST, [vars_of(sent)], type))
-
-
-def select(table: Any, keys: Value, *, private: bool = False) -> Value:
-    """Gives each client `table[keys]`: the rows that it asks for from a table at the server.
-
-    Type: `<T@SERVER,{int32[?]}@CLIENTS> -> {U}@CLIENTS`, where `U` is `T` with one row for each
-    key.
-
-    The keys go up in one exchange, and only the chosen rows come down in the next. A client with a
-    key out of range is left out.
-
-    Args:
-        table: An array at the server, or a struct of arrays with the same known number of rows.
-        keys: Each client's row numbers, as an `int32` vector.
-        private: If true, the server sends the whole table, so that no key leaves a client.
-
-    Examples:
-        >>> @cv.federated("int32[3]@SERVER", "{int32[?]}@CLIENTS")
-        ... def look_up(table, keys):
-        ...     return cv.select(table, keys)
-        >>> [rows.tolist() for rows in look_up([10, 20, 30], [[0, 2], [1]])]
-        [[10, 30], [20]]
-    """
-    table, keys = _at_server(table, "select from"), local.zip(keys)
-    wanted, rows = member_of(keys), _rows(member_of(table))
-    vector = isinstance(wanted, Tensor) and Tensor("int32", (None,)).accepts(wanted)
-    if not isinstance(wanted, Tensor) or not vector or placement_of(keys) is not CLIENTS:
-        raise mistake(f"cv.select takes keys of type {{int32[?]}}@CLIENTS, not {keys.type}")
-    in_range = local.map(lambda k: jnp.all((k >= 0) & (k < rows)), keys)
-    local.require(in_range, f"it gave cv.select a key outside 0 to {rows - 1}")
-    if private:
-        return local.map(_look_up, broadcast(table), keys)
-    type = Federated(slices_of(member_of(table), wanted), CLIENTS)
-    return Value(type, emit(op.SELECT, [vars_of(table), vars_of(keys)], type))
-
-
-def _look_up(table: Any, keys: Any) -> Any:
-    return jax.tree.map(lambda array: array[keys], table)
-
-
-def _rows(table: Type) -> int:
-    lengths = {t.shape[0] if isinstance(t, Tensor) and t.shape else None for _, t in leaves(table)}
-    if len(lengths) != 1 or (rows := lengths.pop()) is None:
-        raise mistake(
-            f"cannot select from {table}", "A table's arrays all have one known number of rows."
-        )
-    return rows
-
-
-def _at_server(value: Any, verb: str) -> Value:
-    if common_placement(value, verb) is CLIENTS:
-        raise mistake(
-            f"cannot {verb} {local.zip(value).type}",
-            "It is at the clients already, and only the server sends to them.",
-            "Use it as it is, or bring it to the server first with cv.sum or cv.mean.",
-        )
-    return gather(value, SERVER)
 
 
 def sum(values: Any) -> Value:
@@ -387,66 +300,3 @@ def _streams(type: Type) -> str | None:
     if contains_only(type, Federated, Struct, Tensor):
         return None
     return "It holds a sequence.\nReduce that to tensors first, with cv.reduce."
-
-
-def noisy_sum(vector: Value, bound: float, multiplier: float, bands: int) -> Value:
-    """The sum of the clipped vectors, to which the server adds noise."""
-    type = Federated(member_of(vector), SERVER)
-    total = emit(op.CLIPPED_SUM, [vars_of(vector)], type, bound=bound)
-    settings = {"deviation": bound * multiplier, "bands": bands, "draw": _draw()}
-    return Value(type, emit(op.NOISE, [total], type, [], **settings))
-
-
-def noisy_secure_sum(vector: Value, bound: float, multiplier: float, threshold: int) -> Value:
-    """A secure sum of clipped vectors. Each client adds `1 / threshold` of the noise's variance."""
-    each, member = multiplier / math.sqrt(threshold), member_of(vector)
-    if each < LEAST_SHARE:
-        raise mistake("shares of noise need a `noise_multiplier` above 0")
-    settings: Any = {"bound": bound, "multiplier": each, "draw": _draw()}
-    share = apply_locally(op.NOISY_SHARE, [vars_of(vector)], in_int64(member), CLIENTS, **settings)
-    steps, zero = share_grid(each)
-    assert isinstance(member, Tensor)
-
-    def decode(codes: Array, count: Array) -> Array:
-        return ((codes - count * zero) * (bound / steps)).astype(member.numpy)
-
-    count = secure_sum(local.value(1, CLIENTS), bound=1, threshold=threshold)
-    return local.map(decode, secure_sum(share, bound=2 * zero, threshold=threshold), count)
-
-
-def noisy_steps(
-    of_row: Callable[..., Any],
-    step: Callable[..., Any],
-    initial: Value,
-    rows: Value,
-    args: Any,
-    **settings: Any,
-) -> Value:
-    """The loop of DP-SGD, which repeats `state = step(state, sum, size, args)` at each client.
-
-    `sum` is the noisy sum of the clipped `of_row(state, row, args, key)` over a Poisson sample of
-    the rows, and `size` is that sample's noisy size.
-    """
-    if settings["steps"] >= 2**31:
-        what = (
-            f"a round may have fewer than 2**31 noisy steps, and this has {settings['steps']:.3g}"
-        )
-        raise mistake(what, "An epoch is 1 / `sample_rate` steps. Raise that, or set `steps`.")
-    args, state = gather(args, CLIENTS), member_of(initial)
-    (row,), given = member_of(rows).parts, member_of(args)
-
-    key, size = Tensor("uint32", (2,)), Tensor("float32")
-    first, summed, _ = make_body(of_row, [state, row, given, key], (), CLIENTS)
-    second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
-    if not (first.is_portable and second.is_portable):
-        raise mistake(
-            "privacy for each row needs a model in JAX, or one that covey converts",
-            first.why_not_portable and f"covey {first.why_not_portable}.",
-            "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
-        )
-    groups, bodies = map(vars_of, (initial, rows, args)), [first, second]
-    return apply_locally(op.NOISY_STEPS, groups, state, CLIENTS, bodies, draw=_draw(), **settings)
-
-
-def _draw() -> int:
-    return next(current_builder().draws)
