@@ -5,6 +5,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
+import pytest
 
 import covey as cv
 
@@ -56,3 +57,8 @@ def assert_same_bits(actual, expected):
 
 def without_times(history):
     return [{k: v for k, v in record.items() if k != "seconds"} for record in history]
+
+
+def slow_except(cases, quick, id=str):
+    """Parameters for a test, of which only the `quick` ones run without --all."""
+    return [pytest.param(x, id=id(x), marks=() if x in quick else pytest.mark.slow) for x in cases]

@@ -14,6 +14,7 @@ from helpers import (
     clients_of,
     linear,
     linear_model,
+    slow_except,
     without_times,
 )
 
@@ -271,9 +272,7 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(ALGORITHMS)]
-)
+@pytest.mark.parametrize("name", slow_except(ALGORITHMS, list(ALGORITHMS)[:2]))
 def test_steps_that_lose_nothing_change_no_algorithm(name):
     codecs = [] if name in ("newton", "kmeans") else [a.top_k(1)]
     aggregator = a.chain(

@@ -8,7 +8,7 @@ import sys
 import jax
 import pytest
 from combinations import ALGORITHMS, CHAINS, MODELS, PLACES, job_of
-from helpers import ROOT, assert_close
+from helpers import ROOT, assert_close, slow_except
 
 import covey as cv
 from covey.simulator import fused
@@ -56,11 +56,10 @@ def by_cost(cases):
     while missing:
         quick.append(max(cheap, key=lambda case: len(missing.intersection(case))))
         missing -= set(quick[-1])
-    for case in cases:
-        yield pytest.param(case, id="-".join(case), marks=[pytest.mark.slow] * (case not in quick))
+    return slow_except(cases, quick, "-".join)
 
 
-@pytest.mark.parametrize("case", list(by_cost(list(pairwise()))))
+@pytest.mark.parametrize("case", by_cost(list(pairwise())))
 def test_it_agrees_with_the_interpreter(case, tmp_path, monkeypatch, request):
     (*choices, place), out = case, tmp_path / "run"
     expected = cv.simulate(job_of(*choices, "here"), tmp_path / "expected", eager=True)

@@ -12,7 +12,15 @@ import psutil
 import pytest
 import safetensors.numpy
 from deployment import covey, is_alive, until
-from helpers import ROOT, assert_close, classification, clients_of, linear_model, without_times
+from helpers import (
+    ROOT,
+    assert_close,
+    classification,
+    clients_of,
+    linear_model,
+    slow_except,
+    without_times,
+)
 
 import covey as cv
 from covey.deploy.job_files import load_job
@@ -93,9 +101,7 @@ def assert_agree(file, folder):
     assert names[0] == names[1] - {"states-1.log"} | {"rehearsal"}  # sites keep their own states
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "aggregators")) for n in JOBS]
-)
+@pytest.mark.parametrize("name", slow_except(JOBS, set(JOBS) - {"aggregators"}))
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
     code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")

@@ -4,7 +4,14 @@ import numpy as np
 import optax
 import pytest
 from deployment import Deployment
-from helpers import assert_close, assert_same_bits, clients_of, linear_model, with_buffers
+from helpers import (
+    assert_close,
+    assert_same_bits,
+    clients_of,
+    linear_model,
+    slow_except,
+    with_buffers,
+)
 
 import covey as cv
 from covey import aggregators as a
@@ -164,9 +171,7 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(ALGORITHMS)]
-)
+@pytest.mark.parametrize("name", slow_except(ALGORITHMS, list(ALGORITHMS)[:2]))
 def test_an_algorithm_sends_nothing_in_the_clear_and_gets_the_same(name):
     steps = [a.adaptive_clip(9.0)] * (name == "fedavg with buffers") or [a.clip(9.0)]
     plain, masked = (

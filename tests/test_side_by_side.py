@@ -3,7 +3,14 @@
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, classification, clients_of, linear_model, with_buffers
+from helpers import (
+    assert_close,
+    classification,
+    clients_of,
+    linear_model,
+    slow_except,
+    with_buffers,
+)
 
 import covey as cv
 from covey import aggregators as a
@@ -51,10 +58,7 @@ def chunks(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n != "buffers")) for n in JOBS],
-)
+@pytest.mark.parametrize("name", slow_except(JOBS, ["buffers"]))
 def test_it_agrees_with_the_loop_and_the_interpreter(name, chunks, monkeypatch):
     algorithm, clients, *_ = *JOBS[name](), clients_of(*SIZES)
     job = cv.Job(algorithm, clients, rounds=2)
