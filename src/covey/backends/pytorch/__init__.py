@@ -1,4 +1,4 @@
-"""PyTorch modules as JAX functions. Only `tensors` can be imported without PyTorch."""
+"""PyTorch modules as JAX functions. Only `tensors` and `threads` import without PyTorch."""
 
 
 class Unconvertible(Exception):

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,10 +14,9 @@ from covey.backends.pytorch.compat import (
 )
 from covey.backends.pytorch.modules import ModuleTensors, Objective, copied
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.backends.pytorch.threads import GENERATOR_LOCK
 from covey.ir import trees
 from covey.ir.trees import Array
-
-_GENERATOR = threading.RLock()  # PyTorch has one for the whole process
 
 
 class Replica:
@@ -106,7 +104,7 @@ def gradients_of(loss: Any, params: Sequence[Any]) -> list[Any]:
 @contextlib.contextmanager
 def seeded(key: Array) -> Iterator[None]:
     generator = torch.default_generator
-    with _GENERATOR:
+    with GENERATOR_LOCK:
         state = generator.get_state()
         generator.manual_seed(int(key[0]) << 32 | int(key[0] ^ key[1]))
         try:

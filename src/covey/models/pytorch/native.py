@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from covey.backends.jax.callbacks import Write
 from covey.backends.pytorch.modules import ModuleTensors, Objective
 from covey.backends.pytorch.replica import Replica, gradients_of, seeded
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
+from covey.backends.pytorch.threads import share_cores
 from covey.data.columns import rows_in
 from covey.errors import mistake
 from covey.ir import trees
@@ -96,8 +96,7 @@ class Native:
     def _step(
         self, shell: Any, seen: Inspection, gradients: bool, arrays: list[Array], write: Write
     ) -> None:
-        if torch.get_num_threads() != (threads := callbacks.cores_each(self._cores)):
-            _use_threads(threads, self._cores)
+        share_cores(self._cores)
         count = len(self._weights.params) + len(self._weights.buffers)
         seed, *data = arrays[count:]
         batch = trees.unflatten(shell, map(to_tensor, data))
@@ -119,14 +118,6 @@ class Native:
             )
         write(map(from_tensor, (*results, *replica.buffers())))
         self._idle.append(replica)
-
-
-def _use_threads(count: int, usual: int) -> None:
-    """Sets PyTorch's thread count for this thread only, keeping `usual` for new threads."""
-    torch.set_num_threads(count)
-    undo = threading.Thread(target=torch.set_num_threads, args=[usual])
-    undo.start()
-    undo.join()
 
 
 def _only_the_loss() -> Exception:

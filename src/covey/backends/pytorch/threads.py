@@ -1,0 +1,18 @@
+"""Sharing PyTorch's generator and its cores between threads. This does not import PyTorch."""
+
+import sys
+import threading
+
+from covey.backends.jax import callbacks
+
+GENERATOR_LOCK = threading.RLock()  # held by whoever seeds a generator that all threads share
+
+
+def share_cores(usual: int) -> None:
+    """Gives this thread its share of PyTorch's `usual` thread count, which new threads keep."""
+    torch = sys.modules["torch"]
+    if torch.get_num_threads() != (count := callbacks.cores_each(usual)):
+        torch.set_num_threads(count)
+        undo = threading.Thread(target=torch.set_num_threads, args=[usual])
+        undo.start()
+        undo.join()
