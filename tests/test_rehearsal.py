@@ -45,6 +45,18 @@ JOBS = {
     + """
 top = {"top": lambda outputs, y: outputs.max(1)}
 job = cv.Job(algorithm, clients_of(8), rounds=2, test=classification(9), metrics=top)""",
+    "random transforms": """
+import torch
+
+class Noisy(torch.utils.data.TensorDataset):
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x + torch.randn(5), y
+
+dataset = Noisy(*map(torch.from_numpy, classification(24)))
+train, test = cv.data.iid(dataset, 2).split(0.25)
+algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1), batch_size=4, epochs=2)
+job = cv.Job(algorithm, train, rounds=3, test=test)""",
     "aggregators": """
 from covey import aggregators as a
 
@@ -101,7 +113,9 @@ def assert_agree(file, folder):
     assert names[0] == names[1] - {"states-1.log"} | {"rehearsal"}  # sites keep their own states
 
 
-@pytest.mark.parametrize("name", slow_except(JOBS, set(JOBS) - {"aggregators"}))
+@pytest.mark.parametrize(
+    "name", slow_except(JOBS, set(JOBS) - {"aggregators", "random transforms"})
+)
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
     code, out = covey("rehearse", file := written(tmp_path, JOBS[name]), "--out", tmp_path / "run")

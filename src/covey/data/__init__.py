@@ -6,9 +6,14 @@ covey copies the rows once and keeps their dtypes, so convert features to `float
 `float64` arithmetic.
 
 A PyTorch `Dataset` counts as the tuple or dict that its items are, and a Hugging Face `Dataset` as
-the dict of its columns. Each is read once, so a random transform is drawn once. Their rows must
-have one shape, and Python floats in them become `float32` unless they need 64 bits, as timestamps
-do. To choose columns of a Hugging Face data set, use its `select_columns` and `rename_column`.
+the dict of its columns. Their rows must have one shape, and Python floats in them become `float32`
+unless they need 64 bits, as timestamps do. To choose columns of a Hugging Face data set, use its
+`select_columns` and `rename_column`.
+
+A data set that draws no random numbers is read once. One with random transforms is not copied: each
+epoch of each round reads it anew, with the generators seeded from the job's seed. Rows to score are
+drawn once. When a run resumes, covey compares one fixed draw of up to 256 rows of a partition, or
+of up to 32 rows of each client.
 
 A model needs inputs `x` and labels `y`. In a tuple, `y` is the last part. In a dict, it is the
 field `label`, `labels`, `target` or `y`. `x` is the one other part, or the tuple or dict of

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey import types
-from covey.data.columns import Columns, Headers, read_columns
+from covey.data.columns import Columns, Headers
+from covey.data.random_data import RandomData, example_of, fixed, read_data
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import trees
+from covey.ir.random_rows import UnloadedRows
 from covey.types import CLIENTS, Federated, Type
 
 _MOST_EMPTY = 1000  # how many clients to search for one that has rows
@@ -25,12 +27,16 @@ class Loader:
 
     `identity` tells this source from others when a run resumes. `sizes` are the clients' row
     counts, if known, and `function` is the user's own loading function, if there is one.
+    `is_random` says that some client is known to have random transforms. Unless the loader
+    `redraws`, those are drawn alike each time.
     """
 
     load: Callable[[int], Any]
     identity: str
     sizes: NDArray[np.int64] | None = None
     function: Callable[[int], Any] | None = None
+    is_random: bool = False
+    redraws: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,8 @@ class Clients:
 
     The functions in `cv.data` create these, so use the class only for annotations and `isinstance`.
     `clients[i]` or `clients["name"]` gives one client's arrays, which you should treat as
-    read-only. `len` and iteration work too.
+    read-only. For a data set with random transforms, they are one draw, which is the same each
+    time. `len` and iteration work too.
 
     Attributes:
         names: The clients' names, in order.
@@ -103,7 +110,7 @@ class Clients:
 
     row: Type
     names: Sequence[str]
-    table: Table  # with a `loader`, only one client's rows, as an example
+    table: Table  # with a `loader`, only some rows, as an example
     headers: Headers
     source: Source | None = None
     loader: Loader | None = None
@@ -123,13 +130,35 @@ class Clients:
         make: Any = functools.partial(Unloaded, self) if self.loader else self.table.rows
         return list(map(make, cohort))
 
-    def columns_of(self, client: int) -> list[NDArray[Any]]:
+    @property
+    def is_random(self) -> bool:
+        """Whether the rows are known to have random transforms, which each epoch draws anew."""
+        return bool(self.loader and self.loader.is_random)
+
+    def read(self, client: int) -> Columns | RandomData:
+        """A client's rows, which stay unread if they have random transforms."""
         if self.loader is None:
-            return self.table.rows(client).columns
-        data, name = self.loader.load(client), self.names[client]
-        read = read_columns(data, f"the data of client {name}")
+            return Columns(self.row, self.table.rows(client).columns, self.headers)
         like = Columns(self.row, list(self.table.columns), self.headers)
-        return conformed(read, name, like, "the first")
+        data, name = self.loader.load(client), self.names[client]
+        read = read_data(data, f"the data of client {name}", probes=int(self.is_random))
+        arrays = conformed(example_of(read), name, like, "the first")
+        if isinstance(read, Columns):
+            return Columns(self.row, arrays, self.headers)
+        read = replace(read, example=like)
+        return read if self.loader.redraws else read.fixed()
+
+    def columns_of(self, client: int) -> list[NDArray[Any]]:
+        return fixed(self.read(client)).arrays
+
+    def drawn_once(self) -> "Clients":
+        """These clients with one draw of any random transforms, as rows to score."""
+        if self.loader is None:
+            return self
+        if not self.is_random or self.loader.sizes is None:
+            return replace(self, loader=replace(self.loader, redraws=False))
+        table = Table.joining(list(map(self.columns_of, range(len(self)))))
+        return replace(self, table=table, loader=None)
 
     @functools.cached_property
     def expected_sizes(self) -> NDArray[np.int64]:
@@ -152,7 +181,7 @@ class Clients:
         if self.loader is None:
             return np.diff(self.table.bounds)
         if self.loader.sizes is None:
-            return np.array([len(self.columns_of(client)[0]) for client in range(len(self))])
+            return np.array([len(self.read(client)) for client in range(len(self))])
         return self.loader.sizes
 
     def split(self, share: float, *, seed: int = 0) -> tuple["Clients", "Clients"]:
@@ -187,10 +216,12 @@ class Clients:
 
     def _loaded_part(self, share: float, seed: int, is_held: bool) -> "Clients":
         def load(client: int) -> Any:
-            columns = self.columns_of(client)
-            ranks = np.random.default_rng([seed, client]).permutation(len(columns[0]))
+            read = self.read(client)
+            ranks = np.random.default_rng([seed, client]).permutation(len(read))
             kept = (ranks < _held_out(len(ranks), share)) == is_held
-            return trees.unflatten(self.row, (column[kept] for column in columns))
+            if isinstance(read, RandomData):
+                return read.at(kept)
+            return trees.unflatten(self.row, (column[kept] for column in read.arrays))
 
         assert self.loader
         sizes = self.loader.sizes
@@ -198,7 +229,8 @@ class Clients:
             held = _held_out(sizes, share).clip(0).astype(np.int64)
             sizes = held if is_held else sizes - held
         identity = f"{self.loader.identity} split {share} {seed} {is_held}"
-        part = loaded_by(Loader(load, identity, sizes, self.loader.function), self.names)
+        loader = replace(self.loader, load=load, identity=identity, sizes=sizes)
+        part = loaded_by(loader, self.names)
         return replace(part, headers=self.headers)
 
     def __len__(self) -> int:
@@ -228,25 +260,27 @@ class Clients:
 
 
 @dataclass(slots=True)
-class Unloaded:
+class Unloaded(UnloadedRows):
     """One client's rows, as a sequence that loads them."""
 
     clients: Clients
     client: int
 
-    @property
-    def columns(self) -> list[NDArray[Any]]:
-        return self.clients.columns_of(self.client)
+    def load(self) -> RandomData | list[NDArray[Any]]:
+        read = self.clients.read(self.client)
+        return read if isinstance(read, RandomData) else read.arrays
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return zip(*self.columns, strict=True)
+        return zip(*self.clients.columns_of(self.client), strict=True)
 
 
 def loaded_by(loader: Loader, names: Sequence[str]) -> Clients:
     """Clients that load their rows on demand. The first one with any rows gives their type."""
     start = 0 if loader.sizes is None else int(np.argmax(loader.sizes > 0))
     for client in range(start, len(names))[:_MOST_EMPTY]:
-        if len(first := read_columns(loader.load(client), f"the data of client {names[client]}")):
+        if len(read := read_data(loader.load(client), f"the data of client {names[client]}")):
+            loader = replace(loader, is_random=loader.is_random or isinstance(read, RandomData))
+            first = fixed(read)
             table = Table.joining([first.arrays])
             return Clients(first.row, names, table, first.headers, loader=loader)
     raise mistake(f"none of the first {min(len(names), _MOST_EMPTY):,} clients has any rows")

@@ -1,6 +1,7 @@
 """Reading what users hand over as rows: an array, or tuples and dicts of arrays of one length."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,84 +10,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.backends.pytorch.tensors import from_tensor, is_instance
+from covey.data import datasets
+from covey.data.generators import Generators
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
-from covey.ir.precision import needs_64_bits
-from covey.ir.trees import in_order_of
 from covey.types import Tensor, Type
 from covey.types.analysis import leaves, with_leaves
 from covey.types.kinds import subject
 
-_ROWS_AT_ONCE = 1024
 LABEL_NAMES = ("label", "labels", "target", "y")
 Headers = dict[str, list[Any]]  # by path, the column names of each array that was a data frame
 
 
 def opened(data: Any) -> Any:
-    """Converts a tensor to an array, and a data set to a tuple or dict of arrays."""
+    """Converts a tensor to an array, and a data set to a tuple or dict of arrays.
+
+    Random transforms are drawn once, always alike. Rows to train on go through `read_data`.
+    """
+    if type(data) in (np.ndarray, tuple, dict):
+        return data
     if is_instance(data, "torch", "Tensor"):
         return from_tensor(data)
     if is_instance(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise CoveyError(f"It has the splits {list(data)}. Choose one.")
     if is_instance(data, "datasets", "IterableDataset"):
         raise CoveyError("It is a stream. Load it without streaming=True.")
-    if is_instance(data, "datasets", "Dataset"):
-        return _columns_of(data)
     if is_instance(data, "torch.utils.data", "DataLoader"):
         raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
-    if is_instance(data, "torch.utils.data", "Dataset"):
-        return _read_through(data)
-    return data
+    if datasets.may_transform(data):
+        with Generators(data).seeded(0):
+            return datasets.all_items(data)
+    return datasets.all_items(data) if datasets.is_dataset(data) else data
 
 
-def exact_column(data: Any, name: str) -> Any:
-    """A column of a Hugging Face data set with its floats at full width, or else None."""
-    has_it = is_instance(data, "datasets", "Dataset") and name in data.column_names
-    return data.with_format(None, [name])[:][name] if has_it else None
-
-
-def _columns_of(data: Any) -> dict[str, Any]:
-    """A Hugging Face data set's columns. Floats are float32 unless that would lose too much."""
-    columns = dict(
-        (data if data.format["type"] else data.with_format("numpy", data.format["columns"]))[:]
-    )
-    for name in columns.keys() & data.features.keys():
-        if "float64" in str(data.features[name]) and data.format["type"] != "custom":
-            exact = data.with_format("numpy", [name], dtype=np.float64)[:][name]
-            if isinstance(exact, np.ndarray) and needs_64_bits(exact):
-                columns[name] = exact
-    return columns
-
-
-def _read_through(dataset: Any) -> Any:
-    import torch
-
-    def stacked(rows: list[Any]) -> Any:
-        first = rows[0]
-        if isinstance(first, Mapping):
-            return {name: stacked([row[name] for row in rows]) for name in first}
-        if isinstance(first, tuple) or (isinstance(first, list) and any(map(np.ndim, first))):
-            return tuple(stacked(list(column)) for column in zip(*rows, strict=True))
-        if hasattr(first, "getpixel"):
-            raise CoveyError("Its items hold PIL images. Give it the transform ToTensor().")
-        if len({np.shape(row) for row in rows}) > 1:
-            raise CoveyError("Its items differ in shape. Pad or resize them to one.")
-        array = np.array(list(map(opened, rows)))
-        is_plain = array.dtype == float and not hasattr(first, "dtype")
-        return array.astype(np.float32) if is_plain and not needs_64_bits(array) else array
-
-    if type(dataset) is torch.utils.data.TensorDataset:  # a subclass may transform its items
-        return dataset.tensors
-    loader = torch.utils.data.DataLoader(
-        dataset, _ROWS_AT_ONCE, collate_fn=stacked, generator=torch.Generator()
-    )
-    if not (parts := list(loader)):
-        raise CoveyError("It has no items, so nothing tells its shapes. Leave that client out.")
+@contextmanager
+def reading(what: str, advice: str = "") -> Iterator[None]:
+    """Adds the user's line, and `what` was being read, to an error."""
     try:
-        joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
-    except ValueError:
-        raise CoveyError("Its items differ in shape. Pad or resize them to one.") from None
-    return in_order_of(parts[0], joined)
+        yield
+    except CoveyError as error:
+        raise mistake(f"cannot read {what}", str(error), advice) from None
 
 
 def inputs_and_labels(data: Any) -> tuple[Any, Any] | None:
@@ -139,25 +102,28 @@ class Columns:
 
 def read_columns(data: Any, what: str = "the data") -> Columns:
     """Reads the user's data. Tuples and dicts nest. Anything else, even a list, is one array."""
-    try:
-        shell, parts = trees.split(_wrapped(data))
-        paths = [path for path, _ in leaves(shell)]
-        arrays = [_as_array(part.data, path) for part, path in zip(parts, paths, strict=True)]
-        if not arrays:
-            raise CoveyError("It holds no array.")
-        for path, array in zip(paths, arrays, strict=True):
-            if len(array) != len(arrays[0]):
-                raise CoveyError(
-                    f"{subject(path)} has {len(array)} rows, but field `{paths[0]}` has "
-                    f"{len(arrays[0])}."
-                )
-        rows = [
-            Tensor(trees.tensor_type(array, path).dtype, array.shape[1:])
-            for array, path in zip(arrays, paths, strict=True)
-        ]
-    except CoveyError as error:
-        advice = "Give arrays with a row for each example, in a tuple such as (x, y) or in a dict."
-        raise mistake(f"cannot read {what}", str(error), advice) from None
+    advice = "Give arrays with a row for each example, in a tuple such as (x, y) or in a dict."
+    with reading(what, advice):
+        return as_columns(data)
+
+
+def as_columns(data: Any) -> Columns:
+    """As `read_columns`, but an error gives only its cause."""
+    shell, parts = trees.split(_wrapped(data))
+    paths = [path for path, _ in leaves(shell)]
+    arrays = [_as_array(part.data, path) for part, path in zip(parts, paths, strict=True)]
+    if not arrays:
+        raise CoveyError("It holds no array.")
+    for path, array in zip(paths, arrays, strict=True):
+        if len(array) != len(arrays[0]):
+            raise CoveyError(
+                f"{subject(path)} has {len(array)} rows, but field `{paths[0]}` has "
+                f"{len(arrays[0])}."
+            )
+    rows = [
+        Tensor(trees.tensor_type(array, path).dtype, array.shape[1:])
+        for array, path in zip(arrays, paths, strict=True)
+    ]
     frames = zip(paths, (part.data for part in parts), strict=True)
     headers = {path: list(frame.columns) for path, frame in frames if hasattr(frame, "columns")}
     return Columns(with_leaves(shell, rows), arrays, headers)

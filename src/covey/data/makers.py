@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covey.data import mapped
+from covey.data import lazy, mapped
 from covey.data.clients import Clients, Loader, Numbered, Source, conformed, loaded_by
 from covey.data.columns import read_columns
+from covey.data.random_data import PROBES, RandomData, example_of, read_data
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
 
@@ -36,11 +37,15 @@ def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
     names = [str(name) for name, _ in named]
     if not names or len(set(names)) < len(names):
         raise mistake("from_clients needs at least one client, and a different name for each")
-    read = [read_columns(data, f"the data of client {name}") for name, data in named]
+    probes = min(max(8 * PROBES // len(names), 2), PROBES)  # many clients share the cost
+    given = [read_data(data, f"the data of client {name}", probes) for name, data in named]
+    read = list(map(example_of, given))
     # An empty list has no dtype or shape of its own, so a client with rows sets the type.
     first = max(range(len(read)), key=lambda i: len(read[i]) > 0)
     like, whose = read[first], f"client {names[first]}"
     parties = [conformed(each, name, like, whose) for name, each in zip(names, read, strict=True)]
+    if any(isinstance(each, RandomData) for each in given):
+        return lazy.listing(given, names, like)
     if any(map(mapped.is_mapped, read)) and len(like):
         return loaded_by(mapped.listing(read), names)
     return Clients(like.row, names, Table.joining(parties), like.headers)
@@ -50,8 +55,9 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
     """Makes clients whose rows are loaded by a function, only when they are drawn.
 
     `load` is called on one thread, a little ahead of training, once for each exchange that reads
-    the rows. It must give the same rows each time. If it raises, that client is left out. The first
-    client with any rows is also loaded at once, to find their type.
+    the rows. It must give the same rows each time, or the same data set, whose transforms may be
+    random. If it raises, that client is left out. The first client with any rows is also loaded at
+    once, to find their type.
 
     - The clients' sizes are not known ahead. Once two differ, a step is compiled for every batch
       size up to `batch_size`, which slows the first round.
@@ -73,7 +79,9 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
         raise mistake("from_function takes a function from a client's number to its data")
     if whole_number("clients", clients) > MAX_LOADED:
         raise mistake(f"`clients` may be at most {MAX_LOADED:,}")
-    return loaded_by(Loader(load, "a function", function=load), Numbered(int(clients)))
+    return loaded_by(
+        Loader(lazy.Guarded(load), "a function", function=load), Numbered(int(clients))
+    )
 
 
 def from_parquet(

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.data import mapped
+from covey.data import lazy, mapped
 from covey.data.clients import Clients, loaded_by
-from covey.data.columns import Columns, exact_column, inputs_and_labels, opened, read_columns
+from covey.data.columns import Columns, inputs_and_labels, opened, reading
+from covey.data.datasets import exact_column
+from covey.data.random_data import RandomData, holds_dataset, read_data, read_unless_random
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
 
@@ -29,7 +31,7 @@ def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
         >>> cv.data.iid(np.arange(10), clients=3).sizes.tolist()
         [4, 3, 3]
     """
-    columns = read_columns(data)
+    columns = read_data(data)
     rows, clients = len(columns), whole_number("clients", clients)
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
@@ -55,7 +57,8 @@ def dirichlet(
         alpha: The concentration, above 0. The smaller it is, the fewer classes each client has, and
             some clients may get no rows at all.
         seed: Decides the partition.
-        labels: Each row's class. By default, the data's `y`.
+        labels: Each row's class. By default, the data's `y`, for which a data set with random
+            transforms is read through once.
         balanced: If true, a client that already holds its even share of all rows gets none of the
             remaining classes, as in NIID-Bench.
 
@@ -65,7 +68,7 @@ def dirichlet(
         >>> sorted(np.bincount(y, minlength=2).tolist() for _, y in clients)  # rows by class
         [[0, 50], [50, 0]]
     """
-    columns = read_columns(data)
+    columns = read_data(data)
     clients, rng = whole_number("clients", clients), _generator(seed)
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
@@ -100,7 +103,8 @@ def shards(
         clients: The number of clients.
         per_client: How many shards each client gets.
         seed: Decides the partition.
-        labels: Each row's class. By default, the data's `y`.
+        labels: Each row's class. By default, the data's `y`, for which a data set with random
+            transforms is read through once.
 
     Examples:
         >>> x, y = np.zeros((60, 3), "float32"), np.arange(60) % 6
@@ -108,7 +112,7 @@ def shards(
         >>> [len(set(y)) for _, y in clients]  # classes at each client
         [2, 2, 2]
     """
-    columns = read_columns(data)
+    columns = read_data(data)
     rows, clients, rng = len(columns), whole_number("clients", clients), _generator(seed)
     count = clients * whole_number("per_client", per_client)
     if count > rows:
@@ -134,8 +138,8 @@ def by_key(data: Any, key: Any) -> Clients:
         (['a', 'b'], [30, 50])
     """
     if isinstance(key, str):
-        data, key = _without_column(data, key)
-    columns = read_columns(data)
+        data, key = _with_keys(data, key)
+    columns = read_data(data)
     names, owners = np.unique(_one_a_row(key, len(columns), "key"), return_inverse=True)
     if not len(names):
         raise mistake("the data has no rows, so there are no clients")
@@ -146,12 +150,28 @@ def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, least=0))
 
 
-def _dealt(columns: Columns, owners: NDArray[Any], names: Iterable[Any]) -> Clients:
+def _dealt(columns: Columns | RandomData, owners: NDArray[Any], names: Iterable[Any]) -> Clients:
     texts = list(map(str, names))
+    if isinstance(columns, RandomData):
+        return lazy.dealing(columns, owners, texts)
     if mapped.is_mapped(columns) and len(columns):
         return loaded_by(mapped.dealing(columns, owners, len(texts)), texts)
     table = Table.dealing(columns.arrays, owners, len(texts))
     return Clients(columns.row, texts, table, columns.headers)
+
+
+def _with_keys(data: Any, name: str) -> tuple[Any, Any]:
+    """The data without its column `name`, and that column."""
+    if not holds_dataset(data):
+        return _without_column(data, name)
+    exact = exact_column(data[0] if isinstance(data, tuple) else data, name)
+    with reading("the data"):
+        data = read_unless_random(data)
+    if not holds_dataset(data) or not isinstance(read := read_data(data), RandomData):
+        rest, keys = _without_column(data, name)
+        return rest, keys if exact is None else exact
+    rest = read.picking(lambda batch: _without_column(batch, name)[0])
+    return rest, read.column(lambda x: _without_column(x, name)[1]) if exact is None else exact
 
 
 def _without_column(data: Any, name: str) -> tuple[Any, Any]:
@@ -170,12 +190,14 @@ def _without_column(data: Any, name: str) -> tuple[Any, Any]:
     return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], key
 
 
-def _classes(columns: Columns, labels: Any) -> NDArray[np.intp]:
+def _classes(columns: Columns | RandomData, labels: Any) -> NDArray[np.intp]:
     """Each row's class, numbered from 0."""
     if labels is None:
-        if (pair := inputs_and_labels(columns.nested())) is None:
-            raise mistake("cannot tell which column holds the labels", "Pass (x, y), or labels=.")
-        labels = pair[1]
+        labels = (
+            columns.column(_labels_in)
+            if isinstance(columns, RandomData)
+            else _labels_in(columns.nested())
+        )
     labels = _one_a_row(labels, len(columns), "label")
     if labels.dtype.kind == "f" and (labels != np.round(labels)).any():
         raise mistake(
@@ -183,6 +205,12 @@ def _classes(columns: Columns, labels: Any) -> NDArray[np.intp]:
             "Sort them into bins, and pass those as labels=.",
         )
     return np.unique(labels, return_inverse=True)[1]
+
+
+def _labels_in(data: Any) -> Any:
+    if (pair := inputs_and_labels(data)) is None:
+        raise mistake("cannot tell which column holds the labels", "Pass (x, y), or labels=.")
+    return pair[1]
 
 
 def _one_a_row(values: Any, rows: int, what: str) -> NDArray[Any]:

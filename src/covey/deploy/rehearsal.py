@@ -11,9 +11,12 @@ from urllib.parse import quote
 
 import msgspec
 import psutil
+import xxhash
 
 from covey import wire
-from covey.deploy.job_files import is_study
+from covey.data.columns import Columns
+from covey.data.random_data import RandomData, fixed
+from covey.deploy.job_files import is_study, load_job
 from covey.deploy.processes import Processes
 from covey.deploy.submitting import Callbacks, follow, terms_of
 from covey.errors import CoveyError
@@ -49,6 +52,13 @@ def train():
 
 def test():
     return wire.load(Path(__file__).with_name("test.covey"))
+"""
+_RANDOM_LOADER = """\
+from covey.deploy.rehearsal import random_rows
+
+
+def train():
+    return random_rows(*{!a})
 """
 
 
@@ -162,7 +172,9 @@ def _set_up_site(
     member = issuer.sign(identity.enrol(folder, name), Role.SITE)
     issuer.hand_out(member, folder / identity.CERTIFICATE)
     data = (
-        {"train": _table_at(job_file, name)} if is_study(job_file) else _copies(job, name, folder)
+        {"train": _table_at(job_file, name)}
+        if is_study(job_file)
+        else _copies(job, job_file, name, folder)
     )
     policy = {"approve_from": ["admin"], "metrics": ["*"], "min_quorum": 1, "min_rows": 0}
     settings = {
@@ -182,14 +194,36 @@ def _table_at(job_file: Path, site: str) -> dict[str, Any]:
     return {"file": str(data.path_of(site, job_file))} | {k: v for k, v in given.items() if v}
 
 
-def _copies(job: Job, site: str, folder: Path) -> dict[str, Any]:
+def _copies(job: Job, job_file: Path, site: str, folder: Path) -> dict[str, Any]:
     (folder / "rows.py").write_text(_LOADER)
     data: dict[str, Any] = {}
     for purpose, clients in clients_by_purpose(job).items():
-        if site in clients.names:
-            wire.dump(plain(clients[site]), folder / f"{purpose}.covey")
-            data[purpose] = {"loader": f"rows.py:{purpose}", "row": str(clients.row)}
+        if site not in clients.names:
+            continue
+        rows, loader = clients.read(clients.names.index(site)), "rows.py"
+        if isinstance(rows, RandomData):  # transforms are code, which only the job's file has
+            arguments = str(job_file), site, _fingerprint(rows)
+            (folder / (loader := "random_rows.py")).write_text(_RANDOM_LOADER.format(arguments))
+        else:
+            wire.dump(plain(rows.nested()), folder / f"{purpose}.covey")
+        data[purpose] = {"loader": f"{loader}:{purpose}", "row": str(clients.row)}
     return data
+
+
+def random_rows(job_file: str, site: str, fingerprint: str) -> Columns | RandomData:
+    """A rehearsing site's rows with their random transforms, from running the job's file again."""
+    clients = load_job(Path(job_file)).clients
+    rows = clients.read(clients.names.index(site))
+    if _fingerprint(rows) != fingerprint:
+        raise CoveyError(
+            f"{job_file} gives client {site} other rows each time that it runs. A rehearsal's "
+            "sites run it to get the random transforms, so seed whatever makes or splits the data."
+        )
+    return rows
+
+
+def _fingerprint(rows: Columns | RandomData) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in fixed(rows).arrays))
 
 
 def _carry_over(state: Path, id: str, survey: str | None) -> None:

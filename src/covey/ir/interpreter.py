@@ -17,6 +17,7 @@ from covey.ir import mechanisms, outcome, randomness
 from covey.ir.bodies import Body, cause_of
 from covey.ir.outcome import Outcome, Unmet
 from covey.ir.program import Equation, Program, Values
+from covey.ir.random_rows import RandomRows, operand_for
 from covey.ir.randomness import Seeds, row_order, stacked
 from covey.ir.schedule import Phase, schedule
 from covey.privacy.noise import Entropy
@@ -95,7 +96,7 @@ class _Run:
         return [np.asarray(x) for x in (body.eagerly if self.eager else body)(*values)]
 
     def local(self, equation: Equation, values: Values, seed: Seeds) -> list[Any]:
-        groups = [[values[var] for var in group] for group in equation.operands]
+        groups = [[operand_for(equation, values[v], seed) for v in g] for g in equation.operands]
         settings = equation.settings
         if equation.intrinsic is op.KEY:
             return [randomness.keys(seed, settings["draw"])]
@@ -106,7 +107,9 @@ class _Run:
                 raise Unmet.at(equation, settings["reason"])
             return []
         if equation.intrinsic is op.BATCHES:
-            return [_batches(list(groups[0][0]), seed, **settings)]
+            if isinstance(rows := groups[0][0], RandomRows):
+                return [list(rows.batches(seed, **settings))]
+            return [_batches(list(rows), seed, **settings)]
         if equation.intrinsic in mechanisms.NOISY:
             entropy = self.entropy if values is self.server else self.entropy.of_client(seed)
             return list(mechanisms.carry_out(equation, groups, entropy, stacked))

@@ -14,6 +14,7 @@ from covey.ir import intrinsics as op
 from covey.ir.bodies import Body
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation
+from covey.ir.random_rows import RandomRows
 from covey.ir.trees import Array
 from covey.privacy import noise
 from covey.privacy.noise import Entropy, Stream
@@ -49,13 +50,14 @@ def carry_out(
         return [noise.share(operand, stream=entropy.stream(draw), **settings)]
     state, (rows,), context = groups
     with full_precision():
-        return _steps(equation, state, columns_of(rows), context, entropy.stream(draw))
+        rows = rows if isinstance(rows, RandomRows) else columns_of(rows)
+        return _steps(equation, state, rows, context, entropy.stream(draw))
 
 
 def _steps(
     equation: Equation,
     state: Sequence[Array],
-    columns: Sequence[Array],
+    data: RandomRows | Sequence[Array],
     context: Sequence[Array],
     stream: Stream,
 ) -> Sequence[Array]:
@@ -63,7 +65,7 @@ def _steps(
     bound, multiplier = settings["bound"], settings["multiplier"]
     add_rows = _adding(of_row, bound * math.sqrt(1 - COUNT_PART**2))
     for _ in range(settings["steps"]):
-        sample = stream.sample(len(columns[0]) if columns else 0, settings["rate"])
+        columns, sample = _sampled(data, settings["rate"], stream)
         totals: Any = [np.zeros(type.fixed_shape or ()) for type in of_row.gives]
         for start in range(0, len(sample), _ROWS):
             chosen = sample[start : start + _ROWS]
@@ -77,6 +79,21 @@ def _steps(
         size = noise.noised(float(len(sample)), (multiplier / COUNT_PART, stream))
         state = step(*state, *sums, size.astype(np.float32), *context)
     return state
+
+
+def _sampled(
+    data: RandomRows | Sequence[Array], rate: float, stream: Stream
+) -> tuple[Sequence[Array], Array]:
+    """A Poisson sample, as columns and the numbers of its rows in them.
+
+    Random rows are drawn one at a time, from a secret seed. If the seed were known or a draw were
+    shared, one row's presence would change the others by more than the noise allows for.
+    """
+    if not isinstance(data, RandomRows):
+        return data, stream.sample(len(data[0]) if data else 0, rate)
+    sample = stream.sample(len(data), rate)
+    rows = data.draw(np.reshape(sample, (-1, 1)), stream.words(1)[0])
+    return list(map(np.concatenate, zip(*rows, strict=True))), np.arange(len(sample))
 
 
 @functools.lru_cache(8)

@@ -17,6 +17,7 @@ from covey.data.columns import opened
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.program import Program, Var
+from covey.ir.random_rows import refuse_reused_draws
 from covey.ir.trees import Array
 from covey.language import Value, totals
 from covey.language.operands import common_placement, conform, gather
@@ -103,6 +104,8 @@ def trace_round(
     if remembered:  # only tracing reveals the aggregators' state, so trace again to include it
         states = plain | {at: _with_memory(given[at], x, at) for at, x in remembered.items()}
         program = traced()
+    if clients.is_random:
+        refuse_reused_draws(program)
     return program, states[SERVER], states[CLIENTS], memories[-1]
 
 

@@ -230,6 +230,7 @@ def read_test_data(test: Any, like: Clients) -> Clients:
     if not isinstance(test, Clients):
         read = read_columns(test, "the test data")
         test = Clients(read.row, ["server"], Table.joining([read.arrays]), read.headers)
+    test = test.drawn_once()
     try:
         given = Columns(test.row, list(test.table.columns), test.headers)
         columns = given.in_order_of(like.row, like.headers)

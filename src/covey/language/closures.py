@@ -65,7 +65,7 @@ def reachable(roots: Mapping[str, Any]) -> _Found:
                 names |= names_in(value)
             elif (parts := _parts_of(path, value)) is not None:
                 pending += parts[::-1]
-            elif not isinstance(value, ModuleType | type | FunctionType) or _is_users(value):
+            elif not isinstance(value, ModuleType | type | FunctionType) or is_users(value):
                 opaque.append((path, value, set()))
         if pending:
             continue
@@ -133,10 +133,10 @@ def _parts_of(path: str, value: Any) -> _Found | None:
         return [(path, value.__func__), (path, value.__self__)]
     if isinstance(value, property):
         return [(path, value.fget)]
-    if isinstance(value, FunctionType) and _is_users(value):
+    if isinstance(value, FunctionType) and is_users(value):
         return _named_by(value)
     if isinstance(value, type):
-        own = (item for base in filter(_is_users, value.__mro__) for item in vars(base).items())
+        own = (item for base in filter(is_users, value.__mro__) for item in vars(base).items())
         return [
             (f"{value.__name__}.{name}", part)
             for name, part in own
@@ -149,10 +149,10 @@ def _parts_of(path: str, value: Any) -> _Found | None:
         return [(path, wrapped)]
     is_layer = "_modules" in attributes  # of PyTorch, which may hold the user's own
     is_namespace = isinstance(value, SimpleNamespace | argparse.Namespace)
-    if not (is_layer or is_namespace or any(map(_is_users, type(value).__mro__))):
+    if not (is_layer or is_namespace or any(map(is_users, type(value).__mro__))):
         if not str(getattr(value, "__module__", "")).startswith(_HOLD_SETTINGS):
             return None
-        held = _closed_over(value) if isinstance(value, FunctionType) else attributes.items()
+        held = closed_over(value) if isinstance(value, FunctionType) else attributes.items()
         return [(f"{path}.{name}", part) for name, part in held if not name.startswith("_")]
     slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
     attributes |= {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
@@ -171,7 +171,7 @@ def _named_by(function: FunctionType) -> _Found:
     if function.__doc__ and code.co_consts[:1] == (function.__doc__,):
         code = code.replace(co_consts=(None, *code.co_consts[1:]))
     found: _Found = [(name, code), (name, function.__defaults__), (name, function.__kwdefaults__)]
-    found += _closed_over(function)
+    found += closed_over(function)
     for operation, operand in dict.fromkeys(_instructions(code)):
         if operation in ("LOAD_GLOBAL", "LOAD_NAME") and operand in scope:
             found.append((operand, scope[operand]))
@@ -180,7 +180,7 @@ def _named_by(function: FunctionType) -> _Found:
     return found
 
 
-def _closed_over(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def closed_over(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is not assigned yet
             yield name, cell.cell_contents
@@ -202,14 +202,14 @@ def _users_module(name: str) -> Path | None:
     return None
 
 
-def _is_users(value: Any) -> bool:
+def is_users(value: Any) -> bool:
     """Whether a function, module or class is the user's. A class is judged by its module."""
     if isinstance(value, FunctionType):
         return is_users_file(value.__code__.co_filename)
     if isinstance(value, ModuleType):
         return bool(file := vars(value).get("__file__")) and is_users_file(str(file))
     module = inspect.getmodule(value)
-    return module is None or module.__name__ == "__main__" or _is_users(module)
+    return module is None or module.__name__ == "__main__" or is_users(module)
 
 
 def _sorted_repr(value: Any) -> str:

@@ -16,6 +16,7 @@ from covey.ir import mechanisms, randomness
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Values, Var
+from covey.ir.random_rows import RandomRows, operand_for
 from covey.ir.randomness import Seeds, epochs_for, row_order, stacked
 from covey.ir.trees import Array
 from covey.privacy.noise import Entropy
@@ -89,7 +90,7 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
 
 def _single(equation: Equation) -> _Step:
     def step(values: Values, seed: Seeds, entropy: Entropy) -> None:
-        groups = [[values[var] for var in group] for group in equation.operands]
+        groups = [[operand_for(equation, values[v], seed) for v in g] for g in equation.operands]
         if equation.intrinsic in mechanisms.NOISY:
             results = mechanisms.carry_out(equation, groups, entropy, _columns)
         else:
@@ -132,6 +133,10 @@ class _Batches:
     pad: bool
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
+        if isinstance(self.rows, RandomRows):
+            settings = self.size, self.epochs, self.steps, self.draw, self.pad
+            yield from self.rows.batches(self.seed, *settings)
+            return
         columns = _columns(self.rows)
         count = len(columns[0]) if columns else 0
         size = self.size or max(count, 1)

@@ -12,6 +12,7 @@ from covey.compiler.fold import Arrays
 from covey.data.clients import Unloaded
 from covey.data.table import Rows, Table
 from covey.ir.program import Group, Var
+from covey.ir.random_rows import RandomRows
 from covey.ir.randomness import Seeds
 from covey.privacy.noise import Entropy
 from covey.runs.client_states import StateStore
@@ -188,10 +189,13 @@ def loaded(chunk: Chunk, is_too_large: Callable[[Table], bool]) -> Chunk:
 
 
 def _with_table(chunk: Chunk, slot: int, like: Table, expected: Any) -> Chunk:
-    parties, failed = dict[int, Any](), dict(chunk.failed)
+    parties, lazy, failed = dict[int, Any](), dict[int, RandomRows](), dict(chunk.failed)
     for i, own in enumerate(chunk.own):
         try:
-            parties[i] = own[slot].columns
+            rows = own[slot].load() if isinstance(own[slot], Unloaded) else own[slot].columns
+            if isinstance(rows, RandomRows):  # which stay out of the table
+                lazy[i], rows = rows, [column[:0] for column in like.columns]
+            parties[i] = rows
         except Exception as error:
             failed[chunk.positions[i]] = error
     # Each length of table is compiled anew, so there are few. Rows that are not used cost nothing.
@@ -201,7 +205,7 @@ def _with_table(chunk: Chunk, slot: int, like: Table, expected: Any) -> Chunk:
     blank = [[column[:0] for column in like.columns]]
     table = replace(Table.joining([*parties.values()] or blank, room), expected=expected)
     own = [
-        [*chunk.own[i][:slot], table.rows(party), *chunk.own[i][slot + 1 :]]
+        [*chunk.own[i][:slot], lazy.get(i, table.rows(party)), *chunk.own[i][slot + 1 :]]
         for party, i in enumerate(parties)
     ]
     positions = [chunk.positions[i] for i in parties]

@@ -17,6 +17,7 @@ from covey.errors import whole_number
 from covey.ir.bodies import cause_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Values
+from covey.ir.random_rows import RandomRows
 from covey.runtime.stages import StageRunner
 from covey.simulator import chunks, fused
 from covey.simulator.caching import as_here
@@ -108,7 +109,9 @@ class ClientWork:
 
     def run(self, shared: Values, chunk: Chunk) -> ChunkResult:
         """Runs a chunk that `loaded` has prepared, as one compiled loop if possible."""
-        result = self._fused(shared, chunk) if self._fused and chunk.positions else None
+        is_in_tables = not any(isinstance(x, RandomRows) for own in chunk.own for x in own)
+        is_ready = chunk.positions and is_in_tables
+        result = self._fused(shared, chunk) if self._fused and is_ready else None
         result = result or self._stepped(shared, chunk)
         result.left_out |= chunk.failed
         return result

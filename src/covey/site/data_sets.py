@@ -1,5 +1,6 @@
 """A site's data sets: arrays, and tables that its own code reads as a job says."""
 
+import dataclasses
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from covey import types
 from covey.data.columns import Columns, Headers, read_columns
+from covey.data.random_data import RandomData, example_of, read_data
 from covey.data.table import Table
 from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure
@@ -54,23 +56,34 @@ def check_rows(data_set: DataSet, wanted: Type) -> None:
 
 
 def read_rows(data_set: DataSet, wanted: Type, headers: Headers) -> Table:
+    """A data set's rows, with one fixed draw of any random transforms."""
+    return read_for_training(data_set, wanted, headers)[0]
+
+
+def read_for_training(
+    data_set: DataSet, wanted: Type, headers: Headers
+) -> tuple[Table, RandomData | None]:
+    """What `read_rows` gives, and the rows to draw anew if they have random transforms."""
     check_rows(data_set, wanted)
     with failing_as(Cause.UNREADABLE):
         if data_set.loader:
             file, _, function = data_set.loader.rpartition(":")
             if not callable(load := run_file(Path(file)).get(function)):
                 raise CoveyError(f"{file} defines no function `{function}`")
-            columns = read_columns(load(), f"what {data_set.loader} gave")
+            data = read_data(load(), f"what {data_set.loader} gave")
         else:
             with _opened(data_set) as arrays:
                 named = {name: arrays[name] for name in _names(data_set, arrays)}
             columns = read_columns(named, str(data_set.file))
             form = _in_form_of(wanted, columns.row, data_set)
-            columns = Columns(form, columns.arrays, {})
-        columns = columns.in_order_of(wanted, headers)
+            data = Columns(form, columns.arrays, {})
+        columns = example_of(data).in_order_of(wanted, headers)
         if reason := wanted.refusal(columns.row):
             raise CoveyError(f"the rows are {columns.row}, and not as declared. {reason}")
-        return Table.joining([columns.arrays])
+        if isinstance(data, RandomData):
+            data = dataclasses.replace(data, example=columns)
+            return Table.joining([data.fixed().arrays]), data
+        return Table.joining([columns.arrays]), None
 
 
 def _in_form_of(wanted: Type, found: Type, data_set: DataSet) -> Type:

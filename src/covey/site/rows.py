@@ -12,11 +12,13 @@ import numpy as np
 import xxhash
 
 from covey import wire
+from covey.data.random_data import RandomData
 from covey.data.table import Rows, Table
 from covey.federation import records
 from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.records import Record
-from covey.site.data_sets import read_rows, read_table
+from covey.ir.random_rows import refuse_reused_draws
+from covey.site.data_sets import read_for_training, read_table
 from covey.site.orders import Context, Workspace, failing_as
 from covey.site.settings import DataSet
 from covey.site.validation import ValidPart
@@ -42,7 +44,7 @@ class Fingerprint(Record, frozen=True):
 class JobRows:
     """What a plan takes, and the `count` of the data set's rows that it uses."""
 
-    rows: Rows
+    rows: Rows | RandomData
     count: int
     fingerprint: Fingerprint
 
@@ -66,8 +68,14 @@ def job_rows(
     """
     name, reading = part.review.data_set, part.reading
     data_set, own = context.data[name], _stored(job.fingerprint(purpose), name)
+    lazy = None
     if reading is None:
-        table = read_rows(data_set, part.row, part.headers)
+        table, lazy = read_for_training(data_set, part.row, part.headers)
+        if purpose == "test":
+            lazy = None
+        elif lazy is not None:
+            with failing_as(Cause.UNREADABLE):
+                refuse_reused_draws(part.plan.program)
         count, found = len(table.rows(0)), Fingerprint(name, _hash_of_rows(table))
     else:
         file = _hash_of_file(data_set)
@@ -86,7 +94,7 @@ def job_rows(
         raise _changed(name, data_set, "when the job began")
     if count < context.min_rows:
         raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {context.min_rows}")
-    return JobRows(table.rows(0), count, found)
+    return JobRows(table.rows(0) if lazy is None else lazy, count, found)
 
 
 def _has_rows_of(survey: Fingerprint, data_set: DataSet, context: Context) -> bool:

@@ -1,0 +1,68 @@
+"""Clients whose data has random transforms, and so is read only as they train."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from covey.backends.pytorch import threads
+from covey.data.clients import Clients, Loader, conformed
+from covey.data.columns import Columns
+from covey.data.datasets import spread
+from covey.data.random_data import RandomData, example_of, holds_dataset
+from covey.data.table import Table
+
+_SAMPLE = 256  # the rows on which models are tried, and which are compared when a run resumes
+
+
+def dealing(data: RandomData, owners: NDArray[Any], names: Sequence[str]) -> Clients:
+    """The clients of a partition in which row `i` belongs to client `owners[i]`."""
+    sizes = np.bincount(owners, minlength=len(names))
+    ordered, bounds = data.at(np.argsort(owners, kind="stable")), np.cumsum(np.r_[0, sizes])
+
+    def load(client: int) -> RandomData:
+        return ordered.at(np.arange(bounds[client], bounds[client + 1]))
+
+    loader = Loader(load, xxhash.xxh3_128_hexdigest(owners.tobytes()), sizes, is_random=True)
+    table = Table.joining([data.sample(_SAMPLE)])
+    return Clients(data.example.row, names, table, data.example.headers, loader=loader)
+
+
+def listing(given: Sequence[Columns | RandomData], names: Sequence[str], like: Columns) -> Clients:
+    """Clients of which some have random transforms. The others' rows are copied, as usual."""
+    held, samples, digest = list[Any](), [], xxhash.xxh3_128()
+    for name, data in zip(names, given, strict=True):
+        arrays = conformed(example_of(data), name, like, "the first")
+        if isinstance(data, RandomData):
+            held.append(data)
+        else:
+            held.append(Columns(like.row, list(map(np.array, arrays)), like.headers))
+        samples.append([array[:_SAMPLE] for array in arrays])
+        digest.update(b"".join([b"%d " % len(data), *(array.tobytes() for array in arrays)]))
+    sizes = np.array(list(map(len, given)))
+    loader = Loader(held.__getitem__, digest.hexdigest(), sizes, is_random=True)
+    columns = [np.concatenate(parts) for parts in zip(*samples, strict=True)]
+    chosen = spread(len(columns[0]), _SAMPLE)
+    table = Table.joining([[column[chosen] for column in columns]])
+    return Clients(like.row, names, table, like.headers, loader=loader)
+
+
+@dataclass
+class Guarded:
+    """A user's loading function. If it gives data sets, it never runs while one is being drawn.
+
+    It may seed or use a global generator itself, which would disturb the draw.
+    """
+
+    load: Callable[[int], Any]
+    gives_datasets: bool = False
+
+    def __call__(self, client: int) -> Any:
+        with threads.GENERATOR_LOCK if self.gives_datasets else nullcontext():
+            data = self.load(client)
+        self.gives_datasets |= holds_dataset(data)
+        return data
