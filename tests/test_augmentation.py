@@ -211,18 +211,32 @@ def test_the_interpreter_makes_the_same_draws():
 
 
 def test_a_run_repeats_on_any_threads_and_resumes(tmp_path):
-    def job():
-        torch.rand(1)
-        return job_of(cv.data.iid(Noisy(), 6), 3, test=Noisy(), steps=3)
+    def one_round(state, rows):
+        batches = cv.batches(rows, 2, steps=3, shuffle=True)
+        return state + cv.mean(cv.reduce(lambda t, b: t / 2 + b[0].sum(), 0.0, batches)), {}
 
-    whole = cv.simulate(job(), workers=1)
-    cv.simulate(again := job(), tmp_path, workers=4, on_round=lambda line: True)
-    resumed = cv.simulate(again, tmp_path, workers=3)
+    def job(rounds, **noise):
+        torch.rand(1)
+        return cv.Job(cv.Algorithm(one_round, 0.0), cv.data.iid(Noisy(**noise), 6), rounds)
+
+    whole = cv.simulate(job(3), workers=1)
+    cv.simulate(job(1), tmp_path, workers=4)
+    assert_same_bits(cv.simulate(job(3), tmp_path, workers=3).state, whole.state)
+    with pytest.raises(cv.CoveyError, match="the clients' names or rows"):
+        cv.simulate(job(4, noise=random.random), tmp_path)
+
+
+@pytest.mark.slow
+def test_scores_repeat_when_a_run_resumes(tmp_path):
+    def job(rounds):
+        torch.rand(1)
+        return job_of(cv.data.iid(Noisy(), 6), rounds, test=Noisy(), steps=3)
+
+    whole = cv.simulate(job(3), workers=1)
+    cv.simulate(job(1), tmp_path, workers=4)
+    resumed = cv.simulate(job(3), tmp_path, workers=3)
     assert_same_bits(resumed.weights, whole.weights)
     assert without_times(resumed.history) == without_times(whole.history)
-    other = job_of(cv.data.iid(Noisy(lambda: 2 * random.random()), 6), 4, test=Noisy(), steps=3)
-    with pytest.raises(cv.CoveyError, match="the clients' names or rows"):
-        cv.simulate(other, tmp_path)
 
 
 @pytest.mark.slow
