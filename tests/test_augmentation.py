@@ -12,7 +12,7 @@ import pytest
 import torch
 from bench import Bench
 from deployment import Deployment
-from helpers import assert_close, assert_same_bits, without_times
+from helpers import assert_close, assert_same_bits, slow_except, without_times
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 import covey as cv
@@ -129,9 +129,10 @@ ROUTES = {
     "function": lambda d: cv.data.from_function(halves(d).__getitem__, 2),
     "stand-ins": lambda d: cv.data.at_sites("scans", like=cv.data.iid(d, 2)),
 }
+QUICK_ROUTES = {"dirichlet", "Hugging Face", "ConcatDataset", "dict of streams", "function"}
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", slow_except(ROUTES, QUICK_ROUTES))
 def test_each_epoch_of_each_round_has_its_own_draw(route):
     before = global_states()
     assert_fresh(seen_in(ROUTES[route](Noisy())), 4)
@@ -172,7 +173,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", slow_except(SOURCES, {"NumPy", "Generator", "torch.Generator"}))
 def test_the_jobs_seed_decides_the_draws_of_any_generator(source):
     def seen(seed):
         random.random(), np.random.rand(), MODULE_GENERATOR.random()
