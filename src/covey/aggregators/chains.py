@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from covey import language as cv
 from covey.aggregators import combiners, memory
 from covey.aggregators.bounds import Bound, Clip, Zero
-from covey.aggregators.codecs import Codec, damped, momentum_of, uploaded
+from covey.aggregators.codecs import Codec, averaged, damped, momentum_of, uploaded
 from covey.aggregators.combiners import Combiner, Mean, median
 from covey.aggregators.faulty import Faults
 from covey.aggregators.masking import Secure
@@ -20,6 +20,7 @@ from covey.aggregators.rounding import Compress, Quantize
 from covey.aggregators.sparse import Sparsify, sparsify
 from covey.aggregators.steps import Layout, Step, step_name, through
 from covey.errors import mistake
+from covey.ir import intrinsics as op
 from covey.language import Value, totals
 from covey.language.aggregation import checked_mean
 from covey.language.values import vars_of
@@ -83,8 +84,8 @@ def _to_noise(parts: Sequence[AnyStep]) -> Iterator[Objection]:
 
 def _to_masking(before: Sequence[AnyStep], secure: Secure) -> Iterator[Objection]:
     has_noise = any(isinstance(part, Gaussian) for part in before)
-    if secure.bound is None and not has_noise:
-        yield "secure needs a `bound`", "Give the largest absolute value that an update may have."
+    if secure.bound is None and secure.max_weight is not None and not has_noise:
+        yield "secure's `max_weight` needs a `bound`", "Give both, or neither."
     for part in before:
         if not isinstance(part, Quantize):
             if isinstance(part, Codec) and not isinstance(part, Sparsify):
@@ -92,6 +93,8 @@ def _to_masking(before: Sequence[AnyStep], secure: Secure) -> Iterator[Objection
                 yield what, "Use sparsify and quantize."
         elif has_noise:
             yield "shares of noise already have as few bits as they can", "Leave quantize out."
+        elif secure.bound is None:
+            yield "before secure, quantize needs its `bound`", "Give one, or leave quantize out."
         elif part.rotate:
             what = "before secure, quantize spans its `bound`, which a rotation would not keep to"
             yield what, "Use sparsify, and quantize without `rotate`."
@@ -112,7 +115,8 @@ def chain(*steps: "Steps") -> "Aggregator":
     | One combiner, by default the weighted mean | At the server | `median()` |
 
     A chain may instead end in `gaussian`, `secure` or both. Before `secure`, every step runs at the
-    client. Any other order is refused, with the reason. A client whose update is not finite, as
+    client, as it does when real sites mask by default. Any other order is refused, with the reason.
+    A client whose update is not finite, as
     sent or as decoded, is left out.
 
     What steps remember is saved under `"aggregator"` in the algorithm's state or client state,
@@ -228,15 +232,24 @@ class Aggregator:
     def _aggregated(self, values: Value, weight: Value | None) -> Value:
         if self.is_plain or not (layout := Layout(values)).size:
             return cv.mean(memory.discounted(memory.tampered(values)), weight)
+        if self.secure and self.secure.bound is None and len(self.parts) == 1:
+            return self.secure.unbounded(op.MEAN, memory.tampered(values), weight)
         if self.secure:
             return layout.parted(self._masked(layout.joined(values), weight))
         travels = self.parts.index(self.codecs[0]) if self.codecs else 0
+        if not isinstance(self.combiner, Mean):
+            memory.expose(f"{step_name(self.combiner)} must see each one")
         if self.codecs:
             update = layout.joined(self._screened(values))
             update = self._through(self._leading[:travels], update, combiners.or_one(weight))
+            codec, *rest = self.parts[travels:]
+            if isinstance(codec, Sparsify) and rest in ([], [Mean()]) and not memory.is_buffered():
+                sent = _finite(memory.tampered(update))
+                return layout.parted(averaged(codec, sent, layout.sizes, combiners.checked(weight)))
+            memory.expose(f"it must decode each message of {step_name(self.codecs[-1])}")
             update = uploaded(self.codecs, memory.tampered(update), layout.sizes)
         else:
-            update = layout.joined(cv.upload(memory.tampered(values)))
+            update = layout.joined(memory.upload(memory.tampered(values)))
         weight = combiners.claimed(None if self.noise else weight)
         update = self._through(self._leading[travels:], self._screened(update), weight)
         if self.noise:
@@ -258,7 +271,7 @@ class Aggregator:
         if self.combiner == Mean() or not (layout := Layout(values)).size:
             return self.mean(values, weight)
         combiner = self.combiner if isinstance(self.combiner, Mean) else median()
-        arrived = _finite(layout.joined(cv.upload(values)))
+        arrived = _finite(layout.joined(memory.upload(values)))
         return _combined(combiner, arrived, combiners.claimed(weight), layout)
 
     def mean(self, values: Any, weight: Value | None = None) -> Value:
@@ -272,6 +285,8 @@ class Aggregator:
         """
         values, weight = checked_mean(values, weight)
         if vars_of(values) and (secure := self._hides()):
+            if secure.bound is None:
+                return secure.unbounded(op.MEAN, values, weight)
             return secure.exact_mean(values, weight)
         return cv.mean(values, weight)
 
@@ -283,7 +298,9 @@ class Aggregator:
         Args:
             values: Any nesting of arrays at the clients.
         """
-        return secure.total(values) if (secure := self._hides()) else cv.sum(values)
+        if not (secure := self._hides()):
+            return cv.sum(values)
+        return secure.total(values) if secure.bound else secure.unbounded(op.SUM, cv.zip(values))
 
     def _hides(self) -> Secure | None:
         if self.noise:

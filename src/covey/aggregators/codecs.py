@@ -173,6 +173,13 @@ def uploaded(codecs: Sequence[Codec], vector: Value, sizes: tuple[int, ...]) -> 
     return _decoded(codec, arrived, type, shared)
 
 
+def averaged(codec: Codec, vector: Value, sizes: tuple[int, ...], weight: Value) -> Value:
+    """Decode the mean of the clients' messages, for a linear codec. Those can then be masked."""
+    codec, shared = codec._fitted(sizes)
+    message = cv.map(codec.encode, vector, cv.broadcast(shared), cv.key(CLIENTS))
+    return _decoded(codec, cv.mean(message, weight), tensors(vector.type)[0], shared)
+
+
 def _decoded(codec: Codec, message: Any, vector: Tensor, shared: Value) -> Value:
     (size,) = vector.fixed_shape or ()
 

@@ -30,7 +30,7 @@ def checked(weight: Value | None) -> Value:
 
 def claimed(weight: Value | None) -> Value:
     """Upload the weight and check it at the server. In an unweighted mean it is capped at 1."""
-    arrived = checked(cv.upload(or_one(weight)))
+    arrived = checked(memory.upload(or_one(weight)))
     return cv.map(jnp.minimum, arrived, 1) if weight is None else arrived
 
 

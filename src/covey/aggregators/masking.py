@@ -10,9 +10,12 @@ import numpy as np
 
 from covey import language as cv
 from covey.aggregators import combiners, memory, steps
+from covey.compiler.secure_sums import SecureSum
 from covey.compression.bits import random_bits
 from covey.errors import mistake, number_in, whole_number
+from covey.ir import intrinsics as op
 from covey.ir import outcome, trees
+from covey.ir.intrinsics import Intrinsic
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.values import member_of
@@ -29,9 +32,16 @@ def secure(
 ) -> "Secure":
     """End a chain in the weighted mean by secure aggregation, so that the server sees only sums.
 
-    Each client multiplies its update by its weight, and rounds it at random to a common grid.
-    Nobody needs to know the clients' sizes in advance. The sum itself is revealed, so add
-    `gaussian` to limit what it tells of one client.
+    Three or more real sites mask their updates by default. Use this step to demand it everywhere,
+    to set a threshold, or to send fewer bits. The sum itself is revealed, so add `gaussian` to
+    limit what it tells of one client.
+
+    With no `bound`, it does what real sites do by default. Nothing is clipped, numbers may have any
+    size, and a large update takes 62 bits an entry and a second exchange. The tables and limits
+    below then do not apply.
+
+    With a `bound`, each client multiplies its update by its weight, and rounds it at random to a
+    common grid. Nobody needs to know the clients' sizes in advance.
 
     | Mean | Bits across `bound`, per unit of weight | Bits sent per entry |
     | --- | --- | --- |
@@ -65,21 +75,21 @@ def secure(
       `max_weight`.
 
     Args:
-        bound: The expected size of an update's largest entries, which sets the grid. It is
-            required, except after `gaussian`.
+        bound: The expected size of an update's largest entries, which sets the grid.
+            `max_weight` and `quantize` need it.
         max_weight: Makes the sums narrower by clipping. A weight, which in training is a client's
             rows times its epochs, counts as at most this, and an entry times its weight as at most
             this times `bound`. From 1 to 2^32.
-        threshold: The fewest clients in a sum, at least 2. The default is two thirds of the cohort.
-            With fewer, the round changes nothing and no sum is revealed. Real sites also need a
-            majority of those that began.
+        threshold: The fewest clients in a sum, at least 2. The default is two thirds of the cohort,
+            and at least 3 if the cohort has as many. With fewer, the round changes nothing and no
+            sum is revealed. Real sites also need a majority of those that began.
 
     References:
         Bonawitz et al., 2017, "Practical Secure Aggregation for Privacy-Preserving Machine
         Learning".
 
     Examples:
-        >>> aggregator = cv.aggregators.chain(cv.aggregators.secure(1.0))
+        >>> aggregator = cv.aggregators.chain(cv.aggregators.secure())
         >>> aggregate = cv.federated("{float32}@CLIENTS")(lambda updates: aggregator(updates))
         >>> round(float(aggregate([0.1, 0.2, 0.6])), 3)
         0.3
@@ -101,9 +111,14 @@ class Secure:
 
     @property
     def threshold(self) -> int:
-        threshold = self.least or max(math.ceil(2 * (memory.cohort() or 0) / 3), 2)
+        cohort = memory.cohort() or 0
+        threshold = self.least or max(math.ceil(2 * cohort / 3), min(cohort, 3), 2)
         memory.require_cohort(threshold, "secure sum")
         return threshold
+
+    def unbounded(self, intrinsic: Intrinsic, values: Value, weight: Value | None = None) -> Value:
+        """Return `cv.sum` or `cv.mean` of numbers of any size, by secure sums."""
+        return SecureSum(intrinsic, values, weight, self.threshold).result()
 
     def mean(self, update: Value, weight: Value | None, bits: int | None, gain: float) -> Value:
         """Return the weighted mean of vectors that are rounded at random to a common grid.
@@ -111,7 +126,8 @@ class Secure:
         The vectors hold an update's entries times `gain`. The grid has 2**bits steps across the
         bound for each unit of weight.
         """
-        assert self.bound
+        if self.bound is None:
+            return self.unbounded(op.MEAN, update, weight)
         (vector,), bound = tensors(update.type), self.bound * gain
         cohort_bits = math.ceil(math.log2(memory.cohort() or 8))
         if self.max_weight is None:

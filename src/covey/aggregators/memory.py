@@ -16,8 +16,10 @@ import numpy as np
 
 from covey import language as cv
 from covey.errors import mistake
+from covey.ir.program import Var
 from covey.ir.trees import Array
 from covey.language import Value
+from covey.language.values import vars_of
 from covey.privacy.accounting import Budget
 from covey.types import CLIENTS, SERVER, Placement
 
@@ -40,6 +42,9 @@ class Memory:
         is_buffered: Whether an update may come from an earlier round.
         has_room: Whether the server's state is a dict, to which steps can add.
         download_variance: The largest variance of a codec in the round's downloads.
+        exposure: Why the server must see each client's update, or "" if it need not.
+        movable: The uploads on which the server does only what a client could do for itself.
+        has_related_sums: Whether the job's sums are nearly the same from one exchange to the next.
     """
 
     budget: Budget | None
@@ -60,6 +65,7 @@ class Memory:
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
         self.steps: dict[str, None] = {}  # an ordered set of the names of the steps used
+        self.exposure, self.movable, self.has_related_sums = "", set[Var](), False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -94,6 +100,31 @@ def mention(steps: Iterable[str]) -> None:
     """Record the names of steps in the job's settings, if there is a job."""
     if memory := _current.get():
         memory.steps |= dict.fromkeys(steps)
+
+
+def expose(reason: str) -> None:
+    """Record why the server must see each client's update, so that real sites do not mask it."""
+    if memory := _current.get():
+        memory.exposure = memory.exposure or reason
+
+
+def upload(values: Value) -> Value:
+    """`cv.upload`, for steps that may run at the client instead when its update is masked."""
+    arrived = cv.upload(values)
+    if memory := _current.get():
+        memory.movable.update(vars_of(arrived))
+    return arrived
+
+
+def relate_sums() -> None:
+    """Record that two of the job's sums over different clients would reveal their difference."""
+    if memory := _current.get():
+        memory.has_related_sums = True
+
+
+def is_buffered() -> bool:
+    memory = _current.get()
+    return bool(memory and memory.is_buffered)
 
 
 def cohort() -> int | None:

@@ -1,4 +1,4 @@
-"""Histograms and category counts, and the helpers that hide or merge a client's small cells."""
+"""Histograms and category counts."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.analytics.pools import Pool, Selection, at_most, pool_of, values_in, zeros
+from covey.analytics.suppression import is_small, suppressed_cells
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
@@ -20,8 +21,8 @@ MAX_BINS = 2**20  # of one column
 def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) -> Value:
     """Count each column's values in bins of equal width, in one exchange.
 
-    As in NumPy, only the last bin includes its upper edge. NaN is not counted. A client does not
-    send a cell with fewer rows than its `min_cell`.
+    As in NumPy, only the last bin includes its upper edge. NaN is not counted. A cell with fewer
+    rows than `min_cell` is NaN, and so are enough of its neighbours that no subtraction gives it.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -33,7 +34,7 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
 
     Returns:
         At the server, each column's `counts` and `edges`, how many values are `below` and `above`
-        the range, and how many were `hidden` in small cells.
+        the range, and how many were `hidden` in suppressed cells.
 
     Examples:
         >>> @cv.federated("{float32*}@CLIENTS")
@@ -74,7 +75,7 @@ def histogram(rows: Any, of: Selection = None, *, range: Any, bins: int = 10) ->
 def category_counts(rows: Any, of: Selection = None, *, categories: int) -> Value:
     """Count how often each column has each of the values 0, 1, 2 and so on, in one exchange.
 
-    NaN is not counted. A client does not send a cell with fewer rows than its `min_cell`.
+    NaN is not counted. Cells with fewer rows than `min_cell` are suppressed as in `histogram`.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -84,7 +85,7 @@ def category_counts(rows: Any, of: Selection = None, *, categories: int) -> Valu
 
     Returns:
         At the server, each column's `counts`, how many values are `other` than a category, and how
-        many were `hidden` in small cells.
+        many were `hidden` in suppressed cells.
 
     Examples:
         >>> @cv.federated("{int32*}@CLIENTS")
@@ -113,21 +114,6 @@ def counted(counts: Array, cells: Array, is_counted: Array) -> Array:
     places = cells + np.arange(len(counts), dtype=np.int32) * counts.shape[1]
     places = jnp.where(is_counted, places, counts.size)
     return counts.ravel().at[places.ravel()].add(1, mode="drop").reshape(counts.shape)
-
-
-def in_steps(running: Array, total: Array, least: Array) -> Array:
-    """Round cumulative counts that end at `total`, so that each increase is at least `least`."""
-    step = jnp.maximum(least, 1).astype(running.dtype)
-    last = (total // step - 1) * step  # the last level before the jump to `total`
-    rounded = jnp.minimum((running + step // 2) // step * step, last)
-    stepped = jnp.where(2 * running >= last + total, total, rounded) * (total >= step)
-    return jnp.where(least > 1, stepped, running)
-
-
-def merged(counts: Array, least: Array) -> Array:
-    """Merge cells of fewer than `least` rows into their neighbours along the last axis."""
-    running = counts.cumsum(-1)
-    return jnp.diff(in_steps(running, running[..., -1:], least), prepend=0)
 
 
 def limits_of(range: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -161,9 +147,16 @@ def _cells(
         x = values_in(batch, is_real, of)
         return counted(total, cell_of(x, *context), ~jnp.isnan(x))
 
-    def hide(counts: Array, least: Array) -> Any:
-        shown = jnp.where(counts >= least, counts, 0)
-        return shown, (counts - shown).sum(1)
+    def sent(counts: Array, least: Array) -> Any:
+        flags = suppressed_cells(counts, least)
+        return jnp.where(flags, 0, counts), flags.astype(np.int32), counts.sum(1)
+
+    def shown(counts: Array, flags: Array, total: Array, least: Array) -> Any:
+        is_out = (flags > 0) | suppressed_cells(jnp.where(flags > 0, 0, counts), least)
+        hidden = total - jnp.where(is_out, 0, counts).sum(1)
+        return pool.unless(is_out, counts), pool.unless(is_small(hidden, least), hidden)
 
     own = pool.totals(add, cell_zeros(width, size), *context, reach=math.sqrt(width))
-    return pool.sum(pool.hiding(hide, own))
+    if not pool.suppresses:
+        return cv.map(lambda counts: (counts, 0 * counts[:, 0]), pool.sum(own))
+    return cv.map(shown, *pool.sum(cv.map(sent, own, pool.own_least)), pool.pooled_least)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from covey import language as cv
-from covey.analytics.counts import MAX_BINS, bins_of, cell_zeros, counted, limits_of, merged
+from covey.analytics.counts import MAX_BINS, bins_of, cell_zeros, counted, limits_of
 from covey.analytics.pools import Pool, at_most, length_of, pool_of, zeros
+from covey.analytics.suppression import is_small, shown_times
 from covey.errors import mistake
 from covey.ir.trees import Array
 from covey.language import Value
@@ -22,9 +23,9 @@ def kaplan_meier(rows: Any, of: Pair = None, *, times: Any) -> Value:
     The curve is exact if `times` has every time that occurs, and too high if the grid is coarse.
     Rows with NaN are left out.
 
-    With a `min_cell` above 1, a client merges small cells into their neighbours. If it has some,
-    but fewer than `min_cell`, of either events or censored rows, it sends neither. The curve then
-    lacks its rows, and may be biased.
+    A time is shown only if the events and the censored rows since the last time shown, and those
+    still to come, each number 0 or at least `min_cell`. The curve is NaN at other times, and so are
+    the counts of the intervals beside them.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -36,7 +37,7 @@ def kaplan_meier(rows: Any, of: Pair = None, *, times: Any) -> Value:
     Returns:
         At the server, for each time: `survival`, Greenwood's standard `error`, the `events` and
         `censored` rows since the time before, and the rows `at_risk` at the start of that interval.
-        `hidden` counts the rows that the curve lacks.
+        `hidden` is 0 if no time is suppressed, and otherwise counts the rows in no interval shown.
 
     Examples:
         One of four has the event at time 1, one is censored at 2, and one of two has it at 3.
@@ -69,12 +70,7 @@ def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
         counts = by_outcome(total[0], jnp.searchsorted(grid, time), event, is_real & ~is_odd)
         return counts, total[1] + is_odd.sum()
 
-    def hide(total: Any, least: Array) -> Any:
-        (counts, odd), sent = total, shown(total[0], least)
-        hidden = (counts.sum() - sent.sum()) * (least > 1)
-        return sent, hidden, odd if pool.noise else jnp.minimum(odd, 1)
-
-    def finish(counts: Array, hidden: Array) -> Any:
+    def finish(counts: Array, lacks_rows: Array, least: Array) -> Any:
         at_risk = jnp.maximum(counts.sum(0)[::-1].cumsum()[::-1], 0)[:-1]
         censored, events = counts[:, :-1]
         hazard = jnp.where(at_risk > 0, events / at_risk, 0)
@@ -82,17 +78,20 @@ def survival_curve(pool: Pool, of: Pair, times: Any, reason: str) -> Value:
         survival = jnp.minimum.accumulate(jnp.cumprod(1 - hazard.clip(-1, 1)).clip(0, 1))
         doubt = jnp.where(at_risk > events, hazard / (at_risk - events), 0).cumsum()  # Greenwood's
         curve = {"survival": survival, "error": survival * jnp.sqrt(jnp.maximum(doubt, 0))}
-        return curve | {
-            "at_risk": at_risk,
-            "events": events,
-            "censored": censored,
-            "hidden": hidden,
-        }
+        is_out = ~shown_times(counts, least) | lacks_rows
+        follows_gap = jnp.append(is_small(counts.sum(), least) | lacks_rows, is_out[:-1])
+        intervals = {"at_risk": at_risk, "events": events, "censored": censored}
+        listed = jnp.where(is_out | follows_gap, 0, events + censored).sum()
+        hidden = (counts.sum() - listed) * is_out.any()
+        return (
+            {name: pool.unless(is_out, x) for name, x in curve.items()}
+            | {name: pool.unless(is_out | follows_gap, x) for name, x in intervals.items()}
+            | {"hidden": pool.unless(is_small(hidden, least) | lacks_rows, hidden)}
+        )
 
-    own = pool.totals(add, (cell_zeros(2, len(times) + 1), zeros()), reach=1)
-    counts, hidden, odd = pool.sum(pool.hiding(hide, own))
-    pool.require_none(odd, reason)
-    return cv.map(finish, counts, hidden)
+    own, odd = pool.totals(add, (cell_zeros(2, len(times) + 1), zeros()), reach=1)
+    pool.require_none(pool.sum(odd if pool.noise else cv.map(jnp.minimum, odd, 1)), reason)
+    return cv.map(finish, *pool.sum_unless(_has_small_cell, own), pool.pooled_least)
 
 
 def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) -> Value:
@@ -100,9 +99,7 @@ def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) ->
 
     Scores in one bin count as tied, and rows with NaN are left out.
 
-    With a `min_cell` above 1, a client merges small cells into their neighbours. If it has some,
-    but fewer than `min_cell`, of either positive or negative rows, it sends neither. The result
-    then lacks its rows, and may be biased.
+    The result is NaN if fewer than `min_cell` rows are positive, or negative.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -128,8 +125,15 @@ def auc(rows: Any, of: Pair = None, *, range: Any = (0, 1), bins: int = 1024) ->
         scores, labels = of(batch) if of else batch
         return with_scores(total, (scores - low) / (high - low), labels, is_real)
 
+    def finish(counts: Array, lacks_rows: Array, least: Array) -> Array:
+        return pool.unless(lacks_rows | is_small(counts.sum(1), least).any(), area(counts))
+
     own = pool.totals(add, cell_zeros(2, bins_of("bins", bins)), reach=1)
-    return cv.map(area, pool.sum(pool.hiding(shown, own)))
+    return cv.map(finish, *pool.sum_unless(_has_small_cell, own), pool.pooled_least)
+
+
+def _has_small_cell(counts: Array, least: Array) -> Array:
+    return is_small(counts, least).any()
 
 
 def with_scores(counts: Array, scores: Array, labels: Array, is_counted: Array) -> Array:
@@ -140,7 +144,13 @@ def with_scores(counts: Array, scores: Array, labels: Array, is_counted: Array) 
 
 def shown(counts: Array, least: Array) -> Array:
     """Merge each outcome's small cells. If either is rare, hide both: one alone would mislead."""
-    return merged(counts, least) * neither_is_rare(counts, least)
+    running, step = counts.cumsum(-1), jnp.maximum(least, 1).astype(counts.dtype)
+    total = running[..., -1:]
+    last = (total // step - 1) * step  # the last level before the jump to `total`
+    rounded = jnp.minimum((running + step // 2) // step * step, last)
+    stepped = jnp.where(2 * running >= last + total, total, rounded) * (total >= step)
+    merged = jnp.diff(jnp.where(least > 1, stepped, running), prepend=0)
+    return merged * neither_is_rare(counts, least)
 
 
 def neither_is_rare(counts: Array, least: Array) -> Array:

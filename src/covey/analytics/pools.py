@@ -1,5 +1,6 @@
 """The analytics algorithm, and `Pool`, through which statistics total and sum the clients' rows."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ from covey.types.analysis import tensors
 Selection = Callable[[Any], Any] | None
 
 MIN_CELL = "min_cell"  # the field of a client's state that a site raises to its policy's
+UNMASKED = "sums_are_unmasked"  # the field that is set for real sites that send plain sums
 DELTA = 1e-9  # a tenth of 1 over 10^8 rows. It is fixed, since the number of rows is private too.
 MAX_DELTA = 1e-3
 _BATCH = 512
@@ -40,13 +42,16 @@ _BATCH = 512
 class Pool:
     """The clients' rows, with the rules under which totals of them leave the clients.
 
-    `least` is each client's minimum cell size. `shared` caches results that statistics reuse.
+    `least` is each client's minimum cell size. `is_unmasked` says at each client whether a real
+    coordinator reads its totals, and is None where no rules apply. `shared` caches results that
+    statistics reuse.
     """
 
     rows: Value
     least: Value
     secure: Secure | None = None
     noise: Budget | None = None
+    is_unmasked: Value | None = None
     shared: dict[Any, Any] = field(default_factory=dict)
 
     def selected(self, of: Selection) -> Any:
@@ -123,6 +128,41 @@ class Pool:
         slack = 6 * multiplier * _bound(1) * math.sqrt(memory.cohort() or 1)
         cv.require(cv.map(lambda count: count <= slack, count), reason)
 
+    @property
+    def suppresses(self) -> bool:
+        return self.is_unmasked is not None and self.noise is None
+
+    @functools.cached_property
+    def pooled_least(self) -> Any:
+        """The minimum for pooled cells, at the server: the largest of the clients'."""
+        return cv.max(self.least) if self.suppresses else 0
+
+    @functools.cached_property
+    def own_least(self) -> Any:
+        """The minimum for a client's own cells, which only applies if they leave it unmasked."""
+        return cv.map(jnp.multiply, self.least, self.is_unmasked) if self.suppresses else 0
+
+    def sum_unless(
+        self, is_small: Callable[[Any, Array], Array], totals: Value, wide: bool = False
+    ) -> tuple[Value, Value]:
+        """Sum the totals, except where `is_small(totals, own_least)` keeps a client's own in.
+
+        Returns the sum, and where it lacks some client's rows and so must not be shown.
+        """
+
+        def withheld(totals: Any, least: Array) -> Any:
+            flags = is_small(totals, least)
+            return jax.tree.map(lambda x: jnp.where(flags, 0, x), totals), flags.astype(np.int32)
+
+        if not self.suppresses:
+            return self.sum(totals, wide), cv.value(np.False_, cv.SERVER)
+        sums, flags = self.sum(cv.map(withheld, totals, self.own_least), wide)
+        return sums, flags > 0
+
+    def unless(self, is_suppressed: Array, result: Array) -> Array:
+        """`result` with NaN where it is suppressed, in local code."""
+        return jnp.where(is_suppressed, np.nan, result) if self.suppresses else result
+
     def hiding(self, hide: Callable[[Any, Array], Any], totals: Value) -> Value:
         """Apply `hide(totals, least)` at each client. With noise, `least` hides nothing."""
         return cv.map(hide, totals, -np.inf if self.noise else self.least)
@@ -150,18 +190,20 @@ def algorithm(
 ) -> Algorithm:
     """Make an algorithm whose metrics are statistics of the clients' rows.
 
-    Run it as a job of one round, and read the results from the history. A site's policy must list
-    their names under `metrics`. A statistic may have at most 2^24 cells.
+    Run it as a job of one round, and read the results from the history. A statistic may have at
+    most 2^24 cells. Three or more real sites mask its sums by default. If that takes several
+    exchanges, each needs every site, so that no two sums differ by one site's rows.
 
-    **Small cells.** Each client applies the larger of `min_cell` and its site's own, which is 5
-    unless the owner changes it. Each statistic says what it then hides. This is a rule of thumb,
-    not a guarantee: a quantile is still some row's value, and two results can differ by one row.
-    The job's code does the hiding. A site puts its number into the field `min_cell` of the client
-    state, and cannot prove that the job obeys it.
+    **Small cells.** The largest of `min_cell` and the sites' own, which is 5 by default,
+    applies to the pooled rows. A result is either the pooled one or NaN, and each statistic
+    says what it suppresses. A real site whose sums are not masked also keeps its own small cells
+    in, and a result that then lacks its rows is NaN. This is a rule of thumb, not a guarantee: a
+    quantile is still some row's value, counts of missing values are exact, and two results can
+    differ by one row. The job's code does the suppressing, and a site cannot prove that it does.
 
     **Noise.** With `epsilon`, each client adds noise that gives each of its rows differential
     privacy, by the same mechanism as `dp_sgd`, so a site with a `budget` can verify and charge it.
-    The noise replaces the hiding of small cells. Counts become floats, and may be negative. It
+    The noise replaces the suppression of small cells, and counts may then be negative. It
     works for `count`, `histogram`, `category_counts`, `kaplan_meier`, `auc`, and `moments` with a
     `range`, and the others are refused. A count over `c` columns has noise of about the multiplier
     times `√c` from each client, and the time grows with the rows times the cells, so ask for few
@@ -169,30 +211,33 @@ def algorithm(
 
     Args:
         statistics: A function from the rows to a dict of statistics by name.
-        secure: `True` makes every sum a secure sum that needs two thirds of the cohort. An integer
-            sets that threshold.
-        min_cell: The fewest rows that a client may reveal in one cell, at most 10^6.
+        secure: `True` makes every sum a secure sum, also in simulation and at two sites, with the
+            default threshold of `cv.aggregators.secure`. An integer sets that threshold.
+        min_cell: The fewest rows in a cell that is shown, at most 10^6.
         epsilon: The privacy budget, which all the statistics share. The default is no noise.
         delta: The delta that goes with `epsilon`, at most 0.001. The default is 1e-9, which suits
             up to 10^8 rows.
 
     Examples:
+        One row has the label 2. Its neighbour is suppressed with it, or the total would tell.
+
         >>> def statistics(rows):
-        ...     return {"labels": cv.analytics.category_counts(rows, categories=2)}
+        ...     return {"labels": cv.analytics.category_counts(rows, categories=3)}
         >>> algorithm = cv.analytics.algorithm(statistics, min_cell=2)
-        >>> clients = cv.data.from_clients([[0, 0, 1], [1, 1, 1]])
+        >>> clients = cv.data.from_clients([[0, 1, 1], [0, 1, 2]])
         >>> (found,) = cv.simulate(cv.Job(algorithm, clients, rounds=1)).history
         >>> found["labels"]["counts"], found["labels"]["hidden"]
-        ([2, 3], 1)
+        ([2.0, None, None], 4.0)
     """
     masking = masking_for(secure)
     noise = None if epsilon is None else Budget.of(None, epsilon, checked_delta(delta))
 
     def one_round(state: Value, own: Value, rows: Value) -> Any:
-        return state, own, statistics(Pool(rows, own[MIN_CELL], masking, noise))
+        memory.relate_sums()
+        return state, own, statistics(Pool(rows, own[MIN_CELL], masking, noise, own[UNMASKED]))
 
     least = np.int32(at_most("`min_cell`", whole_number("min_cell", min_cell, least=0), 10**6))
-    return Algorithm(one_round, {}, client_state={MIN_CELL: least})
+    return Algorithm(one_round, {}, client_state={MIN_CELL: least, UNMASKED: np.False_})
 
 
 def checked_delta(delta: float | None) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from covey import language as cv
-from covey.analytics.counts import cell_zeros, counted, in_steps
+from covey.analytics.counts import cell_zeros, counted
 from covey.analytics.pools import Pool, Selection, at_most, length_of, pool_of, values_in
 from covey.analytics.spread import center_and_scale, flat_moments, own_moments, standardised
 from covey.errors import mistake, whole_number
@@ -35,8 +35,9 @@ def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> V
     interval is taken, so values with few digits come out exactly. NaN is left out, and an integer
     of 2^53 or more skips the round.
 
-    With a `min_cell` above 1, a client's cumulative counts rise by at least that much at a time, so
-    a rank can be off by about that many rows for each client.
+    A quantile is NaN unless `min_cell` values lie at or below it, and as many at or above it. The
+    search would show single rows to a coordinator that reads each site's sums, so all are NaN if a
+    real site with a `min_cell` above 1 does not mask.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -71,12 +72,14 @@ def quantiles(rows: Any, of: Selection = None, *, at: Any, passes: int = 4) -> V
         at = places(moments)
         return jnp.concatenate([jnp.floor(at), jnp.ceil(at)], 1).astype(np.int64)
 
-    def between(values: Array, moments: Any) -> Array:
-        low, high = jnp.split(values, 2, 1)
-        return (low + (high - low) * (places(moments) % 1)).reshape(shape + shares.shape)
+    def between(values: Array, moments: Any, lacks_rows: Array, least: Array) -> Array:
+        (low, high), at = jnp.split(values, 2, 1), places(moments)
+        beyond = jnp.minimum(jnp.floor(at) + 1, moments["count"][:, None] - jnp.ceil(at))
+        is_out = lacks_rows | moments["is_suppressed"][:, None] | (beyond < least)
+        return pool.unless(is_out, low + (high - low) * (at % 1)).reshape(shape + shares.shape)
 
-    found = _at_ranks(pool, of, cv.map(ranks, moments), 2 * shares.size, passes)
-    return cv.map(between, found, moments)
+    found, lacks_rows = _at_ranks(pool, of, cv.map(ranks, moments), 2 * shares.size, passes)
+    return cv.map(between, found, moments, lacks_rows, pool.pooled_least)
 
 
 def extremes(rows: Any, of: Selection = None) -> Value:
@@ -120,11 +123,13 @@ def extremes(rows: Any, of: Selection = None) -> Value:
     return cv.map(lambda x, hiding: finish(x.T * np.array([1, -1]), hiding), lowest, hiding)
 
 
-def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) -> Value:
-    """Find the values at the zero-based `ranks`, of which each column has `count`."""
+def _at_ranks(
+    pool: Pool, of: Selection, ranks: Value, count: int, passes: int
+) -> tuple[Value, Value]:
+    """Find each column's values at its `count` zero-based `ranks`, and whether they lack rows."""
     width, moments = math.prod(pool.shape_of(of)), flat_moments(pool, of)
     zero = cell_zeros(width, count * 2**_DIGIT)
-    sizes, known = own_moments(pool, of)["count"], cv.broadcast(moments)
+    known = cv.broadcast(moments)
 
     def first_alike(starts: Array, keys: Array) -> Array:
         """For each key, the first search in its column that has this prefix, or else `count`."""
@@ -143,13 +148,13 @@ def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) 
         cells = slots * 2**_DIGIT + (keys % 2**_DIGIT).astype(np.int32)
         return counted(total, cells, ~jnp.isnan(x) & (slots < count))
 
-    def running(counts: Array, before: Array, search: Any, size: Array, least: Array) -> Any:
-        """A client's cumulative counts by digit: exact ones to keep, and rounded ones to send."""
+    def running(counts: Array, before: Array, search: Any) -> Any:
+        """A client's cumulative counts by digit: those to keep, and those to send."""
         below = jnp.take_along_axis(before, search["digits"][..., None], 2)
         slots = first_alike(search["starts"], search["starts"].T).T[..., None]
         counts = jnp.take_along_axis(counts.reshape(width, count, -1), slots, 1)
         own = jnp.concatenate([below, below + counts.cumsum(2)], 2)
-        return own, in_steps(own[..., 1:], size[:, None, None], least)
+        return own, own[..., 1:]
 
     def narrowed(search: Any, pooled: Array, ranks: Array) -> Any:
         digits = jnp.minimum((pooled <= ranks[..., None]).sum(2), 2**_DIGIT - 1)
@@ -167,12 +172,14 @@ def _at_ranks(pool: Pool, of: Selection, ranks: Value, count: int, passes: int) 
     first = {"starts": blank, "digits": blank, "shift": np.int64(_SIZE_BITS + 1 - _DIGIT)}
     search = cv.value(first, cv.SERVER)
     own = cv.eval(lambda: jnp.zeros((width, count, 2**_DIGIT + 1), np.int64), cv.CLIENTS)
+    lacks_rows = cv.value(np.False_, cv.SERVER)
     for _ in range(passes):
         told = cv.broadcast(search)
         counts = pool.totals(add, zero, known, told)
-        own, sent = cv.map(running, counts, own, told, sizes, pool.least)
-        search = cv.map(narrowed, search, pool.sum(sent), ranks)
-    return cv.map(finish, search, moments)
+        own, sent = cv.map(running, counts, own, told)
+        pooled, is_short = pool.sum_unless(lambda sent, least: (least > 1) & sent.any(), sent)
+        search, lacks_rows = cv.map(narrowed, search, pooled, ranks), lacks_rows | is_short
+    return cv.map(finish, search, moments), lacks_rows
 
 
 def _key(z: Array) -> Array:

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from covey import language as cv
 from covey.analytics.counts import cell_zeros
 from covey.analytics.pools import Selection, at_most, pool_of, zeros
-from covey.analytics.spread import count
+from covey.analytics.spread import own_rows
+from covey.analytics.suppression import is_small
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
@@ -145,8 +146,9 @@ def frequent_strings(
     """Find the most frequent strings without listing them beforehand, in one exchange.
 
     Each client sorts all its rows at once, and adds the counts of its commonest strings to a table
-    that can be summed. It leaves out strings with fewer rows than its `min_cell`. A string's count
-    covers only the clients that sent it.
+    that can be summed. A string's count covers only the clients that sent it, so it is exact if
+    none has more than `each` different strings. Strings with fewer rows than `min_cell` are
+    `unlisted`, and so is the rarest other one if they would be too few by themselves.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -178,7 +180,7 @@ def frequent_strings(
     shape = pool.shape_of(of)
     zero = blank_sketch(capacity, shape[0] if len(shape) == 1 else 0)
 
-    def add(sketch: Array, batch: Any, least: Array) -> Array:
+    def add(total: Any, batch: Any) -> Any:
         strings = of(batch) if of else batch
         if strings.dtype != np.uint8 or strings.ndim != 2:
             raise mistake("frequent_strings takes strings as cv.analytics.encode gives them")
@@ -188,18 +190,24 @@ def frequent_strings(
         is_new = hashes != jnp.roll(hashes, 1)
         starts = lax.cummax(jnp.where(is_new, places, 0))
         runs = jnp.zeros_like(places).at[starts].add(1)
-        runs = jnp.where(runs >= least, runs, 0)
         counts, places = lax.top_k(jnp.pad(runs, (0, each)), each)
-        return with_strings(sketch, words[order[jnp.minimum(places, order.shape[0] - 1)]], counts)
+        chosen = words[order[jnp.minimum(places, order.shape[0] - 1)]]
+        rarest = jnp.where(counts > 0, counts, counts[0]).min()
+        return with_strings(total[0], chosen, counts), rarest
 
-    first = cv.eval(lambda: jnp.zeros(zero.shape, zero.dtype), cv.CLIENTS)
-    own = cv.reduce(add, first, cv.batches(pool.rows, None), pool.least)
+    def finish(sums: Any, lacks_rows: Array, rows: Array, least: Array) -> Any:
+        found = strings_in(sums[0], capacity)
+        counts = jnp.where((found["counts"] >= least) & ~lacks_rows, found["counts"], 0)
+        is_rarest = jnp.arange(capacity) == (counts > 0).sum() - 1
+        counts = jnp.where(is_rarest & is_small(rows - counts.sum(), least), 0, counts)
+        unlisted = pool.unless(is_small(rows, least), rows - counts.sum())
+        words = jnp.where(counts[:, None] > 0, found["words"], 0)
+        return {"words": words, "counts": counts, "unlisted": unlisted}
 
-    def finish(sketch: Array, rows: Array) -> Any:
-        found = strings_in(sketch, capacity)
-        return found | {"unlisted": rows - found["counts"].sum()}
-
-    return cv.map(finish, pool.sum(own), count(pool))
+    first = cv.eval(lambda: (jnp.zeros(zero.shape, zero.dtype), np.int64(0)), cv.CLIENTS)
+    own = cv.reduce(add, first, cv.batches(pool.rows, None))
+    sums = pool.sum_unless(lambda own, least: is_small(own[1], least), own)
+    return cv.map(finish, *sums, pool.sum(own_rows(pool)), pool.pooled_least)
 
 
 def blank_sketch(capacity: int, length: int) -> Any:

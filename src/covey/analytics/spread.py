@@ -10,6 +10,7 @@ import numpy as np
 from covey import language as cv
 from covey.analytics.counts import cell_zeros, limits_of
 from covey.analytics.pools import Pool, Selection, pool_of, values_in, zeros
+from covey.analytics.suppression import is_small
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.numerics import MAX_WHOLE
@@ -23,7 +24,7 @@ _ROUNDED = (
 def count(rows: Any, of: Selection = None) -> Value:
     """Count the rows, or the rows in which each of some flags is true, in one exchange.
 
-    These counts are sent as they are, whatever the `min_cell`.
+    A count is NaN if it, or the count of the other rows, is above 0 and below `min_cell`.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -45,7 +46,22 @@ def count(rows: Any, of: Selection = None) -> Value:
         flags = abs(values_in(batch, is_real, of)) > 0 if of else is_real
         return total + flags.sum(0).reshape(shape)
 
-    return pool.sum(pool.totals(add, zeros(*shape), reach=math.sqrt(math.prod(shape))))
+    def is_rare(counts: tuple[Array, Array], least: Array) -> Array:
+        return is_small(counts[0], least) | is_small(counts[1] - counts[0], least)
+
+    def finish(counts: tuple[Array, Array], lacks_rows: Array, least: Array) -> Array:
+        return pool.unless(lacks_rows | is_rare(counts, least), counts[0])
+
+    own = pool.totals(add, zeros(*shape), reach=math.sqrt(math.prod(shape)))
+    if not pool.suppresses:
+        return pool.sum(own)
+    return cv.map(
+        finish, *pool.sum_unless(is_rare, cv.zip((own, own_rows(pool)))), pool.pooled_least
+    )
+
+
+def own_rows(pool: Pool) -> Value:
+    return pool.totals(lambda total, _, is_real: total + is_real.sum(), zeros(), reach=1)
 
 
 def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
@@ -55,8 +71,8 @@ def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
     integer of 2^53 or more skips the round. Under secure sums, a sum of squares must be below
     2^195. In `algorithm`, statistics that are given the same function as `of` share their moments.
 
-    A client with fewer values in a column than its `min_cell` sends only how many there are, as
-    `hidden`, and how many are missing.
+    All of a column's results are NaN if it has fewer values than `min_cell`, or if all but so few
+    of them are 0, or 1, since the mean would then count them.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -67,7 +83,7 @@ def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
 
     Returns:
         At the server, each column's `count`, `mean` and `variance`, and how many values were
-        `missing` (NaN) or `hidden`.
+        `missing` (NaN). `hidden` is 0, or NaN if the column is suppressed.
 
     Examples:
         >>> @cv.federated("{float32*}@CLIENTS")
@@ -81,7 +97,13 @@ def moments(rows: Any, of: Selection = None, *, range: Any = None) -> Value:
     shape = pool.shape_of(of)
     if pool.noise and range is not None:
         return _in_shape(_bounded(pool, of, *limits_of(range, shape)), shape)
-    return _in_shape(flat_moments(pool, of), shape)
+
+    def shown(found: Any) -> Any:
+        names = "count", "missing", "mean", "variance"
+        results = {name: found[name] for name in names} | {"hidden": 0 * found["count"]}
+        return {name: pool.unless(found["is_suppressed"], x) for name, x in results.items()}
+
+    return _in_shape(cv.map(shown, flat_moments(pool, of)), shape)
 
 
 def flat_moments(pool: Pool, of: Selection) -> Value:
@@ -90,29 +112,44 @@ def flat_moments(pool: Pool, of: Selection) -> Value:
     def pooled_mean(total: Any) -> Array:
         return total["sum"] / jnp.maximum(total["count"], 1)
 
-    def first(own: Any, least: Array) -> Any:
-        shown = jnp.where(own["count"] >= least, own["count"], 0)
-        counts = {"count": shown, "hidden": own["count"] - shown, "missing": own["missing"]}
-        return counts | {"sum": shown * (own["origin"] + own["mean"])}
+    def first(own: Any) -> Any:
+        counts = {name: own[name] for name in ("count", "missing", "zeros", "ones")}
+        return counts | {"sum": own["count"] * (own["origin"] + own["mean"])}
 
-    def second(own: Any, sent: Any, mean: Array) -> Any:
-        offset = own["origin"] - mean + own["mean"]
-        squares = jnp.where(sent["count"] > 0, own["squares"] + sent["count"] * offset**2, 0)
-        return sent["count"] * offset, squares
+    def second(own: Any, mean: Array) -> Any:
+        offset, n = own["origin"] - mean + own["mean"], own["count"]
+        squares = jnp.where(n > 0, own["squares"] + n * offset**2, 0)
+        return n * offset, squares
 
-    def finish(total: Any, mean: Array, offset: Array, squares: Array) -> Any:
-        n = total["count"]
+    def kept_in(sums: Any, own: Any, least: Array) -> Any:
+        return [jnp.where(_is_rare(own, least), 0, x) for x in sums]
+
+    def finish(total: Any, lacks_rows: Array, mean: Array, about: Any, least: Array) -> Any:
+        n, (offset, squares) = total["count"], about
         variance = jnp.maximum(squares - offset**2 / n, 0) / (n - 1)
-        counts = {name: total[name] for name in ("count", "missing", "hidden")}
-        return counts | {"mean": mean + offset / n, "variance": jnp.where(n > 1, variance, np.nan)}
+        return {
+            "count": n,
+            "missing": total["missing"],
+            "mean": mean + offset / n,
+            "variance": jnp.where(n > 1, variance, np.nan),
+            "is_suppressed": lacks_rows | _is_rare(total, least),
+        }
 
     if ("moments", of) not in pool.shared:
         own = own_moments(pool, of)
-        sent = pool.hiding(first, own)
-        mean = cv.map(pooled_mean, total := pool.sum(sent, wide=True))
-        about = pool.sum(cv.map(second, own, sent, cv.broadcast(mean)), wide=True)
-        pool.shared["moments", of] = cv.map(finish, total, mean, *about)
+        total, lacks_rows = pool.sum_unless(_is_rare, cv.map(first, own), wide=True)
+        sums = cv.map(second, own, cv.broadcast(mean := cv.map(pooled_mean, total)))
+        about = pool.sum(cv.map(kept_in, sums, own, pool.own_least), wide=True)
+        pool.shared["moments", of] = cv.map(
+            finish, total, lacks_rows, mean, about, pool.pooled_least
+        )
     return pool.shared["moments", of]  # type: ignore[no-any-return]
+
+
+def _is_rare(counts: Any, least: Array) -> Array:
+    """Whether each column has few values, or few that are not 0, or few that are not 1."""
+    n = counts["count"]
+    return is_small(jnp.stack([n, n - counts["zeros"], n - counts["ones"]]), least).any(0)
 
 
 def own_moments(pool: Pool, of: Selection) -> Value:
@@ -133,6 +170,8 @@ def own_moments(pool: Pool, of: Selection) -> Value:
         return {
             "count": before + n,
             "missing": own["missing"] + is_real.sum() - n,
+            "zeros": own["zeros"] + (x == 0).sum(0),
+            "ones": own["ones"] + (x == 1).sum(0),
             "origin": origin,
             "mean": own["mean"] + step * share,
             "squares": own["squares"] + squares.sum(0) + step**2 * before * share,
@@ -142,7 +181,7 @@ def own_moments(pool: Pool, of: Selection) -> Value:
 
     if ("own", of) not in pool.shared:
         width = math.prod(pool.shape_of(of))
-        zero = dict.fromkeys(("count", "missing"), zeros(width))
+        zero = dict.fromkeys(("count", "missing", "zeros", "ones"), zeros(width))
         floats = "origin", "mean", "squares", "min", "max"
         zero |= dict.fromkeys(floats, zeros(width, dtype=np.float64))
         pool.shared["own", of] = own = pool.totals(add, zero)
@@ -169,8 +208,9 @@ def center_and_scale(moments: Any) -> tuple[Array, Array]:
 def correlations(rows: Any, of: Selection = None) -> Value:
     """Compute Pearson's correlation for each pair of columns, in three exchanges.
 
-    Each pair uses the rows in which neither value is NaN. A client sends nothing of a pair with
-    fewer such rows than its `min_cell`. An integer of 2^53 or more skips the round.
+    Each pair uses the rows in which neither value is NaN. A pair with fewer such rows than
+    `min_cell` is NaN, and so is any with a column that `moments` suppresses. An integer of 2^53 or
+    more skips the round.
 
     Args:
         rows: The clients' rows: the argument that `algorithm` passes to its function, or a
@@ -195,16 +235,23 @@ def correlations(rows: Any, of: Selection = None) -> Value:
         has, z = (~jnp.isnan(z)).astype(z.dtype), jnp.nan_to_num(z)
         return total + jnp.stack([has.T @ has, z.T @ has, (z * z).T @ has, z.T @ z])
 
-    def finish(total: Array) -> Array:
+    def sent(total: Array, own: Any, least: Array) -> Array:
+        is_rare = _is_rare(own, least)
+        return jnp.where(is_rare | is_rare[:, None], 0, total)
+
+    def finish(total: Array, lacks_rows: Array, is_suppressed: Array, least: Array) -> Array:
         n, sums, squares, products = total
         spread = squares - sums**2 / n
         spread = jnp.where(spread > 1e-10 * jnp.maximum(squares, 1), spread, np.nan)
-        return jnp.clip((products - sums * sums.T / n) / jnp.sqrt(spread * spread.T), -1, 1)
+        found = jnp.clip((products - sums * sums.T / n) / jnp.sqrt(spread * spread.T), -1, 1)
+        is_out = lacks_rows | is_small(n, least) | is_suppressed | is_suppressed[:, None]
+        return pool.unless(is_out, found)
 
-    zero = cell_zeros(4, width, width, dtype=np.float64)
-    own = pool.totals(add, zero, cv.broadcast(flat_moments(pool, of)))
-    shown = pool.hiding(lambda own, least: jnp.where(own[0] >= least, own, 0), own)
-    return cv.map(finish, pool.sum(shown))
+    zero, pooled = cell_zeros(4, width, width, dtype=np.float64), flat_moments(pool, of)
+    own = pool.totals(add, zero, cv.broadcast(pooled))
+    own = cv.map(sent, own, own_moments(pool, of), pool.own_least)
+    sums = pool.sum_unless(lambda total, least: is_small(total[0], least), own)
+    return cv.map(finish, *sums, pooled["is_suppressed"], pool.pooled_least)
 
 
 def _bounded(pool: Pool, of: Selection, low: Array, high: Array) -> Value:

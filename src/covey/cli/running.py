@@ -106,7 +106,7 @@ def explain(job_file: JobFile) -> None:
 def rehearse(
     job_file: JobFile,
     out: Out = None,
-    quorum: Quorum = 1,
+    quorum: Quorum = None,
     over_selection: OverSelection = 1.0,
     deadline: Deadline = 600,
     wait: Wait = 600,

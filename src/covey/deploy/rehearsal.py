@@ -15,6 +15,7 @@ import psutil
 from covey import wire
 from covey.deploy.job_files import is_study
 from covey.deploy.processes import Processes
+from covey.deploy.refusals import default_refusals
 from covey.deploy.submitting import Callbacks, follow, terms_of
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity
@@ -29,6 +30,7 @@ from covey.runs.checkpoint import RoundRecord
 from covey.runs.folder import RunFolder
 from covey.runs.run import open_run
 from covey.runs.settings import settings_of
+from covey.runtime.masks import Masks, is_on_table
 from covey.runtime.submission import Submission, clients_by_purpose, submission_of, terms_for
 from covey.site.orders import Workspace
 from covey.tabular.spec import read_spec
@@ -82,10 +84,16 @@ class Rehearsal(ExitStack):
 
     def train(self, job: Job) -> None:
         _site_names(job)
-        terms = terms_of(job, self._quorum, self._options, self._survey)
+        quorum = 1 if self._quorum is None and is_on_table(job) else self._quorum
+        terms = terms_of(job, quorum, self._options, self._survey)
         with self._run.claimed(settings_of(job, "sites")):  # which refuses another job's folder
             pass
         id = (submission := self._submission(job, terms)).offer.id()
+        for line in Masks(job, terms.quorum).in_words():
+            self._callbacks.say(f"note: {line}")
+        if not is_on_table(job):
+            for refusal in default_refusals(job, submission.offer.offer(), self._job_file):
+                self._callbacks.say(f"note: {refusal}")
         (self._folder / "coordinator" / "runs" / id).symlink_to(self._run.path)
         for state in self._states:
             _carry_over(state, id, self._survey)
@@ -158,18 +166,19 @@ def _python_names(job: Job, placement: Placement) -> set[str]:
 def _set_up_site(
     job: Job, job_file: Path, issuer: Authority, name: str, folder: Path, state: Path
 ) -> None:
-    """Enrol a site, with a policy that allows all that the job does."""
+    """Enrol a site, with a policy that refuses nothing and has the default `min_cell`."""
     member = issuer.sign(identity.enrol(folder, name), Role.SITE)
     issuer.hand_out(member, folder / identity.CERTIFICATE)
     data = (
         {"train": _table_at(job_file, name)} if is_study(job_file) else _copies(job, name, folder)
     )
-    policy = {"approve_from": ["admin"], "metrics": ["*"], "min_quorum": 1, "min_rows": 0}
+    policy = {"approve_from": ["admin"], "min_quorum": 1, "min_rows": 0}
+    policy |= {"min_cell": 0} if is_on_table(job) else {}
     settings = {
         "state": str(state),
         "data": data,
         "python": dict.fromkeys(_python_names(job, CLIENTS), str(job_file)),
-        "policy": policy | {"max_bytes": 2**62, "unknown_sizes": True, "min_cell": 0},
+        "policy": policy | {"max_bytes": 2**62, "unknown_sizes": True},
     }
     (folder / "site.toml").write_bytes(msgspec.toml.encode(settings))
 

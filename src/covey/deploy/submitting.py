@@ -65,6 +65,7 @@ class Submitter:
         """Submit `job` without the metrics in `leave_out`, and return its id."""
         from covey.federation import client
         from covey.runtime import submission
+        from covey.runtime.masks import Masks
 
         known = linked(self.member, lambda link: link.ask("GET", "/sites", Sites)).sites
         for clients in submission.clients_by_purpose(job).values():
@@ -88,6 +89,8 @@ class Submitter:
             f"Submitted {title} to {len(job.clients)} sites ({names}), with a quorum of "
             f"{terms.quorum}.\nOwners can approve it by its hash, {made.offer.hash()}."
         )
+        for line in Masks(job, terms.quorum).in_words():
+            self.callbacks.say(line)
         return status.id
 
     def survey(self, job: "Job", id: str | None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
+from covey.ir import intrinsics as op
 from covey.ir import trees
 from covey.ir.trees import Array
 from covey.job.buffering import MAX_STALENESS, Buffer
@@ -95,6 +96,9 @@ class Job:
             function of its number. The default is 1 each, and real sites ignore it. A synchronous
             round takes as long as its slowest client. With this or `buffer`, a simulation's history
             has `clock`, the virtual seconds so far.
+        masking: With `False`, real sites send their updates unmasked, unless the aggregator has
+            `secure`. By default, three or more sites mask every sum and mean where the aggregator
+            allows it, and a round then needs at least three of them. A simulation ignores this.
         settings: Numbers and texts by name that covey cannot see, such as the alpha of a partition.
             They are recorded, shown in reports, and must be the same for a run to resume.
 
@@ -129,6 +133,7 @@ class Job:
         buffer: int | None = None,
         max_staleness: int = MAX_STALENESS,
         durations: Durations | None = None,
+        masking: bool = True,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(algorithm, Algorithm):
@@ -136,7 +141,10 @@ class Job:
         if not isinstance(clients, Clients):
             advice = "Make them with cv.data.from_clients, cv.data.iid or cv.data.dirichlet."
             raise mistake(f"a job takes clients second, not a {type(clients).__name__}", advice)
+        if not isinstance(masking, bool):
+            raise mistake(f"`masking` is True or False, not {masking!r:.40}")
         self.algorithm, self.clients, self.metrics = algorithm, clients, metrics
+        self.masking = masking
         self.settings = _checked_settings(settings)
         self.rounds = whole_number("rounds", rounds)
         self.is_seeded = seed is not None
@@ -197,6 +205,11 @@ class Job:
             self.buffer is not None,
         )
         budget, self._steps = asked.budget, list(asked.steps)
+        uploads = {v for e in self.program.equations if e.intrinsic is op.UPLOAD for v in e.results}
+        self.exposure = asked.exposure or "the round calls cv.upload" * bool(
+            uploads - asked.movable
+        )
+        self.has_related_sums = asked.has_related_sums
         self.state_type, self.initial_state = state
         self.client_state_type, self.initial_client_state = client_state
         self.plan = compile_program(self.program)
@@ -272,9 +285,11 @@ class Job:
             patience=self.patience,
             buffer=self.buffer.size if self.buffer else None,
             max_staleness=self.buffer.max_staleness if self.buffer else MAX_STALENESS,
+            masking=self.masking,
             settings=self.settings,
         )
         job.description = self.description
+        job.exposure, job.has_related_sums = self.exposure, self.has_related_sums
         return job
 
     def _evaluation(self, at_clients: bool) -> Evaluator | None:

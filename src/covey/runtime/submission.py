@@ -11,6 +11,7 @@ import numpy as np
 
 from covey import wire
 from covey.aggregators import memory
+from covey.analytics.pools import UNMASKED
 from covey.compiler import plan_of
 from covey.compiler.plan import Plan
 from covey.data.clients import Clients
@@ -27,6 +28,7 @@ from covey.language import Value
 from covey.language.tracing import call
 from covey.privacy.accounting import Budget
 from covey.runs.settings import settings_of
+from covey.runtime.masks import LEAST, Masks, is_on_table, round_sizes
 
 _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
 
@@ -125,23 +127,20 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
     """Check a job's options and make its `Terms`.
 
-    The default quorum is over half of a round's clients, and at least any secure sum's threshold.
-    It is 1 if the job's privacy relies on sampling.
+    The default quorum is over half of a round's clients, at least 3 if it has as many, and at least
+    any secure sum's threshold. It is 1 if the job's privacy relies on sampling.
     """
     if job.faults:
         raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
-    cohort = job.sampler.for_rounds(job.rounds)[0]
-    lists = cohort if isinstance(cohort, tuple) else [cohort]
-    size = cohort if isinstance(cohort, int) else min(filter(None, map(len, lists)), default=1)
-    if job.buffer:
-        size = job.buffer.size
-        if job.test_clients is not None or options.get("over_selection", 1) > 1:
-            raise CoveyError(
-                "with `buffer`, sites work on between rounds, so they can be neither over-selected "
-                "nor tested at. Give test= rows that the coordinator may see."
-            )
+    size = min(round_sizes(job))
+    if job.buffer and (job.test_clients is not None or options.get("over_selection", 1) > 1):
+        raise CoveyError(
+            "with `buffer`, sites work on between rounds, so they can be neither over-selected "
+            "nor tested at. Give test= rows that the coordinator may see."
+        )
     is_sampled = bool(job.guarantee and job.guarantee.counts_on_sampling)
-    usual = max(size // 2 + 1, *(exchange.threshold for exchange in job.plan.exchanges), 0)
+    least = 1 if is_on_table(job) else min(size, LEAST)
+    usual = max(size // 2 + 1, least, *(exchange.threshold for exchange in job.plan.exchanges))
     if quorum is None:
         quorum = 1 if is_sampled else usual
     elif is_sampled and quorum > 1:
@@ -159,13 +158,15 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
         raise CoveyError("under differential privacy, no site may take the place of a slower one")
     if terms.over_selection > 1 and not job.sampler.is_fixed_draw:
         raise CoveyError("over-selection needs a job that draws a fixed number, as cohort=10 does")
-    return terms
+    masks = Masks(job, terms.quorum)
+    return msgspec.structs.replace(terms, quorum=masks.threshold) if masks.needs_everyone else terms
 
 
 def submission_of(
     job: Job, title: str, terms: Terms, data_sets: Mapping[Purpose, str], identity: Identity
 ) -> Submission:
-    plans = {"train": job.plan} | ({"test": job.evaluation.plan} if job.evaluation else {})
+    masks = Masks(job, terms.quorum)
+    plans = {"train": masks.plan} | ({"test": job.evaluation.plan} if job.evaluation else {})
     parts = {
         purpose: Part(
             _message(plans[purpose]),
@@ -176,7 +177,9 @@ def submission_of(
         )
         for purpose, clients in clients_by_purpose(job).items()
     }
-    own = bytes(wire.dumps(job.initial_client_state))
+    first = zip(job.plan.round.client_state.paths, job.initial_client_state, strict=True)
+    is_unmasked = np.asarray(masks.has_plain_sums)
+    own = bytes(wire.dumps([is_unmasked if path == UNMASKED else x for path, x in first]))
     offer = Offer(title, os.urandom(16), job.rounds, terms, parts, own)
     table = job.evaluation.table if job.evaluation else None
     return Submission(

@@ -13,6 +13,8 @@ from covey.site.history import epsilon_after, repeated
 from covey.site.orders import MetricKind, PartReview, Release, Traffic
 from covey.site.settings import Policy, PrivacyBudget, SiteSettings
 
+_LARGE_EPSILON = 10  # at which one row can make a result 22,000 times as likely
+
 
 @dataclass(frozen=True)
 class Review:
@@ -40,11 +42,11 @@ class Review:
 
 def enforce(settings: SiteSettings, review: Review) -> None:
     """Raise `Failure` unless the job keeps every rule. Its detail lists all that are broken."""
-    if breaches := [*_breaches(settings.policy, review), *_exposures(settings, review)]:
+    if breaches := [*breaches_of(settings.policy, review), *_exposures(settings, review)]:
         raise Failure(breaches[0][0], "\n".join(dict.fromkeys(what for _, what in breaches)))
 
 
-def _breaches(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
+def breaches_of(policy: Policy, review: Review) -> Iterator[tuple[Cause, str]]:
     named = (len(part.sites) for purpose, part in review.parts.items() if purpose == "train")
     if (quorum := min([review.terms.quorum, *named])) < policy.min_quorum:
         yield Cause.QUORUM, f"its quorum is {quorum}, and min_quorum is {policy.min_quorum}"
@@ -75,6 +77,11 @@ def _exposures(settings: SiteSettings, review: Review) -> Iterator[tuple[Cause, 
             yield from ((Cause.UNPROTECTED, what) for what in part.leaks)
 
 
+def require_rows(count: int, min_rows: int) -> None:
+    if count < min_rows:
+        raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {min_rows}")
+
+
 def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
     """The most bytes of arrays in one upload. Those of unknown size share what is left."""
     spare = policy.max_bytes - sum(each.bytes_up for each in review.exchanges)
@@ -84,53 +91,73 @@ def allowance(policy: Policy, review: Review, traffic: Traffic) -> int:
 
 def in_words(review: Review, settings: SiteSettings) -> str:
     """Describe a job to the owner. Text from the job's author cannot break out of its line."""
-    lines = [
-        f"It has {review.rounds:,} rounds. A site cannot stop a coordinator from repeating one."
-    ]
-    for purpose, part in review.parts.items():
-        lines += _part(purpose, part, review.terms)
-    lines += _privacy(review, settings)
+    parts = review.parts.items()
+    sections = {
+        "Who asks": [f"{review.submitter}, who has signed the job."],
+        "Which data": [line for each in parts for line in _data(*each)],
+        "What leaves": [*_leaving(review)],
+        "Who can see it": [*_readers(review, settings), *_noise(review, settings)],
+        "How long": [*_duration(review)],
+        "Technical details": [line for each in parts for line in _shapes(*each)],
+    }
+    lines = (
+        line
+        for heading, section in sections.items()
+        for line in (f"{heading}:", *(f"  {sentence}" for sentence in section))
+    )
     return "\n".join(printable(line, 2000) for line in lines)
 
 
-def _part(purpose: Purpose, part: PartReview, terms: Terms) -> Iterator[str]:
+def _data(purpose: Purpose, part: PartReview) -> Iterator[str]:
     verb = "computes on" if purpose == "train" else "scores the model on"
-    yield f"In a round, it {verb} the data set {part.data_set!r}, whose rows are {part.row}."
-    for traffic in part.exchanges:
-        more = " and more, as much as the data decides" * traffic.has_unknown_sizes
-        receives, sends = f"{traffic.bytes_down:,} bytes", f"{traffic.bytes_up:,} bytes{more}"
-        yield f"  This site receives {receives}, and sends {sends}:"
-        yield f"    {_listed(traffic.up)}" + " in the clear, and" * bool(traffic.masked)
-        if traffic.masked:
-            among = f"masked, in a sum of at least {traffic.threshold} sites"
-            yield f"    {_listed(traffic.masked)} {among}"
+    yield f"It {verb} the data set {part.data_set!r}."
+    if part.python:
+        yield f"It runs this site's own Python code {', '.join(map(repr, part.python))}."
+
+
+def _leaving(review: Review) -> Iterator[str]:
+    size = f"{sum(traffic.bytes_up for traffic in review.exchanges):,} bytes"
+    more = " or more" * any(traffic.has_unknown_sizes for traffic in review.exchanges)
+    yield f"In each round, {size}{more} of numbers that the job computes from the rows."
+    metrics = [metric for part in review.parts.values() for metric in part.metrics]
     for kind, words in (
         (MetricKind.POOLED, "over all sites"),
         (MetricKind.PER_SITE, "for this site alone"),
     ):
-        if names := [repr(metric.name) for metric in part.metrics if metric.kind is kind]:
-            yield f"  From that come the metrics {', '.join(names)}, {words}."
-    yield from (f"  {remark}" for remark in part.remarks)
-    if part.python:
-        yield f"  It runs this site's own Python code {', '.join(map(repr, part.python))}."
-    if part.state_bytes:
-        yield f"  It keeps {part.state_bytes:,} bytes at this site between rounds."
-    if purpose == "train":
-        named = first_of(list(map(repr, part.sites)))
-        yield f"  It names {len(part.sites):,} sites ({named}), with a quorum of {terms.quorum}."
+        if names := [repr(metric.name) for metric in metrics if metric.kind is kind]:
+            yield f"From that come the metrics {', '.join(names)}, {words}."
+    yield from dict.fromkeys(remark for part in review.parts.values() for remark in part.remarks)
 
 
-def _privacy(review: Review, settings: SiteSettings) -> Iterator[str]:
-    """Sentences on the job's privacy, each about all of its plans together."""
-    parts = review.parts.values()
-    if any(part.unmasked for part in parts):
-        yield "The coordinator can read what this site sends in the clear, before it is added up."
-    else:
+def _readers(review: Review, settings: SiteSettings) -> Iterator[str]:
+    train, test = review.parts.get("train"), review.parts.get("test")
+    if thresholds := [traffic.threshold for traffic in review.exchanges if traffic.masked]:
+        least = min(thresholds)
+        yield f"This site masks its update, in sums over at least {least} sites."
+        if least < 3:
+            yield "In a sum over two sites, the other site can work out this site's update."
+    if not any(part.unmasked for part in review.parts.values()):
         which = ", and at which of its checks" * (not settings.policy.secure_threshold)
         yield (
             "All that comes of the rows reaches the coordinator only in sums, apart from whether "
             f"the job fails on them{which}."
         )
+    if train and train.unmasked and thresholds:
+        clear = _listed([kind for traffic in train.exchanges for kind in traffic.up])
+        yield f"Not all is masked. The coordinator sees these values of this site: {clear}."
+    elif train and train.unmasked:
+        yield "The coordinator sees this site's update, which is not masked and can reveal rows."
+    if test and test.unmasked:
+        yield "The coordinator and the submitter see this site's own scores."
+    yield "The submitter gets the results, and the other sites get what each round starts from."
+    if train:
+        named, quorum = first_of(list(map(repr, train.sites))), review.terms.quorum
+        yield f"It names {len(train.sites):,} sites ({named}), with a quorum of {quorum}."
+
+
+def _noise(review: Review, settings: SiteSettings) -> Iterator[str]:
+    """Sentences on differential privacy, each about all of the job's plans together."""
+    parts = review.parts.values()
     for name, releases in review.releases.items():
         if releases and not any(part.leaks for part in parts if part.data_set == name):
             terms = settings.data[name].budget or PrivacyBudget(1, 1e-5)
@@ -139,6 +166,30 @@ def _privacy(review: Review, settings: SiteSettings) -> Iterator[str]:
                 f"This site's own noise covers all that leaves of {name!r}. All the rounds cost a "
                 f"{terms.unit} epsilon {epsilon:.4g} at delta {terms.delta:g}."
             )
+            if epsilon > _LARGE_EPSILON:
+                yield "With so large an epsilon, the noise hides next to nothing."
+
+
+def _duration(review: Review) -> Iterator[str]:
+    rounds = f"{review.rounds:,} round{'s' * (review.rounds != 1)}"
+    yield f"It has {rounds}, and no end date. A site cannot stop a coordinator from repeating one."
+    yield "`covey decline` takes this site out at any time. The results so far stay with the job."
+    if kept := sum(part.state_bytes for part in review.parts.values()):
+        yield f"It keeps {kept:,} bytes at this site between rounds."
+
+
+def _shapes(purpose: Purpose, part: PartReview) -> Iterator[str]:
+    work = "a round" if purpose == "train" else "scoring"
+    yield f"For {work}, the rows of {part.data_set!r} are {part.row}."
+    for traffic in part.exchanges:
+        more = " and more, as much as the data decides" * traffic.has_unknown_sizes
+        receives, sends = f"{traffic.bytes_down:,} bytes", f"{traffic.bytes_up:,} bytes{more}"
+        yield f"This site receives {receives}, and sends {sends}:"
+        if traffic.up or not traffic.masked:
+            yield f"  {_listed(traffic.up)}" + " in the clear, and" * bool(traffic.masked)
+        if traffic.masked:
+            among = f"masked, in a sum of at least {traffic.threshold} sites"
+            yield f"  {_listed(traffic.masked)} {among}"
 
 
 def _listed(types: list[str]) -> str:

@@ -18,6 +18,7 @@ from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.records import Record
 from covey.site.data_sets import read_rows, read_table
 from covey.site.orders import Context, Workspace, failing_as
+from covey.site.policy import require_rows
 from covey.site.settings import DataSet
 from covey.site.validation import ValidPart
 from covey.tabular.readings import decode_reading
@@ -84,8 +85,7 @@ def job_rows(
         found = Fingerprint(name, _hash_of_rows(table), msgspec.json.encode(reading), file)
     if not (found.rows == own.rows if own else used in (None, count)):
         raise _changed(name, data_set, "when the job began")
-    if count < context.min_rows:
-        raise Failure(Cause.FEW_ROWS, f"it has {count} rows, and min_rows is {context.min_rows}")
+    require_rows(count, context.min_rows)
     return JobRows(table.rows(0), count, found)
 
 

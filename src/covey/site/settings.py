@@ -25,10 +25,10 @@ TEMPLATE = """\
 
 [policy]
 approve_from = []           # submitters whose jobs need no `covey approve`
-metrics = []                # those that may leave, as in ["train_loss", "test_*", "secure_*"]
+metrics = ["*"]             # those that may leave: all, or some as in ["train_loss", "test_*"]
 min_quorum = 3              # the least quorum that a job may have
 min_rows = 10               # with fewer rows, nothing is sent
-min_cell = 5                # statistics keep in the counts and texts of fewer rows
+min_cell = 5                # covey's statistics show no count of fewer rows
 max_bytes = 10_000_000_000  # the most that is sent in a round
 min_seconds_between = 0     # between two contributions from one data set
 secure_threshold = 0        # above 0, all must leave in secure sums of at least so many sites
@@ -76,7 +76,7 @@ class Policy(_Table, frozen=True):
     """The [policy] table: the rules that every job must keep at this site."""
 
     approve_from: list[Name] = []
-    metrics: list[Name] = []
+    metrics: list[Name] = msgspec.field(default_factory=lambda: ["*"])
     min_quorum: Positive = 3
     min_rows: Count = 10
     min_cell: Annotated[int, msgspec.Meta(ge=0, le=10**6)] = 5

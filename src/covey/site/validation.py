@@ -79,7 +79,10 @@ def _valid_part(
         remarks = [*data_sets.in_words(reading, context.min_cell, bool(budget))] if reading else []
         if reading and offer.terms.survey:
             remarks.append(f"It needs the rows that its survey, job {offer.terms.survey}, read.")
-        if _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1:
+        is_told = _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1
+        if not reading:
+            remarks += _about_opaque_code(context.min_cell, is_told)
+        elif is_told:
             what = f"It is told to keep in cells of fewer than {context.min_cell} rows"
             remarks.append(f"{what}. covey's statistics do, unproved. Its training cannot.")
         if forbidden := forbidden_in(plan.program):
@@ -133,6 +136,19 @@ def _check_signature(plan: Plan, is_test: bool) -> None:
             raise CoveyError("its test sends more than its scores")
     elif round.is_test or not Struct.of(taken).accepts(Struct.of(results)):
         raise CoveyError("it does not give back the state that it takes")
+
+
+def _about_opaque_code(min_cell: int, is_told: bool) -> list[str]:
+    remarks = [
+        "The job is its author's own code, so this site cannot tell what the numbers mean. They "
+        "could describe single rows."
+    ]
+    if min_cell > 1:
+        remarks.append(
+            f"This site's disclosure rules (min_cell = {min_cell}) cannot be enforced on such code."
+            + " The job is given that number, and may ignore it." * is_told
+        )
+    return remarks
 
 
 def _raise_min_cell(plan: Plan, first_state: list[Array], least: int) -> bool:
