@@ -1,6 +1,8 @@
 """Each statistic equals an independent library's, computed on the pooled rows."""
 
-from collections import Counter
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,8 @@ from sklearn.metrics import roc_auc_score
 
 import covey as cv
 from covey import analytics
-from covey.analytics.counts import merged
+from covey.analytics.pools import UNMASKED
+from covey.analytics.suppression import suppressed_cells
 
 SHARES = [0, 0.1, 0.5, 0.9, 1]
 TIMES = np.arange(1, 31)
@@ -70,8 +73,10 @@ def everything(rows):
     }
 
 
-def run(statistics, sites=SITES, **options):
-    job = cv.Job(analytics.algorithm(statistics, **options), cv.data.from_clients(sites), 1)
+def run(statistics, sites=SITES, unmasked=False, **options):
+    algorithm = analytics.algorithm(statistics, **options)
+    own = algorithm.client_state | {UNMASKED: np.bool(unmasked)}
+    job = cv.Job(dataclasses.replace(algorithm, client_state=own), cv.data.from_clients(sites), 1)
     (record,) = cv.simulate(job).history
     assert record["left_out"] == 0
     return record | {"job": job}
@@ -122,47 +127,82 @@ def test_every_statistic_equals_the_pooled_one(secure):
     close(found["curve"]["error"], upper - curve.evaluate(TIMES))
 
 
-def test_small_cells_stay_at_their_client():
+def test_min_cell_applies_to_pooled_rows_and_an_unmasked_client_keeps_its_own_in():
     def statistics(rows):
         return {
+            "ones": analytics.count(rows, lambda b: b["n"] == 1),
             "cells": analytics.category_counts(rows, lambda b: b["n"], categories=3),
             "moments": analytics.moments(rows, lambda b: b["n"]),
             "extremes": analytics.extremes(rows, lambda b: b["n"]),
             "words": analytics.frequent_strings(rows, lambda b: b["word"], capacity=4),
             "curve": analytics.kaplan_meier(rows, lambda b: (b["n"], b["n"] >= 0), times=[0, 1, 2]),
+            "auc": analytics.auc(rows, lambda b: (b["n"] / 2, b["n"] == 1)),
             "distinct": analytics.distinct(rows, lambda b: b["n"]),
+            "ranks": analytics.quantiles(rows, lambda b: b["n"], at=[0.5, 0.95], passes=2),
         }
 
     numbers = [[0] * 5 + [1] * 2 + [2] * 3, [1, 1], [1] * 4]
     sites = [{"n": np.array(n), "word": analytics.encode(map(str, n), 4)} for n in numbers]
     found = run(statistics, sites, min_cell=3)
-    assert found["cells"] == {"counts": [5, 4, 3], "other": 0, "hidden": 4}
-    assert (found["moments"]["count"], found["moments"]["hidden"]) == (14, 2)
-    close(found["moments"]["mean"], 12 / 14)
-    assert found["extremes"] == {"min": None, "max": None}
-    assert found["distinct"] is None
-    assert analytics.decode(found["words"]) == {"0": 5, "1": 4, "2": 3}
-    assert found["words"]["unlisted"] == 4
-    assert found["curve"]["events"] == [6, 4, 4]  # 5, 2, 3 became 6, 0, 4
+    assert found["cells"] == {"counts": [5, 8, 3], "other": 0, "hidden": 0}
+    assert (found["ones"], found["moments"]["count"], found["moments"]["mean"]) == (8, 16, 14 / 16)
+    assert (found["extremes"], found["distinct"]) == ({"min": None, "max": None}, None)
+    assert analytics.decode(found["words"]) == {"0": 5, "1": 8, "2": 3}
+    assert (found["curve"]["events"], found["ranks"], found["auc"]) == ([5, 8, 3], [1, None], 5 / 8)
+
+    found = run(statistics, sites, unmasked=True, min_cell=3)
+    assert found["cells"] == {"counts": [None] * 3, "other": None, "hidden": 16}
+    assert (
+        set(found["moments"].values()) == {found["ones"], found["auc"], *found["ranks"]} == {None}
+    )
+    assert (analytics.decode(found["words"]), found["curve"]["survival"]) == ({}, [None] * 3)
 
 
-def test_hiding_biases_no_median_and_no_curve_unseen():
+def test_one_rare_row_shows_in_no_statistic():
+    """Cases 63 and 69."""
+
     def statistics(rows):
         return {
-            "median": analytics.quantiles(rows, at=0.5, passes=2),
-            "curve": analytics.kaplan_meier(rows, lambda n: (n, n < 3), times=[5, 9]),
+            "yes": analytics.count(rows, lambda b: b["x"][:, 0]),
+            "cells": analytics.category_counts(rows, lambda b: b["x"][:, 0], categories=2),
+            "means": analytics.moments(rows, x_of)["mean"],
+            "pairs": analytics.correlations(rows, x_of),
+            "words": analytics.frequent_strings(rows, lambda b: b["word"], capacity=4),
         }
 
-    found = run(statistics, [np.arange(1.0, 10)] * 2, min_cell=5)
-    assert (found["median"], found["curve"]["hidden"], found["curve"]["at_risk"]) == (5, 18, [0, 0])
+    x = np.c_[np.arange(900) == 7, np.random.default_rng(0).normal(size=900)]
+    words = analytics.encode(np.where(x[:, 0], "yes", "no"), 4)
+    found = run(statistics, [{"x": x[i::3], "word": words[i::3]} for i in range(3)], min_cell=5)
+    assert (found["yes"], found["cells"]["counts"]) == (None, [None, None])
+    assert (found["cells"]["hidden"], found["words"]["unlisted"]) == (900, 900)
+    assert found["means"] == [None, pytest.approx(x[:, 1].mean())]
+    assert found["pairs"] == [[None, None], [None, pytest.approx(1)]]
 
 
-def test_merged_cells_are_never_small_and_lose_no_row():
-    counts = np.random.default_rng(0).poisson(np.linspace(0, 3, 200)[:, None], (200, 12))
-    found = np.asarray(merged(jnp.asarray(counts, "int32"), np.int32(5)))
-    assert ((found == 0) | (found >= 5)).all()
-    assert (found.sum(1) == np.where(counts.sum(1) >= 5, counts.sum(1), 0)).all()
-    assert abs(found.cumsum(1) - counts.cumsum(1)).max() < 7
+def test_a_survival_curve_is_the_pooled_one_wherever_it_is_shown():
+    """Case 61."""
+    rng = np.random.default_rng(0)
+    days, died = rng.integers(1, 32, 150), rng.random(150) < 0.7
+    sites = [(days[i::4], died[i::4]) for i in range(4)]
+    found = run(lambda rows: {"s": analytics.kaplan_meier(rows, times=TIMES)}, sites, min_cell=5)
+    survival = np.array(found["s"]["survival"], float)
+    shown = ~np.isnan(survival)
+    curve = scipy.stats.ecdf(scipy.stats.CensoredData.right_censored(days, ~died)).sf
+    close(survival[shown], curve.evaluate(TIMES)[shown])
+    between = [np.histogram(days[x], [0, *TIMES[shown] + 0.5, 99])[0] for x in (died, ~died)]
+    assert (shown.sum() >= 4, set(np.ravel(between)) & {1, 2, 3, 4}) == (True, set())
+
+
+def test_no_small_cell_follows_from_the_cells_shown_and_their_total():
+    tables = np.array([t for t in itertools.product(range(15), repeat=4) if 3 <= sum(t) <= 14])
+    is_out = np.asarray(suppressed_cells(jnp.asarray(tables, "int32"), np.int32(3)))
+    alike = defaultdict(list)
+    for table, seen in zip(tables, np.where(is_out, -1, tables), strict=True):
+        alike[*seen, table.sum()].append(table)
+    for possible in map(np.array, alike.values()):
+        is_known = (possible == possible[0]).all(0)
+        assert not np.isin(possible[0][is_known], [1, 2]).any()
+    assert not is_out[~np.isin(tables, [1, 2]).any(1)].any()
 
 
 def test_noise_is_as_large_as_its_budget_demands():

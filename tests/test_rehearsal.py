@@ -154,7 +154,9 @@ def test_a_secure_sum_is_right_though_a_site_is_killed_in_the_middle(tmp_path, m
     """Cases 8 and 9."""
     (tmp_path / "sitecustomize.py").write_text(KILL_THE_FIRST_SITE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    code, out = covey("rehearse", file := written(tmp_path, SECURE), "--out", tmp_path / "run")
+    code, out = covey(
+        "rehearse", file := written(tmp_path, SECURE), "--out", tmp_path / "run", "--quorum", 2
+    )
     assert (code, "  masked" in out) == (0, True), out
     first, second = cv.open_run(tmp_path / "run").history
     assert (first["mean"], first["reasons"]) == (10 / 4, {"interrupted: it was stopped": ["0"]})

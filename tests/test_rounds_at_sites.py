@@ -28,7 +28,7 @@ def federation(tmp_path_factory):
 
 
 def averaging(count, rounds=1, **options):
-    """Each site sends float32[2], float32 and its weight."""
+    """Each site sends float32[2], float32 and its weight, unmasked."""
 
     def one_round(state, rows):
         own = cv.map(
@@ -37,7 +37,7 @@ def averaging(count, rounds=1, **options):
         return cv.mean((own[0], own[1]), own[2]), {}
 
     algorithm = cv.Algorithm(one_round, (np.zeros(2, "float32"), 0.0))
-    return cv.Job(algorithm, at(*NAMES[:count]), rounds, **options)
+    return cv.Job(algorithm, at(*NAMES[:count]), rounds, masking=False, **options)
 
 
 def begin(federation, job, **terms):
@@ -67,7 +67,7 @@ def test_a_bad_upload_is_left_out_whole_with_its_reason(federation):
         (lambda t: bytes(wire.dumps(Stop(t.id))), "not expected here"),
     ]
     a, b, c, _ = federation.sites
-    id = begin(federation, averaging(3, len(bad)))
+    id = begin(federation, averaging(3, len(bad)), quorum=2)
     for message, _ in bad:
         good = a.answer(id, [1, 1], 2, 1)
         task = c.task(id)
@@ -254,7 +254,9 @@ def test_the_coordinator_decodes_and_bounds_what_a_lying_site_sends(federation):
     def one_round(state, rows):
         return {"mean": aggregator(cv.sequence_sum(rows))}, {}
 
-    id = begin(federation, cv.Job(cv.Algorithm(one_round, {"mean": 0.0}), at(*NAMES[:3]), 1))
+    id = begin(
+        federation, cv.Job(cv.Algorithm(one_round, {"mean": 0.0}), at(*NAMES[:3]), 1), quorum=2
+    )
     for site, value in zip(federation.sites, (0.5, -1e9, np.nan), strict=False):
         site.answer(id, np.zeros((1, 8, 1), "uint8"), [value], [value])
     run = federation.finished(id)

@@ -197,7 +197,8 @@ def test_explain_names_what_goes_round_the_masks():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: a.chain(a.secure()), "needs a `bound`"),
+        (lambda: a.chain(a.secure(max_weight=9)), "needs a `bound`"),
+        (lambda: a.chain(a.quantize(), a.secure()), "needs its `bound`"),
         (lambda: a.chain(a.median(), a.secure(1)), "median must see each update"),
         (lambda: a.chain(a.secure(1), a.clip(1)), "End with secure"),
         (lambda: a.chain(a.top_k(0.1), a.secure(1)), "cannot add up the messages of top_k"),

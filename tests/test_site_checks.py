@@ -76,9 +76,10 @@ def with_part(**changes):
     [
         ({}, Cause.DONE, "It is approved"),
         ({"approve_from": ["Admin"]}, Cause.DONE, "It is approved"),
-        ({"min_quorum": 3, "metrics": []}, Cause.QUORUM, "it reports ['total']"),
+        ({"min_quorum": 4, "metrics": []}, Cause.QUORUM, "it reports ['total']"),
         ({"approve_from": ["alice"]}, Cause.NOT_APPROVED, "covey approve"),
-        ({"min_quorum": 3}, Cause.QUORUM, "its quorum is 2, and min_quorum is 3"),
+        ({"min_quorum": 3}, Cause.DONE, "with a quorum of 3"),
+        ({"min_quorum": 4}, Cause.QUORUM, "its quorum is 3, and min_quorum is 4"),
         ({"max_bytes": 4}, Cause.DONE, "sends 4 bytes"),
         ({"max_bytes": 3}, Cause.BYTES, "it sends 4 bytes, and max_bytes is 3"),
         ({"metrics": ["t*l"]}, Cause.DONE, "the metrics 'total', over all sites"),
@@ -86,15 +87,15 @@ def with_part(**changes):
     ],
 )
 def test_each_rule_of_the_policy(federation, policy, cause, words):
-    found, review = verdict(federation, summing(), policy=policy)
+    found, review = verdict(federation, summing(masking=False), policy=policy)
     assert (found, words in review) == (cause, True)
 
 
-def test_a_policy_that_says_nothing_allows_nothing(federation):
+def test_a_policy_that_says_nothing_approves_nothing(federation):
     folder = federation.add_site("north")
     (folder / "site.toml").write_text("")
     policy = read_settings(folder).policy
-    assert (policy.approve_from, policy.metrics, policy.unknown_sizes) == ([], [], False)
+    assert (policy.approve_from, policy.metrics, policy.unknown_sizes) == ([], ["*"], False)
     covey("enrol", federation.root / "new")
     assert read_settings(federation.root / "new").policy == policy
 
@@ -128,7 +129,7 @@ def test_a_plan_that_would_send_its_rows_is_shown_and_bounded(federation):
 
     async def sent(rows):
         bench = Bench(federation, rows, policy={"unknown_sizes": True, "max_bytes": 12}, **settings)
-        await bench.offer(one_round(longest))
+        await bench.offer(one_round(longest, masking=False))
         return await bench.do(id=f"{len(rows):032x}")
 
     assert list(asyncio.run(sent([1, 2]))[0]) == [1, 2]
@@ -369,7 +370,7 @@ def test_a_quorum_counts_for_no_more_than_the_sites_that_are_named(federation):
 def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federation):
     async def run():
         bench = Bench(federation, [1], policy={"min_rows": 2, "min_seconds_between": 1})
-        await bench.offer(summing())
+        await bench.offer(summing(masking=False))
         assert await bench.do() is Cause.FEW_ROWS
         file = bench.settings.folder / "rows.npy"
         file.write_bytes(b"not an array")
@@ -377,7 +378,7 @@ def test_too_few_rows_unreadable_rows_and_the_time_between_contributions(federat
         np.save(file, np.float32([1, 2]))
         start = time.monotonic()
         assert await bench.do() == [3]
-        await bench.offer(summing())  # the rule holds across jobs
+        await bench.offer(summing(masking=False))  # the rule holds across jobs
         assert await bench.do() == [3]
         assert time.monotonic() - start >= 1
         first, second = (task["released"] for task in bench.history.tasks(2))

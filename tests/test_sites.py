@@ -48,7 +48,9 @@ def test_a_submitters_whole_way_with_the_owners_approval(federation, tmp_path):
         "job = counting(cv.data.at_sites('rows', like=np.zeros(2, 'float32')), rounds=3)\n"
     )
     until(lambda: covey("jobs", "sites", "--as", alice)[1].count(" rows\n") == 3)
-    code, out = covey("jobs", "submit", tmp_path / "job.py", "--as", alice, "--leave-out", "spread")
+    code, out = covey(
+        "jobs", "submit", tmp_path / "job.py", "--as", alice, "--leave-out", "spread", "--quorum", 2
+    )
     assert (code, "3 sites (east, north, south), with a quorum of 2" in out) == (0, True)
     id, hash = out.split()[-1], re.search("[0-9a-f]{64}", out)[0]
 
@@ -172,7 +174,7 @@ def test_a_round_closes_at_its_deadline_when_a_site_is_killed(federation):
 
 def test_a_traceback_stays_at_the_site(federation):
     """Case 21."""
-    id = federation.submit(acting(at(*ROWS), site_code.RAISE_AT_TWO))
+    id = federation.submit(acting(at(*ROWS), site_code.RAISE_AT_TWO), quorum=2)
     (record,) = federation.finished(id).history
     safe = "computation error: its code raised an exception, which is in the site's history"
     assert (record["mean"], record["reasons"]) == (2, {safe: ["south"]})

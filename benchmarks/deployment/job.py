@@ -28,4 +28,5 @@ else:
     model = cv.models.from_jax(weights, lambda w, x: x @ sum(a[:4] for a in w), optax.l2_loss)
     algorithm = cv.algorithms.fedavg(model, optax.sgd(1e-4))
 sites = [f"site{i}" for i in range(int(os.environ["SITES"]))]
-job = cv.Job(algorithm, cv.data.at_sites("rows", rows, sites=sites), int(os.environ["ROUNDS"]))
+clients = cv.data.at_sites("rows", rows, sites=sites)
+job = cv.Job(algorithm, clients, int(os.environ["ROUNDS"]), masking=False)  # as in Flower's runs

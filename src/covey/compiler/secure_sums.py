@@ -66,7 +66,7 @@ class SecureSum:
         """
         after = self.steps if after is None else after
         limbs, wrapped = cv.map(self._encode, *self._operands, self.steps, after)
-        sums = (
+        sums: tuple[Value, Any] = (
             self._sum_of_limbs(limbs),
             cv.secure_sum(wrapped, modulus=MAX_MODULUS, threshold=self._threshold)
             if tensors(wrapped.type)
@@ -129,8 +129,11 @@ class SecureSum:
         if self._intrinsic is op.MEAN:
             sums = {i: x / mass for i, x in sums.items()}
         for i, halves in zip(self._integers, codes[len(self._large) :], strict=True):
-            whole = sum(x << 32 * n for n, x in enumerate(halves)).astype(self._types[i].numpy)
-            sums[i] = whole, sum(x * 2.0 ** (32 * n) for n, x in enumerate(halves))
+            whole: Any = sum(x << 32 * n for n, x in enumerate(halves))
+            sums[i] = (
+                whole.astype(self._types[i].numpy),
+                sum(x * 2.0 ** (32 * n) for n, x in enumerate(halves)),
+            )
         results, fits = totals.finish([sums[i] for i in sorted(sums)], self._types)
         return trees.unflatten(member_of(self._operands[0]), results), fits, mass
 
