@@ -2,12 +2,14 @@
 
 import asyncio
 
+import numpy as np
 from deployment import covey, submission
 
 from covey import wire
 from covey.federation.identity import Identity
 from covey.federation.messages import Cause, Progress, Task
 from covey.federation.offers import SignedOffer
+from covey.site.answers import LoadedQuestions
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
 from covey.site.orders import Context, failing_as
@@ -24,7 +26,9 @@ class Bench:
     def __init__(self, federation, rows=(1, 2), real=False, **settings):
         self.admin = federation.admin
         self.settings = s = read_settings(federation.add_site("north", rows, **settings))
-        self.context = Context("north", s.data, s.python, s.policy.min_rows, s.policy.min_cell)
+        self.context = Context(
+            "north", s.data, s.python, s.policy.min_rows, s.policy.min_cell, str(s.state)
+        )
         self.history = History(s.state)
         federation.callback(self.history.close)
         self.engine = Supervisor(self.context, s.engine) if real else self
@@ -34,6 +38,18 @@ class Bench:
     async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
         offer = change(submission(job, self.admin, **terms).offer.offer())
         self.plan, self.given = job.plan, SignedOffer.by(Identity(signer or self.admin), offer)
+        return await self._review(id)
+
+    async def ask_question(self, offer):
+        self.given = SignedOffer.by(Identity(self.admin), offer)
+        return await self._review(None)
+
+    async def roll_call(self):
+        """Begin the question. Gives the cause if the site cannot."""
+        sent = await self.do(np.frombuffer(wire.dumps({"told": None}), np.uint8))
+        return sent if isinstance(sent, Cause) else Cause.DONE
+
+    async def _review(self, id):
         self.job = SiteJob(id or self.given.id(), self.site)
         self.site.jobs[self.job.id] = self.job
         await self.job.review()
@@ -61,6 +77,8 @@ class Bench:
 
     async def run(self, order):
         with failing_as(Cause.CRASHED):
+            if order.overlaps is not None:
+                return LoadedQuestions(self.context).carry_out(order)
             return LoadedJob(order.job, self.context).carry_out(order)
 
     async def fetch(self, path, target, limit, sync=False):

@@ -1,5 +1,6 @@
 """Small tables and jobs on them, for tests."""
 
+import datetime
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,12 +8,18 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pandas as pd
+from deployment import Deployment, covey, until
 from helpers import ROOT
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
+import covey as cv
+from covey.deploy.job_files import load_table
+from covey.deploy.questions import offer_of
+from covey.federation.identity import Role
+from covey.federation.messages import JobList
 from covey.tabular.cells import HELD_OUT, Split
 from covey.tabular.loading import read_cells
 from covey.tabular.schema import Column, Schema
@@ -57,13 +64,14 @@ def heart_disease(shared, folder):
 def split(frame, client, label="outcome", numbers=("age", "dose", "year"), categories=("ward",)):
     """The rows to train on and those held out, as a job on these columns has them by default."""
     kinds = dict.fromkeys(numbers, "number") | dict.fromkeys(categories, "category")
-    schema = Schema({name: Column(kind) for name, kind in ({label: "category"} | kinds).items()})
+    columns = {name: Column(kind) for name, kind in ({label: "category"} | kinds).items()}
     with tempfile.NamedTemporaryFile() as file:
-        frame.to_csv(file.name, index=False)
-        cells = read_cells(Path(file.name), schema, client)
+        frame.assign(place=range(len(frame))).to_csv(file.name, index=False)
+        cells = read_cells(Path(file.name), Schema(columns | {"place": Column("number")}), client)
     is_held = np.zeros(len(frame), bool)
-    for rows in cells.by_owner().values():
-        is_held[rows] = Split(0.2, 0, "values").roles(cells.at(rows), schema, label) == HELD_OUT
+    for own in cells.by_owner().values():
+        roles = Split(0.2, 0, "values").roles(own, columns, own.has(label))
+        is_held[np.asarray(own.numbers["place"], int)] = roles == HELD_OUT
     return frame[~is_held], frame[is_held]
 
 
@@ -78,3 +86,70 @@ def pooled_model(estimator, numbers, categories):
         (scaled, numbers), (make_pipeline(known, present), categories)
     )
     return make_pipeline(columns, estimator)
+
+
+def question_offer(path, method="stats", sites=("north",)):
+    """A TOML job's question, as it would be offered to real sites."""
+    table = load_table(path, False, print)
+    question = table.stats(table.spec.stats) if method == "stats" else table.train(table.spec)
+    return offer_of(table, question, list(sites), None, {})
+
+
+def succeeding(*args):
+    code, out = covey(*args)
+    assert code == 0, out
+    return out
+
+
+def refusal(*args):
+    code, out = covey(*args)
+    assert code == 1, out
+    return out
+
+
+class Hospitals(Deployment):
+    """Real sites with the default policy, and the submitter alice. `tables` are by data set."""
+
+    def __init__(self, root, names, **tables):
+        super().__init__(root)
+        self.names, self.alice = names, self.enrol("alice", Role.SUBMITTER)
+        for number, name in enumerate(names):
+            folder = self.enrol(name)
+            for data_set, frame in tables.items():
+                own = frame[frame.site == number].drop(columns="site")
+                own.to_csv(folder / f"{data_set}.csv", index=False)
+            data = {data_set: f"{data_set}.csv" for data_set in tables}
+            (folder / "site.toml").write_bytes(msgspec.toml.encode({"data": data}))
+        for name in ("coordinator", *names):
+            self.start(name)
+        self.ready()
+
+    def review(self, site, id):
+        def found():
+            jobs = covey("review", self.root / site)[1].split("\n\nJob ")
+            return next((job for job in jobs if id in job[:20] and "still checking" not in job), "")
+
+        return until(found, pause=0.1)
+
+    def approve(self, id, sites=None):
+        for site in sites or self.names:
+            self.review(site, id)
+            succeeding("approve", self.root / site, id)
+
+    def file(self, data_set, **tables):
+        keys = tables | {"data": {"name": data_set} | tables.get("data", {})}
+        (path := self.root / f"{data_set}.toml").write_bytes(msgspec.toml.encode(keys))
+        return path
+
+    def propose(self, data_set, columns, sites=None, methods=("stats", "train"), **tables):
+        study = {"title": f"On {data_set}", "purpose": "To learn.", "methods": methods}
+        study |= {"until": datetime.date(2099, 1, 1), "sites": sites or self.names}
+        path = self.file(data_set, study=study, columns=columns, **tables)
+        return succeeding("study", "propose", path, "--as", self.alice).split()[-1]
+
+    def study(self, data_set, columns, sites=None, wait=60, **tables):
+        self.approve(id := self.propose(data_set, columns, sites, **tables), sites)
+        return cv.Study.connect(self.alice, id, wait=wait)
+
+    def latest_job(self):
+        return self.call(lambda link: link.ask("GET", "/jobs", JobList), self.alice).jobs[-1]

@@ -33,7 +33,7 @@ from covey.job.contract import _RESERVED
 from covey.runs.settings import RunSettings
 from covey.site.history import History
 from covey.site.settings import _File
-from covey.tabular.readings import Preparation
+from covey.tabular.preparation import Preparation
 from covey.tabular.spec import Spec
 from covey.tabular.summary import Summary
 from covey.wire import registry

@@ -62,7 +62,7 @@ def test_a_tables_fit_ends_where_further_rounds_would_change_nothing(tmp_path, m
         return cv.open_run(tmp_path / name), out
 
     ended, out = fitted("ended")
-    monkeypatch.setattr("covey.tabular.fitting._TOLERANCE", -1.0)
+    monkeypatch.setattr("covey.tabular.methods.newton._TOLERANCE", -1.0)
     full, _ = fitted("full")
     assert (len(ended.history) < 12, len(full.history), "converged" in out) == (True, 25, True)
     for name, weights in full.weights.items():

@@ -2,22 +2,18 @@
 
 import asyncio
 import shutil
-from contextlib import suppress
 
-import msgspec
 import numpy as np
 import pandas as pd
 import pytest
 from bench import Bench
 from deployment import Deployment, at, covey, until
-from studies import visits
+from studies import question_offer, visits
 
 import covey as cv
 from covey.federation.messages import Cause
-from covey.language import mechanisms
-from covey.tabular.study import Study
 
-LEFT = "its rows have changed since the job or its survey began"
+LEFT = "its rows have changed since the job began"
 
 
 @pytest.fixture
@@ -108,53 +104,26 @@ def test_a_job_with_no_fingerprint_is_held_to_the_count_in_the_sites_history(fed
 TABLE = pd.DataFrame({"age": [30, 41, 52, 63], "weight": [60, 70, 80, 90], "note": list("abcd")})
 
 
-def survey_of(tmp_path, *columns):
-    lines = "".join(f"{name} = {{ range = [0, 100] }}\n" for name in columns)
-    path = tmp_path / "visits.toml"
-    path.write_text(f'[data]\nfiles.north = "-"\n[columns]\n{lines}')
-    jobs = []
-    with suppress(TypeError):
-        Study(path, False, print).statistics(jobs.append)
-    return jobs[0]
+def statistics_of(tmp_path, *columns, lines=""):
+    lines += "[columns]\n" + "".join(f"{name} = {{ range = [0, 100] }}\n" for name in columns)
+    (path := tmp_path / "visits.toml").write_text(f'[data]\nfiles.north = "-"\n{lines}')
+    return question_offer(path)
 
 
-def counting_rows(survey):
-    """A cheap job that reads a table as this survey does."""
-
-    def one_round(state, rows):
-        return state, {"rows": cv.sum(cv.reduce(lambda n, row: n + 1, 0, rows))}
-
-    return cv.Job(cv.Algorithm(one_round, 0), survey.clients, 9)
-
-
-def following(survey):
-    replace = msgspec.structs.replace
-    return lambda offer: replace(offer, terms=replace(offer.terms, survey=survey))
-
-
-def test_a_table_is_held_to_the_cells_that_the_job_and_its_survey_read(federation, tmp_path):
+def test_a_table_is_held_to_the_cells_that_the_question_reads(federation, tmp_path):
     file = tmp_path / "visits.csv"
     bench = Bench(federation, data={"visits": str(file)})
-    wide, narrow = (counting_rows(survey_of(tmp_path, *c)) for c in (["age", "weight"], ["age"]))
-    same = [TABLE[::-1], TABLE.assign(note="exported today")[["note", "weight", "age"]]]
+    same = [TABLE, TABLE[::-1], TABLE.assign(note="exported today")[["note", "weight", "age"]]]
     other = [TABLE.assign(weight=[60, 70, 80, 91]), pd.concat([TABLE, TABLE[:1]]), TABLE[1:]]
-    outcomes = [*((t, [4]) for t in same), *((t, Cause.ROWS_CHANGED) for t in other)]
+    outcomes = [*((t, Cause.DONE) for t in same), *((t, Cause.ROWS_CHANGED) for t in other)]
 
     async def run():
-        TABLE.to_csv(file, index=False)
-        await bench.offer(wide)
-        assert await bench.do() == [4]
-        survey = bench.job
-        for table, sent in outcomes:
+        await bench.ask_question(statistics_of(tmp_path, "age", "weight"))
+        for table, cause in [*outcomes, (TABLE, Cause.DONE)]:
             table.to_csv(file, index=False, sep=";")
-            bench.job = survey
             await bench.restart()
-            assert await bench.do() == sent
-            await bench.offer(narrow, following(survey.id))
-            assert await bench.do() == sent
-        assert f"in the job's survey, {survey.id}" in covey("history", bench.settings.folder)[1]
-        await bench.offer(narrow, following("0" * 16))  # a survey that this site missed
-        assert await bench.do() == [3]
+            assert await bench.roll_call() is cause
+        assert "put back those of" in covey("history", bench.settings.folder)[1]
 
     asyncio.run(run())
 
@@ -162,49 +131,45 @@ def test_a_table_is_held_to_the_cells_that_the_job_and_its_survey_read(federatio
 def test_under_a_budget_leaving_does_not_tell_which_cells_changed(federation, tmp_path):
     file, budget = tmp_path / "visits.csv", {"epsilon": 9, "delta": 1e-6}
     bench = Bench(federation, data={"visits": {"file": str(file), "budget": budget}})
-    clients = survey_of(tmp_path, "age").clients
-
-    def one_round(state, rows):
-        total = cv.reduce(lambda n, row: n + 1, np.zeros(1, "float32"), rows)
-        return state, {"rows": mechanisms.noisy_secure_sum(total, 1.0, 20.0, 2)}
 
     async def run():
         for changed in (TABLE.assign(age=[30, 41, 52, 64]), TABLE.assign(weight=1)):
             TABLE.to_csv(file, index=False)
-            await bench.offer(cv.Job(cv.Algorithm(one_round, 0), clients, 9), quorum=1)
-            assert not isinstance(await bench.do(), Cause)
+            await bench.ask_question(
+                statistics_of(tmp_path, "age", lines="[privacy]\nepsilon = 1\n")
+            )
+            assert await bench.roll_call() is Cause.DONE
             changed.to_csv(file, index=False)
-            assert await bench.do() is Cause.ROWS_CHANGED
+            assert await bench.roll_call() is Cause.ROWS_CHANGED
             spent = bench.history.spent("visits")
-            assert await bench.do() is Cause.ROWS_CHANGED
+            assert await bench.roll_call() is Cause.ROWS_CHANGED
             assert bench.history.spent("visits") == spent
 
     asyncio.run(run())
 
 
 @pytest.mark.slow
-def test_the_submitter_is_told_of_a_table_that_changed_after_its_survey(federation, tmp_path):
+def test_the_submitter_is_told_of_a_table_that_changed_during_a_job(federation, tmp_path):
     frame, member = visits().query("hospital == 'north'"), ("--as", federation.admin)
     file = federation.add_site("north", data={"visits": "visits.csv"}) / "visits.csv"
     frame.to_csv(file, index=False)
     (job := tmp_path / "visits.toml").write_text(
         '[data]\nlabel = "outcome"\n[columns]\nage = "number"\noutcome = "category"\n'
-        "[train]\nrounds = 1"
+        "[train]\nrounds = 100\nlearning_rate = 0.1"
     )
     for name in ("coordinator", "north"):
         federation.start(name)
     until(lambda: "visits" in covey("jobs", "sites", *member)[1], pause=0.5)
-    out = covey("jobs", "submit", job, *member)[1]
-    survey = out.split("--survey ")[1].split()[0]
-    federation.finished(out.split()[-1])
-
+    id = covey("jobs", "submit", job, *member)[1].split()[-1]
+    until(lambda: federation.status(id).done)
+    federation.kill("north")
     shutil.copy(file, kept := tmp_path / "kept.csv")
     frame.assign(age=frame.age * 12).to_csv(file, index=False)
-    id = covey("jobs", "submit", job, *member, "--survey", survey)[1].split()[-1]
+    federation.start("north")
     code, out = covey("jobs", "watch", id, *member)
     assert (code, f"north: data error: {LEFT}" in out) == (1, True)
     until(lambda: f"job {id} is over" in federation.log("north"))
     assert "put back those of" in covey("review", file.parent)[1]
     shutil.copy(kept, file)
     covey("jobs", "resume", id, *member)
-    federation.finished(id)
+    assert len(federation.finished(id).history) == 100

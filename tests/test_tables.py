@@ -111,11 +111,18 @@ def read(tmp_path):
     return read
 
 
+def matrix(cells):
+    return np.column_stack([np.asarray(values) for values in cells.numbers.values()])
+
+
 def assert_clean(cells):
-    np.testing.assert_array_equal(cells.numbers, np.array([row[:2] for row in ROWS], float))
-    assert cells.categories["ward"].among(["a, b", "Süd"]).tolist() == [1, 0, -1, 1]
-    owned = {name: rows.tolist() for name, rows in cells.by_owner().items()}
-    assert owned == {"007": [0, 2], "7": [1], "NA": [3]}
+    owned = cells.by_owner()
+    assert list(owned) == ["007", "7", "NA"]
+    for own, rows, wards in zip(
+        owned.values(), ([0, 2], [1], [3]), ([1, -1], [0], [1]), strict=True
+    ):
+        np.testing.assert_array_equal(matrix(own), np.array([ROWS[i][:2] for i in rows], float))
+        assert own.categories["ward"].among(["a, b", "Süd"]).tolist() == wards
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -147,8 +154,8 @@ def test_what_is_ambiguous_is_asked_for(read):
     ):
         with pytest.raises(cv.CoveyError, match=r"row 2, column `x`: '1.234' may be a fraction"):
             read(content, columns, None)
-        assert read(content, columns, None, decimal=sign).numbers.tolist() == [[value]]
-    assert read("x,y\n1.234,a\n", columns, None).numbers.tolist() == [[1.234]]
+        assert matrix(read(content, columns, None, decimal=sign)).tolist() == [[value]]
+    assert matrix(read("x,y\n1.234,a\n", columns, None)).tolist() == [[1.234]]
     for content, sign in (("x,y\n1.234,a\n", ","), ("x;y\n1,234;a\n", ".")):
         with pytest.raises(cv.CoveyError, match=r"'1.234' may be a fraction.* must name each site"):
             read(content, columns, None, decimal=sign, site="one of several")
@@ -202,7 +209,7 @@ def test_a_last_row_may_be_large_or_begin_like_a_total(read):
 def test_a_workbooks_own_numbers_need_no_decimal_sign(read):
     columns = dict.fromkeys("xy", Column("number"))
     cells = read(workbook([["x", "y"], [1.025, "72,5"]]), columns, None, decimal=",")
-    assert cells.numbers.tolist() == [[1.025, 72.5]]
+    assert matrix(cells).tolist() == [[1.025, 72.5]]
 
 
 def test_categories_are_their_own_spellings(read):
@@ -222,17 +229,17 @@ def test_marks_and_ranges(read):
     content = "x,y\n0.0,a\nIt's lost,b\n5,c\n12,d\n"
     with pytest.raises(cv.CoveyError, match=r"row 5, column `x`: '12' is outside the range"):
         read(content, columns, None)
-    found = read(content, columns, None, clip=True).numbers
+    found = matrix(read(content, columns, None, clip=True))
     np.testing.assert_array_equal(found[:, 0], [np.nan, np.nan, 5, 9])
 
 
 def test_guarded_reading_lets_no_cell_decide_an_error_or_another_cell(read):
     columns = {"x": Column("number", range=(0, 9))}
     content = 'x,y\n"1,234",a\nten,b\n12,c\n"2,5",d\n1.234,e\n'
-    found = read(content, columns, None, guarded=True).numbers
+    found = matrix(read(content, columns, None, guarded=True))
     np.testing.assert_array_equal(found[:, 0], [np.nan, np.nan, 9, 2.5, 1.234])
     content = "x;y\n1,234;a\nten;b\n1.5;c\n1.002;d\n"
-    found = read(content, columns, None, guarded=True, decimal=",").numbers
+    found = matrix(read(content, columns, None, guarded=True, decimal=","))
     np.testing.assert_array_equal(found[:, 0], [1.234, np.nan, 1.5, 9])
     for content in ("x;y\n1;a\n", "x\ty\n1.5\ta\n"):  # whatever the cells, lest some be lost
         with pytest.raises(cv.CoveyError, match="Give the site's data set its sign"):
@@ -246,7 +253,7 @@ def test_kinds_are_guessed_from_names_and_cells(tmp_path):
     columns |= {"seen": ["2024-01-05", "5.1.2024", "5 Jan 2024", "1/5/24"] * 500}
     pd.DataFrame(columns).to_csv(tmp_path / "a.csv", index=False)
     guesses = guess_columns([tmp_path / "a.csv"], Notation(), {})
-    kinds = ["text", "number", "category", "number", "category", "text", "text"]
+    kinds = ["text", "number", "category", "number", "category", "text", "date"]
     assert [guess.kind for guess in guesses.values()] == kinds
     assert "seems to number the rows" in guesses["paid"].reason
 
@@ -254,14 +261,15 @@ def test_kinds_are_guessed_from_names_and_cells(tmp_path):
 def test_a_large_file_keeps_its_order(read):
     content = "x,y\n" + "".join(f'{i},"line\n{i % 3}"\n' for i in range(400_000))
     cells = read(content, {"x": Column("number")}, "y")
-    assert (cells.numbers[:, 0] == np.arange(400_000)).all()
-    assert cells.by_owner()["line 2"][:2].tolist() == [2, 5]
+    for first, own in enumerate(cells.by_owner().values()):
+        assert (matrix(own)[:, 0] == np.arange(first, 400_000, 3)).all()
+    assert len(cells) == 400_000
 
 
 def test_a_file_that_several_threads_read_keeps_its_order(read):
     content = "x,y\n" + "".join(f"{i},{'text' * 25}\n" for i in range(600_000))
     cells = read(content, {"x": Column("number"), "y": Column("text")}, None)
-    assert (cells.numbers[:, 0] == np.arange(600_000)).all()
+    assert (matrix(cells)[:, 0] == np.arange(600_000)).all()
 
 
 X = {"x": Column("number")}
@@ -308,7 +316,7 @@ def test_a_typed_number_is_never_read_as_text(read, kind, decimal):
         else parquet(x=np.array(stored, kind) if "float" in kind else stored, y=texts)
     )
     cells = read(content, X | {"y": Column("number")}, None, decimal=decimal)
-    assert cells.numbers.tolist() == [[1.125, 21.5], [2.718, 22.5]]
+    assert matrix(cells).tolist() == [[1.125, 21.5], [2.718, 22.5]]
     assert read(content, {"x": Column("category")}, None).categories["x"].texts == [
         "1.125",
         "2.718",
@@ -358,7 +366,7 @@ def test_a_number_that_could_be_two_is_refused(read, content, settings):
 )
 def test_its_column_or_its_site_says_what_a_number_is(read, content, settings, first):
     columns = X | ({"y": Column("number")} if "72.5" in content else {})
-    assert read(content, columns, None, **settings).numbers[0, 0] == first
+    assert matrix(read(content, columns, None, **settings))[0, 0] == first
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
@@ -419,9 +427,9 @@ def test_a_workbook_that_lacks_values_which_it_shows_is_refused(read, guess):
     assert len(read(unsaved, X, None)) == 2
     assert "x" in guess(unsaved, ignored=["y"])
     computed = edited(zeros, b'fullCalcOnLoad="1"', b"")
-    assert read(computed, both, None).numbers.tolist() == [[1, 0], [2, 0]]
+    assert matrix(read(computed, both, None)).tolist() == [[1, 0], [2, 0]]
     blank = edited(unsaved, rb'(<c r="B[23]")', rb'\1 t="str"')  # as ="" is saved
-    assert np.isnan(read(blank, both, None).numbers[:, 1]).all()
+    assert np.isnan(matrix(read(blank, both, None))[:, 1]).all()
     merged = b'</sheetData><mergeCells><mergeCell ref="B2:B3"/></mergeCells>'
     with pytest.raises(cv.CoveyError, match="the cells B2:B3 are merged"):
         read(edited(workbook([["x", "y"], [1, 5], [2]]), b"</sheetData>", merged), both, None)
@@ -515,7 +523,7 @@ def test_numbers_with_one_unit_are_numbers(read, guess, form, unit, rows):
     content = column(map(form.format, values))
     assert (guess(content)["x"].kind, guess(content)["x"].unit) == ("number", unit)
     columns = {"x": Column("number", unit=unit)}
-    assert read(content, columns, None).numbers[:, 0].tolist() == values
+    assert matrix(read(content, columns, None))[:, 0].tolist() == values
     with pytest.raises(cv.CoveyError, match=r"'150 lb' is not in the column's unit"):
         read(content + "150 lb\ta\n", columns, None)
 
@@ -526,7 +534,7 @@ def test_no_unit_is_guessed_for_numbers_that_lack_it(read, guess):
     assert (found.kind, found.reason[:32]) == ("text", "has '2' beside numbers in 'm', a")
     assert guess(column([*months, "0"]))["x"].unit == "m"
     days = read(column(["1 day", "2 days"]), {"x": Column("number", unit="days")}, None)
-    assert days.numbers[:, 0].tolist() == [1, 2]
+    assert matrix(days)[:, 0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("row", ["1. Do you smoke?,2. Your age", "per day,10^9/L"])
@@ -546,7 +554,7 @@ def test_rows_of_summaries_are_no_patients(read, end):
 
 
 def test_a_bare_number_is_in_its_columns_unit_but_is_no_percentage(read):
-    assert read(column(["70"]), {"x": Column("number", unit="kg")}, None).numbers[0, 0] == 70
+    assert matrix(read(column(["70"]), {"x": Column("number", unit="kg")}, None))[0, 0] == 70
     for content in (column(["0.91"]), workbook([["x"], [0.91]])):
         with pytest.raises(cv.CoveyError, match=r"'0\.91' is not in the column's unit"):
             read(content, {"x": Column("number", unit="%")}, None)
@@ -577,18 +585,18 @@ def test_digits_that_measure_nothing_are_no_numbers(guess, name, cells, kind):
 
 @pytest.mark.parametrize("form", [column, lambda x: parquet(x=x)], ids=["CSV", "Parquet"])
 def test_whole_numbers_keep_their_differences_or_are_refused(read, form):
-    found = read(form([2**53 - 3, 2**53 - 1]), X, None).numbers
+    found = matrix(read(form([2**53 - 3, 2**53 - 1]), X, None))
     assert np.diff(found[:, 0]) == 2
     with pytest.raises(cv.CoveyError, match="'9007199254740993' has more digits than a number"):
         read(form([2**53 + 1, 2**53 + 3]), X, None)
     days = [1_700_000_000 * 10**9 + 1 + day * 86_400 * 10**9 for day in range(2)]
-    assert np.diff(read(form(days), X, None).numbers[:, 0]) == pytest.approx(86_400e9, rel=1e-11)
+    assert np.diff(matrix(read(form(days), X, None))[:, 0]) == pytest.approx(86_400e9, rel=1e-11)
 
 
 def held_out(read, frame, seed=0, **options):
     columns = {n: Column("category" if n == "ward" else "number") for n in frame if n != "id"}
     cells = read(frame.to_csv(index=False, **options), columns, None)
-    return Split(0.2, seed, "values").roles(cells, Schema(columns), "y") == HELD_OUT
+    return Split(0.2, seed, "values").roles(cells, columns, cells.has("y")) == HELD_OUT
 
 
 def test_a_rows_part_in_the_split_does_not_depend_on_other_rows(read):
@@ -610,3 +618,13 @@ def test_equal_rows_are_shared_between_the_parts(read):
     assert counts.tolist() == pytest.approx([400] * 4, abs=60)
     assert (held_out(read, pd.concat([frame, frame[:100]]))[:8000] == held).all()
     assert frame[::-1][held_out(read, frame[::-1])].value_counts().sort_index().equals(counts)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [("cp1251", ["муж", "жен"]), ("gbk", ["男性", "女性"]), ("cp1253", ["άνδρας", "γυναίκα"])],
+)
+def test_another_alphabets_code_page_is_refused_and_not_misread(read, encoding, words):
+    content = "x,ward\n" + "".join(f"{i},{words[i % 2]}\n" for i in range(20))
+    with pytest.raises(cv.CoveyError, match="UTF-8"):
+        read(content.encode(encoding), {"ward": Column("category")}, None)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tomllib
 import urllib.request
-from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -18,17 +17,16 @@ from browser import opened, rows_of
 from deployment import Deployment, covey, until
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from studies import heart_disease, job_file, pooled_model, split, visits
+from studies import heart_disease, job_file, pooled_model, question_offer, split, visits
 
 import covey as cv
+from covey.deploy.questions import question_in
 from covey.federation.messages import Cause, Failure
-from covey.site.data_sets import read_table
-from covey.site.orders import Context, Release
+from covey.site.orders import Release
 from covey.site.settings import DataSet, PrivacyBudget
-from covey.tabular.cells import HELD_OUT, TALLY
-from covey.tabular.readings import Survey, decode_reading
+from covey.site.tables import Tables
+from covey.tabular.cells import HELD_OUT, Cells, Split
 from covey.tabular.schema import Column, Notation, Schema
-from covey.tabular.study import Study
 
 BUDGET = {"epsilon": 9, "delta": 1e-6}
 
@@ -40,30 +38,27 @@ def federation(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def survey(tmp_path_factory):
+def question(tmp_path_factory):
     """A job that asks for the texts of a column."""
-    path = tmp_path_factory.mktemp("survey") / "visits.toml"
+    path = tmp_path_factory.mktemp("question") / "visits.toml"
     path.write_text('[data]\nfiles.north = "-"\n[columns]\nward = "category"')
-    jobs = []
-    with suppress(TypeError):
-        Study(path, False, print).statistics(jobs.append)
-    return jobs[0]
+    return question_offer(path)
 
 
 @pytest.mark.parametrize(
     ("data_set", "cause", "words"),
     [
-        ({"file": "lost.csv"}, Cause.DONE, "the texts that at least 5 rows have in 'ward'"),
-        ({"file": "a", "fields": ["Ward"]}, Cause.DONE, "It reads the columns 'ward'"),
+        ({"file": "lost.csv"}, Cause.DONE, "No result rests on fewer than 5 rows of this site"),
+        ({"file": "a", "fields": ["Ward"]}, Cause.DONE, "'ward' (category)"),
         ({"file": "a", "fields": ["age"]}, Cause.ROW_TYPE, "which `fields` lacks"),
         ({"file": "rows.npy"}, Cause.ROW_TYPE, "wants a table"),
-        ({"file": "a", "budget": BUDGET}, Cause.UNPROTECTED, "counts texts"),
+        ({"file": "a", "budget": BUDGET}, Cause.UNPROTECTED, "sums without noise"),
     ],
     ids=["open", "fields", "other fields", "arrays", "budget"],
 )
-def test_what_a_site_makes_of_a_reading(federation, survey, data_set, cause, words):
+def test_what_a_site_makes_of_a_question(federation, question, data_set, cause, words):
     bench = Bench(federation, data={"visits": data_set})
-    assert asyncio.run(bench.offer(survey)) is cause
+    assert asyncio.run(bench.ask_question(question)) is cause
     assert words in covey("review", bench.settings.folder)[1]
 
 
@@ -74,11 +69,12 @@ def test_a_review_tells_the_owner_what_does_not_fit_the_file_or_the_budget(feder
         'ward = { categories = ["eye"] }'
     )
     (tmp_path / "a").write_text("age,sex,ward,ill\n580,M,eye,yes\n30,F,ear,no\n?,1,eye,\n")
-    job = Study(tmp_path / "visits.toml", False, print).job(None)
+    offer = question_offer(tmp_path / "visits.toml", "train")
+    multiplier = question_in(offer).rules.noise.multiplier
     budget = {"epsilon": 2, "delta": 1e-6}
     data = {"visits": {"file": str(tmp_path / "a"), "budget": budget}, "again": str(tmp_path / "a")}
     bench = Bench(federation, data=data)
-    assert asyncio.run(bench.offer(job)) is Cause.DONE
+    assert asyncio.run(bench.ask_question(offer)) is Cause.DONE
     review = covey("review", bench.settings.folder)[1]
     for words in (
         "2 of the rows have a `sex` that is no number",
@@ -88,15 +84,14 @@ def test_a_review_tells_the_owner_what_does_not_fit_the_file_or_the_budget(feder
         "has spent epsilon 0 of 2",
     ):
         assert words in review
-    assert "however few" not in review
 
     def epsilon(rounds):
-        noise = {"noise_multiplier": job.guarantee.budget.multiplier, "sample_rate": 0.1}
+        noise = {"noise_multiplier": multiplier, "sample_rate": 0.1}
         return cv.privacy.epsilon(delta=1e-6, steps=5 * rounds, **noise)
 
     fitting = int(re.search(r"Only (\d+) of the job's 30 further rounds fit", review)[1])
     assert epsilon(fitting) <= 2 < epsilon(fitting + 1)
-    bench.history.spend("visits", Release(job.guarantee.budget.multiplier, 0.1, 5, True))
+    bench.history.spend("visits", Release(multiplier, 0.1, 5, True))
     review = covey("review", bench.settings.folder)[1]
     assert f"has spent epsilon {epsilon(1):.4g} of 2" in review
     assert f"Only {fitting - 1} of" in review
@@ -105,81 +100,58 @@ def test_a_review_tells_the_owner_what_does_not_fit_the_file_or_the_budget(feder
     assert "`again` has the rows of `visits`" in found
 
 
-def test_an_approval_says_when_the_policy_still_refuses(federation, survey):
+def test_an_approval_says_when_the_policy_still_refuses(federation, question):
     bench = Bench(federation, data={"visits": "a"}, policy={"metrics": []})
-    assert asyncio.run(bench.offer(survey)) is Cause.METRICS
+    assert asyncio.run(bench.ask_question(question)) is Cause.METRICS
     assert (
         "does not override the policy" in covey("approve", bench.settings.folder, bench.job.id)[1]
     )
 
 
-def test_a_sites_own_code_keeps_rare_texts_and_hashes_from_the_plan(tmp_path):
-    rows = [("north", "common", n) for n in range(5)] + [
-        ("North ", "rare", 9),
-        ("south", "common", 9),
-    ]
-    pd.DataFrame(rows, columns=["site", "ward", "id"]).to_csv(tmp_path / "a", index=False)
-    schema = Schema({"ward": Column("category"), "id": Column("text")})
-    data_set, reading = DataSet(str(tmp_path / "a"), client="site"), Survey(schema, distinct=["id"])
-    for least, texts in ((5, [b"common"]), (1, [b"common", b"rare"])):
-        table, count = read_table(data_set, reading, Context("north", {}, {}, 0, least))
-        _, digests, roles, words, _ = table.columns
-        assert count == 6
-        assert [word.tobytes().strip(b"\0") for word in words[roles == TALLY]] == texts
-        assert digests.any() == (least == 1)
+def read(tmp_path, content, column, site="north", own=(), **notation):
+    """A number column as a site reads it. `own` has its owner's settings."""
+    (tmp_path / "a").write_text(content)
+    schema = Schema({column: Column("number")}, Notation(**notation))
+    cells = Tables(site).read(DataSet(str(tmp_path / "a"), **dict(own)), schema)[1]
+    return np.asarray(cells.numbers[column]).tolist()
 
 
 def test_a_site_takes_the_decimal_sign_that_a_job_gives_for_it(tmp_path):
-    (tmp_path / "a").write_text("x\ty\n1,016\ta\n")
-    reading = Survey(
-        Schema({"x": Column("number")}, Notation(decimal={"North": ",", "south": "."}))
-    )
+    signs = {"North": ",", "south": "."}
     for site, value in (("north", 1.016), ("south", 1016)):
-        table, _ = read_table(DataSet(str(tmp_path / "a")), reading, Context(site, {}, {}, 0, 5))
-        assert table.columns[0].tolist() == [[value]]
+        assert read(tmp_path, "x\ty\n1,016\ta\n", "x", site, decimal=signs) == [value]
 
 
 def test_a_job_cannot_rename_columns_to_get_past_fields(tmp_path):
-    (tmp_path / "a").write_text("salary,age\n9000,30\n")
-    reading = Survey(Schema({"age": Column("number")}, Notation(header=["age", "x"])))
-    data_set, context = DataSet(str(tmp_path / "a"), ["age"]), Context("north", {}, {}, 0, 5)
-    assert read_table(data_set, reading, context)[0].columns[0].tolist() == [[30]]
+    own = {"fields": ["age"]}
+    assert read(tmp_path, "salary,age\n9000,30\n", "age", own=own, header=["age", "x"]) == [30]
 
 
 def test_a_job_cannot_rename_columns_to_get_at_another_sites_rows(tmp_path):
-    (tmp_path / "a").write_text("site,sent to,age\nnorth,south,30\nsouth,north,60\n")
-    reading = Survey(Schema({"age": Column("number")}, Notation(header=["p", "site", "q"])))
-    data_set, context = DataSet(str(tmp_path / "a"), client="site"), Context("north", {}, {}, 0, 5)
-    assert read_table(data_set, reading, context)[0].columns[0].tolist() == [[30]]
+    content = "site,sent to,age\nnorth,south,30\nsouth,north,60\nNorth ,south,40\n"
+    assert read(tmp_path, content, "age", own={"client": "site"}, header=["p", "site", "q"]) == [
+        30,
+        40,
+    ]
 
 
 def test_one_decimal_sign_for_all_sites_is_not_the_owners_word(tmp_path):
-    (tmp_path / "a").write_text("x\ty\n1,016\ta\n")
-    reading = Survey(Schema({"x": Column("number")}, Notation(decimal=",")))
-    context = Context("north", {}, {}, 0, 5)
     with pytest.raises(Failure) as caught:
-        read_table(DataSet(str(tmp_path / "a")), reading, context)
+        read(tmp_path, "x\ty\n1,016\ta\n", "x", decimal=",")
     assert "may be a fraction or thousands" in caught.value.detail.reveal()
-    table, _ = read_table(DataSet(str(tmp_path / "a"), decimal="."), reading, context)
-    assert table.columns[0].tolist() == [[1016]]
+    assert read(tmp_path, "x\ty\n1,016\ta\n", "x", own={"decimal": "."}, decimal=",") == [1016]
 
 
 def test_a_job_may_pass_over_a_subheader_but_not_under_a_budget(tmp_path):
-    (tmp_path / "a").write_text("x,y\nkg,Response\n1,a\n2,a\n")
-    reading = Survey(Schema({"x": Column("number")}, Notation(subheader=["kg"])))
-    for limits, rows in (({"fields": ["x"]}, 2), ({"budget": PrivacyBudget(9, 1e-6)}, 3)):
-        data_set = DataSet(str(tmp_path / "a"), **limits)
-        assert read_table(data_set, reading, Context("north", {}, {}, 0, 5))[1] == rows
+    for own, rows in (({"fields": ["x"]}, 2), ({"budget": PrivacyBudget(9, 1e-6)}, 3)):
+        assert (
+            len(read(tmp_path, "x,y\nkg,Response\n1,a\n2,a\n", "x", own=own, subheader=["kg"]))
+            == rows
+        )
 
 
-def test_a_job_that_covey_0_1_stored_keeps_its_held_out_rows(tmp_path):
-    (tmp_path / "a").write_text("y\n" + "".join(f"{i * 7 % 20}\n" for i in range(20)))
-    reading = decode_reading(
-        b'{"type":"examples","preparation":{"schema":{"columns":{"y":{"kind":"number"}}},'
-        b'"label":"y","scales":{"y":{"center":0,"spread":1}}},"split":{"share":0.2}}'
-    )
-    table, _ = read_table(DataSet(str(tmp_path / "a")), reading, Context("north", {}, {}, 0, 5))
-    (roles,) = (column for column in table.columns if column.dtype == np.int8)
+def test_a_run_that_covey_0_1_stored_keeps_its_held_out_rows():
+    roles = Split(0.2, 0, "position").roles(Cells(20, {}, {}, {}), [], np.ones(20, bool))
     assert np.flatnonzero(roles == HELD_OUT).tolist() == [2, 4, 6, 19]  # as that release gives
 
 
@@ -244,7 +216,7 @@ def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_pat
         federation.start(name)
     job = {"data": {"label": "outcome"}, "columns": {"age": "number", "ward": "category"}}
     (path := tmp_path / "visits.toml").write_bytes(
-        msgspec.toml.encode(job | {"train": {"rounds": 2}})
+        msgspec.toml.encode(job | {"train": {"rounds": 2}, "privacy": {"secure": False}})
     )
     member, south = ("--as", federation.admin), federation.root / "south"
     until(lambda: covey("jobs", "sites", *member)[1].count("visits") == 3, pause=0.5)
@@ -263,7 +235,7 @@ def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_pat
         )
         return out.split("covey approve")[1].split()[1]
 
-    viewer, submit = start("jobs", "view"), start("jobs", "submit", path)
+    viewer, submit = start("jobs", "view"), start("jobs", "submit", path, "--quorum", 2)
     url, first = viewer.stdout.readline().strip(), unapproved()
     until(lambda: "not approved" in federation.status(first).note, pause=0.5)
     assert rows_of(opened(url), "jobs")[1][-1] == "south"
@@ -276,8 +248,9 @@ def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_pat
     refusal.value.close()
     covey("approve", south, first)
     out, said = submit.communicate()
-    assert "the statistics lack west: data error: it cannot read its data" in said
-    covey("approve", south, unapproved())
+    said += covey("jobs", "watch", first, *member)[1]
+    assert "left out west: data error: it cannot read its data" in said
+    assert "`ward` is left out of the model" in said
     assert federation.finished(out.strip()).history[-1]["clients"] == 2
     assert [row[0] for row in rows_of(opened(f"{url}/{out.strip()}"), "clients")[1:3]] == [
         "north",
@@ -290,8 +263,8 @@ def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_pat
     assert covey("jobs", "download", out.strip(), *member, "--out", tmp_path / "run")[0] == 0
     assert "rows unlisted or hidden" in (page := (tmp_path / "run/report.html").read_text())
     assert "Secret" not in page + said + federation.log("coordinator")
-    assert "is no survey of these" in covey("stats", path, *member, "--survey", first)[1]
-    stats = start("stats", path, "--json")
+    assert "is not of these columns" in covey("stats", path, *member, "--survey", first)[1]
+    stats = start("stats", path, "--json", "--quorum", 2)
     covey("approve", south, unapproved())
     age = json.loads(stats.communicate()[0])["columns"]["age"]
     assert age["mean"] == pytest.approx(frame.age[frame.hospital != "west"].mean())

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         wire,
     )
     from covey.algorithms.algorithm import Algorithm
+    from covey.deploy.study import Study
     from covey.job.job import Job
     from covey.language import (
         CLIENTS,
@@ -58,6 +59,7 @@ __all__ = [
     "CoveyWarning",
     "Job",
     "Run",
+    "Study",
     "Value",
     "aggregate",
     "aggregators",
@@ -113,6 +115,7 @@ _HOMES = {
     "Algorithm": "algorithms.algorithm",
     "Job": "job.job",
     "Run": "runs.run",
+    "Study": "deploy.study",
     "evaluate": "simulator.simulation",
     "explain": "simulator.functions",
     "federated": "simulator.functions",

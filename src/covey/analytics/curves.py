@@ -142,22 +142,6 @@ def with_scores(counts: Array, scores: Array, labels: Array, is_counted: Array) 
     return by_outcome(counts, cells, labels, is_counted & ~jnp.isnan(scores))
 
 
-def shown(counts: Array, least: Array) -> Array:
-    """Merge each outcome's small cells. If either is rare, hide both: one alone would mislead."""
-    running, step = counts.cumsum(-1), jnp.maximum(least, 1).astype(counts.dtype)
-    total = running[..., -1:]
-    last = (total // step - 1) * step  # the last level before the jump to `total`
-    rounded = jnp.minimum((running + step // 2) // step * step, last)
-    stepped = jnp.where(2 * running >= last + total, total, rounded) * (total >= step)
-    merged = jnp.diff(jnp.where(least > 1, stepped, running), prepend=0)
-    return merged * neither_is_rare(counts, least)
-
-
-def neither_is_rare(counts: Array, least: Array) -> Array:
-    totals = counts.sum(1)
-    return ((totals == 0) | (totals >= least)).all()
-
-
 def by_outcome(counts: Array, cells: Array, outcome: Array, is_counted: Array) -> Array:
     sides = jnp.stack([outcome <= 0, outcome > 0], 1)  # NaN is on neither side
     return counted(counts, cells[:, None], sides & is_counted[:, None])

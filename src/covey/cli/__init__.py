@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import covey as cv
-from covey.cli import federation, jobs, running, sites, tables
+from covey.cli import federation, jobs, running, sites, studies, tables
 
 app = typer.Typer(
     help="Federated learning and analytics.",
@@ -47,6 +47,7 @@ for each in (
     tables.predict,
 ):
     app.command()(each)
+app.add_typer(studies.app, name="study")
 for command in (
     federation.enrol,
     sites.preflight,

@@ -23,8 +23,12 @@ from covey.federation.records import printable, printable_lines
 JobFile = Annotated[
     Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
 ]
-SurveyId = Annotated[
-    str | None, typer.Option(metavar="ID", help="Use this survey, which was submitted earlier.")
+Rehearse = Annotated[
+    bool, typer.Option("--rehearse", help="Run through real sites on this machine.")
+]
+SitesAs = Annotated[
+    Path | None,
+    typer.Option("--as", metavar="FOLDER", help="Ask real sites, with this member's key."),
 ]
 Quorum = Annotated[
     int | None, typer.Option(help="The fewest sites that make a round.", show_default=False)

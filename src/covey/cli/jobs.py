@@ -15,13 +15,12 @@ from covey.cli.common import (
     MemberOption,
     OverSelection,
     Quorum,
-    SurveyId,
     Wait,
     note,
     print_table,
     when,
 )
-from covey.deploy.job_files import is_study, load_job
+from covey.deploy.job_files import is_toml, load_job, load_table
 from covey.deploy.submitting import Submitter, follow, linked
 from covey.errors import CoveyError
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
@@ -48,19 +47,31 @@ def submit(
         list[str] | None,
         typer.Option(metavar="METRIC", help="A metric of the round not to ask for."),
     ] = None,
-    survey: SurveyId = None,
 ) -> None:
     """Submit a job to the coordinator, and print its id.
 
-    By default, a round needs more than half of its sites. For a TOML job with no epsilon, this
-    first submits a survey of the table's columns, and waits for the result.
+    By default, a round needs more than half of its sites, and at least three if it has as many.
     """
-    if survey and not is_study(job_file):
-        raise CoveyError("--survey is for a job on a table")
-    submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
-    job = load_job(job_file, lambda job: submitter.survey(job, survey), is_local=False, say=note)
-    submitter.options["over_selection"] = over_selection
-    print(submitter.submit(job, leave_out or ()))
+    options = {"deadline": deadline, "wait": wait, "over_selection": over_selection}
+    if not is_toml(job_file):
+        print(
+            Submitter(member, quorum, options, ON_TERMINAL).submit(
+                load_job(job_file), leave_out or ()
+            )
+        )
+        return
+    from covey.deploy.questions import AtSites
+
+    spec = (table := load_table(job_file, False, note)).spec
+    if set(leave_out or ()) - {"by_client"}:
+        raise CoveyError(
+            "a job on a table can leave out only by_client. For no scores, set held_out = 0."
+        )
+    if leave_out:
+        spec = msgspec.structs.replace(
+            spec, train=msgspec.structs.replace(spec.train, by_client=False)
+        )
+    print(AtSites(member, quorum, options, ON_TERMINAL).submit(table, table.train(spec)))
 
 
 @app.command()

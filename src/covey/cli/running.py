@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -24,7 +24,7 @@ from covey.cli.common import (
     show_progress,
     summary,
 )
-from covey.deploy.job_files import is_study, load_job, load_study, simulated
+from covey.deploy.job_files import is_toml, load_job, load_table
 from covey.errors import CoveyError
 from covey.federation.records import printable
 from covey.wire import files
@@ -69,7 +69,12 @@ def simulate(
 ) -> None:
     """Simulate a job on this machine."""
     with _resumable(out):
-        job = load_job(job_file, out=out, say=note)
+        if is_toml(job_file):
+            if ray:
+                raise CoveyError("a job on a table runs on this machine. Leave out --ray.")
+            _simulate_table(job_file, out, tensorboard, masking, accept_changes)
+            return
+        job = load_job(job_file)
         with show_progress(job.rounds) as on_round:
             run = cv.simulate(
                 job,
@@ -84,23 +89,42 @@ def simulate(
     _report(run.history, job, out)
 
 
+def _simulate_table(
+    job_file: Path, out: Path | None, tensorboard: bool, masking: bool, accept_changes: bool
+) -> None:
+    from covey.runs.folder import RunFolder
+    from covey.simulator.questions import AtHand
+
+    table, folder = (
+        load_table(job_file, True, note),
+        RunFolder(out, accept_changes) if out else None,
+    )
+    prepared = AtHand().prepared(table, table.train(table.spec), folder, masking)
+    with show_progress(prepared.rounds.rounds) as on_round:
+        run = prepared.run(folder, on_round, tensorboard)
+    _report(run.history, None, out)
+
+
 def explain(job_file: JobFile) -> None:
     """Say what runs where in a round, and what leaves a client."""
-    if not is_study(job_file):
+    if not is_toml(job_file):
         print(cv.explain(load_job(job_file)))
         return
-    study = load_study(job_file, is_local=False, say=note)
-    paths = study.sources.paths
-    study.sources.is_local = bool(paths) and all(map(Path.exists, paths))
-
-    def survey(job: "cv.Job") -> dict[str, Any]:
-        print(f"First, a survey of the columns.\n{cv.explain(job)}\n\nThen the training.")
-        if not study.sources.is_local:
-            print("Its sizes depend on what the survey finds.")
-            raise typer.Exit
-        return simulated(job)
-
-    print(cv.explain(study.job(survey)))
+    table = load_table(job_file, False, note)
+    question = table.train(table.spec) if table.spec.data.label else table.stats(table.spec.stats)
+    question = table.placed(question, table.rules(len(table.spec.data.files) or 2**14, True))
+    selection, threshold = question.selection, question.rules.threshold
+    lines = [
+        f"Each site's own code reads {', '.join(selection.schema.columns)}, in "
+        f"{selection.rows_in_words}.",
+        "It sends counts first, and then sums. They give:",
+        *(f"  {what}" for what in question.method.in_words(selection)),
+        f"The sums are masked, if there are {threshold} sites or more."
+        if threshold
+        else "The sums are not masked.",
+        *["Each site adds its own noise to them."] * bool(question.rules.noise),
+    ]
+    print(*(printable(line, 10**5) for line in lines), sep="\n")
 
 
 def rehearse(
@@ -122,8 +146,12 @@ def rehearse(
     with _resumable(out), tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
         try:
-            with Rehearsal(job_file, folder, quorum, options, ON_TERMINAL) as rehearsal:
-                rehearsal.train(job := load_job(job_file, rehearsal.survey, out=out, say=note))
+            with Rehearsal(folder, quorum, options, ON_TERMINAL) as rehearsal:
+                if is_toml(job_file):
+                    table, job = load_table(job_file, True, note), None
+                    rehearsal.answer(table, table.train(table.spec), folder)
+                else:
+                    rehearsal.train(job := load_job(job_file), job_file)
         except cv.CoveyError as error:
             if (folder / "rehearsal").exists():
                 where = out / "rehearsal" if out else "the folder that --out names"
@@ -143,7 +171,7 @@ def _resumable(out: Path | None) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _report(history: list[RoundRecord], job: "cv.Job", out: Path | None) -> None:
+def _report(history: list[RoundRecord], job: "cv.Job | None", out: Path | None) -> None:
     if all("skipped" in record for record in history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history, the model and the report are in {out}" if out else ""
@@ -151,7 +179,7 @@ def _report(history: list[RoundRecord], job: "cv.Job", out: Path | None) -> None
     done = len(history)
     if history[-1].get("done") is True:
         early = " with the algorithm converged"
-    elif done < job.rounds:
+    elif job and done < job.rounds:
         is_spent = job.guarantee and not job.guarantee.allows(done + 1)
         early = " with the privacy budget spent" if is_spent else " with no better loss in sight"
     last = f": {text}" if (text := summary(history[-1])) else ""

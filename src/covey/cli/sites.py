@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table, run_service, when
-from covey.federation.messages import Cause, Report
+from covey.federation.messages import UNDECIDED, Cause, Report
 from covey.federation.records import printable
 from covey.site.history import History
 from covey.site.settings import read_settings
@@ -52,23 +52,23 @@ def review(file: SiteFile) -> None:
             title, submitter = printable(job["title"]), printable(job["submitter"])
             print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
             now = (printable(line, 2000) for line in forecast(job, settings, history))
-            lines = [f"Its hash is {job['hash']}.", job["words"], *now, _verdict(job, file)]
+            lines = [job["words"], *now, f"Its hash is {job['hash']}.", _verdict(job, file)]
             print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
 
 
 def approve(file: SiteFile, job: JobHash) -> None:
-    """Approve a job at a site. The site's policy still applies."""
+    """Approve a job or a study at a site. The site's policy still applies."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Approved {(hash := history.decide(job, approved=True))}.")
         found = history.job(hash)
-    if found and found["stance"] not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.DECLINED):
+    if found and found["stance"] not in (None, Cause.DONE, *UNDECIDED, Cause.DECLINED):
         print(f"That does not override the policy. {_verdict(found, file)}")
     elif found and found["is_over"]:
         print("The job has ended, and runs again only if its submitter resumes it.")
 
 
 def decline(file: SiteFile, job: JobHash) -> None:
-    """Keep a site out of a job, until you approve it."""
+    """Keep a site out of a job or a study, until you approve it."""
     with closing(History(read_settings(file).state)) as history:
         print(f"Declined {history.decide(job, approved=False)}.")
 
@@ -115,6 +115,9 @@ def _verdict(job: sqlite3.Row, file: Path) -> str:
             return "It is approved, and within the policy."
         case Cause.NOT_APPROVED:
             return f"It is within the policy. To let it run: covey approve {file} {job['id']}"
+        case Cause.OUTSIDE | Cause.OVERLAP:
+            why = f"No standing approval covers it:\n{_indented(job['detail'])}"
+            return f"{why}\nTo let it run all the same: covey approve {file} {job['id']}"
         case cause:
             return f"The site refuses it ({Report(Cause(cause))}).\n{_indented(job['detail'])}"
 

@@ -1,7 +1,6 @@
 """The commands for tables, and a table's statistics as text for a terminal."""
 
 import io
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -15,15 +14,15 @@ from covey.cli.common import (
     Deadline,
     JobFile,
     Quorum,
-    SurveyId,
+    Rehearse,
+    SitesAs,
     Wait,
     note,
     print_table,
+    say,
 )
-from covey.deploy.job_files import load_study, simulated
-from covey.deploy.submitting import Submitter
+from covey.deploy.job_files import load_table
 from covey.errors import CoveyError
-from covey.privacy.accounting import rounded_up
 from covey.tabular.summary import Categories, Numbers, Summary, Texts
 from covey.wire import files
 
@@ -44,9 +43,6 @@ Subheader = Annotated[
 
 
 def print_summary(found: Summary) -> None:
-    noise = f", with noise at epsilon {rounded_up(found.epsilon, 3):g}" if found.epsilon else ""
-    noise += f", but {found.privacy}" * bool(found.privacy)
-    print(f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}")
     columns = found.columns.items()
     _print("number", {name: _of_numbers(c) for name, c in columns if isinstance(c, Numbers)})
     _print(
@@ -60,7 +56,9 @@ def print_summary(found: Summary) -> None:
     _print("correlation", {a: {b: r and round(r, 2) for b, r in row.items()} for a, row in pairs})
     if curve := found.survival:
         fields = "survival", "error", "at_risk", "events", "censored"
-        steps = (i for i, events in enumerate(curve.events) if events)
+        before = [1.0, *(x for x in curve.survival if x is not None)]
+        points = [i for i, x in enumerate(curve.survival) if x is not None]
+        steps = (i for i, last in zip(points, before, strict=False) if curve.survival[i] != last)
         _print(
             "time",
             {_shown(curve.times[i]): {f: getattr(curve, f)[i] for f in fields} for i in steps},
@@ -87,39 +85,39 @@ def _of_numbers(column: Numbers) -> dict[str, Any]:
     fields = {"mean": column.mean, "std": column.std, "min": column.min}
     fields |= {f"{100 * float(share):g}%": value for share, value in column.quantiles.items()}
     if histogram := column.histogram:
-        edges, most = histogram.edges, max(histogram.counts) or 1
-        bars = "".join(_BARS[-(-8 * count // most)] for count in histogram.counts)
+        edges, most = histogram.edges, max(filter(None, histogram.counts), default=1)
+        bars = "".join("?" if n is None else _BARS[-(-8 * n // most)] for n in histogram.counts)
     drawn = histogram and f"|{bars}| {edges[0]:.4g} to {edges[-1]:.4g}"
     return _counts(column) | fields | {"max": column.max, "histogram": drawn}
 
 
 def _of_categories(column: Categories) -> dict[str, Any]:
-    counts = [f"{text}: {count:,}" for text, count in column.categories.items()]
+    counts = [
+        f"{text}: {'suppressed' if n is None else f'{n:,}'}"
+        for text, n in column.categories.items()
+    ]
     more = f", and {len(counts) - _MOST_CATEGORIES} more" * (len(counts) > _MOST_CATEGORIES)
     listed = ", ".join(counts[:_MOST_CATEGORIES]) + more
     return _counts(column) | {"other": column.other or None, "rows of each": listed}
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    from covey.report.statistics import shown
+
+    return "" if value is None else shown(value)
 
 
 def stats(
     job_file: JobFile,
     json: Annotated[bool, typer.Option("--json", help="Print all of it, as JSON.")] = False,
-    rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="Run through real sites on this machine.")
-    ] = False,
-    member: Annotated[
-        Path | None,
-        typer.Option("--as", metavar="FOLDER", help="Ask real sites, with this member's key."),
-    ] = None,
+    rehearse: Rehearse = False,
+    member: SitesAs = None,
     quorum: Quorum = None,
     deadline: Deadline = 600,
     wait: Wait = 86400,
-    survey: SurveyId = None,
+    survey: Annotated[
+        str | None, typer.Option(metavar="ID", help="Wait for these statistics, asked for earlier.")
+    ] = None,
 ) -> None:
     """Print a table's statistics, pooled over all its sites.
 
@@ -127,26 +125,35 @@ def stats(
     """
     if (member and rehearse) or (not member and (survey or quorum)):
         raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
-    # For one round, compiling takes longer than running, and XLA's older emitters halve that.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
-    study = load_study(job_file, is_local=member is None, say=note)
+    from covey.report.statistics import Statistics
+
+    table = load_table(job_file, member is None, note)
+    question, callbacks = table.stats(table.spec.stats), ON_TERMINAL.without_progress()
     if member:
-        submitter = Submitter(member, quorum, {"deadline": deadline, "wait": wait}, ON_TERMINAL)
-        found = study.statistics(lambda job: submitter.survey(job, survey))
+        from covey.deploy.questions import AtSites
+
+        sites = AtSites(member, quorum, {"deadline": deadline, "wait": wait}, callbacks)
+        id = survey.lower()[:16] if survey else sites.submit(table, question)
+        say(f"Waiting for the sites. If this is stopped, go on with --survey {id}")
+        run = sites.result(id, table, question)
     elif rehearse:
         from covey.deploy.rehearsal import Rehearsal
 
         with (
             tempfile.TemporaryDirectory() as out,
-            Rehearsal(job_file, Path(out), 1, {}, ON_TERMINAL) as rehearsal,
+            Rehearsal(Path(out), None, {}, callbacks) as rehearsal,
         ):
-            found = study.statistics(rehearsal.survey)
+            run = rehearsal.answer(table, question)
     else:
-        found = study.statistics(simulated)
+        from covey.simulator.questions import AtHand
+
+        run = AtHand().answer(table, question)
+    found = Statistics.of(run)
     if json:
         print(msgspec.json.format(msgspec.json.encode(found)).decode(), file=_in_utf8())
     else:
-        print_summary(found)
+        print(found.headline)
+        print_summary(found.summary)
 
 
 def schema(

@@ -116,7 +116,7 @@ class BufferedCohort(SiteCohort):
             except queue.Empty:
                 continue
             total = self._added(total, assignment) if assignment in open_tasks.open else total
-        for client in idle if len(self._arrivals) < self._quorum else ():
+        for client in idle if len(self._arrivals) < self.quorum else ():
             why = self._unready(self._job.names[client]) or "it is not ready"
             self.outcome.left_out[self._place(client)] = Transient(why)
         self._require_quorum()

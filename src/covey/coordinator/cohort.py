@@ -63,7 +63,7 @@ class SiteCohort:
         quorum: int,
     ) -> None:
         self._context, self._purpose, self._round, self._uploads = context, purpose, round, uploads
-        self._seeds, self._target, self._quorum = seeds, target, quorum
+        self._seeds, self._target, self.quorum = seeds, target, quorum
         self.sites, self.outcome = sites, Outcome(masked=True)
         self.after = [receipts.get(site) for site in sites]
         self.own: dict[int, Values] = {}
@@ -104,7 +104,7 @@ class SiteCohort:
         return [self.own.get(position, {}).get(var) for position in range(len(self.sites))]
 
     def _require_quorum(self) -> None:
-        if len(self.counted) < self._quorum:
+        if len(self.counted) < self.quorum:
             raise BelowQuorum
 
     def _task(self, number: int, position: int, step: int = 0) -> Task:

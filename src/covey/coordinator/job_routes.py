@@ -20,11 +20,19 @@ from covey.coordinator.http import (
     reply,
     send_file,
 )
-from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, AcceptedJob, Jobs, accept
+from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Accepted, Jobs, accept
 from covey.errors import CoveyError
 from covey.federation.identity import Member, Role
-from covey.federation.messages import RUN_FILES, Cause, JobList, JobState, JobStatus, Report
-from covey.federation.offers import MAX_JOB
+from covey.federation.messages import (
+    RUN_FILES,
+    UNDECIDED,
+    Cause,
+    JobList,
+    JobState,
+    JobStatus,
+    Report,
+)
+from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.report.runs import duration
 from covey.runs.folder import RunFolder
 from covey.runtime.submission import read_submission
@@ -70,19 +78,20 @@ class JobRoutes:
             incoming.unlink(missing_ok=True)
         return reply(self._jobs.statuses[status.id])
 
-    def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, AcceptedJob]:
+    def _admitted(self, path: Path, member: Member) -> tuple[JobStatus, Accepted]:
         try:
             submission = read_submission(path)
-            if submission.offer.submitter(self._jobs.authority) != member:
+            signed = submission if isinstance(submission, SignedOffer) else submission.offer
+            if signed.submitter(self._jobs.authority) != member:
                 raise CoveyError("it is signed by another member")
-            accepted, id = accept(submission, self._jobs.python), submission.offer.id()
+            accepted, id = accept(submission, self._jobs.python), signed.id()
         except Exception as error:  # whatever a submission holds, the answer is a refusal
             raise Refusal(400, f"the job cannot run here: {error}") from None
         if id not in self._jobs.statuses:
             folder = self._jobs.files_of(id)
             with files.explaining(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                wire.dump(submission.offer, folder / OFFER)
+                wire.dump(signed, folder / OFFER)
                 path.replace(folder / SUBMISSION)
         offer = accepted.offer
         return JobStatus(id, offer.title, member.name, time.time(), offer.rounds), accepted
@@ -116,9 +125,13 @@ class JobRoutes:
     async def _file(self, request: web.Request, member: Member) -> web.StreamResponse:
         status, name = self._status(request, member), request.match_info["name"]
         missing = Refusal(404, "the job's run folder has no such file")
+        if name == OFFER:
+            return await send_file(request, self._jobs.files_of(status.id) / name, missing)
         if name not in RUN_FILES:
             raise missing
         if name != "history.jsonl":  # which is read again and again while a job is watched
+            if self._jobs.is_sealed(status.id):
+                raise Refusal(409, "the steps of a fit stay in the coordinator. Let it finish.")
             self._jobs.store.audit(member.name, f"downloaded from job {status.id}", name)
         return await send_file(request, self._jobs.run_folder(status.id) / name, missing)
 
@@ -127,7 +140,9 @@ class JobRoutes:
 
     def _require_room(self) -> None:
         if len(self._jobs.running) >= MAX_RUNNING:
-            raise Refusal(409, f"{MAX_RUNNING} jobs are running. Wait for one, or cancel it.")
+            raise Refusal(
+                409, f"{MAX_RUNNING} jobs and studies are running. Wait for one, or cancel it."
+            )
 
 
 def statuses_for(member: Member, jobs: Jobs) -> list[JobStatus]:
@@ -181,7 +196,7 @@ class ViewRoutes:
     async def _one(self, request: web.Request, member: Member) -> web.Response:
         status = status_for(member, self._jobs, request.match_info["job"])
         now = {"live": self._live(status), "refresh": _REFRESH * (status.state is JobState.RUNNING)}
-        if not status.done:
+        if not status.done or self._jobs.is_sealed(status.id):
             return _page(report.render("waiting.html", **now))
         folder = RunFolder(self._jobs.run_folder(status.id))
         async with self._one_at_a_time:  # so that watchers cannot take the jobs' memory
@@ -209,7 +224,7 @@ class ViewRoutes:
                 if t.task.job == job.id and not t.answered
             ]
             verdict = session.verdicts.get(job.id)
-            is_unready = not dispatcher.is_connected(name) or verdict in (None, Cause.NOT_APPROVED)
+            is_unready = not dispatcher.is_connected(name) or verdict in (None, *UNDECIDED)
             is_awaited = bool(tasks) or (is_unready and bool(job.note or not job.done))
             if tasks:
                 state = f"awaited in round {tasks[0].round}" + f", but {state}" * is_unready

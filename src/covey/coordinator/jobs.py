@@ -19,13 +19,15 @@ import psutil
 from covey.compiler.plan import Plan
 from covey.coordinator.dispatch import Dispatcher, Halted, JobContext
 from covey.coordinator.monitoring import Monitor
-from covey.coordinator.population import SitePopulation, with_reasons
+from covey.coordinator.population import SitePopulation
+from covey.coordinator.questions import AskedSites, checked, keep_open
+from covey.coordinator.readiness import with_reasons
 from covey.coordinator.store import PrivacyState, Store, storage_fault
 from covey.data.table import Table
 from covey.errors import CoveyError, whole_number
 from covey.federation.identity import Identity, is_signed_by_site
 from covey.federation.messages import JobState, JobStatus
-from covey.federation.offers import Offer
+from covey.federation.offers import Offer, SignedOffer
 from covey.ir import trees
 from covey.ir.checker import forbidden_in
 from covey.ir.trees import Array
@@ -37,12 +39,14 @@ from covey.job.installed import require_allowed, supplied
 from covey.job.sampling import Sampler
 from covey.report import write_report
 from covey.runs.checkpoint import RoundRecord
-from covey.runs.folder import RunFolder
+from covey.runs.folder import SETTINGS, RunFolder
 from covey.runs.settings import RunSettings
 from covey.runtime.caches import CacheCleaner
 from covey.runtime.loop import Loop
 from covey.runtime.payloads import check_values
 from covey.runtime.submission import Submission, read_plan, read_submission
+from covey.tabular.question import Proposal, Question
+from covey.tabular.rounds import STEPS
 from covey.types import SERVER
 from covey.types.analysis import bytes_of
 
@@ -62,13 +66,29 @@ class AcceptedJob:
     first_state: list[Array]
 
 
-def accept(submission: Submission, python: Mapping[str, Path]) -> AcceptedJob:
+@dataclass
+class AcceptedQuestion:
+    offer: Offer
+    hash: str
+    asked: Question | Proposal
+
+
+Accepted = AcceptedJob | AcceptedQuestion
+
+
+def accept(submission: Submission | SignedOffer, python: Mapping[str, Path]) -> Accepted:
     """Check a submission, and rebuild its job.
 
     `python` has the files that the coordinator's owner allows. They run only after every check.
     """
+    if isinstance(submission, SignedOffer):
+        return AcceptedQuestion(offer := submission.offer(), submission.hash(), checked(offer))
     offer = submission.offer.offer()
-    part = offer.parts["train"]
+    if (part := offer.parts["train"]).reading:
+        raise CoveyError(
+            "it asks about a table in the way of covey 0.3, which sites cannot check. Submit its "
+            "TOML file again. Any rounds so far can still be downloaded."
+        )
     plan = _checked(part.plan, python)
     check_values(submission.first_state, plan.round.state.vars)
     evaluation: Evaluator | None = None
@@ -175,6 +195,14 @@ class Jobs:
     def run_folder(self, job: str) -> Path:
         return self.folder / "runs" / job
 
+    def is_sealed(self, job: str) -> bool:
+        """Whether its model is only a step of a fit, which must stay in the coordinator."""
+        folder = RunFolder(self.run_folder(job))
+        is_unfinished = self.statuses[job].state is not JobState.FINISHED
+        return (
+            is_unfinished and (folder.path / SETTINGS).exists() and STEPS in folder.settings().job
+        )
+
     def receipt(self, job: str, site: str) -> str | None:
         """The site's last task that counted in a job that is not running."""
         return self._receipts(job).get(site) if job in self.statuses else None
@@ -186,7 +214,7 @@ class Jobs:
             return {}
         return found[0].receipts if found else {}
 
-    def start(self, status: JobStatus, accepted: AcceptedJob | None = None) -> None:
+    def start(self, status: JobStatus, accepted: Accepted | None = None) -> None:
         """Start a job, or resume it from its last committed round."""
         status = msgspec.structs.replace(status, state=JobState.RUNNING, note="")
         self.store.put_job(status)
@@ -203,9 +231,10 @@ class JobRunner:
     unfinished round.
     """
 
-    def __init__(self, jobs: Jobs, id: str, accepted: AcceptedJob | None) -> None:
+    def __init__(self, jobs: Jobs, id: str, accepted: Accepted | None) -> None:
         self._jobs, self._id, self._accepted = jobs, id, accepted
-        self._population: SitePopulation | None = None
+        self._population: SitePopulation | AskedSites | None = None
+        self.is_compiled = False
         self._seconds, self._cancelled = deque[float]([], 5), False
         self.halt, self.sites = threading.Event(), frozenset[str]()
         self.thread = threading.Thread(target=self._run, name=f"job {id}", daemon=True)
@@ -237,7 +266,8 @@ class JobRunner:
         except CoveyError as error:  # such as a full disk
             state, note = JobState.FAILED, note or self._explained(error)
         self._population = None
-        jobs.cleaner.sweep(1, len(jobs.running) - 1)
+        if self.is_compiled:
+            jobs.cleaner.sweep(1, sum(each.is_compiled for each in [*jobs.running.values()]) - 1)
         jobs.dispatcher.soon(self._end, self._status(state=state, note=note))
 
     def _explained(self, error: Exception) -> str:
@@ -264,35 +294,64 @@ class JobRunner:
         if found := RunFolder(self._jobs.run_folder(self._id)).read():
             self._set(done=len(found[1]))
 
-    def _loaded(self) -> tuple[Loop, RunSettings]:
-        """Build the job's loop. Only the loop keeps the first state, so round 1 frees it."""
-        jobs, folder = self._jobs, self._jobs.files_of(self._id)
-        accepted = self._accepted or accept(read_submission(folder / SUBMISSION), jobs.python)
-        offer, self._accepted = accepted.offer, None
+    def _offered(self, accepted: Accepted) -> tuple[JobContext, PrivacyState]:
+        """Offer the job to its sites."""
+        jobs, folder, offer = self._jobs, self._jobs.files_of(self._id), accepted.offer
         shutil.rmtree(folder / "exchanges", ignore_errors=True)
-        privacy, roster = PrivacyState(folder / "privacy.covey"), dict.fromkeys(accepted.job.names)
-        job = dataclasses.replace(accepted.job, secret=privacy.secret)
+        privacy, roster = (
+            PrivacyState(folder / "privacy.covey"),
+            dict.fromkeys(offer.parts["train"].sites),
+        )
         is_signed = functools.partial(is_signed_by_site, jobs.authority, roster)
         place = self._id, accepted.hash, jobs.dispatcher, folder / "exchanges"
-        self._population = SitePopulation(
-            job,
-            offer.terms,
-            JobContext(*place, offer.terms.deadline, self.halt, is_signed),
-            privacy,
-            lambda note: self._set(note=note),
-            lambda what, detail: jobs.store.audit("coordinator", f"job {self._id} {what}", detail),
-        )
         self.sites = frozenset(site for part in offer.parts.values() for site in part.sites)
         jobs.dispatcher.wake(self.sites)
-        return Loop(job, accepted.first_state, self._population), accepted.settings
+        return JobContext(*place, offer.terms.deadline, self.halt, is_signed), privacy
+
+    def _loaded(self) -> tuple[Loop, RunSettings] | None:
+        """Build the job's loop. Only the loop keeps the first state, so round 1 frees it.
+
+        A study has none, and returns when it has ended.
+        """
+        jobs, folder = self._jobs, self._jobs.files_of(self._id)
+        accepted = self._accepted or accept(read_submission(folder / SUBMISSION), jobs.python)
+        offer, self._accepted, self.is_compiled = (
+            accepted.offer,
+            None,
+            isinstance(accepted, AcceptedJob),
+        )
+        context, privacy = self._offered(accepted)
+
+        def say(note: str) -> None:
+            self._set(note=note)
+
+        def audit(what: str, detail: str) -> None:
+            jobs.store.audit("coordinator", f"job {self._id} {what}", detail)
+
+        if isinstance(accepted, AcceptedJob):
+            job = dataclasses.replace(accepted.job, secret=privacy.secret)
+            self._population = SitePopulation(job, offer.terms, context, privacy, say, audit)
+            return Loop(job, accepted.first_state, self._population), accepted.settings
+        if isinstance(accepted.asked, Proposal):
+            keep_open(accepted.asked, offer, context, say)
+            return None
+        place = context, folder / "sites.covey", privacy
+        self._population = sites = AskedSites(accepted.asked, offer, *place, say, audit)
+        rounds = sites.prepare(min(jobs.statuses[self._id].done + 1, offer.rounds))
+        self._set(rounds=rounds.rounds)
+        return Loop(rounds, rounds.answer.first, sites), rounds.settings("sites", offer.title)
 
     def _rounds(self) -> None:
         self._catch_up()
-        loop, settings = self._loaded()
-        folder = RunFolder(self._jobs.run_folder(self._id))
+        if (loaded := self._loaded()) is None:
+            return
+        (loop, settings), folder = loaded, RunFolder(self._jobs.run_folder(self._id))
         assert self._population
         with closing(self._population):
-            loop.run_into(folder, settings, [self._committed], write_report)
+            report = (
+                write_report if self.is_compiled else lambda _: None
+            )  # a download writes its own
+            loop.run_into(folder, settings, [self._committed], report)
         if all("skipped" in record for record in loop.history):
             last = loop.history[-1]
             summary = f"every round was skipped: {last['skipped']}"

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from covey.compiler.plan import Plan
 from covey.coordinator.buffered import BufferedCohort, OpenTasks
 from covey.coordinator.cohort import BelowQuorum, SiteCohort
 from covey.coordinator.dispatch import Halted, JobContext
+from covey.coordinator.readiness import Readiness, with_reasons
 from covey.coordinator.store import PrivacyState
 from covey.coordinator.uploads import Transient, Uploads
 from covey.errors import CoveyError
 from covey.federation.link import backoff
-from covey.federation.messages import Cause, Purpose, Report
+from covey.federation.messages import Purpose
 from covey.federation.offers import Terms
 from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet, names_by_reason
@@ -28,7 +29,6 @@ from covey.runtime.server import Server
 
 _EXTRAS = 3  # the label of the seed that orders the sites beyond a cohort
 _LOOK_AHEAD = 8  # rounds
-_CHECKING, _UNDECIDED = "it is checking the job", str(Report(Cause.NOT_APPROVED))
 
 
 class SitePopulation:
@@ -61,6 +61,7 @@ class SitePopulation:
             ]
             for purpose, plan in self._plans.items()
         }
+        self._readiness = Readiness(context, terms, say)
         self._gathered, self._open_tasks = False, OpenTasks(context)
         self.rounds_free: dict[str, int] = defaultdict(int)  # before a site is next chosen
         self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
@@ -116,7 +117,7 @@ class SitePopulation:
     def _trainers(self, round: int, cohort: Sequence[int], is_again: bool) -> SiteCohort:
         if self._job.buffer:
             place = self._context, self._job, round, self._uploads["train"][0], self._open_tasks
-            return BufferedCohort(*place, self.receipts, self._quorum, self._unready)
+            return BufferedCohort(*place, self.receipts, self._quorum, self._readiness.unready)
         extras = self._extras(round, cohort, replacing=is_again)
         sites = self._cohort("train", round, self._job.names, [*cohort, *extras], len(cohort))
         sites.outcome.extras = extras
@@ -145,7 +146,7 @@ class SitePopulation:
         reasons = {sites.sites[position]: error for position, error in left_out.items()}
         note = with_reasons(short, names_by_reason(sorted((s, str(e)) for s, e in reasons.items())))
         passing = sum(isinstance(error, Transient) for error in left_out.values())
-        refusing = set(filter(self._refuses, self._job.names))
+        refusing = set(filter(self._readiness.refuses, self._job.names))
         broken = {s for s, e in reasons.items() if not isinstance(e, Transient | Unmet)} - refusing
         able = len(self._job.names) - len(refusing) - len(broken)
         if able < quorum or len(broken) == len(sites.sites) >= 3:
@@ -159,57 +160,26 @@ class SitePopulation:
         return False
 
     def _gather(self, give_up: float, everyone: bool) -> None:
-        """Wait for a quorum of ready sites.
-
-        For `everyone`, also wait for owners to decide, and until the deadline for any other site.
-        """
-        names, quorum, start = self._job.names, self._quorum, time.monotonic()
-        while True:
-            unready = {s: why for s in (*names, *self._testers) if (why := self._unready(s))}
-            refusing = {site for site in unready if self._refuses(site)}
-            ready, now = sum(site not in unready for site in names), time.monotonic()
-            short = f"{ready} of {quorum} sites that a round needs are ready"
-            summary = short if ready < quorum else "the first round waits for the other sites"
-            note = with_reasons(summary, names_by_reason(sorted(unready.items())))
-            if sum(site not in refusing for site in names) < quorum:
-                raise CoveyError(note)
-            awaited = unready.keys() - refusing if everyone else set()
-            if now > start + self._terms.deadline:
-                awaited = {site for site in awaited if unready[site] == _UNDECIDED}
-            if ready >= quorum and (not awaited or now > give_up):
-                self._gathered = True
-                return
-            if now > give_up:
-                raise CoveyError(f"gave up after {self._terms.wait:g} s: {note}")
-            self._say("" if set(unready.values()) == {_CHECKING} else note)
-            if self._context.halt.wait(min(0.02 + (now - start) / 50, 1)):
-                raise Halted
-
-    def _refuses(self, site: str) -> bool:
-        verdict = self._context.dispatcher.verdict(site, self._context.job)
-        return verdict not in (None, Cause.DONE, Cause.NOT_APPROVED, Cause.STORAGE)
-
-    def _unready(self, site: str) -> str | None:
-        verdict = self._context.dispatcher.verdict(site, self._context.job)
-        if not self._context.dispatcher.is_connected(site):
-            return self._context.dispatcher.barred(site) or "it is not connected"
-        if verdict is None:
-            return _CHECKING
-        return None if verdict is Cause.DONE else str(Report(verdict))
+        names, quorum = self._job.names, self._quorum
+        self._readiness.gather(names, quorum, give_up, (*names, *self._testers) if everyone else ())
+        self._gathered = True
 
     def _extras(self, round: int, cohort: Sequence[int], replacing: bool) -> list[int]:
         """Sites to ask beyond the cohort: to over-select, and in place of those that refuse.
 
         With `replacing`, others also stand in for all that are not ready.
         """
-        names, is_out = self._job.names, self._unready if replacing else self._refuses
+        names, is_out = (
+            self._job.names,
+            self._readiness.unready if replacing else self._readiness.refuses,
+        )
         count = math.ceil(len(cohort) * self._terms.over_selection - 1e-9) - len(cohort)
         count += sum(bool(is_out(names[client])) for client in cohort)
         if not count or not self._job.sampler.is_fixed_draw or self._job.guarantee:
             return []
         rng = np.random.default_rng(int(randomness.derive(self._job.round_seed(round), _EXTRAS)))
         others = rng.permutation(np.setdiff1d(np.arange(len(names)), cohort)).tolist()
-        return [client for client in others if not self._unready(names[client])][:count]
+        return [client for client in others if not self._readiness.unready(names[client])][:count]
 
     def _look_ahead(self, round: int) -> None:
         job, free = self._job, dict.fromkeys(self._testers, 0)
@@ -225,8 +195,3 @@ class SitePopulation:
 def _not_begun(cohort: Sequence[int], of_each_site: str, of_the_round: str) -> Outcome:
     left_out = dict.fromkeys(range(len(cohort)), Unmet(of_each_site))
     return Outcome(left_out=dict(left_out), void=Unmet(of_the_round), masked=True)
-
-
-def with_reasons(summary: str, reasons: Mapping[str, list[str]]) -> str:
-    lines = [f"{', '.join(who)}: {why}" for why, who in reasons.items()]
-    return "\n  ".join([summary, *lines[:10]])

@@ -10,7 +10,7 @@ from covey.compiler.plan import Exchange, Stage
 from covey.coordinator.dispatch import Assignment
 from covey.errors import CoveyError
 from covey.federation import records
-from covey.federation.messages import Cause, Report, TaskOutcome
+from covey.federation.messages import UNDECIDED, Cause, Report, TaskOutcome
 from covey.federation.records import R
 from covey.ir import intrinsics as op
 from covey.ir import randomness
@@ -80,10 +80,14 @@ class Uploads:
             raise CoveyError(f"its upload was refused: {cause}") from None
 
     def zero(self) -> list[Arrays]:
+        if not self.exchange.in_the_clear.aggregations:  # which saves compiling
+            return []
         with full_precision():
             return self._zero()  # type: ignore[no-any-return]
 
     def add(self, total: list[Arrays], values: Values) -> list[Arrays]:
+        if not total:
+            return total
         with full_precision():
             upload = [values[var] for var in self.exchange.in_the_clear.aggregated]
             total = self._accumulate(total, upload)
@@ -99,7 +103,7 @@ class Uploads:
         return (Transient if passes else CoveyError)(str(report))
 
 
-_TRANSIENT = (Cause.NOT_APPROVED, Cause.CRASHED, Cause.STORAGE)
+_TRANSIENT = (*UNDECIDED, Cause.CRASHED, Cause.STORAGE)
 
 
 def _checks_on(exchange: Exchange) -> Stage:

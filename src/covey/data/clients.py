@@ -78,13 +78,11 @@ class Source:
     """A data set at real sites. If `sites` is None, every site that has it takes part.
 
     With `stand_ins`, the local rows simulate the sites; otherwise they only give the type.
-    `reading`, if set, says how a site turns its table into rows.
     """
 
     name: str
     sites: Sequence[str] | None
     stand_ins: bool
-    reading: bytes | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

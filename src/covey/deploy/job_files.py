@@ -1,10 +1,9 @@
 """Reading a job from its file."""
 
-import logging
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,33 +11,12 @@ import covey as cv
 from covey.errors import mistake, user_line
 
 if TYPE_CHECKING:
-    from covey.tabular.study import Study
+    from covey.tabular.composing import Composer
 
 _EXTRAS = {"sklearn": "scikit-learn", "torch": "torch"}  # by the modules that jobs import
 
-log = logging.getLogger("covey")
 
-
-def simulated(job: "cv.Job") -> dict[str, Any]:
-    return cv.simulate(job).history[0]
-
-
-def load_job(
-    path: Path,
-    survey: Callable[["cv.Job"], dict[str, Any]] = simulated,
-    is_local: bool = True,
-    out: Path | None = None,
-    say: Callable[[str], None] = log.warning,
-) -> "cv.Job":
-    """Load a job from a Python or a TOML file.
-
-    A TOML job may first call `survey` to run a survey of its columns. Its rows are in local files
-    if it `is_local`, and otherwise at sites. `say` gets notes on the files for the user.
-    """
-    return load_study(path, is_local, say).job(survey, out) if is_study(path) else _in_python(path)
-
-
-def is_study(path: Path) -> bool:
+def is_toml(path: Path) -> bool:
     if not path.is_file():
         raise cv.CoveyError(f"there is no file {path}")
     if path.suffix.lower() not in (".py", ".toml"):
@@ -48,16 +26,18 @@ def is_study(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def load_study(path: Path, is_local: bool, say: Callable[[str], None] = log.warning) -> "Study":
-    if not is_study(path):
-        raise cv.CoveyError(f"this needs a TOML file, and not {path}. In Python, use cv.analytics.")
-    from covey.tabular.study import Study
+def load_table(path: Path, is_local: bool, tell: Callable[[str], None]) -> "Composer":
+    """Load a TOML job. Its rows are in local files if it `is_local`, and otherwise at sites."""
+    if not is_toml(path):
+        raise cv.CoveyError(f"this needs a TOML file, and not {path}. In Python, use cv.Study.")
+    from covey.tabular.composing import Composer
+    from covey.tabular.spec import read_spec
 
-    return Study(path, is_local, say)
+    return Composer(read_spec(path), path, is_local, tell)
 
 
-def _in_python(path: Path) -> "cv.Job":
-    """Run the file as an import would."""
+def load_job(path: Path) -> "cv.Job":
+    """Load a job from a Python file, which is run as an import would."""
     from covey.ir.outcome import traceback_of
     from covey.job.installed import run_file
 

@@ -16,6 +16,7 @@ from covey.errors import CoveyError
 T = TypeVar("T")
 
 TETHERED = "COVEY_TETHERED"  # if this is set, a service ends when its standard input does
+_SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # or the first would take most of a GPU
 _MOST_KILLS = 10
 _GRACE = 60  # seconds that a process has to end by itself
 
@@ -66,5 +67,5 @@ class Processes:
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
-                env=os.environ | {TETHERED: "1"},
+                env=_SHARING | dict(os.environ) | {TETHERED: "1"},
             )

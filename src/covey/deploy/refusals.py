@@ -1,7 +1,7 @@
 """What sites with the default policy would refuse of a job, as their own checks find it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from covey.errors import first_of
@@ -27,6 +27,20 @@ def default_refusals(job: Job, offer: Offer, job_file: Path) -> list[str]:
             by_purposes[purposes] = list(_on_review(job, offer, job_file, name, policy))
         for reason in (*by_purposes[purposes], *_on_reading(job, name, policy)):
             sites[reason].append(name)
+    return _in_words(sites)
+
+
+def default_refusals_of_question(offer: Offer, rows: Mapping[str, int]) -> list[str]:
+    """The same for a question to sites with so many `rows`."""
+    policy, sites = Policy(), defaultdict[str, list[str]](list)
+    for name, count in rows.items():
+        breaches = breaches_of(policy, Review(name, "", "", offer.rounds, offer.terms, {}))
+        for reason in (*(reason for _, reason in breaches), *_on_count(count, policy)):
+            sites[reason].append(name)
+    return _in_words(sites)
+
+
+def _in_words(sites: Mapping[str, list[str]]) -> list[str]:
     return [
         f"With the default policy, site{'s' * (len(names) > 1)} {first_of(names)} would refuse "
         f"the job: {reason}."
@@ -57,7 +71,14 @@ def _on_review(job: Job, offer: Offer, job_file: Path, site: str, policy: Policy
 def _on_reading(job: Job, site: str, policy: Policy) -> Iterator[str]:
     for purpose, clients in clients_by_purpose(job).items():
         if site in clients.names:
-            try:
-                require_rows(int(clients.sizes[clients.names.index(site)]), policy.min_rows)
-            except Failure as failure:
-                yield "as test data, " * (purpose == "test") + failure.detail.reveal()
+            count = int(clients.sizes[clients.names.index(site)])
+            yield from (
+                "as test data, " * (purpose == "test") + why for why in _on_count(count, policy)
+            )
+
+
+def _on_count(rows: int, policy: Policy) -> Iterator[str]:
+    try:
+        require_rows(rows, policy.min_rows)
+    except Failure as failure:
+        yield failure.detail.reveal()

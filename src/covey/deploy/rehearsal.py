@@ -1,9 +1,8 @@
 """Rehearsing a job on loopback, with a real coordinator and a real site for each client."""
 
-import asyncio
 import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,32 +15,42 @@ import xxhash
 from covey import wire
 from covey.data.columns import Columns
 from covey.data.random_data import RandomData, fixed
-from covey.deploy.job_files import is_study, load_job
+from covey.deploy.job_files import load_job
 from covey.deploy.processes import Processes
-from covey.deploy.refusals import default_refusals
-from covey.deploy.submitting import Callbacks, follow, terms_of
+from covey.deploy.questions import cancel, offer_of
+from covey.deploy.refusals import default_refusals, default_refusals_of_question
+from covey.deploy.submitting import Callbacks, completed, follow, terms_of
 from covey.errors import CoveyError
-from covey.federation import authority, client, identity
-from covey.federation.authority import Authority
+from covey.federation import authority, client, identity, records
 from covey.federation.identity import Role, checked_name
 from covey.federation.link import Link, retrying
-from covey.federation.offers import Terms
+from covey.federation.offers import SignedOffer
 from covey.job.contract import plain
 from covey.job.installed import python_names
 from covey.job.job import Job
-from covey.runs.checkpoint import RoundRecord
+from covey.report import write_report
 from covey.runs.folder import RunFolder
-from covey.runs.run import open_run
+from covey.runs.run import Run, open_run
 from covey.runs.settings import settings_of
-from covey.runtime.masks import Masks, is_on_table
-from covey.runtime.submission import Submission, clients_by_purpose, submission_of, terms_for
-from covey.site.orders import Workspace
-from covey.tabular.spec import read_spec
+from covey.runtime.masks import Masks
+from covey.runtime.submission import Submission, clients_by_purpose, submission_of
+from covey.site.orders import RELEASES, Overlapping, Workspace
+from covey.tabular.audit import refusal_of
+from covey.tabular.composing import Composer
+from covey.tabular.question import Question
 from covey.types import CLIENTS, SERVER, Placement
 from covey.wire import files
 
 _BYTES_A_SITE = 400 * 10**6
 _START = 600  # seconds that the coordinator has to start, beside all the sites
+# It refuses no job, and has the default disclosure rules.
+_POLICY = {
+    "approve_from": ["admin"],
+    "min_quorum": 1,
+    "min_rows": 0,
+    "max_bytes": 2**62,
+    "unknown_sizes": True,
+}
 _LOADER = """\
 from pathlib import Path
 
@@ -67,80 +76,117 @@ def train():
 class Rehearsal(ExitStack):
     """A temporary federation on this machine, whose processes start with its first job.
 
-    A table's survey and its training share them. The keys and any copies of the rows are removed
-    afterwards. Logs and states stay in `out`.
+    The keys and any copies of the rows are removed afterwards. Logs and states stay in `out`.
     """
 
     def __init__(
-        self,
-        job_file: Path,
-        out: Path,
-        quorum: int | None,
-        options: dict[str, float],
-        callbacks: Callbacks,
+        self, out: Path, quorum: int | None, options: dict[str, float], callbacks: Callbacks
     ) -> None:
         super().__init__()
-        self._job_file, self._run = job_file.absolute(), RunFolder(out)
+        self._run, self._states = RunFolder(out), list[Path]()
         self._quorum, self._options, self._callbacks = quorum, options, callbacks
-        self._kept, self._states = self._run.path / "rehearsal", list[Path]()
+        self._kept = self._run.path / "rehearsal"
         self._folder, self._processes = self._kept / "scratch", Processes()
-        self._survey: str | None = None
 
-    def survey(self, job: Job) -> RoundRecord:
-        submission = self._submission(job, terms_for(job, 1))
-        self._follow(submission, self._callbacks.without_progress())
-        self._survey = submission.offer.id()
-        return open_run(self._folder / "coordinator" / "runs" / self._survey).history[0]
-
-    def train(self, job: Job) -> None:
-        _site_names(job)
-        quorum = 1 if self._quorum is None and is_on_table(job) else self._quorum
-        terms = terms_of(job, quorum, self._options, self._survey)
+    def train(self, job: Job, job_file: Path) -> None:
+        """Run a job in Python into `out`."""
+        names, job_file = _site_names(job), job_file.absolute()
+        terms = terms_of(job, self._quorum, self._options)
         with self._run.claimed(settings_of(job, "sites")):  # which refuses another job's folder
             pass
-        id = (submission := self._submission(job, terms)).offer.id()
-        for line in Masks(job, terms.quorum).in_words():
+
+        def settings(name: str, folder: Path) -> dict[str, Any]:
+            python = dict.fromkeys(_python_names(job, CLIENTS), str(job_file))
+            return {"data": _copies(job, job_file, name, folder), "python": python}
+
+        self._start(
+            names, settings, [f"--python={n}={job_file}" for n in _python_names(job, SERVER)]
+        )
+        data_sets = {purpose: purpose for purpose in clients_by_purpose(job)}
+        submission = submission_of(
+            job, job.description.title[:200], terms, data_sets, self._admin()
+        )
+        refusals = default_refusals(job, submission.offer.offer(), job_file)
+        for line in (*Masks(job, terms.quorum).in_words(), *refusals):
             self._callbacks.say(f"note: {line}")
-        if not is_on_table(job):
-            for refusal in default_refusals(job, submission.offer.offer(), self._job_file):
-                self._callbacks.say(f"note: {refusal}")
-        (self._folder / "coordinator" / "runs" / id).symlink_to(self._run.path)
+        self._run_folder(id := submission.offer.id()).symlink_to(self._run.path)
         for state in self._states:
-            _carry_over(state, id, self._survey)
+            _carry_over(state, id)
         self._follow(submission, self._callbacks)
 
-    def _submission(self, job: Job, terms: Terms) -> Submission:
+    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+        """Ask the sites of a table, which remember every question of this rehearsal."""
+        rows = {name: len(cells) for name, cells in table.cells_for(question).items()}
+        offer = offer_of(table, question, list(rows), self._quorum or len(rows), self._options)
         if not self._states:
-            self._start(job)
-        data_sets = {purpose: purpose for purpose in clients_by_purpose(job)}
-        return submission_of(job, job.description.title[:200], terms, data_sets, self._admin())
+            _require_room(len(rows))
+            self._start(
+                list(map(checked_name, rows)),
+                lambda name, _: {"data": {table.data_set: _table_at(table, name)}},
+            )
+        for refusal in default_refusals_of_question(offer, rows):
+            table.note(refusal)
+        id = (signed := SignedOffer.by(self._admin(), offer)).id()
+        if out:
+            with files.explaining(out):
+                out.mkdir(parents=True, exist_ok=True)
+            self._run_folder(id).symlink_to(out.absolute())
 
-    def _start(self, job: Job) -> None:
-        names, folder = _site_names(job), self._folder
+        def say(text: str) -> None:
+            for path in (Workspace.of(state, id).overlap for state in self._states):
+                if path.exists():
+                    raise refusal_of(records.read(path, Overlapping).why)
+            self._callbacks.say(text)
+
+        self._follow(signed, Callbacks(say, self._callbacks.progress))
+        if out:
+            write_report(RunFolder(out))
+        return open_run(self._run_folder(id))
+
+    def _start(
+        self,
+        names: list[str],
+        settings_of: Callable[[str, Path], dict[str, Any]],
+        arguments: Sequence[str] = (),
+    ) -> None:
+        """Start the coordinator with `arguments`, and each site with its data and its Python."""
+        folder = self._folder
         for context in (files.sole_use(self._kept), _scratch(folder), closing(self._processes)):
             self.enter_context(context)
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
-        python = (f"--python={name}={self._job_file}" for name in _python_names(job, SERVER))
         self._processes.start(
-            self._kept / "coordinator.log", "server", folder / "coordinator", *python
+            self._kept / "coordinator.log", "server", folder / "coordinator", *arguments
         )
         for number, name in enumerate(names):
             self._states.append(state := self._kept / f"{number}-{quote(name, safe='')}")
             state.mkdir(exist_ok=True)
-            _set_up_site(job, self._job_file, issuer, name, folder / str(number), state)
-            self._processes.start(state / "site.log", "site", folder / str(number))
+            shutil.rmtree(state / RELEASES, ignore_errors=True)
+            member = issuer.sign(identity.enrol(site := folder / str(number), name), Role.SITE)
+            issuer.hand_out(member, site / identity.CERTIFICATE)
+            settings = {"state": str(state), "policy": _POLICY} | settings_of(name, site)
+            (site / "site.toml").write_bytes(msgspec.toml.encode(settings))
+            self._processes.start(state / "site.log", "site", site)
 
     def _admin(self) -> identity.Identity:
         return identity.Identity(self._folder / "admin")
 
-    def _follow(self, submission: Submission, callbacks: Callbacks) -> None:
+    def _run_folder(self, id: str) -> Path:
+        return self._folder / "coordinator" / "runs" / id
+
+    def _follow(self, submission: Submission | SignedOffer, callbacks: Callbacks) -> None:
         async def run() -> None:
             async with Link(self._admin()) as link:
                 await retrying(link.hello, seconds=_START)
-                await follow(link, (await client.submit(link, submission)).id, callbacks)
+                id = (await client.submit(link, submission)).id
+                try:
+                    await follow(link, id, callbacks)
+                except CoveyError:
+                    with suppress(CoveyError):  # unless it has ended
+                        await cancel(link, id)
+                    raise
 
-        asyncio.run(self._processes.during(run()))
+        completed(self._processes.during(run()))
 
 
 @contextmanager
@@ -158,49 +204,30 @@ def _site_names(job: Job) -> list[str]:
     everyone = clients_by_purpose(job).values()
     for clients in everyone:
         clients.require_at_hand()
-    room, count = psutil.virtual_memory().available // _BYTES_A_SITE, max(map(len, everyone))
-    if count <= room:  # there may be too many even to list
-        names = list(dict.fromkeys(checked_name(n) for clients in everyone for n in clients.names))
-        if (count := len(names)) <= room:
-            return names
-    raise CoveyError(
-        f"a rehearsal starts a site for each of the job's {count:,} clients, and this machine has "
-        f"memory for about {room}. Rehearse with fewer clients."
-    )
+    _require_room(max(map(len, everyone)))  # since there may be too many even to list
+    names = list(dict.fromkeys(checked_name(n) for clients in everyone for n in clients.names))
+    _require_room(len(names))
+    return names
+
+
+def _require_room(sites: int) -> None:
+    if sites > (room := psutil.virtual_memory().available // _BYTES_A_SITE):
+        raise CoveyError(
+            f"a rehearsal starts a site for each of the job's {sites:,} clients, and this machine "
+            f"has memory for about {room}. Rehearse with fewer clients."
+        )
 
 
 def _python_names(job: Job, placement: Placement) -> set[str]:
     return {name for plan in job.plans for name in python_names(plan, placement)}
 
 
-def _set_up_site(
-    job: Job, job_file: Path, issuer: Authority, name: str, folder: Path, state: Path
-) -> None:
-    """Enrol a site, with a policy that refuses nothing and has the default `min_cell`."""
-    member = issuer.sign(identity.enrol(folder, name), Role.SITE)
-    issuer.hand_out(member, folder / identity.CERTIFICATE)
-    data = (
-        {"train": _table_at(job_file, name)}
-        if is_study(job_file)
-        else _copies(job, job_file, name, folder)
-    )
-    policy = {"approve_from": ["admin"], "min_quorum": 1, "min_rows": 0}
-    policy |= {"min_cell": 0} if is_on_table(job) else {}
-    settings = {
-        "state": str(state),
-        "data": data,
-        "python": dict.fromkeys(_python_names(job, CLIENTS), str(job_file)),
-        "policy": policy | {"max_bytes": 2**62, "unknown_sizes": True},
-    }
-    (folder / "site.toml").write_bytes(msgspec.toml.encode(settings))
-
-
-def _table_at(job_file: Path, site: str) -> dict[str, Any]:
+def _table_at(table: Composer, site: str) -> dict[str, Any]:
     """The [data] entry by which a site reads its own table in place."""
-    data = read_spec(job_file).data
+    data, path = table.spec.data, table.sources.path_of(site).absolute()
     given = {name: getattr(data, name) for name in ("client", "header", "sheet")}
     given["decimal"] = data.notation.decimal_at(site)
-    return {"file": str(data.path_of(site, job_file))} | {k: v for k, v in given.items() if v}
+    return {"file": str(path)} | {k: v for k, v in given.items() if v}
 
 
 def _copies(job: Job, job_file: Path, site: str, folder: Path) -> dict[str, Any]:
@@ -235,15 +262,12 @@ def _fingerprint(rows: Columns | RandomData) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in fixed(rows).arrays))
 
 
-def _carry_over(state: Path, id: str, survey: str | None) -> None:
+def _carry_over(state: Path, id: str) -> None:
     """Move a site's states from earlier rehearsals to the job `id`, since each has a new id."""
     with files.explaining(state):
         new = Workspace.of(state, id)
         new.folder.mkdir(parents=True)
-        for earlier in set(new.folder.parent.iterdir()) - {
-            new.folder,
-            new.beside(survey or id).folder,
-        }:
+        for earlier in set(new.folder.parent.iterdir()) - {new.folder}:
             old = Workspace(str(earlier))
             for task in old.all_kept():
                 with suppress(FileNotFoundError):  # the site may be clearing them away

@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-import tempfile
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from msgspec.structs import replace
 
 from covey.errors import CoveyError, first_of
 from covey.federation.identity import Identity, Role
@@ -39,7 +37,7 @@ class Callbacks:
     with each round's record.
     """
 
-    say: Callable[[str], None] = lambda text: log.info("%s", printable_lines(text))
+    say: Callable[[str], None] = lambda text: log.warning("%s", printable_lines(text))
     progress: Callable[[int], AbstractContextManager[Callable[[dict[str, Any]], None]]] = (
         lambda rounds: nullcontext(lambda record: None)
     )
@@ -50,16 +48,12 @@ class Callbacks:
 
 @dataclass
 class Submitter:
-    """Submits jobs as the member whose folder is `member`.
-
-    `options` are fields of `Terms`. A job that follows a `survey` must have that survey's rows.
-    """
+    """Submits jobs as the member whose folder is `member`. `options` are fields of `Terms`."""
 
     member: Path
     quorum: int | None
     options: dict[str, float]
     callbacks: Callbacks = field(default_factory=Callbacks)
-    _survey: str | None = None
 
     def submit(self, job: "Job", leave_out: Collection[str] = ()) -> str:
         """Submit `job` without the metrics in `leave_out`, and return its id."""
@@ -76,7 +70,7 @@ class Submitter:
                     'cv.data.at_sites("name", like=clients).'
                 )
         job = submission.without_metrics(submission.among(job, known), leave_out)
-        terms = terms_of(job, self.quorum, self.options, self._survey)
+        terms = terms_of(job, self.quorum, self.options)
         data_sets = {
             purpose: clients.source.name if clients.source else purpose
             for purpose, clients in submission.clients_by_purpose(job).items()
@@ -93,28 +87,8 @@ class Submitter:
             self.callbacks.say(line)
         return status.id
 
-    def survey(self, job: "Job", id: str | None) -> dict[str, Any]:
-        """Submit a table's survey, unless it has an `id` already, and wait for its record."""
-        from covey.federation import client
-        from covey.runs.folder import RunFolder
 
-        id = id.lower()[:16] if id else self.submit(job)
-        self.callbacks.say(f"Waiting for the survey. If this is stopped, go on with --survey {id}")
-        linked(self.member, lambda link: follow(link, id, self.callbacks.without_progress()))
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = RunFolder(Path(scratch) / "run")
-            linked(self.member, lambda link: client.download(link, id, folder.path))
-            if folder.settings().description.facts != job.description.facts or not (
-                found := folder.read()
-            ):
-                raise CoveyError(f"job {id} is no survey of these columns with these settings")
-            self._survey = id
-            return found[1][0]
-
-
-def terms_of(
-    job: "Job", quorum: int | None, options: dict[str, float], survey: str | None
-) -> Terms:
+def terms_of(job: "Job", quorum: int | None, options: dict[str, float]) -> Terms:
     from covey.runtime.submission import terms_for
 
     is_listed = job.sampler.settings["cohort"] == "a function"
@@ -124,7 +98,7 @@ def terms_of(
             f"sites, and may list at most {MAX_LISTED:,} names in all. Ask for fewer rounds, or "
             "give `cohort` as a number."
         )
-    return replace(terms_for(job, quorum, **options), survey=survey)
+    return terms_for(job, quorum, **options)
 
 
 async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
@@ -135,6 +109,8 @@ async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
     with callbacks.progress(rounds) as show:
 
         def on_round(record: dict[str, Any]) -> None:
+            for note in record.get("notes", ()):
+                callbacks.say(f"note: {note}")
             show(record)
             for reason, names in (
                 record.get("test_reasons", {}) | record.get("reasons", {})
@@ -165,4 +141,19 @@ def linked(member: Path, work: Callable[["Link"], Awaitable[T]]) -> T:
             await retrying(link.hello, seconds=_START)
             return await work(link)
 
-    return asyncio.run(run())
+    return completed(run())
+
+
+def completed(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end, in a thread of its own, since a notebook's has a running loop."""
+    with (
+        asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        loop = runner.get_loop()
+        task = loop.create_task(work)
+        try:
+            return pool.submit(loop.run_until_complete, task).result()
+        finally:  # as after Ctrl-C
+            loop.call_soon_threadsafe(task.cancel)
+            pool.submit(runner.close).result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from covey.federation.messages import RUN_FILES, AuditEntry, AuditPage, JobState
 from covey.wire import files
 
 _TRIES = 25  # which is about five minutes, for a coordinator to come back
-_POLL = 0.2  # seconds
+_POLL = 0.2  # seconds at most. A short job is looked at more often.
 
 
 async def submit(link: Link, submission: Any) -> JobStatus:
@@ -31,7 +32,7 @@ async def watch(
     link: Link, job: str, on_round: Callable[[dict[str, Any]], None], on_note: Callable[[str], None]
 ) -> JobStatus:
     """Follow a job to its end. `on_note` is called whenever its reason for waiting changes."""
-    offset, shown, note = 0, 0, ""
+    offset, shown, note, start = 0, 0, "", time.monotonic()
 
     async def look() -> tuple[JobStatus, bytes]:
         try:
@@ -58,7 +59,7 @@ async def watch(
         if status.state is not JobState.RUNNING:
             return status
         tell(status.note)
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(min(0.02 + (time.monotonic() - start) / 40, _POLL))
 
 
 async def download(link: Link, job: str, out: Path) -> JobStatus:

@@ -70,8 +70,11 @@ class Cause(enum.StrEnum):
     FEW_ROWS = enum.auto()
     ROWS_CHANGED = enum.auto()
     STORAGE = enum.auto()
+    OUTSIDE = enum.auto()
+    OVERLAP = enum.auto()
 
 
+UNDECIDED = (Cause.NOT_APPROVED, Cause.OUTSIDE, Cause.OVERLAP)  # which an owner's approval ends
 _CAUSES = {
     TaskOutcome.SUCCESS: {Cause.DONE: "it is done"},
     TaskOutcome.INTERRUPTED: {
@@ -87,6 +90,10 @@ _CAUSES = {
     },
     TaskOutcome.INVALID_PLAN: {
         Cause.NOT_APPROVED: "its owner has not approved the job",
+        Cause.OUTSIDE: "the question is outside the study, so its owner must decide",
+        Cause.OVERLAP: (
+            "the rows differ by only a few from an earlier result's, so its owner must decide"
+        ),
         Cause.DECLINED: "its owner has declined the job",
         Cause.MALFORMED: "the job or the task is not valid, or needs a newer covey at the site",
         Cause.VERSIONS: "its version of JAX cannot load the job's code",
@@ -105,14 +112,14 @@ _CAUSES = {
     TaskOutcome.DATA_ERROR: {
         Cause.UNREADABLE: "it cannot read its data",
         Cause.STATE_LOST: "it has lost its state for this job",
-        Cause.ROWS_CHANGED: "its rows have changed since the job or its survey began, so it left",
+        Cause.ROWS_CHANGED: "its rows have changed since the job began, so it left",
         Cause.STORAGE: "its disk is full or cannot be written, which its owner must mend",
     },
     TaskOutcome.INSUFFICIENT_DATA: {Cause.FEW_ROWS: "it has fewer rows than its policy demands"},
 }
 # Causes that are a site owner's choice and no fault, so their text omits "invalid plan".
 _CHOICES = {
-    *(Cause.NOT_APPROVED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
+    *(*UNDECIDED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
     *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET),
 }
 

@@ -22,21 +22,29 @@ _Duration = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 class Terms(Record, frozen=True):
     """The options that a job was submitted with, which say how its rounds run among real sites.
 
-    `survey` is the id of the job that found a table's scales. Training must have that job's rows.
+    `study` is the id of the study whose approval is to cover a question.
     """
 
     quorum: Positive
     over_selection: Annotated[float, msgspec.Meta(ge=1, le=10)] = 1.0
     deadline: _Duration = 600.0
     wait: _Duration = 86400.0
-    survey: JobId | None = None
+    study: JobId | None = None
+
+    @classmethod
+    def of(cls, **options: object) -> "Terms":
+        try:
+            return msgspec.convert(options, cls)
+        except msgspec.ValidationError as error:
+            raise CoveyError(f"an option is out of range: {error}".replace("$.", "--")) from None
 
 
 class Part(Record, frozen=True):
     """The training or the test of an offer: a serialised plan, and the data that it runs on.
 
-    `headers` has, by path, the column names of any array that is a data frame. `reading` says, in
-    JSON, how the site is to make the plan's rows from a table.
+    `headers` has, by path, the column names of any array that is a data frame. In place of a
+    plan, it may have a `question` about a table or a study's `proposal`, in JSON. Only a job on a
+    table from before covey 0.4 has a `reading`.
     """
 
     plan: bytes
@@ -44,6 +52,8 @@ class Part(Record, frozen=True):
     headers: dict[str, list[str]]
     sites: list[Name]
     reading: bytes | None = None
+    question: bytes | None = None
+    proposal: bytes | None = None
 
 
 class Offer(Record, frozen=True):
@@ -58,6 +68,10 @@ class Offer(Record, frozen=True):
     terms: Terms
     parts: dict[Purpose, Part]
     first_state: bytes
+
+    @property
+    def has_plans(self) -> bool:
+        return not any(part.question or part.proposal for part in self.parts.values())
 
 
 class SignedOffer(Record, frozen=True):

@@ -18,7 +18,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
 from covey.runs.run import Best
 from covey.runs.settings import RunSettings
-from covey.tabular.readings import Preparation
+from covey.tabular.preparation import Preparation
 from covey.tabular.summary import Summary
 
 _NAMES = {"auc": "AUC", "r2": "R²", "rmse": "RMSE"}
@@ -191,7 +191,11 @@ class RunReport:
 
     @property
     def largest_weights(self) -> list[tuple[str, float]]:
-        """The largest weights by input, for a table's model that has one weight for each."""
+        return sorted(self.weights_by_input, key=lambda pair: -abs(pair[1]))[:_MOST_WEIGHTS]
+
+    @property
+    def weights_by_input(self) -> list[tuple[str, float]]:
+        """Those of a table's model, if it has one weight for each input."""
         preparation = self.settings.description.preparation
         if not preparation or not isinstance(self.weights, dict) or len(self.weights) != 2:
             return []
@@ -199,5 +203,4 @@ class RunReport:
         if weights.shape != (len(preparation.inputs), 1) or not np.isfinite(weights).all():
             return []
         unit = 1 if preparation.classes else preparation.scales[preparation.label].spread
-        pairs = zip(preparation.inputs, (unit * weights[:, 0]).tolist(), strict=True)
-        return sorted(pairs, key=lambda pair: -abs(pair[1]))[:_MOST_WEIGHTS]
+        return list(zip(preparation.inputs, (unit * weights[:, 0]).tolist(), strict=True))

@@ -1,20 +1,15 @@
 """A round's line of the history, the warnings that it gives rise to, and TensorBoard's events."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import numpy as np
 
 from covey.errors import require_extra
-from covey.ir import trees
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
-from covey.job.compiled import CompiledJob
-from covey.job.contract import BY_CLIENT
 from covey.job.sampling import DROPPED
-from covey.runs.checkpoint import ByClient, RoundRecord
+from covey.runs.checkpoint import RoundRecord
 from covey.wire import files
 
 _USUAL_CAUSES = (
@@ -38,50 +33,36 @@ def metrics_in(record: RoundRecord) -> dict[str, float]:
 
 
 def record_of(
-    job: CompiledJob,
+    names: Sequence[str],
     number: int,
     cohort: list[int],
     dropped: list[int],
     outcome: Outcome,
-    tested: RoundRecord,
+    metrics: RoundRecord,
     seconds: float,
+    is_masked: bool,
 ) -> RoundRecord:
-    slot = job.plan.round.metrics
-    measured = [np.asarray(x).tolist() for x in outcome.outputs[slot.at]]
-    metrics = trees.unflatten(slot.type, measured or [None] * len(slot.vars))
-    metrics = dict(metrics)
-    if BY_CLIENT in metrics:
-        names = [job.names[c] for p, c in enumerate(cohort) if p not in outcome.left_out]
-        metrics[BY_CLIENT] = _by_name(names, metrics[BY_CLIENT])
     record = {
         "round": number,
         "seconds": seconds,
         "clients": len(cohort) - len(outcome.left_out),
         "train_loss": None,
         **metrics,
-        **tested,
         **outcome.facts,
         "bytes_up": outcome.bytes_up,
         "bytes_down": outcome.bytes_down,
         "left_out": len(outcome.left_out) + len(dropped),
     }
-    if any(exchange.masked for exchange in job.plan.exchanges):
+    if is_masked:
         record["masked"] = outcome.masked
     if record["left_out"]:
         reasons = {cohort[p]: reason_for(error) for p, error in sorted(outcome.left_out.items())}
         reasons |= dict.fromkeys(dropped, DROPPED)
-        record["reasons"] = names_by_reason((job.names[c], why) for c, why in reasons.items())
+        record["reasons"] = names_by_reason((names[c], why) for c, why in reasons.items())
     if outcome.void:
         record["skipped"] = str(outcome.void)
     # Through JSON, so that it is as a resumed run reads it.
     return msgspec.json.decode(msgspec.json.encode(record), type=RoundRecord)
-
-
-def _by_name(names: list[str], collected: dict[str, Any]) -> ByClient:
-    """Each client's scores. Empty if the round was void, or lost a client after collecting."""
-    if any(values is None or len(values) != len(names) for values in collected.values()):
-        return {}
-    return {name: {k: values[i] for k, values in collected.items()} for i, name in enumerate(names)}
 
 
 def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
@@ -96,9 +77,6 @@ def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
     if record.get("test_loss", 0) is None and "test_left_out" not in record:
         notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
-    if record.get("test_auc_hidden") and "test_alone_loss" in record:
-        cause = "they are at sites with fewer than `min_cell` held-out rows of a class"
-        notes[cause] = f"test_auc lacks {record['test_auc_hidden']:,.0f} rows, and may be biased"
     if record.get("secure_clipped"):
         notes["raise `bound` or `max_weight`, unless that is meant"] = "secure clipped an update"
     new = {reason: note for reason, note in notes.items() if reason not in told}

@@ -1,5 +1,6 @@
 """A run's results."""
 
+import html
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from covey.ir import trees
 from covey.runs.checkpoint import ByClient, RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
+from covey.runs.history import metrics_in
 from covey.types import Type, parse
 
 
@@ -78,6 +80,15 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run of {len(self.history)} rounds, ending with {self.history[-1]}"
+
+    def _repr_html_(self) -> str:
+        metrics = metrics_in(self.history[-1]).items()
+        rows = "".join(
+            f"<tr><th>{html.escape(name)}</th><td>{x:.6g}</td></tr>" for name, x in metrics
+        )
+        return (
+            f"<p>A run of {len(self.history):,} rounds, which ended with:</p><table>{rows}</table>"
+        )
 
 
 class Best:

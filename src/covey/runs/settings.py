@@ -38,6 +38,7 @@ _IN_WORDS = {
     SECRET_NOISE: "the source of the noise, which is the operating system only if no seed is given",
     "frozen": "the frozen weights, such as a base model",
     "program": "the round's code: the model, the loss, an optimizer, the aggregator or a setting",
+    "question": "the columns, the filter, the model or another of the job's keys",
     "test_program": "the code that scores the model",
 }
 _CODE = ("program", "test_program")
@@ -171,21 +172,25 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
         "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
     }
     identity |= {SECRET_NOISE: True} if has_secret else {}
-    versions = {"covey": __version__}
-    versions |= {name: importlib.metadata.version(name) for name in (*_TRACERS[1:], "numpy")}
-    versions["python"] = platform.python_version()
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
     digests = digests_of(job)
     return RunSettings(
-        FORMAT, job.rounds, job.patience, identity, versions, description, [], digests
+        FORMAT, job.rounds, job.patience, identity, installed_versions(), description, [], digests
     )
+
+
+def installed_versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in (*_TRACERS[1:], "numpy")}
+    return {"covey": __version__, **libraries, "python": platform.python_version()}
 
 
 def continued(
     stored: RunSettings, new: RunSettings, rounds: int, where: str, accept_changes: bool = False
 ) -> RunSettings:
     """The settings for resuming after `rounds` rounds. Refuses a different job, saying how."""
+    if "question" in new.job and "question" not in stored.job:
+        stored = _as_a_question(stored, new)
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     edited = _edited(stored, new)
     is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
@@ -213,6 +218,28 @@ def continued(
     python = new.python if edited or edited is None else stored.python
     earlier = [*stored.earlier, past] if is_other else stored.earlier
     return msgspec.structs.replace(new, earlier=earlier, python=python)
+
+
+def _as_a_question(stored: RunSettings, new: RunSettings) -> RunSettings:
+    """Migrates a table's run from before covey 0.4, whose hashes were of code and rows.
+
+    It is the same job if it has the same facts and rows, and prepares the columns alike.
+    """
+
+    def marks(settings: RunSettings) -> Any:
+        about, job = settings.description, settings.job
+        found, preparation = msgspec.to_builtins((about.summary or {}, about.preparation or {}))
+        scales = preparation.get("scales", {}).items()
+        rounded = {n: [float(f"{x[k]:.5g}") for k in ("center", "spread")] for n, x in scales}
+        kept = [job[name] for name in ("place", "seed", "clients", "delta")]
+        facts = {name: text.partition(", picked")[0] for name, text in about.facts.items()}
+        return kept, facts, found.get("rows"), rounded, preparation.get("classes")
+
+    if not stored.description.preparation or marks(stored) != marks(new):
+        return stored
+    return msgspec.structs.replace(
+        stored, job=new.job | {"program": stored.job["program"]}, python={}
+    )
 
 
 def _edited(stored: RunSettings, new: RunSettings) -> list[str] | None:

@@ -4,16 +4,16 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
 from covey.errors import CoveyError, mistake, warn
-from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
-from covey.job.compiled import CompiledJob
-from covey.job.contract import BY_CLIENT, DONE, MEMORY, done_in
+from covey.job.contract import BY_CLIENT, DONE
+from covey.job.evaluation import Evaluator
+from covey.job.guarantee import Guarantee
 from covey.runs.checkpoint import ByClient, Checkpoint, RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
@@ -27,6 +27,42 @@ NO_PRIVACY = "the noise comes from the seed, so it protects nobody"
 log = logging.getLogger("covey")
 
 
+class Rounds(Protocol):
+    """A compiled job or a question about a table, as the round loop sees it."""
+
+    @property
+    def rounds(self) -> int: ...
+    @property
+    def patience(self) -> int | None: ...
+    @property
+    def names(self) -> Sequence[str]: ...
+    @property
+    def guarantee(self) -> Guarantee | None: ...
+    @property
+    def secret(self) -> bytes | None: ...
+    @property
+    def evaluation(self) -> Evaluator | None: ...
+    @property
+    def is_masked(self) -> bool: ...
+    @property
+    def client_state_type(self) -> str: ...
+    @property
+    def has_best_round(self) -> bool:
+        """Whether the best model may be another than the latest."""
+
+    def cohort_of(self, round: int) -> tuple[list[int], list[int]]:
+        """The clients that take part in a round, and those that are chosen and drop out."""
+
+    def state_after(self, outcome: Outcome) -> Any: ...
+    def metrics_of(self, round: int, outcome: Outcome, asked: Sequence[int]) -> RoundRecord: ...
+    def is_done(self, state: Any) -> bool: ...
+    def laid_out(self, state: Any) -> Any:
+        """The weights and the state, as a checkpoint holds them."""
+
+    def resumed(self, stored: Any, first: Any, accept_changes: bool) -> Any:
+        """The state to go on from, given a checkpoint's and the `first`."""
+
+
 class Population(Protocol):
     """A job's clients, simulated or real, as the round loop sees them.
 
@@ -37,8 +73,12 @@ class Population(Protocol):
     receipts: dict[str, str]
     pending: Any
 
-    def run_round(self, round: int, state: list[Array], cohort: Sequence[int]) -> Outcome:
+    def run_round(self, round: int, state: Any, cohort: Sequence[int]) -> Outcome:
         """Run the plan of the job's round. The clients keep their new states."""
+
+
+class Tested(Population, Protocol):
+    """The clients of a job that has an `evaluation`."""
 
     def run_test(self, round: int, state: list[Array]) -> Outcome:
         """Run the plan of the job's test, at the server or at its test clients."""
@@ -47,9 +87,10 @@ class Population(Protocol):
 class Loop:
     """Runs a job's rounds. `state` is the server's state after the last round in `history`."""
 
-    def __init__(self, job: CompiledJob, state: list[Array], population: Population) -> None:
+    def __init__(self, job: Rounds, state: Any, population: Population) -> None:
         self._job, self._population = job, population
         self.state, self._best = state, Best([])
+        self._client_state_type = job.client_state_type
         self.history: list[RoundRecord] = []
         self.by_client: ByClient = {}
 
@@ -130,16 +171,9 @@ class Loop:
                 "the rounds so far did not have this job's privacy, so its epsilon would be wrong",
                 "Use another folder, or put the job back as it was.",
             )
-        state, first = checkpoint.state, self._job.laid_out(self.state)[1]
-        if isinstance(first, dict) and isinstance(first.get(MEMORY), dict):
-            state = state | {MEMORY: first[MEMORY] | state.get(MEMORY, {})}  # as damping may be new
-        slot = self._job.plan.round.state
-        if done_in(slot) and (accept_changes or DONE not in state):
-            state = state | {DONE: np.False_}  # new code decides for itself when it is done
-        elif isinstance(state, dict) and DONE not in slot.names:
-            state = {name: part for name, part in state.items() if name != DONE}
-        parts = trees.flatten(state, slot.type)
-        self.state = [np.array(array) for array, _, _ in parts]
+        self.state = self._job.resumed(checkpoint.state, self.state, accept_changes)
+        if self._client_state_type == "<>":  # so that any stored states can still be read
+            self._client_state_type = checkpoint.client_state_type
         self._population.pending = checkpoint.pending
         self._population.receipts = dict(checkpoint.receipts)
         self.history, self._best, self.by_client = history, Best(history), checkpoint.by_client
@@ -149,19 +183,21 @@ class Loop:
     ) -> tuple[RoundRecord, list[str]]:
         """Run a round and its test. Returns its record, and any warnings not `told` before."""
         job, start = self._job, time.perf_counter()
-        chosen, seed = job.sample(number), job.round_seed(number)
-        stay = job.sampler.stay(len(chosen), seed)
-        cohort, dropped = chosen[stay].tolist(), chosen[~stay].tolist()
+        cohort, dropped = job.cohort_of(number)
         outcome = self._population.run_round(number, self.state, cohort)
         if not outcome.void:
-            self.state = outcome.outputs[job.plan.round.next_state.at]
+            self.state = job.state_after(outcome)
         tested: RoundRecord = {}
         if job.evaluation:
-            tested = job.evaluation.for_history(self._population.run_test(number, self.state))
+            test = cast(Tested, self._population).run_test(number, self.state)
+            tested = job.evaluation.for_history(test)
         if job.is_done(self.state):
             tested[DONE] = True
         seconds, asked = time.perf_counter() - start, cohort + outcome.extras
-        record = record_of(job, number, asked, dropped, outcome, tested | spent, seconds)
+        metrics = job.metrics_of(number, outcome, asked) | tested | spent
+        record = record_of(
+            job.names, number, asked, dropped, outcome, metrics, seconds, job.is_masked
+        )
         return record, news(record, outcome, told)
 
     def _checkpoint(self, record: RoundRecord) -> Checkpoint:
@@ -170,10 +206,10 @@ class Loop:
         return Checkpoint(
             format=FORMAT,
             record=record,
-            is_best=self._best.round == record["round"],
+            is_best=self._best.round == record["round"] or not job.has_best_round,
             state=state,
             weights=weights,
-            client_state_type=str(job.plan.round.client_state.type),
+            client_state_type=self._client_state_type,
             client_states=population.states.save(),
             receipts=population.receipts,
             ledger=self._ledger(record["round"]),

@@ -15,10 +15,6 @@ from covey.privacy.protocol import MAX_MEMBERS
 LEAST = 3  # sites. Each of two could work out the other's update from their sum.
 
 
-def is_on_table(job: Job) -> bool:
-    return bool(job.clients.source and job.clients.source.reading)
-
-
 def round_sizes(job: Job) -> list[int]:
     """How many sites make a round. A cohort that is a function has a size for each round."""
     if job.buffer:
@@ -61,13 +57,13 @@ class Masks:
     @cached_property
     def are_added(self) -> bool:
         has_sums = any(map(can_mask, self.job.program.equations))
-        return has_sums and not (is_on_table(self.job) or self.obstacle)
+        return has_sums and not self.obstacle
 
     @cached_property
     def needs_everyone(self) -> bool:
         """Whether sums over different sites would give one site's share away by subtraction."""
         job = self.job
-        if not job.has_related_sums or job.guarantee or is_on_table(job):
+        if not job.has_related_sums or job.guarantee:
             return False
         has_masks = self.are_added or any(exchange.masked for exchange in job.plan.exchanges)
         return has_masks and job.rounds * len(job.plan.exchanges) > 1
@@ -104,8 +100,6 @@ class Masks:
 
     def in_words(self) -> list[str]:
         """What the submitter should know of who sees the sites' updates."""
-        if is_on_table(self.job):
-            return []
         seen, lines = list(dict.fromkeys(unmasked(self.plan))), []
         if self.threshold:
             lines.append(f"Updates are masked, in sums of at least {self.threshold} sites.")

@@ -28,7 +28,7 @@ from covey.language import Value
 from covey.language.tracing import call
 from covey.privacy.accounting import Budget
 from covey.runs.settings import settings_of
-from covey.runtime.masks import LEAST, Masks, is_on_table, round_sizes
+from covey.runtime.masks import LEAST, Masks, round_sizes
 
 _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
 
@@ -57,9 +57,10 @@ class Submission:
 wire.register(*map(wire.Decomposer, (Submission, Tally, Budget), _TAGS))
 
 
-def read_submission(path: Path) -> Submission:
+def read_submission(path: Path) -> Submission | SignedOffer:
+    """A question about a table, or a study, is only its offer."""
     found = wire.load(path, tags=_TAGS, max_bytes=MAX_JOB, max_header=records.MAX_HEADER)
-    if not isinstance(found, Submission):
+    if not isinstance(found, Submission | SignedOffer):
         raise CoveyError("this is not a job that `covey jobs submit` wrote")
     return found
 
@@ -93,8 +94,7 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
         if not names:
             raise CoveyError(
                 f"no site with the data set `{source.name}` has connected. See `covey jobs sites`, "
-                "or name the sites to wait for, with at_sites(..., sites=[...]).\n"
-                "  In a TOML job, `name` under [data] is the data set, and `files` has the sites."
+                "or name the sites to wait for, with at_sites(..., sites=[...])."
             )
         return replace(clients, names=names, source=replace(source, sites=names, stand_ins=False))
 
@@ -139,7 +139,7 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
             "nor tested at. Give test= rows that the coordinator may see."
         )
     is_sampled = bool(job.guarantee and job.guarantee.counts_on_sampling)
-    least = 1 if is_on_table(job) else min(size, LEAST)
+    least = min(size, LEAST)
     usual = max(size // 2 + 1, least, *(exchange.threshold for exchange in job.plan.exchanges))
     if quorum is None:
         quorum = 1 if is_sampled else usual
@@ -148,10 +148,7 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
             "this job's epsilon counts on sampling, and a skipped round would show that few were "
             "sampled. Use --quorum 1, or a cohort of fixed size."
         )
-    try:
-        terms = msgspec.convert({"quorum": quorum} | options, Terms)
-    except msgspec.ValidationError as error:
-        raise CoveyError(f"an option is out of range: {error}".replace("$.", "--")) from None
+    terms = Terms.of(quorum=quorum, **options)
     if terms.quorum > size:
         raise CoveyError(f"a quorum of {quorum} cannot be met by a round of {size} sites")
     if terms.over_selection > 1 and job.guarantee:
@@ -173,7 +170,6 @@ def submission_of(
             data_sets[purpose],
             {path: list(map(str, names)) for path, names in clients.headers.items()},
             list(clients.names),
-            clients.source.reading if clients.source else None,
         )
         for purpose, clients in clients_by_purpose(job).items()
     }

@@ -3,28 +3,29 @@
 It takes commands on its standard input, answers on its standard output, and ends with its site.
 """
 
+import functools
 import os
 import queue
 import signal
 import sys
 import threading
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from covey import wire
 from covey.federation import records
 from covey.federation.messages import Cause, Failure, Report
 from covey.federation.records import R
-from covey.runtime.caches import CacheCleaner
-from covey.site.orders import LENGTH, Command, Context, Order, Result, Workspace, failing_as
-from covey.site.work import LoadedJob
+from covey.site.orders import LENGTH, Command, Context, Order, Result, failing_as
+
+if TYPE_CHECKING:
+    from covey.site.answers import LoadedQuestions
+    from covey.site.work import LoadedJobs
 
 
 class _Engine:
     def __init__(self, commands: BinaryIO, results: BinaryIO) -> None:
         self._commands, self._results = commands, results
         self._context = self._receive(Context)
-        self._jobs: dict[Workspace, LoadedJob] = {}
-        self._cleaner = CacheCleaner()
         self._orders = queue.SimpleQueue[Order]()
         self._working: str | None = None
         self._stopped: str | None = None
@@ -55,12 +56,19 @@ class _Engine:
             return Result(failure.report, failure.detail.reveal())
 
     def _carry_out(self, order: Order) -> Result:
-        before = len(self._jobs)
-        self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
-        self._cleaner.sweep(before - len(self._jobs), len(self._jobs))
-        if not (order.task or order.is_approved) or order.job not in self._jobs:
-            self._jobs[order.job] = LoadedJob(order.job, self._context)
-        return self._jobs[order.job].carry_out(order)
+        return (self._jobs if order.overlaps is None else self._questions).carry_out(order)
+
+    @functools.cached_property
+    def _jobs(self) -> "LoadedJobs":
+        from covey.site.work import LoadedJobs  # so that a site with only tables loads no JAX
+
+        return LoadedJobs(self._context)
+
+    @functools.cached_property
+    def _questions(self) -> "LoadedQuestions":
+        from covey.site.answers import LoadedQuestions
+
+        return LoadedQuestions(self._context)
 
     def _interrupt(self, *_: object) -> None:
         if self._working and self._working == self._stopped:

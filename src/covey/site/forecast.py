@@ -14,7 +14,11 @@ from covey.errors import CoveyError
 from covey.site.history import DataRequest, History, balance, epsilon_after, repeated
 from covey.site.orders import Release
 from covey.site.settings import DataSet, PrivacyBudget, SiteSettings
-from covey.tabular.readings import Examples, decode_reading
+from covey.site.tables import own_cells
+from covey.tabular.methods.train import Train
+from covey.tabular.preparation import classes_of
+from covey.tabular.question import Proposal, Question, decoded
+from covey.tabular.selection import Selected, has_value
 
 
 def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iterator[str]:
@@ -27,8 +31,8 @@ def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iter
             releases = [release for demand in asked for release in demand.releases]
             yield from _of_budget(name, releases, left, data_set.budget, history)
         for demand in asked:
-            if demand.reading and data_set.is_table:
-                notes = _of_table(demand.reading, data_set, demand.site)
+            if demand.question and data_set.is_table:
+                notes = _of_table(demand.question, data_set, demand.site)
                 yield from (f"In this site's file, {note}." for note in notes)
 
 
@@ -48,16 +52,21 @@ def _of_budget(
 
 
 def _of_table(message: bytes, data_set: DataSet, site: str) -> Iterator[str]:
-    from covey.site.data_sets import own_cells  # which loads JAX
-
-    reading = decode_reading(message)
+    fields = msgspec.json.decode(message)
+    asked = decoded(message, Question) if "method" in fields else decoded(message, Proposal)
     try:
-        cells = own_cells(data_set, reading.schema, site)
+        cells = own_cells(data_set, asked.selection.schema, site)
     except CoveyError as error:
         yield f"the job would fail: {str(error).rstrip('.')}"
         return
-    yield from cells.misfits(reading.schema)
-    if isinstance(reading, Examples) and (preparation := reading.preparation).positive:
-        classes, is_labelled = preparation.labels(cells)
-        counts = f"{np.count_nonzero(classes[is_labelled]):,} of {is_labelled.sum():,}"
-        yield f"{counts} labelled rows have a `{preparation.label}` among {preparation.positive}"
+    yield from cells.misfits(asked.selection.schema)
+    rows = Selected.of(cells, asked.selection)
+    if asked.selection.where:
+        yield f"it chooses {len(rows):,} of the {len(cells):,} rows"
+    if isinstance(train := getattr(asked, "method", None), Train) and train.positive:
+        labelled = rows.within(has_value(rows.everywhere(train.label)))
+        count = np.count_nonzero(classes_of(labelled, train.label, train.positive, []))
+        yield (
+            f"{count:,} of {len(labelled):,} labelled rows have a `{train.label}` among "
+            f"{train.positive}"
+        )

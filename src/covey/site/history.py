@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from covey.errors import CoveyError
 from covey.federation.database import Database
-from covey.federation.messages import Cause, Failure, Task
+from covey.federation.messages import UNDECIDED, Cause, Failure, Task
 from covey.privacy.accounting import Charge, epsilon_of
 from covey.site.orders import Release
 from covey.site.settings import PrivacyBudget
@@ -52,13 +52,13 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class DataRequest(msgspec.Struct, frozen=True):
-    """What a job asks of a data set: `releases` in each round, and for a table a `reading`."""
+    """What a job asks of a data set: `releases` in each round, and perhaps a `question`."""
 
     site: str
     data_set: str
     rounds: int
     releases: list[Release]
-    reading: bytes | None
+    question: bytes | None = None
 
 
 class History:
@@ -96,7 +96,7 @@ class History:
     def last_refused(self) -> list[sqlite3.Row]:
         """The latest job that is over, if the site's checks or its policy refused it."""
         rows = self._db.run("SELECT * FROM jobs WHERE is_over ORDER BY seen DESC LIMIT 1")
-        return [row for row in rows if row["detail"] and row["stance"] != Cause.NOT_APPROVED]
+        return [row for row in rows if row["detail"] and row["stance"] not in UNDECIDED]
 
     def decide(self, job: str, approved: bool) -> str:
         """`job` is a whole hash, or the id of a job that is here. Returns the hash."""
@@ -110,6 +110,10 @@ class History:
             "REPLACE INTO decisions VALUES (?, ?, ?)", hash, approved, time.time(), sync=True
         )
         return hash
+
+    def ask_again(self, hash: str) -> None:
+        """Forget an approval, since the site has learned something that its owner did not know."""
+        self._db.run("DELETE FROM decisions WHERE hash = ? AND approved", hash, sync=True)
 
     def decision(self, hash: str) -> bool | None:
         rows = self._db.run("SELECT approved FROM decisions WHERE hash = ?", hash)

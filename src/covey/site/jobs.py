@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.link import Link
-from covey.federation.messages import Cause, Failure, Task
+from covey.federation.messages import UNDECIDED, Cause, Failure, Task
 from covey.federation.offers import MAX_JOB, SignedOffer
+from covey.site import questions
 from covey.site.history import DataRequest, History, check
 from covey.site.masking import Masking
-from covey.site.orders import Order, Result, Workspace, failing_as
+from covey.site.orders import Order, Overlapping, Result, Workspace, failing_as
 from covey.site.policy import Review, enforce, in_words
 from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
+from covey.tabular.question import Proposal, Question
 from covey.wire.files import explaining
 
 _TRIES = 3
@@ -48,6 +50,8 @@ class SiteJob:
         self._is_loaded, self._reviewed_at = False, 0.0
         self._spent: Failure | None = None
         self.masking: Masking | None = None
+        self.asked: Question | Proposal | None = None
+        self._overlap: Overlapping | None = None
 
     async def review(self) -> None:
         """Check the job. Only if it may then run are the owner's Python files loaded for it."""
@@ -77,24 +81,44 @@ class SiteJob:
     async def order(self, task: Task | None, is_approved: bool = False) -> Result:
         running = [job.files for job in self.site.jobs.values()]
         rows = self.site.history.rows_in(self.id, task.purpose) if task else None
+        overlaps = self._overlap.earlier if self._overlap else [] if self.asked else None
+        order = Order(self.files, task, running, is_approved, rows, overlaps)
         try:
-            return await self.site.engine.run(Order(self.files, task, running, is_approved, rows))
+            return await self.site.engine.run(order)
         except Failure as failure:
             if failure.report.cause is Cause.ROWS_CHANGED:  # no later task reads or is charged
                 self._checked = failure
+            elif failure.report.cause is Cause.OVERLAP and isinstance(self._checked, Review):
+                self.site.history.ask_again(self._checked.hash)
+                self.files.new_overlap.replace(self.files.overlap)
+                self._overlap = records.read(self.files.overlap, Overlapping)
+                self.verdict()  # so that the owner sees why as soon as the submitter does
             raise
 
     def permitted(self) -> Review:
         """The job's review. Raises `Failure` unless it is valid, within policy and approved now."""
         if isinstance(review := self._checked, Failure):
             raise review.with_traceback(None)
-        decision = self.site.history.decision(review.hash)
-        if decision is False:
+        if decision := self.site.history.decision(review.hash):
+            return review
+        study = self.site.jobs.get(review.terms.study or "")
+        if decision is False or (study and study._is_declined()):
             raise Failure(Cause.DECLINED)
-        trusted = self.site.settings.policy.approve_from
-        if not decision and not _is_among(review.submitter, trusted):
+        if self._overlap:
+            raise Failure(Cause.OVERLAP, self._overlap.why)
+        if _is_among(review.submitter, self.site.settings.policy.approve_from):
+            return review
+        if not (review.terms.study and isinstance(self.asked, Question)):
             raise Failure(Cause.NOT_APPROVED, "See it with `covey review`.")
+        if not (study and isinstance(study.asked, Proposal)):
+            raise Failure(Cause.OUTSIDE, "its study is not open at this site")
+        if reasons := questions.outside(study.asked, study.permitted(), self.asked, review):
+            raise Failure(Cause.OUTSIDE, "\n".join(reasons))
         return review
+
+    def _is_declined(self) -> bool:
+        review = self._checked
+        return isinstance(review, Review) and self.site.history.decision(review.hash) is False
 
     async def look_ahead(self, review: Review) -> None:
         """Refuse early if no further round fits, so that the other sites spend nothing on it."""
@@ -108,7 +132,7 @@ class SiteJob:
     def verdict(self) -> Cause | None:
         """DONE if the site would run the job, else why not, or None while it is under review."""
         if not self.reviewed.is_set() or self._awaits_loading():
-            if self._verdict is Cause.NOT_APPROVED:
+            if self._verdict in UNDECIDED:
                 self._verdict = None
                 self.site.history.put_verdict(self.id, None, "")
             return None
@@ -148,19 +172,35 @@ class SiteJob:
             )
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
-        name, parts = site.identity.member.name, (await self.order(None)).review
-        review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
-        words = await asyncio.to_thread(in_words, review, site.settings)
+        name = site.identity.member.name
+        if offer.has_plans:
+            parts = (await self.order(None)).review
+            review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
+            words = await asyncio.to_thread(in_words, review, site.settings)
+        else:
+            self.asked = asked = questions.asked_in(offer)
+            parts = {"train": questions.part_of(asked, offer, site.settings)}
+            review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
+            about = asked, review, site.settings, await self._purpose(review)
+            words = await asyncio.to_thread(questions.in_words, *about)
+            if self.files.overlap.exists():
+                self._overlap = records.read(self.files.overlap, Overlapping)
+        question = offer.parts["train"].question or offer.parts["train"].proposal
         demands = [
-            DataRequest(
-                name, part.data_set, offer.rounds, part.releases, offer.parts[purpose].reading
-            )
-            for purpose, part in parts.items()
+            DataRequest(name, p.data_set, offer.rounds, p.releases, question)
+            for p in parts.values()
         ]
         site.history.put_review(self.id, words, demands)
         enforce(site.settings, review)
         await self.look_ahead(review)
         return review
+
+    async def _purpose(self, review: Review) -> str:
+        """That of the job's study, once that is reviewed."""
+        if study := self.site.jobs.get(review.terms.study or ""):
+            await study.reviewed.wait()
+        asked = study.asked if study and isinstance(self.asked, Question) else self.asked
+        return asked.purpose if isinstance(asked, Proposal) else ""
 
     async def _fetched(self) -> SignedOffer:
         """The job's signed offer. It is fetched only once, so what the owner saw is what runs."""

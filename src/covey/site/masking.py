@@ -9,7 +9,7 @@ from covey.federation.identity import PEM, Identity, is_signed_by_site
 from covey.federation.messages import Task
 from covey.privacy.masker import Masker
 from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, MaskingStep, place_of
-from covey.site.policy import Review
+from covey.site.orders import Traffic
 from covey.site.settings import SiteSettings
 from covey.wire.messages import TAGS, Payload, PayloadKind
 
@@ -23,20 +23,21 @@ class Masking:
     def __init__(
         self,
         first: Task,
-        review: Review,
+        hash: str,
+        traffic: Traffic,
+        sites: list[str],
         unmasked: Path,
         identity: Identity,
         settings: SiteSettings,
     ) -> None:
-        part, pinned = review.parts[first.purpose], settings.roster
-        traffic, values = part.exchanges[first.exchange], wire.load(unmasked, tags=TAGS).values
+        pinned, values = settings.roster, wire.load(unmasked, tags=TAGS).values
         unmasked.unlink()
         self.first, self._clear = first, values[: len(traffic.up)]
-        roster: dict[str, bytes | None] = dict.fromkeys(part.sites)
+        roster: dict[str, bytes | None] = dict.fromkeys(sites)
         if pinned is not None:
             roster = {name: key for name, key in pinned.items() if name in roster}
         agreement = Agreement(
-            place_of(review.hash, first.purpose, first.round, first.exchange),
+            place_of(hash, first.purpose, first.round, first.exchange),
             traffic.summands,
             traffic.threshold,
             functools.partial(is_signed_by_site, identity.authority, roster),

@@ -18,6 +18,7 @@ from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+RELEASES = "releases"  # the folder in a site's state that remembers the rows behind each result
 LENGTH = 8  # bytes before each message, which give its size
 
 
@@ -38,8 +39,18 @@ class Workspace(Record, frozen=True):
     def offer(self) -> Path:
         return self.folder / "offer.covey"
 
-    def beside(self, job: str) -> "Workspace":
-        return Workspace(str(self.folder.with_name(job)))
+    @property
+    def sites(self) -> Path:
+        return self.folder / "sites.covey"
+
+    @property
+    def overlap(self) -> Path:
+        return self.folder / "overlap.covey"
+
+    @property
+    def new_overlap(self) -> Path:
+        """Where the engine leaves an overlap that the owner has not been asked about."""
+        return self.folder / "overlap.new"
 
     def fingerprint(self, purpose: Purpose) -> Path:
         return self.folder / f"{purpose}-rows.covey"
@@ -60,7 +71,7 @@ class Workspace(Record, frozen=True):
         return [path.stem for path in self.folder.glob("*.kept")]
 
     def clear(self, but_kept: Collection[str | None]) -> None:
-        staying = {self.offer, *map(self.fingerprint, get_args(Purpose))}
+        staying = {self.offer, self.sites, self.overlap, *map(self.fingerprint, get_args(Purpose))}
         staying |= {self.kept(task) for task in but_kept if task}
         for path in set(self.folder.glob("*")) - staying:
             path.unlink(missing_ok=True)
@@ -91,6 +102,7 @@ class Context(Record, frozen=True):
     python: dict[str, str]
     min_rows: int
     min_cell: int
+    state: str = ""
 
     @property
     def python_files(self) -> dict[str, Path]:
@@ -102,7 +114,8 @@ class Order(Record, frozen=True):
 
     A review runs nothing, unless the job `is_approved`: then it loads the owner's Python files. The
     engine forgets all jobs but those `running`. `rows` is how many the job's earlier tasks of this
-    purpose had, if there were any.
+    purpose had, if there were any. For a question, `overlaps` are the earlier jobs whose overlap
+    with it the owner has accepted, and for any other job it is None.
     """
 
     job: Workspace
@@ -110,6 +123,14 @@ class Order(Record, frozen=True):
     running: list[Workspace]
     is_approved: bool = False
     rows: int | None = None
+    overlaps: list[str] | None = None
+
+
+class Overlapping(Record, frozen=True):
+    """The `earlier` jobs from whose rows a question's differ by only a few, and that in words."""
+
+    earlier: list[str]
+    why: str
 
 
 class Command(Record, frozen=True):
@@ -182,6 +203,14 @@ class PartReview(Record, frozen=True):
         return [release for traffic in self.exchanges for release in traffic.releases]
 
 
+class Step(Record, frozen=True):
+    """What one exchange of a question masks, among which sites, and what its noise costs."""
+
+    summands: list[Summand]
+    sites: list[str]
+    releases: list[Release]
+
+
 class Result(Record, frozen=True):
     """The engine's answer to an `Order`."""
 
@@ -190,3 +219,4 @@ class Result(Record, frozen=True):
     review: dict[Purpose, PartReview] = msgspec.field(default_factory=dict)
     rows: int = 0
     bytes_up: int = 0
+    step: Step | None = None

@@ -96,10 +96,14 @@ def in_words(review: Review, settings: SiteSettings) -> str:
         "Who asks": [f"{review.submitter}, who has signed the job."],
         "Which data": [line for each in parts for line in _data(*each)],
         "What leaves": [*_leaving(review)],
-        "Who can see it": [*_readers(review, settings), *_noise(review, settings)],
+        "Who can see it": [*_readers(review, settings), *about_noise(review, settings)],
         "How long": [*_duration(review)],
         "Technical details": [line for each in parts for line in _shapes(*each)],
     }
+    return in_sections(sections)
+
+
+def in_sections(sections: Mapping[str, list[str]]) -> str:
     lines = (
         line
         for heading, section in sections.items()
@@ -155,7 +159,7 @@ def _readers(review: Review, settings: SiteSettings) -> Iterator[str]:
         yield f"It names {len(train.sites):,} sites ({named}), with a quorum of {quorum}."
 
 
-def _noise(review: Review, settings: SiteSettings) -> Iterator[str]:
+def about_noise(review: Review, settings: SiteSettings) -> Iterator[str]:
     """Sentences on differential privacy, each about all of the job's plans together."""
     parts = review.parts.values()
     for name, releases in review.releases.items():

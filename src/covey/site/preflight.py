@@ -14,9 +14,10 @@ from covey.federation.identity import Identity, Role, fingerprint
 from covey.federation.link import Link
 from covey.federation.messages import Failure, Hello, Versions
 from covey.federation.records import printable
-from covey.site.data_sets import notation_of, read_rows, row_type
+from covey.site.data_sets import read_rows, row_type
 from covey.site.history import History, balance
 from covey.site.settings import DataSet, SiteSettings
+from covey.site.tables import notation_of
 from covey.tabular.files import opened
 from covey.tabular.headers import NoHeader
 from covey.tabular.schema import Notation

@@ -30,7 +30,7 @@ async def run_site(settings: SiteSettings) -> None:
     """Run until cancelled, or until the coordinator refuses this site for good."""
     identity, state = Identity(settings.folder, Role.SITE), settings.state
     least = settings.policy.min_rows, settings.policy.min_cell
-    context = Context(identity.member.name, settings.data, settings.python, *least)
+    context = Context(identity.member.name, settings.data, settings.python, *least, str(state))
     with closing(History(state)) as history, sole_use(state):
         history.fail_unfinished()
         async with Link(identity, settings.coordinator, settings.proxy) as link:
@@ -69,6 +69,10 @@ class _Service:
                 )
             if reply:
                 self._take(reply)
+                if reviews := [each for each in self._reviews.values() if not each.done()]:
+                    await asyncio.wait(
+                        reviews, timeout=_TICK
+                    )  # so that a quick verdict goes at once
                 await asyncio.sleep(
                     0 if trouble else min(random.uniform(*reply.come_back), MAX_WAIT)
                 )

@@ -5,6 +5,8 @@ import functools
 import logging
 import time
 
+from msgspec.structs import replace
+
 from covey import wire
 from covey.federation.link import Refused, Unreachable, blocks_of, retrying
 from covey.federation.messages import Cause, Failure, Progress, Report, Task, TaskOutcome
@@ -13,8 +15,9 @@ from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
 from covey.site.history import charge
 from covey.site.jobs import SiteJob
 from covey.site.masking import Masking
-from covey.site.orders import Traffic, failing_as
+from covey.site.orders import Release, Traffic, failing_as
 from covey.site.policy import Review, allowance
+from covey.tabular.question import Question
 from covey.wire.files import replacing
 
 _GONE = 410
@@ -87,7 +90,7 @@ class SiteTask:
             files.clear(but_kept=self._states_in_force())
         try:
             await self._download(traffic.max_download)
-            await self._charge(review, traffic)
+            await self._charge(review, [] if self._job.asked else traffic.releases)
             result = await self._job.order(task)
         except Failure as failure:
             if failure.report.outcome is TaskOutcome.COMPUTATION_ERROR:  # which the rows may decide
@@ -95,22 +98,31 @@ class SiteTask:
             raise
         finally:
             files.download(task.id).unlink(missing_ok=True)
-        if result.bytes_up > allowance(self._site.settings.policy, review, traffic):
+        site, sites = self._site, review.parts[task.purpose].sites
+        limit = allowance(site.settings.policy, review, traffic)
+        if step := result.step:  # what a question sends follows from the sums before
+            limit, sites = site.settings.policy.max_bytes, step.sites
+            masked = ["sums"] * len(step.summands)
+            traffic = replace(
+                traffic, up=["bytes"], masked=masked, summands=step.summands, threshold=len(sites)
+            )
+            await self._charge(review, step.releases)
+        if result.bytes_up > limit:
             raise Failure(Cause.BYTES, f"its upload has {result.bytes_up:,} bytes")
         if traffic.masked:
-            site = self._site
-            masking = Masking(task, review, files.unmasked(task.id), site.identity, site.settings)
+            about = review.hash, traffic, sites, files.unmasked(task.id)
+            masking = Masking(task, *about, site.identity, site.settings)
             self._job.masking = masking
             self._write(masking.advert)
         await self._release(review, None, result.rows, result.bytes_up)
 
-    async def _charge(self, review: Review, traffic: Traffic) -> None:
-        """Charge the privacy budget. This comes before any row is read, and is never refunded."""
+    async def _charge(self, review: Review, releases: list[Release]) -> None:
+        """Charge the privacy budget. This comes before anything leaves, and is never refunded."""
         name = review.parts[self.task.purpose].data_set
-        if budget := self._site.settings.data[name].budget:
+        if releases and (budget := self._site.settings.data[name].budget):
             history = self._site.history
             try:
-                await asyncio.to_thread(charge, history, name, budget, traffic.releases)
+                await asyncio.to_thread(charge, history, name, budget, releases)
             finally:
                 if self.task.round < review.rounds:
                     await self._job.look_ahead(review)
@@ -149,14 +161,16 @@ class SiteTask:
     def _checked(self, review: Review) -> Traffic:
         """Refuse a task that is no part of the approved job, or that repeats a later exchange."""
         task, part = self.task, review.parts.get(self.task.purpose)
-        if part is None or task.exchange >= len(part.exchanges) or task.round > review.rounds:
+        is_question = isinstance(self._job.asked, Question)  # whose exchanges are all alike
+        number, is_study = 0 if is_question else task.exchange, self._job.asked and not is_question
+        if part is None or is_study or number >= len(part.exchanges) or task.round > review.rounds:
             raise Failure(Cause.MALFORMED, f"the job has no task `{task.place()}` for this site")
         if task.exchange:
             last = self._site.history.last_released_in(task.job)
             found = last and [last[key] for key in ("id", "purpose", "round", "exchange")]
             if found != [task.after, task.purpose, task.round, task.exchange - 1]:
                 raise Failure(Cause.MALFORMED, "the task does not follow the last that was sent")
-        return part.exchanges[task.exchange]
+        return part.exchanges[number]
 
     def _states_in_force(self) -> list[str | None]:
         """The tasks whose states to keep: the one that this task starts from, and the one before.

@@ -26,10 +26,8 @@ from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
 from covey.runtime.payloads import PayloadSpec, check_values, uploaded
 from covey.runtime.submission import read_plan
-from covey.site import data_sets
 from covey.site.data_sets import check_rows
 from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic, failing_as
-from covey.tabular.readings import Reading, decode_reading
 from covey.types import CLIENTS, Struct, Tensor, Type
 from covey.types.analysis import bytes_of
 from covey.wire.messages import PayloadKind
@@ -48,7 +46,6 @@ class ValidPart:
     first_state: list[Array]
     review: PartReview
     raw: set[Var]
-    reading: Reading | None
     headers: Headers
 
 
@@ -74,17 +71,9 @@ def _valid_part(
         own, row = plan.round.client_state.vars, plan.round.rows.type.member.parts[0]
         first_state = wire.loads(offer.first_state, tags=())
         check_values(first_state, own)
-        reading = decode_reading(part.reading) if part.reading else None
         budget = context.data[part.data_set].budget
-        remarks = [*data_sets.in_words(reading, context.min_cell, bool(budget))] if reading else []
-        if reading and offer.terms.survey:
-            remarks.append(f"It needs the rows that its survey, job {offer.terms.survey}, read.")
         is_told = _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1
-        if not reading:
-            remarks += _about_opaque_code(context.min_cell, is_told)
-        elif is_told:
-            what = f"It is told to keep in cells of fewer than {context.min_cell} rows"
-            remarks.append(f"{what}. covey's statistics do, unproved. Its training cannot.")
+        remarks = _about_opaque_code(context.min_cell, is_told)
         if forbidden := forbidden_in(plan.program):
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
         unit: Unit = "client" if budget and budget.unit == "site" else "row"
@@ -102,13 +91,10 @@ def _valid_part(
             leaks,
             remarks,
         )
-    if reading:
-        data_sets.check_reading(context.data[part.data_set], reading, row)
-    else:
-        check_rows(context.data[part.data_set], row)
+    check_rows(context.data[part.data_set], row)
     with failing_as(Cause.PYTHON):
         require_allowed(plan, CLIENTS, context.python_files)
-    return ValidPart(plan, row, first_state, review, proof.raw, reading, part.headers)
+    return ValidPart(plan, row, first_state, review, proof.raw, part.headers)
 
 
 def _loaded(message: bytes) -> Plan:

@@ -20,6 +20,7 @@ from covey.ir.randomness import Seeds
 from covey.job.installed import supplied
 from covey.privacy.noise import Entropy
 from covey.privacy.rings import masked_bytes
+from covey.runtime.caches import CacheCleaner
 from covey.runtime.payloads import PayloadSpec, uploaded
 from covey.runtime.stages import StageRunner
 from covey.site.orders import Context, Order, Result, Workspace, failing_as
@@ -69,6 +70,22 @@ def _blank(var: Var) -> Any:
     )
 
 
+class LoadedJobs:
+    """The engine's compiled jobs."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._cleaner = context, CacheCleaner()
+        self._jobs: dict[Workspace, LoadedJob] = {}
+
+    def carry_out(self, order: Order) -> Result:
+        before = len(self._jobs)
+        self._jobs = {files: job for files, job in self._jobs.items() if files in order.running}
+        self._cleaner.sweep(before - len(self._jobs), len(self._jobs))
+        if not (order.task or order.is_approved) or order.job not in self._jobs:
+            self._jobs[order.job] = LoadedJob(order.job, self._context)
+        return self._jobs[order.job].carry_out(order)
+
+
 class LoadedJob:
     """A job in the engine, which holds its compiled code and its rows between tasks.
 
@@ -79,7 +96,7 @@ class LoadedJob:
         self._context, self._files = context, files
         with failing_as(Cause.MALFORMED):
             offer = records.read(self._files.offer, SignedOffer).offer()
-        self._parts, self._survey = validated(offer, context), offer.terms.survey
+        self._parts = validated(offer, context)
         self._stages: dict[Purpose, list[StageRunner]] = {}
         self._rows: dict[Purpose, JobRows] = {}
 
@@ -108,12 +125,13 @@ class LoadedJob:
             values = dict(zip(spec.vars, spec.read(self._files.download(task.id)), strict=True))
         values |= self._remembered(part, task)
         if task.purpose not in self._rows:
-            place = self._files, task.purpose, self._survey
-            self._rows[task.purpose] = job_rows(part, *place, self._context, used)
+            self._rows[task.purpose] = job_rows(
+                part, self._files, task.purpose, self._context, used
+            )
         values[part.plan.round.rows] = (own := self._rows[task.purpose]).rows
         with failing_as(Cause.RAISED):
             values |= self._computed(task, values, self._runner(part, task))
-        own.hold_to(self._files.fingerprint(task.purpose))
+        own.fingerprint.keep(self._files.fingerprint(task.purpose))
         kept = _kept_after(part, task, task.exchange)
         if kept.vars and not (is_test and kept.kind is PayloadKind.STATE):
             kept.write([values[var] for var in kept.vars], self._files.kept(task.id), sync=True)

@@ -1,5 +1,6 @@
-"""A table's columns in memory as numbers and codes, and which of its rows are held out."""
+"""A table's columns as numbers and codes, and which of its rows are held out."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -11,11 +12,11 @@ from numpy.typing import NDArray
 
 from covey.numerics import mixed
 from covey.tabular.schema import Frozen, Schema, in_order, name_key, spelled, text_key
+from covey.tabular.spool import Kept
 
 MISSING, OTHER = -1, -2  # codes
-# A row's role. A tally is not a row of the file: it has a text, and how many rows have that.
-USED, HELD_OUT, UNLABELLED, TALLY = range(4)
-_BLOCK_CELLS = 2**16
+USED, HELD_OUT, UNLABELLED = range(3)  # the roles of a row in training
+_BLOCK = 2**14  # rows, few enough to stay in a processor's cache
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Coded:
     def keys(self) -> list[str]:
         return [text_key(text, self.cased) for text in self.texts]
 
+    def at(self, rows: Any) -> "Coded":
+        return replace(self, codes=self.codes[rows])
+
     def counts(self) -> NDArray[np.int64]:
         """How many rows have each of the `texts`."""
         return np.bincount(self.codes + 1, minlength=len(self.texts) + 1)[1:]
@@ -66,36 +70,49 @@ class Coded:
 class Cells:
     """The columns that were read from a table.
 
-    `numbers` is a matrix of the number columns, with NaN for no value. `digests` has a hash of each
-    cell of a text column, or 0. `owners` is the column that names each row's client, and `verbatim`
-    has other columns unchanged. `unread` counts a column's cells that were no number, and `clipped`
-    those beyond its range.
+    `numbers` has the numbers, and the dates as days, with NaN for no value. `digests` has a hash of
+    each cell of a text column, or 0. `owners` is the column that names each row's client, and the
+    rows are sorted by it. `ids` has a hash of each whole row, and `verbatim` has other columns
+    unchanged. `unread` counts a column's cells that were no number, and `clipped` those beyond its
+    range.
     """
 
-    numbers: NDArray[np.float64]
+    size: int
+    numbers: dict[str, Kept]
     categories: dict[str, Coded]
     digests: dict[str, NDArray[np.uint64]]
     owners: Coded | None = None
+    ids: NDArray[np.uint64] | None = None
     verbatim: list[tuple[str, NDArray[np.object_]]] = field(default_factory=list)
     unread: dict[str, int] = field(default_factory=dict)
     clipped: dict[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return self.size
 
-    def at(self, rows: NDArray[np.int64]) -> "Cells":
-        categories = {n: replace(c, codes=c.codes[rows]) for n, c in self.categories.items()}
+    def __getitem__(self, rows: slice) -> "Cells":
         return Cells(
-            self.numbers.take(rows, 0), categories, {n: x[rows] for n, x in self.digests.items()}
+            len(range(self.size)[rows]),
+            {name: values[rows] for name, values in self.numbers.items()},
+            {name: coded.at(rows) for name, coded in self.categories.items()},
+            {name: digests[rows] for name, digests in self.digests.items()},
+            ids=None if self.ids is None else self.ids[rows],
         )
 
-    def has(self, name: str, schema: Schema) -> NDArray[np.bool]:
+    def has(self, name: str) -> NDArray[np.bool]:
         """Which rows have a value in this column."""
         if name in self.categories:
             return np.asarray(self.categories[name].codes != MISSING)
         if name in self.digests:
             return np.asarray(self.digests[name] != 0)
-        return np.asarray(~np.isnan(self.numbers[:, list(schema.of_kind("number")).index(name)]))
+        return np.asarray(~np.isnan(self.numbers[name]))
+
+    def digest(self, names: Collection[str]) -> str:
+        """A hash of these columns, whatever the order of the rows."""
+        hashes = _hashes(self, names)
+        for name in self.digests.keys() & names:
+            hashes += mixed(self.digests[name] + hash_of(name_key(name)))
+        return f"{len(self)} {int(mixed(hashes).sum()):016x}"
 
     def misfits(self, schema: Schema) -> Iterator[str]:
         """Describe the cells that were unreadable, clipped or in no listed category."""
@@ -109,28 +126,23 @@ class Cells:
             if listed and (count := int(np.count_nonzero(coded.among(listed) == OTHER))):
                 yield f"{count:,} of the rows have a `{name}` that is none of its categories"
 
-    def narrowed(self, read: Schema, wanted: Schema) -> "Cells":
-        """These cells, which were `read` by one schema, cut to the number columns of `wanted`."""
-        places = {name: i for i, name in enumerate(read.of_kind("number"))}
-        kept = [places[name] for name in wanted.of_kind("number")]
-        if kept == list(range(len(kept))):
-            return replace(self, numbers=self.numbers[:, : len(kept)])
-        return replace(self, numbers=self.numbers[:, kept])
-
     @classmethod
     def blank(cls, schema: Schema) -> "Cells":
-        """A table with no rows, which is enough to find the rows' type."""
-        categories = dict.fromkeys(schema.of_kind("category"), Coded([], np.zeros(0, np.int32)))
-        digests = dict.fromkeys(schema.of_kind("text"), np.zeros(0, np.uint64))
-        return cls(np.zeros((0, len(schema.of_kind("number")))), categories, digests)
+        """A table with no rows, such as the coordinator has."""
+        return cls(
+            0,
+            dict.fromkeys(schema.of_kind("number", "date"), np.zeros(0)),
+            dict.fromkeys(schema.of_kind("category"), Coded([], np.zeros(0, np.int32))),
+            dict.fromkeys(schema.of_kind("text"), np.zeros(0, np.uint64)),
+            ids=np.zeros(0, np.uint64),
+        )
 
-    def by_owner(self) -> dict[str, NDArray[np.int64]]:
-        """The numbers of each client's rows, in the order of the names."""
+    def by_owner(self) -> dict[str, "Cells"]:
+        """Each client's rows, in the order of the names."""
         assert self.owners
-        order = np.argsort(self.owners.codes, kind="stable")
-        ends = np.bincount(self.owners.codes + 1, minlength=len(self.owners.texts) + 1).cumsum()
-        rows = dict(zip(self.owners.texts, np.split(order, ends)[1:], strict=False))
-        return {name: rows[name] for name in in_order(self.owners.texts)}
+        ends = np.searchsorted(self.owners.codes, np.arange(len(self.owners.texts) + 1)).tolist()
+        rows = dict(zip(self.owners.texts, itertools.pairwise(ends), strict=True))
+        return {name: self[slice(*rows[name])] for name in in_order(self.owners.texts)}
 
 
 class Split(Frozen, frozen=True):
@@ -144,39 +156,43 @@ class Split(Frozen, frozen=True):
     seed: Annotated[int, msgspec.Meta(ge=0)] = 0
     by: Literal["position", "values"] = "position"
 
-    def roles(self, cells: Cells, schema: Schema, label: str) -> NDArray[np.int8]:
-        roles = np.where(cells.has(label, schema), USED, UNLABELLED).astype(np.int8)
+    def roles(
+        self, cells: Cells, names: Collection[str], is_labelled: NDArray[np.bool]
+    ) -> NDArray[np.int8]:
+        """Each row's role. Only its values in the numbers and categories among `names` count."""
+        roles = np.where(is_labelled, np.int8(USED), np.int8(UNLABELLED))
         rows = np.flatnonzero(roles == USED)
         if self.by == "position":
             rows = np.random.default_rng(self.seed).permutation(rows)
             roles[rows[: min(int(len(rows) * self.share + 0.5), len(rows) - 1)]] = HELD_OUT
         elif self.share:
-            hashes = _hashes(cells, schema)[rows]
-            draws = mixed(mixed(hashes + _hash(str(self.seed))) + _equals_before(hashes))
+            hashes = _hashes(cells, names)[rows]
+            draws = mixed(mixed(hashes + hash_of(str(self.seed))) + equals_before(hashes))
             roles[rows[draws < np.uint64(self.share * 2**64)]] = HELD_OUT
         return roles
 
 
-def _hashes(cells: Cells, schema: Schema) -> NDArray[np.uint64]:
+def _hashes(cells: Cells, names: Collection[str]) -> NDArray[np.uint64]:
     """A hash of each row's numbers and categories, whatever their spelling or column order."""
-    salts = np.array([_hash(name_key(name)) for name in schema.of_kind("number")], np.uint64)
-    hashes, size = np.empty(len(cells), np.uint64), _BLOCK_CELLS // (len(salts) + 1)
-    for start in range(0, len(cells), size):
-        block = cells.numbers[start : start + size]
-        bits = np.where(np.isnan(block), np.inf, block + 0.0).view(np.uint64)  # one NaN, and one 0
-        hashes[start : start + size] = mixed(bits + salts).sum(1, np.uint64)
-    for name in schema.of_kind("category"):
+    hashes = np.zeros(len(cells), np.uint64)
+    for name in cells.numbers.keys() & names:
+        for start in range(0, len(cells), _BLOCK):
+            block = np.asarray(cells.numbers[name][start : start + _BLOCK])
+            bits = np.where(np.isnan(block), np.inf, block + 0.0).view(np.uint64)  # one NaN, one 0
+            hashes[start : start + _BLOCK] += mixed(bits + hash_of(name_key(name)))
+    for name in cells.categories.keys() & names:
         coded, column = cells.categories[name], name_key(name)
-        each = [_hash(f"{column}\0{key}") for key in coded.keys]
+        each = [hash_of(f"{column}\0{key}") for key in coded.keys]
         hashes += np.array([*each, 0], np.uint64)[coded.codes]
     return hashes
 
 
-def _hash(text: str) -> np.uint64:
+def hash_of(text: str) -> np.uint64:
     return np.uint64(xxhash.xxh3_64_intdigest(text.encode()))
 
 
-def _equals_before(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def equals_before(hashes: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """For each hash, how many equal ones come before it."""
     order = np.argsort(hashes, kind="stable")
     counts, ordered = np.empty(len(hashes), np.uint64), hashes[order]
     counts[order] = np.arange(len(hashes)) - np.searchsorted(ordered, ordered)

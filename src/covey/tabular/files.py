@@ -35,6 +35,11 @@ _MAX_ODD_ROWS = 100_000  # that are blank, but not of the table's width
 _EXACT = "DOUBLE|U?INTEGER|U?(TINY|SMALL|BIG)INT"
 _ROUNDED = r"FLOAT|DECIMAL\(.*"  # which go by way of their digits, so that 0.1 is the usual 0.1
 _ENCODINGS, _UTF_16 = ["utf_8", "utf_16", "cp1252"], (b"\xff\xfe", b"\xfe\xff")
+# Other alphabets also decode as Windows-1252, but into words with no unaccented letter.
+_ACCENTED, _ALL_ACCENTED = (
+    re.compile("[À-ÖØ-öø-ÿ]"),
+    re.compile(r"(?<![A-Za-zÀ-ÿ])[À-ÿ]++(?![A-Za-z])"),
+)
 # A number with commas that fills a cell between other separators, which misleads the sniffer.
 _WITH_COMMA = re.compile(r"(?m)(?:(?<=[;\t|])[-+.\d ]+,\d+(?=[;\t|]|$)|^[-+.\d ]+,\d+(?=[;\t|]))")
 _SETTINGS: Any = {
@@ -77,8 +82,8 @@ def text_at(column: int) -> str:
 
 
 def distinct(texts: Any) -> tuple[list[str], NDArray[Any]]:
-    """The different texts in an Arrow array, and each row's position among them."""
-    found = texts.dictionary_encode().combine_chunks()
+    """The different texts in Arrow dictionary arrays, and each row's position among them."""
+    found = texts.unify_dictionaries().combine_chunks()
     return found.dictionary.to_pylist(), np.from_dlpack(found.indices)
 
 
@@ -118,6 +123,10 @@ class TableFile(abc.ABC):
 
     def name_at(self, column: int) -> str:
         return name_at(column, self.header)
+
+    def place_of(self, column: int, cell: str) -> str:
+        row, name = self.row_with(column, cell), self.name_at(column)
+        return f"row {row}, column `{name}`: {cell.strip()!r:.60}"
 
     def typed(self, column: int) -> str | None:
         """SQL for a cell that is stored as a number, which gives NULL for one that is text."""
@@ -347,8 +356,15 @@ def _scanned(file: IO[bytes]) -> _Bytes:
     found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if found is None or "\0" in str(found).partition("\n")[0]:
         raise CoveyError("it is not a CSV, TSV, Parquet or xlsx file. Save it as one, in UTF-8.")
+    if found.encoding == "cp1252" and not _is_western(str(found)):
+        raise CoveyError("it is neither in Unicode nor in Windows-1252. Save it as UTF-8.")
     encoding = "utf-8-sig" if found.encoding == "utf_8" else found.encoding
     return _Bytes(encoding, has_returns, has_underscores, is_suspect)
+
+
+def _is_western(text: str) -> bool:
+    odd = _ACCENTED.findall("".join(_ALL_ACCENTED.findall(text)))
+    return len(set(odd)) < 2 or 2 * len(odd) <= len(_ACCENTED.findall(text))
 
 
 def _end_of_lines(block: bytes) -> int:

@@ -52,8 +52,15 @@ _NO_VALUES = {*numbers.NUMBER_MARKS, "none"}
 _AMOUNT = re.compile(r"[<>≤≥~$€£]? ?-?\d[\d.,/]* ?[%a-zA-Zµ°€/]{0,7}")
 _DATE = re.compile(
     r"(?i)(\d{1,4}([-./]) ?\d{1,2}\2 ?\d{2,4}|\d{1,2}\.?[- ][a-z]{3,9}\.?[- ]\d{2,4}"
-    r"|[a-z]{3,9}\.? \d{1,2},? \d{4})([ T]\d.*)?"
+    r"|\d{1,2}[a-z]{3}\d{4}|[a-z]{3,9}\.? \d{1,2},? \d{4})([ T:]\d.*)?"
 )
+# Over a spreadsheet's count of days from 1927 to 2119, these names mean a date.
+_DATED = re.compile(
+    r"(?i)date(?![a-z])|(?<![a-z])date|datum|fecha|birthday|(^|[\W_])(dob|dod|dt|born|admitted"
+    r"|discharged|timestamp)($|[\W_])|[\W_](at|on)$"
+)
+_SERIAL = re.compile(r"[1-7]\d{4}([.,]\d+)?")
+_AS = {"text": "text", "date": "a date"}
 _MOST_CLASSES = 20  # different whole numbers, up to which a network's label is a class
 _PREFACE = """\
 # The ranges and the categories come from the file's rows. Make them fit every site, and remove any
@@ -78,17 +85,19 @@ def guess_columns(
     notation: Notation,
     missing: Mapping[str, Collection[str]],
     ignored: Collection[str] = (),
+    only_named: bool = False,
 ) -> dict[str, Guess]:
     """Guess the kind of each column that any of the files has.
 
     `missing` has the marks for a missing value by column name, and under "" those of all columns.
+    With `only_named`, columns that it does not name are ignored.
     """
     marks = {name_key(name): set(map(text_key, each)) for name, each in missing.items()}
     names, cells = dict[str, str](), dict[str, list[str]]()
     for path in paths:
         with opened(path, notation, list(filter(None, missing))) as file:
             keys = [name_key(file.name_at(at)) for at in range(len(file.header))]
-            unread = set(map(name_key, ignored))
+            unread = {*map(name_key, ignored), *(k for k in keys if only_named and k not in marks)}
             file.check_columns({at for at, key in enumerate(keys) if key not in unread})
             own = {
                 at: {*numbers.MARKS, *marks.get("", ()), *marks.get(key, ())}
@@ -96,7 +105,7 @@ def guess_columns(
             }
             found = dict(enumerate(_some_cells(file, own)))
             named = [at for at, key in enumerate(keys) if file.header[at] or key in marks]
-            if file.header is not notation.header:
+            if file.header is not notation.header and not only_named:
                 _refuse_nameless(file, [at for at in found.keys() - named if found[at]])
             for at in named:
                 if (first := keys.index(keys[at])) != at and keys[at] not in unread:
@@ -143,6 +152,8 @@ def _guess(name: str, cells: list[str]) -> Guess:
         return Guess("text", "is named as an identifier", cells)
     if _are_most(values, _LONG) and any(map(numbers.is_rounded, values)):
         return Guess("text", "has more digits than a number can keep", cells)
+    if _DATED.search(name) and _are_most(values, _SERIAL):
+        return Guess("date", "has dates as numbers of days", cells)
     as_numbers = list(filter(numbers.is_number, values))
     # A majority of numbers is enough, so that a typo is an error and not a change of kind.
     is_numeric = 2 * len(as_numbers) >= len(values) and (values or not cells)
@@ -150,7 +161,7 @@ def _guess(name: str, cells: list[str]) -> Guess:
     if is_numeric and not (is_code or any(map(_PADDED.fullmatch, as_numbers))):
         return Guess("number", _doubt_about(cells), cells)
     if _are_most(values, _DATE):
-        return Guess("text", "has dates", cells)
+        return Guess("date", "has dates", cells)
     units = Counter(map(numbers.unit_of, values))
     unit = max(units, key=units.__getitem__, default="")
     has_unit = unit and 2 * units[unit] > len(values)
@@ -196,11 +207,11 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
     if len(set(map(name_key, entries))) < len(entries):
         raise CoveyError("[columns] has a column twice")
     unread = [*filter(None, [data.client]), *names(data.ignore)]
-    named = [*entries, *filter(None, [data.label])]
+    is_stored = name_key(data.label or "") not in ("", *map(name_key, spec.derive))
+    named = [*entries, *[str(data.label)] * is_stored]
     marks = {n: texts(entries[n].missing) if n in entries else [] for n in [*named, *unread]}
-    guesses = guess_columns(
-        at_hand, notation, marks | {"": texts(data.missing)}, names(data.ignore)
-    )
+    marks[""] = texts(data.missing)
+    guesses = guess_columns(at_hand, notation, marks, names(data.ignore), bool(spec.study))
     found = {name_key(name): name for name in guesses or data.header or () if name}
     for name in [*named, *unread] if at_hand else ():
         if name_key(name) not in found:
@@ -209,7 +220,8 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
     if data.label and name_key(data.label) in map(name_key, unread):
         raise CoveyError(f"the label `{data.label}` is also the `client`, or under `ignore`")
 
-    spelling = found | {name_key(name): name for name in reversed(named)}
+    listed = {name_key(name): name for name in reversed(named)}
+    spelling = dict.fromkeys(map(name_key, named), "") | listed if spec.study else found | listed
     columns, notes = {}, []
     for key, name in spelling.items():
         if key in map(name_key, unread):
@@ -217,13 +229,14 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
         entry, guess = entries.get(name, ColumnEntry()), guesses.get(found.get(key, ""))
         is_amount = entry.range or entry.unit
         kind = entry.kind or ("category" if entry.categories else "number" if is_amount else None)
+        kind = kind or ("date" if entry.order else None)
         if key == name_key(data.label or "") and (for_training or not (kind or guess)):
             kind, entry = _label_kind(spec, name, kind, guess), _as_label(spec, entry)
         elif not kind and guess and guess.reason:
-            if guess.kind != "text":
+            if guess.kind not in _AS:
                 notes.append(f"`{name}` is taken for a {guess.kind}, and {guess.reason}")
             else:
-                what = "no model uses it" if for_training else "it is taken for text"
+                what = "no model uses it" if for_training else f"it is taken for {_AS[guess.kind]}"
                 notes.append(f"`{name}` {guess.reason}, so {what}")
         kind = (kind or (guess.kind if guess else "number")).strip().lower()
         if guess and kind == "number" and entry.unit is None:
@@ -232,23 +245,16 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
     return Schema(columns, notation, clip=spec.privacy.epsilon is not None), notes
 
 
-def column_named(name: str, schema: Schema, *kinds: Kind) -> str:
-    """The schema's own spelling of a name in the job."""
-    spellings = {name_key(each): each for each in schema.columns}
-    if (found := spellings.get(name_key(name))) is None:
-        raise CoveyError(f"there is no column `{name}`. {hint(name, schema.columns)}")
-    if kinds and schema.columns[found].kind not in kinds:
-        raise CoveyError(f'`{name}` must be "{kinds[0]}" for that. Say so in [columns].')
-    return found
-
-
 def _column(name: str, entry: ColumnEntry, kind: str, spec: Spec) -> Column:
     if kind not in get_args(Kind):
-        raise CoveyError(f'`{name}` must be "number", "category" or "text", and not {kind!r}')
+        raise CoveyError(
+            f'`{name}` must be "number", "category", "date" or "text", and not {kind!r}'
+        )
     fields: dict[str, Any] = {
         "kind": kind,
         "categories": entry.categories and texts(entry.categories),
         "unit": (entry.unit or "").strip(),
+        "order": entry.order,
     }
     fields |= {"range": entry.range, "missing": texts(spec.data.missing) + texts(entry.missing)}
     try:
@@ -285,7 +291,7 @@ def _as_label(spec: Spec, entry: ColumnEntry) -> ColumnEntry:
 def drafted(path: Path, notation: Notation) -> Iterator[str]:
     """The lines of a draft TOML job for the table at `path`."""
     guesses = guess_columns([path], notation, {})
-    columns = {name: Column(guess.kind, unit=guess.unit) for name, guess in guesses.items()}
+    columns = {n: Column(g.kind, unit=g.unit) for n, g in guesses.items() if g.kind != "date"}
     schema, faults = Schema(columns, notation), list[str]()
     cells = read_cells(path, schema, on_fault=faults.append)
     yield from (f"# {printable(fault, 500)}" for fault in faults)
@@ -293,12 +299,12 @@ def drafted(path: Path, notation: Notation) -> Iterator[str]:
     given = {name: getattr(notation, name) for name in notation.__struct_fields__}
     yield from (f"{name} = {_value(value)}" for name, value in given.items() if value)
     yield from ('# label = "..."', "", _PREFACE, "[columns]")
-    values = dict(zip(schema.of_kind("number"), cells.numbers.T, strict=True))
+    values = cells.numbers
     for name, guess in guesses.items():
         entry = _value(guess.kind)
         if name in values and not np.isnan(values[name]).all():
             unit = f", unit = {_value(guess.unit)}" * bool(guess.unit)
-            entry = f"{{ range = {_round_about(values[name])}{unit} }}"
+            entry = f"{{ range = {_round_about(np.asarray(values[name]))}{unit} }}"
         elif name in cells.categories and 0 < len(cells.categories[name].texts) <= MAX_CATEGORIES:
             entry = f"{{ categories = {_value(in_order(cells.categories[name].texts))} }}"
         yield f"{_key(name)} = {entry}" + f"  # it {guess.reason}" * bool(guess.reason)

@@ -1,8 +1,7 @@
 """Reading the columns of a schema from a file, into numbers and codes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,150 +11,22 @@ from numpy.typing import NDArray
 
 from covey.errors import CoveyError
 from covey.numerics import MAX_WHOLE
-from covey.tabular import numbers, stray_rows
+from covey.tabular import dates, numbers, stray_rows
 from covey.tabular.cells import Cells, Coded
 from covey.tabular.files import SAMPLE, TableFile, distinct, opened, text_at
 from covey.tabular.headers import are_row_names, position_of
-from covey.tabular.schema import Column, Schema, case_in_doubt, cased_among, codes_in_doubt
-
-_LEAST_SPREAD = 2**-32  # of a column's size, above which rounding to a float64 harms no result
-_DECIMAL = (
-    'Give the decimal sign, "." or ",", as `decimal` in the job or the site\'s data set, or with '
-    '--decimal. A job with several `files` must name each site, as decimal = { SITE = "," }.'
+from covey.tabular.number_columns import NumberColumn
+from covey.tabular.schema import (
+    Column,
+    Schema,
+    case_in_doubt,
+    cased_among,
+    codes_in_doubt,
+    text_key,
 )
+from covey.tabular.spool import Kept, Spool
+
 _BLOCK_CELLS = 2**19
-
-
-class NumberColumn:
-    """Reads one number column, with NaN for a missing cell and infinity for an unreadable one."""
-
-    def __init__(self, file: TableFile, at: int, column: Column, guarded: bool) -> None:
-        self._file, self._at, self.column = file, at, column
-        self._guarded, self._marks = guarded, column.marks
-        self._typed = None if column.unit == "%" else file.typed(at)  # which may hold 90% as 0.9
-        sample = () if guarded else set(file.written(at))
-        self._usage = numbers.Usage(numbers.shape_of(self._bare(cell)) for cell in sample)
-        self._decimal: str | None = None
-        self._has_points = False
-
-    @classmethod
-    def all_of(
-        cls, file: TableFile, schema: Schema, at: Mapping[str, int], site: str | None, guarded: bool
-    ) -> dict[str, "NumberColumn"]:
-        """Make a reader for each number column, and settle the decimal sign that they use.
-
-        A `decimal` that is shared by several sites' files is used only if this file agrees with it.
-        """
-        found = {n: cls(file, at[n], c, guarded) for n, c in schema.of_kind("number").items()}
-        shown = (signs for column in found.values() for signs in column._usage.shown.values())
-        suited = set[str | None]().union(*shown) or {file.usual_sign}
-        given = schema.notation.decimal_at(site or "")
-        is_shared = site is not None and isinstance(schema.notation.decimal, str)
-        for column in found.values():
-            column._decimal = given if suited == {given} or not is_shared else None
-            column._has_points = suited == {"."} and given != ","
-            if guarded and column._has_points:  # the separator alone decides, and no other cell
-                column._usage.shown["."].add(".")
-            elif guarded and not (column._decimal or column._typed):
-                raise CoveyError(
-                    "under a budget, no cell may show whether 1.234 is a fraction or thousands. "
-                    'Give the site\'s data set its sign, as decimal = "." or decimal = ",".'
-                )
-        return found
-
-    def quickly(self) -> str:
-        """SQL for a fast first pass, which gives infinity for any cell that is in doubt."""
-        cell, signs = f"c{self._at}::VARCHAR", self._signs()
-        # DuckDB takes 1_2 for 12.
-        is_plain = f"NOT contains({cell}, '_')" if self._file.may_have_underscores else "true"
-        plain = cell
-        has_point = f"contains({cell}, '.')"
-        if signs[","] == "," and not self._usage.shown["."]:
-            is_plain, plain = f"{is_plain} AND NOT {has_point}", f"replace({cell}, ',', '.')"
-        elif signs["."] != ".":
-            is_plain += rf" AND NOT ({has_point} AND regexp_matches({cell}, '\.\d{{3}}\b'))"
-        elif not (self._usage.shown["."] or self._decimal):
-            is_plain += f" AND {has_point}"
-        is_missing = f"{numbers.is_missing(cell, self._marks)} OR {cell} = '{numbers.NONE}'"
-        cases = (
-            self._typed,
-            None
-            if self.column.unit
-            else f"CASE WHEN {is_plain} THEN try_cast({plain} AS DOUBLE) END",
-            f"CASE WHEN {is_missing} THEN 'nan'::DOUBLE ELSE 'inf'::DOUBLE END",
-        )
-        return f"coalesce({', '.join(filter(None, cases))})"
-
-    def written(self) -> str:
-        """SQL for the cells that are stored as text, with the others empty."""
-        text = text_at(self._at)
-        return f"CASE WHEN isfinite({self._typed}) THEN '' ELSE {text} END" if self._typed else text
-
-    def read_again(self, values: NDArray[np.float64], written: Any) -> None:
-        """Correct the first pass's `values` in place, now that all `written` cells are known."""
-        texts, codes = distinct(written)
-        cells = list(map(self._bare, texts))
-        shapes = list(map(numbers.shape_of, cells))
-        if not self._guarded:
-            self._usage = numbers.Usage(shapes)
-        is_filled = np.array(list(map(bool, cells)), bool)
-        found = np.where(is_filled, numbers.values_of(cells, shapes, self._signs()), np.nan)
-        is_due = np.isinf(values) if self._guarded else np.isinf(values) | is_filled[codes]
-        values[is_due] = found[codes[is_due]]
-
-    def unread(self, row: int) -> str:
-        """In words, why this row's cell cannot be read."""
-        cell, where = self._cell_in(row)
-        if numbers.is_ambiguous(bare := self._bare(cell)):
-            is_mixed = len(self._usage.shown["." if "." in bare else ","]) > 1
-            advice = "The column has both. Write its numbers in one way." if is_mixed else _DECIMAL
-            raise CoveyError(f"{where} may be a fraction or thousands. {advice}")
-        unit, usual = numbers.unit_of(cell), self.column.unit
-        if usual and (unit or numbers.is_number(cell)):
-            return f"{where} is not in the column's unit, {usual!r}. Convert it."
-        advice = (
-            'Correct it, or in the job list it under `missing` or make the column a "category".'
-        )
-        if unit == "%":
-            advice += " Since 0.9 may stand for 90%, write all of its numbers with % or none."
-        elif unit:
-            advice += f" If its numbers are all in that unit, give the column unit = {unit!r}."
-        return f"{where} is not a number. {advice}"
-
-    def outside(self, row: int) -> str:
-        advice = "Correct it, widen the `range`, or list it under `missing`."
-        limits = list(self.column.range or ())
-        return f"{self._cell_in(row)[1]} is outside the range {limits}. {advice}"
-
-    def refuse_rounding(self, values: NDArray[np.float64]) -> None:
-        """Raise if float64 rounds the column's whole numbers enough to blur their differences."""
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        if (size := max(-low, high)) >= MAX_WHOLE and high - low < size * _LEAST_SPREAD:
-            query = f"SELECT DISTINCT {text_at(self._at)} FROM {self._file.rows()} ORDER BY 1"
-            cells: Sequence[str] = [cell for (cell,) in self._file.database.sql(query).fetchall()]
-            if cell := next((c for c in cells if numbers.is_rounded(self._bare(c))), None):
-                raise CoveyError(
-                    f"{self._place_of(cell)} has more digits than a number can keep. In the job, "
-                    'make the column "text" or a "category". Or subtract a starting value from it.'
-                )
-
-    def _cell_in(self, row: int) -> tuple[str, str]:
-        query = f"SELECT {text_at(self._at)} FROM {self._file.rows()} LIMIT 1 OFFSET {row}"
-        ((cell,),) = self._file.database.sql(query).fetchall()
-        return cell, self._place_of(cell)
-
-    def _place_of(self, cell: str) -> str:
-        row, name = self._file.row_with(self._at, cell), self._file.name_at(self._at)
-        return f"row {row}, column `{name}`: {cell.strip()!r:.60}"
-
-    def _signs(self) -> dict[str, str | None]:
-        return self._usage.signs(self._decimal, self._has_points)
-
-    def _bare(self, cell: str) -> str:
-        """The cell without its unit, or empty if it stands for no value."""
-        if (cell := cell.strip()).lower() in self._marks or cell == numbers.NONE:
-            return ""
-        return numbers.without_unit(cell, self.column.unit) if self.column.unit else cell
 
 
 def _refuse(fault: str) -> NoReturn:
@@ -171,6 +42,7 @@ def read_cells(
     known: Collection[str] | None = None,
     guarded: bool = False,
     others: bool = False,
+    ids: bool = False,
     on_fault: Callable[[str], None] = _refuse,
 ) -> Cells:
     """Read the columns of `schema` from a file, and any `client` column that names rows' owners.
@@ -178,7 +50,8 @@ def read_cells(
     The header is found by the names that are `known`, which by default are the schema's. With a
     `site`, the schema's notation is for several files, of which this is that site's. If `guarded`,
     as under a privacy budget, no cell is an error or decides how another is read. With `others`,
-    all other columns are read verbatim. `on_fault` gets the errors that a job's [columns] can fix.
+    all other columns are read verbatim, and with `ids` each whole row is hashed. `on_fault` gets
+    the errors that a job's [columns] can fix.
     """
     wanted = [*(schema.columns if known is None else known), *filter(None, [client])]
     with opened(path, schema.notation, wanted) as file:
@@ -188,98 +61,153 @@ def read_cells(
             file.check_columns({*at.values(), *unused})
             stray_rows.refuse_a_subheader(file, {at[n]: c for n, c in schema.columns.items()})
         columns = NumberColumn.all_of(file, schema, at, site, guarded)
-        texts = {name: text_at(at[name]) for name in schema.of_kind("category")}
+        texts = {name: text_at(at[name]) for name in schema.of_kind("category", "date")}
         digests = {n: _digest(text_at(at[n]), c) for n, c in schema.of_kind("text").items()}
         owners = [text_at(at[client])] if client else []
         footers = [] if guarded else [stray_rows.is_footer(file)]
-        groups = texts.values(), digests.values(), owners, map(text_at, unused), footers
+        wholes = [_row_digest(file)] if ids else []
+        groups = texts.values(), digests.values(), owners, map(text_at, unused), footers, wholes
         quick = [column.quickly() for column in columns.values()]
-        matrix, rest = _fetched(file, quick, [sql for group in groups for sql in group])
-        is_usual = _read_again(file, list(columns.values()), matrix)
-        if footers:
-            stray_rows.refuse_a_footer(rest[footers[0]], matrix)
+        size, blocks, rest = _fetched(file, quick, [sql for group in groups for sql in group])
         tell = None if guarded else on_fault
         sites = Coded.merging(*distinct(rest[owners[0]]), [""], frozenset()) if owners else None
-        coded = {n: _coded(n, rest[s], schema.columns[n], sites, tell) for n, s in texts.items()}
+        order = _order_by(sites, size)
+        if footers:
+            stray_rows.refuse_a_footer(rest[footers[0]])
+        spool, kept, unread, clipped = Spool(), dict[str, Kept](), Counter[str](), Counter[str]()
+        for name, values, is_usual in _completed(file, size, columns, blocks):
+            if footers:
+                stray_rows.refuse_a_total(values)
+            if not is_usual or schema.columns[name].range or schema.columns[name].missing:
+                unread[name], clipped[name] = _checked(values, columns[name], schema.clip, tell)
+            kept[name] = spool.keep(values.take(order))
+        for name, column in schema.of_kind("date").items():
+            days = _days(file, at[name], rest[texts[name]], column, tell)
+            kept[name] = spool.keep(days.take(order))
+        coded = {
+            name: _coded(name, rest[texts[name]], column, sites, tell).at(order)
+            for name, column in schema.of_kind("category").items()
+        }
         if not guarded:
             stray_rows.refuse_a_second_header(file, {at[name]: coded[name] for name in coded})
-        cells = Cells(
-            matrix,
+        return Cells(
+            size,
+            kept,
             coded,
-            {name: rest[sql].to_numpy() for name, sql in digests.items()},
-            sites,
-            _verbatim(file, {i: rest[text_at(i)].to_numpy() for i in unused}),
+            {name: _array(rest[sql])[order] for name, sql in digests.items()},
+            sites and sites.at(order),
+            _array(rest[wholes[0]])[order] if wholes else None,
+            _verbatim(file, {i: _texts(rest[text_at(i)])[order] for i in unused}),
+            +unread,
+            +clipped,
         )
-        return _checked(cells, columns, is_usual, schema.clip, tell)
+
+
+def _order_by(owners: Coded | None, size: int) -> NDArray[np.int64]:
+    """The order that puts each owner's rows together. NumPy sorts 16 bits by radix."""
+    if owners is None:
+        return np.arange(size)
+    narrow = np.int16 if len(owners.texts) < 2**15 else np.int32
+    return np.argsort(owners.codes.astype(narrow), kind="stable")
 
 
 def _fetched(
     file: TableFile, values: list[str], others: list[str]
-) -> tuple[NDArray[np.float64], dict[str, Any]]:
-    """In one pass: a matrix of the SQL `values`, and an Arrow array for each of the `others`."""
+) -> tuple[int, list[list[Kept]], dict[str, Any]]:
+    """In one pass: the number of rows, the blocks of each of the SQL `values`, and an Arrow array
+    for each of the `others`."""
     selected = ", ".join(f"{sql} v{i}" for i, sql in enumerate([*values, *others]))
     query = file.database.sql(f"SELECT {selected or 0} FROM {file.rows()}")
-    matrix, blocks = np.empty((0, len(values))), []
     reader = query.to_arrow_reader(_BLOCK_CELLS // len(file.header))
+    size, spool = 0, Spool()
+    blocks: list[list[Any]] = [[] for _ in [*values, *others]]
     for block in reader:
-        start, columns = len(matrix), block.columns
-        matrix.resize((start + len(block), len(values)), refcheck=False)  # which seldom copies
-        if values:
-            matrix[start:] = np.array([np.from_dlpack(x) for x in columns[: len(values)]]).T
-        # Copies, since a column of DuckDB's keeps all of its block in memory.
-        blocks.append([pyarrow.concat_arrays([x]) for x in columns[len(values) :]])
+        size += len(block)
+        for i, (kept, x) in enumerate(zip(blocks, block.columns, strict=False)):
+            # Copies, since a column of DuckDB's keeps all of its block in memory.
+            kept.append(spool.keep(np.array(np.from_dlpack(x))) if i < len(values) else _compact(x))
     file.check_rows()
-    if len(matrix) < len(file.sample):
+    if size < len(file.sample):
         raise CoveyError("some of its rows cannot be told apart. Look for a stray quote.")
-    types = reader.schema.types[len(values) :]
-    arrays = (pyarrow.chunked_array([b[i] for b in blocks], type) for i, type in enumerate(types))
-    return matrix, dict(zip(others, arrays, strict=False))
+    empty = [_compact(pyarrow.nulls(0, type)) for type in reader.schema.types[len(values) :]]
+    pairs = zip(blocks[len(values) :], empty, strict=False)
+    arrays = (pyarrow.chunked_array([*parts, none]) for parts, none in pairs)
+    return size, blocks[: len(values)], dict(zip(others, arrays, strict=True))
 
 
-def _read_again(
-    file: TableFile, columns: list[NumberColumn], matrix: NDArray[np.float64]
-) -> NDArray[np.bool]:
-    """Read again the columns that the first pass left cells in.
+def _compact(column: Any) -> Any:
+    is_text = pyarrow.types.is_string(column.type)
+    return column.dictionary_encode() if is_text else pyarrow.concat_arrays([column])
 
-    Returns which columns had no such cell, and no huge number.
+
+def _array(column: Any) -> NDArray[Any]:
+    return np.from_dlpack(column.combine_chunks())
+
+
+def _texts(column: Any) -> NDArray[np.object_]:
+    texts, codes = distinct(column)
+    return np.array(texts, object).take(codes)
+
+
+def _completed(
+    file: TableFile, size: int, columns: Mapping[str, NumberColumn], blocks: list[list[Kept]]
+) -> Iterator[tuple[str, NDArray[np.float64], bool]]:
+    """Yield each number column whole, and whether it had neither a doubtful cell nor a huge one.
+
+    Columns in which the first pass left cells come last, once their text is read. Each is yielded
+    in the same array, and its blocks are given up.
     """
-    lows, highs = (ends.reduce(matrix, 0, initial=0) for ends in (np.fmin, np.fmax))
-    sizes = np.maximum(-lows, highs)
-    if left := {i: columns[i].written() for i in np.flatnonzero(np.isinf(sizes))}:
-        again, written = _fetched(file, [], list(left.values()))
-        if len(again) != len(matrix):
+    values, left = np.empty(size), dict[str, list[Kept]]()
+    for name, parts in zip(columns, blocks, strict=True):
+        np.concatenate([*parts, values[:0]], out=values)
+        largest = max(-np.fmin.reduce(values, initial=0), np.fmax.reduce(values, initial=0))
+        if np.isinf(largest):
+            left[name] = parts
+        else:
+            parts.clear()
+            yield name, values, largest < MAX_WHOLE
+    if left:
+        again, _, written = _fetched(file, [], [columns[name].written() for name in left])
+        if again != size:
             raise CoveyError("it changed while it was being read")
-        for i, sql in left.items():
-            columns[i].read_again(matrix[:, i], written[sql])
-    return np.asarray(sizes < MAX_WHOLE)
+        for name, parts in left.items():
+            np.concatenate(parts, out=values)
+            parts.clear()
+            columns[name].read_again(values, written[columns[name].written()])
+            yield name, values, False
 
 
 def _checked(
-    cells: Cells,
-    columns: Mapping[str, NumberColumn],
-    is_usual: NDArray[np.bool],
+    values: NDArray[np.float64],
+    reader: NumberColumn,
     clip: bool,
     on_fault: Callable[[str], None] | None,
-) -> Cells:
-    """Apply each column's missing marks and range in place, and count the cells that do not fit."""
-    unread, clipped = Counter[str](), Counter[str]()
-    for position, (name, reader) in enumerate(columns.items()):
-        column, values = reader.column, cells.numbers[:, position]
-        if is_usual[position] and not (column.range or column.missing):
-            continue
-        for mark in filter(numbers.is_plain, column.missing):
-            values[values == float(mark)] = np.nan
-        if (is_unread := np.isinf(values)).any() and on_fault:
-            on_fault(reader.unread(int(is_unread.argmax())))
-        values[is_unread] = np.nan
-        low, high = column.range or (-np.inf, np.inf)
-        if (is_outside := (values < low) | (values > high)).any() and on_fault and not clip:
-            on_fault(reader.outside(int(is_outside.argmax())))
-        if on_fault and not is_usual[position]:
-            reader.refuse_rounding(values)
-        values.clip(low, high, out=values)
-        unread[name], clipped[name] = int(is_unread.sum()), int(is_outside.sum())
-    return replace(cells, unread=+unread, clipped=+clipped)
+) -> tuple[int, int]:
+    """Apply a column's missing marks and range in place. Counts the cells unread and clipped."""
+    for mark in filter(numbers.is_plain, reader.column.missing):
+        values[values == float(mark)] = np.nan
+    if (is_unread := np.isinf(values)).any() and on_fault:
+        on_fault(reader.unread(int(is_unread.argmax())))
+    values[is_unread] = np.nan
+    low, high = reader.column.range or (-np.inf, np.inf)
+    if (is_outside := (values < low) | (values > high)).any() and on_fault and not clip:
+        on_fault(reader.outside(int(is_outside.argmax())))
+    if on_fault and len(values):
+        reader.refuse_rounding(values)
+    values.clip(low, high, out=values)
+    return int(is_unread.sum()), int(is_outside.sum())
+
+
+def _days(
+    file: TableFile, at: int, cells: Any, column: Column, on_fault: Callable[[str], None] | None
+) -> NDArray[np.float64]:
+    (texts, codes), marks = distinct(cells), column.marks
+    order = column.order or (dates.order_shown(texts) if on_fault else None)
+    days = np.array([np.nan if text_key(t) in marks else dates.days_of(t, order) for t in texts])
+    if np.isinf(days).any() and on_fault:
+        cell = texts[np.isinf(days).argmax()]
+        on_fault(f"{file.place_of(at, cell)} {dates.why_unread(cell)}")
+    return np.where(np.isinf(days), np.nan, days).take(codes)
 
 
 def _coded(
@@ -303,6 +231,11 @@ def _coded(
 def _digest(cell: str, column: Column) -> str:
     digest = f"md5_number_lower(lower({numbers.trimmed(cell)}))"
     return f"CASE WHEN {numbers.is_missing(cell, column.marks)} THEN 0 ELSE {digest} END"
+
+
+def _row_digest(file: TableFile) -> str:
+    cells = ", ".join(map(text_at, range(len(file.header))))
+    return f"md5_number_lower(concat_ws(chr(31), {cells}))"
 
 
 def _verbatim(

@@ -3,9 +3,8 @@
 import csv
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import jax
 import msgspec
 import numpy as np
 import safetensors
@@ -17,10 +16,10 @@ from covey.runs.settings import FORMAT
 from covey.tabular.loading import read_cells
 from covey.tabular.network import Network, Params
 from covey.tabular.numbers import is_number
-from covey.tabular.readings import Preparation
+from covey.tabular.preparation import Examples, Preparation
 from covey.tabular.schema import Notation
+from covey.tabular.selection import Selected, has_value
 
-_BLOCK = 2**14  # rows
 _FAR = 8  # deviations
 
 
@@ -29,8 +28,8 @@ class Predictions:
 
     def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
         preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
-        self._network, schema = Network(preparation), preparation.unlabelled()
-        own = schema.notation
+        self._network, selection = Network(preparation), preparation.unlabelled()
+        own = (schema := selection.schema).notation
         notation = Notation(
             given.header or own.header,
             given.decimal or own.decimal,
@@ -41,15 +40,21 @@ class Predictions:
         self._cells = read_cells(file, replace(schema, notation=notation), site=site, others=True)
         for misfit in self._cells.misfits(schema):
             say(misfit)
-        for name, values in zip(preparation.numbers, self._cells.numbers.T, strict=True):
-            scale = preparation.scales[name]
+        self._rows = Selected.of(self._cells, selection)
+        for name in preparation.numbers:
+            values, scale = self._rows.numbers(name), preparation.scales[name]
             if far := np.count_nonzero(abs(values - scale.center) > _FAR * scale.spread):
                 say(f"{far:,} of the rows have a `{name}` far from those that the model has seen")
             if not scale.flagged and (lacking := np.count_nonzero(np.isnan(values))):
                 say(f"{lacking:,} of the rows lack `{name}`, and are given its mean")
         for name in preparation.categories:
-            if lacking := np.count_nonzero(~self._cells.has(name, schema)):
-                say(f"{lacking:,} of the rows lack `{name}`, and count as none of its categories")
+            if lacking := np.count_nonzero(~has_value(self._rows.coded(name))):
+                taken = (
+                    repr(preparation.fills[name])
+                    if name in preparation.fills
+                    else "none of its categories"
+                )
+                say(f"{lacking:,} of the rows lack `{name}`, and count as {taken}")
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -69,12 +74,9 @@ class Predictions:
 
     def _results(self) -> Iterator[list[str]]:
         network, preparation = self._network, self._network.preparation
-        classes, apply = list(map(as_text, preparation.classes)), jax.jit(network.apply)
-        for start in range(0, len(self), _BLOCK):
-            features = preparation.features(
-                self._cells.at(np.arange(start, min(start + _BLOCK, len(self))))
-            )
-            outputs: Any = np.asarray(apply(self._params, features), float)
+        classes = list(map(as_text, preparation.classes))
+        for x, _ in Examples(preparation, self._rows, is_labelled=False):
+            outputs = network.apply(self._params, x)
             if not classes:
                 scale = preparation.scales[preparation.label]
                 # Enough digits for the differences too, where those are small beside the values.

@@ -1,18 +1,33 @@
-"""What a user should know of the files and of a survey's results, lest a number mislead."""
+"""What a user should know of files at hand, lest a number mislead."""
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from covey.errors import CoveyError
 from covey.tabular.cells import Cells, Coded
-from covey.tabular.readings import Preparation
-from covey.tabular.schema import Schema, cased_among, text_key
-from covey.tabular.summary import Categories, Summary
+from covey.tabular.methods.stats import Stats
+from covey.tabular.methods.train import Train
+from covey.tabular.question import Question
+from covey.tabular.schema import Schema, text_key
+from covey.tabular.spec import texts
 
 
-def on_sites(
+def on_files(owned: Mapping[str, Cells], question: Question, stated: Schema) -> Iterator[str]:
+    """Notes on each site's rows. `stated` has the columns as the job itself gives them."""
+    method, schema, outcome, positive = question.method, question.selection.schema, "", []
+    if isinstance(method, Train):
+        outcome, positive = method.label, method.positive
+    elif isinstance(method, Stats) and (curve := method.wishes.survival):
+        outcome, positive = curve.event, texts(curve.positive)
+    is_listed = outcome in stated.columns and stated.columns[outcome].categories
+    if positive and outcome in schema.of_kind("category") and not is_listed:
+        _refuse_other_codes(owned, outcome, positive)
+    is_label = isinstance(method, Train) and outcome in schema.columns
+    return _on_sites(owned, schema, outcome if is_label else None, positive)
+
+
+def _on_sites(
     owned: Mapping[str, Cells], schema: Schema, label: str | None, positive: list[str]
 ) -> Iterator[str]:
     """Notes on sites whose categories or labels look wrong, which only local files can show.
@@ -33,11 +48,11 @@ def on_sites(
                 raise CoveyError(f"{what}, {advice}")
             yield what
     for site, cells in owned.items():
-        if label and not cells.has(label, schema).any():
+        if label and not cells.has(label).any():
             yield f"{site} has no row with a `{label}`, and so takes no part"
 
 
-def refuse_other_codes(owned: Mapping[str, Cells], name: str, positive: list[str]) -> None:
+def _refuse_other_codes(owned: Mapping[str, Cells], name: str, positive: list[str]) -> None:
     """Raise if a site seems to code the outcome differently, as 0 and 1 against 1 and 2."""
     keys = {site: _keys_in(cells.categories[name]) for site, cells in owned.items()}
     wanted = set(map(text_key, positive))
@@ -53,51 +68,3 @@ def refuse_other_codes(owned: Mapping[str, Cells], name: str, positive: list[str
 
 def _keys_in(coded: Coded) -> set[str]:
     return set(itertools.compress(coded.keys, coded.counts()))
-
-
-def on_statistics(found: Summary, distinct: list[str]) -> Iterator[str]:
-    for name in distinct:
-        if getattr(found.columns[name], "distinct", None) is None:
-            yield f"`{name}` has no distinct count, since some site keeps small cells in"
-    if found.survival and found.survival.hidden:
-        yield (
-            f"the survival curve lacks {found.survival.hidden:,} rows, of sites with too few "
-            "events or too few without one, and so may be biased"
-        )
-
-
-def on_training(found: Summary, schema: Schema, preparation: Preparation) -> Iterator[str]:
-    if found.unlabelled:
-        yield f"dropped {found.unlabelled:,} of the rows, with no `{preparation.label}`"
-    for name in schema.columns:
-        facts = found.columns[name]
-        if name == preparation.label:
-            yield from _on_classes(facts, preparation) if isinstance(facts, Categories) else ()
-        elif name not in preparation.schema.columns:
-            is_hidden = facts.hidden and not facts.count
-            cause = (
-                "has only values that are too rare to tell of"
-                if is_hidden
-                else "is the same in all rows"
-            )
-            yield f"`{name}` {cause}, so no model uses it"
-        elif isinstance(facts, Categories) and facts.other:
-            yield f"{facts.other:,} training rows have an unlisted `{name}`, which counts as none"
-
-
-def _on_classes(facts: Categories, preparation: Preparation) -> Iterator[str]:
-    key = functools.partial(text_key, cased=cased_among(facts.categories))
-    label, positive = preparation.label, set(map(key, preparation.positive))
-    counts = [
-        f"{text}{' (positive)' * (key(text) in positive)}: {count:,}"
-        for text, count in facts.categories.items()
-    ]
-    yield f"the training rows of `{label}` are {', '.join(counts):.500}"
-    seen = {key(text) for text, count in facts.categories.items() if count}
-    if unseen := [text for text in preparation.positive if key(text) not in seen]:
-        yield f"no site tells of a training row whose `{label}` is {unseen}, which `positive` lists"
-    if not positive and (unknown := facts.other + facts.hidden):
-        yield (
-            f"{unknown:,} training rows have a `{label}` that is unlisted or rare at "
-            "their site. Those in no class are dropped. List the `categories` in [columns]"
-        )

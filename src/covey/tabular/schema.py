@@ -1,5 +1,6 @@
 """A table's schema as it travels to the sites, and the rules for matching names and categories."""
 
+import functools
 import math
 import re
 import unicodedata
@@ -15,14 +16,14 @@ from covey.tabular.numbers import MARKS, NUMBER_MARKS, is_plain
 
 MAX_COLUMNS = 4096
 MAX_CATEGORIES = 1024  # that a job lists for one column
-MOST_FOUND = 128  # the most categories that a site reports, in a column that lists none
+MOST_FOUND = 128  # the most categories that are told of, in a column that lists none
 TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the rest.
 
 Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
 TextList = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]
-Kind = Literal["number", "category", "text"]
+Kind = Literal["number", "category", "date", "text"]
 Sign = Literal[".", ","]
-
+Order = Literal["dmy", "mdy"]
 _PAIRS = re.compile(r"(?:([a-z])\1[ /]?|([a-z])/\2 ?)+")  # as in a genotype
 _SHORT_WORDS = {"m", "f", "w", "y", "n", "t", "j", "x", "no", "ja", "si", "sí", "ok", "ii"}
 
@@ -32,9 +33,10 @@ class Frozen(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defau
 
 
 class Column(Frozen, frozen=True):
-    """How one column is read. No model uses one of the kind `text`.
+    """How one column is read. No model uses a `date` or a `text`.
 
     `missing` has further marks that stand for no value. A `unit` may stand beside each number.
+    `order` says whether a date such as 01/02/2024 begins with its day or its month.
     """
 
     kind: Kind
@@ -42,6 +44,7 @@ class Column(Frozen, frozen=True):
     range: tuple[float, float] | None = None
     missing: TextList = []
     unit: Text = ""
+    order: Order | None = None
 
     def __post_init__(self) -> None:
         if self.range and not 0 < self.range[1] - self.range[0] < math.inf:
@@ -50,13 +53,15 @@ class Column(Frozen, frozen=True):
             raise ValueError("only a number has a range, and only a category has categories")
         if self.unit and self.kind != "number":
             raise ValueError("only a number has a unit")
+        if self.order and self.kind != "date":
+            raise ValueError("only a date has an order")
         if len(set(map(cased_key, self.categories or ()))) < len(self.categories or ()):
             raise ValueError("a category is listed twice")
 
     @property
     def marks(self) -> set[str]:
         """The keys of all texts that mean a missing value, except those listed as categories."""
-        usual = NUMBER_MARKS if self.kind == "number" else MARKS
+        usual = NUMBER_MARKS if self.kind in ("number", "date") else MARKS
         return {*usual, *map(text_key, self.missing)} - set(map(text_key, self.categories or ()))
 
 
@@ -90,7 +95,13 @@ class Schema(Frozen, frozen=True):
     def of_kind(self, *kinds: Kind) -> dict[str, Column]:
         return {name: column for name, column in self.columns.items() if column.kind in kinds}
 
+    def covers(self, other: "Schema") -> bool:
+        """Whether cells that were read with this schema have all that `other` would read."""
+        is_alike = (self.notation, self.clip) == (other.notation, other.clip)
+        return is_alike and all(self.columns.get(n) == c for n, c in other.columns.items())
 
+
+@functools.lru_cache(2 * MAX_COLUMNS)
 def name_key(name: str) -> str:
     """A key for matching column names, which ignores case, spaces and underscores."""
     return re.sub(r"[\s_\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -107,6 +118,7 @@ def spelled(cell: str) -> str:
     return f"{start}~{xxhash.xxh32_hexdigest(text.casefold().encode())}"
 
 
+@functools.lru_cache(2**14)
 def cased_key(cell: str) -> str:
     """A key for matching the spellings of a category, which keeps letter case."""
     key = spelled(unicodedata.normalize("NFKC", cell))

@@ -1,16 +1,30 @@
 """The keys of a job's TOML file."""
 
+import datetime as dt
 import math
+import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from covey.errors import CoveyError
-from covey.tabular.schema import MAX_CATEGORIES, Frozen, Notation, Sign, Text, TextList, spelled
+from covey.tabular.schema import (
+    MAX_CATEGORIES,
+    Frozen,
+    Notation,
+    Order,
+    Sign,
+    Text,
+    TextList,
+    spelled,
+)
 from covey.wire.files import Homes, read_toml
 
+S = TypeVar("S", bound=Frozen)
 Cell = bool | int | float | Text
 OneOrMany = Cell | Annotated[list[Cell], Meta(max_length=MAX_CATEGORIES)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -33,6 +47,8 @@ class Data(Frozen, frozen=True):
     sheet: Text | None = None
     subheader: Text | TextList = []
     ignore: Text | TextList = []
+    where: str | None = None
+    complete: bool | Text | TextList = False
 
     def __post_init__(self) -> None:
         if (self.file and self.files) or (self.files and self.client):
@@ -48,9 +64,6 @@ class Data(Frozen, frozen=True):
     def notation(self) -> Notation:
         return Notation(self.header, self.decimal, self.sheet, names(self.subheader) or None)
 
-    def path_of(self, client: str, job_file: Path) -> Path:
-        return job_file.parent / Path(self.file or self.files[client]).expanduser()
-
 
 class ColumnEntry(Frozen, frozen=True):
     kind: Text | None = None
@@ -58,6 +71,7 @@ class ColumnEntry(Frozen, frozen=True):
     range: tuple[float, float] | None = None
     missing: OneOrMany = []
     unit: Text | None = None
+    order: Order | None = None
 
 
 class ModelEntry(Frozen, frozen=True):
@@ -84,7 +98,7 @@ class Train(Frozen, frozen=True):
 
 
 class Privacy(Frozen, frozen=True):
-    secure: bool | Annotated[int, Meta(ge=2)] = False
+    secure: bool | Annotated[int, Meta(ge=2)] | None = None
     epsilon: Annotated[float, Meta(ge=1e-3, le=500)] | None = None
     delta: Annotated[float, Meta(ge=1e-12, lt=1)] | None = None
     min_cell: Annotated[int, Meta(ge=0, le=10**6)] = 0
@@ -92,6 +106,8 @@ class Privacy(Frozen, frozen=True):
     def __post_init__(self) -> None:
         if self.delta and not self.epsilon:
             raise ValueError("`delta` gives no privacy without an `epsilon`")
+        if (self.delta or 0) > 1e-3:
+            raise ValueError("so large a `delta` allows publishing whole rows. Use at most 1e-3")
 
 
 class SurvivalEntry(Frozen, frozen=True):
@@ -118,6 +134,14 @@ class Stats(Frozen, frozen=True):
     survival: SurvivalEntry | None = None
 
 
+class StudyEntry(Frozen, frozen=True):
+    title: Annotated[str, Meta(min_length=1, max_length=200)]
+    purpose: Annotated[str, Meta(min_length=1, max_length=2000)]
+    until: dt.date
+    methods: Annotated[list[Text], Meta(min_length=1, max_length=100)]
+    sites: TextList = []
+
+
 class Spec(Frozen, frozen=True):
     data: Data
     columns: dict[Text, Text | ColumnEntry] = {}
@@ -125,6 +149,19 @@ class Spec(Frozen, frozen=True):
     train: Train = Train()
     privacy: Privacy = Privacy()
     stats: Stats = Stats()
+    derive: dict[Text, str] = {}
+    study: StudyEntry | None = None
+    analysis: dict[Text, dict[str, Any]] = {}
+
+    def __post_init__(self) -> None:
+        if self.train.by_client and self.privacy.epsilon:
+            raise ValueError("`by_client` would tell of rows without noise. Leave it out")
+        if self.privacy.epsilon and (self.train.rounds or 0) > MAX_PRIVATE_ROUNDS:
+            raise ValueError(f"with an `epsilon`, `rounds` may be at most {MAX_PRIVATE_ROUNDS:,}")
+        if self.study and self.privacy.epsilon:
+            raise ValueError("a study has no `epsilon`, since its questions are not counted ahead")
+        if self.study and not self.columns:
+            raise ValueError("a study lists all that it may read under [columns]")
 
 
 _HOMES: Homes = {
@@ -136,18 +173,29 @@ _HOMES: Homes = {
     "train": (Train, "in [train]"),
     "privacy": (Privacy, "in [privacy]"),
     "stats": (Stats, "in [stats]"),
+    "study": (StudyEntry, "in [study]"),
 }
 
 
 def read_spec(path: Path) -> Spec:
-    spec = read_toml(path, Spec, _HOMES)
-    if spec.train.by_client and spec.privacy.epsilon:
-        raise CoveyError(f"{path}: `by_client` would tell of rows without noise. Leave it out.")
-    if spec.privacy.epsilon and (spec.train.rounds or 0) > MAX_PRIVATE_ROUNDS:
-        raise CoveyError(
-            f"{path}: with an `epsilon`, `rounds` may be at most {MAX_PRIVATE_ROUNDS:,}"
-        )
-    return spec
+    return read_toml(path, Spec, _HOMES)
+
+
+def converted(keys: Mapping[str, Any], kind: type[S]) -> S:
+    """Check keys that were given in Python, as if they were in a file."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):  # as NumPy's and pandas' have
+            return value.tolist()
+        raise TypeError(f"a {type(value).__name__} is no text, number, list, dict or path")
+
+    try:
+        return msgspec.convert(msgspec.to_builtins(keys, enc_hook=plain), kind)
+    except (TypeError, msgspec.ValidationError) as error:
+        what = re.sub(r"\$\.?(data\.|privacy\.)?", "", str(error)).removesuffix(" - at `data`")
+        raise CoveyError(what) from None
 
 
 def texts(given: Cell | list[Cell] | list[str]) -> list[str]:

@@ -24,6 +24,10 @@ _TOTAL = (
     r"|st(d\.? ?)?dev|summe|gesamt|mittelwert) ?(\(.*\))?:*\s*"
 )
 _FOOTNOTE = r"(?s)\s*[*†#].*|.*\pL: .*|\s*(\S+\s+){3,}\S.*"
+_FOOTER = (
+    "a row at its end seems to be a total, a mean or a footnote. Remove it, or if it is data, move "
+    "it up."
+)
 _FEWEST_SUMMED = 8  # numbers other than 0, below which a last one may equal their sum by chance
 
 
@@ -87,18 +91,19 @@ def is_footer(file: TableFile) -> str:
     return f"({' OR '.join(tests) or 'false'})::UTINYINT"
 
 
-def refuse_a_footer(flags: Any, matrix: NDArray[np.float64]) -> None:
-    """Raise if the last rows seem to be totals or footnotes. `flags` come from `is_footer`.
+def refuse_a_footer(flags: Any) -> None:
+    """Raise if the last rows say that they are totals or footnotes. `flags` come from `is_footer`.
 
     A word such as "total" may be a category, so it counts only if no earlier row is flagged.
     """
     rows = np.flatnonzero(np.from_dlpack(flags.combine_chunks()))
-    is_named = len(rows) and rows[0] >= max(len(flags) - len(rows) - 2, len(rows) + 1)
-    if is_named or any(_ends_in_its_sum(x) or _ends_in_its_mean(x) for x in matrix.T):
-        raise CoveyError(
-            "a row at its end seems to be a total, a mean or a footnote. Remove it, or if it is "
-            "data, move it up."
-        )
+    if len(rows) and rows[0] >= max(len(flags) - len(rows) - 2, len(rows) + 1):
+        raise CoveyError(_FOOTER)
+
+
+def refuse_a_total(column: NDArray[np.float64]) -> None:
+    if _ends_in_its_sum(column) or _ends_in_its_mean(column):
+        raise CoveyError(_FOOTER)
 
 
 @np.errstate(over="ignore", invalid="ignore")

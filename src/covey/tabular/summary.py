@@ -1,21 +1,24 @@
-"""A table's pooled statistics, as `covey stats --json` prints them. None is undefined."""
+"""A table's pooled statistics, as `covey stats --json` prints them.
+
+None stands for a number that is undefined or suppressed.
+"""
 
 import msgspec
 
 
 class Histogram(msgspec.Struct):
     edges: list[float]
-    counts: list[int]
-    below: int
-    above: int
+    counts: list[int | None]
+    below: int | None
+    above: int | None
     hidden: int
 
 
 class _Counted(msgspec.Struct, tag_field="kind", omit_defaults=True):
-    """A column's counts. `count` is of rows with a value, less those `hidden` in small cells."""
+    """A column's counts. `count` is of rows with a value, and `hidden` of suppressed ones."""
 
-    count: int
-    missing: int
+    count: int | None
+    missing: int | None
     hidden: int
 
 
@@ -32,8 +35,8 @@ class Numbers(_Counted, tag="number"):
 class Categories(_Counted, tag="category"):
     """The rows in each category. `other` counts those in categories that are not listed."""
 
-    categories: dict[str, int]
-    other: int
+    categories: dict[str, int | None]
+    other: int | None
 
 
 class Texts(_Counted, tag="text"):
@@ -41,25 +44,28 @@ class Texts(_Counted, tag="text"):
 
 
 class Survival(msgspec.Struct):
-    """A survival curve. `events` and `censored` count from the previous time up to each."""
+    """A survival curve. `events` and `censored` count from the previous time up to each.
+
+    `hidden` is the number of times at which the curve is suppressed.
+    """
 
     times: list[float]
-    survival: list[float]
-    error: list[float]
-    at_risk: list[float]
-    events: list[float]
-    censored: list[float]
+    survival: list[float | None]
+    error: list[float | None]
+    at_risk: list[float | None]
+    events: list[float | None]
+    censored: list[float | None]
     hidden: int
 
 
 class Summary(msgspec.Struct, omit_defaults=True):
-    """A survey's results. For training, `rows` counts only those labelled and not held out."""
+    """A table's statistics. For training, `rows` counts only those labelled and not held out."""
 
     clients: int
     rows: int
     columns: dict[str, Numbers | Categories | Texts]
-    held_out: int = 0
-    unlabelled: int = 0
+    held_out: int | None = 0
+    unlabelled: int | None = 0
     left_out: dict[str, list[str]] = {}
     correlations: dict[str, dict[str, float | None]] = {}
     survival: Survival | None = None

@@ -1,0 +1,216 @@
+"""`cv.Study`: questions about a table, answered from files at hand or by real sites."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from msgspec.structs import asdict
+
+from covey.deploy.submitting import Callbacks
+from covey.errors import CoveyError
+from covey.federation.records import printable_lines
+from covey.report.statistics import Statistics, Table, in_html
+from covey.runs.run import Run
+from covey.simulator.questions import AtHand
+from covey.tabular import spec
+from covey.tabular.composing import Composer
+from covey.tabular.expressions import written
+from covey.tabular.question import Question
+from covey.tabular.schema import Frozen
+
+PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("covey")
+
+
+class Place(Protocol):
+    """Where questions are answered."""
+
+    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run: ...
+
+
+class Study:
+    """A table whose rows are at several sites, and the questions that can be asked of it.
+
+    This constructor is for files at hand. `Study.connect` asks real sites with the same calls.
+    A refused question raises `cv.CoveyError`, and a suppressed number is `None`. Notes go to the
+    logger `covey`, which prints them unless you have set up logging otherwise.
+
+    Args:
+        file: One file with the rows of all sites.
+        client: The column of `file` that names each row's site.
+        files: Or else a file for each site, by its name.
+        columns: Kinds, ranges or categories by column, as under `[columns]` in a TOML job. Those
+            of other columns are inferred.
+        min_cell: Applies the disclosure rules, as sites with this `min_cell` would. By default
+            nothing is hidden, and a note tells what default sites would do.
+        **data: Any other keys of a TOML job's `[data]`, such as `missing` or `complete`.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("visits.csv").write_text("site,age\\nA,30\\nA,50\\nB,70\\n")
+        >>> study = cv.Study(file="visits.csv", client="site")
+        >>> older = study.where("age >= 40").derive(decades="age / 10")
+        >>> older.count(), older.stats()["columns"]["decades"]["mean"]
+        (2, 6.0)
+    """
+
+    def __init__(
+        self,
+        file: PathLike | None = None,
+        client: str | None = None,
+        *,
+        files: Mapping[str, PathLike] | None = None,
+        columns: Mapping[str, Any] | None = None,
+        min_cell: int = 0,
+        **data: Any,
+    ) -> None:
+        if file is None and not files:
+            raise CoveyError("a Study needs `file` and `client`, or `files`. Or use Study.connect.")
+        _refuse_others(data, spec.Data)
+        data |= {"file": file, "client": client, "files": files or {}}
+        keys = {"data": data, "columns": columns or {}, "privacy": {"min_cell": min_cell}}
+        self._table = Composer(spec.converted(keys, spec.Spec), Path.cwd() / "study", True, _tell)
+        self._place: Place = AtHand()
+
+    @staticmethod
+    def connect(member: PathLike, study_id: str, *, wait: float = 86400) -> "Study":
+        """Returns a study that `covey study propose` has offered to real sites.
+
+        A question inside its bounds is answered at once. Any other waits for the sites' owners,
+        and says why. Interrupting it cancels it.
+
+        Args:
+            member: The folder with your key and certificate.
+            study_id: What `covey study propose` printed.
+            wait: The seconds after which a question that waits for sites or their owners fails.
+        """
+        from covey.deploy.questions import AtSites, OpenStudy
+
+        study = OpenStudy.of(folder := Path(member).absolute(), study_id.strip().lower()[:16])
+        about = study.offer.title, study.offer.parts["train"].data_set
+        table = Composer.within(study.proposal, *about, _tell)
+        return study_of(table, AtSites(folder, options={"wait": wait}, study=study))
+
+    @contextmanager
+    def rehearse(self) -> Iterator["Study"]:
+        """In a `with` block, gives this study as answered by real sites on this machine.
+
+        Each site is a process with the default disclosure rules, which reads its own file.
+        """
+        from covey.deploy.rehearsal import Rehearsal
+
+        if not self._table.is_local:
+            raise CoveyError("a rehearsal needs files at hand, and this study is at real sites")
+        with (
+            tempfile.TemporaryDirectory() as out,
+            Rehearsal(Path(out), None, {}, Callbacks()) as sites,
+        ):
+            yield study_of(self._table, sites)
+
+    def where(self, condition: str) -> "Study":
+        """Returns a study of the rows that also meet a condition.
+
+        Args:
+            condition: A filter such as `"age >= 40 and ward in ['A', 'B']"`. A row is left out if
+                a missing value makes the answer unknown.
+        """
+        return study_of(self._table.where(condition), self._place)
+
+    def derive(self, **columns: str) -> "Study":
+        """Returns a study with further columns, which each site computes from its own.
+
+        Args:
+            **columns: An expression for each new name, as in `bmi="weight / height ** 2"`.
+        """
+        return study_of(self._table.derive(columns), self._place)
+
+    def count(self) -> int:
+        """Returns the number of rows."""
+        return int(self._statistics(self._table.count())["rows"])
+
+    def stats(self, columns: str | Sequence[str] | None = None, **wishes: Any) -> dict[str, Any]:
+        """Returns the pooled statistics, as the dict that `covey stats --json` prints.
+
+        Args:
+            columns: The columns to describe. The default is all.
+            **wishes: The keys of a TOML job's `[stats]`, such as `quantiles` or `correlations`.
+        """
+        _refuse_others(wishes, spec.Stats)
+        asked = spec.converted(asdict(self._table.spec.stats) | wishes, spec.Stats)
+        return self._statistics(self._table.stats(asked, _names(columns)))
+
+    def train(
+        self,
+        label: str | None = None,
+        *,
+        positive: Any = None,
+        columns: str | Sequence[str] | None = None,
+        out: PathLike | None = None,
+        **settings: Any,
+    ) -> Run:
+        """Trains a model, and returns its `cv.Run`.
+
+        Args:
+            label: The column to predict.
+            positive: The value of `label` that is class 1, or a list of them.
+            columns: The model's inputs. The default is all other numbers and categories.
+            out: A folder for the run, with its report and the model that `covey predict` takes.
+            **settings: The keys of a TOML job's `[model]` and `[train]`, such as `kind` or `l2`.
+        """
+        _refuse_others(settings, spec.ModelEntry, spec.Train)
+        keys = {
+            name: asdict(getattr(self._table.spec, name)) for name in ("data", "model", "train")
+        }
+        if label not in (None, keys["data"]["label"]):
+            keys["data"] |= {"label": label, "positive": []}
+        if not keys["data"]["label"]:
+            raise CoveyError("to train, name the column to predict, as `label`")
+        keys["data"] |= {} if positive is None else {"positive": positive}
+        for name, value in settings.items():
+            keys["model" if name in keys["model"] else "train"][name] = value
+        given = spec.converted(asdict(self._table.spec) | keys, spec.Spec)
+        question = self._table.train(given, _names(columns))
+        return self._place.answer(self._table, question, None if out is None else Path(out))
+
+    def _statistics(self, question: Question) -> Statistics:
+        return Statistics.of(self._place.answer(self._table, question))
+
+    def __repr__(self) -> str:
+        selection = self._table.everything()
+        return f"Study of {selection.rows_in_words}, with {', '.join(selection.columns):.1000}"
+
+    def _repr_html_(self) -> str:
+        selection = self._table.everything()
+        derived = {name: written(expression) for name, expression in selection.derived.items()}
+        rows = [
+            [name, column.kind, derived.get(name, "")] for name, column in selection.kinds.items()
+        ]
+        columns = Table("columns", ["column", "kind", "derived as"], rows)
+        return in_html(f"A study of {selection.rows_in_words}", [columns])
+
+
+def study_of(table: Composer, place: Place) -> Study:
+    study = Study.__new__(Study)
+    study._table, study._place = table, place
+    return study
+
+
+def _tell(note: str) -> None:
+    log.warning("note: %s", printable_lines(note))
+
+
+def _names(columns: str | Sequence[str] | None) -> list[str] | None:
+    return (
+        None if columns is None else [columns] if isinstance(columns, str) else [*map(str, columns)]
+    )
+
+
+def _refuse_others(given: Mapping[str, Any], *tables: type[Frozen]) -> None:
+    keys = [key for table in tables for key in table.__struct_fields__]
+    if unknown := given.keys() - keys:
+        raise CoveyError(f"there is no setting `{min(unknown)}`. There are {', '.join(keys)}.")

@@ -1,0 +1,139 @@
+"""A study's results as tables, for a notebook, a report or a spreadsheet."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from covey.errors import CoveyError
+from covey.privacy.accounting import rounded_up
+from covey.report.pages import render
+from covey.report.runs import RunReport
+from covey.runs.folder import RunFolder
+from covey.runs.history import metrics_in
+from covey.runs.run import Run
+from covey.tabular.prediction import as_text
+from covey.tabular.summary import Categories, Numbers, Summary, Texts
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows of texts and numbers. None stands for a number that is suppressed or undefined."""
+
+    name: str
+    heading: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+    @property
+    def texts(self) -> list[list[str]]:
+        return [["\N{EN DASH}" if x is None else shown(x) for x in row] for row in self.rows]
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(None in row for row in self.rows)
+
+    def in_csv(self) -> bytes:
+        """It has a byte order mark, without which Excel takes it for another encoding."""
+        lines = (
+            [as_text(x) if isinstance(x, str) else x for x in r] for r in (self.heading, *self.rows)
+        )
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
+        return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
+
+
+class Statistics(dict[str, Any]):
+    """A `Summary` as a plain dict, which a notebook shows as tables."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Statistics":
+        if "skipped" in (record := run.history[0]):
+            raise CoveyError(f"the statistics could not be found: {record['skipped']}")
+        names = {"left_out": "reasons", "epsilon": "epsilon", "privacy": "privacy"}
+        return cls(record["statistics"] | {k: record[n] for k, n in names.items() if record.get(n)})
+
+    @property
+    def summary(self) -> Summary:
+        return msgspec.convert({"columns": {}} | self, Summary)
+
+    @property
+    def headline(self) -> str:
+        found = self.summary
+        noise = f", with noise at epsilon {rounded_up(found.epsilon, 3):g}" if found.epsilon else ""
+        noise += f", but {found.privacy}" * bool(found.privacy)
+        return f"{found.rows:,} rows at {found.clients:,} site{'s' * (found.clients != 1)}{noise}"
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for table in _tables_of(self.summary) if table.rows]
+
+    def _repr_html_(self) -> str:
+        return in_html(self.headline, self.tables)
+
+
+def in_html(headline: str, tables: Sequence[Table]) -> str:
+    return render("tables.html", headline=headline, tables=tables).decode()
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.6g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def tables_of_model(folder: RunFolder) -> tuple[str, list[Table]]:
+    """A headline, and a table's model with its last scores."""
+    run = RunReport.of(folder)
+    facts, scores = folder.settings().description.facts, metrics_in(run.history[-1])
+    tables = [Table("scores", ["score", "value"], list(scores.items()))]
+    if weights := run.weights_by_input:
+        tables.append(Table("weights", ["input", "weight, for a number per deviation"], weights))
+    return f"a {facts['model']} model of {facts['label']}, by {facts['algorithm']}", tables
+
+
+def _tables_of(found: Summary) -> Iterator[Table]:
+    numbers = {name: c for name, c in found.columns.items() if isinstance(c, Numbers)}
+    ends = ["min", "max"] * any(c.min is not None for c in numbers.values())
+    fields, shares = (
+        ["count", "missing", "mean", "std", *ends],
+        next((c.quantiles for c in numbers.values()), {}),
+    )
+    yield Table(
+        "numbers",
+        ["column", *fields, *(f"{100 * float(share):g}%" for share in shares)],
+        [[n, *(getattr(c, f) for f in fields), *c.quantiles.values()] for n, c in numbers.items()],
+    )
+    yield Table("categories", ["column", "category", "rows"], list(_categories(found)))
+    texts = {name: c for name, c in found.columns.items() if isinstance(c, Texts)}
+    fields = ["count", "missing", *["distinct"] * any(c.distinct for c in texts.values())]
+    yield Table(
+        "texts",
+        ["column", *fields],
+        [[n, *(getattr(c, f) for f in fields)] for n, c in texts.items()],
+    )
+    yield Table("histograms", ["column", "from", "to", "rows"], list(_bins(numbers)))
+    pairs = found.correlations
+    yield Table(
+        "correlations", ["column", *pairs], [[a, *row.values()] for a, row in pairs.items()]
+    )
+    if curve := found.survival:
+        fields = ["survival", "error", "at_risk", "events", "censored"]
+        columns = (getattr(curve, name) for name in ("times", *fields))
+        yield Table("survival", ["time", *fields], list(zip(*columns, strict=True)))
+
+
+def _categories(found: Summary) -> Iterator[list[Any]]:
+    for name, column in found.columns.items():
+        if isinstance(column, Categories):
+            yield from ([name, text, count] for text, count in column.categories.items())
+            rest = {"(other)": column.other, "(missing)": column.missing}
+            yield from ([name, text, count] for text, count in rest.items() if count != 0)
+
+
+def _bins(numbers: dict[str, Numbers]) -> Iterator[list[Any]]:
+    for name, column in numbers.items():
+        if bins := column.histogram:
+            edges, counts = ["", *bins.edges, ""], [bins.below, *bins.counts, bins.above]
+            yield from ([name, *row] for row in zip(edges, edges[1:], counts, strict=False))

@@ -1,0 +1,206 @@
+"""Answering questions from files at hand, with each site's own code running in this process."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.errors import CoveyError
+from covey.ir import randomness
+from covey.ir.outcome import Outcome
+from covey.privacy.noise import Entropy
+from covey.privacy.rings import Summand, Vector, masked_bytes
+from covey.report import write_report
+from covey.runs.client_states import StateStore
+from covey.runs.folder import RunFolder
+from covey.runs.run import Run
+from covey.runtime.loop import Callback, Loop
+from covey.simulator.engine import masked_sums
+from covey.tabular.asking import Answering, Asking, Upload
+from covey.tabular.audit import Overlap, refusal_of
+from covey.tabular.cells import Cells
+from covey.tabular.composing import Composer
+from covey.tabular.methods.method import State
+from covey.tabular.methods.train import Train
+from covey.tabular.pool import MIN_CELL, Party, Previewed, Rules
+from covey.tabular.question import Question
+from covey.tabular.releases import Memory
+from covey.tabular.rounds import QuestionRounds, exchange_of
+
+_ROWS_FOR_THREADS = 20_000  # at a site, below which Python's own work outweighs NumPy's
+
+
+class SimulatedSites:
+    """The sites of one question, as the round loop sees them.
+
+    `parties` may have the coordinator under "". `masking` runs the real protocol.
+    """
+
+    def __init__(
+        self,
+        question: Question,
+        sites: Mapping[str, Cells],
+        parties: Mapping[str, Party],
+        job: tuple[str, str],
+        masking: bool = False,
+    ) -> None:
+        self._sites = {
+            n: Answering(question, cells, parties[n], *job) for n, cells in sites.items()
+        }
+        self._is_large = max(map(len, sites.values())) >= _ROWS_FOR_THREADS
+        self._outcome, self._entropies = Outcome(masked=masking), [Entropy()] * len(sites)
+        self.asking = Asking(question, parties.get("", Party()), *job, self._exchange)
+        self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
+        self.seed = 0
+        self.secret: bytes | None = None
+
+    def run_round(self, round: int, state: State, cohort: Sequence[int]) -> Outcome:
+        root = randomness.root_seed(self.seed)
+        entropy = Entropy(self.secret, round) if self.secret else Entropy.simulated(root, round)
+        seeds = randomness.client_seeds(randomness.derive(root, round), cohort)
+        self._entropies = list(map(entropy.of_client, seeds))
+        self._outcome.outputs = list(self.asking.round(round, state))
+        outcome, self._outcome = self._outcome, Outcome(masked=self._outcome.masked)
+        return outcome
+
+    def _exchange(
+        self, download: bytes, summands: list[Summand], threshold: int
+    ) -> tuple[Sequence[Vector], dict[str, bytes]]:
+        def reply(site: Answering, entropy: Entropy) -> Upload:
+            return site.reply(download, entropy)
+
+        with ThreadPoolExecutor(os.cpu_count() if self._is_large else 1) as pool:
+            uploads = list(pool.map(reply, self._sites.values(), self._entropies))
+        self._outcome.bytes_down += len(download) * len(uploads)
+        self._outcome.bytes_up += sum(
+            len(x.clear) + masked_bytes(summands, threshold) for x in uploads
+        )
+        vectors = [upload.vectors for upload in uploads]
+        totals: Sequence[Any] = [sum(each) for each in zip(*vectors, strict=True)]
+        if summands and self._outcome.masked:
+            totals = masked_sums(exchange_of(summands, threshold), vectors)
+        return totals, {name: x.clear for name, x in zip(self._sites, uploads, strict=True)}
+
+
+class AtHand:
+    """Answers a table's questions one after another, and remembers them as real sites would."""
+
+    def __init__(self) -> None:
+        self._asked, self._version = 0, object()
+        self._memories: dict[str, Memory] = defaultdict(Memory)
+
+    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+        folder = RunFolder(out) if out else None
+        return self.prepared(table, question, folder).run(folder)
+
+    def prepared(
+        self,
+        table: Composer,
+        question: Question,
+        folder: RunFolder | None = None,
+        masking: bool = False,
+    ) -> "Prepared":
+        sites = table.cells_for(question)
+        if self._version != table.sources.version:
+            self._version, self._memories = table.sources.version, defaultdict(Memory)
+        self._asked += 1
+        job = f"number {self._asked}", question.method.name
+        question = _as_stored(
+            table.placed(question, table.rules(len(sites), is_real=False)), folder
+        )
+        if masking and not question.rules.threshold:
+            raise CoveyError("`masking` needs secure sums. Set secure = true under [privacy].")
+        parties = {name: Party(name, memory=self._memories[name]) for name in sites}
+        population = SimulatedSites(question, sites, parties, job, masking)
+        try:
+            answer = population.asking.prepare()
+        except Overlap as overlap:
+            raise refusal_of(str(overlap)) from None
+        notes = list(table.notes)
+        for note in (found := population.asking.pool.notes):
+            table.tell(note)
+        if question.rules.min_cell <= 1 and not question.rules.noise:
+            self._preview(table, question, sites, job)
+        return Prepared(
+            QuestionRounds(question, answer, list(sites), found), population, sites, table, notes
+        )
+
+    def _preview(
+        self, table: Composer, question: Question, sites: Mapping[str, Cells], job: tuple[str, str]
+    ) -> None:
+        """Take the question's first steps under the default rules, and note what those do."""
+        threshold = table.rules(len(sites), is_real=True).threshold
+        parties = {n: Party(n, memory=self._memories[n]) for n in sites} | {
+            "": Party(is_preview=True)
+        }
+        asking = SimulatedSites(
+            replace(question, rules=Rules(threshold, MIN_CELL)), sites, parties, job
+        ).asking
+        try:
+            asking.prepare()
+        except Previewed:
+            notes = asking.pool.notes
+        except CoveyError as error:
+            notes = [
+                f"the question would {'wait. ' if isinstance(error, Overlap) else 'fail: '}{error}"
+            ]
+        for note in notes:
+            table.note(f"at sites with the default rules, {note}")
+
+
+class Prepared:
+    """A question whose checks have passed on files at hand, and whose rounds are yet to run."""
+
+    def __init__(
+        self,
+        rounds: QuestionRounds,
+        population: SimulatedSites,
+        sites: Mapping[str, Cells],
+        table: Composer,
+        notes: list[str],
+    ) -> None:
+        self.rounds, self._population, self._sites = rounds, population, sites
+        self._table, self._notes = table, notes
+
+    def run(
+        self,
+        folder: RunFolder | None = None,
+        on_round: Callback | None = None,
+        tensorboard: bool = False,
+    ) -> Run:
+        """Noise comes from the job's seed if it has one, or else from the operating system."""
+        job, population, method = self.rounds, self._population, self.rounds.question.method
+        seed = method.settings.seed if isinstance(method, Train) else self._table.spec.train.seed
+        is_seeded = seed is not None or (
+            folder and folder.read() and folder.settings().has_seeded_noise
+        )
+        job.secret = os.urandom(32) if job.guarantee and not is_seeded else None
+        population.seed, population.secret = seed or 0, job.secret
+        loop, callbacks = Loop(job, job.answer.first, population), [on_round] if on_round else []
+        if folder is None:
+            loop.run(callbacks)
+        else:
+            columns = job.question.selection.schema.columns
+            rows = " ".join(cells.digest(columns) for cells in self._sites.values())
+            settings = job.settings(
+                "simulation", self._table.title_of(job.question), rows, self._notes
+            )
+            loop.run_into(folder, settings, callbacks, write_report, tensorboard)
+        return Run(loop.history, *job.laid_out(loop.state), {}, loop.by_client, {})
+
+
+def _as_stored(question: Question, folder: RunFolder | None) -> Question:
+    """A run that covey 0.1 began keeps the way in which its rows were held out."""
+    method = question.method
+    if (
+        folder
+        and folder.read()
+        and folder.settings().first_release == "0.1.0"
+        and isinstance(method, Train)
+    ):
+        return replace(question, method=replace(method, split=replace(method.split, by="position")))
+    return question
