@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import pytest
 from combinations import ALGORITHMS, CHAINS, MODELS, PLACES, job_of
 from helpers import ROOT, assert_close, slow_except
@@ -24,7 +23,6 @@ REFUSED = {
     ("newton", "python"): "needs a JAX or PyTorch model",
     ("newton", "native"): "needs a derivative",
     ("scaffold", "buffered"): "aggregates several",
-    ("native", "side_by_side"): "runs only while JAX is on the CPU",
 }
 
 
@@ -41,9 +39,7 @@ def pairwise():
 
 
 @pytest.mark.parametrize("pair", REFUSED, ids="-".join)
-def test_it_is_refused_when_it_is_built(pair, monkeypatch):
-    if "side_by_side" in pair:
-        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_it_is_refused_when_it_is_built(pair):
     case = [next((value for value in pair if value in each), each[0]) for each in FACTORS]
     with pytest.raises(cv.CoveyError, match=REFUSED[pair]):
         job_of(*case)

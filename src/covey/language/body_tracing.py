@@ -76,7 +76,7 @@ def _explain(error: Exception) -> list[str]:
             "Write x.shape[0] for len(x), and compare it as jnp.asarray(x.shape[0]) == 1,",
             PYTHON_BODY,
         ]
-    if "Buffer callbacks do not support" in cause:
+    if "Differentiation rule for 'python_callback'" in cause:
         return [
             "Like newton, it needs a derivative that a model running in Python does not give.",
             "Use a model in JAX, or a PyTorch module that covey can convert.",

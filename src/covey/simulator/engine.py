@@ -23,6 +23,7 @@ from covey.privacy.protocol import Abort, Agreement, MaskingStep
 from covey.privacy.rings import Vector, masked_bytes
 from covey.privacy.unmasker import Unmasker
 from covey.runtime.server import Server
+from covey.simulator import fused
 from covey.simulator.chunks import Chunk, ClientValues, Lookup, Results, Total, Tree
 from covey.simulator.tasks import ClientWork, Threads, Workers
 
@@ -95,7 +96,7 @@ class SimulatedCohort:
         exchange = task.exchange
         positions = [p for p in range(len(client_values.seeds)) if p not in outcome.left_out]
         self._download(exchange, sent, positions)
-        with sharing_cores(len(positions)), full_precision():
+        with sharing_cores(1 if fused.device_memory() else len(positions)), full_precision():
             total = self._total(task, positions)
         counted = [position for position in positions if position not in outcome.left_out]
         collected = [client_values.at(position, exchange.collected) for position in counted]

@@ -96,8 +96,8 @@ class JaxBody(Body):
 
     @property
     def is_vectorizable(self) -> bool:
-        """False for a loaded body: `jax.vmap` needs the traced function, not its export."""
-        return self.stored is None
+        """`jax.vmap` needs the traced function, not its export, and cannot see into a call."""
+        return self.stored is None and not self.calls
 
     @classmethod
     def cause_of(cls, error: Exception) -> Exception:

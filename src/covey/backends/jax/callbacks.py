@@ -3,6 +3,7 @@
 Code with such a call compiles and runs like any other, but only in the process that traced it.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,10 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Primitive
 
-from covey.backends.jax.compat import buffer_callback
-from covey.errors import CoveyError, mistake
+from covey.backends.jax.compat import apply_primitive, buffer_callback, mlir
+from covey.errors import CoveyError
 from covey.ir.trees import Array
 
 Write = Callable[[Iterable[Array]], None]
@@ -40,10 +41,8 @@ class Call:
     cause: str = ""
 
     def bind(self, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
-        if jax.default_backend() != "cpu":
-            advice = "Set the environment variable JAX_PLATFORMS=cpu."
-            raise mistake(f"{self.name} runs only while JAX is on the CPU", advice)
-        return list(buffer_callback(self, list(results))(*arrays))
+        types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in results)
+        return list(_CALL.bind(*arrays, callback=self, results=types))
 
     def __call__(self, context: Any, targets: list[Any], *buffers: Any) -> None:
         def write(results: Iterable[Array]) -> None:
@@ -63,6 +62,38 @@ class Call:
 
     def __repr__(self) -> str:
         return f"{self.name} {self.fingerprint}"
+
+
+def _in_place(*arrays: Array, callback: Call, results: Sequence[Any]) -> list[Array]:
+    return list(buffer_callback(callback, list(results))(*arrays))
+
+
+def _by_copying(*arrays: Array, callback: Call, results: Sequence[Any]) -> list[Array]:
+    """The call from an accelerator. Arrays cross as bytes, or JAX would narrow 64-bit ones."""
+    dtypes = [(x.dtype, x.shape) for x in arrays]
+
+    def on_host(*given: Array) -> list[Array]:
+        targets = [np.empty(x.shape, x.dtype) for x in results]
+        pairs = zip(map(np.asarray, given), dtypes, strict=True)
+        callback(None, targets, *(x.view(dtype).reshape(shape) for x, (dtype, shape) in pairs))
+        return list(map(_bytes_of, targets))
+
+    sizes = [jax.ShapeDtypeStruct([x.size * x.dtype.itemsize], np.uint8) for x in results]
+    found = jax.pure_callback(on_host, sizes, *map(_bytes_of, arrays))
+    return [x.view(like.dtype).reshape(like.shape) for x, like in zip(found, results, strict=True)]
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+# One operation for every platform, so that a program's hash does not depend on who traced it.
+_CALL = Primitive("python_callback")
+_CALL.multiple_results = True
+_CALL.def_abstract_eval(lambda *_, callback, results: results)
+_CALL.def_impl(functools.partial(apply_primitive, _CALL))
+mlir.register_lowering(_CALL, mlir.lower_fun(_in_place), "cpu")
+mlir.register_lowering(_CALL, mlir.lower_fun(_by_copying))
 
 
 def call_of(equation: JaxprEqn) -> Call | None:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 from jax._src.config import persistent_cache_min_compile_time_secs as least_seconds
+from jax._src.dispatch import apply_primitive
 from jax._src.lax import lax
 from jax._src.util import clear_all_caches
 from jax.experimental.buffer_callback import buffer_callback
@@ -23,6 +24,7 @@ from covey.errors import is_users
 
 __all__ = [
     "PassManager",
+    "apply_primitive",
     "as_set_globally",
     "buffer_callback",
     "clear_all_caches",
