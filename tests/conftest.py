@@ -30,7 +30,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew
 NUMERICAL = {
     *("aggregators", "algorithms", "analytics", "codecs", "constants", "cpu_forms", "evaluation"),
     *("fedavg", "frameworks", "mindspore", "native", "numbers", "optimizers", "privacy", "secure"),
-    *("side_by_side", "simulator", "torch", "torch_operators", "torch_training"),
+    *("gpu", "side_by_side", "simulator", "torch", "torch_operators", "torch_training"),
 }
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

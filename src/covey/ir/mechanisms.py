@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from covey.ir import intrinsics as op
+from covey.ir import repeatable
 from covey.ir.bodies import Body
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation
@@ -96,4 +96,4 @@ def _adding(of_row: Body, bound: float) -> Callable[..., list[Array]]:
 
         return lax.fori_loop(0, count, add, totals)
 
-    return jax.jit(add_rows)
+    return repeatable.jit(add_rows)

@@ -1,6 +1,7 @@
-"""Choosing when JAX computes in 64 bits. By default it silently narrows 64-bit values."""
+"""Choosing JAX's precision. By default it silently narrows 64-bit values, and a GPU's products."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import jax
@@ -60,6 +61,18 @@ def precision_of(*trees: Any) -> AbstractContextManager[Any]:
 def full_precision() -> AbstractContextManager[Any]:
     """The context for running bodies, whose dtypes are already settled, so that none narrows."""
     return jax.enable_x64(True)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def as_local_code(wide: bool) -> Iterator[None]:
+    """The context for tracing a body, in 64-bit mode if it is `wide`.
+
+    A GPU would round the factors of a `float32` product to 11 bits. That happens only if the user
+    has asked JAX for it. The choice is part of the traced code, so it also holds at a site.
+    """
+    products = jax.config.jax_default_matmul_precision or "highest"  # type: ignore[attr-defined]
+    with jax.enable_x64(wide), jax.default_matmul_precision(products):
+        yield
 
 
 def summed_in(type: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from covey.backends.python import PythonBody
 from covey.errors import CoveyError, mistake, user_line
 from covey.ir import trees
 from covey.ir.bodies import DeclaredBody
-from covey.ir.precision import is_wide
+from covey.ir.precision import as_local_code, is_wide
 from covey.ir.trees import Array
 from covey.language.constants import Constants
 from covey.language.values import Value, explaining_misuse, inside
@@ -160,7 +160,7 @@ def name_of(function: Any) -> str:
 def _trace(flat: Callable[..., list[Array]], shapes: Shapes, wide: bool, name: str) -> JaxBody:
     """Trace in JAX's usual 32-bit mode unless that would narrow something."""
     try:
-        with jax.enable_x64(wide), warnings.catch_warnings():
+        with as_local_code(wide), warnings.catch_warnings():
             warnings.filterwarnings("error", NARROWED)
             jaxpr = jax.make_jaxpr(flat)(*shapes)
     except UserWarning:

@@ -9,7 +9,7 @@ import numpy as np
 
 from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange, Plan
-from covey.ir import randomness
+from covey.ir import randomness, repeatable
 from covey.ir.bodies import cause_of
 from covey.ir.outcome import Outcome, Unmet, no_clients
 from covey.ir.precision import full_precision
@@ -61,7 +61,7 @@ class Server:
             sources = [var for equation in exchange.downloads for var in equation.operands[0]]
             sources += exchange.context.values()
             results = [var for equation in exchange.aggregations for var in equation.results]
-            report, stage = jax.jit(Fold(exchange).report), StageRunner(exchange.server)
+            report, stage = repeatable.jit(Fold(exchange).report), StageRunner(exchange.server)
             self._turns.insert(0, _Turn(sources, needed, results, exchange, report, stage))
             needed = needed | set(sources)
 

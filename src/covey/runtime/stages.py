@@ -12,7 +12,7 @@ import numpy as np
 from covey.compiler.plan import Stage
 from covey.data.table import Rows
 from covey.ir import intrinsics as op
-from covey.ir import mechanisms, randomness
+from covey.ir import mechanisms, randomness, repeatable
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Values, Var
@@ -68,7 +68,9 @@ def _fused(equations: list[Equation], last_read: dict[Var, Equation], outputs: s
     requirements = [e for e in equations if e.intrinsic is op.REQUIRE]
 
     # Naming the device keeps JAX from compiling again when NumPy inputs become JAX arrays.
-    @functools.partial(jax.jit, in_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+
+    @functools.partial(repeatable.jit, in_shardings=device)
     def compiled(*arrays: Array) -> tuple[list[Array], list[Array]]:
         values = dict(zip(takes, arrays, strict=True))
         for equation in equations:

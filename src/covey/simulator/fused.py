@@ -21,7 +21,7 @@ from covey.compiler.fold import Arrays, Fold
 from covey.compiler.plan import Exchange
 from covey.data.table import Rows, Table
 from covey.ir import intrinsics as op
-from covey.ir import randomness
+from covey.ir import randomness, repeatable
 from covey.ir.bodies import cause_of
 from covey.ir.mechanisms import NOISY
 from covey.ir.outcome import Unmet
@@ -34,7 +34,7 @@ from covey.simulator.loops import MAX_BATCH_SIZES, Batching, View, run_equation
 from covey.types.analysis import tensors
 
 _MAX_SIDE_BY_SIDE = 1024
-_XLA_OPTIONS: dict[str, Any] = {
+_XLA_OPTIONS: dict[str, Any] = repeatable.OPTIONS | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # chunks keep the cores busy already
     "xla_cpu_copy_insertion_use_region_analysis": True,  # updates more weights in place
     "xla_cpu_prefer_vector_width": 512,  # where the processor has such registers

@@ -14,6 +14,7 @@ from covey.compiler.plan import Exchange
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
 from covey.errors import whole_number
+from covey.ir import repeatable
 from covey.ir.bodies import cause_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Values
@@ -33,7 +34,7 @@ class SteppedTask:
         fold = Fold(exchange)
         self._exchange = exchange
         self._stage = StageRunner(exchange.work)
-        self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
+        self._zero, self._accumulate = repeatable.jit(fold.zero), repeatable.jit(fold.accumulate)
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult:
         exchange = self._exchange
@@ -65,7 +66,7 @@ class ClientWork:
         self.exchange, work = exchange, exchange.work
         self._fused = FusedTask(exchange) if can_fuse(exchange) else None
         self._stepped = SteppedTask(exchange)
-        self.merge = jax.jit(Fold(exchange).merge, donate_argnums=0)
+        self.merge = repeatable.jit(Fold(exchange).merge, donate_argnums=0)
         self.is_serial = not all(equation.is_pure for equation in work.equations)
         broadcast = {*exchange.down, *exchange.context}
         held = [var for var in (*work.inputs, *exchange.separate) if var not in broadcast]

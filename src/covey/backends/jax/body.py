@@ -19,9 +19,9 @@ from covey.backends.jax.callbacks import Call, call_of, cause_of
 from covey.backends.jax.compat import dce_jaxpr
 from covey.backends.python import PythonBody
 from covey.errors import CoveyError, mistake
-from covey.ir import trees
+from covey.ir import repeatable, trees
 from covey.ir.bodies import Body, OtherVersion, Saved
-from covey.ir.precision import full_precision
+from covey.ir.precision import as_local_code, full_precision
 from covey.ir.trees import Array
 from covey.types import Struct, Tensor
 
@@ -105,14 +105,14 @@ class JaxBody(Body):
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Sequence[Array]]:
-        return jax.jit(self.stage)
+        return repeatable.jit(self.stage)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         with full_precision():
             return self._compiled(*arrays)
 
     def eagerly(self, *arrays: Array) -> Sequence[Array]:
-        with jax.enable_x64(self.wide):
+        with as_local_code(self.wide):
             results = self.function(*map(jnp.asarray, arrays))
             return [jnp.asarray(r, t.numpy) for r, t in zip(results, self.gives, strict=True)]
 
