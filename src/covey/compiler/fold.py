@@ -31,12 +31,13 @@ class Fold:
     """The aggregations of an exchange, combined into one zero, accumulate, merge and report.
 
     A total is a list with one part for each aggregation. Clients may be accumulated in any groups,
-    and the groups merged as any tree. JAX traces these methods, in full precision.
+    and the groups merged as any tree. JAX traces these methods, in full precision. It can
+    also map them over many totals at once, if they are to run `side_by_side`.
     """
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, side_by_side: bool = False) -> None:
         self._uploads = exchange.aggregated
-        self._parts = list(map(_part, exchange.aggregations))
+        self._parts = [_part(equation, side_by_side) for equation in exchange.aggregations]
 
     def zero(self) -> list[Arrays]:
         return [list(part.zero()) for part in self._parts]
@@ -71,7 +72,7 @@ def with_secure_sums(exchange: Exchange, others: list[Arrays], sums: Arrays) -> 
     ]
 
 
-def _part(equation: Equation) -> _Part:
+def _part(equation: Equation, side_by_side: bool) -> _Part:
     if equation.intrinsic is op.CLIPPED_SUM:
         (type,), bound = tensors(equation.results[0].type), equation.settings["bound"]
         return _Part(
@@ -82,7 +83,7 @@ def _part(equation: Equation) -> _Part:
             lambda total: [total],
         )
     if equation.intrinsic is not op.SECURE_SUM:
-        return _Part(equation, *(body.stage for body in equation.bodies))
+        return _Part(equation, *(b.eagerly if side_by_side else b.stage for b in equation.bodies))
     shapes = [tensors(var.type)[0].fixed_shape for var in equation.results]
 
     def add(*arrays: Array) -> Arrays:

@@ -76,7 +76,7 @@ def can_fuse(exchange: Exchange) -> bool:
 class FusedTask:
     def __init__(self, exchange: Exchange) -> None:
         equations = exchange.work.equations
-        self._exchange, self._fold = exchange, Fold(exchange)
+        self._exchange = exchange
         self._sequences = [var for var in exchange.work.inputs if _is_sequence(var)]
         self._keys = [e for e in equations if e.intrinsic is op.KEY]
         self._batchings = [e for e in equations if e.intrinsic is op.BATCHES]
@@ -85,8 +85,9 @@ class FusedTask:
         self._requirements = [e for e in requirements if not e.settings["spoils_total"]]
         self._tests_total = len(self._requirements) < len(requirements)
         self._compiled, self._compiling = dict[Any, tuple[Any, int]](), threading.Lock()
-        is_vectorizable = all(body.is_vectorizable for e in equations for body in e.bodies)
-        self.side_by_side = is_vectorizable and device_memory() is not None
+        bodies = [body for e in (*equations, *exchange.aggregations) for body in e.bodies]
+        self.side_by_side = device_memory() is not None and all(b.is_vectorizable for b in bodies)
+        self._fold = Fold(exchange, self.side_by_side)
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult | None:
         """Runs the chunk, or returns None if it must be run one client at a time."""
@@ -216,13 +217,16 @@ class FusedTask:
                 groups = exchange.aggregated, exchange.separate
                 return failure, *([values[var] for var in group] for group in groups)
 
-            everyones = jax.vmap(work)(jnp.arange(len(no_failures))) if self.side_by_side else None
+            if self.side_by_side:
+                places = jnp.arange(len(no_failures))
+                failures, uploads, kept = jax.vmap(work)(places)
+                is_real = places < count
+                total = _total_of(self._fold, uploads, is_real & (failures == 0))
+                return total, jnp.where(is_real, failures, 0), kept
 
             def add(i: Array, carry: Any) -> Any:
                 total, failures, outputs = carry
-                failure, upload, kept = (
-                    jax.tree.map(lambda x: x[i], everyones) if self.side_by_side else work(i)
-                )
+                failure, upload, kept = work(i)
                 added = self._fold.accumulate(total, upload)
                 total = jax.tree.map(functools.partial(jnp.where, failure == 0), added, total)
                 outputs = [stack.at[i].set(x) for stack, x in zip(outputs, kept, strict=True)]
@@ -240,6 +244,27 @@ class FusedTask:
         options = _XLA_OPTIONS | {"xla_cpu_multi_thread_eigen": has_idle_cores}
         with full_precision():
             return jax.jit(loop).lower(*example).compile(options), bytes_each
+
+
+def _total_of(fold: Fold, uploads: Arrays, counted: Array) -> Any:
+    """The total of the stacked uploads that are `counted`, merged half with half."""
+
+    def alone(upload: Arrays, counts: Array) -> Any:
+        zero = fold.zero()
+        return jax.tree.map(
+            functools.partial(jnp.where, counts), fold.accumulate(zero, upload), zero
+        )
+
+    def part(totals: Any, start: int, stop: int) -> Any:
+        return jax.tree.map(lambda x: x[start:stop], totals)
+
+    totals, size = jax.vmap(alone)(uploads, counted), len(counted)
+    while half := size // 2:
+        merge = jax.vmap(fold.merge, axis_size=half)
+        merged = merge(part(totals, 0, half), part(totals, half, 2 * half))
+        totals = jax.tree.map(lambda *x: jnp.concatenate(x), merged, part(totals, 2 * half, size))
+        size -= half
+    return jax.tree.map(lambda x: x[0], totals)
 
 
 def _is_finite(total: list[Arrays]) -> bool:

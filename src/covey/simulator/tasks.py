@@ -89,6 +89,9 @@ class ClientWork:
         ]
         rows = [sum(len(sequence[p]) for sequence in tables) for p in positions]
         if self._fused and self._fused.side_by_side:
+            held = [x.table for x in first.own[0] if isinstance(x, Rows)]
+            for table in filter(fused.is_too_large, held):  # whose rows come with each chunk
+                bytes_each += sum(x.nbytes for x in table.columns) // (len(table.bounds) - 1)
             capacity = min(
                 self._fused.room(client_values.shared, self.loaded(first), bytes_each), cohort
             )
