@@ -11,9 +11,9 @@ def main():
     args = arguments()
     torch.set_num_threads(args.threads)
     workload = WORKLOADS[args.workload]
-    clients = [tuple(map(torch.from_numpy, data)) for data in workload.data()]
+    clients = [[torch.from_numpy(x).to(args.device) for x in data] for data in workload.data()]
     rows, start, ends = sum(len(y) for _, y in clients), time.perf_counter(), []
-    module = build(workload.model)
+    module = build(workload.model).to(args.device)
     optimizer = torch.optim.SGD(module.parameters(), RATE)
     own = [x for x in module.state_dict().values() if x.is_floating_point()]
     shared = [x.clone() for x in own]
@@ -29,6 +29,7 @@ def main():
             for total, mine in zip(totals, own, strict=True):
                 total.add_(mine, alpha=len(y) / rows)
         shared = totals
+        shared[0].sum().item()  # which waits for a GPU
         ends.append(time.perf_counter())
     report(start, ends)
 

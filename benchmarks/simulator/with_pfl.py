@@ -44,9 +44,12 @@ def main():
     args = arguments()
     torch.set_num_threads(args.threads)
     workload = WORKLOADS[args.workload]
-    datasets = [Dataset((torch.from_numpy(x), torch.from_numpy(y))) for x, y in workload.data()]
+    datasets = [
+        Dataset(tuple(torch.from_numpy(x).to(args.device) for x in data))
+        for data in workload.data()
+    ]
     start = time.perf_counter()
-    network = Network(build(workload.model))
+    network = Network(build(workload.model)).to(args.device)
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0))
     clients = FederatedDataset(
         datasets.__getitem__,

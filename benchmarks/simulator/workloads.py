@@ -59,6 +59,7 @@ def arguments():
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--model", choices=["jax", "pytorch", "native"], default="jax")
+    parser.add_argument("--device", default="cpu", help="where PyTorch keeps the model and rows")
     parser.add_argument("--ray", help="the address of a cluster for covey, or local")
     return parser.parse_args()
 
