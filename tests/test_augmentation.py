@@ -16,6 +16,7 @@ from helpers import assert_close, assert_same_bits, slow_except, without_times
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 import covey as cv
+from covey.simulator import fused
 
 ROWS = 12
 X = np.random.default_rng(0).normal(size=(ROWS, 3)).astype("float32")
@@ -137,6 +138,14 @@ def test_each_epoch_of_each_round_has_its_own_draw(route):
     before = global_states()
     assert_fresh(seen_in(ROUTES[route](Noisy())), 4)
     assert global_states() == before
+
+
+@pytest.mark.parametrize("plain", [None, 0, 1])
+def test_random_rows_are_drawn_where_others_would_train_side_by_side(plain, monkeypatch):
+    parts = [Noisy(lambda: 0, r) if i == plain else Noisy(rows=r) for i, r in enumerate(HALVES)]
+    job = job_of(cv.data.from_function(parts.__getitem__, 2), seed=0, epochs=2)
+    monkeypatch.setattr(fused, "device_memory", lambda: 2**30)
+    assert_close(cv.simulate(job).weights, cv.simulate(job, eager=True).weights)
 
 
 class Holder:

@@ -1,4 +1,4 @@
-"""The accelerator's way of running a chunk, here on the CPU, gives what the other ways give."""
+"""The accelerator's way of running a chunk gives what the other ways give, on any device."""
 
 import numpy as np
 import optax
@@ -46,7 +46,7 @@ JOBS = {
 
 @pytest.fixture
 def chunks(monkeypatch):
-    """How many clients were in each chunk that ran side by side."""
+    """How many clients were in each chunk that ran side by side. None does until a test says so."""
     sizes, run = [], fused.FusedTask.__call__
 
     def spy(task, shared, chunk):
@@ -55,6 +55,7 @@ def chunks(monkeypatch):
         return result
 
     monkeypatch.setattr(fused.FusedTask, "__call__", spy)
+    monkeypatch.setattr(fused, "device_memory", lambda: None)
     return sizes
 
 
