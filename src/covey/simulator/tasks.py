@@ -14,6 +14,7 @@ from covey.compiler.plan import Exchange
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
 from covey.errors import whole_number
+from covey.ir import repeatable
 from covey.ir.bodies import cause_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Values
@@ -34,7 +35,7 @@ class SteppedTask:
         fold = Fold(exchange)
         self._exchange = exchange
         self._stage = StageRunner(exchange.work)
-        self._zero, self._accumulate = jax.jit(fold.zero), jax.jit(fold.accumulate)
+        self._zero, self._accumulate = repeatable.jit(fold.zero), repeatable.jit(fold.accumulate)
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult:
         exchange = self._exchange
@@ -66,7 +67,7 @@ class ClientWork:
         self.exchange, work = exchange, exchange.work
         self._fused = FusedTask(exchange) if can_fuse(exchange) else None
         self._stepped = SteppedTask(exchange)
-        self.merge = jax.jit(Fold(exchange).merge, donate_argnums=0)
+        self.merge = repeatable.jit(Fold(exchange).merge, donate_argnums=0)
         self.is_serial = not all(equation.is_pure for equation in work.equations)
         broadcast = {*exchange.down, *exchange.context}
         held = [var for var in (*work.inputs, *exchange.separate) if var not in broadcast]
@@ -89,6 +90,9 @@ class ClientWork:
         ]
         rows = [sum(len(sequence[p]) for sequence in tables) for p in positions]
         if self._fused and self._fused.side_by_side:
+            held = [x.table for x in first.own[0] if isinstance(x, Rows)]
+            for table in filter(fused.is_too_large, held):  # whose rows come with each chunk
+                bytes_each += sum(x.nbytes for x in table.columns) // (len(table.bounds) - 1)
             capacity = min(
                 self._fused.room(client_values.shared, self.loaded(first), bytes_each), cohort
             )
