@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 HURRIED := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install lint docs benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-ray benchmark-scale fuzz partition
+.PHONY: demo test test-all test-install lint docs benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-study benchmark-ray benchmark-scale fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate src/covey/examples/digits.py --out runs/digits
@@ -54,6 +54,9 @@ benchmark-privacy: .venv/installed .venv-peers/installed
 
 benchmark-tables: .venv/installed
 	$(BIN)/python benchmarks/tables.py $(ARGS)
+
+benchmark-study: .venv/installed
+	$(BIN)/python benchmarks/study.py $(ARGS)
 
 benchmark-ray: .venv/scale .venv-peers/installed
 	$(BIN)/python benchmarks/simulator/run_ray.py --peers .venv-peers/bin/python $(ARGS)

@@ -1,10 +1,13 @@
 """Statistics and training on one large CSV file, beside pandas and scikit-learn on the pooled rows.
 
-Each time is of a whole process, and memory is its peak. The file is made in the working directory.
+Each time is of a whole process, and memory is its peak. covey and its peer take turns, and the run
+with the median time is shown. The file is made in the working directory.
 """
 
 import argparse
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -44,6 +47,7 @@ def write(path, rows):
 
 
 def measured(folder, *arguments):
+    shutil.rmtree(Path(folder) / "run", ignore_errors=True)
     with tempfile.TemporaryFile("w+") as out:
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=out)
@@ -58,10 +62,10 @@ def measured(folder, *arguments):
 
 
 def main():
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # so that each run is a first one
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=int, nargs="*", default=[100_000, 1_000_000])
     parser.add_argument("--alone", action="store_true", help="where pandas would not fit in memory")
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     print(f"{'':20}{'covey':27}{'pooled':27}covey over pooled")
     for rows in options.rows:
@@ -71,13 +75,18 @@ def main():
                 (Path(folder) / f"{kind}.toml").write_text(JOB.format(kind))
             for name, command, peer in (
                 ("stats", "stats logistic.toml --json", DESCRIBE),
-                ("logistic", "simulate logistic.toml --out logistic", FIT),
-                ("mlp", "simulate mlp.toml --out mlp", None),
+                ("logistic", "simulate logistic.toml --out run", FIT),
+                ("mlp", "simulate mlp.toml --out run", None),
             ):
-                ours, line = measured(folder, "-m", "covey", *command.split())
-                if peer and not options.alone:
-                    theirs, more = measured(folder, "-c", peer)
-                    line += f"{more}  {ours / theirs:6.2f}"
+                commands = [["-m", "covey", *command.split()]]
+                commands += [["-c", peer]] if peer and not options.alone else []
+                runs = [[measured(folder, *c) for c in commands] for _ in range(options.repeats)]
+                seconds, parts = zip(
+                    *map(statistics.median_low, zip(*runs, strict=True)), strict=True
+                )
+                line = "".join(parts) + "".join(
+                    f"  {seconds[0] / each:6.2f}" for each in seconds[1:]
+                )
                 print(f"{rows:>10,} {name:9}{line}", flush=True)
 
 

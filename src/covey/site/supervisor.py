@@ -19,6 +19,8 @@ from covey.site.settings import Limits
 
 _TICK = 0.05  # seconds between looks at the engine's memory
 _START = 600  # seconds that the engine has for its imports
+# OpenBLAS's idle threads would spin for 2^28 cycles, and hold up the site's other processes.
+_SHARING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class Supervisor:
@@ -68,6 +70,7 @@ class Supervisor:
             stdin=PIPE,
             stdout=PIPE,
             start_new_session=True,
+            env=_SHARING | dict(os.environ),
         )
         self._send(process, self._context)
         try:

@@ -75,7 +75,9 @@ class Partition:
         if self.hidden.any():
             counts.append(self.total - sum(counts))
             labels = disclosure.places_of(self.hidden).astype(labels.dtype)[labels]
-        return Release(self.kind, self.name, sorted(self.columns), counts, sorted(self.filtered)), labels
+        return Release(
+            self.kind, self.name, sorted(self.columns), counts, sorted(self.filtered)
+        ), labels
 
 
 @dataclass(eq=False)
