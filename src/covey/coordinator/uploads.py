@@ -13,7 +13,7 @@ from covey.federation import records
 from covey.federation.messages import UNDECIDED, Cause, Report, TaskOutcome
 from covey.federation.records import R
 from covey.ir import intrinsics as op
-from covey.ir import randomness
+from covey.ir import randomness, repeatable
 from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Values, Var
@@ -37,8 +37,8 @@ class Uploads:
         self.exchange, self.vars = exchange, vars
         self._checks, self._arrival = map(StageRunner, (_checks_on(exchange), exchange.arrival))
         fold = Fold(exchange.in_the_clear)
-        self._zero = jax.jit(fold.zero)
-        self._accumulate = jax.jit(fold.accumulate, donate_argnums=0)
+        self._zero = repeatable.jit(fold.zero)
+        self._accumulate = repeatable.jit(fold.accumulate, donate_argnums=0)
 
     def spec(self, task: str, masked: int | None = None) -> PayloadSpec:
         """The payload to expect for `task`: the values in the clear, then `masked` bytes."""
