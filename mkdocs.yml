@@ -54,7 +54,9 @@ nav:
       - Aggregators: aggregators.md
       - Evaluation: evaluation.md
       - Runs and reports: runs.md
+      - Studies: studies.md
       - Tables: tables.md
+      - Disclosure rules: disclosure.md
       - Statistics in Python: analytics.md
       - Privacy: privacy.md
       - Scale: scale.md

@@ -34,6 +34,8 @@ from covey.runs.settings import RunSettings
 from covey.site.history import History
 from covey.site.settings import _File
 from covey.tabular.preparation import Preparation
+from covey.tabular.question import Proposal, Question
+from covey.tabular.releases import Result
 from covey.tabular.spec import Spec
 from covey.tabular.summary import Summary
 from covey.wire import registry
@@ -99,21 +101,21 @@ def commands(command, name):
         yield from commands(each, f"{name} {part}")
 
 
-def fields(kind, name):
-    """Of a type as msgspec describes it, to any depth."""
+def fields(kind, name, outer=()):
+    """Of a type as msgspec describes it, to any depth. One that holds itself is listed once."""
     if isinstance(kind, kinds.StructType | kinds.DataclassType):
-        for field in kind.fields:
+        for field in kind.fields if kind.cls not in outer else ():
             default = "" if field.default is msgspec.NODEFAULT else f" = {field.default}"
             is_table = isinstance(field.default, msgspec.Struct)
             yield f"{name}.{field.encode_name}{default * (not is_table)}"
-            yield from fields(field.type, f"{name}.{field.encode_name}")
+            yield from fields(field.type, f"{name}.{field.encode_name}", (*outer, kind.cls))
     elif isinstance(kind, kinds.EnumType | kinds.LiteralType):
         values = kind.values if isinstance(kind, kinds.LiteralType) else [m.value for m in kind.cls]
         yield from (f"{name} may be {value!r}" for value in values)
     for part in getattr(kind, "types", ()):
-        yield from fields(part, name)
+        yield from fields(part, name, outer)
     if part := getattr(kind, "item_type", None) or getattr(kind, "value_type", None):
-        yield from fields(part, f"{name}[]")
+        yield from fields(part, f"{name}[]", outer)
 
 
 def messages():
@@ -180,6 +182,8 @@ def formats():
     lines = [*messages(), *fields(kinds.type_info(RunSettings), "run.json")]
     for name, cls in {"summary": Summary, "preparation": Preparation}.items():
         lines += fields(kinds.type_info(cls), f"run.json.description.{name}")
+    for name, cls in {"question": Question, "proposal": Proposal, "result": Result}.items():
+        lines += fields(kinds.type_info(cls), name)
     lines += [f"cause {cause.value}" for cause in Cause]
     return sorted({*lines, *(line for line in federated() if not line.startswith("covey_"))})
 

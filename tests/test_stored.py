@@ -3,7 +3,7 @@
 import csv
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -16,17 +16,17 @@ from write_stored import (
     NOISE,
     ROUNDS,
     ROWS,
-    TABLE,
-    TABLE_JOB,
     add_sites,
     adding,
     known_key,
+    simulate_table,
     simulated_clients,
     training,
 )
 
 import covey as cv
 from covey.coordinator.store import Store
+from covey.deploy.questions import OpenStudy
 from covey.federation.authority import Authority
 from covey.federation.identity import Role
 from covey.site.history import History
@@ -77,14 +77,16 @@ def test_a_tables_model_scores_and_its_report_is_made(stored):
 
 
 def test_a_tables_run_goes_on_with_the_rows_that_it_held_out(stored):
-    (stored / "table.csv").write_text(TABLE)
-    (stored / "table.toml").write_text(TABLE_JOB + "rounds = 3\n")
-    before = cv.open_run(stored / "table").history
-    assert covey("simulate", stored / "table.toml", "--out", stored / "table")[0] == 0
-    assert cv.open_run(stored / "table").history[:-1] == before
+    # From version 3 on, the linear model is fitted in one round, and the logistic one is midway.
+    name = "logistic" if (stored / "logistic").exists() else "table"
+    before = cv.open_run(stored / name).history
+    simulate_table(stored, name, rounds=3)
+    assert cv.open_run(stored / name).history[:-1] == before
 
 
-def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(stored):
+@contextmanager
+def reopened(stored, **policy):
+    """The stored federation with new certificates. Its processes are yet to start."""
     root = stored / "federation"
     for name in ("authority", "coordinator", "admin", *ROWS):
         known_key(root / name / "key.pem")
@@ -94,8 +96,28 @@ def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(st
             port = federation.port if name == Role.COORDINATOR else None
             member = authority.renew(name, 1, port=port)
             authority.hand_out(member, root / name / "certificate.pem")
-        add_sites(federation)
+        add_sites(federation, **policy)
+        yield federation
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.iterdir())[2:], indirect=True)
+def test_a_study_keeps_its_approval_and_its_sites_remember_its_results(stored):
+    with reopened(stored, approve_from=[]) as federation:
+        for name in ("coordinator", *ROWS):
+            federation.start(name)
+        id = OpenStudy.titled(federation.ready().admin, "Doses").id
+        with pytest.raises(cv.CoveyError, match="gave up"):
+            cv.Study.connect(federation.admin, id, wait=10).where("dose > 0").count()
+        assert "(stats for Doses)" in covey("history", federation.root / "north")[1]
+        study = cv.Study.connect(federation.admin, id, wait=60)
+        assert study.where("dose >= 10").count() == 60
+
+
+def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(stored):
+    with reopened(stored) as federation:
+        root = federation.root
         runs = (root / "coordinator/runs").iterdir()
+        runs = [run for run in runs if "statistics" not in cv.open_run(run).history[0]]
         private, stopped = sorted(
             runs, key=lambda run: "epsilon" not in cv.open_run(run).history[0]
         )

@@ -1,4 +1,4 @@
-"""Writes a small file of every stored format: `python tests/write_stored.py tests/stored/2`.
+"""Writes a small file of every stored format: `python tests/write_stored.py tests/stored/3`.
 
 Do that when a format gets a new version. A folder that is there already never changes.
 """
@@ -34,9 +34,15 @@ NOISE = {"noise_multiplier": 2.0, "delta": 1e-5}
 TABLE = "ward,dose,cost\n" + "".join(
     f"{'ab'[i % 2]},{i},{3 * i + 10 * (i % 2)}\n" for i in range(40)
 )
-TABLE_JOB = (
-    '[data]\nfiles.north = "table.csv"\nlabel = "cost"\n[model]\nkind = "linear"\nl2 = 0\n[train]\n'
-)
+TABLE_JOBS = {
+    "table": 'label = "cost"\n[model]\nkind = "linear"\nl2 = 0\n',
+    "logistic": 'label = "ward"\n[model]\nkind = "logistic"\n',
+}
+STUDY = """
+study = { title = "Doses", purpose = "To count.", until = 2099-01-01, methods = ["stats"] }
+data = { name = "doses" }
+columns = { ward = "category", dose = "number" }
+"""
 _LEFT_OUT = [
     *("key.pem", "request.pem", "report.html", "*lock", "exchanges", "admin"),
     *("*.npy", "*.npz", "*.toml", "*.csv", *(f"{name}.log" for name in ("coordinator", *ROWS))),
@@ -80,10 +86,12 @@ def known_key(path):
 
 
 def add_sites(federation, **policy):
-    """Each has the rows to add, and others that have a budget."""
+    """Each has the rows to add, others that have a budget, and a table."""
     for name, rows in ROWS.items():
         budget = {"file": "pairs.npz", "budget": {"epsilon": 9, "delta": NOISE["delta"]}}
-        folder = federation.add_site(name, rows, policy, data={"rows": "rows.npy", "pairs": budget})
+        data = {"rows": "rows.npy", "pairs": budget, "doses": "table.csv"}
+        folder = federation.add_site(name, rows, policy, data=data)
+        (folder / "table.csv").write_text(TABLE)
         np.savez(folder / "pairs.npz", x=np.float32(rows), y=np.ones(len(rows), "float32"))
 
 
@@ -95,8 +103,14 @@ def private_job():
     return cv.Job(algorithm, cv.data.at_sites("pairs", like, sites=list(ROWS)), 2)
 
 
+def approved(federation, id):
+    for name in ROWS:
+        until(lambda name=name: covey("approve", federation.root / name, id)[0] == 0, pause=0.2)
+    return id
+
+
 def write_federation(root):
-    """A private job that is finished, and one with clients' states that is stopped midway."""
+    """A finished private job, a study with one result, and a job with states, stopped midway."""
     with contextlib.ExitStack() as stack:
         for module in (authority, identity):
             stack.enter_context(mock.patch.object(module, "new_key", known_key))
@@ -104,15 +118,26 @@ def write_federation(root):
         federation = stack.enter_context(Deployment(root))
         for name in ROWS:
             federation.enrol(name, Role.SITE, authority.DAYS)
-        add_sites(federation, min_seconds_between=1)
+        add_sites(federation, min_seconds_between=1, approve_from=[])
         for name in ("coordinator", *ROWS):
             federation.start(name)
-        federation.finished(federation.submit(private_job()))
+        federation.finished(approved(federation, federation.submit(private_job())))
+        (file := root / "study.toml").write_text(STUDY)
+        id = covey("study", "propose", file, "--as", federation.admin)[1].split()[-1]
+        cv.Study.connect(federation.admin, approved(federation, id)).stats()
         id = federation.submit(adding(cv.data.at_sites("rows", simulated_clients()), ROUNDS))
+        approved(federation, id)
         until(lambda: federation.status(id).done >= 2)
         for process in federation.processes.values():
             process.terminate()
             process.wait()
+
+
+def simulate_table(folder, name, rounds):
+    (folder / "table.csv").write_text(TABLE)
+    job = f'[data]\nfiles.north = "table.csv"\n{TABLE_JOBS[name]}[train]\nrounds = {rounds}\n'
+    (folder / "table.toml").write_text(job)
+    assert covey("simulate", folder / "table.toml", "--out", folder / name)[0] == 0
 
 
 def write_all():
@@ -120,9 +145,8 @@ def write_all():
     cv.federated("{float32}@CLIENTS")(lambda x: cv.mean(x * 2)).save("program.covey")
     cv.simulate(adding(simulated_clients(), 2), "run")
     cv.simulate(training(2), "training")
-    Path("table.csv").write_text(TABLE)
-    Path("table.toml").write_text(TABLE_JOB + "rounds = 2\n")
-    assert covey("simulate", "table.toml", "--out", "table")[0] == 0
+    for name in TABLE_JOBS:
+        simulate_table(Path(), name, rounds=2)
     write_federation(Path("federation").absolute())
 
 

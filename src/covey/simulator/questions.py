@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
+from threadpoolctl import ThreadpoolController
 
 from covey.errors import CoveyError
 from covey.ir import randomness
@@ -51,7 +52,11 @@ class SimulatedSites:
         self._sites = {
             n: Answering(question, cells, parties[n], *job) for n, cells in sites.items()
         }
-        self._is_large = max(map(len, sites.values())) >= _ROWS_FOR_THREADS
+        is_large, cores = max(map(len, sites.values())) >= _ROWS_FOR_THREADS, os.cpu_count() or 1
+        self._threads = min(cores, len(sites)) if is_large else 1
+        # The sites' threads share out the cores, since BLAS is slow when its threads must wait.
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._each = cores // self._threads if is_large else 1
         self._outcome, self._entropies = Outcome(masked=masking), [Entropy()] * len(sites)
         self.asking = Asking(question, parties.get("", Party()), *job, self._exchange)
         self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
@@ -73,7 +78,7 @@ class SimulatedSites:
         def reply(site: Answering, entropy: Entropy) -> Upload:
             return site.reply(download, entropy)
 
-        with ThreadPoolExecutor(os.cpu_count() if self._is_large else 1) as pool:
+        with self._blas.limit(limits=self._each), ThreadPoolExecutor(self._threads) as pool:
             uploads = list(pool.map(reply, self._sites.values(), self._entropies))
         self._outcome.bytes_down += len(download) * len(uploads)
         self._outcome.bytes_up += sum(

@@ -61,6 +61,7 @@ def opened(path: Path, notation: Notation, wanted: Collection[str]) -> Iterator[
         file = stack.enter_context(path.open("rb"))
         database = stack.enter_context(duckdb.connect(config=_SETTINGS))
         database.execute("SET enable_progress_bar = false")
+        database.execute("SET streaming_buffer_size = '32MB'")  # so that it reads ahead
         kinds = {b"PAR1": _Parquet, b"PK\3\4": _Workbook}
         try:
             if (start := file.read(4)) == b"\xd0\xcf\x11\xe0":
@@ -237,6 +238,7 @@ class _Text(TableFile):
             f"read_csv({self._plain}, skip = {self._above}, "
             f"columns = {dict.fromkeys(cells, 'VARCHAR')}, "
             f"delim = {quoted(self._separator)}, quote = '\"', escape = '\"', header = false, "
+            f"buffer_size = {2 * MAX_ROW}, "
             f"auto_detect = false, store_rejects = true, rejects_limit = {_MAX_ODD_ROWS})"
         )
         is_filled = " OR ".join(f"{trimmed(cell)} <> ''" for cell in cells)

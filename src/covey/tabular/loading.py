@@ -26,7 +26,7 @@ from covey.tabular.schema import (
 )
 from covey.tabular.spool import Kept, Spool
 
-_BLOCK_CELLS = 2**19
+_BLOCK_CELLS = 2**21  # enough that NumPy asks for huge pages, which spares most page faults
 
 
 def _refuse(fault: str) -> NoReturn:
@@ -123,9 +123,11 @@ def _fetched(
     blocks: list[list[Any]] = [[] for _ in [*values, *others]]
     for block in reader:
         size += len(block)
-        for i, (kept, x) in enumerate(zip(blocks, block.columns, strict=False)):
-            # Copies, since a column of DuckDB's keeps all of its block in memory.
-            kept.append(spool.keep(np.array(np.from_dlpack(x))) if i < len(values) else _compact(x))
+        # Copies, since a column of DuckDB's keeps all of its block in memory.
+        columns = block.columns
+        both = spool.keep(np.array([np.from_dlpack(x) for x in columns[: len(values)]]))
+        for i, (kept, x) in enumerate(zip(blocks, columns, strict=False)):
+            kept.append(both[i] if i < len(values) else _compact(x))
     file.check_rows()
     if size < len(file.sample):
         raise CoveyError("some of its rows cannot be told apart. Look for a stray quote.")

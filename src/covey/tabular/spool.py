@@ -56,7 +56,9 @@ class OnDisk:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice) -> "OnDisk":
+    def __getitem__(self, rows: int | slice) -> "OnDisk":
+        if isinstance(rows, int):
+            return replace(self[rows : rows + 1], shape=self.shape[1:])
         first, end, _ = rows.indices(len(self))
         start = self.start + first * math.prod(self.shape[1:]) * self.dtype.itemsize
         return replace(self, start=start, shape=(max(end - first, 0), *self.shape[1:]))
