@@ -119,13 +119,15 @@ def test_a_question_that_differs_by_one_row_waits_for_that_rows_owner(sites):
     with ThreadPoolExecutor() as pool:
         second = pool.submit(study.where("age != 28").stats)
         job = until(lambda: "differ by only a few" in (job := sites.latest_job()).note and job)
-        assert "north" in job.note
+        assert not any(name in job.note for name in SITES)
         review = sites.review("north", job.id)
         assert f"the earlier result {first.id}" in review
         assert "No standing approval covers it" in review
         assert not second.done()
         sites.approve(job.id, ["north"])
         assert second.result(60)["rows"] == 899
+    asked = "alice asked:\n  stats on age, pressure, bmi, over the rows where age != 28"
+    assert f"{job.id}, {asked}" in succeeding("history", sites.root / "south")
 
 
 def test_so_does_a_job_that_takes_one_value_for_missing(sites):
@@ -184,6 +186,63 @@ def test_a_default_job_runs_at_three_default_sites(sites):
     assert "totals over at least 3 sites" in sites.review("north", id)
     sites.approve(id, SITES[:3])
     assert sites.finished(id).history[-1]["masked"] is True
+
+
+def at_hand(folder, frame, **keys):
+    frame.to_csv(folder / "rows.csv", index=False)
+    return cv.Study(file=folder / "rows.csv", client="site", min_cell=5, **keys)
+
+
+@pytest.mark.parametrize(
+    "bent",
+    [
+        "abs(age - 29)",
+        "abs(29 - age)",
+        "abs(30 - age)",
+        "sqrt((age - 29) ** 2)",
+        "((age - 29) * (age - 29) + 0.001) ** 0.5",
+        "exp(log((29 - age) ** 2) / 2)",
+        "sqrt(age * (age - 58) + 841)",
+    ],
+)
+def test_a_number_that_bends_at_one_row_has_no_mean(tmp_path, bent):
+    """Each is a straight line in all rows but the first, whose pressure would follow."""
+    found = at_hand(tmp_path, FRAME).derive(x=f"{bent} * pressure").stats("x")["columns"]["x"]
+    assert (found["count"], found["mean"]) == (900, None)
+
+
+def test_one_that_bends_among_many_rows_or_nowhere_has_its_mean(tmp_path):
+    frame = FRAME.assign(bmi=FRAME.bmi.mask(FRAME.index < 2))
+    texts = ["abs(age - 50)", "abs(pressure - 130)", "sqrt(bmi * age / 60)", "log(age + 1)"]
+    for text in [*texts, "log(age / (100 - age))", "(age - 29) ** 2", "0.99 ** age"]:
+        found = at_hand(tmp_path, frame).derive(x=text).stats("x")["columns"]["x"]
+        assert found["mean"] == pytest.approx(frame.eval(text).mean(), 1e-12), text
+
+
+@pytest.mark.parametrize(
+    ("cells", "categories", "hidden"),
+    [
+        ({"N": 14, "Y": 5, "C": 1}, {"N": None, "Y": None}, 20),
+        ({"N": 14, "Y": 9, "C": 1}, {"N": 14, "Y": None}, 10),
+        ({"Y": 5, "C": 1}, {}, 6),
+    ],
+)
+def test_a_name_tells_of_five_rows_and_still_no_small_count_follows(
+    tmp_path, cells, categories, hidden
+):
+    frame = pd.DataFrame({"sign": np.repeat(list(cells), list(cells.values()))})
+    study = at_hand(tmp_path, frame.assign(site=frame.index % 3), columns={"sign": "category"})
+    found = study.stats("sign")["columns"]["sign"]
+    assert (found["categories"], found["hidden"]) == (categories, hidden)
+
+
+def test_a_misspelt_value_gets_the_same_note_as_a_rare_one(tmp_path, caplog):
+    for value in ("yes", "yse", "no"):
+        at_hand(tmp_path, FRAME).where(f"hiv != '{value}' or age > 0").count()
+    notes = [line.split("note: ")[1] for line in caplog.messages if "spelling" in line]
+    assert [note.split(". ")[0] for note in notes] == [
+        f"fewer than 5 rows, or none, have hiv == '{value}'" for value in ("yes", "yse")
+    ]
 
 
 def test_small_cuts_are_found_exactly_where_a_search_of_all_cuts_finds_one():

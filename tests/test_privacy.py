@@ -101,8 +101,10 @@ def test_only_poisson_sampling_that_the_server_hides_earns_credit():
         epsilon(dropouts=0.5),
     ):
         assert unsampled == pytest.approx(exact_epsilon(50**-0.5), rel=1e-3)
-    in_two_shares = epsilon(a.secure(), sampling="poisson")
+    in_two_shares = epsilon(a.secure(threshold=2), sampling="poisson")
     assert in_two_shares == pytest.approx(exact_epsilon(100**-0.5), rel=1e-3)
+    in_three_shares = epsilon(a.secure(), sampling="poisson")
+    assert in_three_shares == pytest.approx(exact_epsilon(75**-0.5), rel=1e-3)
 
 
 def test_a_delta_that_protects_nobody_is_refused():

@@ -13,6 +13,7 @@ from deployment import until
 from studies import Hospitals, job_file, refusal, succeeding, visits
 
 import covey as cv
+from covey.deploy.job_files import load_table
 
 SITES = ["north", "south", "east"]
 COLUMNS = {"age": "number", "dose": "number", "ward": "category", "outcome": "category"}
@@ -161,6 +162,29 @@ def test_a_study_runs_into_a_report_and_tables_at_sites_as_at_hand(sites, tmp_pa
     assert "is not empty" in refusal(
         "study", "run", sites.root / "visits.toml", "--out", tmp_path / "here"
     )
+    path = sites.root / "visits.toml"
+    path.write_text(path.read_text().replace("age >= 40", "agee >= 40"))
+    out = refusal("study", "propose", path, "--as", sites.alice)
+    assert "`agee` is not under [columns]. Did you mean `age`?" in out
+
+
+def test_a_categorys_weight_is_its_log_odds_ratio_against_the_first(tmp_path):
+    frame = visits().query("ward != 'D'")
+    study = {"title": "T", "purpose": "P", "until": datetime.date(2099, 1, 1), "methods": ["train"]}
+    fit = {"method": "train", "columns": ["ward"], "l2": 0, "held_out": 0}
+    path = job_file(tmp_path, frame, study=study, columns=COLUMNS, analysis={"a": fit})
+    succeeding("study", "run", path, "--out", tmp_path / "out")
+    found = dict(pd.read_csv(tmp_path / "out/a.weights.csv").to_numpy())
+    odds = (counts := pd.crosstab(frame.ward, frame.outcome)).well / counts.Ill
+    ratios = {f"ward = {ward}, against A": np.log(odds[ward] / odds.A) for ward in "BC"}
+    assert found == pytest.approx(ratios, abs=1e-6)
+
+
+def test_a_question_about_another_column_leaves_the_study_as_it_was(tmp_path):
+    (path := tmp_path / "rows.toml").write_text('[data]\nname = "rows"\n[columns]\nage = "number"')
+    table = load_table(path, False, print)
+    table.stats(table.spec.stats, ["sex"])
+    assert table.where("sex == 'F'").count().selection.schema.columns["sex"].kind == "category"
 
 
 def test_a_files_text_stays_text_in_a_notebook_a_report_and_a_spreadsheet(tmp_path):

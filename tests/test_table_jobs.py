@@ -360,7 +360,7 @@ def test_sites_that_do_not_fit_together_are_noted(tmp_path):
         if not note.startswith(("dropped", "the training rows", "at sites with"))
     ] == [
         "d has the same file as a, so its rows count twice",
-        "no other site has a `ward` of those at b. If they mean the same, spell them alike",
+        "the values of `ward` at b are at no other site. If they mean the same, spell them alike",
         "c has no row with a `outcome`, and so takes no part",
         "no site tells of a training row whose `outcome` is ['sick'], which `positive` lists",
     ]
@@ -385,7 +385,7 @@ def test_one_decimal_sign_for_several_sites_holds_only_where_it_suits_the_file(t
 def test_classes_that_one_site_spells_apart_are_refused(tmp_path):
     files = {"a": "x,y\n1,ill\n2,well\n", "b": "x,y\n1,sick\n2,healthy\n"}
     for positive, words in {
-        "": "no other site has a `y` of those at a, b",
+        "": "the values of `y` at a, b are at no other site",
         'positive = "ill"': "b has ['healthy', 'sick'] in `y`, and so none that is `positive`",
     }.items():
         out = refusal("simulate", job_on(tmp_path, files, f'label = "y"\n{positive}'))

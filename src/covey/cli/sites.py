@@ -76,22 +76,24 @@ def decline(file: SiteFile, job: JobHash) -> None:
 def history(
     file: SiteFile,
     last: Annotated[
-        int, typer.Option(min=1, max=10**9, help="How many recent tasks to show.")
+        int, typer.Option(min=1, max=10**9, help="How many recent tasks and jobs to show.")
     ] = 20,
 ) -> None:
-    """Show a site's recent tasks.
+    """Show a site's recent tasks and questions.
 
-    This lists what each sent, the privacy budget spent so far, and why the last failure happened.
+    This lists what each task sent, what each question about a table asked, the privacy budget spent
+    so far, and why the last failure happened.
     """
+    from covey.site.forecast import question_of
     from covey.site.history import balance
 
     settings = read_settings(file)
     with closing(History(settings.state)) as record:
-        tasks = record.tasks(last)
+        tasks, jobs = record.tasks(last), record.last_jobs(last)
         for name, data_set in settings.data.items():
             if budget := data_set.budget:
                 print(balance(record, name, budget), end="\n\n")
-    rows = []
+    rows, asked = [], {job["id"]: found for job in jobs if (found := question_of(job))}
     for task in tasks:
         outcome = "running" if task["cause"] is None else Report(Cause(task["cause"]))
         sent = (
@@ -99,10 +101,14 @@ def history(
             if task["cause"] == Cause.DONE
             else "-"
         )
-        where = task["job"], task["round"], f"{task['purpose']} {task['exchange'] + 1}"
+        purpose = asked[task["job"]].method.name if task["job"] in asked else task["purpose"]
+        where = task["job"], task["round"], f"{purpose} {task['exchange'] + 1}"
         read = task["data_set"] or "-", "-" if task["rows"] is None else task["rows"]
         rows.append([when(task["started"]), *where, *read, sent, outcome])
     print_table(["started", "job", "round", "exchange", "data", "rows", "sent", "outcome"], rows)
+    for job in (job for job in jobs if job["id"] in asked):
+        print(f"\n{when(job['started'])}, in job {job['id']}, {printable(job['submitter'])} asked:")
+        print(textwrap.indent(printable(str(asked[job["id"]]), 100_000), "  "))
     if failed := [task for task in tasks if task["detail"]]:
         print(f"\nLast failure, in round {failed[-1]['round']}:\n{_indented(failed[-1]['detail'])}")
 

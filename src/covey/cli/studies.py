@@ -22,9 +22,12 @@ def propose(file: StudyFile, member: MemberOption) -> None:
 
     Each site's owner approves it once. Every question inside its bounds is then answered at once.
     """
+    from covey.deploy.analyses import analyses_in
     from covey.deploy.questions import AtSites
 
-    print(AtSites(member, callbacks=ON_TERMINAL).propose(load_table(file, False, note)))
+    if (table := load_table(file, False, note)).spec.analysis:
+        analyses_in(table)  # so that a fault shows before any owner is asked
+    print(AtSites(member, callbacks=ON_TERMINAL).propose(table))
 
 
 @app.command()

@@ -21,6 +21,7 @@ from covey.coordinator.http import (
     send_file,
 )
 from covey.coordinator.jobs import MAX_RUNNING, OFFER, SUBMISSION, Accepted, Jobs, accept
+from covey.coordinator.readiness import OVERLAP
 from covey.errors import CoveyError
 from covey.federation.identity import Member, Role
 from covey.federation.messages import (
@@ -205,7 +206,8 @@ class ViewRoutes:
 
     def _live(self, status: JobStatus) -> _Live:
         runner = self._jobs.running.get(status.id)
-        sites = [self._site(name, status) for name in sorted(runner.sites if runner else ())]
+        about = None if OVERLAP in status.note else status  # lest it show who has those rows
+        sites = [self._site(name, about) for name in sorted(runner.sites if runner else ())]
         return _Live(status, sorted(sites, key=lambda site: not site.is_awaited))
 
     def _site(self, name: str, job: JobStatus | None) -> _Site:

@@ -10,6 +10,7 @@ from covey.federation.offers import Terms
 from covey.ir.outcome import names_by_reason
 
 _CHECKING, _UNDECIDED = "it is checking the job", [str(Report(cause)) for cause in UNDECIDED]
+OVERLAP = str(Report(Cause.OVERLAP))
 
 
 class Readiness:
@@ -60,5 +61,9 @@ class Readiness:
 
 
 def with_reasons(summary: str, reasons: Mapping[str, list[str]]) -> str:
-    lines = [f"{', '.join(who)}: {why}" for why, who in reasons.items()]
+    """The sites with each reason. Those with an overlap are not named, as they have its rows."""
+    lines = [
+        f"{'some of its sites' if OVERLAP in why else ', '.join(who)}: {why}"
+        for why, who in reasons.items()
+    ]
     return "\n  ".join([summary, *lines[:10]])

@@ -15,7 +15,7 @@ from covey.runs.folder import RunFolder
 from covey.runs.run import Run
 from covey.tabular import spec
 from covey.tabular.composing import Composer
-from covey.tabular.question import METHODS
+from covey.tabular.question import METHODS, Question, with_count
 from covey.wire import files
 
 
@@ -37,10 +37,8 @@ def analyses_in(table: Composer) -> list[Analysis]:
     """The file's analyses. Their names, methods and filters are checked before any is asked."""
     if not (table.spec.study and table.spec.analysis):
         raise CoveyError(f"{table.path} needs [study], and an [analysis.NAME] with its `method`")
-    found, allowed = (
-        list[Analysis](),
-        ["count", *(m.strip().lower() for m in table.spec.study.methods)],
-    )
+    found = list[Analysis]()
+    allowed = with_count(method.strip().lower() for method in table.spec.study.methods)
     for name, keys in table.spec.analysis.items():
         try:
             if not re.fullmatch(r"\w[\w -]{0,99}", name) or name.lower() in [
@@ -52,7 +50,7 @@ def analyses_in(table: Composer) -> list[Analysis]:
                 raise CoveyError(f"its `method` must be one of {', '.join(METHODS)}")
             if method not in allowed:
                 raise CoveyError(f"add `{method}` to the study's `methods`")
-            own = table.derive(
+            own = table.closed().derive(
                 spec.converted({"data": {}, "derive": keys.pop("derive", {})}, spec.Spec).derive
             )
             own = own.where(keys.pop("where")) if "where" in keys else own
@@ -87,14 +85,23 @@ def run_analyses(
             )
 
 
-def _run(analysis: Analysis, place: Place, out: Path) -> None:
-    class Noting:
-        def answer(self, *asked: Any) -> Run:
-            analysis.notes = (run := place.answer(*asked)).history[0].get("notes", [])
-            return run
+@dataclass
+class _KeepingNotes:
+    """Answers as `place` does, and keeps the answer's notes for the report."""
 
+    place: Place
+    analysis: Analysis
+
+    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+        run = self.place.answer(table, question, out)
+        self.analysis.notes = run.history[0].get("notes", [])
+        return run
+
+
+def _run(analysis: Analysis, place: Place, out: Path) -> None:
+    study = study_of(analysis.table, _KeepingNotes(place, analysis))
     keys = analysis.keys | ({"out": out / analysis.name} if analysis.method == "train" else {})
-    match getattr(study_of(analysis.table, Noting()), analysis.method)(**keys):
+    match getattr(study, analysis.method)(**keys):
         case int(count):
             analysis.headline, analysis.tables = (
                 f"{count:,} rows",

@@ -15,7 +15,7 @@ from covey.errors import CoveyError, first_of
 from covey.federation import client, records
 from covey.federation.identity import Identity
 from covey.federation.link import Link
-from covey.federation.messages import JobList, JobState, JobStatus, Sites
+from covey.federation.messages import Cause, JobList, JobState, JobStatus, Report, Sites
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
 from covey.report import write_report
 from covey.runs.folder import RunFolder
@@ -110,6 +110,13 @@ class AtSites:
             with suppress(CoveyError):
                 linked(self.member, lambda link: cancel(link, signed.id()))
             raise
+        except CoveyError as error:
+            if str(Report(Cause.DECLINED)) not in str(error):
+                raise
+            raise CoveyError(
+                f"{error}\nAn owner has declined this question or withdrawn from the study. To go "
+                "on without a site, propose the study again, and list the others as `sites`."
+            ) from None
 
     def result(self, id: str, table: Composer, question: Question) -> Run:
         """Wait for the job `id`, which must have asked this question."""

@@ -116,6 +116,8 @@ class Rehearsal(ExitStack):
 
     def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
         """Ask the sites of a table, which remember every question of this rehearsal."""
+        if self._states and not self._folder.exists():
+            raise CoveyError("the rehearsal is over. Ask its sites inside the `with` block.")
         rows = {name: len(cells) for name, cells in table.cells_for(question).items()}
         offer = offer_of(table, question, list(rows), self._quorum or len(rows), self._options)
         if not self._states:

@@ -133,15 +133,15 @@ class Study:
         """Returns the number of rows."""
         return int(self._statistics(self._table.count())["rows"])
 
-    def stats(self, columns: str | Sequence[str] | None = None, **wishes: Any) -> dict[str, Any]:
+    def stats(self, columns: str | Sequence[str] | None = None, **settings: Any) -> dict[str, Any]:
         """Returns the pooled statistics, as the dict that `covey stats --json` prints.
 
         Args:
             columns: The columns to describe. The default is all.
-            **wishes: The keys of a TOML job's `[stats]`, such as `quantiles` or `correlations`.
+            **settings: The keys of a TOML job's `[stats]`, such as `quantiles` or `correlations`.
         """
-        _refuse_others(wishes, spec.Stats)
-        asked = spec.converted(asdict(self._table.spec.stats) | wishes, spec.Stats)
+        _refuse_others(settings, spec.Stats)
+        asked = spec.converted(asdict(self._table.spec.stats) | settings, spec.Stats)
         return self._statistics(self._table.stats(asked, _names(columns)))
 
     def train(

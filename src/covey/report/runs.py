@@ -195,7 +195,11 @@ class RunReport:
 
     @property
     def weights_by_input(self) -> list[tuple[str, float]]:
-        """Those of a table's model, if it has one weight for each input."""
+        """Those of a table's model, if it has one weight for each input.
+
+        Only the differences between a column's categories mean anything, so each is given against
+        the first.
+        """
         preparation = self.settings.description.preparation
         if not preparation or not isinstance(self.weights, dict) or len(self.weights) != 2:
             return []
@@ -203,4 +207,10 @@ class RunReport:
         if weights.shape != (len(preparation.inputs), 1) or not np.isfinite(weights).all():
             return []
         unit = 1 if preparation.classes else preparation.scales[preparation.label].spread
-        return list(zip(preparation.inputs, (unit * weights[:, 0]).tolist(), strict=True))
+        found = dict(zip(preparation.inputs, (unit * weights[:, 0]).tolist(), strict=True))
+        for name, texts in preparation.categories.items():
+            reference = found.pop(f"{name} = {texts[0]}") if len(texts) > 1 else 0
+            for text in texts[1:]:
+                weight = found.pop(f"{name} = {text}")
+                found[f"{name} = {text}, against {texts[0]}"] = weight - reference
+        return list(found.items())

@@ -36,6 +36,18 @@ def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iter
                 yield from (f"In this site's file, {note}." for note in notes)
 
 
+def question_of(job: sqlite3.Row) -> Question | None:
+    """What a job in the site's history asked about a table, if anything."""
+    demands = msgspec.json.decode(job["demands"], type=list[DataRequest])
+    asked = next((_asked(demand.question) for demand in demands if demand.question), None)
+    return asked if isinstance(asked, Question) else None
+
+
+def _asked(message: bytes) -> Question | Proposal:
+    fields = msgspec.json.decode(message)
+    return decoded(message, Question) if "method" in fields else decoded(message, Proposal)
+
+
 def _of_budget(
     data_set: str, releases: list[Release], left: int, budget: PrivacyBudget, history: History
 ) -> Iterator[str]:
@@ -52,8 +64,7 @@ def _of_budget(
 
 
 def _of_table(message: bytes, data_set: DataSet, site: str) -> Iterator[str]:
-    fields = msgspec.json.decode(message)
-    asked = decoded(message, Question) if "method" in fields else decoded(message, Proposal)
+    asked = _asked(message)
     try:
         cells = own_cells(data_set, asked.selection.schema, site)
     except CoveyError as error:

@@ -93,6 +93,14 @@ class History:
     def open_jobs(self) -> list[sqlite3.Row]:
         return self._db.run("SELECT * FROM jobs WHERE NOT is_over ORDER BY seen")
 
+    def last_jobs(self, last: int) -> list[sqlite3.Row]:
+        """The latest jobs for which the site began a task, each with when that `started`."""
+        sql = (
+            "SELECT jobs.*, min(started) AS started FROM jobs JOIN tasks ON job = jobs.id "
+            "GROUP BY jobs.id ORDER BY started DESC LIMIT ?"
+        )
+        return self._db.run(sql, last)[::-1]
+
     def last_refused(self) -> list[sqlite3.Row]:
         """The latest job that is over, if the site's checks or its policy refused it."""
         rows = self._db.run("SELECT * FROM jobs WHERE is_over ORDER BY seen DESC LIMIT 1")

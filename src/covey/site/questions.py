@@ -11,7 +11,7 @@ from covey.site.settings import SiteSettings
 from covey.tabular.expressions import written
 from covey.tabular.methods.train import ROWS_A_PARAMETER
 from covey.tabular.pool import POOLED_FROM
-from covey.tabular.question import METHODS, Proposal, Question, decoded
+from covey.tabular.question import METHODS, Proposal, Question, decoded, with_count
 from covey.tabular.schema import name_key
 
 MAX_DOWNLOAD = 2**30  # bytes
@@ -118,7 +118,7 @@ def _leaving(asked: Asked) -> Iterator[str]:
     if isinstance(asked, Question):
         yield from (f"- {what}" for what in asked.method.in_words(asked.selection))
         return
-    for name in dict.fromkeys(["count", *asked.methods]):
+    for name in with_count(asked.methods):
         unknown = "a method that this release of covey lacks, and that a later one may run"
         yield f"- {name}: {METHODS[name].about if name in METHODS else unknown}"
 
@@ -178,7 +178,7 @@ def _duration(asked: Asked) -> Iterator[str]:
             f"Until the end of {asked.until}, each question inside these bounds is "
             "answered at once."
         )
-        yield "Any other waits for you, and `covey history` shows each."
+        yield "Any other waits for you. `covey history` lists the questions."
     else:
         rounds = f", in at most {asked.rounds:,} rounds" * (asked.rounds > 1)
         yield f"It is answered once{rounds}."

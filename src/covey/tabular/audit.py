@@ -37,7 +37,8 @@ class Partition:
     """The rows behind a result, in `size` cells. `labels` has each row's cell from 1 on, or 0.
 
     Only a `table` has several cells. Sums of `values` are hidden with any of the tables in `guards`
-    whose first `revealed` cells are, since those counts follow from the sums.
+    whose first `revealed` cells are, since those counts follow from the sums. The first `common`
+    cells are categories that are named only because they are not small, which a reader knows.
 
     An audit fills in the rest. `counts` are pooled, though 0 where a site alone has hidden one.
     `rare` cells are small themselves, and `hidden` ones may not be shown.
@@ -50,6 +51,7 @@ class Partition:
     size: int = 1
     revealed: int = 0
     guards: Sequence["Partition"] = ()
+    common: int = 0
     counts: Counts = field(init=False)
     rare: Flags = field(init=False)
     hidden: Flags = field(init=False)
@@ -246,7 +248,7 @@ class Audit:
             elif new.kind == "table":
                 # Once its rows' overlap with a job is approved, that job hides nothing more.
                 joints = [j for c, j in pairs if not (c.result and c.result.job in self.overlaps)]
-                new.hidden = disclosure.suppressed(count, joints, self._least)
+                new.hidden = disclosure.suppressed(count, joints, self._least, new.common)
             else:
                 is_guarded = any(each.hidden[: each.revealed].any() for each in new.guards)
                 is_near = any(small_cuts(j, self._least) for c, j in pairs if not c.result)

@@ -41,6 +41,7 @@ class Composer:
         self, given: Spec, path: Path, is_local: bool, tell: Callable[[str], None]
     ) -> None:
         self.spec, self.path, self.is_local, self.tell = given, path, is_local, tell
+        self._is_closed = False  # to columns that it does not have yet
         self.notes, self.sources = list[str](), Sources(given.data, path.parent, self.note)
         if is_local and not self.sources.paths:
             raise CoveyError(f"{path} names no `file` or `files`, so it runs only at sites")
@@ -103,6 +104,11 @@ class Composer:
         (new := copy.copy(self))._derive(columns)
         return new
 
+    def closed(self) -> "Composer":
+        """The same table, which refuses any further column, as one of files at hand does."""
+        (new := copy.copy(self))._is_closed = True
+        return new
+
     def everything(self) -> Selection:
         """The stored columns and the rows, as a study proposes them."""
         stored = self.schema.columns | self._others
@@ -115,6 +121,13 @@ class Composer:
         return Question(self._selection([], self.schema), Count())
 
     def stats(self, wishes: spec.Stats, columns: Sequence[str] | None = None) -> Question:
+        return copy.copy(self)._stats(wishes, columns)
+
+    def train(self, given: Spec, columns: Sequence[str] | None = None) -> Question:
+        """`given` is the job's own spec, or one with another label, model or training."""
+        return copy.copy(self)._train(given, columns)
+
+    def _stats(self, wishes: spec.Stats, columns: Sequence[str] | None) -> Question:
         schema, needed = self.schema, list[str]()
         for note in self._guessed * (columns is None):
             self.note(note)
@@ -132,8 +145,7 @@ class Composer:
             require_limits(selection.kinds)
         return Question(selection, Stats(wishes))
 
-    def train(self, given: Spec, columns: Sequence[str] | None = None) -> Question:
-        """`given` is the job's own spec, or one with another label, model or training."""
+    def _train(self, given: Spec, columns: Sequence[str] | None) -> Question:
         if not given.data.label:
             raise CoveyError(f"{self.path}: to train, name the `label` column under [data]")
         label, positive = self._named(given.data.label), texts(given.data.positive)
@@ -250,9 +262,17 @@ class Composer:
         if (found := spellings.get(name_key(name))) is None:
             if name_key(name) == name_key(self.spec.data.client or ""):
                 raise CoveyError(f"`{name}` names the sites, so no question can use it")
+            if name.lower() in ("none", "null", "na", "nan"):
+                raise CoveyError(f"there is no column `{name}`. Test for no value with missing(x).")
+            advice = hint(name, spellings.values())
             if self.is_local:
-                raise CoveyError(f"there is no column `{name}`. {hint(name, spellings.values())}")
-            self.note(f"`{name}` is not among the listed columns. {hint(name, spellings.values())}")
+                raise CoveyError(f"there is no column `{name}`. {advice}")
+            if self._is_closed:
+                raise CoveyError(f"`{name}` is not under [columns]. {advice}")
+            self.note(
+                f"`{name}` is not among the listed columns, so it is read as a number unless a "
+                f"filter compares it with a text. {advice}"
+            )
             self._others = self._others | {name: Column(kind or "number")}
             return name
         column = column_of(self.derived.get(found) or Name(found), stored)

@@ -24,15 +24,22 @@ def is_small(counts: Any, least: int) -> Any:
     return (counts > 0) & (counts < least)
 
 
-def suppressed(counts: Counts, joints: Sequence[Counts], least: int) -> Flags:
+def suppressed(counts: Counts, joints: Sequence[Counts], least: int, common: int) -> Flags:
     """Which cells to hide: the small ones, and enough others that they cannot be worked out.
 
     The hidden cells' total follows from the table's, so they count as one cell. They must be at
-    least two, and have so many rows that any one of them could have `least`.
+    least two, and have so many rows that any one of them could have `least`. A reader knows that
+    the first `common` cells have `least` rows each, and that any other hidden one has a row.
     """
     hidden: Flags = is_small(counts, least)
+    known = np.where(np.arange(len(counts)) < common, counts.clip(1, least), 1)
+
+    def is_too_little() -> bool:
+        spare = (counts - known)[hidden].sum()
+        return bool(hidden.any() and (hidden.sum() < 2 or spare < least - 1))
+
     while (shown := np.flatnonzero(~hidden & (counts > 0))).size:
-        sides: list[Flags] | None = [] if hidden.any() and _is_thin(counts[hidden], least) else None
+        sides: list[Flags] | None = [] if is_too_little() else None
         for joint in joints if sides is None else ():
             if cuts := small_cuts(lumped(joint, hidden), least):
                 sides = [new[places_of(hidden)[1:]][shown] for new, _ in cuts]
@@ -41,11 +48,7 @@ def suppressed(counts: Counts, joints: Sequence[Counts], least: int) -> Flags:
             return hidden
         fewer = [min(filter(np.any, (side, ~side)), key=np.sum) for side in sides]
         hidden[shown[np.any(fewer, 0)] if fewer else shown[counts[shown].argmin()]] = True
-    return hidden | (hidden.any() and _is_thin(counts[hidden], least))
-
-
-def _is_thin(hidden: Counts, least: int) -> bool:
-    return len(hidden) < 2 or hidden.sum() < least + len(hidden) - 1
+    return hidden | is_too_little()
 
 
 def places_of(hidden: Flags) -> NDArray[np.int64]:

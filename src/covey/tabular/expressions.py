@@ -186,6 +186,15 @@ def categories_of(expression: Expression, columns: Mapping[str, Column]) -> list
     return [f"({low}, {high}]" for low, high in itertools.pairwise(edges)]
 
 
+def values_sought(expression: Expression, columns: Mapping[str, Column]) -> Iterator[Call]:
+    """Each constant that is compared with a category whose values are unlisted, as an equality."""
+    for part in parts_of(expression):
+        if isinstance(part, Call) and part.operator in ("==", "!=", "in"):
+            first, *rest = sorted(part.operands, key=lambda x: isinstance(x, Number | Quoted))
+            if type_of(first, columns) == "category" and not categories_of(first, columns):
+                yield from (Call("==", (first, x)) for x in rest if isinstance(x, Number | Quoted))
+
+
 def arithmetic_in(expression: Expression) -> Iterator[Expression]:
     """The results of arithmetic within a number, and the conditions that enter it as 0 and 1."""
     if isinstance(expression, Call) and columns_in(expression):

@@ -1,14 +1,16 @@
 """A question about a table, and a study's proposal, as the plain data that sites receive."""
 
 import datetime as dt
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
 from covey.errors import CoveyError, first_of
 from covey.privacy.accounting import Charge
+from covey.tabular.expressions import written
 from covey.tabular.methods.count import Count
+from covey.tabular.methods.levels import note_absent_values
 from covey.tabular.methods.method import Answer
 from covey.tabular.methods.stats import Stats
 from covey.tabular.methods.train import Train
@@ -37,8 +39,19 @@ class Question(Frozen, frozen=True):
         noise = None if self.method.has_scores else self.rules.noise
         return self.method.charges(noise.multiplier) if noise else []
 
+    def __str__(self) -> str:
+        selection, label = self.selection, getattr(self.method, "label", None)
+        terms = (
+            f"{name} = {written(selection.derived[name])}" if name in selection.derived else name
+            for name in selection.columns
+        )
+        what = f"{self.method.name} for {label}" if label else self.method.name
+        columns = f" on {listed}" if (listed := ", ".join(terms)) else ""
+        return f"{what}{columns}, over {selection.rows_in_words}"
+
     def prepare(self, pool: Pool) -> Steps[Answer]:
         yield from pool.roll_call()
+        yield from note_absent_values(pool)
         return (yield from self.method.prepare(pool))
 
 
@@ -59,7 +72,7 @@ class Proposal(Frozen, frozen=True):
         ours, theirs, method = self.selection, question.selection, question.method
         if dt.date.today() > self.until:
             yield f"the study ended on {self.until}"
-        if method.name not in (*self.methods, "count"):  # which every other method gives too
+        if method.name not in with_count(self.methods):
             yield f"`{method.name}` is not among the study's methods"
         allowed, read = ours.schema.columns, theirs.schema.columns
         if strangers := [f"`{name}`" for name in read if name not in allowed]:
@@ -67,12 +80,17 @@ class Proposal(Frozen, frozen=True):
         changed = [f"`{n}`" for n in read if n in allowed and not _is_within(read[n], allowed[n])]
         if changed or theirs.schema.notation != ours.schema.notation or theirs.schema.clip:
             yield f"it reads {first_of(changed) or 'the file'} in another way than the study does"
-        if not set(ours.where) <= set(theirs.where):
+        if theirs.where[: len(ours.where)] != ours.where:
             yield f"it does not keep to {ours.rows_in_words}"
         if question.rules != self.rules:
             yield "its masks, noise or `min_cell` are not the study's"
         if method.by_site:
             yield "it asks for results of each site alone"
+
+
+def with_count(methods: Iterable[str]) -> list[str]:
+    """The methods that a study allows. Any of them gives a count, so that is always among them."""
+    return list(dict.fromkeys(["count", *methods]))
 
 
 def _is_within(column: Column, allowed: Column) -> bool:

@@ -40,7 +40,7 @@ def _on_sites(
         shared = {key for key, sites in sites_with.items() if sites > 1}
         apart = [site for site, own in keys.items() if len(own) > 1 and own.isdisjoint(shared)]
         if apart and sum(map(bool, keys.values())) > 1:
-            what = f"no other site has a `{name}` of those at {', '.join(apart):.200}"
+            what = f"the values of `{name}` at {', '.join(apart):.200} are at no other site"
             what += ". If they mean the same, spell them alike"
             is_open = any(keys[site].isdisjoint(map(text_key, positive)) for site in apart)
             if name == label and is_open and not column.categories:

@@ -15,32 +15,23 @@ from covey.tabular import summary
 from covey.tabular.audit import Partition
 from covey.tabular.cells import MISSING, OTHER
 from covey.tabular.disclosure import is_small
-from covey.tabular.expressions import (
-    Call,
-    Expression,
-    Numbers,
-    arithmetic_in,
-    columns_in,
-    type_of,
-    written,
-)
-from covey.tabular.methods import levels
+from covey.tabular.expressions import Call, Expression, Number, Numbers, columns_in, written
+from covey.tabular.methods import derived, levels
 from covey.tabular.pool import Pool
 from covey.tabular.schema import in_order
-from covey.tabular.selection import Selected, has_value
+from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, summed, summed_exactly, together
 
 _FEW_VALUES = 3  # whose counts all follow from a count, a mean and a variance
 _CODES = np.arange(_FEW_VALUES, dtype=float)
-_SIZES = 2.0 ** np.arange(-128, 128)  # the bins for a value's distance from its site's median
-_DOMINANT = 0.99  # of the squared distances
 
 
 @dataclass(eq=False)
 class Counted:
     """A column's table. Its cells are the `categories` or a flag's values, then other and missing.
 
-    A number's `values` are the rows behind its sums, and are None if those are `withheld`.
+    A number's `values` are the rows behind its sums, and are None if those are `withheld`. A
+    category's names are withheld if they alone would bound a small count.
     """
 
     name: str
@@ -63,9 +54,8 @@ class Counted:
             std = self.variance and math.sqrt(self.variance)
             return summary.Numbers(*counts, self.mean, self.variance, std)
         if kind == "category":
-            return summary.Categories(
-                *counts, dict(zip(self.categories, cells, strict=True)), other
-            )
+            named = {} if self.withheld else dict(zip(self.categories, cells, strict=True))
+            return summary.Categories(*counts, named, other)
         return summary.Texts(*counts)
 
 
@@ -79,10 +69,10 @@ def counted(
     kinds, selection = rows.selection.kinds, rows.selection
     unlisted = {n: rows.coded(n) for n in selection.of_kind("category") if not kinds[n].categories}
     numbers = selection.of_kind("number")
-    keys, flags, dominated = yield from together(
+    keys, flags, withheld = yield from together(
         levels.commonest(pool, list(unlisted.values())),
         _flags(pool, rows, numbers),
-        _dominated(pool, rows, numbers),
+        derived.withheld(pool, rows, numbers),
     )
     found, partitions, keys_of = (
         dict[str, Counted](),
@@ -98,12 +88,14 @@ def counted(
         cells, size = _cells_of(values, flags.get(name)), len(flags.get(name) or ())
         found[name] = each = Counted(name, _table(rows, selection.expression(name), cells, size))
         partitions.append(each.table)
-        if name in dominated or flags.get(name, []) is None:
-            each.withheld = f"{pool.few} differ from the rest, or have nearly all of its spread"
+        if flags.get(name, []) is None:
+            each.withheld = f"{pool.few} differ from the rest"
+        elif name in withheld:
+            each.withheld = withheld[name]
         elif column.kind == "number":
-            conditions = _conditions(rows, name) * pool.has_rules
+            conditions = _conditions(rows, name) if pool.has_rules else []
             is_free = for_model and name not in selection.derived
-            guards = [*conditions, *[each.table] * (not is_free)]
+            guards = conditions if is_free else [*conditions, each.table]
             labels = rows.labelled(cells == size + 1, 2)
             labels = labels if labels is rows.labels else (labels == 1).view(np.uint8)
             about = f"the values of `{name}`", selection.sources([name])
@@ -111,7 +103,9 @@ def counted(
             partitions += [*conditions, each.values]
     _, texts = yield from together(pool.check(partitions), levels.spellings(pool, unlisted, keys))
     for name, spelt in zip(unlisted, texts, strict=True):
-        found[name].categories = spelt
+        found[name].categories, table = spelt, found[name].table
+        if spelt and table.hidden.all() and table.total < pool.least * (len(spelt) + 1):
+            found[name].withheld = f"a category of it has {pool.few}"
     for each in found.values():
         if each.values and each.table.rare[: each.table.revealed].any():
             each.values.hidden[:] = True
@@ -125,9 +119,9 @@ def _why_hidden(pool: Pool, each: Counted) -> str:
     if each.values.rare[0]:
         return f"{pool.few} have a value"
     if any(table.rare[: table.revealed].any() for table in (each.table, *each.values.guards)):
-        return f"it is a flag, or rests on one, with {pool.few} on one side"
+        return f"it is a flag, or has a condition or a bend in it, with {pool.few} on one side"
     if each.table.rare[-1]:
-        return f"{pool.few} lack it. Leave those out from the start, with `complete`"
+        return f"{pool.few} lack it. Leave those out from the start, with `complete` or `where`"
     return f"with another result it would tell of {pool.few}"
 
 
@@ -145,7 +139,9 @@ def _of_category(rows: Selected, name: str, keys: levels.Keys | None) -> Counted
         own = [places.get(key, OTHER) for key in levels.keys_of(coded).tolist()]
         codes = np.array([*own, MISSING], np.int32)[coded.codes]
     cells = codes % (size + 2)  # which puts other and missing last
-    return Counted(name, _table(rows, rows.selection.expression(name), cells, size), None, listed)
+    table = _table(rows, rows.selection.expression(name), cells, size)
+    table.common = 0 if keys is None else size
+    return Counted(name, table, None, listed)
 
 
 def _cells_of(values: Numbers, keys: Sequence[int] | None) -> NDArray[Any]:
@@ -163,11 +159,12 @@ def _keys(values: Numbers) -> levels.Keys:
 
 
 def _conditions(rows: Selected, name: str) -> list[Partition]:
-    """The tables of the conditions that enter a derived number, such as `bp * (age > 60)`."""
-    stored, codes = rows.selection.schema.columns, _keys(_CODES[:2]).tolist()
-    inner = [*arithmetic_in(rows.selection.expression(name))][1:]
-    conditions = (x for x in dict.fromkeys(inner) if type_of(x, stored) == "condition")
-    return [_table(rows, x, _cells_of(rows.values(x), codes), 2) for x in conditions]
+    """The tables of a derived number's conditions, and of the sides of its bends."""
+    selection, codes = rows.selection, _keys(_CODES[:2]).tolist()
+    sides = {x: rows.values(x) for x in derived.conditions_in(selection, name)}
+    for term in derived.bends_in(selection.expression(name)):
+        sides.setdefault(Call("<", (term, Number("0"))), (rows.values(term) < 0).astype(float))
+    return [_table(rows, x, _cells_of(values, codes), 2) for x, values in sides.items()]
 
 
 def _flags(pool: Pool, rows: Selected, names: list[str]) -> Steps[dict[str, list[int] | None]]:
@@ -221,31 +218,6 @@ def _has_a_rare(counts: Any, least: int) -> bool:
     if len(counts) <= _FEW_VALUES:
         return bool(is_small(counts, least).any())
     return bool(counts.sum() - counts.max() < min(least, counts.max()))
-
-
-def _dominated(pool: Pool, rows: Selected, names: list[str]) -> Steps[set[str]]:
-    """The derived numbers in which, at any step of the arithmetic, a few rows outweigh the rest."""
-    selection = rows.selection
-    steps = [
-        (name, part)
-        for name in names * pool.has_rules
-        for part in dict.fromkeys(arithmetic_in(selection.expression(name)))
-        if isinstance(part, Call) and type_of(part, selection.schema.columns) == "number"
-    ]
-    counts = np.zeros((len(steps), len(_SIZES) + 1), np.int64)
-    for row, (_, part) in zip(counts, steps, strict=True):
-        if len(values := (values := rows.values(part))[has_value(values)]):
-            center = np.median(values) if len(values) > 2 else 0
-            row += np.bincount(np.searchsorted(_SIZES, abs(values - center)), minlength=len(row))
-
-    def rule(counts: Any) -> Any:
-        above = counts[:, ::-1].cumsum(1)[:, ::-1] - counts
-        top, squares = np.clip(pool.least - 1 - above, 0, counts), np.r_[0, _SIZES**2]
-        is_enough = counts.sum(1) >= 4 * pool.least  # below which a few always have most of it
-        return is_enough & (top @ squares > _DOMINANT * (counts @ squares))
-
-    found = yield from pool.judged(counts, rule)
-    return {name for (name, _), is_dominated in zip(steps, found, strict=True) if is_dominated}
 
 
 def with_moments(rows: Selected, columns: Sequence[Counted]) -> Steps[None]:

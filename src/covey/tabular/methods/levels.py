@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.errors import CoveyError
+from covey.errors import CoveyError, first_of
 from covey.numerics import mixed
 from covey.tabular.cells import Coded, hash_of
+from covey.tabular.expressions import Expression, evaluated, values_sought, written
 from covey.tabular.pool import Pool
 from covey.tabular.schema import MOST_FOUND, TEXT_BYTES, case_in_doubt, codes_in_doubt
 from covey.tabular.sums import Integers, Steps, summed
@@ -81,6 +82,30 @@ def spellings(
         rows = zip(keys_of(coded).tolist(), coded.texts, _weights(pool, coded), strict=True)
         own.append({bytes([places[k]]) + t.encode(): n for k, t, n in rows if n and k in places})
     return (yield from _pooled(own, TEXT_BYTES + 2, commonest_texts)) if columns else []
+
+
+def note_absent_values(pool: Pool) -> Steps[None]:
+    """Note the values that expressions look for and hardly any row has, as after a typing error.
+
+    A filter's are counted among the rows that the earlier filters leave, a study's own being first.
+    """
+    cells, selection = pool.rows.cells, pool.rows.selection
+    expressions = *selection.where, *selection.derived.values()
+    sought = {x: [*values_sought(x, selection.schema.columns)] for x in expressions}
+    if pool.rules.noise or not any(sought.values()):
+        return
+    kept, counts, least = np.ones(len(cells), bool), dict[Expression, int](), max(pool.least, 1)
+    for expression, equalities in sought.items():
+        for equality in equalities:
+            counts.setdefault(equality, int(np.sum(kept & (evaluated(equality, cells) == 1))))
+        if expression in selection.where:
+            kept &= evaluated(expression, cells) == 1
+    own = np.minimum(list(counts.values()), least)
+    (totals,) = yield from summed(own if pool.is_pooled else least * (own == least))
+    if absent := [written(x) for x, total in zip(counts, totals, strict=True) if total < least]:
+        rows = f"{pool.few}, or none, have" if pool.has_rules else "no row has"
+        advice = "Check the spelling. For an empty cell, write missing(column)."
+        pool.notes.append(f"{rows} {first_of(absent)}. {advice}")
 
 
 def _weights(pool: Pool, coded: Coded) -> Integers:

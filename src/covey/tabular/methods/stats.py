@@ -92,8 +92,8 @@ class Stats(Method, frozen=True, tag="stats"):
 
 
 def _on_suppression(pool: Pool, columns: dict[str, Counted]) -> Iterator[str]:
-    for name, each in columns.items():
-        if each.withheld:
+    for name in pool.rows.selection.of_kind("number"):
+        if (each := columns[name]).withheld:
             yield (
                 f"the mean and the other statistics of `{name}` are suppressed, since "
                 f"{each.withheld}"
@@ -101,8 +101,8 @@ def _on_suppression(pool: Pool, columns: dict[str, Counted]) -> Iterator[str]:
     if names := [f"`{name}`" for name, each in columns.items() if each.table.hidden.any()]:
         yield (
             f"some counts of {first_of(names)} are suppressed, since they rest on {pool.few} or "
-            "would give such a count by subtraction. Merge rare categories with `derive`, or leave "
-            "out incomplete rows from the start with `complete`."
+            "would give such a count by subtraction. Merge rare categories with `derive`, as in "
+            "late=\"stage in ['III', 'IV']\", or leave out incomplete rows from the start."
         )
 
 

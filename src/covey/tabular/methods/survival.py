@@ -69,10 +69,9 @@ class Curve:
         # Noisy counts may be negative. Let those errors cancel before making the curve monotone.
         survival = np.minimum.accumulate(np.cumprod(1 - hazard.clip(-1, 1)).clip(0, 1))
         left = at_risk - events
-        doubt = np.divide(
-            hazard, left, out=np.zeros(len(left)), where=left > 0
-        ).cumsum()  # Greenwood
-        curve = {"survival": survival, "error": survival * doubt.clip(0) ** 0.5, "at_risk": at_risk}
+        greenwood = np.divide(hazard, left, out=np.zeros(len(left)), where=left > 0).cumsum()
+        error = survival * greenwood.clip(0) ** 0.5
+        curve = {"survival": survival, "error": error, "at_risk": at_risk}
         starts = np.r_[0, 1 : len(survival) : self.parts]
         sums = {"events": events, "censored": censored}
         return {name: x[:: self.parts] for name, x in curve.items()} | {
