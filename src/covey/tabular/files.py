@@ -238,7 +238,7 @@ class _Text(TableFile):
             f"read_csv({self._plain}, skip = {self._above}, "
             f"columns = {dict.fromkeys(cells, 'VARCHAR')}, "
             f"delim = {quoted(self._separator)}, quote = '\"', escape = '\"', header = false, "
-            f"buffer_size = {2 * MAX_ROW}, "
+            f"max_line_size = {MAX_ROW}, buffer_size = {2 * MAX_ROW}, "
             f"auto_detect = false, store_rejects = true, rejects_limit = {_MAX_ODD_ROWS})"
         )
         is_filled = " OR ".join(f"{trimmed(cell)} <> ''" for cell in cells)
