@@ -392,6 +392,13 @@ def test_a_late_row_of_very_many_cells_is_refused(read):
         read("x,y\n" + "1,a\n" * MANY + "a," * 300_000, X, None)
 
 
+def test_notes_whose_lines_look_like_rows_are_one_cell_each(read):
+    notes = ["a", '"' + "7,b\n8,c\n" * 20 + '"', '"say ""hi"",\n5,""x""\n"']
+    chosen = np.random.default_rng(0).choice(notes, 200_000)
+    content = "x,y\n" + "".join(f"{i},{note}\n" for i, note in enumerate(chosen))
+    np.testing.assert_array_equal(read(content, X, None).numbers["x"], np.arange(200_000))
+
+
 def test_a_long_note_and_stray_quotes_are_no_huge_row(read):
     assert len(read(column(["1"] * 3, ",", other="word " * 50_000), X, None)) == 3
     assert len(read("x,y\n1,5'10\"\n" + f"2,{'a' * 97}\n" * 50_000, X, None)) == 50_001

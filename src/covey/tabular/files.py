@@ -30,6 +30,7 @@ from covey.wire import files
 
 SAMPLE = 1000  # rows, from which the header and the kinds of column are found
 MAX_ROW = 2_000_000  # bytes, which is DuckDB's own limit
+_ALL_BUT_QUOTES_AND_ENDS = bytes(set(range(256)) - set(b'"\r\n'))
 _LONG_ROW = f"has over {MAX_ROW:,} bytes. Shorten it, or look for a quote that is not closed."
 _MAX_ODD_ROWS = 100_000  # that are blank, but not of the table's width
 _EXACT = "DOUBLE|U?INTEGER|U?(TINY|SMALL|BIG)INT"
@@ -210,10 +211,25 @@ class _Text(TableFile):
             query = f"SELECT Delimiter FROM sniff_csv({_path_of(sample)}, {options})"
             return str(self.database.sql(query).fetchall()[0][0]) if lines else ","
 
-    def _records(self) -> Iterator[Line]:
+    def _records(self, strict: bool = False) -> Iterator[Line]:
         self._text.seek(0)
         lines = iter(self._text.readline, "")
-        return csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
+        return csv.reader(lines, delimiter=self._separator, skipinitialspace=True, strict=strict)
+
+    @functools.cached_property
+    def _is_parallel(self) -> bool:
+        """Whether DuckDB is to read the file in several threads.
+
+        A thread that begins inside a cell of several lines can take those for faulty rows. But one
+        thread alone passes over a quote that is never closed, so it gets only files with none.
+        """
+        if not self._bytes.has_broken_cells:
+            return True
+        try:
+            deque(self._records(strict=True), 0)
+        except csv.Error:
+            return True
+        return False
 
     @functools.cached_property
     def _plain(self) -> str:
@@ -239,6 +255,7 @@ class _Text(TableFile):
             f"columns = {dict.fromkeys(cells, 'VARCHAR')}, "
             f"delim = {quoted(self._separator)}, quote = '\"', escape = '\"', header = false, "
             f"max_line_size = {MAX_ROW}, buffer_size = {2 * MAX_ROW}, "
+            f"parallel = {self._is_parallel}, "
             f"auto_detect = false, store_rejects = true, rejects_limit = {_MAX_ODD_ROWS})"
         )
         is_filled = " OR ".join(f"{trimmed(cell)} <> ''" for cell in cells)
@@ -333,12 +350,13 @@ class _Bytes(NamedTuple):
     has_returns: bool
     has_underscores: bool  # after the first line
     may_have_huge_row: bool
+    has_broken_cells: bool  # which go on over several lines
 
 
 def _scanned(file: IO[bytes]) -> _Bytes:
     """Find a text file's encoding and quirks. The first non-ASCII bytes may come late in it."""
     telling, quotes = None, 0
-    has_returns = has_underscores = is_suspect = was_open = False
+    has_returns = has_underscores = has_broken_cells = is_suspect = was_open = False
     for start in range(0, os.fstat(file.fileno()).st_size, MAX_ROW):
         block = os.pread(file.fileno(), MAX_ROW, start)
         if telling is None and not block.isascii():
@@ -347,7 +365,10 @@ def _scanned(file: IO[bytes]) -> _Bytes:
             raise CoveyError(f"a row {_LONG_ROW}")
         has_returns |= b"\r" in block
         has_underscores |= b"_" in (block if start else re.sub(rb"\A[^\r\n]*", b"", block, count=1))
-        quotes += b'"' in block and block.count(b'"')
+        if b'"' in block:
+            quotes += block.count(b'"')
+            lines = block.translate(None, _ALL_BUT_QUOTES_AND_ENDS).strip(b'"')
+            has_broken_cells |= b'"' in lines.replace(b'""', b"")
         is_open = (quotes - block.count(b'"', end)) % 2 == 1
         is_suspect |= (was_open and is_open) or _has_huge_line(block)
         was_open = is_open
@@ -361,7 +382,7 @@ def _scanned(file: IO[bytes]) -> _Bytes:
     if found.encoding == "cp1252" and not _is_western(str(found)):
         raise CoveyError("it is neither in Unicode nor in Windows-1252. Save it as UTF-8.")
     encoding = "utf-8-sig" if found.encoding == "utf_8" else found.encoding
-    return _Bytes(encoding, has_returns, has_underscores, is_suspect)
+    return _Bytes(encoding, has_returns, has_underscores, is_suspect, has_broken_cells)
 
 
 def _is_western(text: str) -> bool:
