@@ -399,6 +399,21 @@ def test_notes_whose_lines_look_like_rows_are_one_cell_each(read):
     np.testing.assert_array_equal(read(content, X, None).numbers["x"], np.arange(200_000))
 
 
+@pytest.mark.parametrize("room", [2**24, 2**18], ids=["in memory", "mostly on disk"])
+def test_a_large_file_keeps_each_row_with_its_site(tmp_path, monkeypatch, room):
+    monkeypatch.setattr("covey.tabular.loading._LARGE", 0)
+    monkeypatch.setattr("covey.tabular.loading._BLOCK_CELLS", 2**13)
+    monkeypatch.setattr("covey.tabular.spool.IN_MEMORY", room)
+    x = np.arange(50_000)
+    lines = (f"{i % 3},{i},{'1 000' if i == 40_000 else -i}\n" for i in x)
+    (path := tmp_path / "rows.csv").write_text("site,x,y\n" + "".join(lines))
+    cells = read_cells(path, Schema(dict.fromkeys("xy", Column("number"))), "site")
+    for site, own in cells.by_owner().items():
+        rows = x[int(site) :: 3]
+        np.testing.assert_array_equal(own.numbers["x"], rows)
+        np.testing.assert_array_equal(own.numbers["y"], np.where(rows == 40_000, 1000, -rows))
+
+
 def test_a_long_note_and_stray_quotes_are_no_huge_row(read):
     assert len(read(column(["1"] * 3, ",", other="word " * 50_000), X, None)) == 3
     assert len(read("x,y\n1,5'10\"\n" + f"2,{'a' * 97}\n" * 50_000, X, None)) == 50_001

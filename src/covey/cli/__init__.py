@@ -1,5 +1,6 @@
 """The `covey` command. Commands import what they need when they run, so `--help` is quick."""
 
+import gc
 import io
 import signal
 import sys
@@ -71,3 +72,5 @@ def main() -> None:
         app()
     except cv.CoveyError as error:
         sys.exit("\n  ".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+    finally:
+        gc.freeze()  # or Python would search JAX's many objects for cycles as it exits

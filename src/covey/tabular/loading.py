@@ -1,7 +1,7 @@
 """Reading the columns of a schema from a file, into numbers and codes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,7 +26,8 @@ from covey.tabular.schema import (
 )
 from covey.tabular.spool import Kept, Spool
 
-_BLOCK_CELLS = 2**21  # enough that NumPy asks for huge pages, which spares most page faults
+_BLOCK_CELLS = 2**21
+_LARGE = 2**26  # bytes of a file
 
 
 def _refuse(fault: str) -> NoReturn:
@@ -68,7 +69,9 @@ def read_cells(
         wholes = [_row_digest(file)] if ids else []
         groups = texts.values(), digests.values(), owners, map(text_at, unused), footers, wholes
         quick = [column.quickly() for column in columns.values()]
-        size, blocks, rest = _fetched(file, quick, [sql for group in groups for sql in group])
+        sqls, is_large = [sql for group in groups for sql in group], path.stat().st_size > _LARGE
+        size, blocks, whole, rest = _fetched(file, quick, sqls, is_large)
+        places = dict(zip(columns, whole, strict=False))
         tell = None if guarded else on_fault
         sites = Coded.merging(*distinct(rest[owners[0]]), [""], frozenset()) if owners else None
         order = _order_by(sites, size)
@@ -80,7 +83,7 @@ def read_cells(
                 stray_rows.refuse_a_total(values)
             if not is_usual or schema.columns[name].range or schema.columns[name].missing:
                 unread[name], clipped[name] = _checked(values, columns[name], schema.clip, tell)
-            kept[name] = spool.keep(values.take(order))
+            kept[name] = spool.keep(values.take(order, out=places.get(name), mode="clip"))
         for name, column in schema.of_kind("date").items():
             days = _days(file, at[name], rest[texts[name]], column, tell)
             kept[name] = spool.keep(days.take(order))
@@ -112,20 +115,29 @@ def _order_by(owners: Coded | None, size: int) -> NDArray[np.int64]:
 
 
 def _fetched(
-    file: TableFile, values: list[str], others: list[str]
-) -> tuple[int, list[list[Kept]], dict[str, Any]]:
+    file: TableFile, values: list[str], others: list[str], is_large: bool = False
+) -> tuple[int, list[list[Kept]], Iterable[Any], dict[str, Any]]:
     """In one pass: the number of rows, the blocks of each of the SQL `values`, and an Arrow array
-    for each of the `others`."""
+    for each of the `others`.
+
+    Of a large file that fits in memory, each value's blocks are parts of one array, and those come
+    third. The caller may write over them, since fresh memory takes as long to get as to fill.
+    """
     selected = ", ".join(f"{sql} v{i}" for i, sql in enumerate([*values, *others]))
     query = file.database.sql(f"SELECT {selected or 0} FROM {file.rows()}")
     reader = query.to_arrow_reader(_BLOCK_CELLS // len(file.header))
     size, spool = 0, Spool()
+    room = spool.reserve(len(values)) if values and is_large else np.empty((0, 0))
     blocks: list[list[Any]] = [[] for _ in [*values, *others]]
     for block in reader:
-        size += len(block)
+        start, size, columns = size, size + len(block), block.columns
         # Copies, since a column of DuckDB's keeps all of its block in memory.
-        columns = block.columns
-        both = spool.keep(np.array([np.from_dlpack(x) for x in columns[: len(values)]]))
+        numbers = [np.from_dlpack(x) for x in columns[: len(values)]]
+        both: Kept
+        if len(room) and size <= room.shape[1]:
+            both = np.stack(numbers, out=room[:, start:size])
+        else:
+            both = spool.keep(np.array(numbers))
         for i, (kept, x) in enumerate(zip(blocks, columns, strict=False)):
             kept.append(both[i] if i < len(values) else _compact(x))
     file.check_rows()
@@ -134,7 +146,8 @@ def _fetched(
     empty = [_compact(pyarrow.nulls(0, type)) for type in reader.schema.types[len(values) :]]
     pairs = zip(blocks[len(values) :], empty, strict=False)
     arrays = (pyarrow.chunked_array([*parts, none]) for parts, none in pairs)
-    return size, blocks[: len(values)], dict(zip(others, arrays, strict=True))
+    whole = room[:, :size] if size <= room.shape[1] else ()
+    return size, blocks[: len(values)], whole, dict(zip(others, arrays, strict=True))
 
 
 def _compact(column: Any) -> Any:
@@ -169,7 +182,7 @@ def _completed(
             parts.clear()
             yield name, values, largest < MAX_WHOLE
     if left:
-        again, _, written = _fetched(file, [], [columns[name].written() for name in left])
+        again, _, _, written = _fetched(file, [], [columns[name].written() for name in left])
         if again != size:
             raise CoveyError("it changed while it was being read")
         for name, parts in left.items():

@@ -37,6 +37,12 @@ class Spool:
             self._file.flush()
         return OnDisk(self, start, array.dtype, array.shape)
 
+    def reserve(self, columns: int) -> NDArray[np.float64]:
+        """All the room that is left, as so many empty columns. It costs memory only once used."""
+        with self._lock:
+            room, self._room = self._room, 0
+        return np.empty((columns, room // (8 * columns)))
+
     def read_into(self, array: NDArray[Any], start: int) -> None:
         left = array.reshape(-1).view(np.uint8)
         while len(left):
