@@ -20,6 +20,7 @@ from covey.tabular.files import MAX_ROW
 from covey.tabular.inference import guess_columns
 from covey.tabular.loading import read_cells
 from covey.tabular.schema import Column, Notation, Schema
+from covey.tabular.spool import IN_MEMORY, Spool
 
 HEADER = ["blood pressure", "dose", "ward", "site"]
 ROWS = [
@@ -412,6 +413,14 @@ def test_a_large_file_keeps_each_row_with_its_site(tmp_path, monkeypatch, room):
         rows = x[int(site) :: 3]
         np.testing.assert_array_equal(own.numbers["x"], rows)
         np.testing.assert_array_equal(own.numbers["y"], np.where(rows == 40_000, 1000, -rows))
+
+
+def test_many_tables_share_the_memory_for_two_and_give_it_back():
+    def in_memory():
+        kept = [Spool().keep(np.empty(IN_MEMORY // 3, np.uint8)) for _ in range(7)]
+        return sum(isinstance(each, np.ndarray) for each in kept)
+
+    assert 4 < in_memory() == in_memory() < 7
 
 
 def test_a_long_note_and_stray_quotes_are_no_huge_row(read):

@@ -83,7 +83,8 @@ def read_cells(
                 stray_rows.refuse_a_total(values)
             if not is_usual or schema.columns[name].range or schema.columns[name].missing:
                 unread[name], clipped[name] = _checked(values, columns[name], schema.clip, tell)
-            kept[name] = spool.keep(values.take(order, out=places.get(name), mode="clip"))
+            ordered = values.take(order, out=places.get(name), mode="clip")  # which needs no buffer
+            kept[name] = ordered if places else spool.keep(ordered)
         for name, column in schema.of_kind("date").items():
             days = _days(file, at[name], rest[texts[name]], column, tell)
             kept[name] = spool.keep(days.take(order))

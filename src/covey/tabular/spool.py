@@ -14,21 +14,23 @@ from numpy.typing import NDArray
 
 from covey.wire import files
 
-IN_MEMORY = 400 * 2**20  # bytes
+IN_MEMORY = 400 * 2**20  # bytes, for one spool. All of a process's together have twice as much.
 
 
 class Spool:
     """Keeps arrays. Its file has no name, so that no crash leaves rows behind."""
+
+    _held, _counting = 0, threading.RLock()  # the bytes that all spools have in memory
 
     def __init__(self) -> None:
         self._room, self._lock = IN_MEMORY, threading.Lock()
         self._file: Any = None
 
     def keep(self, array: NDArray[Any]) -> "Kept":
+        with self._counting:
+            if array.nbytes <= self._free():
+                return self._counted(array)
         with self._lock, files.explaining(Path(tempfile.gettempdir())):
-            if array.nbytes <= self._room:
-                self._room -= array.nbytes
-                return array
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
@@ -39,15 +41,28 @@ class Spool:
 
     def reserve(self, columns: int) -> NDArray[np.float64]:
         """All the room that is left, as so many empty columns. It costs memory only once used."""
-        with self._lock:
-            room, self._room = self._room, 0
-        return np.empty((columns, room // (8 * columns)))
+        with self._counting:
+            return self._counted(np.empty((columns, self._free() // (8 * columns))))
 
     def read_into(self, array: NDArray[Any], start: int) -> None:
         left = array.reshape(-1).view(np.uint8)
         while len(left):
             count = os.preadv(self._file.fileno(), [left.data], start)
             left, start = left[count:], start + count
+
+    def _free(self) -> int:
+        return max(min(self._room, 2 * IN_MEMORY - Spool._held), 0)
+
+    def _counted(self, array: NDArray[Any]) -> NDArray[Any]:
+        self._room -= array.nbytes
+        Spool._count(array.nbytes)
+        weakref.finalize(array, Spool._count, -array.nbytes)
+        return array
+
+    @staticmethod
+    def _count(size: int) -> None:
+        with Spool._counting:
+            Spool._held += size
 
 
 @dataclass(frozen=True)
