@@ -49,7 +49,7 @@ def test_an_example_is_written_but_never_over_a_file(tmp_path):
     [("digits.py", "output", (64, 10)), ("digits_cnn.py", "6.weight", (10, 512))],
 )
 def test_the_digits_examples_learn(name, weight, shape, tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")  # so that it is compiled as for a user
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # so that it is compiled as for a user
     assert f"covey simulate {name}" in covey("example", name, cwd=tmp_path).stdout
     done = covey("simulate", tmp_path / name, "--out", out := tmp_path / "run")
     assert (done.returncode, done.stderr) == (0, "")
