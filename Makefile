@@ -86,6 +86,7 @@ fuzz: .venv/installed
 
 .venv/scale: .venv/installed
 	$(INSTALL) --editable ".[ray]" peft transformers
+	$(INSTALL) --no-deps --upgrade --target .venv/torchvision torchvision==0.28.0
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -31,6 +31,7 @@ NUMERICAL = {
     *("aggregators", "algorithms", "analytics", "codecs", "constants", "cpu_forms", "evaluation"),
     *("fedavg", "frameworks", "mindspore", "native", "numbers", "optimizers", "privacy", "secure"),
     *("gpu", "side_by_side", "simulator", "torch", "torch_operators", "torch_training"),
+    *("recipes", "torch_graphs", "torch_loop"),
 }
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -69,6 +70,12 @@ def few_contexts():
 
 def pytest_unconfigure():
     CACHE.cleanup()
+
+
+@pytest.fixture
+def converting(monkeypatch):
+    """Has a module converted wherever that is proved equal, though the run is too short to pay."""
+    monkeypatch.setattr("covey.models.pytorch.costs.Cost.pays", lambda *_: True)
 
 
 @pytest.fixture(scope="session")

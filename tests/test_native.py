@@ -15,6 +15,8 @@ from torch import nn
 import covey as cv
 from covey.ir.storage import content_hash
 
+pytestmark = pytest.mark.usefixtures("converting")
+
 
 class Then(nn.Module):
     def __init__(self, function):

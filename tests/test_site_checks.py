@@ -472,7 +472,7 @@ def test_array_files(tmp_path, arrays, fields, row, expected):
             data_sets.read_rows(*arguments)
         assert expected in caught.value.detail.reveal()
     else:
-        np.testing.assert_equal(list(data_sets.read_rows(*arguments).columns), expected)
+        np.testing.assert_equal(list(data_sets.read_rows(*arguments).arrays), expected)
 
 
 def test_files_that_are_no_arrays_or_name_one_twice(tmp_path):
@@ -497,7 +497,7 @@ def test_a_loaders_frame_is_matched_by_name_and_held_to_its_declared_row(tmp_pat
     )
     like = cv.data.at_sites("t", (pd.DataFrame({"a": [0.0], "b": [0.0]}), [0]))
     loader = DataSet(loader=f"{tmp_path}/load.py:frame", row="<float64[2],int64>")
-    assert data_sets.read_rows(loader, like.row, like.headers).columns[0].tolist() == [[1, 2]]
+    assert data_sets.read_rows(loader, like.row, like.headers).arrays[0].tolist() == [[1, 2]]
     with pytest.raises(Failure) as caught:
         data_sets.read_rows(msgspec.structs.replace(loader, row=PAIR), cv.types.parse(PAIR), {})
     assert "not as declared" in caught.value.detail.reveal()

@@ -15,6 +15,7 @@ from torch import nn
 import covey as cv
 
 ONE, ZERO = np.ones((1, 1), "float32"), np.zeros((1, 1), "float32")
+pytestmark = pytest.mark.usefixtures("converting")
 both_ways = pytest.mark.parametrize("native", [None, True])
 
 

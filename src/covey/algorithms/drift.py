@@ -117,9 +117,9 @@ def fednova(
     training = Training(model, optimizer, **options)
 
     def reach(steps: Array, round: Array) -> Array:
-        if training.optimizer is None:
+        if model.trainer:
             return steps.astype(np.float32)
-        optimizer = training.optimizer(round)
+        optimizer = training.optimizer()(round)
         origin = jax.tree.map(lambda p: jnp.zeros((1,) * p.ndim, np.float32), model.params)
 
         def step(_: Array, carry: Any) -> Any:
@@ -136,7 +136,7 @@ def fednova(
     def one_round(state: Value, own: Value, rows: Value) -> Any:
         start = training.receive(state, own)
         trained = training.train(start, rows, lambda gradient, *_: gradient)  # to count its steps
-        a = cv.map(reach, trained.steps, start.round)
+        a = cv.map(reach, trained.steps, training.schedule(start.round))
         each = cv.map(scaled, start.params - trained.params, 1 / (a + (a == 0)))
         mean = training.mean(each, trained.rows)
         gradient = cv.map(scaled, mean, training.aggregator.beside(a, trained.rows))

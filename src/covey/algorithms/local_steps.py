@@ -13,9 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from covey import language as cv
-from covey.algorithms.optimizers import Optimizer, in_dtypes_of, with_new_keys
+from covey.algorithms.optimizers import Optimizer, in_dtypes_of, scaled, with_new_keys
 from covey.backends.python import PythonBody
 from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
@@ -23,6 +24,7 @@ from covey.ir.trees import Array, type_of
 from covey.language import Value
 from covey.language.body_tracing import DeclaredFunction
 from covey.language.values import member_of
+from covey.models.client_state import KEPT, NoBytes
 from covey.models.forms import Trainer
 from covey.models.model import Model, split_batch
 from covey.types import Struct
@@ -36,6 +38,7 @@ class Descent:
 
     optimizer: Callable[[Array], Optimizer]
     correct: Correction | None
+    max_grad_norm: float | None = None
 
     def begin(self, start: Any, key: Array) -> Any:
         params = start["params"]
@@ -46,6 +49,9 @@ class Descent:
     def stepped(self, state: Any, gradient: Any, round: Array, context: Any, **extra: Any) -> Any:
         params = state["params"]
         corrected = self.correct(gradient, params, context) if self.correct else gradient
+        if self.max_grad_norm is not None:  # as torch.nn.utils.clip_grad_norm_ does it
+            norm = optax.tree.norm(optax.tree.cast(corrected, "float32"))
+            corrected = scaled(corrected, jnp.minimum(self.max_grad_norm / (norm + 1e-6), 1))
         params, moments = self.optimizer(round).step(params, state["optimizer"], corrected, **extra)
         total = jax.tree.map(lambda a, b: a + b, state["gradient"], gradient)
         changed = {"params": params, "optimizer": moments, "gradient": total}
@@ -117,6 +123,7 @@ def with_function(
         gradient = jax.tree.map(np.zeros_like, start["params"])
         metrics = dict.fromkeys(trainer.metrics, 0.0)
         weights = {"params": start["params"], "buffers": start["buffers"]}
+        weights |= {KEPT: start.get(KEPT, NoBytes())} if trainer.takes("state") else {}
         return weights | {"rows": 0, "steps": 0, "gradient": gradient, "metrics": metrics}
 
     def train(start: Any, batches: list[Any], key: Array, context: Any) -> Any:

@@ -21,9 +21,8 @@ from covey.ir.precision import precision_of
 from covey.ir.trees import Array, is_key
 from covey.models import trials
 
-Scheduled: TypeAlias = (
-    optax.GradientTransformation | Callable[[Array], optax.GradientTransformation]
-)
+# An optimizer of Optax's or PyTorch's, a function from the round to one, or PyTorch's scheduler.
+Scheduled: TypeAlias = Any
 KINDS = optax.GradientTransformation | optax.MultiSteps
 _SCHEDULES = optax.ScaleByScheduleState, InjectHyperparamsState, InjectStatefulHyperparamsState
 _ACCUMULATORS = optax.MultiStepsState, optax.ApplyEvery
@@ -39,6 +38,7 @@ class Optimizer:
             raise mistake(
                 f"`{name}` must be an Optax optimizer, not {' '.join(repr(optimizer).split()):.60}",
                 "Make one with optax.sgd(0.1, momentum=0.9) or optax.adam(1e-3), for any model.",
+                "A PyTorch model's clients also take torch.optim.SGD(module.parameters(), 0.1).",
             )
         self._optimizer = optax.with_extra_args_support(optimizer)
 

@@ -24,8 +24,10 @@ from covey.ir.precision import summed_in
 from covey.ir.trees import Array, tensor_type
 from covey.language import Value
 from covey.language.mechanisms import noisy_steps
+from covey.language.operands import gather
 from covey.language.values import member_of
-from covey.models.model import Model
+from covey.models.model import BatchResult, Model
+from covey.models.on_batches import KEY, after_module
 from covey.models.trials import Dependence
 from covey.privacy.accounting import Budget
 
@@ -56,11 +58,11 @@ def dp_sgd(
     96.8% of it for the gradient. The divisor `b` is the mean of the noisy sample sizes so far, and
     the client's weight is their sum. A loss that is a sum is not divided.
 
-    The model must be in JAX or converted from PyTorch. It is refused if it changes a buffer, or if
-    trial batches show that a layer or the loss makes rows depend on each other. PyTorch's class
-    weights and ignored labels count as they do in a batch, and a row of the heaviest class uses the
-    whole bound. A round must have fewer than 2^31 steps. `cv.privacy.epsilon` describes the
-    accounting.
+    The model must be in JAX, or a PyTorch module that covey can convert or export. It is refused if
+    it changes a buffer, or if trial batches show that a layer or the loss makes rows depend on each
+    other. PyTorch's class weights and ignored labels count as they do in a batch, and a row of the
+    heaviest class uses the whole bound. A row at which a module raises adds nothing. A round must
+    have fewer than 2^31 steps. `cv.privacy.epsilon` describes the accounting.
 
     Args:
         clip: The bound on the L2 norm of one row's contribution to a step.
@@ -110,7 +112,7 @@ class DpSgd:
         multiplier = memory.noise_for(self.budget)
 
         bound = self.clip * math.sqrt(1 - COUNT_PART**2)
-        found = Dependence(model, member_of(rows).parts[0])
+        found = Dependence(model, row := member_of(rows).parts[0])
         _refuse_dependent_rows(found)
 
         def of_row(state: Any, row: Any, _: Any, key: Array) -> Any:
@@ -119,7 +121,9 @@ class DpSgd:
                 result = model.forward(params, state["buffers"], batch, key, training=True)
                 return result.loss, result.weight
 
-            gradient, share = jax.grad(objective, has_aux=True)(state["params"])
+            return contribution(*jax.grad(objective, has_aux=True)(state["params"]))
+
+        def contribution(gradient: Any, share: Array | None) -> Any:
             gradient = jax.tree.map(lambda g: g.astype(summed_in(tensor_type(g)).numpy), gradient)
             if share is None:
                 return {"gradient": gradient}
@@ -147,7 +151,18 @@ class DpSgd:
         first = cv.map(begin, start, cv.key(cv.CLIENTS))
         settings = {"bound": self.clip, "multiplier": multiplier, "rate": self.rate, "steps": steps}
         args = start["round"], context
-        return cv.map(end, noisy_steps(of_row, step, first, rows, args, **settings))
+        each: Any = of_row
+        if model.pytorch and (module := model.pytorch.module_for(row, True, None, whole=True)):
+            context_type = member_of(gather(args, cv.CLIENTS))
+            types = {"weights": member_of(first), "batch": row, "args": context_type, "key": KEY}
+
+            def of_one_row(result: BatchResult, gradient: Any, *_: Any) -> Any:
+                return contribution(gradient, result.weight)
+
+            each = after_module(model, module, of_one_row, row, types)
+            if each.body.is_portable:  # a graph can carry nothing from one row to the next
+                each.body = each.body.exported()
+        return cv.map(end, noisy_steps(each, step, first, rows, args, **settings))
 
 
 def _refuse_dependent_rows(found: Dependence) -> None:

@@ -28,15 +28,20 @@ from covey.algorithms.optimizers import (
     refuse_cut_short,
 )
 from covey.algorithms.private_steps import DpSgd
-from covey.errors import mistake, whole_number
+from covey.algorithms.torch_optimizers import torch_optimizer
+from covey.algorithms.torch_steps import NeedsTheLoss, in_pytorch
+from covey.backends.pytorch.bodies import UserModule
+from covey.errors import mistake, number_in, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value
 from covey.language.sequences import length_of_training
 from covey.language.values import member_of
 from covey.models import trials
+from covey.models.client_state import KEPT
 from covey.models.forms import by_name, matching, names_in, picked, replaced
 from covey.models.model import Model, checked_model
 from covey.models.trials import Dependence
+from covey.types import Type
 
 _GROUPS = ("params", "buffers")
 
@@ -46,6 +51,9 @@ class ClientOptions(TypedDict, total=False):
     epochs: int
     steps: int
     shuffle: bool
+    drop_last: bool
+    max_grad_norm: float | None
+    accumulation_steps: int
     local: Iterable[str]
     local_buffers: bool
     aggregator: Steps | None
@@ -135,6 +143,9 @@ class Training:
         epochs: int | None = None,
         steps: int | None = None,
         shuffle: bool = True,
+        drop_last: bool = False,
+        max_grad_norm: float | None = None,
+        accumulation_steps: int = 1,
         local: Iterable[str] = (),
         local_buffers: bool = False,
         server_optimizer: optax.GradientTransformation | None = None,
@@ -155,14 +166,33 @@ class Training:
         length = length_of_training(epochs, steps)
         self._privacy = privacy and _checked(privacy, model, batch_size)
         self._private_steps = privacy.steps(**length) if privacy else 0
-        if model.trainer and (optimizer, batch_size, epochs, steps) != (None, 32, None, None):
+        self._accumulation = whole_number("accumulation_steps", accumulation_steps)
+        self._max_grad_norm = (
+            None if max_grad_norm is None else number_in("max_grad_norm", max_grad_norm, 1e-30)
+        )
+        looping = drop_last, max_grad_norm, accumulation_steps
+        is_plain = looping == (False, None, 1)
+        if model.trainer and (
+            (optimizer, batch_size, epochs, steps) != (None, 32, None, None) or not is_plain
+        ):
             raise mistake(
                 f"`{model.trainer.name}` takes its own steps",
                 "Leave out the optimizer, batch_size, epochs and steps, and set them in there.",
+                "That also holds for drop_last, max_grad_norm and accumulation_steps.",
             )
-        self.optimizer = None if model.trainer else by_round(optimizer)
+        if privacy and not is_plain:
+            raise mistake(
+                "dp_sgd samples its own batches, and clips each row's gradient",
+                "Leave out drop_last, max_grad_norm and accumulation_steps.",
+            )
+        if accumulation_steps > 1 and not model.pytorch:
+            advice = "For a model in JAX, raise batch_size, or use optax.MultiSteps."
+            raise mistake("`accumulation_steps` needs a model from from_torch", advice)
+        self._torch = None if model.trainer else torch_optimizer(optimizer, model)
+        self._optax = None if model.trainer or self._torch else by_round(optimizer)
         size, shuffle = (None, False) if model.trainer else (batch_size, shuffle)
         self._batching: Any = {"size": size, "epochs": epochs, "steps": steps, "shuffle": shuffle}
+        self._batching["drop_last"] = drop_last
         self._server = Optimizer(server_optimizer or optax.sgd(1.0), "server_optimizer")
 
         self._first = {"params": model.params, "buffers": model.buffers}
@@ -170,6 +200,7 @@ class Training:
         kept = matching(local, [*names["params"], *names["buffers"]], "local")
         self._kept = {"params": kept, "buffers": set(names["buffers"]) if local_buffers else kept}
         self._shared = {group: set(names[group]) - self._kept[group] for group in _GROUPS}
+        self._of_trainer = model.trainer.first_state if model.trainer else {}
         self._is_by_round = not isinstance(optimizer, KINDS)
 
     def algorithm(
@@ -195,7 +226,7 @@ class Training:
             self._first
             | {"optimizer": self._server.init(self.model.params), "round": np.int32(1)}
             | (state or {}),
-            client_state=own | (client_state or {}),
+            client_state=own | self._of_trainer | (client_state or {}),
             model=self.model,
             own_weights=self._with_kept if keeps else None,
             name=name,
@@ -218,7 +249,8 @@ class Training:
 
         params, buffers = (cv.map(self._sent, state[group], group) for group in _GROUPS)
         shared = {"params": self._download(params), "buffers": cv.broadcast(buffers)}
-        return cv.map(start, shared, cv.broadcast(state["round"]), own)
+        sent = cv.map(start, shared, cv.broadcast(state["round"]), _without(own, self._of_trainer))
+        return sent | {name: own[name] for name in self._of_trainer} if self._of_trainer else sent
 
     def broadcast(self, params: Value) -> Value:
         """Send a value to the clients through the `download` codec.
@@ -251,11 +283,45 @@ class Training:
         self._check(rows)
         if self.model.trainer:
             return with_function(self.model.trainer, start, batches, correct, context)
-        assert self.optimizer
-        descent = Descent(self.optimizer, correct)
+        start = cv.zip(start | {"round": self.schedule(start.round)})
         if privacy := self._privacy:
+            descent = Descent(self.optimizer(), correct)
             return privacy.train(self.model, descent, start, rows, self._private_steps, context)
+        (row,) = member_of(rows).parts
+        if module := self._native_module(row):
+            descent = Descent(lambda round: self.optimizer()(round), correct, self._max_grad_norm)
+            data, more = (
+                (start, batches, row, context),
+                (self._accumulation, bool(self.aggregator.noise)),
+            )
+            try:
+                return in_pytorch(self.model, module, descent, self._torch, *data, *more)
+            except NeedsTheLoss:
+                if self._accumulation > 1:
+                    raise mistake(
+                        "a line search cannot be used with `accumulation_steps`"
+                    ) from None
+        descent = Descent(self.optimizer(), correct, self._max_grad_norm)
         return with_optimizer(self.model, descent, start, batches, context)
+
+    def schedule(self, round: Value) -> Value:
+        """What the clients' optimizer needs to know of the round."""
+        return self._torch.numbers_in(round) if self._torch else round
+
+    def optimizer(self) -> Callable[[Any], Optimizer]:
+        """A function from what `schedule` gives to the clients' optimizer, in JAX."""
+        return self._optax or by_round(self._torch and self._torch.in_jax())
+
+    def _native_module(self, row: Type) -> UserModule | None:
+        """The module for PyTorch's own loop, or None if JAX is to run the loop."""
+        if not self.model.pytorch:
+            return None
+        cause = self._torch.why_not_in_jax if self._torch else ""
+        cause = cause or "cannot convert gradient accumulation" * (self._accumulation > 1)
+        work = trials.work(*(self._batching[name] for name in ("size", "epochs", "steps")))
+        return self.model.pytorch.module_for(  # type: ignore[no-any-return]
+            row, True, work, whole=False, cause=cause, skips_unused=bool(self._torch)
+        )
 
     def shared(self, params: Value) -> Value:
         """Replace the weights that clients keep by zeros. Nothing is sent.
@@ -331,16 +397,22 @@ class Training:
         floats, others, metrics = combined()
         return (
             cv.map(update, state, gradient, metrics.get("loss"), floats, others),
-            {**own, **cv.map(self._to_keep, trained)},
+            {**own, **cv.map(self._to_keep, _without(trained, [KEPT]))}
+            | {name: trained[name] for name in self._of_trainer.keys() & {KEPT}},
             {f"train_{name}": value for name, value in metrics.items()},
         )
 
     def _check(self, rows: Value) -> None:
         """Refuse settings that, on these rows, would not train as they do outside covey."""
         (row,), model, sizes = member_of(rows).parts, self.model, trials.sizes()
-        if self.optimizer:
+        size = self._batching["size"]
+        if self._batching["drop_last"] and sizes is not None and sizes[-1] < size:
+            what = f"with drop_last, no client has a batch of {size} rows, so none would train"
+            raise mistake(what, f"The largest has {sizes[-1]}. Lower batch_size.")
+        if self._optax:
             steps = [self._private_steps] if self._privacy else _steps_on(sizes, self._batching)
-            refuse_cut_short(self.optimizer, model.params, steps, self._is_by_round)
+            steps = steps and [-(-count // self._accumulation) for count in steps]
+            refuse_cut_short(self._optax, model.params, steps, self._is_by_round)
         epochs = self._batching["epochs"] or 1
         if sizes is not None and int(sizes[-1]) * epochs >= 2**31:
             what = f"a client would train on {int(sizes[-1]) * epochs:,} rows in a round"
@@ -371,12 +443,20 @@ class Training:
             return replaced(jax.tree.map(jnp.zeros_like, self.model.params), shared)
 
 
+def _without(value: Value, names: Iterable[str]) -> dict[str, Value]:
+    """Leaves out fields of unknown size, for each of which code would be compiled anew."""
+    return {name: value[name] for name in value.keys() if name not in names}  # noqa: SIM118
+
+
 def _steps_on(sizes: Any, batching: Any) -> list[int] | None:
     """How many steps clients of these sizes take in a round, or None if that is not known."""
     size, epochs, steps = (batching[name] for name in ("size", "epochs", "steps"))
     if steps or size is None:
         return [steps or epochs or 1]
-    return None if sizes is None else [-(-n // size) * (epochs or 1) for n in sizes.tolist() if n]
+    if sizes is None:
+        return None
+    counts = sizes // size if batching["drop_last"] else -(-sizes // size)
+    return [count * (epochs or 1) for count in counts.tolist() if count]
 
 
 def _checked(privacy: Any, model: Model, batch_size: int | None) -> DpSgd:

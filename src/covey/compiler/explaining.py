@@ -87,7 +87,7 @@ def _step(equation: Equation) -> str:
             f"takes {'shuffled ' * equation.is_random}batches of {settings['size'] or 'all'} rows"
         )
         length = (settings["steps"], "step") if settings["steps"] else (settings["epochs"], "epoch")
-        what += f" for {_some(*length)}"
+        what += f" for {_some(*length)}" + ", and drops a short one" * ("drop_last" in settings)
     elif intrinsic in _MECHANISMS:
         what = _MECHANISMS[intrinsic].format(**settings)
     else:

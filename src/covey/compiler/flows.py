@@ -4,13 +4,13 @@ A value is raw (tainted) if it may depend on the rows in any way. Whatever local
 a raw value is raw, and so is every result of Python code at a client. Only the intrinsics named
 here turn raw values into ones that are not.
 
-A job that is tested at its clients has two plans there, which share the client's state and its
-Python code. A proof about one of them holds for the job only if it is also given the `other`.
+A job that is tested at its clients has more plans there, which share the client's state and its
+Python code. A proof about one of them holds for the job only if it is also given the `others`.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,10 +35,10 @@ class Proof:
     raw: set[Var]
 
 
-def unmasked(plan: Plan, is_test: bool = False, other: Plan | None = None) -> list[str]:
+def unmasked(plan: Plan, is_test: bool = False, others: Sequence[Plan] = ()) -> list[str]:
     """Describe each way in which the server sees a client's raw values outside a secure sum."""
     raw = _follow(plan, lambda equation, raw: equation.intrinsic is op.SECURE_SUM)
-    return [*_sent(plan, raw, is_test), *_passed_on(plan, raw, is_test, other)]
+    return [*_sent(plan, raw, is_test), *_passed_on(plan, raw, is_test, others)]
 
 
 def prove(
@@ -46,7 +46,7 @@ def prove(
     unit: Unit,
     trusts_server: bool = False,
     is_test: bool = False,
-    other: Plan | None = None,
+    others: Sequence[Plan] = (),
 ) -> Proof:
     """Try to prove that everything that leaves the clients is differentially private.
 
@@ -76,7 +76,7 @@ def prove(
 
     raw = _follow(plan, is_private)
     leaks = _released(plan, raw) if trusts_server else _sent(plan, raw, is_test)
-    elsewhere = _passed_on(plan, raw, is_test, other)
+    elsewhere = _passed_on(plan, raw, is_test, others)
     return Proof([*dict.fromkeys([*leaks, *_told(plan, raw), *elsewhere])], charges, raw)
 
 
@@ -135,13 +135,15 @@ def _sent(plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
             yield _at(senders[0], what) if senders else what
 
 
-def _passed_on(plan: Plan, raw: set[Var], is_test: bool, other: Plan | None) -> Iterator[str]:
-    """Describe how raw values could reach the `other` plan.
+def _passed_on(plan: Plan, raw: set[Var], is_test: bool, others: Sequence[Plan]) -> list[str]:
+    """Describe how raw values could reach the `others`.
 
-    That plan may not even read one, since failing on it would reveal something.
+    Those plans may not even read one, since failing on it would reveal something.
     """
-    if other is None:
-        return
+    return [way for other in others for way in _passed_to(other, plan, raw, is_test)]
+
+
+def _passed_to(other: Plan, plan: Plan, raw: set[Var], is_test: bool) -> Iterator[str]:
     ours, theirs = plan.program, other.program
     used = {*theirs.outputs, *(var for equation in theirs.equations for var in equation.reads)}
     states = zip(plan.round.client_state.vars, other.round.client_state.vars, strict=False)

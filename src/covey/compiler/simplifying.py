@@ -66,7 +66,7 @@ def narrowed(equation: Equation, used: Mask) -> Equation:
     """`equation` with only the `used` results, and the operands that those need."""
     if equation.intrinsic in op.ELEMENTWISE:
         return _elementwise(equation, used)
-    if equation.is_traceable and equation.intrinsic in _WITH_BODIES:
+    if equation.intrinsic in _WITH_BODIES and all(body.is_prunable for body in equation.bodies):
         return _WITH_BODIES[equation.intrinsic](equation, used, *equation.bodies)
     return equation
 
@@ -82,7 +82,7 @@ def _elementwise(equation: Equation, used: Mask) -> Equation:
 
 
 def _map(equation: Equation, used: Mask, body: Body) -> Equation:
-    needs = body.needs(used)
+    needs = body.needs(used := body.gives_with(used))
     return _with(equation, [_only(equation.operands[0], needs)], used, body.pruned(needs, used))
 
 

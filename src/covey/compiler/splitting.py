@@ -35,8 +35,9 @@ def _check(program: Program, slots: Schedule) -> None:
         number, phase = slots[equation]
         used = equation.operands[0] if equation.intrinsic is op.REQUIRE else equation.reads
         fits = equation.intrinsic in (op.MAP, op.REQUIRE, op.UPLOAD) or phase is Phase.UP
-        fits &= equation.is_portable and equation.intrinsic is not op.SECURE_SUM
-        if any(not fits or slots[made[var]][0] != number for var in used if var in made):
+        exchanges = {slots[made[var]][0] for var in used if var in made}
+        fits &= equation.intrinsic is not op.SECURE_SUM
+        if exchanges and not (fits and equation.is_portable and exchanges == {number}):
             what = f"this cv.{equation.intrinsic} cannot take what comes of cv.upload"
             raise mistake(
                 what, advice, "No Python body or secure sum takes it.", at=equation.source
@@ -65,8 +66,9 @@ def _repeat_common_work(grouped: Grouped, program: Program, slots: Schedule) -> 
     known: set[Var] = set()
     common = []
     for e in program.equations:
-        is_map = e.intrinsic is op.MAP and slots[e][1] is Phase.CLIENT and e.is_portable
-        if e.intrinsic is op.BROADCAST or (is_map and known.issuperset(e.reads)):
+        is_map = e.intrinsic is op.MAP and slots[e][1] is Phase.CLIENT
+        is_map = is_map and known.issuperset(e.reads) and e.is_portable
+        if e.intrinsic is op.BROADCAST or is_map:
             known.update(e.results)
             common += [e] * is_map
     for arrival in (

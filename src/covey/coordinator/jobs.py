@@ -26,10 +26,10 @@ from covey.coordinator.store import PrivacyState, Store, storage_fault
 from covey.data.table import Table
 from covey.errors import CoveyError, whole_number
 from covey.federation.identity import Identity, is_signed_by_site
-from covey.federation.messages import JobState, JobStatus
+from covey.federation.messages import JobState, JobStatus, Purpose
 from covey.federation.offers import Offer, SignedOffer
 from covey.ir import trees
-from covey.ir.checker import forbidden_in
+from covey.ir.checker import check_runnable, forbidden_in
 from covey.ir.trees import Array
 from covey.job.buffering import Buffer
 from covey.job.compiled import CompiledJob
@@ -91,22 +91,21 @@ def accept(submission: Submission | SignedOffer, python: Mapping[str, Path]) -> 
         )
     plan = _checked(part.plan, python)
     check_values(submission.first_state, plan.round.state.vars)
-    evaluation: Evaluator | None = None
-    if submission.tally and submission.test_plan:
-        test_plan = _checked(submission.test_plan, python)
-        evaluation = AtServer(
-            test_plan, submission.tally, table=Table.joining([submission.test_rows])
-        )
-    elif submission.tally:
-        test = offer.parts["test"]
-        test_plan = _checked(test.plan, python)
-        evaluation = AtClients(test_plan, submission.tally, clients=test.sites)
+    evaluations: list[Evaluator] = []
+    for purpose, (tally, at_server, rows) in submission.scorings().items():
+        if tally and at_server:
+            scoring, table = _checked(at_server, python), Table.joining([rows])
+            evaluations.append(AtServer(scoring, tally, purpose=purpose, table=table))
+        elif tally:
+            scoring, sites = _checked(offer.parts[purpose].plan, python), offer.parts[purpose].sites
+            evaluations.append(AtClients(scoring, tally, purpose=purpose, clients=sites))
+    settings = msgspec.json.decode(submission.settings, type=RunSettings)
     budget = submission.budget and submission.budget.checked()
     drawing = _cohort(submission.sampler[0]), *submission.sampler[1:]
     sampler = Sampler(part.sites, *drawing, budget.bands if budget else 1)
     if buffer := submission.buffer and Buffer.of(*submission.buffer):
         buffer.check(plan, sampler, is_private=budget is not None)
-        if offer.terms.quorum > buffer.size or (evaluation and evaluation.clients):
+        if offer.terms.quorum > buffer.size or any(each.clients for each in evaluations):
             raise CoveyError("its buffer is below its quorum, or it also tests at the sites")
     job = CompiledJob(
         plan,
@@ -116,16 +115,15 @@ def accept(submission: Submission | SignedOffer, python: Mapping[str, Path]) -> 
         submission.patience,
         # Copies, so that nothing keeps the submission's file in memory.
         trees.mapped(lambda x: x if type(x) is int else np.array(x), submission.layout),
-        evaluation,
+        evaluations,
         Guarantee.of(plan, budget, sampler) if budget else None,
         buffer,
+        settings.best,
+        whole_number("score_every", settings.score_every),
     )
     _require_memory(plan, sampler.size)
-    settings = msgspec.json.decode(submission.settings, type=RunSettings)
-    job = replace(job, plan=_runnable(plan, python, is_test=False))
-    if evaluation:
-        evaluation = replace(evaluation, plan=_runnable(evaluation.plan, python, is_test=True))
-        job = replace(job, evaluation=evaluation)
+    evaluations = [replace(x, plan=_runnable(x.plan, python, x.purpose)) for x in evaluations]
+    job = replace(job, plan=_runnable(plan, python, "train"), evaluations=evaluations)
     return AcceptedJob(offer, submission.offer.hash(), job, settings, submission.first_state)
 
 
@@ -152,14 +150,15 @@ def _checked(message: bytes, python: Mapping[str, Path]) -> Plan:
     plan = read_plan(message)
     if forbidden := forbidden_in(plan.program):
         raise CoveyError(f"its code holds {', '.join(forbidden)}, which is not allowed")
+    check_runnable(plan.program, SERVER)
     with _about_python():
         require_allowed(plan, SERVER, python)
     return plan
 
 
-def _runnable(plan: Plan, python: Mapping[str, Path], is_test: bool) -> Plan:
+def _runnable(plan: Plan, python: Mapping[str, Path], purpose: Purpose) -> Plan:
     with _about_python():
-        return supplied(plan, SERVER, python, is_test)
+        return supplied(plan, SERVER, python, purpose)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from covey.ir import randomness
 from covey.ir.outcome import Outcome, Unmet, names_by_reason
 from covey.ir.trees import Array
 from covey.job.compiled import CompiledJob
+from covey.job.evaluation import Evaluator
 from covey.runs.client_states import StateStore
 from covey.runtime.payloads import uploaded
 from covey.runtime.server import Server
@@ -50,13 +51,12 @@ class SitePopulation:
         self._privacy, self._say, self._audit = privacy, say, audit
         self._quorum = max([terms.quorum, *(each.threshold for each in job.plan.exchanges)])
         self._plans: dict[Purpose, Plan] = {"train": job.plan}
-        self._testers: Sequence[str] = ()
-        if job.evaluation:
-            self._plans["test"], self._testers = job.evaluation.plan, job.evaluation.clients
+        self._plans |= {each.purpose: each.plan for each in job.evaluations}
+        self._testers = list(dict.fromkeys(n for each in job.evaluations for n in each.clients))
         self._servers = {purpose: Server(plan) for purpose, plan in self._plans.items()}
         self._uploads = {
             purpose: [
-                Uploads(exchange, uploaded(plan, number, purpose == "test"))
+                Uploads(exchange, uploaded(plan, number, purpose != "train"))
                 for number, exchange in enumerate(plan.exchanges)
             ]
             for purpose, plan in self._plans.items()
@@ -101,12 +101,11 @@ class SitePopulation:
             self._audit(f"round {round} counts", ", ".join(map(" ".join, counted.items())))
         return sites.outcome
 
-    def run_test(self, round: int, state: list[Array]) -> Outcome:
-        assert self._job.evaluation
-        everyone = range(len(self._testers))
-        sites = self._cohort("test", round, self._testers, everyone, len(everyone))
+    def run_test(self, evaluation: Evaluator, round: int, state: list[Array]) -> Outcome:
+        purpose, everyone = evaluation.purpose, range(len(evaluation.clients))
+        sites = self._cohort(purpose, round, evaluation.clients, everyone, len(everyone))
         try:
-            self._run("test", round, self._job.evaluation.server_inputs(state), sites)
+            self._run(purpose, round, evaluation.server_inputs(state), sites)
         except BelowQuorum:
             sites.outcome.void = Unmet("no site was scored")
         return sites.outcome

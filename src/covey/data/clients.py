@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from covey import types
 from covey.data.columns import Columns, Headers
-from covey.data.random_data import RandomData, example_of, fixed, read_data
+from covey.data.lazy_data import MAX_KEPT, LazyData, example_of, fixed, read_data
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake, whole_number
 from covey.ir import trees
@@ -27,8 +27,8 @@ class Loader:
 
     `identity` tells this source from others when a run resumes. `sizes` are the clients' row
     counts, if known, and `function` is the user's own loading function, if there is one.
-    `is_random` says that some client is known to have random transforms. Unless the loader
-    `redraws`, those are drawn alike each time.
+    `is_random` says that some client's data is lazy, and so may have random transforms. Unless the
+    loader `redraws`, those are drawn alike each time. `collate` is the user's way to make a batch.
     """
 
     load: Callable[[int], Any]
@@ -37,6 +37,7 @@ class Loader:
     function: Callable[[int], Any] | None = None
     is_random: bool = False
     redraws: bool = True
+    collate: Any = None
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,8 @@ class Clients:
         """Whether the rows are known to have random transforms, which each epoch draws anew."""
         return bool(self.loader and self.loader.is_random)
 
-    def read(self, client: int) -> Columns | RandomData:
-        """A client's rows, which stay unread if they have random transforms."""
+    def read(self, client: int) -> Columns | LazyData:
+        """A client's rows, which stay unread if they are lazy."""
         if self.loader is None:
             return Columns(self.row, self.table.rows(client).columns, self.headers)
         like = Columns(self.row, list(self.table.columns), self.headers)
@@ -144,7 +145,7 @@ class Clients:
         if isinstance(read, Columns):
             return Columns(self.row, arrays, self.headers)
         read = replace(read, example=like)
-        return read if self.loader.redraws else read.fixed()
+        return read if self.loader.redraws else read.to_score()
 
     def columns_of(self, client: int) -> list[NDArray[Any]]:
         return fixed(self.read(client)).arrays
@@ -153,7 +154,9 @@ class Clients:
         """These clients with one draw of any random transforms, as rows to score."""
         if self.loader is None:
             return self
-        if not self.is_random or self.loader.sizes is None:
+        each = sum(column[:1].nbytes for column in self.table.columns)
+        is_small = self.loader.sizes is not None and each * self.loader.sizes.sum() <= MAX_KEPT
+        if not (self.is_random and is_small) or self.loader.collate:
             return replace(self, loader=replace(self.loader, redraws=False))
         table = Table.joining(list(map(self.columns_of, range(len(self)))))
         return replace(self, table=table, loader=None)
@@ -217,7 +220,7 @@ class Clients:
             read = self.read(client)
             ranks = np.random.default_rng([seed, client]).permutation(len(read))
             kept = (ranks < _held_out(len(ranks), share)) == is_held
-            if isinstance(read, RandomData):
+            if isinstance(read, LazyData):
                 return read.at(kept)
             return trees.unflatten(self.row, (column[kept] for column in read.arrays))
 
@@ -264,9 +267,9 @@ class Unloaded(UnloadedRows):
     clients: Clients
     client: int
 
-    def load(self) -> RandomData | list[NDArray[Any]]:
+    def load(self) -> LazyData | list[NDArray[Any]]:
         read = self.clients.read(self.client)
-        return read if isinstance(read, RandomData) else read.arrays
+        return read if isinstance(read, LazyData) else read.arrays
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return zip(*self.clients.columns_of(self.client), strict=True)
@@ -277,8 +280,9 @@ def loaded_by(loader: Loader, names: Sequence[str]) -> Clients:
     start = 0 if loader.sizes is None else int(np.argmax(loader.sizes > 0))
     for client in range(start, len(names))[:_MOST_EMPTY]:
         if len(read := read_data(loader.load(client), f"the data of client {names[client]}")):
-            loader = replace(loader, is_random=loader.is_random or isinstance(read, RandomData))
-            first = fixed(read)
+            loader = replace(loader, is_random=loader.is_random or isinstance(read, LazyData))
+            is_large = isinstance(read, LazyData) and not read.fits_in_memory
+            first = example_of(read) if is_large else fixed(read)
             table = Table.joining([first.arrays])
             return Clients(first.row, names, table, first.headers, loader=loader)
     raise mistake(f"none of the first {min(len(names), _MOST_EMPTY):,} clients has any rows")

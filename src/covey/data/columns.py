@@ -156,7 +156,9 @@ def _as_array(data: Any, path: str) -> NDArray[Any]:
         advice = " Make it dense with .toarray()." * hasattr(data, "toarray")
         raise CoveyError(f"{subject(path)} is a {type(data).__name__}, not rows.{advice}")
     if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list):
-        raise CoveyError(f"{subject(path)} has rows that differ in shape. Pad them to one.")
+        raise CoveyError(
+            f"{subject(path)} has rows that differ in shape. Pad them, or give collate=."
+        )
     if array.dtype == float and not hasattr(data, "dtype") and (large := abs(array) >= 2**53).any():
         given = data.astype(object) if hasattr(data, "astype") else data  # a data frame, or a list
         for item in np.asarray(given, object)[large]:

@@ -2,7 +2,8 @@
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,7 +17,77 @@ from covey.ir.trees import in_order_of
 _ROWS_AT_ONCE = 1024
 
 
+_ONE_SHAPE = (
+    "Its items differ in shape. Resize them to one, or give a function that pads as collate=."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Collated:
+    """A data set with the user's own function from a list of its items to a batch.
+
+    `items` may also be a list, or a tuple or dict of lists. `hidden` is a field that is left out.
+    """
+
+    items: Any
+    collate: Callable[[list[Any]], Any]
+    hidden: str | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.collate):
+            raise CoveyError("`collate` must be a function from a list of items to a batch.")
+        parts = self._parts
+        if not all(hasattr(x, "__len__") and not is_stream(x) for x in parts):
+            raise CoveyError("With collate=, it must be a list, or a data set with a length.")
+        if len(sizes := set(map(len, parts))) != 1:
+            raise CoveyError(f"Its parts differ in length: {sorted(sizes)}.")
+
+    @property
+    def _parts(self) -> list[Any]:
+        items = self.items.values() if type(self.items) is dict else self.items
+        return list(items) if type(self.items) in (tuple, dict) else [items]
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def fetched(self, rows: list[int]) -> list[Any]:
+        found = [_fetched(part, rows) for part in self._parts]
+        if type(self.items) is dict:
+            return [dict(zip(self.items, item, strict=True)) for item in zip(*found, strict=True)]
+        return list(zip(*found, strict=True)) if type(self.items) is tuple else found[0]
+
+    def batch(self, items: list[Any]) -> Any:
+        if self.hidden:
+            items = [{name: x for name, x in item.items() if name != self.hidden} for item in items]
+        batch = _as_arrays(self.collate(items))
+        for array in jax.tree.leaves(batch):
+            if array.shape[:1] != (len(items),):
+                raise CoveyError(
+                    f"For {len(items)} items, `collate` gave an array of shape {array.shape}. Each "
+                    "must have a row for each item, as pad_sequence gives with batch_first=True."
+                )
+        return batch
+
+
+def of_loader(data: Any) -> Any:
+    """A `DataLoader`'s data set, with its `collate_fn`. Anything else is left as it is."""
+    if not is_instance(data, "torch.utils.data", "DataLoader"):
+        return data
+    samplers = "SequentialSampler", "RandomSampler"
+    if not is_stream(data.dataset) and not (
+        is_instance(data.sampler, "torch.utils.data", *samplers)
+        and is_instance(data.batch_sampler, "torch.utils.data", "BatchSampler")
+        and data.batch_sampler.sampler is data.sampler
+        and len(data.sampler) == len(data.dataset)
+    ):
+        raise CoveyError("Its DataLoader has a sampler of its own. Choose the rows with a Subset.")
+    is_usual = data.collate_fn is sys.modules["torch.utils.data"].default_collate
+    return data.dataset if is_usual else Collated(data.dataset, data.collate_fn)
+
+
 def is_dataset(data: Any) -> bool:
+    if isinstance(data, Collated):
+        return True
     return _is_table(data) or is_instance(data, "torch.utils.data", "Dataset")
 
 
@@ -40,6 +111,8 @@ def all_items(dataset: Any) -> Any:
         return _columns_of(dataset)
     if _holds_tensors(dataset):
         return dataset.tensors
+    if isinstance(dataset, Collated) and len(dataset):
+        return items_at(dataset, list(range(len(dataset))))
     if is_stream(dataset):
         import torch
 
@@ -58,7 +131,7 @@ def all_items(dataset: Any) -> Any:
     try:
         joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
     except ValueError:
-        raise CoveyError("Its items differ in shape. Pad or resize them to one.") from None
+        raise CoveyError(_ONE_SHAPE) from None
     return in_order_of(parts[0], joined)
 
 
@@ -66,8 +139,31 @@ def items_at(dataset: Any, rows: list[int]) -> Any:
     """Some items as arrays. A transform of batches gets them all at once, as in a `DataLoader`."""
     if _is_table(dataset):
         return dict(dataset[rows])
+    if isinstance(dataset, Collated):
+        return dataset.batch(dataset.fetched(rows))
+    return _stacked(_fetched(dataset, rows))
+
+
+def _fetched(dataset: Any, rows: list[int]) -> list[Any]:
     fetch = getattr(dataset, "__getitems__", None)
-    return _stacked(fetch(rows) if fetch else [dataset[row] for row in rows])
+    return list(fetch(rows)) if fetch else [getattr(dataset, "iloc", dataset)[row] for row in rows]
+
+
+def _as_arrays(batch: Any) -> Any:
+    if is_instance(batch, "torch.nn.utils.rnn", "PackedSequence"):
+        raise CoveyError(
+            "`collate` gave a PackedSequence. Give the padded rows and their lengths, and pack "
+            "them in the module's forward."
+        )
+    if isinstance(batch, Mapping):
+        return {name: _as_arrays(part) for name, part in batch.items()}
+    if hasattr(batch, "shape"):
+        return from_tensor(batch) if is_tensor(batch) else np.asarray(batch)
+    if not isinstance(batch, tuple | list):
+        raise CoveyError(f"`collate` gave a {type(batch).__name__}, where tensors are expected.")
+    if any((hasattr(part, "shape") and part.shape) or isinstance(part, Mapping) for part in batch):
+        return tuple(map(_as_arrays, batch))
+    return _stacked(list(batch))
 
 
 def sample_of(dataset: Any, count: int) -> Any:
@@ -124,7 +220,7 @@ def _stacked(rows: list[Any]) -> Any:
     if are_tensors and len({(row.shape, row.dtype) for row in rows}) == 1:
         return from_tensor(sys.modules["torch"].stack(rows))
     if len({np.shape(row) for row in rows}) > 1:
-        raise CoveyError("Its items differ in shape. Pad or resize them to one.")
+        raise CoveyError(_ONE_SHAPE)
     array = np.array([from_tensor(row) if is_tensor(row) else row for row in rows])
     is_plain = array.dtype == float and not hasattr(first, "dtype")
     return array.astype(np.float32) if is_plain and not needs_64_bits(array) else array

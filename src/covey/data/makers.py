@@ -1,28 +1,32 @@
 """Clients from data that is divided among them already, here or at real sites."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covey.data import lazy, mapped
+from covey.data import lazy_clients, mapped
 from covey.data.clients import Clients, Loader, Numbered, Source, conformed, loaded_by
 from covey.data.columns import read_columns
-from covey.data.random_data import PROBES, RandomData, example_of, read_data
+from covey.data.lazy_data import PROBES, LazyData, example_of, joined, read_data
+from covey.data.partitions import Collate
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
+from covey.types import Type
 
 MAX_LOADED = 2**40  # clients
 
 
-def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
+def from_clients(clients: Iterable[Any] | Mapping[Any, Any], *, collate: Collate = None) -> Clients:
     """Makes clients from data that is already divided among them.
 
     Args:
         clients: A list with each client's data, such as `[(x0, y0), (x1, y1)]`, or a dict of it by
             name. In a list, clients are named by position. All must have the same fields, dtypes
             and row shapes.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
 
     Examples:
         >>> clients = cv.data.from_clients({"north": np.int32([1, 2, 3]), "south": np.int32([4])})
@@ -38,17 +42,24 @@ def from_clients(clients: Iterable[Any] | Mapping[Any, Any]) -> Clients:
     if not names or len(set(names)) < len(names):
         raise mistake("from_clients needs at least one client, and a different name for each")
     probes = min(max(8 * PROBES // len(names), 2), PROBES)  # many clients share the cost
-    given = [read_data(data, f"the data of client {name}", probes) for name, data in named]
+    given = [read_data(data, f"the data of client {name}", probes, collate) for name, data in named]
+    if collate:
+        row = functools.reduce(joined, (example_of(each).row for each in given))
+        given = [_of_type(each, row) for each in given]
     read = list(map(example_of, given))
     # An empty list has no dtype or shape of its own, so a client with rows sets the type.
     first = max(range(len(read)), key=lambda i: len(read[i]) > 0)
     like, whose = read[first], f"client {names[first]}"
     parties = [conformed(each, name, like, whose) for name, each in zip(names, read, strict=True)]
-    if any(isinstance(each, RandomData) for each in given):
-        return lazy.listing(given, names, like)
+    if any(isinstance(each, LazyData) for each in given):
+        return lazy_clients.listing(given, names, like)
     if any(map(mapped.is_mapped, read)) and len(like):
         return loaded_by(mapped.listing(read), names)
     return Clients(like.row, names, Table.joining(parties), like.headers)
+
+
+def _of_type(data: Any, row: Type) -> Any:
+    return replace(data, example=replace(data.example, row=joined(data.example.row, row)))
 
 
 def from_function(load: Callable[[int], Any], clients: int) -> Clients:
@@ -80,7 +91,7 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
     if whole_number("clients", clients) > MAX_LOADED:
         raise mistake(f"`clients` may be at most {MAX_LOADED:,}")
     return loaded_by(
-        Loader(lazy.Guarded(load), "a function", function=load), Numbered(int(clients))
+        Loader(lazy_clients.Guarded(load), "a function", function=load), Numbered(int(clients))
     )
 
 

@@ -2,40 +2,45 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.data import lazy, mapped
+from covey.data import lazy_clients, mapped
 from covey.data.clients import Clients, loaded_by
 from covey.data.columns import Columns, inputs_and_labels, opened, reading
-from covey.data.datasets import exact_column
-from covey.data.random_data import RandomData, holds_dataset, read_data, read_unless_random
+from covey.data.datasets import Collated, exact_column
+from covey.data.lazy_data import LazyData, holds_dataset, read_data, read_unless_lazy
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
 
 MAX_CLIENTS = 10_000_000
+Collate = Callable[[list[Any]], Any] | None
 
 
-def iid(data: Any, clients: int, *, seed: int = 0) -> Clients:
+def iid(
+    data: Any, clients: int, *, seed: int = 0, labels: Any = None, collate: Collate = None
+) -> Clients:
     """Partitions rows at random, so that the clients' sizes differ by at most one.
 
     Args:
         data: The rows: an array, or a tuple or dict of arrays, such as `(x, y)`.
         clients: The number of clients, at most the number of rows.
         seed: Decides the partition.
+        labels: Each row's class. With these, a data set is not read until its clients train.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
 
     Examples:
         >>> cv.data.iid(np.arange(10), clients=3).sizes.tolist()
         [4, 3, 3]
     """
-    columns = read_data(data)
+    columns, labels = _read(data, labels, collate)
     rows, clients = len(columns), whole_number("clients", clients)
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
-    return _dealt(columns, _generator(seed).permutation(rows) % clients, range(clients))
+    return _dealt(columns, _generator(seed).permutation(rows) % clients, range(clients), labels)
 
 
 def dirichlet(
@@ -46,6 +51,7 @@ def dirichlet(
     seed: int = 0,
     labels: Any = None,
     balanced: bool = False,
+    collate: Collate = None,
 ) -> Clients:
     """Partitions rows with label skew, splitting each class by its own Dirichlet draw.
 
@@ -57,10 +63,10 @@ def dirichlet(
         alpha: The concentration, above 0. The smaller it is, the fewer classes each client has, and
             some clients may get no rows at all.
         seed: Decides the partition.
-        labels: Each row's class. By default, the data's `y`, for which a data set with random
-            transforms is read through once.
+        labels: Each row's class. By default, the data's `y`, for which a data set is read through.
         balanced: If true, a client that already holds its even share of all rows gets none of the
             remaining classes, as in NIID-Bench.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
 
     Examples:
         >>> x, y = np.zeros((100, 3), "float32"), np.arange(100) % 2
@@ -68,7 +74,7 @@ def dirichlet(
         >>> sorted(np.bincount(y, minlength=2).tolist() for _, y in clients)  # rows by class
         [[0, 50], [50, 0]]
     """
-    columns = read_data(data)
+    columns, labels = _read(data, labels, collate)
     clients, rng = whole_number("clients", clients), _generator(seed)
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
@@ -87,11 +93,17 @@ def dirichlet(
         if balanced:
             held += np.bincount(owners[members], minlength=clients)
             takers = np.flatnonzero(held * clients < len(classes))
-    return _dealt(columns, owners, range(clients))
+    return _dealt(columns, owners, range(clients), labels)
 
 
 def shards(
-    data: Any, clients: int, per_client: int = 2, *, seed: int = 0, labels: Any = None
+    data: Any,
+    clients: int,
+    per_client: int = 2,
+    *,
+    seed: int = 0,
+    labels: Any = None,
+    collate: Collate = None,
 ) -> Clients:
     """Partitions rows with label skew, by sorting them into shards (McMahan et al. 2017).
 
@@ -103,8 +115,8 @@ def shards(
         clients: The number of clients.
         per_client: How many shards each client gets.
         seed: Decides the partition.
-        labels: Each row's class. By default, the data's `y`, for which a data set with random
-            transforms is read through once.
+        labels: Each row's class. By default, the data's `y`, for which a data set is read through.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
 
     Examples:
         >>> x, y = np.zeros((60, 3), "float32"), np.arange(60) % 6
@@ -112,7 +124,7 @@ def shards(
         >>> [len(set(y)) for _, y in clients]  # classes at each client
         [2, 2, 2]
     """
-    columns = read_data(data)
+    columns, labels = _read(data, labels, collate)
     rows, clients, rng = len(columns), whole_number("clients", clients), _generator(seed)
     count = clients * whole_number("per_client", per_client)
     if count > rows:
@@ -120,10 +132,10 @@ def shards(
     order = np.lexsort((rng.permutation(rows), _classes(columns, labels)))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
-    return _dealt(columns, owners, range(clients))
+    return _dealt(columns, owners, range(clients), labels)
 
 
-def by_key(data: Any, key: Any) -> Clients:
+def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) -> Clients:
     """Makes a client for each distinct key, such as a user or a hospital, named after it.
 
     Args:
@@ -131,29 +143,52 @@ def by_key(data: Any, key: Any) -> Clients:
         key: An array with a key for each row, or the name of a column that holds the keys. The
             column must be in a dict, data frame or data set that is the data or its `x`, and it is
             dropped from the clients' rows.
+        labels: Each row's class. With these, a data set is not read until its clients train.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
 
     Examples:
         >>> clients = cv.data.by_key({"site": ["a", "b", "a"], "age": [30, 40, 50]}, key="site")
         >>> clients.names, clients["a"]["age"].tolist()
         (['a', 'b'], [30, 50])
     """
-    if isinstance(key, str):
+    if isinstance(key, str) and collate is not None:
+        with reading("the data"):
+            data, collate = Collated(data, collate, hidden=key), None
+        key = _field_of(data, key)
+    elif isinstance(key, str):
         data, key = _with_keys(data, key)
-    columns = read_data(data)
+    columns, labels = _read(data, labels, collate)
     names, owners = np.unique(_one_a_row(key, len(columns), "key"), return_inverse=True)
     if not len(names):
         raise mistake("the data has no rows, so there are no clients")
-    return _dealt(columns, owners, names)
+    return _dealt(columns, owners, names, labels)
+
+
+def _read(data: Any, labels: Any, collate: Collate) -> tuple[Columns | LazyData, Any]:
+    columns = read_data(data, collate=collate, stays_lazy=labels is not None)
+    return columns, None if labels is None else _one_a_row(labels, len(columns), "label")
+
+
+def _field_of(data: Collated, name: str) -> Any:
+    if (column := exact_column(data.items, name)) is not None:
+        return column
+    try:
+        return [data.fetched([row])[0][name] for row in range(len(data))]
+    except (KeyError, TypeError, IndexError):
+        advice = "Name a field of items that are dicts, or give an array with a key for each row."
+        raise mistake(f"the data's items have no field {name!r}", advice) from None
 
 
 def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, least=0))
 
 
-def _dealt(columns: Columns | RandomData, owners: NDArray[Any], names: Iterable[Any]) -> Clients:
+def _dealt(
+    columns: Columns | LazyData, owners: NDArray[Any], names: Iterable[Any], labels: Any
+) -> Clients:
     texts = list(map(str, names))
-    if isinstance(columns, RandomData):
-        return lazy.dealing(columns, owners, texts)
+    if isinstance(columns, LazyData):
+        return lazy_clients.dealing(columns, owners, texts, labels)
     if mapped.is_mapped(columns) and len(columns):
         return loaded_by(mapped.dealing(columns, owners, len(texts)), texts)
     table = Table.dealing(columns.arrays, owners, len(texts))
@@ -166,8 +201,8 @@ def _with_keys(data: Any, name: str) -> tuple[Any, Any]:
         return _without_column(data, name)
     exact = exact_column(data[0] if isinstance(data, tuple) else data, name)
     with reading("the data"):
-        data = read_unless_random(data)
-    if not holds_dataset(data) or not isinstance(read := read_data(data), RandomData):
+        data = read_unless_lazy(data)
+    if not holds_dataset(data) or not isinstance(read := read_data(data), LazyData):
         rest, keys = _without_column(data, name)
         return rest, keys if exact is None else exact
     rest = read.picking(lambda batch: _without_column(batch, name)[0])
@@ -190,12 +225,12 @@ def _without_column(data: Any, name: str) -> tuple[Any, Any]:
     return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], key
 
 
-def _classes(columns: Columns | RandomData, labels: Any) -> NDArray[np.intp]:
+def _classes(columns: Columns | LazyData, labels: Any) -> NDArray[np.intp]:
     """Each row's class, numbered from 0."""
     if labels is None:
         labels = (
             columns.column(_labels_in)
-            if isinstance(columns, RandomData)
+            if isinstance(columns, LazyData)
             else _labels_in(columns.nested())
         )
     labels = _one_a_row(labels, len(columns), "label")

@@ -73,7 +73,8 @@ def _on_reading(job: Job, site: str, policy: Policy) -> Iterator[str]:
         if site in clients.names:
             count = int(clients.sizes[clients.names.index(site)])
             yield from (
-                "as test data, " * (purpose == "test") + why for why in _on_count(count, policy)
+                f"as {purpose} data, " * (purpose != "train") + why
+                for why in _on_count(count, policy)
             )
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from covey import wire
 from covey.data.columns import Columns
-from covey.data.random_data import RandomData, fixed
+from covey.data.lazy_data import LazyData
 from covey.deploy.job_files import load_job
 from covey.deploy.processes import Processes
 from covey.deploy.questions import cancel, offer_of
@@ -24,6 +24,7 @@ from covey.errors import CoveyError
 from covey.federation import authority, client, identity, records
 from covey.federation.identity import Role, checked_name
 from covey.federation.link import Link, retrying
+from covey.federation.messages import Purpose
 from covey.federation.offers import SignedOffer
 from covey.job.contract import plain
 from covey.job.installed import python_names
@@ -57,19 +58,15 @@ from pathlib import Path
 from covey import wire
 
 
-def train():
-    return wire.load(Path(__file__).with_name("train.covey"))
-
-
-def test():
-    return wire.load(Path(__file__).with_name("test.covey"))
+def {purpose}():
+    return wire.load(Path(__file__).with_name("{purpose}.covey"))
 """
-_RANDOM_LOADER = """\
-from covey.deploy.rehearsal import random_rows
+_LAZY_LOADER = """\
+from covey.deploy.rehearsal import lazy_rows
 
 
-def train():
-    return random_rows(*{!a})
+def {purpose}():
+    return lazy_rows(*{arguments!a})
 """
 
 
@@ -90,7 +87,7 @@ class Rehearsal(ExitStack):
 
     def train(self, job: Job, job_file: Path) -> None:
         """Run a job in Python into `out`."""
-        names, job_file = _site_names(job), job_file.absolute()
+        names, job_file, job = _site_names(job), job_file.absolute(), job.for_sites()
         terms = terms_of(job, self._quorum, self._options)
         with self._run.claimed(settings_of(job, "sites")):  # which refuses another job's folder
             pass
@@ -233,35 +230,38 @@ def _table_at(table: Composer, site: str) -> dict[str, Any]:
 
 
 def _copies(job: Job, job_file: Path, site: str, folder: Path) -> dict[str, Any]:
-    (folder / "rows.py").write_text(_LOADER)
     data: dict[str, Any] = {}
     for purpose, clients in clients_by_purpose(job).items():
         if site not in clients.names:
             continue
-        rows, loader = clients.read(clients.names.index(site)), "rows.py"
-        if isinstance(rows, RandomData):  # transforms are code, which only the job's file has
-            arguments = str(job_file), site, _fingerprint(rows)
-            (folder / (loader := "random_rows.py")).write_text(_RANDOM_LOADER.format(arguments))
+        rows, loader = clients.read(clients.names.index(site)), folder / f"{purpose}_rows.py"
+        if isinstance(rows, LazyData):  # reading it takes code, which only the job's file has
+            arguments = str(job_file), purpose, site, _fingerprint(rows)
+            loader.write_text(_LAZY_LOADER.format(purpose=purpose, arguments=arguments))
         else:
+            loader.write_text(_LOADER.format(purpose=purpose))
             wire.dump(plain(rows.nested()), folder / f"{purpose}.covey")
-        data[purpose] = {"loader": f"{loader}:{purpose}", "row": str(clients.row)}
+        data[purpose] = {"loader": f"{loader.name}:{purpose}", "row": str(clients.row)}
     return data
 
 
-def random_rows(job_file: str, site: str, fingerprint: str) -> Columns | RandomData:
-    """A rehearsing site's rows with their random transforms, from running the job's file again."""
-    clients = load_job(Path(job_file)).clients
+def lazy_rows(job_file: str, purpose: Purpose, site: str, fingerprint: str) -> Columns | LazyData:
+    """A rehearsing site's rows with their transforms, from running the job's file again."""
+    clients = clients_by_purpose(load_job(Path(job_file)))[purpose]
     rows = clients.read(clients.names.index(site))
     if _fingerprint(rows) != fingerprint:
         raise CoveyError(
             f"{job_file} gives client {site} other rows each time that it runs. A rehearsal's "
-            "sites run it to get the random transforms, so seed whatever makes or splits the data."
+            "sites run it to read the data set, so seed whatever makes or splits the data."
         )
     return rows
 
 
-def _fingerprint(rows: Columns | RandomData) -> str:
-    return xxhash.xxh3_128_hexdigest(b"".join(array.tobytes() for array in fixed(rows).arrays))
+def _fingerprint(rows: Columns | LazyData) -> str:
+    digest = xxhash.xxh3_128()
+    for part in rows.in_parts() if isinstance(rows, LazyData) else [rows.arrays]:
+        digest.update(b"".join(array.tobytes() for array in part))
+    return digest.hexdigest()
 
 
 def _carry_over(state: Path, id: str) -> None:

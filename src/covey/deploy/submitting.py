@@ -69,7 +69,7 @@ class Submitter:
                     "real sites. To ask for a data set at the sites that have it, use "
                     'cv.data.at_sites("name", like=clients).'
                 )
-        job = submission.without_metrics(submission.among(job, known), leave_out)
+        job = submission.without_metrics(submission.among(job, known).for_sites(), leave_out)
         terms = terms_of(job, self.quorum, self.options)
         data_sets = {
             purpose: clients.source.name if clients.source else purpose
@@ -112,9 +112,8 @@ async def follow(link: "Link", id: str, callbacks: Callbacks) -> JobStatus:
             for note in record.get("notes", ()):
                 callbacks.say(f"note: {note}")
             show(record)
-            for reason, names in (
-                record.get("test_reasons", {}) | record.get("reasons", {})
-            ).items():
+            lists = (record.get(f"{kind}reasons", {}) for kind in ("validation_", "test_", ""))
+            for reason, names in (pair for each in lists for pair in each.items()):
                 if reason not in told:
                     told.add(reason)
                     callbacks.say(f"round {record['round']} left out {', '.join(names)}: {reason}")

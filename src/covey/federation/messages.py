@@ -22,7 +22,7 @@ RUN_FILES = (
     "best.safetensors",
     "history.jsonl",
 )
-Purpose = Literal["train", "test"]
+Purpose = Literal["train", "validation", "test"]
 
 
 class TaskOutcome(enum.Enum):
@@ -96,7 +96,7 @@ _CAUSES = {
         ),
         Cause.DECLINED: "its owner has declined the job",
         Cause.MALFORMED: "the job or the task is not valid, or needs a newer covey at the site",
-        Cause.VERSIONS: "its version of JAX cannot load the job's code",
+        Cause.VERSIONS: "it lacks the version of JAX or PyTorch that can load the job's code",
         Cause.OPERATION: "the job's code has an operation that sites do not allow",
         Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
         Cause.DATA_SET: "it has no such data set, or none for this submitter",

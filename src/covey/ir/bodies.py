@@ -24,7 +24,7 @@ class Saved(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class OtherVersion(CoveyError):
-    """Raised for code that was saved by another version of its library and cannot be loaded."""
+    """Raised for code that cannot be loaded without its library, or another version of that."""
 
 
 class Body(abc.ABC):
@@ -32,11 +32,13 @@ class Body(abc.ABC):
 
     The defaults assume the least, so a back end overrides only what it can do better. A body
     `is_pure` if its results depend only on its inputs and several threads may run it at once. It
-    `is_traceable` if it implements `stage` and `pruned`, so that it can join a compiled loop.
+    `is_prunable` if it implements `pruned`, and `is_traceable` if it also implements `stage`, so
+    that it can join a compiled loop.
     """
 
     saved_as: ClassVar[type[Saved]]
     is_pure: ClassVar[bool] = False
+    is_prunable: ClassVar[bool] = False
     is_traceable: ClassVar[bool] = False
     name: str
 
@@ -83,6 +85,10 @@ class Body(abc.ABC):
     def saved(self) -> Saved:
         """This body as plain data: all that decides its results. A program's hash covers it."""
 
+    def identity(self) -> Any:
+        """Plain data that tells it from other code when a run resumes, and is quick to get."""
+        return self.saved()
+
     @classmethod
     @abc.abstractmethod
     def load(cls, saved: Any, name: str, jax_version: str) -> "Body":
@@ -103,6 +109,9 @@ class Body(abc.ABC):
     def forbidden(self) -> set[str]:
         """The names of its operations that may do more than compute arrays from arrays."""
 
+    def check_runnable(self) -> None:  # noqa: B027
+        """Raises if this machine could not run it. This computes nothing, and needs no rows."""
+
     def is_steered(self) -> bool:
         """Whether its inputs can decide a branch or a loop's length, and so its running time."""
         return True
@@ -112,6 +121,10 @@ class Body(abc.ABC):
     def needs(self, outputs: Sequence[bool]) -> list[bool]:
         """Which inputs the chosen outputs depend on."""
         return [True] * len(self.takes)
+
+    def gives_with(self, outputs: Sequence[bool]) -> list[bool]:
+        """The chosen outputs, and any others that it cannot leave out."""
+        return list(outputs)
 
     def pruned(self, inputs: Sequence[bool], outputs: Sequence[bool]) -> "Body":
         """This body with only the chosen inputs and outputs."""

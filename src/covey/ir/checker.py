@@ -46,7 +46,10 @@ def check(program: Program) -> None:
                 _check_types(equation)
                 proven.add(shape)
             _check_settings(equation)
-            if equation.intrinsic in (op.AGGREGATE, op.NOISY_STEPS) and not equation.is_traceable:
+            is_noisy = equation.intrinsic is op.NOISY_STEPS
+            if (is_noisy and not equation.is_portable) or (
+                equation.intrinsic is op.AGGREGATE and not equation.is_traceable
+            ):
                 raise CoveyError(f"This {equation.intrinsic} cannot run a Python body.")
             if equation.is_random:
                 _define([equation.settings["draw"]], draws, "A random draw")
@@ -168,7 +171,9 @@ def _obeys_side_conditions(equation: Equation, bound: Mapping[str, Type]) -> boo
         is_one = len(bound["T"].parts) == 1 and _are_wide_floats(bound["T"])
         return is_one and (not is_share or bound["U"] == in_int64(bound["T"]))
     if equation.intrinsic is op.NOISY_STEPS:  # of fixed shapes, so that no row can make it fail
-        is_fixed = all(t.fixed_shape is not None for name in "UTCG" for t in tensors(bound[name]))
+        is_fixed = all(t.fixed_shape is not None for name in "UCG" for t in tensors(bound[name]))
+        if equation.is_traceable:
+            is_fixed &= all(t.fixed_shape is not None for t in tensors(bound["T"]))
         return is_fixed and _are_wide_floats(bound["G"])
     if equation.intrinsic is op.COLLECT:
         return bound["U"] == batch_of(bound["T"])
@@ -183,7 +188,7 @@ def _are_wide_floats(type: Type) -> bool:
 
 def _check_settings(equation: Equation) -> None:
     settings = equation.settings
-    if settings.keys() != equation.intrinsic.settings:
+    if settings.keys() - op.OPTIONAL.get(equation.intrinsic, set()) != equation.intrinsic.settings:
         raise CoveyError(f"{equation.intrinsic} takes {sorted(equation.intrinsic.settings)}.")
 
     def counts(value: Any, least: int, limit: int = 2**31) -> bool:
@@ -259,3 +264,10 @@ def _body_types(equation: Equation, groups: list[Federated]) -> list[Function]:
 def forbidden_in(program: Program) -> list[str]:
     """The names of the operations in `program` that sites and coordinators refuse to run."""
     return sorted({name for body in program.bodies for name in body.forbidden()})
+
+
+def check_runnable(program: Program, placement: Placement) -> None:
+    """Raises unless this machine can run the code at `placement`, of which none is forbidden."""
+    equations = (e for e in program.equations if e.placement is placement)
+    for body in dict.fromkeys(body for e in equations for body in e.bodies):
+        body.check_runnable()

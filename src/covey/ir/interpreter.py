@@ -165,11 +165,13 @@ def _batches(
     steps: int | None,
     draw: int | None,
     pad: bool,
+    drop_last: bool = False,
 ) -> list[Any]:
     batches, epochs = [], steps or epochs  # every epoch has a batch at least
     for order in np.split(row_order(seed, len(rows), np.array([epochs]), draw), epochs):
         for start in range(0, len(rows), size or max(len(rows), 1)):
             batches.append([rows[row] for row in order[start : size and start + size]])
+    batches = [chosen for chosen in batches if len(chosen) == size or not drop_last]
     if pad and size:
         batches = [
             [(*chosen[min(i, len(chosen) - 1)], i < len(chosen)) for i in range(size)]

@@ -69,6 +69,8 @@ BATCHES = _declare(
     "(<{<T*>}@P> -> {<B*>}@P)",
     settings=("size", "epochs", "steps", "draw", "pad"),
 )
+# Settings that an equation has only where they are true.
+OPTIONAL = {BATCHES: {"drop_last"}}
 SEQUENCE_MAP = _declare("sequence_map", Route.LOCAL, "(<(<T,C> -> U),{<T*>}@P,{C}@P> -> {<U*>}@P)")
 REDUCE = _declare("reduce", Route.LOCAL, "(<(<U,T,C> -> U),{U}@P,{<T*>}@P,{C}@P> -> {U}@P)")
 

@@ -15,6 +15,7 @@ from covey.ir.bodies import Body
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation
 from covey.ir.random_rows import RandomRows
+from covey.ir.randomness import stacked
 from covey.ir.trees import Array
 from covey.privacy import noise
 from covey.privacy.noise import Entropy, Stream
@@ -63,15 +64,14 @@ def _steps(
 ) -> Sequence[Array]:
     (of_row, step), settings = equation.bodies, equation.settings
     bound, multiplier = settings["bound"], settings["multiplier"]
-    add_rows = _adding(of_row, bound * math.sqrt(1 - COUNT_PART**2))
+    adding = _adding if of_row.is_traceable else _adding_in_turn
+    add_rows = adding(of_row, bound * math.sqrt(1 - COUNT_PART**2))
     for _ in range(settings["steps"]):
-        columns, sample = _sampled(data, settings["rate"], stream)
+        sample = _sampled(data, settings["rate"], stream)
         totals: Any = [np.zeros(type.fixed_shape or ()) for type in of_row.gives]
         for start in range(0, len(sample), _ROWS):
-            chosen = sample[start : start + _ROWS]
-            rows = [column[np.resize(chosen, _ROWS)] for column in columns]
             keys = stream.words(2 * _ROWS, np.uint32).reshape(-1, 2)  # unrelated to row order
-            totals = add_rows(totals, state, rows, context, keys, len(chosen))
+            totals = add_rows(totals, state, sample[start : start + _ROWS], context, keys)
         sums = [
             noise.noised(total, (multiplier * bound, stream)).astype(type.numpy)
             for total, type in zip(totals, of_row.gives, strict=True)
@@ -81,19 +81,18 @@ def _steps(
     return state
 
 
-def _sampled(
-    data: RandomRows | Sequence[Array], rate: float, stream: Stream
-) -> tuple[Sequence[Array], Array]:
-    """A Poisson sample, as columns and the numbers of its rows in them.
+def _sampled(data: RandomRows | Sequence[Array], rate: float, stream: Stream) -> list[list[Array]]:
+    """The rows of a Poisson sample.
 
     Random rows are drawn one at a time, from a secret seed. If the seed were known or a draw were
     shared, one row's presence would change the others by more than the noise allows for.
     """
     if not isinstance(data, RandomRows):
-        return data, stream.sample(len(data[0]) if data else 0, rate)
+        sample = stream.sample(len(data[0]) if data else 0, rate)
+        return [[column[row] for column in data] for row in sample]
     sample = stream.sample(len(data), rate)
     rows = data.draw(np.reshape(sample, (-1, 1)), stream.words(1)[0])
-    return list(map(np.concatenate, zip(*rows, strict=True))), np.arange(len(sample))
+    return [[column[0] for column in row] for row in rows]
 
 
 @functools.lru_cache(8)
@@ -108,9 +107,36 @@ def _adding(of_row: Body, bound: float) -> Callable[..., list[Array]]:
     ) -> Any:
         def add(i: Array, totals: list[Array]) -> list[Array]:
             results = of_row.stage(*state, *(column[i] for column in rows), *context, keys[i])
-            wide = [x.astype(np.float64) for x in results]
-            return list(map(jnp.add, totals, clipped(wide, bound)))
+            return _plus_clipped(totals, results, bound)
 
         return lax.fori_loop(0, count, add, totals)
 
-    return repeatable.jit(add_rows)
+    compiled = repeatable.jit(add_rows)
+
+    def padded(totals: Any, state: Any, rows: Any, context: Any, keys: Array) -> Any:
+        columns = stacked((rows * _ROWS)[:_ROWS])
+        return compiled(totals, state, columns, context, keys, len(rows))
+
+    return padded
+
+
+def _adding_in_turn(of_row: Body, bound: float) -> Callable[..., list[Array]]:
+    """As `_adding`, for code that JAX cannot trace. A row at which it raises adds nothing."""
+
+    def add_rows(totals: Any, state: Any, rows: Any, context: Any, keys: Array) -> Any:
+        for row, key in zip(rows, keys, strict=False):
+            try:
+                results = of_row(*state, *row, *context, key)
+            except Exception:  # since a failure would tell of this row
+                continue
+            totals = _add_clipped(totals, list(results), bound)
+        return totals
+
+    return add_rows
+
+
+def _plus_clipped(totals: list[Array], results: Sequence[Array], bound: float) -> list[Array]:
+    return list(map(jnp.add, totals, clipped([x.astype(np.float64) for x in results], bound)))
+
+
+_add_clipped = repeatable.jit(_plus_clipped)

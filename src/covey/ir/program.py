@@ -111,6 +111,7 @@ class Builder:
     def __init__(self, first_draw: int = 0) -> None:
         self.equations: list[Equation] = []
         self.draws = itertools.count(first_draw)
+        self.collated: set[Type] = set()  # rows that differ in shape, whose data can batch them
 
     def inline(self, program: Program, inputs: Iterable[Var], source: str | None = None) -> Group:
         """Copy `program` in and return its outputs. Each copy of a random draw is a new draw."""

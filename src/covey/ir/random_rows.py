@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from covey.errors import mistake
 from covey.ir import intrinsics as op
 from covey.ir.program import Equation, Program
-from covey.ir.randomness import Seeds, derive, epochs_for, row_order
+from covey.ir.randomness import Seeds, derive, passes
 from covey.types import CLIENTS
 
 _TRANSFORMS = 2**32 + 1  # the label of their seed, beyond the draws of any program
@@ -40,23 +40,15 @@ class RandomRows(abc.ABC):
         return self.draw(_cut(np.arange(len(self)), _ROWS_AT_ONCE), seed)
 
     def batches(
-        self,
-        seed: Seeds,
-        size: int | None,
-        epochs: int,
-        steps: int | None,
-        draw: int | None,
-        pad: bool,
+        self, seed: Seeds, pad: bool, **settings: Any
     ) -> Iterator[tuple[NDArray[Any], ...]]:
         """The result of a `batches` equation for the party with this seed."""
-        count, size = len(self), size or max(len(self), 1)
-        passes = epochs_for(count, size, epochs, steps)
-        orders = row_order(seed, count, passes, draw).reshape(passes[0], count)
+        draw, orders = settings["draw"], passes(seed, len(self), **settings)
         own = derive(derive(seed, _TRANSFORMS), 0 if draw is None else draw + 1)
-        drawn = (self.draw(_cut(order, size), derive(own, i)) for i, order in enumerate(orders))
-        for columns in itertools.islice(itertools.chain.from_iterable(drawn), steps):
+        drawn = (self.draw(batches, derive(own, i)) for i, batches in enumerate(orders))
+        for columns in itertools.islice(itertools.chain.from_iterable(drawn), settings["steps"]):
             if pad:
-                places, rows = np.arange(size), len(columns[0])
+                places, rows = np.arange(settings["size"]), len(columns[0])
                 yield *(column[places.clip(max=rows - 1)] for column in columns), places < rows
             else:
                 yield tuple(columns)

@@ -42,12 +42,14 @@ def keys(seeds: Seeds, draw: int) -> NDArray[np.uint32]:
     return np.stack([bits >> np.uint64(32), bits & np.uint64(2**32 - 1)], -1).astype(np.uint32)
 
 
-def epochs_for(counts: Any, size: int, epochs: int, steps: int | None) -> NDArray[np.int64]:
+def epochs_for(
+    counts: Any, size: int, epochs: int, steps: int | None, drop_last: bool = False
+) -> NDArray[np.int64]:
     """How many passes each party starts over its rows: `epochs`, or enough for `steps` batches."""
     counts = np.atleast_1d(counts).astype(np.int64)
     if steps is None:
         return np.full(len(counts), epochs)
-    batches = np.maximum(-(-counts // size), 1)
+    batches = np.maximum(counts // size if drop_last else -(-counts // size), 1)
     passes: NDArray[np.int64] = -(-steps // batches)
     return passes
 
@@ -66,6 +68,23 @@ def row_order(
     bits = len(lengths).bit_length()
     passes = np.repeat(np.arange(len(lengths), dtype=np.uint64), lengths)
     return rows[np.argsort(passes << (64 - bits) | ranks >> bits)]
+
+
+def passes(
+    seed: Seeds,
+    count: int,
+    size: int | None,
+    epochs: int,
+    steps: int | None,
+    draw: int | None,
+    drop_last: bool = False,
+) -> list[list[NDArray[np.int64]]]:
+    """The row numbers of one party's batches, epoch by epoch. The last may go beyond `steps`."""
+    size = size or max(count, 1)
+    started = epochs_for(count, size, epochs, steps, drop_last)
+    orders = row_order(seed, count, started, draw).reshape(started[0], count)
+    starts = range(0, count - count % size * drop_last, size)
+    return [[order[start : start + size] for start in starts] for order in orders]
 
 
 def _counting(lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -52,17 +52,28 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
 
 def content_hash(program: Program) -> str:
     """A SHA-256 of what the program does, whichever file and lines it was written in."""
-    return hashlib.sha256(msgspec.msgpack.encode(_content(program), order="sorted")).hexdigest()
+    return _hash(_content(program, [body.saved() for body in program.bodies]))
+
+
+def identity_hash(program: Program) -> str:
+    """As `content_hash`, but of each body's identity. It tells whether a run may resume."""
+    return _hash(_content(program, [body.identity() for body in program.bodies]))
+
+
+def _hash(content: _Content) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest()
 
 
 def decompose(program: Program) -> Any:
     for body in program.bodies:
         if (named := body.sendable()) is not body:
             what = f"cannot save `{program.name}`, because it runs {named.name}"
-            raise mistake(what, "Only a model in JAX, or one that covey converts, is portable.")
+            cause = body.why_not_portable and f"covey {body.why_not_portable}."
+            raise mistake(what, cause, "Only code in JAX, or an exported module, is portable.")
     sources = [PurePath(equation.source).name for equation in program.equations]
     names = [body.name for body in program.bodies]
-    stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, _content(program))
+    content = _content(program, [body.saved() for body in program.bodies])
+    stored = _Stored(FORMAT, jax.__version__, program.name, sources, names, content)
     return msgspec.to_builtins(stored, builtin_types=[bytes])
 
 
@@ -107,7 +118,7 @@ def rebuild(simple: Any) -> Program:
     return program
 
 
-def _content(program: Program) -> _Content:
+def _content(program: Program, code: list[Any]) -> _Content:
     numbers: dict[Var, int] = {}
     bodies = {body: number for number, body in enumerate(program.bodies)}
 
@@ -127,7 +138,6 @@ def _content(program: Program) -> _Content:
         )
         for e in program.equations
     ]
-    code = [body.saved() for body in bodies]
     outputs = [numbers[var] for var in program.outputs]
     return _Content(str(program.parameters), str(program.result), inputs, code, equations, outputs)
 

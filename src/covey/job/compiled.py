@@ -38,9 +38,11 @@ class CompiledJob:
     seed: int
     patience: int | None
     layout: Any
-    evaluation: Evaluator | None
+    evaluations: Sequence[Evaluator]
     guarantee: Guarantee | None
     buffer: Buffer | None
+    best: str | None
+    score_every: int
     secret: bytes | None = field(default=None, repr=False)
 
     @property

@@ -35,6 +35,7 @@ _NAMES = {SERVER: "state", CLIENTS: "client_state"}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
+    | {"validation_left_out", "validation_reasons"}
     | {"test_left_out", "test_reasons", "epsilon", "masked", "clock", "staleness"}
 )
 
@@ -60,12 +61,13 @@ def trace_round(
     cohort: int | None,
     noise: float,
     is_buffered: bool,
+    turns: float | None,
 ) -> tuple[Program, FirstState, FirstState, Memory]:
     """Traces the program from (state, client_state, rows) to (state, client_state, metrics).
 
     Returns the program, the first server and client states, and the aggregators' `Memory`. The
     states include what aggregators keep between rounds. `noise` is the noise multiplier for a
-    privacy budget that does not give one.
+    privacy budget that does not give one. `turns` is as for `trials.on`.
     """
     given = {SERVER: algorithm.state, CLIENTS: algorithm.client_state}
     plain = states = {at: _read(state, at) for at, state in given.items()}
@@ -80,7 +82,7 @@ def trace_round(
         for at in grown:
             fields = {name: values[at][name] for name in values[at].keys()[:-1]}
             values[at] = _next_state(fields, plain[at].type, at)
-        with memory.in_use(), trials.on(clients, rounds):
+        with memory.in_use(), trials.on(clients, rounds, turns):
             *new, metrics = _run(
                 algorithm, values[SERVER], values[CLIENTS], rows, len(clients) or 1
             )

@@ -1,8 +1,9 @@
-"""Scoring a job's model: on test data that the server holds, or on each client's own."""
+"""Scoring a job's model: on rows that the server holds, or on each client's own."""
 
 import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -14,15 +15,18 @@ from covey.algorithms import Training
 from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
 from covey.compiler.plan import Plan
-from covey.data import Clients
-from covey.data.columns import Columns, read_columns
+from covey.data import Clients, datasets
+from covey.data.columns import Columns, read_columns, reading
+from covey.data.generators import Generators
+from covey.data.lazy_data import PROBES
 from covey.data.table import Table
 from covey.errors import CoveyError, mistake
+from covey.federation.messages import Purpose
 from covey.ir import trees
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, warn_of_failures
 from covey.ir.trees import Array
 from covey.job.contract import BY_CLIENT
-from covey.job.scoring import Metrics, Scoring, Tally
+from covey.job.scoring import ByTheModel, Metrics, Scoring, Tally
 from covey.language import Value
 from covey.language.tracing import trace
 from covey.models import trials
@@ -59,9 +63,36 @@ class Evaluation:
 _ExplainGaps = Callable[[list[dict[str, float]]], None]
 
 
+@dataclass(frozen=True)
+class Request:
+    """What to score, and as which `purpose`. `times` is how often, as for `trials.on`'s turns."""
+
+    algorithm: Algorithm
+    rows: Clients
+    metrics: Metrics | None
+    purpose: Purpose = "test"
+    with_auc: bool = False
+    times: float | None = 1
+
+    def trying(self) -> AbstractContextManager[None]:
+        return trials.on(self.rows, turns=self.times and self.times * len(self.rows))
+
+    def scoring(self) -> Scoring | ByTheModel:
+        purpose = self.purpose
+        if self.algorithm.model is None:
+            raise mistake(f"{purpose} data needs a model", "Give the algorithm one, with model=.")
+        if not self.rows.table.bounds[-1]:
+            advice = f"Leave {purpose}= out to train without it."
+            raise mistake(f"the {purpose} data has no rows", advice)
+        if self.algorithm.model.scoring:
+            return ByTheModel(self.algorithm.model, bool(self.metrics))
+        with self.trying():
+            return Scoring(self.algorithm.model, self.rows, self.metrics, self.with_auc)
+
+
 @dataclass(frozen=True, eq=False)
 class Evaluator(abc.ABC):
-    """A job's test: a plan that runs after each round, in the same way as the round's plan.
+    """A job's validation or test: a plan that runs after a round, as the round's own plan does.
 
     The plan gives totals, which `tally` turns into scores. `clients` names the clients that take
     part, and is empty for a test at the server.
@@ -70,6 +101,7 @@ class Evaluator(abc.ABC):
     plan: Plan
     tally: Tally
     _: KW_ONLY
+    purpose: Purpose
     clients: Sequence[str] = ()
     table: Table | None = None  # of the test rows that the server holds
     explain_gaps: _ExplainGaps = lambda parties: None
@@ -95,22 +127,26 @@ class AtServer(Evaluator):
     """Scores the server's weights on rows that the server holds."""
 
     @classmethod
-    def of(
-        cls, algorithm: Algorithm, state: Type, test: Clients, metrics: Metrics | None
-    ) -> "AtServer":
-        scoring = _scoring(algorithm, test, metrics)
+    def of(cls, request: Request, state: Type) -> "AtServer":
+        algorithm, test, scoring = request.algorithm, request.rows, request.scoring()
 
         def totals(state: Value, rows: Value) -> Value:
-            with trials.on(test):
+            with request.trying():
                 return scoring.totals(algorithm.weights_in(state), rows, _BATCH_AT_SERVER)
 
         parameters = [Federated(type, SERVER) for type in (state, types.Sequence(test.row))]
         plan = compile_program(trace(totals, parameters))
-        return cls(plan, scoring.tally, table=test.table, explain_gaps=scoring.explain_gaps)
+        return cls(
+            plan,
+            scoring.tally,
+            purpose=request.purpose,
+            table=test.table,
+            explain_gaps=scoring.explain_gaps,
+        )
 
     @property
     def names(self) -> list[str]:
-        return [f"test_{name}" for name in self.tally.names]
+        return [f"{self.purpose}_{name}" for name in self.tally.names]
 
     def for_history(self, outcome: Outcome) -> dict[str, Any]:
         if outcome.void:
@@ -130,34 +166,40 @@ class AtClients(Evaluator):
     @classmethod
     def of(
         cls,
-        algorithm: Algorithm,
+        request: Request,
         states: tuple[Type, Type],
         like: Clients,
-        test: Clients,
-        metrics: Metrics | None,
         fine_tune: Training | None = None,
     ) -> "AtClients":
-        scoring = _scoring(algorithm, test, metrics)
+        algorithm, test, scoring = request.algorithm, request.rows, request.scoring()
 
         def totals(state: Value, own: Value, rows: Value, *train: Value) -> Value:
             weights = cv.broadcast(algorithm.weights_in(state))
             if algorithm.own_weights:
                 weights = cv.map(algorithm.own_weights, weights, own)
+            if (trainer := algorithm.model and algorithm.model.trainer) and trainer.first_state:
+                weights |= {name: own[name] for name in trainer.first_state}
             if fine_tune:
-                with trials.on(like):
+                with trials.on(like, turns=len(test)):
                     weights = fine_tune.train(weights | {"round": 1}, train[0])
-            with trials.on(test):
+            with request.trying():
                 return scoring.totals(weights, rows, _BATCH_AT_CLIENTS)
 
         placed = map(Federated, states, (SERVER, CLIENTS))
         parameters = [*placed, test.type, *[like.type] * bool(fine_tune)]
         plan = compile_program(trace(totals, parameters))
-        return cls(plan, scoring.tally, clients=test.names, explain_gaps=scoring.explain_gaps)
+        return cls(
+            plan,
+            scoring.tally,
+            purpose=request.purpose,
+            clients=test.names,
+            explain_gaps=scoring.explain_gaps,
+        )
 
     @property
     def names(self) -> list[str]:
         kinds = ("", "_mean", "_worst_decile")
-        return [f"test_{name}{kind}" for kind in kinds for name in self.tally.names]
+        return [f"{self.purpose}_{name}{kind}" for kind in kinds for name in self.tally.names]
 
     def summary(self, outcome: Outcome) -> Evaluation:
         warn_of_failures(outcome, self.clients)
@@ -169,7 +211,7 @@ class AtClients(Evaluator):
         }
         totals = {name: party for name, party in totals.items() if party["loss"][1]}
         if not totals:
-            raise mistake("no client with labelled test rows could be scored")
+            raise mistake("no client with labelled rows could be scored")
         each = {name: tally.of_party(party) for name, party in totals.items()}
         self.explain_gaps(list(each.values()))
         columns = {name: np.array([s[name] for s in each.values()]) for name in tally.names}
@@ -201,8 +243,8 @@ class AtClients(Evaluator):
             values = [*found.pooled.values(), *found.mean.values(), *found.worst_decile.values()]
         failures = ((self.clients[p], reason_for(e)) for p, e in sorted(outcome.left_out.items()))
         missing = {
-            "test_left_out": len(outcome.left_out),
-            "test_reasons": names_by_reason(failures),
+            f"{self.purpose}_left_out": len(outcome.left_out),
+            f"{self.purpose}_reasons": names_by_reason(failures),
         }
         scores = dict(zip(self.names, values, strict=True)) | {BY_CLIENT: each}
         return scores | (missing if outcome.left_out else {})
@@ -216,19 +258,12 @@ def _defined(scores: Mapping[str, float]) -> Scores:
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
-def _scoring(algorithm: Algorithm, test: Clients, metrics: Metrics | None) -> Scoring:
-    if algorithm.model is None:
-        raise mistake("test data needs a model", "Give the algorithm one, with model=.")
-    if not test.table.bounds[-1]:
-        raise mistake("the test data has no rows", "Leave test= out to train without it.")
-    with trials.on(test):
-        return Scoring(algorithm.model, test, metrics)
-
-
-def read_test_data(test: Any, like: Clients) -> Clients:
+def read_test_data(test: Any, like: Clients, purpose: Purpose = "test") -> Clients:
     """Reads `test` as clients, with its fields checked against `like` and put in that order."""
     if not isinstance(test, Clients):
-        read = read_columns(test, "the test data")
+        with reading(what := f"the {purpose} data"):
+            test = _collated(test, like.loader and like.loader.collate, purpose)
+        read = read_columns(test, what)
         test = Clients(read.row, ["server"], Table.joining([read.arrays]), read.headers)
     test = test.drawn_once()
     try:
@@ -239,7 +274,27 @@ def read_test_data(test: Any, like: Clients) -> Clients:
         if len(columns) and (reason := wanted.refusal(columns.row)):
             raise CoveyError(reason)
     except CoveyError as error:
-        raise mistake("the test data's rows are not like the clients'", str(error)) from None
+        raise mistake(f"the {purpose} data's rows are not like the clients'", str(error)) from None
     table = Table(tuple(columns.arrays), test.table.bounds)
     clients: Clients = test
-    return replace(clients, row=columns.row, table=table, headers=like.headers)
+    row = wanted if test.loader and test.loader.collate else columns.row
+    return replace(clients, row=row, table=table, headers=like.headers)
+
+
+def _collated(data: Any, collate: Any, purpose: Purpose) -> Any:
+    """A data set or list with the clients' `collate`, or a `DataLoader`'s with its own."""
+    if (own := datasets.of_loader(data)) is not data or not collate:
+        return own
+    parts = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
+    if all(hasattr(part, "dtype") and part.dtype != object for part in parts):
+        return data  # which is a batch already
+    collated = datasets.Collated(data, collate)
+    with Generators(collated).seeded(0):
+        items = collated.fetched(datasets.spread(len(collated), PROBES).tolist())
+    with Generators(collated).watched() as has_drawn:
+        if items and collated.batch(items) is not None and has_drawn():
+            raise CoveyError(
+                "The clients' `collate` draws random numbers, as mixup does, which would change "
+                f"the scores. Say how to batch it: {purpose}=DataLoader(dataset, collate_fn=...)."
+            )
+    return collated

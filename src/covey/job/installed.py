@@ -11,6 +11,7 @@ from typing import Any
 from covey.compiler import plan_of
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
+from covey.federation.messages import Purpose
 from covey.ir.bodies import Body, Saved
 from covey.job.job import Job
 from covey.language.body_tracing import DeclaredFunction
@@ -39,7 +40,9 @@ def require_allowed(plan: Plan, placement: Placement, allowed: Mapping[str, Path
             raise CoveyError(f"{name!r} is to come from {allowed[name]}, which is missing")
 
 
-def supplied(plan: Plan, placement: Placement, allowed: Mapping[str, Path], is_test: bool) -> Plan:
+def supplied(
+    plan: Plan, placement: Placement, allowed: Mapping[str, Path], purpose: Purpose
+) -> Plan:
     """A loaded plan, with the Python bodies at `placement` taken from the files that are allowed.
 
     A file defines a function of that name with `@cv.python`, or else a `job` that has such a body.
@@ -50,7 +53,7 @@ def supplied(plan: Plan, placement: Placement, allowed: Mapping[str, Path], is_t
     @functools.cache
     def installed(path: Path) -> dict[Saved, list[Body]]:
         bodies = defaultdict(list)
-        for body in _bodies_in(run_file(path), is_test):
+        for body in _bodies_in(run_file(path), purpose):
             if not body.is_portable:
                 bodies[body.sendable().saved()].append(body)
         return bodies
@@ -72,8 +75,9 @@ def _needed(plan: Plan, placement: Placement) -> list[Body]:
     return [body.sendable() for body in bodies if not body.is_portable]
 
 
-def _bodies_in(names: dict[str, Any], is_test: bool) -> Iterator[Body]:
+def _bodies_in(names: dict[str, Any], purpose: Purpose) -> Iterator[Body]:
     if isinstance(job := names.get("job"), Job):
-        plan = job.evaluation.plan if is_test and job.evaluation else job.plan
-        yield from plan.program.bodies
+        job = job.for_sites()
+        plans = {each.purpose: each.plan for each in job.evaluations}
+        yield from plans.get(purpose, job.plan).program.bodies
     yield from (value.body for value in names.values() if isinstance(value, DeclaredFunction))

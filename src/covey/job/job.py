@@ -1,7 +1,10 @@
 """A job: an algorithm, its data, and how long and with whom to run it."""
 
+import copy
 import functools
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,16 +19,19 @@ from covey.compiler import compile_program
 from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
+from covey.federation.messages import Purpose
 from covey.ir import intrinsics as op
 from covey.ir import trees
 from covey.ir.trees import Array
+from covey.job.best import criterion_of
 from covey.job.buffering import MAX_STALENESS, Buffer
 from covey.job.compiled import CompiledJob, layout_of
 from covey.job.contract import DONE, MEMORY, done_in, trace_round
-from covey.job.evaluation import AtClients, AtServer, Evaluator, read_test_data
+from covey.job.evaluation import AtClients, AtServer, Evaluator, Request, read_test_data
 from covey.job.guarantee import Guarantee
 from covey.job.sampling import MAX_COHORT, CohortChoice, Durations, Sampler, by_number
 from covey.job.scoring import Metrics, refuse_negative_classes
+from covey.models.client_state import with_name
 
 SEEDED = (
     "In simulation, this job's noise comes from its seed, so it protects nobody. "
@@ -84,11 +90,18 @@ class Job:
         seed: Decides the cohorts, dropouts, faulty clients, shuffles and keys, which by default are
             those of seed 0. Giving a seed also fixes a simulation's privacy noise, which then
             protects nobody.
-        test: Data to score after each round: rows at the server, or clients that each score their
-            own. `cv.evaluate` describes the scores.
-        metrics: Further scores on the test data, as `{"name": function}`. See `cv.evaluate`.
-        patience: Stops the run this many rounds after its best. The best round has the lowest test
-            loss or, with no test data, the lowest training loss.
+        validation: Data to score after each round, by which to stop early and to choose the best
+            round: rows at the server, or clients that each score their own. `cv.evaluate` describes
+            the scores.
+        test: Data that is scored in the same way, and never decides anything.
+        score_every: Scores only every so many rounds, and the last.
+        best: The score in the history that decides the best round, whose weights are kept. The
+            default is `"validation_loss"`, or without validation data `"train_loss"`. Naming
+            `"validation_auc"` adds the AUC to the scores. If a name does not tell whether higher
+            is better, begin it with `max:` or `min:`.
+        metrics: Further scores on the validation and test data, as `{"name": function}`. See
+            `cv.evaluate`.
+        patience: Stops the run at the first scored round that is this many or more after its best.
         buffer: How many updates make an asynchronous round. At most `cohort`.
         max_staleness: With `buffer`, a client whose update would be staler than this is given up,
             and counts as left out.
@@ -127,7 +140,10 @@ class Job:
         dropouts: float = 0.0,
         faults: Faults | None = None,
         seed: int | None = None,
+        validation: Any = None,
         test: Any = None,
+        score_every: int = 1,
+        best: str | None = None,
         metrics: Metrics | None = None,
         patience: int | None = None,
         buffer: int | None = None,
@@ -156,34 +172,58 @@ class Job:
                 '`faults` must be made as in cv.aggregators.faults(0.2, "flip", scale=10)'
             )
         self.faults = faults
-        for name, everyone in (("faults", clients if faults else ()), ("test", test)):
+        given: dict[Purpose, Any] = {"validation": validation, "test": test}
+        for name, everyone in (("faults", clients if faults else ()), *given.items()):
             if isinstance(everyone, Clients) and len(everyone) > MAX_COHORT:
                 what = f"`{name}` goes through every client, and takes at most {MAX_COHORT:,}"
                 raise mistake(what, f"These are {len(everyone):,}. Give it a smaller population.")
         self.faulty = frozenset(faults.among(clients.names, self.seed) if faults else ())
         self.buffer = None if buffer is None else Buffer.of(buffer, max_staleness)
         self.durations = None if durations is None else by_number(durations, clients.names)
+        self.patience = None if patience is None else whole_number("patience", patience)
+        self.score_every, self._best = whole_number("score_every", score_every), best
+        self._at_clients = [name for name, data in given.items() if isinstance(data, Clients)]
+        self.scored = {n: read_test_data(x, clients, n) for n, x in given.items() if x is not None}
+        self.horizon: float | None = self.rounds  # within which converting a module must pay
+        self._build()
+        self.description = Description(facts=self._facts())
+        if algorithm.model:
+            refuse_negative_classes(algorithm.model, clients)
+        if algorithm.own_weights and (names := self.scored.keys() - self._at_clients):
+            warn(
+                f"{max(names)}= scores the server's weights, but here each client has weights of "
+                "its own. To score those, give the data as clients, as clients.split(0.2) does."
+            )
+        if patience and best is None and self.scored.keys() == {"test"}:
+            warn(
+                "`patience` watches train_loss, and never the test rows. Give it validation= rows."
+            )
+
+    def _build(self) -> None:
+        """Traces and compiles the round and its scoring."""
+        for cached in ("sampler", "compiled", "_faulty_state"):
+            vars(self).pop(cached, None)
         self.guarantee = self._compile(noise=1.0)
         if self.guarantee:
-            self.guarantee = self._within_budget(self.guarantee, test)
-        self.description = Description(facts=self._facts())
-        reported = set(self.plan.round.metrics.paths)
+            self.guarantee = self._within_budget(self.guarantee)
+        reported = self.plan.round.metrics.paths
         if DONE in reported and done_in(self.plan.round.state):
             what = f"the history has `{DONE}` from the state, which ends the run"
             raise mistake(what, "Give the metric another name.")
-        if algorithm.model:
-            refuse_negative_classes(algorithm.model, clients)
-        self.test = None if test is None else read_test_data(test, clients)
-        self.evaluation = self._evaluation(isinstance(test, Clients))
-        if self.evaluation and (taken := reported & set(self.evaluation.names)):
-            raise mistake(f"test= already gives `{min(taken)}`", "Rename the round's metric.")
-        if self.evaluation and (
-            twice := [n for n, k in Counter(self.evaluation.names).items() if k > 1]
-        ):
-            raise mistake(f"the history would have `{twice[0]}` twice", "Rename your metric.")
-        self.patience = None if patience is None else whole_number("patience", patience)
-        if patience and test is None and "train_loss" not in reported:
-            advice = "Give the job test data, or have the round report `train_loss`."
+        if self.metrics and not self.scored:
+            advice = "Give some, with validation= or test=."
+            raise mistake("`metrics` are computed on test data", advice)
+        self.evaluations = list(map(self._evaluation, self.scored))
+        for each in self.evaluations:
+            if taken := set(reported) & set(each.names):
+                what = f"{each.purpose}= already gives `{min(taken)}`"
+                raise mistake(what, "Rename the round's metric.")
+            if twice := [name for name, count in Counter(each.names).items() if count > 1]:
+                raise mistake(f"the history would have `{twice[0]}` twice", "Rename your metric.")
+        names = [*reported, *(name for each in self.evaluations for name in each.names)]
+        self.best = criterion_of(self._best, names)
+        if self.patience and self.best.partition(":")[2] not in names:
+            advice = "Give the job validation= rows, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
     def _facts(self) -> dict[str, str]:
@@ -203,6 +243,7 @@ class Job:
             size,
             noise,
             self.buffer is not None,
+            self.horizon and self.horizon * (size or 1),
         )
         budget, self._steps = asked.budget, list(asked.steps)
         uploads = {v for e in self.program.equations if e.intrinsic is op.UPLOAD for v in e.results}
@@ -219,10 +260,10 @@ class Job:
             return None
         return Guarantee.of(self.plan, budget, self._sampler(budget.bands) if sampler else None)
 
-    def _within_budget(self, guarantee: Guarantee, test: Any) -> Guarantee:
-        if isinstance(test, Clients):
+    def _within_budget(self, guarantee: Guarantee) -> Guarantee:
+        for purpose in self._at_clients:
             what = "scores at the clients would tell of their rows without noise"
-            raise mistake(what, "Give test= rows that the server may see.")
+            raise mistake(what, f"Give {purpose}= rows that the server may see.")
         guarantee.check_delta(self.clients)
         if guarantee.budget.multiplier is None:
             noise = guarantee.factor_for(self.rounds)
@@ -246,22 +287,22 @@ class Job:
     def compiled(self) -> CompiledJob:
         layout = layout_of(self.algorithm, trees.unflatten(self.state_type, self.initial_state))
         settings = self.sampler, self.rounds, self.seed, self.patience
-        return CompiledJob(
-            self.plan, *settings, layout, self.evaluation, self.guarantee, self.buffer
-        )
+        parts = layout, self.evaluations, self.guarantee, self.buffer
+        return CompiledJob(self.plan, *settings, *parts, self.best, self.score_every)
 
     @property
     def plans(self) -> list[Plan]:
-        """The plan of the round, and then that of the test, if there is one."""
-        return [self.plan, self.evaluation.plan] if self.evaluation else [self.plan]
+        """The plan of the round, and then those of any validation and test."""
+        return [self.plan, *(each.plan for each in self.evaluations)]
 
     @property
-    def test_clients(self) -> Clients | None:
-        """The clients that score their own rows, unless the test is at the server."""
-        return self.test if self.evaluation and self.evaluation.clients else None
+    def scored_at_clients(self) -> dict[Purpose, Clients]:
+        """The validation and test data that clients score themselves."""
+        return {purpose: self.scored[purpose] for purpose in self._at_clients}
 
     def first_state_of(self, client: str) -> list[Array]:
-        return self._faulty_state if client in self.faulty else self.initial_client_state
+        state = self._faulty_state if client in self.faulty else self.initial_client_state
+        return with_name(self.plan.round.client_state.paths, state, client)
 
     @functools.cached_property
     def _faulty_state(self) -> list[Array]:
@@ -269,43 +310,46 @@ class Job:
         state[MEMORY][FLAG] = np.array(True)
         return trees.split(state)[1]
 
-    def rebuilt(self, algorithm: Algorithm, clients: Clients, test: Clients | None) -> "Job":
-        """A copy of this job with another algorithm, other clients and, if given, other `test`."""
-        job = Job(
-            algorithm,
-            clients,
-            self.rounds,
-            cohort=self.cohort,
-            sampling=self._sampling[0],
-            dropouts=self._sampling[1],
-            faults=self.faults,
-            seed=self.seed if self.is_seeded else None,
-            test=test if test is not None else self.test and self.test[0],
-            metrics=self.metrics,
-            patience=self.patience,
-            buffer=self.buffer.size if self.buffer else None,
-            max_staleness=self.buffer.max_staleness if self.buffer else MAX_STALENESS,
-            masking=self.masking,
-            settings=self.settings,
-        )
-        job.description = self.description
+    def rebuilt(self, algorithm: Algorithm, clients: Mapping[Purpose, Clients]) -> "Job":
+        """A copy of this job for real sites, with another algorithm and these clients."""
+        job = copy.copy(self)
+        job.algorithm, job.clients, job.durations = algorithm, clients["train"], None
+        job.scored = {purpose: clients.get(purpose, rows) for purpose, rows in self.scored.items()}
+        job._build()
         job.exposure, job.has_related_sums = self.exposure, self.has_related_sums
         return job
 
-    def _evaluation(self, at_clients: bool) -> Evaluator | None:
-        if self.test is None:
-            if self.metrics:
-                raise mistake("`metrics` are computed on test data", "Give some, with test=.")
-            return None
-        if at_clients:
-            states = self.state_type, self.client_state_type
-            return AtClients.of(self.algorithm, states, self.clients, self.test, self.metrics)
-        if self.algorithm.own_weights:
-            warn(
-                "test= scores the server's weights, but here each client has weights of its own. "
-                "To score those, give the test data as clients, as clients.split(0.2) does."
-            )
-        return AtServer.of(self.algorithm, self.state_type, self.test, self.metrics)
+    def planned_for(self, horizon: float | None) -> "Job":
+        """This job, with a PyTorch module converted only if that pays within so many rounds.
+
+        With None, it is converted wherever that is proved equal.
+        """
+        if horizon == self.horizon or not (self.algorithm.model and self.algorithm.model.pytorch):
+            return self
+        job = copy.copy(self)
+        job.horizon = horizon
+        job._build()
+        return job
+
+    def for_sites(self) -> "Job":
+        """This job as real sites run it, whatever its rounds and their rows.
+
+        A small module is converted, so that they need no PyTorch. A private job's is converted if
+        it can be, since a site with a privacy budget refuses a graph.
+        """
+        return self.planned_for(None if self.guarantee else math.inf)
+
+    def _evaluation(self, purpose: Purpose) -> Evaluator:
+        with_auc = bool(
+            re.fullmatch("(m..:)?validation_auc(_mean|_worst_decile)?", str(self._best))
+        )
+        times = self.horizon and self.horizon / self.score_every
+        request = Request(
+            self.algorithm, self.scored[purpose], self.metrics, purpose, with_auc, times
+        )
+        if purpose in self._at_clients:
+            return AtClients.of(request, (self.state_type, self.client_state_type), self.clients)
+        return AtServer.of(request, self.state_type)
 
 
 def _checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:

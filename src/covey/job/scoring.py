@@ -14,13 +14,19 @@ from covey.data import Clients
 from covey.data.columns import inputs_and_labels, rows_in
 from covey.errors import CoveyError, mistake, warn
 from covey.ir import trees
+from covey.ir.checker import batch_of
 from covey.ir.outcome import reason_for, traceback_of
 from covey.ir.trees import Array
+from covey.job.auc import AreaUnderCurve, auc
 from covey.language import Value
+from covey.language.body_tracing import DeclaredFunction
 from covey.language.values import member_of, placement_of
 from covey.models import trials
-from covey.models.model import Model, split_batch
+from covey.models.client_state import KEPT, unpacked
+from covey.models.model import BatchResult, Model, split_batch
+from covey.models.on_batches import KEY, after_module
 from covey.types import Struct, Tensor, Type
+from covey.types.analysis import tensors
 
 _IGNORED = -100  # PyTorch's mark for a row with no label
 _RESERVED = ("loss", "rows")
@@ -78,7 +84,7 @@ def refuse_negative_classes(model: Model, clients: Clients) -> None:
     if (label := labels.max(initial=_IGNORED, where=labels < 0)) == _IGNORED:
         return
     with trials.on(clients):
-        outputs = model.output_type(clients.row)
+        outputs = model.output_type(trials.concrete(clients.row))
     shape = _two_of(outputs) if isinstance(outputs, Tensor) else ()
     if None not in shape and len(shape) == labels.ndim + 1 and shape[-1] > max(1, -label - 1):
         assert isinstance(outputs, Tensor)
@@ -95,6 +101,30 @@ def refuse_negative_classes(model: Model, clients: Clients) -> None:
 def labels_of(clients: Clients) -> Any:
     pair = inputs_and_labels(trees.unflatten(clients.row, clients.table.columns))
     return pair and pair[1]
+
+
+def _logits(outputs: Any) -> Any:
+    return outputs.get("logits") if isinstance(outputs, dict) else outputs
+
+
+def _require_classes(outputs: Type, labels: Any) -> None:
+    scores = _logits(trees.unflatten(outputs, tensors(outputs)))
+    if isinstance(scores, Tensor) and isinstance(labels, np.ndarray):
+        output_shape, label_shape = _beyond_rows(scores.shape), _beyond_rows(labels.shape)
+        if output_shape == label_shape and len(label_shape) < 2:
+            if np.isin(labels, (0, 1)).all() or np.isin(labels, (-1, 1)).all():
+                return
+        elif len(output_shape) == 1 and not label_shape and (labels == labels // 1).all():
+            return
+    raise mistake(
+        "the AUC needs a class for each row, or labels of 0 and 1 with an output for each",
+        'For any other, give your own as metrics={"auc": function}.',
+    )
+
+
+def _has_ragged_labels(row: Type) -> bool:
+    labels = split_batch(trees.unflatten(row, tensors(row)))[1]
+    return any(type.fixed_shape is None for type in jax.tree.leaves(labels))
 
 
 def _beyond_rows(shape: Any) -> list[Any]:
@@ -177,7 +207,9 @@ Metrics = Mapping[str, Callable[[Any, Any], Any]] | Totalled
 class Scoring:
     """Computes a model's test totals: loss, accuracy or R² if one suits, and the user's metrics."""
 
-    def __init__(self, model: Model, test: Clients, metrics: Metrics | None) -> None:
+    def __init__(
+        self, model: Model, test: Clients, metrics: Metrics | None, with_auc: bool
+    ) -> None:
         self._totalled = metrics if isinstance(metrics, Totalled) else None
         metrics = {} if metrics is None or isinstance(metrics, Totalled) else metrics
         if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
@@ -185,9 +217,21 @@ class Scoring:
         if taken := metrics.keys() & _RESERVED:
             raise mistake(f"`{min(taken)}` is reported already", "Give the metric another name.")
         self._model, self._metrics = model, {str(name): f for name, f in metrics.items()}
-        score = choose_score(model, model.output_type(test.row), labels_of(test))
+        score = choose_score(model, model.output_type(trials.concrete(test.row)), labels_of(test))
+        seen = model.pytorch and model.pytorch.inspected(trials.example(test.row), False)
+        if seen and _has_ragged_labels(test.row):  # which only the loss can match with the outputs
+            seen.changes_labels = "accuracy" in seen.outputs.type.names
+            score = score if seen.changes_labels else None
+        is_by_loss = score and score.name == "accuracy" and seen and seen.changes_labels
+        self._needs_outputs = bool(
+            score and not (is_by_loss and "accuracy" in seen.outputs.type.names)
+        )
         self._score = score if score and score.name not in metrics else None
         own = self._totalled.names if self._totalled else list(self._metrics)
+        self._has_auc = with_auc and "auc" not in own
+        if self._has_auc:
+            _require_classes(model.output_type(trials.concrete(test.row)), labels_of(test))
+            own = [*own, "auc"]
         self.tally = Tally([self._score.name] if self._score else [], own)
         self._raised: dict[str, Exception] = {}
         self._told: set[str] = set()
@@ -198,7 +242,13 @@ class Scoring:
         def measure(batch: Any, weights: Any, key: Array, zero: Array) -> Any:
             params, buffers = weights["params"], weights["buffers"]
             result = self._model.forward(params, buffers, batch, key, training=False)
-            outputs, y, count = result.outputs, split_batch(batch)[1], zero + rows_in(batch)
+            return scored(result, split_batch(batch)[1], zero + rows_in(batch), zero)
+
+        def scoring(result: BatchResult, _: Any, y: Any, rows: Any) -> Any:
+            return scored(result, y, (zero := jnp.zeros((), np.float64)) + rows, zero)
+
+        def scored(result: BatchResult, y: Any, count: Array, zero: Array) -> Any:
+            outputs = result.outputs
             total, weight = result._replace(loss=zero + result.loss).pooled(count)
             sums = {"loss": (total, zero + weight), "rows": count}
             if score := self._score:
@@ -206,20 +256,31 @@ class Scoring:
                 sums[score.name] = tuple(zero + x for x in own or score.totals(outputs, y))
             if self._totalled:
                 sums["own"] = jax.tree.map(lambda x: zero + x, self._totalled.totals(outputs, y))
-            return sums, (outputs, y) if self._metrics else ()
+            return sums, (outputs, y) if self._metrics or self._has_auc else ()
 
         def add(totals: Any, measured: Any) -> Any:
             return jax.tree.map(lambda a, b: a + b, totals, measured[0])
 
         key = cv.key(placement_of(rows) or cv.SERVER)
-        measured = cv.sequence_map(
-            measure, cv.batches(rows, batch_size), weights, key, np.float64(0)
-        )
+        model, (row,), batches = self._model, member_of(rows).parts, cv.batches(rows, batch_size)
+        work = trials.work(batch_size)
+        if module := model.pytorch and model.pytorch.module_for(row, False, work, whole=True):
+            weights = cv.zip({name: weights[name] for name in ("params", "buffers")})
+            types = {"batch": batch_of(row), "weights": member_of(weights), "key": KEY}
+            needs_outputs = bool(self.tally.own or self._needs_outputs)
+            function = after_module(model, module, scoring, row, types, needs_outputs)
+            measured = cv.sequence_map(function, batches, weights, key)
+        else:
+            measured = cv.sequence_map(measure, batches, weights, key, np.float64(0))
         sums = member_of(measured).parts[0].parts[0]
         totals = cv.reduce(add, trees.unflatten(sums, itertools.repeat(0.0)), measured)
         if totalled := self._totalled:
             own = cv.map(lambda t: {n: (x, 0) for n, x in totalled.finish(t).items()}, totals.own)
             return cv.zip({"loss": totals.loss, "rows": totals.rows, **own})
+        if self._has_auc:
+            pairs = cv.sequence_map(lambda m: (_logits(m[1][0]), m[1][1]), measured)
+            area = DeclaredFunction(auc, AreaUnderCurve.of(member_of(pairs)))
+            totals = cv.zip({**totals, "auc": cv.map(area, pairs)})
         if not self._metrics:
             return totals
         returns = trees.type_of({name: np.zeros(2) for name in self._metrics})
@@ -264,6 +325,36 @@ class Scoring:
                 )
             results[name] = np.array([values.mean(dtype=float), values.size * bool(values.ndim)])
         return results
+
+
+class ByTheModel:
+    """As `Scoring`, for a model that scores itself on all of a party's rows at once."""
+
+    def __init__(self, model: Model, has_metrics: bool) -> None:
+        assert model.scoring
+        if has_metrics:
+            raise mistake("this model scores itself", "Name its scores in `evaluate_metrics`.")
+        self._model, self._function = model, model.scoring.function
+        self.tally = Tally([], model.scoring.names)
+
+    def totals(self, weights: Any, rows: Value, batch_size: int) -> Value:
+        weights, batches = cv.zip(weights), cv.batches(rows, None)
+        pair, names = np.zeros(2), self.tally.own
+        blank = {"loss": tuple(pair), "rows": pair[0], **dict.fromkeys(names, pair)}
+
+        @cv.python(member_of(weights), member_of(batches), returns=trees.type_of(blank))
+        def evaluate(own: Any, batches: list[Any]) -> Any:
+            if not batches:
+                return blank
+            given = self._model.weights(own["params"], own["buffers"])
+            loss, count, found = self._function(given, batches[0], unpacked(own.get(KEPT, b"")))
+            means = {name: np.array([found[name], count], float) for name in names}
+            return {"loss": (float(loss) * count, count), "rows": count, **means}
+
+        return cv.map(evaluate, weights, batches)
+
+    def explain_gaps(self, parties: list[dict[str, float]]) -> None:
+        """It has none, since a client that lacks a score is left out."""
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def noisy_steps(
     second, _, _ = make_body(step, [state, summed, size, given], (), CLIENTS, like=state)
     if not (first.is_portable and second.is_portable):
         raise mistake(
-            "privacy for each row needs a model in JAX, or one that covey converts",
+            "privacy for each row needs a model in JAX, or one that covey can export",
             first.why_not_portable and f"covey {first.why_not_portable}.",
             "For a model that runs in Python, protect whole clients with cv.aggregators.gaussian.",
         )

@@ -24,6 +24,7 @@ def batches(
     steps: int | None = None,
     shuffle: bool = False,
     pad: bool = False,
+    drop_last: bool = False,
 ) -> Value:
     """Stacks a sequence of rows into a sequence of batches.
 
@@ -42,6 +43,8 @@ def batches(
             the seed, as `cv.key` does.
         pad: Whether to fill a short batch by repeating its last row, so that only one size is
             compiled. Each element is then `(batch, is_real)`, with a flag for each row.
+        drop_last: Whether to leave out each epoch's short last batch. A party with fewer than
+            `size` rows then has no batch.
 
     Examples:
         >>> @cv.federated("{int32*}@CLIENTS")
@@ -52,12 +55,16 @@ def batches(
         [[1, 2], [3]]
     """
     row = _element(rows, "batch")
-    if any(tensor.fixed_shape is None for tensor in tensors(row)) or not tensors(row):
+    is_ragged = any(tensor.fixed_shape is None for tensor in tensors(row))
+    if not tensors(row) or (is_ragged and (pad or row not in current_builder().collated)):
         raise mistake(
             f"cannot batch {rows.type}",
             "Only rows of one known shape can be stacked. Is it batched already?",
             "If not, pad the rows to one shape with cv.sequence_map.",
         )
+    if drop_last and (pad or size is None):
+        raise mistake("`drop_last` needs a batch size, and leaves no short batch to pad")
+    optional: dict[str, Any] = {"drop_last": True} if drop_last else {}
     size = None if size is None and not pad else whole_number("size", size)
     return apply_locally(
         op.BATCHES,
@@ -68,6 +75,7 @@ def batches(
         pad=bool(pad),
         **length_of_training(epochs, steps),
         draw=next(current_builder().draws) if shuffle else None,
+        **optional,
     )
 
 

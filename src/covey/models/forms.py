@@ -15,9 +15,9 @@ from covey.errors import CoveyError, first_of, mistake
 from covey.ir import trees
 from covey.ir.trees import Array, to_array
 from covey.language.body_tracing import name_of
+from covey.models.client_state import KEPT, NAME, NoBytes, packed, unpacked
 from covey.types.analysis import leaves
 
-_EXTRAS = ("seed", "round", "correct")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -130,11 +130,19 @@ class Trainer:
     def takes(self, name: str) -> bool:
         return name in inspect.signature(self.function).parameters
 
+    @property
+    def first_state(self) -> dict[str, NoBytes]:
+        """The fields of a client's state that the function needs."""
+        return {
+            field: NoBytes() for field, x in ((NAME, "client"), (KEPT, "state")) if self.takes(x)
+        }
+
     def __call__(
         self, start: Any, data: Any, seed: int, correct: Callable[[Any, Any], Any]
     ) -> dict[str, Any]:
         """Trains one client, and returns `params`, `buffers`, `metrics` and its weight as `rows`.
 
+        The result also has what it keeps, if it takes a `state`.
         `correct` takes and returns dicts of parameters by name.
         """
         form = self.form
@@ -143,11 +151,13 @@ class Trainer:
             new = correct(self._parameters(gradients), self._parameters(weights))
             return replaced(gradients, {name: form.outward(x) for name, x in new.items()})
 
-        extras = zip(_EXTRAS, (seed, int(start["round"]), corrected), strict=True)
+        extras = {"seed": seed, "round": int(start["round"]), "correct": corrected}
+        extras["client"] = bytes(start.get(NAME, b"")).decode()
+        extras["state"] = state = unpacked(start.get(KEPT, b""))
         result = self.function(
             form.weights(start["params"], start["buffers"]),
             trees.mapped(form.outward, data),
-            **{name: value for name, value in extras if self.takes(name)},
+            **{name: value for name, value in extras.items() if self.takes(name)},
         )
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], Mapping):
             raise CoveyError(f"`{self.name}` must return its weights and a dict of metrics")
@@ -160,7 +170,8 @@ class Trainer:
         rows = metrics.pop(self.weight) if self.weight else rows_in(data)
         if not (0 <= rows < 2**31 and rows % 1 == 0):
             raise CoveyError(f"`{self.weight}` must be a whole number below 2^31, and is {rows}")
-        return form.read(result[0]) | {"metrics": metrics, "rows": int(rows)}
+        kept = {KEPT: packed(state)} if self.takes("state") else {}
+        return form.read(result[0]) | {"metrics": metrics, "rows": int(rows)} | kept
 
     def _parameters(self, tree: Any) -> dict[str, Array]:
         """The parameters among `tree`. One that it lacks, or holds None for, is zero."""

@@ -96,6 +96,11 @@ def from_python(
 
     - `seed`: an integer that depends on the job's seed, the round and the client.
     - `round`: the round's number.
+    - `client`: the client's name, which at a real site is the site's.
+    - `state`: a dict that the client keeps between rounds, empty at first. Change it in place. It
+      may hold numbers, texts, arrays and tensors in dicts, lists and tuples, such as an optimizer's
+      `state_dict()`. It advances only if the client's update counted, is saved with the run, and
+      never leaves a real site. Under Ditto, only the shared model's training changes it.
     - `correct`: a function `correct(gradients, weights)` that returns the gradients to step with.
       Call it once a step, with both in the form of the weights; buffers may be left out. FedProx,
       SCAFFOLD, FedNova and Ditto need it.

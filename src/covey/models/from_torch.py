@@ -12,7 +12,9 @@ from covey.ir.trees import Array
 from covey.models.model import Model
 
 
-def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = None) -> Model:
+def from_torch(
+    module: Any, loss: Callable[..., Any], *, native: bool | None = None, autocast: Any = None
+) -> Model:
     """Makes a model from a PyTorch module and a loss.
 
     This needs `pip install torch`. `run.weights` is a `state_dict`, and both it and a run's
@@ -83,8 +85,8 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
 
     from covey.backends.pytorch.compat import has_hooks
     from covey.backends.pytorch.modules import ModuleTensors, Objective, copied
+    from covey.models.pytorch.choice import Choice
     from covey.models.pytorch.inspection import mixing_layer
-    from covey.models.pytorch.proof import Choice
 
     if not isinstance(module, torch.nn.Module) or not callable(loss) or isinstance(loss, type):
         raise mistake(
@@ -95,14 +97,19 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
         if has_hooks(parameter):  # which a copy loses
             advice = "Remove it, and mask or scale gradients in the optimizer or in forward."
             raise mistake(f"the parameter `{name}` has a hook on its gradient", advice)
-    objective = copied(Objective(module, loss)).cpu()
+    if autocast not in (None, torch.bfloat16):
+        raise mistake(
+            f"`autocast` may only be torch.bfloat16, not {autocast!r:.40}",
+            "float16 needs a GradScaler, whose scale would start anew in each round.",
+        )
+    objective = copied(Objective(module, loss, autocast)).cpu()
     weights = ModuleTensors(objective.module)
 
     def in_pytorch(outputs: Any, y: Array) -> Array:
         with torch.no_grad():
             return from_tensor(objective.loss(*jax.tree.map(to_tensor, (outputs, y))))
 
-    run = Choice(objective, weights, native)
+    run = Choice(objective, weights, native, module.named_parameters())
     mixing = functools.partial(mixing_layer, objective, weights)
     return Model(
         weights.params,
@@ -113,4 +120,5 @@ def from_torch(module: Any, loss: Callable[..., Any], *, native: bool | None = N
         to_tensor,
         mixing,
         may_lack_loss=True,
+        pytorch=run,
     )

@@ -1,7 +1,7 @@
 """What algorithms know of a model, whichever framework it came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,6 +42,16 @@ class BatchResult(NamedTuple):
         return jnp.where(self.weight == 0, 0, total), self.weight
 
 
+class OwnScoring(NamedTuple):
+    """For a model that scores itself, as a Flower client does.
+
+    `function(weights, rows, state)` gives a mean loss, a count, and a mean for each of the `names`.
+    """
+
+    function: Callable[[Any, Any, dict[Any, Any]], tuple[float, int, dict[str, float]]]
+    names: list[str]
+
+
 Forward = Callable[[Any, Any, Any, Any, Array, bool], BatchResult]
 
 
@@ -75,6 +85,12 @@ class Model:
     mixing_layer: Callable[[list[Any]], str] = lambda batches: ""  # names a layer that mixes rows
     may_lack_loss: bool = False  # whether a batch with a NaN loss may still have a usable gradient
     trainer: Trainer | None = None  # for a model that takes its own training steps
+    scoring: OwnScoring | None = None
+    pytorch: Any = None  # the `Choice` of how a PyTorch module runs
+
+    def for_trials(self) -> "Model":
+        """This model in a form that is quick to start, since it is never converted."""
+        return replace(self, run=self.pytorch.unconverted) if self.pytorch else self
 
     def weights(self, params: Any, buffers: Any) -> Any:
         """Weights in the form that the user gave them."""
@@ -112,7 +128,7 @@ class Model:
         """The type of the outputs for a batch of such rows."""
 
         def outputs(batch: Any, params: Any, buffers: Any, key: Array) -> Any:
-            return self.forward(params, buffers, batch, key, training=False).outputs
+            return self.for_trials().forward(params, buffers, batch, key, training=False).outputs
 
         types = [
             batch_of(row),

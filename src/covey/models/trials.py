@@ -4,6 +4,7 @@ The batches come from the job's rows where possible. `Outputs` finds the shapes 
 outputs, and `Dependence` finds whether it mixes rows, which differential privacy cannot allow.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,8 +26,8 @@ from covey.ir.trees import Array
 from covey.language.values import current_builder, is_tracing
 from covey.models.forms import by_name
 from covey.models.model import Model, split_batch
-from covey.types import Type
-from covey.types.analysis import tensors
+from covey.types import Tensor, Type
+from covey.types.analysis import tensors, with_leaves
 
 _MAX_GUESSED_SIZES = 64  # last-batch sizes to try when clients' row counts are unknown
 _MAX_GUESSED_ROWS = 1024  # since a huge batch size may only stand for all rows
@@ -40,16 +41,34 @@ class _Job(NamedTuple):
     clients: Clients
     equations: list[Equation]
     rounds: int
+    turns: float | None
+
+
+class Work(NamedTuple):
+    """How much a run asks of a model: the turns of `clients`, each of so many `steps`.
+
+    A step has `rows` rows on average, and there are so many distinct `sizes` of batch.
+    """
+
+    clients: float
+    steps: float
+    rows: float
+    sizes: int
 
 
 _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
 @contextmanager
-def on(clients: Clients, rounds: int = 1) -> Iterator[None]:
-    """Within this context, trials use these clients' rows and the traced program's batch sizes."""
+def on(clients: Clients, rounds: int = 1, turns: float | None = None) -> Iterator[None]:
+    """Within this context, trials use these clients' rows and the traced program's batch sizes.
+
+    `turns` is how many times in all a client will run the code, if that is to decide how it runs.
+    """
     equations = current_builder().equations if is_tracing() else []
-    token = _job.set(_Job(clients, equations, rounds))
+    if is_tracing():
+        current_builder().collated.add(clients.row)
+    token = _job.set(_Job(clients, equations, rounds, turns))
     try:
         yield
     finally:
@@ -64,6 +83,37 @@ def has_job() -> bool:
     return _job.get() is not None
 
 
+def work(size: int | None, epochs: int | None = None, steps: int | None = None) -> Work | None:
+    """The job's work in batches of `size` rows, if it is known."""
+    if (job := _job.get()) is None or job.turns is None:
+        return None
+    rows = max(float(job.clients.expected_sizes.mean()), 1)
+    batches = math.ceil(rows / (size or rows))
+    return Work(job.turns, steps or batches * (epochs or 1), rows / batches, len(batch_sizes()[0]))
+
+
+def concrete(row: Type) -> Type:
+    """`row`, with the sizes of the job's example in place of a ragged row's unknown ones."""
+    if all(type.fixed_shape is not None for type in tensors(row)):
+        return row
+    if (job := _job.get()) is None or job.clients.row != row:
+        raise mistake(f"a model cannot take rows of {row}", "Pad them to one shape.")
+    columns = job.clients.table.columns
+    return with_leaves(row, (Tensor(x.dtype.name, x.shape[1:]) for x in columns))
+
+
+def example(row: Type) -> Any:
+    """A batch `(x, y)` of one row of zeros."""
+    arrays = (np.zeros((1, *(t.fixed_shape or ())), t.numpy) for t in tensors(concrete(row)))
+    return split_batch(trees.unflatten(row, arrays))
+
+
+def of_any_size(like: Any) -> Any:
+    """The shapes and dtypes of a batch like this one, with an unknown number of rows."""
+    (rows,) = jax.export.symbolic_shape("n")
+    return trees.mapped(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), like)
+
+
 def sizes() -> Any:
     """The distinct numbers of rows that the job's clients have, or None if they are not counted."""
     clients = (job := _job.get()) and job.clients
@@ -76,14 +126,18 @@ def batch_sizes() -> tuple[set[int], float]:
     """The batch sizes that the job's clients will have, and an upper bound on any other."""
     if (job := _job.get()) is None:
         return set(), np.inf
-    clients, equations, _ = job
+    clients, equations = job.clients, job.equations
     is_counted = sizes() is not None and not clients.source
     rows, found, most = clients.expected_sizes, set[int](), 2.0
-    for size in (e.settings["size"] for e in equations if e.intrinsic is op.BATCHES):
+    for settings in (e.settings for e in equations if e.intrinsic is op.BATCHES):
+        size = settings["size"]
+        most = max(most, size or np.inf)
+        if settings.get("drop_last"):
+            found.add(size)
+            continue
         found.update((rows if size is None else np.r_[rows % size, rows.clip(max=size)]).tolist())
         if size and not is_counted:
             found.update([*range(min(size, _MAX_GUESSED_SIZES)), min(size, _MAX_GUESSED_ROWS)])
-        most = max(most, size or np.inf)
     return found - {0}, most
 
 
@@ -206,8 +260,7 @@ class Dependence:
     """
 
     def __init__(self, model: Model, row: Type) -> None:
-        example = (np.zeros((1, *(t.fixed_shape or ())), t.numpy) for t in tensors(row))
-        like = split_batch(trees.unflatten(row, example))
+        like, model = example(row), model.for_trials()
         shell, params = trees.split(without_zeros(model.params))
 
         @jax.jit

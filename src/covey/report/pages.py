@@ -28,7 +28,11 @@ HEADERS = {  # for serving a page
 
 _SCORES = "auc", "accuracy", "r2", "rmse", "loss"  # in the order in which they are shown
 # A chart has a score's curves of these kinds, with a colour and perhaps dashes each.
-_CURVES = {"test_{}": ("test rows", 0, False), "train_{}": ("training rows", 1, False)}
+_CURVES = {
+    "test_{}": ("test rows", 0, False),
+    "validation_{}": ("validation rows", 2, False),
+    "train_{}": ("training rows", 1, False),
+}
 _OF_A_TABLE = {"test_alone_{}": ("each site alone", 2, True)}
 _OF_CLIENTS = {
     "test_{}_mean": ("mean of clients", 3, True),
@@ -64,7 +68,7 @@ def page_of(run: RunReport, **more: Any) -> bytes:
 
 def comparison_of(entries: Sequence[RunGroup]) -> bytes:
     def drawn(metric: str) -> Chart | None:
-        values_of = functools.partial(RunReport.values, metric=metric)
+        values_of = functools.partial(RunReport.curve, metric=metric)
         return chart(titled(metric), [entry.series(values_of) for entry in entries])
 
     metrics = metrics_of(entries)
@@ -105,10 +109,14 @@ def _environment() -> jinja2.Environment:
 
 
 def _in_order(metrics: list[str]) -> list[str]:
-    def rank(name: str) -> tuple[bool, int]:
+    def rank(name: str) -> tuple[bool, bool, int]:
         known = [i for i, score in enumerate(_SCORES) if score in name.split("_")]
         is_beside = not name.startswith("test_") or name.startswith("test_alone_")
-        return is_beside, min(known, default=len(_SCORES))
+        return (
+            is_beside,
+            is_beside and not name.startswith("validation_"),
+            min(known, default=len(_SCORES)),
+        )
 
     return sorted(dict.fromkeys(metrics), key=rank)
 
@@ -122,7 +130,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
             continue
         kind, _, score = metric.partition("_")
         kinds = {metric: ("", 0, False)}
-        if kind in ("test", "train") and score:
+        if kind in ("test", "validation", "train") and score:
             forms = _CURVES | (_OF_A_TABLE if run.is_of_table else {})
             forms |= _OF_CLIENTS if _is_of_clients(f"test_{score}_mean", recorded) else {}
             named = {form.format(score): curve for form, curve in forms.items()}
@@ -131,7 +139,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
             score = metric
         for name in kinds:
             del left[name]
-        yield chart(titled(score), [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()])
+        yield chart(titled(score), [Series(k[0], run.curve(n), *k[1:]) for n, k in kinds.items()])
 
 
 def _is_of_clients(metric: str, recorded: set[str]) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import mistake
+from covey.job.best import Best
 from covey.job.contract import DONE
 from covey.privacy.accounting import rounded_up
 from covey.runs.checkpoint import ByClient, RoundRecord, restated
 from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
-from covey.runs.run import Best
 from covey.runs.settings import RunSettings
 from covey.tabular.preparation import Preparation
 from covey.tabular.summary import Summary
@@ -120,9 +120,21 @@ class RunReport:
         found = (record.get(metric) for record in self.history)
         return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
 
+    def curve(self, metric: str) -> list[float]:
+        """The values to draw. Between the rounds that were scored, the line is straight."""
+        values, scored = self.values(metric), [i for i, r in enumerate(self.history) if metric in r]
+        if self.settings.score_every > 1 and scored:
+            between = range(scored[0], scored[-1] + 1)
+            values[between.start : between.stop] = np.interp(
+                between, scored, np.take(values, scored)
+            )
+        return values
+
     def last(self, metric: str) -> float | None:
         """A metric's value in the last round that was not skipped. Epsilon counts every round."""
         counted = (record for record in reversed(self.history) if "skipped" not in record)
+        if self.settings.score_every > 1:
+            counted = (record for record in counted if metric in record)
         record = self.history[-1] if metric == "epsilon" else next(counted, {})
         return record.get(metric)
 
@@ -161,6 +173,8 @@ class RunReport:
         facts |= {"clients": job.get("clients")} | settings.description.facts
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
+        is_chosen = settings.best and "validation_data" in job
+        facts["best round"] = is_chosen and Best(self.history, settings.best).round
         facts |= {"patience": settings.patience, "seed": str(job.get("seed"))}
         facts |= {"secure sums": self.masking, "delta": job.get("delta")}
         facts["versions"] = [f"{name} {version}" for name, version in settings.versions.items()]
@@ -170,8 +184,8 @@ class RunReport:
     @property
     def is_unfinished(self) -> bool:
         """Whether it stopped short, even for a spent budget, which its folder does not record."""
-        done, patience = len(self.history), self.settings.patience
-        is_out_of_patience = patience and done - Best(self.history).round >= patience
+        done, settings = len(self.history), self.settings
+        is_out_of_patience = Best(self.history, settings.best).is_stale(settings.patience)
         has_ended = is_out_of_patience or self.history[-1].get(DONE) is True
         return done < self.settings.rounds and not has_ended
 
@@ -179,8 +193,9 @@ class RunReport:
     def failures(self) -> list[FailureRow]:
         found = defaultdict[str, tuple[list[int], Counter[str]]](lambda: ([], Counter()))
         for record in self.history:
-            unscored = record["test_reasons"] if type(record.get("test_reasons")) is dict else {}
-            reasons = {f"no scores: {why}": who for why, who in unscored.items()}
+            found_in = (record.get(f"{purpose}_reasons") for purpose in ("validation", "test"))
+            unscored = (pair for each in found_in if type(each) is dict for pair in each.items())
+            reasons = {f"no scores: {why}": who for why, who in unscored}
             reasons |= record.get("reasons", {})
             reasons |= {f"skipped: {record['skipped']}": []} if "skipped" in record else {}
             for reason, clients in reasons.items():

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import safetensors
 
 from covey import wire
 from covey.errors import CoveyError, mistake
@@ -122,6 +123,22 @@ class RunFolder:
 
     def write_settings(self, settings: RunSettings) -> None:
         self._write(SETTINGS, msgspec.json.format(msgspec.json.encode(settings)) + b"\n")
+
+    def best_weights(self, like: Any) -> Any:
+        """The best round's weights in the form of a checkpoint's, or None if there are none."""
+        if not (path := self.path / BEST).exists():
+            return None
+        with files.explaining(path):
+            content = path.read_bytes()
+        try:
+            stored = {name: part["data"] for name, part in safetensors.deserialize(content)}
+            arrays = [
+                np.frombuffer(stored[name], x.dtype).reshape(x.shape) if name in stored else x
+                for name, x in by_name(like).items()
+            ]
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise self._damaged(f"{BEST} cannot be read: {error}") from None
+        return trees.unflatten(trees.split(like)[0], map(np.array, arrays))
 
     def noise_key(self) -> bytes:
         """The key of the privacy noise, or empty bytes if the folder has none."""

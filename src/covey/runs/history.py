@@ -23,6 +23,7 @@ _OF_THE_ROUND = {
     "bytes_up",
     "bytes_down",
     "left_out",
+    "validation_left_out",
     "test_left_out",
 }
 
@@ -75,8 +76,10 @@ def news(record: RoundRecord, outcome: Outcome, told: set[str]) -> list[str]:
     }
     if "skipped" in record:
         notes[record["skipped"]] = f"round {record['round']} changed nothing"
-    if record.get("test_loss", 0) is None and "test_left_out" not in record:
-        notes["look for a NaN or a label out of range in the test data"] = "test_loss is not finite"
+    for purpose in ("validation", "test"):
+        if record.get(f"{purpose}_loss", 0) is None and f"{purpose}_left_out" not in record:
+            advice = f"look for a NaN or a label out of range in the {purpose} data"
+            notes[advice] = f"{purpose}_loss is not finite"
     if record.get("secure_clipped"):
         notes["raise `bound` or `max_weight`, unless that is meant"] = "secure clipped an update"
     new = {reason: note for reason, note in notes.items() if reason not in told}

@@ -10,6 +10,7 @@ import numpy as np
 
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
+from covey.job.best import Best
 from covey.runs.checkpoint import ByClient, RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
@@ -29,6 +30,8 @@ class Run:
             `bytes_down`, `left_out`, metrics and test scores.
         weights: The model's weights, in the form in which you gave them. Weights that clients keep
             to themselves have their initial values here. With no model, this is the state.
+        best_weights: The weights after `best_round`, in the same form, or `None` if there is no
+            such round. A run folder has them as `best.safetensors`.
         state: The server's whole state.
         client_states: By name, the state of each client whose state has advanced.
         by_client: By name, each client's latest scores, if the job gives any.
@@ -52,6 +55,8 @@ class Run:
     by_client: ByClient
     settings: dict[str, Any]
     _own_weights: Callable[["Run", str], Any] | None = None
+    _criterion: str | None = None
+    best_weights: Any = None
 
     def weights_of(self, client: str) -> Any:
         """Returns a client's whole weights, which differ from `weights` under FedBN or Ditto.
@@ -68,11 +73,11 @@ class Run:
 
     @property
     def best_round(self) -> int | None:
-        """The round with the lowest test loss or, with no test data, the lowest training loss.
+        """The round that the job's `best` chose, or `None` if no round has that score.
 
-        It is `None` if no round has a loss.
+        By default it has the lowest validation loss or, with no validation data, training loss.
         """
-        return Best(self.history).round or None
+        return Best(self.history, self._criterion).round or None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the job's code and data out of a copy or a pickle."""
@@ -89,20 +94,6 @@ class Run:
         return (
             f"<p>A run of {len(self.history):,} rounds, which ended with:</p><table>{rows}</table>"
         )
-
-
-class Best:
-    """Tracks the round with the lowest loss so far. `round` is 0 until there is one."""
-
-    def __init__(self, history: list[RoundRecord]) -> None:
-        self.round, self._loss = 0, np.inf
-        for record in history:
-            self.see(record)
-
-    def see(self, record: RoundRecord) -> None:
-        loss = record.get("test_loss", record["train_loss"])
-        if isinstance(loss, int | float) and loss < self._loss:
-            self.round, self._loss = record["round"], loss
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:
@@ -142,8 +133,10 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
         raise
     weights, state = trees.mapped(np.array, (checkpoint.weights, checkpoint.state))
     states = ClientStates(parse(checkpoint.client_state_type), store)
-    settings = RunFolder(folder).settings().job["settings"]
-    return Run(history, weights, state, states, checkpoint.by_client, settings)
+    settings, best = RunFolder(folder).settings(), RunFolder(folder).best_weights(weights)
+    best = trees.mapped(np.array, weights) if checkpoint.is_best else best
+    more = settings.job["settings"], None, settings.best, best
+    return Run(history, weights, state, states, checkpoint.by_client, *more)
 
 
 class ClientStates(Mapping[str, Any]):

@@ -18,20 +18,22 @@ from covey.data import Clients
 from covey.data.clients import Numbered
 from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
-from covey.ir.storage import content_hash
+from covey.ir.storage import identity_hash
 from covey.job.contract import MEMORY, done_in
 from covey.job.job import SEEDED, Description, Job
 from covey.language import closures
 
 DATA = "data: "  # marks the hash of a variable that may differ between seeds of one experiment
 # Fields of a user's configuration that may change on resuming, unless the job's code reads them.
-_MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|workers))(?:'])?$")
+_MAY_CHANGE = re.compile(r"[.']((?:\w+_)?(?:rounds|patience|score_every|workers))(?:'])?$")
 FORMAT = 1  # of the whole folder, the history included
 SECRET_NOISE = (
     "secret_noise"  # in the record of a simulation whose noise did not come from its seed
 )
 _IN_WORDS = {
     "data": "the clients' names or rows",
+    "validation_data": "the validation data",
+    "validation_program": "the code that validates the model",
     "test_data": "the test data",
     "durations": "the clients' durations",
     "first_state": "the first weights or state",
@@ -41,7 +43,7 @@ _IN_WORDS = {
     "question": "the columns, the filter, the model or another of the job's keys",
     "test_program": "the code that scores the model",
 }
-_CODE = ("program", "test_program")
+_CODE = ("program", "validation_program", "test_program")
 _TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
 
 
@@ -54,6 +56,8 @@ def python_in(job: Job) -> dict[str, Any]:
                 found[name].append(code)
     if trainer := job.algorithm.model and job.algorithm.model.trainer:
         found[trainer.name] = [trainer.function]
+    if scoring := job.scored and job.algorithm.model and job.algorithm.model.scoring:
+        found["evaluate"] = [scoring.function]
     if isinstance(job.metrics, Mapping) and job.metrics:
         found["metrics"] = [dict(job.metrics)]
     if callable(job.cohort):
@@ -64,8 +68,14 @@ def python_in(job: Job) -> dict[str, Any]:
 
 def loaders_in(job: Job) -> dict[str, Any]:
     """The user's functions that make clients' rows."""
-    loaders = {"load": job.clients.loader, "load of test": job.test and job.test.loader}
-    return {name: x.function for name, x in loaders.items() if x and x.function}
+    loaders = {f" of {purpose}": rows.loader for purpose, rows in job.scored.items()}
+    return {
+        f"{name}{whose}": function
+        for whose, loader in ({"": job.clients.loader} | loaders).items()
+        if loader
+        for name, function in (("load", loader.function), ("collate", loader.collate))
+        if function
+    }
 
 
 def digests_of(job: Job) -> dict[str, str]:
@@ -103,7 +113,8 @@ class RunSettings(msgspec.Struct):
     `job` has everything that decides a round's result, and must match for a run to resume; `rounds`
     and `patience` may change. `earlier` has the versions and code that ran earlier rounds, where
     those differed. `python` has a hash of each user's function and variable that runs as plain
-    Python.
+    Python. `best` is the criterion for the best round, which may not change. `horizon` is the
+    number of rounds for which the run chose whether to convert a module.
     """
 
     format: int
@@ -114,6 +125,9 @@ class RunSettings(msgspec.Struct):
     description: Description = Description()
     earlier: list[dict[str, Any]] = []
     python: dict[str, str] = {}
+    best: str | None = None
+    score_every: int = 1
+    horizon: int | None = None
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -165,19 +179,21 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
         "epochs": [batching["epochs"] for batching in batchings],
         "steps": [batching["steps"] for batching in batchings],
         "data": _digest_of(clients),
-        "test_data": None if job.test is None else _digest_of(job.test),
+        "test_data": None,
         "first_state": _digest([*_first_state(job), *job.initial_client_state]),
         "frozen": sorted({body.digest for body in job.program.bodies if body.digest}),
-        "program": content_hash(job.plan.program),
-        "test_program": job.evaluation and content_hash(job.evaluation.plan.program),
+        "program": identity_hash(job.plan.program),
+        "test_program": None,
     }
+    for each in job.evaluations:
+        identity[f"{each.purpose}_data"] = _digest_of(job.scored[each.purpose])
+        identity[f"{each.purpose}_program"] = identity_hash(each.plan.program)
     identity |= {SECRET_NOISE: True} if has_secret else {}
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
-    digests = digests_of(job)
-    return RunSettings(
-        FORMAT, job.rounds, job.patience, identity, installed_versions(), description, [], digests
-    )
+    horizon = job.horizon if isinstance(job.horizon, int) else None
+    more: Any = description, [], digests_of(job), job.best, job.score_every, horizon
+    return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
 
 
 def installed_versions() -> dict[str, str]:
@@ -191,6 +207,11 @@ def continued(
     """The settings for resuming after `rounds` rounds. Refuses a different job, saying how."""
     if "question" in new.job and "question" not in stored.job:
         stored = _as_a_question(stored, new)
+    if stored.best and stored.best != new.best and not _differing(stored.job, new.job):
+        raise mistake(
+            f"{where} has kept its best round by {stored.best}, and this job asks for {new.best}",
+            "The other rounds' weights are gone. Use another folder, or put `best` back.",
+        )
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     edited = _edited(stored, new)
     is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
@@ -217,7 +238,7 @@ def continued(
     past |= {name: stored.job.get(name) for name in _CODE}
     python = new.python if edited or edited is None else stored.python
     earlier = [*stored.earlier, past] if is_other else stored.earlier
-    return msgspec.structs.replace(new, earlier=earlier, python=python)
+    return msgspec.structs.replace(new, earlier=earlier, python=python, best=stored.best)
 
 
 def _as_a_question(stored: RunSettings, new: RunSettings) -> RunSettings:

@@ -11,6 +11,7 @@ import numpy as np
 from covey.errors import CoveyError, mistake, warn
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
+from covey.job.best import Best
 from covey.job.contract import BY_CLIENT, DONE
 from covey.job.evaluation import Evaluator
 from covey.job.guarantee import Guarantee
@@ -18,7 +19,6 @@ from covey.runs.checkpoint import ByClient, Checkpoint, RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
 from covey.runs.history import news, record_of, writing_events
-from covey.runs.run import Best
 from covey.runs.settings import FORMAT, RunSettings
 
 Callback = Callable[[RoundRecord], Any]
@@ -41,7 +41,11 @@ class Rounds(Protocol):
     @property
     def secret(self) -> bytes | None: ...
     @property
-    def evaluation(self) -> Evaluator | None: ...
+    def evaluations(self) -> Sequence[Evaluator]: ...
+    @property
+    def score_every(self) -> int: ...
+    @property
+    def best(self) -> str | None: ...
     @property
     def is_masked(self) -> bool: ...
     @property
@@ -78,18 +82,22 @@ class Population(Protocol):
 
 
 class Tested(Population, Protocol):
-    """The clients of a job that has an `evaluation`."""
+    """The clients of a job that has `evaluations`."""
 
-    def run_test(self, round: int, state: list[Array]) -> Outcome:
-        """Run the plan of the job's test, at the server or at its test clients."""
+    def run_test(self, evaluation: Evaluator, round: int, state: list[Array]) -> Outcome:
+        """Run the plan of the job's validation or test, at the server or at its clients."""
 
 
 class Loop:
-    """Runs a job's rounds. `state` is the server's state after the last round in `history`."""
+    """Runs a job's rounds. `state` is the server's state after the last round in `history`.
+
+    `best_state` is that after the best round, if this loop ran it without a folder.
+    """
 
     def __init__(self, job: Rounds, state: Any, population: Population) -> None:
         self._job, self._population = job, population
-        self.state, self._best = state, Best([])
+        self.state, self.best = state, Best([], job.best)
+        self.best_state: Any = None
         self._client_state_type = job.client_state_type
         self.history: list[RoundRecord] = []
         self.by_client: ByClient = {}
@@ -107,10 +115,12 @@ class Loop:
                 spent["privacy"] = NO_PRIVACY
             record, notes = self._one_round(number, spent, told)
             self.by_client |= record.pop(BY_CLIENT, {})
-            self._best.see(record)
+            self.best.see(record)
             if folder:
                 folder.commit(self._checkpoint(record))
                 self._population.states.remove_other_logs()
+            elif self.best.round == number:
+                self.best_state = self.state
             self.history.append(record)
             for note in notes:
                 warn(note)
@@ -121,7 +131,7 @@ class Loop:
     def _has_ended(self) -> bool:
         """Whether all rounds have run, the algorithm is done, or early stopping applies."""
         job, done = self._job, len(self.history)
-        is_stale = job.patience and done - self._best.round >= job.patience
+        is_stale = self.best.is_stale(job.patience)
         return done >= job.rounds or bool(is_stale or (done and job.is_done(self.state)))
 
     def run_into(
@@ -140,6 +150,7 @@ class Loop:
         with folder.claimed(settings) as found, ExitStack() as stack:
             if found:
                 self._resume(*found, folder.accept_changes)
+                self.best = Best(self.history, folder.settings().best)
                 done, wanted = len(self.history), self._job.rounds
                 what = "so nothing is run" if self._has_ended() else "and goes on from there"
                 if self._job.is_done(self.state):
@@ -176,7 +187,7 @@ class Loop:
             self._client_state_type = checkpoint.client_state_type
         self._population.pending = checkpoint.pending
         self._population.receipts = dict(checkpoint.receipts)
-        self.history, self._best, self.by_client = history, Best(history), checkpoint.by_client
+        self.history, self.by_client = history, checkpoint.by_client
 
     def _one_round(
         self, number: int, spent: RoundRecord, told: set[str]
@@ -188,9 +199,9 @@ class Loop:
         if not outcome.void:
             self.state = job.state_after(outcome)
         tested: RoundRecord = {}
-        if job.evaluation:
-            test = cast(Tested, self._population).run_test(number, self.state)
-            tested = job.evaluation.for_history(test)
+        for each in job.evaluations if self._is_scored(number) else ():
+            scored = cast(Tested, self._population).run_test(each, number, self.state)
+            tested |= each.for_history(scored)
         if job.is_done(self.state):
             tested[DONE] = True
         seconds, asked = time.perf_counter() - start, cohort + outcome.extras
@@ -200,13 +211,19 @@ class Loop:
         )
         return record, news(record, outcome, told)
 
+    def _is_scored(self, number: int) -> bool:
+        job = self._job
+        if not number % job.score_every or number == job.rounds or job.is_done(self.state):
+            return True
+        return bool(job.guarantee and not job.guarantee.allows(number + 1))
+
     def _checkpoint(self, record: RoundRecord) -> Checkpoint:
         job, population = self._job, self._population
         weights, state = job.laid_out(self.state)
         return Checkpoint(
             format=FORMAT,
             record=record,
-            is_best=self._best.round == record["round"] or not job.has_best_round,
+            is_best=self.best.round == record["round"] or not job.has_best_round,
             state=state,
             weights=weights,
             client_state_type=self._client_state_type,

@@ -113,6 +113,6 @@ class Masks:
         elif seen:
             why = self.obstacle or "only cv.sum and cv.mean of real numbers can be masked"
             lines.append(f"The coordinator sees each site's update, because {why}.")
-        if self.job.test_clients is not None:
-            lines.append("The coordinator sees each site's test scores.")
+        if purposes := " and ".join(self.job.scored_at_clients):
+            lines.append(f"The coordinator sees each site's {purposes} scores.")
         return lines

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +19,13 @@ from covey.ir.outcome import Unmet
 from covey.ir.precision import full_precision
 from covey.ir.program import Equation, Values, Var
 from covey.ir.random_rows import RandomRows, operand_for
-from covey.ir.randomness import Seeds, epochs_for, row_order, stacked
+from covey.ir.randomness import Seeds, passes, stacked
 from covey.ir.trees import Array
 from covey.privacy.noise import Entropy
 
 _Step = Callable[[Values, Seeds, Entropy], None]
 _MAX_FUSED = 256  # XLA's compile time grows faster than its input
+_AHEAD = 2  # batches
 
 
 class StageRunner:
@@ -106,7 +109,7 @@ def _evaluate(equation: Equation, groups: list[list[Any]], seed: Seeds) -> Seque
     if equation.intrinsic is op.KEY:
         return [randomness.keys(seed, equation.settings["draw"])]
     if equation.intrinsic is op.BATCHES:
-        return [_Batches(groups[0][0], seed, **equation.settings)]
+        return [_Batches(groups[0][0], seed, equation.settings)]
     (body,) = equation.bodies
     if equation.intrinsic is op.MAP:
         return body(*groups[0])
@@ -128,24 +131,25 @@ def _columns(rows: Iterable[tuple[Array, ...]]) -> list[Array]:
 class _Batches:
     rows: Iterable[tuple[Array, ...]]
     seed: Seeds
-    size: int | None
-    epochs: int
-    steps: int | None
-    draw: int | None
-    pad: bool
+    settings: Mapping[str, Any]
 
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         if isinstance(self.rows, RandomRows):
-            settings = self.size, self.epochs, self.steps, self.draw, self.pad
-            yield from self.rows.batches(self.seed, *settings)
+            yield from _read_ahead(self.rows.batches(self.seed, **self.settings))
             return
-        columns = _columns(self.rows)
-        count = len(columns[0]) if columns else 0
-        size = self.size or max(count, 1)
-        epochs = epochs_for(count, size, self.epochs, self.steps)
-        order = row_order(self.seed, count, epochs, self.draw).reshape(epochs[0], count)
-        batches = (epoch[i : i + size] for epoch in order for i in range(0, count, size))
-        for rows in itertools.islice(batches, self.steps):
-            taken = np.pad(rows, (0, size - len(rows)), "edge") if self.pad else rows
-            real = [np.arange(size) < len(rows)] if self.pad else []
+        columns, settings = _columns(self.rows), dict(self.settings)
+        pad, size = settings.pop("pad"), settings["size"]
+        batches = passes(self.seed, len(columns[0]) if columns else 0, **settings)
+        for rows in itertools.islice(itertools.chain.from_iterable(batches), settings["steps"]):
+            taken = np.pad(rows, (0, size - len(rows)), "edge") if pad else rows
+            real = [np.arange(size) < len(rows)] if pad else []
             yield *(column[taken] for column in columns), *real
+
+
+def _read_ahead(batches: Iterator[tuple[Array, ...]]) -> Iterator[tuple[Array, ...]]:
+    """Reads the next batches on a thread of their own, while the caller trains on this one."""
+    with ThreadPoolExecutor(1, "covey-reader") as reader:
+        pending = deque(reader.submit(next, batches, None) for _ in range(_AHEAD))
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(reader.submit(next, batches, None))
+            yield batch

@@ -22,22 +22,27 @@ from covey.federation.messages import Purpose, SiteRecord
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
 from covey.ir import trees
 from covey.ir.trees import Array
+from covey.job.evaluation import Evaluator
 from covey.job.job import Job
 from covey.job.scoring import Tally
 from covey.language import Value
 from covey.language.tracing import call
+from covey.models.client_state import NoBytes
 from covey.privacy.accounting import Budget
 from covey.runs.settings import settings_of
 from covey.runtime.masks import LEAST, Masks, round_sizes
+from covey.types.analysis import tensors
 
 _TAGS = ("covey.submission", "covey.tally", "covey.budget", records.tag_of(SignedOffer), "tuple")
+_Scoring = tuple[Tally | None, bytes | None, list[Array]]
 
 
 @dataclass(frozen=True)
 class Submission:
     """A job as the coordinator receives it. Sites see only the `offer`.
 
-    `test_plan` and `test_rows` are for a test at the server.
+    `test_plan` and `test_rows` are for a test at the server. `validation` has the same three things
+    as the test does, beginning with its `tally`.
     """
 
     offer: SignedOffer
@@ -52,6 +57,10 @@ class Submission:
     test_rows: list[Array]
     budget: Budget | None
     buffer: tuple[int, int] | None
+    validation: _Scoring = (None, None, [])
+
+    def scorings(self) -> dict[Purpose, _Scoring]:
+        return {"validation": self.validation, "test": (self.tally, self.test_plan, self.test_rows)}
 
 
 wire.register(*map(wire.Decomposer, (Submission, Tally, Budget), _TAGS))
@@ -73,9 +82,7 @@ def read_plan(message: bytes) -> Plan:
 
 
 def clients_by_purpose(job: Job) -> dict[Purpose, Clients]:
-    if job.test_clients is not None:
-        return {"train": job.clients, "test": job.test_clients}
-    return {"train": job.clients}
+    return {"train": job.clients, **job.scored_at_clients}
 
 
 def among(job: Job, known: list[SiteRecord]) -> Job:
@@ -101,7 +108,7 @@ def among(job: Job, known: list[SiteRecord]) -> Job:
     placed = {purpose: at_sites(clients) for purpose, clients in clients_by_purpose(job).items()}
     if placed == clients_by_purpose(job):
         return job
-    return job.rebuilt(job.algorithm, placed["train"], placed.get("test"))
+    return job.rebuilt(job.algorithm, placed)
 
 
 def without_metrics(job: Job, names: Collection[str]) -> Job:
@@ -117,11 +124,13 @@ def without_metrics(job: Job, names: Collection[str]) -> Job:
         return *states, {name: metrics[name] for name in reported if name not in names}
 
     state = trees.unflatten(job.state_type, job.initial_state)
-    own = trees.unflatten(job.client_state_type, job.initial_client_state)
+    pairs = zip(tensors(job.client_state_type), job.initial_client_state, strict=True)
+    first = (NoBytes() if type.fixed_shape is None else x for type, x in pairs)
+    own = trees.unflatten(job.client_state_type, first)
     algorithm = replace(
         job.algorithm, round=round, state=state, client_state=() if own is None else own
     )
-    return job.rebuilt(algorithm, job.clients, job.test_clients) if names else job
+    return job.rebuilt(algorithm, clients_by_purpose(job)) if names else job
 
 
 def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
@@ -133,7 +142,7 @@ def terms_for(job: Job, quorum: int | None, **options: float) -> Terms:
     if job.faults:
         raise CoveyError("`faults` are for simulation. Leave them out of a job for real sites.")
     size = min(round_sizes(job))
-    if job.buffer and (job.test_clients is not None or options.get("over_selection", 1) > 1):
+    if job.buffer and (job.scored_at_clients or options.get("over_selection", 1) > 1):
         raise CoveyError(
             "with `buffer`, sites work on between rounds, so they can be neither over-selected "
             "nor tested at. Give test= rows that the coordinator may see."
@@ -163,7 +172,7 @@ def submission_of(
     job: Job, title: str, terms: Terms, data_sets: Mapping[Purpose, str], identity: Identity
 ) -> Submission:
     masks = Masks(job, terms.quorum)
-    plans = {"train": masks.plan} | ({"test": job.evaluation.plan} if job.evaluation else {})
+    plans = {"train": masks.plan} | {each.purpose: each.plan for each in job.evaluations}
     parts = {
         purpose: Part(
             _message(plans[purpose]),
@@ -177,7 +186,7 @@ def submission_of(
     is_unmasked = np.asarray(masks.has_plain_sums)
     own = bytes(wire.dumps([is_unmasked if path == UNMASKED else x for path, x in first]))
     offer = Offer(title, os.urandom(16), job.rounds, terms, parts, own)
-    table = job.evaluation.table if job.evaluation else None
+    scorings = {each.purpose: _scoring(each) for each in job.evaluations}
     return Submission(
         SignedOffer.by(identity, offer),
         msgspec.json.encode(settings_of(job, "sites")),
@@ -186,12 +195,17 @@ def submission_of(
         job.sampler.for_rounds(job.rounds),
         job.seed,
         job.patience,
-        job.evaluation.tally if job.evaluation else None,
-        None if table is None else _message(plans["test"]),
-        [] if table is None else list(map(np.asarray, table.columns)),
+        *scorings.get("test", (None, None, [])),
         job.guarantee.budget if job.guarantee else None,
         (job.buffer.size, job.buffer.max_staleness) if job.buffer else None,
+        scorings.get("validation", (None, None, [])),
     )
+
+
+def _scoring(evaluation: Evaluator) -> _Scoring:
+    if (table := evaluation.table) is None:
+        return evaluation.tally, None, []
+    return evaluation.tally, _message(evaluation.plan), list(map(np.asarray, table.columns))
 
 
 def _message(plan: Plan) -> bytes:

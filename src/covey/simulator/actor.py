@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from covey.backends.python import PythonBody
 from covey.compiler import plan_of
 from covey.compiler.plan import Plan
 from covey.data.clients import Unloaded
@@ -21,13 +22,14 @@ from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.simulator.chunks import Chunk, ChunkResult, Tree
 from covey.simulator.tasks import ClientWork, on_device
+from covey.types import Struct
 
 
 @dataclass(frozen=True)
 class Code:
-    """A program in a form that Ray can send: its stored form, and its non-portable bodies.
+    """A program in a form that Ray can send: its stored form, and the bodies with Python.
 
-    `python` has an entry for each body, which is None for a portable one.
+    `python` has an entry for each body, which is None for one that holds none of the user's.
     """
 
     stored: Any
@@ -35,9 +37,12 @@ class Code:
 
     @classmethod
     def of(cls, program: Program) -> "Code":
-        bodies = program.bodies
-        python = [None if body.is_portable else body for body in bodies]
-        return cls(storage.decompose(program), python)
+        python = [body if body.python_code else None for body in program.bodies]
+        named = {
+            body: PythonBody(body.name, Struct.of(body.takes), Struct.of(body.gives), body)
+            for body in filter(None, python)
+        }
+        return cls(storage.decompose(program.with_bodies(named)), python)
 
     def plan(self) -> Plan:
         program = storage.rebuild(self.stored)

@@ -48,9 +48,8 @@ class Cluster(ExitStack):
         self._workers, self._here = list[_Worker](), Threads()
         self._places: dict[Any, tuple[Plan, int]] = {}
         for plan in plans:
-            if named := [
-                x.name for body in plan.program.bodies if (x := body.sendable()) is not body
-            ]:
+            traced = (body for body in plan.program.bodies if body.is_traceable)
+            if named := [body.sendable().name for body in traced if not body.is_portable]:
                 warn(f"code with {named[0]} cannot be sent, so it runs here and not on Ray")
             else:
                 self._places |= {e.task: (plan, i) for i, e in enumerate(plan.exchanges)}

@@ -299,8 +299,9 @@ def explain(subject: FederatedFunction | Job) -> str:
 
 def _privacy_in_words(job: Job) -> Iterator[str]:
     if any(exchange.masked for exchange in job.plan.exchanges):
-        test = job.evaluation.plan if job.evaluation and job.evaluation.clients else None
-        seen = unmasked(job.plan, other=test) + (unmasked(test, True, job.plan) if test else [])
+        tests = [each.plan for each in job.evaluations if each.clients]
+        seen = unmasked(job.plan, others=tests)
+        seen += (way for test in tests for way in unmasked(test, True, [job.plan]))
         if seen:
             yield f"Not all that leaves a client is masked: {'; '.join(dict.fromkeys(seen))}."
         else:

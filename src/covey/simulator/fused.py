@@ -159,7 +159,9 @@ class FusedTask:
         orders = []
         for equation, batching in zip(self._batchings, batchings, strict=True):
             starts, counts = spans[equation.operands[0][0]].T
-            epochs = epochs_for(counts, batching.size, batching.epochs, batching.steps)
+            epochs = epochs_for(
+                counts, batching.size, batching.epochs, batching.steps, batching.drop_last
+            )
             lengths = counts * epochs
             order = row_order(seeds, counts, epochs, equation.settings["draw"])
             order = (order + np.repeat(starts, lengths)).astype(batching.index_dtype)

@@ -35,6 +35,7 @@ class Batching:
     capacity: int
     index_dtype: Any
     pad: bool
+    drop_last: bool
 
     @classmethod
     def of(cls, equation: Equation, table: Table, clients: int, is_wide: bool) -> "Batching":
@@ -59,9 +60,10 @@ class Batching:
         short = tuple(sorted(set((sizes[sizes <= largest] % size).tolist()) - {0}))
         capacity = rows * epochs + clients * (steps or 0) * min(size, largest)
         index_dtype = np.int32 if table.bounds[-1] < 2**31 else np.int64
-        pad = equation.settings["pad"]
-        needed = (True, ()) if pad else (size <= largest, short)
-        return cls(size, epochs, steps, *needed, capacity, index_dtype, pad)
+        pad, drop_last = equation.settings["pad"], equation.settings.get("drop_last", False)
+        needed = (True, ()) if pad else (size <= largest, () if drop_last else short)
+        capacity *= 1 + bool(drop_last and steps)  # up to half of each pass is dropped
+        return cls(size, epochs, steps, *needed, capacity, index_dtype, pad, drop_last)
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class View:
         whole, rest = lax.div(self.count, batching.size), lax.rem(self.count, batching.size)
         if batching.pad:
             whole, rest = whole + (rest > 0), 0 * rest
+        rest = 0 * rest if batching.drop_last else rest
         each = jnp.maximum(whole + (rest > 0), 1)  # batches in an epoch
 
         def epoch(number: Array, state: Arrays) -> Arrays:

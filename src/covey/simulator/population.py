@@ -4,6 +4,7 @@ Buffered rounds run on a virtual clock. A client's work is computed when its upd
 arrive.
 """
 
+import functools
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from covey.ir.program import Values
 from covey.ir.trees import Array
 from covey.job.buffering import Arrivals, idle_clients
 from covey.job.compiled import CompiledJob
+from covey.job.evaluation import Evaluator
 from covey.job.job import Job
 from covey.job.sampling import DROPPED
 from covey.runs.client_states import StateStore
@@ -30,7 +32,7 @@ class SimulatedPopulation:
     """A job's simulated clients in synchronous rounds. `pending["clock"]` is the virtual time."""
 
     def __init__(
-        self, job: Job, compiled: CompiledJob, training: Engine, testing: Engine | None
+        self, job: Job, compiled: CompiledJob, training: Engine, testing: Mapping[str, Engine]
     ) -> None:
         self._compiled = compiled
         self._job, self._training, self._testing = job, training, testing
@@ -48,16 +50,16 @@ class SimulatedPopulation:
         self._advance(cohort, outcome)
         return outcome
 
-    def run_test(self, round: int, state: list[Array]) -> Outcome:
-        job, evaluation = self._job, self._job.evaluation
-        assert evaluation and job.test and self._testing  # noqa: PT018
-        everyone = range(len(evaluation.clients))
+    def run_test(self, evaluation: Evaluator, round: int, state: list[Array]) -> Outcome:
+        job, everyone = self._job, range(len(evaluation.clients))
         if evaluation.clients:
-            own, rows = states_of(job, self.states, job.test, everyone), job.test.rows_of(everyone)
+            clients = job.scored[evaluation.purpose]
+            own, rows = states_of(job, self.states, clients, everyone), clients.rows_of(everyone)
             inputs = evaluation.plan.round.arguments(state, own, rows)
         else:
             inputs = evaluation.server_inputs(state)
-        return self._testing(inputs, everyone, self._compiled.round_seed(round), None)
+        seed = self._compiled.round_seed(round)
+        return self._testing[evaluation.purpose](inputs, everyone, seed, None)
 
     def _advance(self, cohort: Sequence[int], outcome: Outcome) -> None:
         """Keep the clients' new states, and take them out of `outcome` so that it holds no more."""
@@ -81,10 +83,12 @@ def states_of(
     States are looked up by name, so a test client gets that of the training client of its name.
     """
 
+    first_state_of = functools.lru_cache(1)(job.first_state_of)
+
     def lookup(leaf: int) -> Lookup:
         def array(position: int) -> Array:
             name = clients.names[cohort[position]]
-            return (states[name] if name in states else job.first_state_of(name))[leaf]
+            return (states[name] if name in states else first_state_of(name))[leaf]
 
         return Lookup(len(cohort), array)
 
@@ -98,7 +102,7 @@ class BufferedPopulation(SimulatedPopulation):
     work. `pending["sent"]` has the values that those rounds sent to them.
     """
 
-    def __init__(self, job: Job, training: Simulator, testing: Engine | None) -> None:
+    def __init__(self, job: Job, training: Simulator, testing: Mapping[str, Engine]) -> None:
         super().__init__(job, job.compiled, training, testing)
         self._simulator = training
         self.pending |= {"working": [], "sent": {}}

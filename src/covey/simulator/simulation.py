@@ -20,7 +20,7 @@ from covey.ir.interpreter import interpret
 from covey.ir.precision import full_precision
 from covey.ir.program import Program
 from covey.ir.trees import Array, to_array
-from covey.job.evaluation import AtClients, Evaluation, read_test_data
+from covey.job.evaluation import AtClients, Evaluation, Request, read_test_data
 from covey.job.job import Job
 from covey.job.scoring import Metrics
 from covey.models.forms import names_in
@@ -148,14 +148,15 @@ def simulate(
         raise mistake("`masking` needs a secure sum in a compiled plan", advice)
     if tensorboard and out is None:
         raise mistake("TensorBoard output needs a folder", "Give one, with out= or --out.")
-    for clients in (job.clients, job.test):
-        if clients is not None:
-            clients.require_at_hand()
+    for clients in (job.clients, *job.scored.values()):
+        clients.require_at_hand()
 
     if eager and (job.buffer or ray):
         raise mistake("`eager` runs neither with `buffer` nor on Ray", "Leave one of them out.")
 
     folder = None if out is None else RunFolder(out, accept_changes)
+    if folder and folder.read():  # a run goes on in the way that it began
+        job = job.planned_for(folder.settings().horizon)
     compiled = replace(job.compiled, secret=secret_for(job, folder))
     bodies = [body for plan in job.plans for body in plan.program.bodies]
     runs_python = eager or bool(python_in(job) or loaders_in(job))
@@ -170,8 +171,7 @@ def simulate(
         stack.callback(forget_traces)
         stack.enter_context(keeping_code(bodies, runs_python))
         pool = stack.enter_context(_workers(ray, workers, job))
-        test = job.evaluation.plan if job.evaluation else None
-        testing = engine(test, test.program) if test else None
+        testing = {str(x.purpose): engine(x.plan, x.plan.program) for x in job.evaluations}
         population = (
             BufferedPopulation(job, Simulator(job.plan, pool), testing)
             if job.buffer
@@ -184,12 +184,29 @@ def simulate(
             settings = settings_of(job, "simulation", has_secret=bool(compiled.secret))
             keeping = functools.partial(resumable, job, compiled.secret)
             loop.run_into(folder, settings, callbacks, write_report, tensorboard, keeping)
-    weights = state = trees.unflatten(job.state_type, map(np.array, loop.state))
-    if model := job.algorithm.model:
-        weights = model.weights(*job.algorithm.weights_in(state).values())
+    state = trees.unflatten(job.state_type, map(np.array, loop.state))
     own = ClientStates(job.client_state_type, population.states)
-    weights_of = functools.partial(_own_weights, job)
-    return Run(loop.history, weights, state, own, loop.by_client, dict(job.settings), weights_of)
+    more = dict(job.settings), functools.partial(_own_weights, job), loop.best.criterion
+    best = _best_weights(job, loop, folder) if loop.best.round else None
+    return Run(loop.history, _weights_in(job, state), state, own, loop.by_client, *more, best)
+
+
+def _weights_in(job: Job, state: Any) -> Any:
+    model = job.algorithm.model
+    return model.weights(*job.algorithm.weights_in(state).values()) if model else state
+
+
+def _best_weights(job: Job, loop: Loop, folder: RunFolder | None) -> Any:
+    """Takes the arrays that are weights from the folder, or else from the loop."""
+    arrays = list(loop.state if folder else loop.best_state)
+    if folder:
+        if (stored := folder.best_weights(job.compiled.laid_out(arrays)[0])) is None:
+            return None
+        places = trees.split(job.compiled.layout[0])[1]
+        for at, array in zip(places, trees.split(stored)[1], strict=True):
+            if type(at) is int:
+                arrays[at] = array
+    return _weights_in(job, trees.unflatten(job.state_type, map(np.array, arrays)))
 
 
 def _workers(ray: str | None, count: int | None, job: Job) -> AbstractContextManager[Workers]:
@@ -308,7 +325,7 @@ def evaluate(
     types = job.state_type, job.client_state_type
     metrics = job.metrics if metrics is None else metrics
     test = read_test_data(test, job.clients)
-    scoring = AtClients.of(job.algorithm, types, train, test, metrics, fine_tune)
+    scoring = AtClients.of(Request(job.algorithm, test, metrics), types, train, fine_tune)
 
     states = StateStore()
     for name in filter(run.client_states.__contains__, test.names):

@@ -11,8 +11,8 @@ import numpy as np
 
 from covey import types
 from covey.data.columns import Columns, Headers, read_columns
-from covey.data.random_data import RandomData, example_of, read_data
-from covey.data.table import Table
+from covey.data.datasets import of_loader
+from covey.data.lazy_data import LazyData, example_of, read_data
 from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure
 from covey.ir import trees
@@ -51,22 +51,15 @@ def check_rows(data_set: DataSet, wanted: Type) -> None:
         raise Failure(Cause.ROW_TYPE, f"the job wants rows of {wanted}, and has {found}.{advice}")
 
 
-def read_rows(data_set: DataSet, wanted: Type, headers: Headers) -> Table:
-    """A data set's rows, with one fixed draw of any random transforms."""
-    return read_for_training(data_set, wanted, headers)[0]
-
-
-def read_for_training(
-    data_set: DataSet, wanted: Type, headers: Headers
-) -> tuple[Table, RandomData | None]:
-    """What `read_rows` gives, and the rows to draw anew if they have random transforms."""
+def read_rows(data_set: DataSet, wanted: Type, headers: Headers) -> Columns | LazyData:
+    """A data set's rows. A loader's data set stays unread if it is lazy."""
     check_rows(data_set, wanted)
     with failing_as(Cause.UNREADABLE):
         if data_set.loader:
             file, _, function = data_set.loader.rpartition(":")
             if not callable(load := run_file(Path(file)).get(function)):
                 raise CoveyError(f"{file} defines no function `{function}`")
-            data = read_data(load(), f"what {data_set.loader} gave")
+            data = read_data(of_loader(load()), f"what {data_set.loader} gave")
         else:
             with _opened(data_set) as arrays:
                 named = {name: arrays[name] for name in _names(data_set, arrays)}
@@ -76,10 +69,8 @@ def read_for_training(
         columns = example_of(data).in_order_of(wanted, headers)
         if reason := wanted.refusal(columns.row):
             raise CoveyError(f"the rows are {columns.row}, and not as declared. {reason}")
-        if isinstance(data, RandomData):
-            data = dataclasses.replace(data, example=columns)
-            return Table.joining([data.fixed().arrays]), data
-        return Table.joining([columns.arrays]), None
+        columns = dataclasses.replace(columns, row=wanted)
+        return dataclasses.replace(data, example=columns) if isinstance(data, LazyData) else columns
 
 
 def _in_form_of(wanted: Type, found: Type, data_set: DataSet) -> Type:

@@ -134,7 +134,7 @@ def _leaving(review: Review) -> Iterator[str]:
 
 
 def _readers(review: Review, settings: SiteSettings) -> Iterator[str]:
-    train, test = review.parts.get("train"), review.parts.get("test")
+    train = review.parts.get("train")
     if thresholds := [traffic.threshold for traffic in review.exchanges if traffic.masked]:
         least = min(thresholds)
         yield f"This site masks its update, in sums over at least {least} sites."
@@ -151,7 +151,7 @@ def _readers(review: Review, settings: SiteSettings) -> Iterator[str]:
         yield f"Not all is masked. The coordinator sees these values of this site: {clear}."
     elif train and train.unmasked:
         yield "The coordinator sees this site's update, which is not masked and can reveal rows."
-    if test and test.unmasked:
+    if any(part.unmasked for part in review.parts.values() if part is not train):
         yield "The coordinator and the submitter see this site's own scores."
     yield "The submitter gets the results, and the other sites get what each round starts from."
     if train:

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from covey.data.lazy_data import LazyData
 from covey.errors import CoveyError, first_of
 from covey.federation.identity import Identity, Role, fingerprint
 from covey.federation.link import Link
-from covey.federation.messages import Failure, Hello, Versions
+from covey.federation.messages import Cause, Failure, Hello, Versions
 from covey.federation.records import printable
 from covey.site.data_sets import read_rows, row_type
 from covey.site.history import History, balance
+from covey.site.orders import failing_as
 from covey.site.settings import DataSet, SiteSettings
 from covey.site.tables import notation_of
 from covey.tabular.files import opened
@@ -100,14 +102,15 @@ def _arrays(settings: SiteSettings, name: str) -> Check:
     data_set, least = settings.data[name], settings.policy.min_rows
     try:
         row = row_type(data_set)
-        table = read_rows(data_set, row, {})
+        data = read_rows(data_set, row, {})
+        with failing_as(Cause.UNREADABLE):
+            parts = data.in_parts() if isinstance(data, LazyData) else [data.arrays]
+            floats = (x for part in parts for x in part if x.dtype.kind in "fc")
+            has_gaps = any(not np.isfinite(x).all() for x in floats)
     except Failure as failure:
         return "data", False, f"`{name}`: {failure.detail.reveal()}"
-    rows, floats = len(table.rows(0)), (x for x in table.columns if x.dtype.kind in "fc")
-    too_few = f", fewer than min_rows, {least}" * (rows < least)
-    gaps = ", with NaN or infinity, which few jobs take" * any(
-        not np.isfinite(x).all() for x in floats
-    )
+    too_few = f", fewer than min_rows, {least}" * ((rows := len(data)) < least)
+    gaps = ", with NaN or infinity, which few jobs take" * has_gaps
     return "data", not too_few, f"`{name}` has {rows:,} rows of {row}{too_few}{gaps}"
 
 

@@ -16,12 +16,13 @@ from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure, Purpose
 from covey.federation.offers import Offer
 from covey.ir.bodies import OtherVersion
-from covey.ir.checker import forbidden_in
+from covey.ir.checker import check_runnable, forbidden_in
 from covey.ir.intrinsics import NOISY_STEPS
 from covey.ir.program import Group, Var
 from covey.ir.trees import Array
 from covey.job.contract import BY_CLIENT
 from covey.job.installed import python_names, require_allowed
+from covey.models.client_state import with_name
 from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
 from covey.runtime.payloads import PayloadSpec, check_values, uploaded
@@ -35,7 +36,7 @@ from covey.wire.messages import PayloadKind
 
 @dataclass(frozen=True)
 class ValidPart:
-    """A job's training or test, once it has passed the site's checks.
+    """A job's training, validation or test, once it has passed the site's checks.
 
     `raw` are the values that may depend on the rows without noise. The plan's Python bodies are
     still only names.
@@ -50,7 +51,7 @@ class ValidPart:
 
 
 def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
-    """Validate the parts of the job that name this site. Each proof allows for the other part."""
+    """Validate the parts of the job that name this site. Each proof allows for the other parts."""
     plans: dict[Purpose, Plan] = {}
     for purpose, part in offer.parts.items():
         if context.site in part.sites:
@@ -64,30 +65,35 @@ def validated(offer: Offer, context: Context) -> dict[Purpose, ValidPart]:
 def _valid_part(
     offer: Offer, purpose: Purpose, plans: dict[Purpose, Plan], context: Context
 ) -> ValidPart:
-    part, is_test = offer.parts[purpose], purpose == "test"
-    plan, other = plans[purpose], plans.get("train" if is_test else "test")
+    part, is_test = offer.parts[purpose], purpose != "train"
+    plan, others = plans[purpose], [x for name, x in plans.items() if name != purpose]
     with failing_as(Cause.MALFORMED):
         _check_signature(plan, is_test)
         own, row = plan.round.client_state.vars, plan.round.rows.type.member.parts[0]
         first_state = wire.loads(offer.first_state, tags=())
         check_values(first_state, own)
+        first_state = with_name(plan.round.client_state.paths, first_state, context.site)
         budget = context.data[part.data_set].budget
         is_told = _raise_min_cell(plan, first_state, context.min_cell) and context.min_cell > 1
         remarks = _about_opaque_code(context.min_cell, is_told)
         if forbidden := forbidden_in(plan.program):
             raise Failure(Cause.OPERATION, f"its code holds {', '.join(forbidden)}")
+        try:
+            check_runnable(plan.program, CLIENTS)
+        except OtherVersion as error:
+            raise Failure(Cause.VERSIONS, str(error)) from None
         unit: Unit = "client" if budget and budget.unit == "site" else "row"
-        proof = prove(plan, unit, is_test=is_test, other=other)
+        proof = prove(plan, unit, is_test=is_test, others=others)
         sites, leaks = sorted(set(part.sites)), proof.leaks or timing_leaks(plan, proof.raw)
         review = PartReview(
             part.data_set,
             str(row),
             sites,
             [_traffic(plan, n, is_test, proof, len(sites)) for n in range(len(plan.exchanges))],
-            _metrics(plan, is_test),
+            _metrics(plan, purpose),
             python_names(plan, CLIENTS),
             0 if is_test else _known_bytes(own),
-            unmasked(plan, is_test, other),
+            unmasked(plan, is_test, others),
             leaks,
             remarks,
         )
@@ -172,13 +178,14 @@ def _release(charge: Charge, of_row: bool, threshold: int) -> Release:
     return Release(charge.multiplier * unknown, charge.rate, charge.times, of_row)
 
 
-def _metrics(plan: Plan, is_test: bool) -> list[Metric]:
-    fields = plan.round.metrics.type
+def _metrics(plan: Plan, purpose: Purpose) -> list[Metric]:
+    fields, is_test = plan.round.metrics.type, purpose != "train"
     if not isinstance(fields, Struct) or None in fields.names:
         raise CoveyError("its metrics have no names")
     kinds = {True: MetricKind.PER_SITE, False: MetricKind.POOLED}
     return [
-        Metric(f"{'test_' * is_test}{n}", kinds[is_test or n == BY_CLIENT]) for n in fields.names
+        Metric(f"{purpose}_" * is_test + str(n), kinds[is_test or n == BY_CLIENT])
+        for n in fields.names
     ]
 
 

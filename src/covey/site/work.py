@@ -114,11 +114,11 @@ class LoadedJob:
             if purpose not in self._stages:
                 with failing_as(Cause.PYTHON):
                     allowed = self._context.python_files
-                    plan = supplied(part.plan, CLIENTS, allowed, purpose == "test")
+                    plan = supplied(part.plan, CLIENTS, allowed, purpose)
                 self._stages[purpose] = [StageRunner(exchange.task) for exchange in plan.exchanges]
 
     def _run(self, task: Task, used: int | None) -> Result:
-        part, is_test = self._parts[task.purpose], task.purpose == "test"
+        part, is_test = self._parts[task.purpose], task.purpose != "train"
         exchange = part.plan.exchanges[task.exchange]
         with failing_as(Cause.MALFORMED):
             spec = PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down)

@@ -65,7 +65,7 @@ class QuestionRounds:
     names: Sequence[str]
     notes: list[str]
     secret: bytes | None = field(default=None, repr=False)
-    patience, evaluation, client_state_type = None, None, "<>"
+    patience, best, evaluations, score_every, client_state_type = None, None, (), 1, "<>"
 
     @property
     def rounds(self) -> int:

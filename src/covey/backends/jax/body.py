@@ -28,7 +28,7 @@ from covey.types import Struct, Tensor
 PLATFORMS = ("cpu", "cuda")
 
 
-class _Export(Saved, tag="portable", frozen=True):
+class Export(Saved, tag="portable", frozen=True):
     export: bytes
 
 
@@ -40,8 +40,8 @@ class JaxBody(Body):
     loaded body keeps its original bytes in `stored`, and only calls that export.
     """
 
-    saved_as = _Export
-    is_pure = is_traceable = True
+    saved_as = Export
+    is_pure = is_traceable = is_prunable = True
 
     name: str
     jaxpr: ClosedJaxpr
@@ -151,17 +151,21 @@ class JaxBody(Body):
         )
         return operations, sum(constant.size for constant in self.jaxpr.consts)
 
-    def saved(self) -> _Export:
+    def saved(self) -> Export:
         if not self.calls:
-            return _Export(self.stored or stablehlo.export_bytes(self.exported))
+            return Export(self.stored or stablehlo.export_bytes(self.exported))
         # A body with callbacks has no export, so these bytes are only hashed. Memory addresses are
         # removed from its text to keep the hash stable.
         text = re.sub(r"0x[0-9a-f]+", "", self.jaxpr.pretty_print(use_color=False)).encode()
-        return _Export(b"".join([text, *(np.array(x).tobytes() for x in self.jaxpr.consts)]))
+        return Export(b"".join([text, *(np.array(x).tobytes() for x in self.jaxpr.consts)]))
 
     @classmethod
-    def load(cls, saved: _Export, name: str, jax_version: str) -> "JaxBody":
+    def load(cls, saved: Export, name: str, jax_version: str) -> "JaxBody":
         return _imported(name, saved.export, jax_version)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy for another process is its export."""
+        return _imported, (self.name, self.saved().export, jax.__version__)
 
     @property
     def is_portable(self) -> bool:

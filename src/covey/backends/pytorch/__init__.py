@@ -1,5 +1,9 @@
-"""PyTorch modules as JAX functions. Only `tensors` and `threads` import without PyTorch."""
+"""PyTorch as a back end, and the conversion of small modules to JAX.
+
+Only `aten`, `bodies`, `optimizers`, `tensors` and `threads` import without PyTorch, so that a
+coordinator can read and check a job without it.
+"""
 
 
 class Unconvertible(Exception):
-    """A PyTorch module cannot be converted to JAX. The message names the part at fault."""
+    """A module cannot be converted to JAX, or exported. The message names the part at fault."""

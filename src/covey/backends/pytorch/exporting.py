@@ -18,11 +18,12 @@ from covey.backends.pytorch.compat import (
     guards_on,
     is_composite,
     saves_through_hooks,
+    symbol_of,
     tree_leaves,
     version_of,
 )
 from covey.backends.pytorch.modules import Objective, copied
-from covey.backends.pytorch.replica import repeatably
+from covey.backends.pytorch.randomness import repeatably
 from covey.backends.pytorch.tensors import to_tensor
 from covey.errors import user_line
 from covey.ir import trees
@@ -153,37 +154,49 @@ def export(objective: Objective, like: Any, training: bool) -> Any:
     for example in trees.split(batch)[1]:
         sizes[example] = {0: torch.export.Dim.DYNAMIC}
     objective = copied(objective, share_frozen=True).train(training)
+    with exporting():
+        program = torch.export.export(objective, batch, dynamic_shapes=sizes)
+        for node in program.graph.nodes:
+            if re.search("multi(label)?_margin_loss", str(node.target)):  # always taken apart
+                raise Unconvertible(f"the PyTorch operator {node.target}")
+        mark_stopped_gradients(program.graph_module)
+        return program.run_decompositions(_decompositions())
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    """The context for `torch.export`, which turns its failures into `Unconvertible`."""
     with repeatably(), _quietly():
         generators = _python_generators()
         try:
-            program = torch.export.export(objective, batch, dynamic_shapes=sizes)
-            for node in program.graph.nodes:
-                if re.search("multi(label)?_margin_loss", str(node.target)):  # always taken apart
-                    raise Unconvertible(f"the PyTorch operator {node.target}")
-            mark_stopped_gradients(program.graph_module)
-            program = program.run_decompositions(_decompositions())
+            yield
         except Unconvertible:
             raise
         except Exception as error:
             raise Unconvertible(_in_words(error)) from error
         if _python_generators() != generators:
             raise Unconvertible("a draw from Python's or NumPy's random numbers")
-    return program
 
 
-def doubtful_sizes(program: Any) -> set[int]:
-    """For each assumption that the export made about the batch size, a size that breaks it."""
+def doubtful_shapes(program: Any) -> list[tuple[int, int | None]]:
+    """For each assumption that the export made about sizes, a batch that breaks it.
+
+    That is a number of rows, and a length for ragged rows, or None if that is not assumed.
+    """
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
-    shapes = (size for x in values for size in getattr(x, "shape", ()))
-    size = next(size for size in shapes if isinstance(size, torch.SymInt))
-    doubtful = set()
-    for test in guards_on(size):
+    shapes = [x.shape for x in values if isinstance(x, torch.Tensor) and x.ndim]
+    counts = [shape[0] for shape in shapes if isinstance(shape[0], torch.SymInt)]
+    doubtful = set[tuple[int, int | None]]()
+    for test in guards_on(counts[0]):
+        of_rows = test.free_symbols & {symbol_of(count) for count in counts}
         near = (abs(int(x)) + step for x in test.atoms() if x.is_Integer for step in (-1, 0, 1))
-        for rows in sorted({*range(2, _SEARCHED_ROWS), *near} - {-1, 0, 1}):
-            if not test.xreplace(dict.fromkeys(test.free_symbols, sympy.Integer(rows))):
-                doubtful.add(rows)
+        for size in sorted(n for n in {*range(2, _SEARCHED_ROWS), *near} if 1 < n < 2**31):
+            if not test.xreplace(dict.fromkeys(test.free_symbols, sympy.Integer(size))):
+                doubtful.add(
+                    (size if of_rows else 2, size if test.free_symbols - of_rows else None)
+                )
                 break
-    return {rows for rows in doubtful if rows < 2**31}
+    return sorted(doubtful, key=str)
 
 
 def _in_words(error: Exception) -> str:
@@ -205,10 +218,14 @@ def _python_generators() -> Any:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """PyTorch logs and prints pages of graph when an export fails."""
-    level = logging.root.manager.disable
+    level, printed = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.ERROR)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        with (
+            contextlib.redirect_stderr(printed),
+            contextlib.redirect_stdout(printed),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     finally:
         logging.disable(level)

@@ -125,12 +125,12 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
 
     If the module came in training mode, any of its layers that came in evaluation mode stay so,
     which is how BatchNorm is frozen. A module that came in evaluation mode is trained whole. The
-    loss keeps the mode that it came in.
+    loss keeps the mode that it came in. With an `autocast` dtype, both run under `torch.autocast`.
     """
 
-    def __init__(self, module: Any, loss: Callable[..., Any]) -> None:
+    def __init__(self, module: Any, loss: Callable[..., Any], autocast: Any = None) -> None:
         super().__init__()
-        self.module, self.loss = module, loss
+        self.module, self.loss, self.autocast = module, loss, autocast
         layers = module.named_modules() if module.training else ()
         self.frozen = [name for name, layer in layers if not layer.training]
 
@@ -143,10 +143,11 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, x: Any, y: Any) -> dict[str, Any]:
         """The `loss`, the `outputs`, and any `weight` and `accuracy` as in a model's `Result`."""
-        outputs = self.outputs(x)
-        with CrossEntropies(outputs, y) as seen:
-            loss = self.loss(outputs, y)
-        result = {"loss": _one_number(loss), "outputs": plain(outputs)}
+        with self._precision(y):
+            outputs = self.outputs(x)
+            with CrossEntropies(outputs, y) as seen:
+                loss = self.loss(outputs, y)
+        result = {"loss": _one_number(loss), "outputs": plain(outputs, self.autocast)}
         if counts := [call.accuracy() for call in seen.calls]:
             result["accuracy"] = tuple(map(sum, zip(*counts, strict=True)))
         for call in seen.calls:
@@ -156,7 +157,13 @@ class Objective(torch.nn.Module):  # type: ignore[misc]
         return result
 
     def loss_alone(self, x: Any, y: Any) -> Any:
-        return _one_number(self.loss(self.outputs(x), y))
+        with self._precision(y):
+            return _one_number(self.loss(self.outputs(x), y))
+
+    def _precision(self, y: Any) -> contextlib.AbstractContextManager[Any]:
+        if self.autocast is None:
+            return contextlib.nullcontext()
+        return torch.autocast(tree_leaves(y)[0].device.type, self.autocast)  # type: ignore[no-any-return]
 
     def outputs(self, x: Any) -> Any:
         """Call the module on `x`. A tuple gives it several arguments, and a dict keywords."""
@@ -210,13 +217,18 @@ class CrossEntropies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def plain(outputs: Any) -> Any:
-    """A module's outputs as plain dicts and tuples, with None for whatever is not a tensor."""
+def plain(outputs: Any, narrow: Any = None) -> Any:
+    """A module's outputs as plain dicts and tuples, with None for whatever is not a tensor.
+
+    Tensors of the dtype `narrow` become `float32`.
+    """
     if isinstance(outputs, Mapping):
-        return {name: plain(part) for name, part in outputs.items()}
+        return {name: plain(part, narrow) for name, part in outputs.items()}
     if isinstance(outputs, tuple | list):
-        return tuple(map(plain, outputs))
-    return outputs if hasattr(outputs, "shape") else None
+        return tuple(plain(part, narrow) for part in outputs)
+    if not hasattr(outputs, "shape"):
+        return None
+    return outputs.float() if narrow and outputs.dtype is narrow else outputs
 
 
 def _one_number(loss: Any) -> Any:

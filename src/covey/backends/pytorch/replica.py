@@ -1,11 +1,9 @@
-"""Running a PyTorch module eagerly, one batch at a time, with seeded random numbers."""
+"""Running a PyTorch module eagerly, one batch at a time."""
 
 import contextlib
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from covey.backends.pytorch import Unconvertible
@@ -13,16 +11,16 @@ from covey.backends.pytorch.compat import (
     BatchNorm,
 )
 from covey.backends.pytorch.modules import ModuleTensors, Objective, copied
+from covey.backends.pytorch.randomness import repeatably
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
-from covey.backends.pytorch.threads import GENERATOR_LOCK
 from covey.ir import trees
 from covey.ir.trees import Array
 
 
 class Replica:
-    """A private copy of a module, which is loaded with weights before each batch.
+    """A private copy of a module, which is loaded with weights before each use.
 
-    Its plain attributes are reset too, so that one client's batch cannot set them for the next.
+    Its plain attributes are reset too, so that one client cannot set them for the next.
     """
 
     def __init__(
@@ -35,7 +33,6 @@ class Replica:
         # A module may put a new tensor in a buffer's place, so they are looked up each time.
         places = [name.rpartition(".") for name in weights.buffers]
         self._buffers = [(module.get_submodule(owner), name) for owner, _, name in places]
-        self._views: list[tuple[int, Array]] = [(-1, None)] * (len(self.params) + len(places))
         self._training: bool | None = None
 
     def buffers(self) -> list[Any]:
@@ -55,10 +52,7 @@ class Replica:
             self._training = training
 
     def load_weights(self, arrays: Sequence[Array]) -> None:
-        for i, tensor in enumerate((*self.params, *self.buffers())):
-            if (address := tensor.data_ptr()) != self._views[i][0]:
-                self._views[i] = address, from_tensor(tensor)
-            self._views[i][1][...] = arrays[i]
+        load_into([*self.params, *self.buffers()], arrays)
 
     @contextlib.contextmanager
     def taking_one_row(self) -> Iterator[None]:
@@ -101,28 +95,12 @@ def gradients_of(loss: Any, params: Sequence[Any]) -> list[Any]:
     return found
 
 
-@contextlib.contextmanager
-def seeded(key: Array) -> Iterator[None]:
-    generator = torch.default_generator
-    with GENERATOR_LOCK:
-        state = generator.get_state()
-        generator.manual_seed(int(key[0]) << 32 | int(key[0] ^ key[1]))
-        try:
-            yield
-        finally:
-            generator.set_state(state)
-
-
-@contextlib.contextmanager
-def repeatably() -> Iterator[None]:
-    """Run a trial with PyTorch's seed fixed, and restore the user's generators afterwards."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with seeded(np.zeros(2, np.uint32)):
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+def load_into(tensors: Sequence[Any], arrays: Sequence[Array]) -> None:
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if tensor.is_cpu and tensor.is_contiguous():
+            from_tensor(tensor)[...] = array
+        else:
+            tensor.detach().copy_(to_tensor(array))
 
 
 class TrialRaised(Exception):

@@ -18,7 +18,8 @@ from covey.backends.pytorch.modules import (
     Objective,
     changes_a_constant,
 )
-from covey.backends.pytorch.replica import Replica, TrialRaised, repeatably, trying
+from covey.backends.pytorch.randomness import repeatably
+from covey.backends.pytorch.replica import Replica, TrialRaised, trying
 from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
 from covey.errors import mistake
 from covey.ir import trees

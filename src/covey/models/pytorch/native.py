@@ -1,20 +1,21 @@
-"""A module that runs in PyTorch itself, as a function that JAX can call and differentiate."""
+"""A module in PyTorch itself, as a function that a user's own JAX code can differentiate."""
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import torch
-import xxhash
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from covey.backends.jax import callbacks
 from covey.backends.jax.callbacks import Write
 from covey.backends.pytorch.modules import ModuleTensors, Objective
-from covey.backends.pytorch.replica import Replica, gradients_of, seeded
-from covey.backends.pytorch.tensors import from_tensor, is_tensor, to_tensor
+from covey.backends.pytorch.randomness import seeded
+from covey.backends.pytorch.replica import Replica, gradients_of
+from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.backends.pytorch.threads import share_cores
 from covey.data.columns import rows_in
 from covey.errors import mistake
@@ -29,8 +30,10 @@ from covey.types.analysis import tensors
 class Native:
     """Calls a module in PyTorch from traced code. Concurrent clients each get their own replica."""
 
-    def __init__(self, objective: Objective, weights: ModuleTensors) -> None:
-        self._objective, self._weights = objective, weights
+    def __init__(
+        self, objective: Objective, weights: ModuleTensors, fingerprint: Callable[[], str]
+    ) -> None:
+        self._objective, self._weights, self._fingerprint = objective, weights, fingerprint
         self._idle: list[Replica] = []
         self._cores = torch.get_num_threads()
 
@@ -56,7 +59,7 @@ class Native:
             """The loss, then the gradients or else the outputs, and then the new buffers."""
             step = functools.partial(self._step, shell, seen, gradients)
             results = shapes if gradients else [loss, *others, *shapes[1 + count :]]
-            fingerprint = f"{self._fingerprint} {seen.training}"
+            fingerprint = f"{self._fingerprint()} {seen.training}"
             code = {"module": self._objective.module, "loss": self._objective.loss}
             bound = callbacks.Call("PyTorch", fingerprint, step, code, cause)
             return bound.bind(results, *params, *rest)
@@ -78,20 +81,6 @@ class Native:
         run.defvjp(with_gradients, pull_back, symbolic_zeros=True)
         results = iter(run(weights[:count], [*weights[count:], seed, *data]))
         return trees.unflatten(outputs.type, results), dict(zip(buffers, results, strict=True))
-
-    @functools.cached_property
-    def _fingerprint(self) -> str:
-        module, loss = self._objective.module, self._objective.loss
-        parts = [module, self._objective.frozen, *module.state_dict(keep_vars=True).values()]
-        if isinstance(loss, torch.nn.Module):
-            settings = [x for x in vars(loss).items() if isinstance(x[1], int | float | str)]
-            parts += [loss, settings, *loss.buffers()]
-        else:
-            parts.append(getattr(loss, "__name__", ""))
-        digest = xxhash.xxh3_128()
-        for part in parts:
-            digest.update(from_tensor(part).tobytes() if is_tensor(part) else str(part).encode())
-        return digest.hexdigest()
 
     def _step(
         self, shell: Any, seen: Inspection, gradients: bool, arrays: list[Array], write: Write

@@ -1,4 +1,4 @@
-"""Running a module converted if that matches eager PyTorch on the job's rows, or else natively.
+"""Checking that a converted module matches eager PyTorch on the job's rows.
 
 The exported graph is run in PyTorch at every size of batch, which needs no compiling. The JAX code,
 which is the same for every size, is compiled and run at one. Both must give eager PyTorch's loss,
@@ -7,7 +7,6 @@ outputs, buffers and gradients.
 
 import contextlib
 import functools
-import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,36 +18,27 @@ import torch
 
 from covey.backends.jax.body import JaxBody
 from covey.backends.pytorch import Unconvertible
-from covey.backends.pytorch.compat import (
-    TorchDispatchMode,
-)
-from covey.backends.pytorch.exporting import Watch, doubtful_sizes
+from covey.backends.pytorch.exporting import Watch, doubtful_shapes
 from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
 from covey.backends.pytorch.modules import ModuleTensors, Objective
+from covey.backends.pytorch.randomness import ConstantDraws
 from covey.backends.pytorch.replica import Replica, TrialRaised, gradients_of, trying
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.data.columns import rows_in
-from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.checker import batch_of
 from covey.ir.precision import epsilon_of, full_precision
 from covey.ir.trees import Array
 from covey.language.body_tracing import trace_body
-from covey.language.constants import widened
 from covey.models import trials
 from covey.models.forms import by_name
-from covey.models.model import BatchResult
-from covey.models.pytorch.inspection import Inspection
-from covey.models.pytorch.native import Native
 from covey.types import Tensor, Type
 
 _COMPILED_ROWS = 8
-_MAX_DOUBTFUL_ROWS = 1024  # a branch on a larger batch size is assumed to matter
+MAX_DOUBTFUL_ROWS = 1024  # a branch on a larger batch size is assumed to matter
 _QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
 _Measured = dict[str, Array]
-
-log = logging.getLogger("covey")
 
 
 class EagerCheck:
@@ -68,14 +58,14 @@ class EagerCheck:
         self.converted = Converted(objective, weights, like, training)
         self._objective, self._weights = objective, weights
         self._training, self._is_random = training, is_random
-        self._doubtful = doubtful_sizes(self.converted.program)
+        self._doubtful = {rows for rows, _ in doubtful_shapes(self.converted.program)}
         self._params = trials.without_zeros(weights.params)
         self._tried: set[int] = set()
 
     def extend(self, like: Any, sizes: set[int], most: float) -> None:
         """Raises `Unconvertible` if they differ at `sizes`, or at branch sizes up to `most`."""
         doubtful = {rows for rows in self._doubtful if rows <= most}
-        if max(doubtful, default=0) > max(_MAX_DOUBTFUL_ROWS, *sizes, 0):
+        if max(doubtful, default=0) > max(MAX_DOUBTFUL_ROWS, *sizes, 0):
             raise Unconvertible("a branch on the size of the batch")
         if sizes := {1, 2, *sizes, *doubtful} - self._tried:
             replica = Replica(self._objective, self._weights)
@@ -110,10 +100,10 @@ class EagerCheck:
                 expected = self._eager(replica, self._params, batch, watched=self._training)
             except TrialRaised:
                 continue
-            if _first_apart(found := run(batch), expected, expected):
+            if first_apart(found := run(batch), expected, expected):
                 # Kinks and small batches can magnify rounding, so see how far PyTorch itself moves.
                 moved = self._eager(replica, _nudged(self._params), batch, watched=False)
-                if name := _first_apart(found, expected, moved):
+                if name := first_apart(found, expected, moved):
                     other = f"a step that PyTorch computes otherwise, which changes {name}"
                     raise Unconvertible(f"{cause or other} in a batch of {rows}")
             if np.isfinite(expected["the loss"]):
@@ -168,7 +158,7 @@ class EagerCheck:
         return self._named(*trees.unflatten(type, map(np.asarray, results)))
 
     def _constant_draws(self) -> contextlib.AbstractContextManager[Any]:
-        return _ConstantInPyTorch() if self._is_random else contextlib.nullcontext()
+        return ConstantDraws() if self._is_random else contextlib.nullcontext()
 
     def _named(self, result: Any, buffers: Any, gradients: Any) -> _Measured:
         """The arrays to compare, by name. Accuracy is left out, since a tie may go either way."""
@@ -193,16 +183,6 @@ class _Constant(Draws):
     normal = uniform
 
 
-class _ConstantInPyTorch(TorchDispatchMode):  # type: ignore[misc]
-    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
-        if name == "native_dropout" and args[2] is not False:
-            return args[0] / (1 - args[1] or 1), torch.ones_like(result[1])
-        if name in ("bernoulli", "bernoulli_", "rand", "randn", "rand_like", "randn_like"):
-            result.fill_(1 if name.startswith("bernoulli") else 0.5)
-        return result
-
-
 def _copy(tensor: Any) -> Array:
     return np.array(from_tensor(tensor))
 
@@ -218,7 +198,7 @@ def _nudged(params: Any) -> Any:
     return trees.mapped(nudged, params)
 
 
-def _first_apart(found: _Measured, expected: _Measured, moved: _Measured) -> str | None:
+def first_apart(found: _Measured, expected: _Measured, moved: _Measured) -> str | None:
     """Names the first array whose error exceeds both rounding and the change seen in `moved`."""
     floats = [x for x in expected.values() if jnp.issubdtype(x.dtype, np.inexact)]
     eps = max(epsilon_of(x) for x in floats)
@@ -244,63 +224,3 @@ def _norm(array: Array) -> float:
 
 def _widened(array: Array) -> Array:
     return array.astype(complex if array.dtype.kind == "c" else float)
-
-
-class Choice:
-    """A model's `run`, which uses the converted module if it passes `EagerCheck`, else `Native`."""
-
-    def __init__(self, objective: Objective, weights: ModuleTensors, native: bool | None) -> None:
-        self._objective, self._weights, self._native = objective, weights, native
-        self._in_pytorch = Native(objective, weights)
-        self._seen: dict[Any, Inspection] = {}
-        self._proofs: dict[Any, EagerCheck] = {}
-        self._causes: dict[Any, str] = {}
-
-    def __call__(
-        self, params: Any, buffers: Any, x: Any, y: Any, key: Array, training: bool
-    ) -> BatchResult:
-        batch, identity = (x, y), (trials.row_types((x, y)), training)
-        if identity not in self._seen:
-            self._seen[identity] = Inspection(self._objective, self._weights, batch, training)
-        seen, converted = self._seen[identity], self._proved(identity, batch, training)
-        if converted:
-            with widened() if converted.is_wide else contextlib.nullcontext():
-                found, updated = converted(params, buffers, batch, Draws(key))
-        else:
-            cause = self._causes.get(identity, "")
-            found, updated = self._in_pytorch(params, buffers, batch, key, seen, cause)
-        loss, weight = found["loss"], found.get("weight")
-        if weight is None:
-            weight = jnp.asarray(rows_in(y)).astype("float32")
-        accuracy = found.get("accuracy") if seen.changes_labels else None
-        return BatchResult(loss, found["outputs"], updated, seen.is_sum, weight, accuracy)
-
-    def _proved(self, identity: Any, batch: Any, training: bool) -> Converted | None:
-        if self._native or identity in self._causes:
-            return None
-        if identity in self._proofs and not trials.has_job():  # it is traced again, to be run
-            return self._proofs[identity].converted
-        seen, (sizes, most) = self._seen[identity], trials.batch_sizes()
-        if isinstance(rows := rows_in(batch), int):
-            sizes, most = {rows}, max(rows, 2) if trials.has_job() else most
-        try:
-            if not seen.is_repeatable:
-                raise Unconvertible("a draw from a generator other than PyTorch's own")
-            proof = self._proofs.get(identity) or EagerCheck(
-                self._objective, self._weights, batch, training, seen.is_random
-            )
-            proof.extend(batch, sizes, most)
-        except Exception as error:
-            known = error if isinstance(error, Unconvertible) else error.__cause__
-            if isinstance(error, CoveyError) and known is None:
-                raise
-            what = known if isinstance(known, Unconvertible) else repr(known or error)
-            cause = f"cannot convert {what}".partition("\n")[0]
-            if self._native is False:
-                raise mistake(cause, "Without native=False, it runs in PyTorch itself.") from error
-            if cause not in self._causes.values():
-                log.info("%s, so the module runs in PyTorch itself", cause)
-            self._causes[identity] = cause
-            return None
-        self._proofs[identity] = proof
-        return proof.converted

@@ -1,6 +1,8 @@
-"""Data with random transforms: telling it from other data, and reading it a batch at a time."""
+"""Data that stays unread until it is trained on: telling it apart, and reading it by batches."""
 
+import copy
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.backends.pytorch.threads import share_cores
+from covey.backends.pytorch.threads import share_cores, usual_threads
 from covey.data import datasets
 from covey.data.columns import Columns, as_columns, opened, read_columns, reading
 from covey.data.generators import Generators
@@ -18,17 +20,22 @@ from covey.errors import CoveyError, mistake
 from covey.ir.precision import needs_64_bits
 from covey.ir.random_rows import RandomRows
 from covey.ir.randomness import Seeds, derive, root_seed
+from covey.types import Tensor, Type
+from covey.types.analysis import leaves, with_leaves
 
 PROBES = 32  # the items that are read twice, to see whether a seed decides them
+MAX_KEPT = 2**30  # bytes of a data set that is kept in memory, if it draws no random numbers
+_SHAPES = 256  # the items that are collated alone, to see which of their sizes differ
 _FIXED = root_seed(0)  # of the draw that is scored, shown and fingerprinted
 
 
 @dataclass(frozen=True, eq=False)
-class RandomData(RandomRows):
-    """The `rows` of `data`: a data set with random transforms, or a tuple or dict with one.
+class LazyData(RandomRows):
+    """The `rows` of `data`: a data set that is read as needed, or a tuple or dict with one.
 
     `example` has a few rows, whose type every batch must have. `pick` turns a batch of `data` into
-    one of that type. `cores` is PyTorch's usual thread count, or 0 without PyTorch.
+    one of that type. `cores` is PyTorch's usual thread count, or 0 without PyTorch. Data that
+    `is_pinned` is drawn alike whatever the seed.
     """
 
     data: Any
@@ -37,6 +44,7 @@ class RandomData(RandomRows):
     what: str
     cores: int
     pick: Callable[[Any], Any] = lambda batch: batch
+    is_pinned: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,7 +55,11 @@ class RandomData(RandomRows):
         # How PyTorch rounds depends on its thread count, which a model may have set for a worker.
         if self.cores and threading.current_thread() is not threading.main_thread():
             share_cores(self.cores)
-        generators, data = Generators(self.data), self.data
+        generators, data, seed = (
+            Generators(self.data),
+            self.data,
+            _FIXED if self.is_pinned else seed,
+        )
         if self._has_stream:
             with generators.seeded(seed), reading(self.what):
                 data = _mapped(self._one_pass, data)
@@ -58,22 +70,55 @@ class RandomData(RandomRows):
 
     def fixed(self) -> Columns:
         """One draw of all rows, which is the same each time."""
-        blocks = list(self.blocks(_FIXED)) or [[x[:0] for x in self.example.arrays]]
+        whole = self.draw([np.arange(len(self))], _FIXED)  # so that all are padded alike
+        blocks = list(whole if self.collate and len(self) else self.blocks(_FIXED)) or [
+            [x[:0] for x in self.example.arrays]
+        ]
         return replace(self.example, arrays=list(map(np.concatenate, zip(*blocks, strict=True))))
 
-    def sample(self, count: int) -> list[NDArray[Any]]:
+    def sample(self, count: int, also: Iterable[int] = ()) -> list[NDArray[Any]]:
         """One draw of up to `count` rows from all over the data, which is the same each time."""
-        return next(self.draw([datasets.spread(len(self), count)], _FIXED))
+        rows = np.unique([*datasets.spread(len(self), count), *also])
+        return next(self.draw([rows], _FIXED))
+
+    def in_parts(self) -> Iterator[list[NDArray[Any]]]:
+        """One draw of all rows, a few at a time, in which no row is padded to fit another."""
+        rows = np.arange(len(self)).reshape(-1, 1)
+        return self.draw(rows, _FIXED) if self.collate else self.blocks(_FIXED)
+
+    @property
+    def collate(self) -> Any:
+        return self.data.collate if isinstance(self.data, datasets.Collated) else None
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """Whether its rows can be held as one table, in which all have the same shape."""
+        example = self.example
+        size = sum(x.nbytes for x in example.arrays) * len(self) / max(len(example), 1)
+        return not self.collate and size <= MAX_KEPT
+
+    def to_score(self) -> "Columns | LazyData":
+        """These rows with one draw of any random transforms."""
+        return self.fixed() if self.fits_in_memory else replace(self, is_pinned=True)
+
+    def kept(self) -> "Columns | LazyData":
+        """These rows in memory, unless reading them draws a random number."""
+        with Generators(self.data).watched() as has_drawn:
+            for rows in (self.rows[:1], self.rows) if len(self) else ():
+                read = _read_at(self.data, rows, self.what, self.pick)
+                if has_drawn():
+                    return self
+        return replace(self.example, arrays=self._conformed(read)) if len(self) else self
 
     def column(self, choose: Callable[[Any], Any]) -> NDArray[Any]:
         """What `choose` takes from each block of the fixed draw, such as labels, for all rows."""
         blocks = (replace(self.example, arrays=arrays).nested() for arrays in self.blocks(_FIXED))
         return np.concatenate(list(map(choose, blocks)))
 
-    def picking(self, pick: Callable[[Any], Any]) -> "RandomData":
+    def picking(self, pick: Callable[[Any], Any]) -> "LazyData":
         return replace(self, example=read_columns(pick(self.example.nested())), pick=pick)
 
-    def at(self, rows: NDArray[Any]) -> "RandomData":
+    def at(self, rows: NDArray[Any]) -> "LazyData":
         """Some of these rows, by their numbers or by a mask."""
         if self._has_stream:
             raise mistake(
@@ -105,18 +150,30 @@ class RandomData(RandomRows):
             arrays = list(map(_in_dtype_of, read.arrays, like.arrays))
             read = as_columns(replace(like, arrays=arrays).nested())
             if reason := like.row.refusal(read.row):
-                raise CoveyError(f"Its transforms give rows of {read.row} at times. {reason}")
+                source = "`collate` gives" if self.collate else "Its transforms give"
+                raise CoveyError(f"{source} rows of {read.row} at times. {reason}")
         return read.arrays
 
 
-def read_data(data: Any, what: str = "the data", probes: int = PROBES) -> Columns | RandomData:
-    """Reads data to train on. Data with random transforms stays unread, but for `probes` items."""
-    if isinstance(data, Columns | RandomData):
+def read_data(
+    data: Any,
+    what: str = "the data",
+    probes: int = PROBES,
+    collate: Any = None,
+    stays_lazy: bool = False,
+) -> Columns | LazyData:
+    """Reads data to train on. Of a data set that stays lazy, it reads only `probes` items.
+
+    That is one with random transforms or a `collate` function, or one too large to keep.
+    """
+    if isinstance(data, Columns | LazyData):
         return data
+    with reading(what):
+        data = data if collate is None else datasets.Collated(data, collate)
     if not holds_dataset(data):
         return read_columns(data, what)
     with reading(what):
-        data = read_unless_random(data, probes)
+        data = read_unless_lazy(data, probes, stays_lazy)
     if not holds_dataset(data):
         return read_columns(data, what)
     with Generators(data).seeded(_FIXED):
@@ -128,37 +185,65 @@ def read_data(data: Any, what: str = "the data", probes: int = PROBES) -> Column
             raise mistake(f"cannot read {what}", f"Its parts differ in length: {sorted(sizes)}.")
         (size,) = sizes
         example = _read_at(passed, datasets.spread(size, max(probes, 1)), what, lambda batch: batch)
-    cores = torch.get_num_threads() if (torch := sys.modules.get("torch")) else 0
-    return RandomData(data, np.arange(size), example, what, cores)
+        if isinstance(data, datasets.Collated):
+            with reading(what):
+                example = _with_varying_sizes(example, data, _SHAPES * probes // PROBES)
+    cores = usual_threads() if "torch" in sys.modules else 0
+    return LazyData(data, np.arange(size), example, what, cores)
 
 
-def example_of(data: Columns | RandomData) -> Columns:
-    return data.example if isinstance(data, RandomData) else data
+def _with_varying_sizes(example: Columns, data: datasets.Collated, count: int) -> Columns:
+    """`example`, with an unknown size in its type for each that differs from batch to batch."""
+    row = example.row
+    for item in data.fetched(datasets.spread(len(data), count).tolist()):
+        row = joined(row, as_columns(data.batch([item, copy.deepcopy(item)])).row)
+    return replace(example, row=row)
 
 
-def fixed(data: Columns | RandomData) -> Columns:
-    return data.fixed() if isinstance(data, RandomData) else data
+def joined(row: Type, other: Type) -> Type:
+    """The type `row`, with an unknown size wherever that of `other` differs."""
+    theirs = {path: getattr(leaf, "shape", None) for path, leaf in leaves(other)}
+
+    def loosened(path: str, leaf: Any) -> Type:
+        if len(shape := theirs.get(path) or ()) != len(leaf.shape):
+            return leaf  # type: ignore[no-any-return]
+        pairs = zip(leaf.shape, shape, strict=True)
+        return Tensor(leaf.dtype, tuple(a if a == b else None for a, b in pairs))
+
+    return with_leaves(row, itertools.starmap(loosened, leaves(row)))
+
+
+def example_of(data: Columns | LazyData) -> Columns:
+    return data.example if isinstance(data, LazyData) else data
+
+
+def fixed(data: Columns | LazyData) -> Columns:
+    return data.fixed() if isinstance(data, LazyData) else data
 
 
 def holds_dataset(data: Any) -> bool:
     return any(map(datasets.may_transform, _leaves(data)))
 
 
-def read_unless_random(data: Any, probes: int = PROBES) -> Any:
-    """`data` with arrays in place of each data set that draws no random numbers."""
+def read_unless_lazy(data: Any, probes: int = PROBES, stays_lazy: bool = False) -> Any:
+    """`data` with arrays in place of each data set that does not stay lazy."""
+    if datasets.is_stream(data):
+        return data if (items := _read_stream(data, probes)) is None else items
     if datasets.may_transform(data):
-        read = _read_stream if datasets.is_stream(data) else _read_dataset
-        return data if (items := read(data, probes)) is None else items
-    data = opened(data)
-    return _each(functools.partial(read_unless_random, probes=probes), data)
+        stays_lazy |= isinstance(data, datasets.Collated)
+        return data if (items := _read_dataset(data, probes, stays_lazy)) is None else items
+    read = functools.partial(read_unless_lazy, probes=probes, stays_lazy=stays_lazy)
+    return _each(read, opened(data))
 
 
-def _read_dataset(dataset: Any, probes: int) -> Any:
-    """All items, or None if they are random. A transform that seldom acts still draws each time."""
+def _read_dataset(dataset: Any, probes: int, stays_lazy: bool) -> Any:
+    """All items, or None if it stays lazy. A transform that seldom acts still draws each time."""
     with Generators(dataset).watched() as has_drawn:
         first = _sample(dataset, probes)
         if not (first and has_drawn()):
-            items = datasets.all_items(dataset)
+            size = len(dataset) * sum(map(len, first)) / max(len(first), 1)
+            is_kept = not len(dataset) or not (stays_lazy or size > MAX_KEPT)
+            items = datasets.all_items(dataset) if is_kept else None
             if not has_drawn() and _sample(dataset, probes) == first:
                 return items
         draws = has_drawn()
