@@ -82,6 +82,7 @@ fuzz: .venv/installed
 .venv/installed: .venv/examples
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps flwr==1.42.0 grpcio-health-checking==1.81.1
 	touch $@
 
 .venv/scale: .venv/installed

@@ -37,6 +37,7 @@ def agree(name, job, **options):
         there = cv.simulate(job, ray=ADDRESS, **options)
         (FOLDER / "hold").unlink(missing_ok=True)
         here = cv.simulate(job, **options)
+    assert not any("runs here and not on Ray" in str(warning.message) for warning in said)
     assert_same_bits(*((run.state, dict(run.client_states)) for run in (there, here)))
     assert without_times(there.history) == without_times(here.history)
     print(name, flush=True)
@@ -47,6 +48,23 @@ def own_loop(weights, data):
     if len(data[1]) == 5:
         raise KeyError("age")
     return weights + data[0].mean(0), {"loss": 0}
+
+
+def in_pytorch():
+    """A module that cannot be exported, with dropout, random transforms and a schedule."""
+    import torch
+
+    class Noisy(torch.utils.data.TensorDataset):
+        def __getitem__(self, i):
+            return self.tensors[0][i] + torch.randn(5), self.tensors[1][i]
+
+    module = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(5, 3))
+    model = cv.models.from_torch(
+        module, lambda out, y: torch.nn.functional.cross_entropy(out.view(len(y), 3), y)
+    )
+    algorithm = cv.algorithms.fedprox(model, lambda r: torch.optim.SGD(module.parameters(), 1 / r))
+    clients = cv.data.iid(Noisy(*map(torch.from_numpy, classification(90))), 9)
+    return cv.Job(algorithm, clients, 2, validation=clients_of(4, 4))
 
 
 def held_up(client):
@@ -84,6 +102,8 @@ def check(second):
     mapped = cv.data.iid(np.load(FOLDER / "x.npy", mmap_mode="r"), 90)
     moments = cv.analytics.algorithm(lambda rows: {"x": cv.analytics.moments(rows)})
     agree("two exchanges", cv.Job(moments, mapped, 1))
+
+    agree("PyTorch", in_pytorch())
 
     job = cv.Job(scaffold, cv.data.from_function(held_up, 1000), 2, cohort=300)
     (FOLDER / "hold").touch()

@@ -147,9 +147,9 @@ def test_batch_norm_takes_a_last_batch_of_one_row():
     torch.testing.assert_close(*(run.weights for run in runs))
 
 
-def test_a_native_job_says_so_and_cannot_be_saved():
-    job = job_of(Then(nn.Tanh()), clients_of(4))
-    assert "calls PyTorch and is not portable" in cv.explain(job)
+def test_a_job_that_cannot_be_exported_says_why_and_cannot_be_saved():
+    job = job_of(Then(Reverse.apply), clients_of(4))
+    assert "is not portable (covey cannot export ReverseBackward" in cv.explain(job)
     with pytest.raises(cv.CoveyError, match="because it runs PyTorch"):
         cv.wire.dumps(job.program)
 
@@ -186,7 +186,7 @@ def test_a_module_that_converts_only_for_training_gives_the_same_job_each_time()
     module.function = lambda x: x if module.training else x.sort()[0]
     algorithm = cv.algorithms.fedavg(cv.models.from_torch(module, F.cross_entropy), optax.sgd(1))
     jobs = [cv.Job(algorithm, clients_of(4), 1, test=(x, y)) for _ in range(2)]
-    assert "calls PyTorch" not in cv.explain(jobs[1])
+    assert "in PyTorch itself" not in cv.explain(jobs[1])
     assert content_hash(jobs[0].program) == content_hash(jobs[1].program)
 
 

@@ -45,6 +45,26 @@ JOBS = {
     + """
 top = {"top": lambda outputs, y: outputs.max(1)}
 job = cv.Job(algorithm, clients_of(8), rounds=2, test=classification(9), metrics=top)""",
+    "ragged rows and validation": """
+import torch
+from recipes import Items, PackedLSTM, sentence, with_lengths
+
+torch.manual_seed(0)
+module, items = PackedLSTM(), Items((sentence(50), i % 2) for i in range(40))
+module.head = torch.nn.Sequential(torch.nn.Dropout(), module.head)
+train, held = cv.data.iid(items, 2, collate=with_lengths).split(0.4)
+model = cv.models.from_torch(module, torch.nn.functional.cross_entropy)
+optimizer = lambda round: torch.optim.AdamW(module.parameters(), 0.01 / round, eps=1e-3)
+algorithm = cv.algorithms.fedprox(model, optimizer, batch_size=5, max_grad_norm=1)
+job = cv.Job(algorithm, train, 3, validation=held, test=items, score_every=2, best="validation_auc")
+""",
+    "a function with a state": """
+def train(weights, data, client, state):
+    state["seen"] = [*state.get("seen", []), client]
+    return weights + len("".join(state["seen"])), {"loss": len(state["seen"])}
+
+clients = cv.data.from_clients({"north": np.ones(5), "up": np.ones(7)})
+job = cv.Job(cv.algorithms.fedavg(cv.models.from_python(np.zeros(2), train)), clients, 3)""",
     "random transforms": """
 import torch
 
@@ -95,7 +115,8 @@ job = cv.Job(algorithm, train, rounds={rounds}, cohort=2, test=clients_of(4, 4))
 
 
 def written(tmp_path, text):
-    shutil.copy(ROOT / "tests/helpers.py", tmp_path)
+    for name in ("helpers.py", "recipes.py"):
+        shutil.copy(ROOT / "tests" / name, tmp_path)
     (tmp_path / "job.py").write_text(HEAD + text)
     return tmp_path / "job.py"
 

@@ -1,32 +1,39 @@
-"""Time PyTorch modules in covey: converted beside pfl, and native beside a loop written by hand."""
+"""Time PyTorch modules in covey, beside pfl and the best loop written by hand."""
 
 import sys
 
 from run import CORES, cell, options, times
+from workloads import WORKLOADS
 
-TARGETS = {"linear": 15, "mlp": 5, "cnn": 1.8, "resnet": 1, "lstm": 1}  # times pfl
-NATIVE_TARGET = 1.1  # the most that the native path may take, as a share of the loop's time
+TARGETS = {"linear": 15, "mlp": 5, "cnn": 1.8, "resnet": 1.2, "lstm": 1.2}  # times pfl
+LOOP_TARGET = 1.1  # the most that a round may take, as a share of the loop's time
+FIRST_TARGET = 10  # the most seconds that the first round may take beyond a later one
 
 
 def main():
-    args, commands = options(__doc__, list(TARGETS))
-    commands = {name: commands[name] for name in ("pfl", "pfl processes")}
-    ours = [sys.executable, "with_covey.py", "--model"]
-    commands["covey"], commands["native"] = [[*ours, "pytorch"]], [[*ours, "native"]]
-    commands["loop"] = [[sys.executable, "with_loop.py", "--threads", str(n)] for n in {1, CORES}]
-    peers = "pfl, one process | pfl, a process a core"
-    print(f"| workload | covey | {peers} | first round | native | loop | native / loop |")
-    print("| --- " * 8 + "|")
-    for workload in args.workloads:
-        best, first = times(workload, commands, args.repeats)
-        target, share = TARGETS[workload.removesuffix("-uneven")], best["native"] / best["loop"]
+    args, commands = options(__doc__, [*TARGETS, "resnet-augmented", "resnet-uneven"])
+    peers = {name: commands[name] for name in ("pfl", "pfl processes")}
+    loop = [sys.executable, "with_loop.py", "--channels-last"]
+    ours = {
+        "covey": [[sys.executable, "with_covey.py", "--model", "pytorch"]],
+        "loop": [[*loop, option, str(CORES)] for option in ("--threads", "--workers")],
+    }
+    print(
+        "| workload | covey | pfl, one process | pfl, a process a core | best loop | first round |"
+    )
+    print("| --- " * 6 + "|")
+    for name in args.workloads:
+        workload = WORKLOADS[name]
+        best, first = times(name, ours if workload.augmented else ours | peers, args.repeats)
+        seconds, target = best["covey"], TARGETS[workload.model]
+        share = seconds / best["loop"]
+        beside_loop = f"covey takes {share:.2f}{', missed' * (share > LOOP_TARGET)}"
         cells = [
-            workload,
-            f"{best['covey'] * 1e3:,.0f}",
-            *(cell(best[name], best["covey"], target) for name in ("pfl", "pfl processes")),
-            f"{first:.1f} s",
-            *(f"{best[name] * 1e3:,.0f}" for name in ("native", "loop")),
-            f"{share:.2f}{', missed' * (share > NATIVE_TARGET)}",
+            name,
+            f"{seconds * 1e3:,.0f}",
+            *(cell(best[peer], seconds, target) if peer in best else "" for peer in peers),
+            f"{best['loop'] * 1e3:,.0f} ({beside_loop})",
+            f"{first:.1f} s{', missed' * (first - seconds > FIRST_TARGET)}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -1,7 +1,23 @@
-"""The workloads' models, which every framework gets as PyTorch modules."""
+"""The workloads' models, which every framework gets as PyTorch modules, and random transforms."""
 
+import torch
 from torch import nn
 from workloads import CHARACTERS
+
+
+class Augmented(torch.utils.data.Dataset):
+    """Images with a random crop and flip, made one at a time as torchvision's transforms do."""
+
+    def __init__(self, x, y):
+        self.images, self.labels = torch.from_numpy(x).view(-1, 28, 28), y.tolist()
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        top, left = torch.randint(9, (2,)).tolist()
+        image = nn.functional.pad(self.images[index], [4] * 4)[top : top + 28, left : left + 28]
+        return (image.flip(1) if torch.rand(1) < 0.5 else image).flatten(), self.labels[index]
 
 
 class Block(nn.Module):

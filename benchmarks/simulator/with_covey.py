@@ -8,31 +8,47 @@ from workloads import RATE, WORKLOADS, arguments, report
 
 import covey as cv
 
+RUN = 200  # the rounds of the job, of which only the first few are timed
 
-def from_jax(name):
+
+def in_jax(workload):
     loss = optax.softmax_cross_entropy_with_integer_labels
-    return cv.models.from_jax(first_weights(name), apply, loss)
+    return cv.models.from_jax(first_weights(workload.model), apply, loss), optax.sgd(RATE)
 
 
-def from_pytorch(native):
+def in_pytorch(native):
+    import torch
     import torch_models
-    from torch.nn.functional import cross_entropy
 
-    return lambda name: cv.models.from_torch(torch_models.build(name), cross_entropy, native=native)
+    torch.optim.SGD([torch.zeros(1)])  # whose imports no framework's clock counts
+
+    def make(workload):
+        module = torch_models.build(workload.model)
+        model = cv.models.from_torch(module, torch.nn.functional.cross_entropy, native=native)
+        return model, torch.optim.SGD(module.parameters(), RATE)
+
+    return make
 
 
 def main():
     args = arguments()
     workload = WORKLOADS[args.workload]
     data = workload.data()
-    make = from_jax if args.model == "jax" else from_pytorch(args.model == "native" or None)
+    if workload.augmented:
+        from torch_models import Augmented
+
+        data = [Augmented(*rows) for rows in data]
+    make = in_jax if args.model == "jax" else in_pytorch(args.model == "native" or None)
     start = time.perf_counter()
-    algorithm = cv.algorithms.fedavg(
-        make(workload.model), optax.sgd(RATE), batch_size=workload.batch
-    )
-    job = cv.Job(algorithm, cv.data.from_clients(data), rounds=args.rounds)
+    algorithm = cv.algorithms.fedavg(*make(workload), batch_size=workload.batch)
+    job = cv.Job(algorithm, cv.data.from_clients(data), rounds=RUN)
     ends = []
-    run = cv.simulate(job, ray=args.ray, on_round=lambda record: ends.append(time.perf_counter()))
+
+    def on_round(record):
+        ends.append(time.perf_counter())
+        return len(ends) == args.rounds
+
+    run = cv.simulate(job, ray=args.ray, on_round=on_round)
     if all(record["clients"] == workload.clients for record in run.history):
         report(start, ends)
 

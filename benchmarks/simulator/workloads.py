@@ -17,6 +17,7 @@ class Workload:
     rows: int  # of the average client
     batch: int
     uneven: bool
+    augmented: bool = False
 
     def sizes(self):
         """Rows of each client. Uneven sizes span a factor of 100 and keep the total."""
@@ -50,6 +51,8 @@ WORKLOADS = {
         ("cnn", 10, 640, 32),
     ]
 } | {"resnet": Workload("resnet", 10, 128, 32, False), "lstm": Workload("lstm", 20, 40, 10, False)}
+WORKLOADS["resnet-augmented"] = Workload("resnet", 10, 128, 32, False, augmented=True)
+WORKLOADS["resnet-uneven"] = Workload("resnet", 40, 48, 32, True)  # 22 sizes of last batch
 
 
 def arguments():
@@ -58,6 +61,8 @@ def arguments():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=1, help="clients that train at once")
+    parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--model", choices=["jax", "pytorch", "native"], default="jax")
     parser.add_argument("--device", default="cpu", help="where PyTorch keeps the model and rows")
     parser.add_argument("--ray", help="the address of a cluster for covey, or local")

@@ -20,6 +20,7 @@ from covey.algorithms.optimizers import Optimizer, in_dtypes_of, scaled, with_ne
 from covey.backends.python import PythonBody
 from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake
+from covey.ir.precision import precision_of
 from covey.ir.trees import Array, type_of
 from covey.language import Value
 from covey.language.body_tracing import DeclaredFunction
@@ -81,7 +82,12 @@ def with_optimizer(
         (loss, (total, buffers)), gradient = jax.value_and_grad(objective, has_aux=True)(
             state["params"]
         )
-        extra = {"value": loss, "value_fn": lambda params, **_: objective(params)[0]}
+
+        def value_fn(params: Any, **_: Any) -> Array:
+            with precision_of(params, batch):  # as the optimizer's own is that of `params` alone
+                return objective(params)[0]
+
+        extra = {"value": loss, "value_fn": value_fn}
         new = descent.stepped(state, gradient, round, context, **extra)
         if model.may_lack_loss:  # a NaN from any other cause shows in the gradient too
             has_none = jnp.isnan(loss) & ~_has_gaps(split_batch(batch)[1])

@@ -250,7 +250,7 @@ class Training:
         params, buffers = (cv.map(self._sent, state[group], group) for group in _GROUPS)
         shared = {"params": self._download(params), "buffers": cv.broadcast(buffers)}
         sent = cv.map(start, shared, cv.broadcast(state["round"]), _without(own, self._of_trainer))
-        return sent | {name: own[name] for name in self._of_trainer} if self._of_trainer else sent
+        return cv.zip(sent | {name: own[name] for name in self._of_trainer})
 
     def broadcast(self, params: Value) -> Value:
         """Send a value to the clients through the `download` codec.

@@ -267,6 +267,12 @@ class Unloaded(UnloadedRows):
     clients: Clients
     client: int
 
+    @property
+    def size(self) -> int | None:
+        """The number of rows, if that is known without loading them."""
+        sizes = self.clients.loader and self.clients.loader.sizes
+        return None if sizes is None else int(sizes[self.client])
+
     def load(self) -> LazyData | list[NDArray[Any]]:
         read = self.clients.read(self.client)
         return read if isinstance(read, LazyData) else read.arrays

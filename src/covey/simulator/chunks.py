@@ -64,9 +64,11 @@ def fewest_chunks(capacity: int) -> int:
     return 1 if capacity == 1 else CHUNKS // 2
 
 
-def cut(positions: Sequence[int], rows: Sequence[int], capacity: int) -> list[list[int]]:
+def cut(
+    positions: Sequence[int], rows: Sequence[int], capacity: int, parts: int = CHUNKS
+) -> list[list[int]]:
     """Chunks of about equal work, the largest clients first so that none holds up the end."""
-    target = min((sum(rows) + len(rows)) / CHUNKS, MAX_CHUNK_ROWS)
+    target = min((sum(rows) + len(rows)) / parts, MAX_CHUNK_ROWS)
     chunks: list[list[int]] = []
     work = 0
     for size, position in largest_first(positions, rows):

@@ -99,11 +99,19 @@ class ClientWork:
             return chunks.evenly(
                 [p for _, p in chunks.largest_first(positions, rows)], capacity
             ), capacity
-        if examples:  # whose sizes are not known yet
+        lazy = [
+            client_values.own[var]
+            for var, x in zip(own, first.own[0], strict=True)
+            if isinstance(x, Unloaded)
+        ]
+        if len(lazy) == 1 and not self._fused and lazy[0][positions[0]].size is not None:
+            rows = [count + lazy[0][p].size for count, p in zip(rows, positions, strict=True)]
+        elif examples:  # whose sizes may not be known yet
             capacity = chunks.chunk_capacity(cohort, bytes_each, chunks.CHUNKS)
             return chunks.evenly(positions, capacity), capacity
         capacity = chunks.chunk_capacity(cohort, bytes_each)
-        return chunks.cut(positions, rows, capacity), capacity
+        parts = chunks.CHUNKS * (1 if self._fused else 4)  # beside stepping, a chunk costs little
+        return chunks.cut(positions, rows, capacity, parts), capacity
 
     def differing(self, client_values: ClientValues) -> Group:
         return tuple(var for var in self.exchange.work.inputs if var not in client_values.shared)

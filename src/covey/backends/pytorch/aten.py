@@ -63,7 +63,7 @@ ALLOWED = frozenset(
 # Arithmetic on sizes, which are Python's numbers.
 ON_SIZES: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
-    for name in "add sub mul truediv floordiv mod neg eq ne lt le gt ge".split()  # noqa: SIM905
+    for name in "add sub mul truediv floordiv mod neg eq ne lt le gt ge and_ or_".split()  # noqa: SIM905
 } | {
     **{name: getattr(math, name) for name in ("ceil", "floor", "pow", "trunc")},
     "sym_float": float,

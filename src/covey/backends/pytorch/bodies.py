@@ -259,8 +259,11 @@ class TrainingBody(TorchBody):
         from covey.backends.pytorch.loop import train
 
         rest = iter(values)
-        groups = [list(itertools.islice(rest, len(leaves(t)))) for t in self.parameters.parts]
-        return train(self, *groups)
+        return train(self, *(list(itertools.islice(rest, count)) for count in self._counts))
+
+    @functools.cached_property
+    def _counts(self) -> list[int]:
+        return [len(leaves(part)) for part in self.parameters.parts]
 
     def forbidden(self) -> set[str]:
         recipe = self.settings.optimizer

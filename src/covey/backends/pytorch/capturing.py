@@ -35,6 +35,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         for layer in self.objective.modules():
             if isinstance(layer, torch.nn.RNNBase):  # whose check reads a packed batch's sizes
                 layer.check_forward_args = lambda *args: None
+                layer.register_forward_pre_hook(_with_first_state)
 
     def forward(self, batch: list[Any]) -> list[Any]:
         pair = trees.mapped(batch.__getitem__, self.pair)
@@ -165,9 +166,18 @@ class _WholeRecurrences(torch.overrides.TorchFunctionMode):  # type: ignore[misc
             return getattr(torch.ops.covey, f"{name}_{'data' if is_packed else 'input'}")(*args)
         if name == "_pad_packed_sequence":
             return torch.ops.covey.pad_packed_sequence(*args)
-        if function is torch.zeros:  # which makes a packed batch's first state
-            args = [x.item() if isinstance(x, torch.Tensor) else x for x in args]
         return function(*args, **kwargs or {})
+
+
+def _with_first_state(layer: Any, args: Any) -> Any:
+    """Gives a layer the zeros that it would make for a packed batch, by a size that exports."""
+    if len(args) != 1 or not isinstance(packed := args[0], torch.nn.utils.rnn.PackedSequence):
+        return None
+    order = packed.sorted_indices
+    rows = packed.batch_sizes[0].item() if order is None else order.size(0)
+    layers, sizes = layer.num_layers * (1 + layer.bidirectional), (layer.proj_size, 0)
+    state = tuple(packed.data.new_zeros(layers, rows, size or layer.hidden_size) for size in sizes)
+    return packed, state if layer.mode == "LSTM" else state[0]
 
 
 def _recurrent_shapes(is_packed: bool, x: Any, *args: Any) -> tuple[Any, ...]:

@@ -13,8 +13,9 @@ from covey.backends.pytorch.compat import foreach
 from covey.backends.pytorch.networks import Runner
 from covey.backends.pytorch.replica import gradients_of, load_into
 from covey.backends.pytorch.tensors import from_tensor
-from covey.ir import randomness
 from covey.ir.trees import Array
+
+_ODD = 0x9E3779B9  # whose multiples give each batch another key
 
 
 def train(
@@ -28,7 +29,7 @@ def train(
     context: list[Array],
 ) -> list[Array]:
     network, settings, (batches,) = body.network, body.settings, sequence
-    seed = np.ascontiguousarray(key[0]).view(np.uint64)[0]
+    high, low = np.asarray(key[0]).tolist()
     by_rows = settings.accumulation_steps > 1 and not settings.is_sum
     losses, sizes, has_gaps = list[Any](), list[int](), list[bool]()
     with network.lending([*params, *buffers]) as runner, torch.enable_grad():
@@ -38,7 +39,7 @@ def train(
             for number, batch in itertools.islice(numbered, settings.accumulation_steps):
                 sizes.append(len(batch[0]))
                 has_gaps.append(_has_gaps(batch[at] for at in settings.labels))
-                with network.draws(randomness.keys(seed, number)):
+                with network.draws((high, (low + number * _ODD) % 2**32)):
                     loss, *_ = runner(network.tensors(batch))
                     if loss.requires_grad:
                         (loss * sizes[-1] if by_rows else loss).backward()

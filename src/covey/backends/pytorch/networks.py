@@ -14,7 +14,13 @@ from covey.backends.pytorch.bodies import UserModule
 from covey.backends.pytorch.compat import tree_leaves
 from covey.backends.pytorch.interpreter import Interpreter
 from covey.backends.pytorch.modules import copied
-from covey.backends.pytorch.randomness import ConstantDraws, OwnGenerator, repeatably, seeded
+from covey.backends.pytorch.randomness import (
+    ConstantDraws,
+    OwnGenerator,
+    repeatably,
+    seeded,
+    watching,
+)
 from covey.backends.pytorch.replica import Replica, gradients_of
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.backends.pytorch.threads import share_cores, usual_threads
@@ -25,6 +31,9 @@ from covey.types import Tensor
 
 _Draws = Callable[[Array], contextlib.AbstractContextManager[Any]]
 _ON_GPU = threading.RLock()  # one client at a time, so that a GPU holds one replica's activations
+# With more weights in its filters, as ResNet-18 has, reordering those at each step can cost more
+# than channels last saves.
+_FILTERS = 2**22
 _TRIAL_KEY = np.array([1, 2], np.uint32)
 
 
@@ -116,10 +125,9 @@ class Network:
         plainest = self._make("cpu", False)
         tried = functools.partial(self._tried, weights)
         runner, constant = plainest(), lambda key: ConstantDraws()
-        with repeatably():
-            before = torch.get_rng_state()
-            expected = tried(runner, "cpu", lambda key: contextlib.nullcontext())
-            is_random = not torch.equal(before, torch.get_rng_state())
+        drawn: list[bool] = []
+        expected = tried(runner, "cpu", lambda key: watching(drawn))
+        is_random = any(drawn)
         if expected is None:
             return plainest
         if not is_random:
@@ -128,10 +136,9 @@ class Network:
             if _agree(tried(runner, "cpu", seeded), tried(runner, "cpu", OwnGenerator)):
                 self.draws = OwnGenerator
             expected = tried(runner, "cpu", constant)
-        has_images = any(x.ndim == 4 for x in (*weights, *self._example))
-        for device, channels_last in [("cuda", False)] * torch.cuda.is_available() + [
-            ("cpu", True)
-        ] * has_images:
+        filters = sum(x.size for x in weights if x.ndim == 4)
+        ways = [("cuda", False)] * torch.cuda.is_available()
+        for device, channels_last in ways + [("cpu", True)] * (0 < filters < _FILTERS):
             new = self._make(device, channels_last)
             if _agree(expected, tried(other := new(), device, constant), 0.05):
                 self.device, self.channels_last = device, channels_last

@@ -1,5 +1,6 @@
 """A `torch.optim` optimizer as plain data: its class, and the settings of each parameter group."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
@@ -136,7 +137,12 @@ def built(kind: Any, recipe: Recipe, numbers: Sequence[float], params: Sequence[
         for group, settings in zip(recipe.groups, recipe.settings(numbers), strict=True)
         if group.params
     ]
-    takes = inspect.signature(kind).parameters
+    takes = _arguments_of(kind)
     given = {name: x for name, x in groups[0].items() if name in takes and name != "params"}
     wants_foreach = "foreach" in takes and recipe.kind in STANDARD
     return kind(groups, **given, **{"foreach": True} if wants_foreach else {})
+
+
+@functools.cache
+def _arguments_of(kind: Any) -> set[str]:
+    return set(inspect.signature(kind).parameters)

@@ -46,6 +46,14 @@ def repeatably() -> Iterator[None]:
             np.random.set_state(of_numpy)
 
 
+@contextlib.contextmanager
+def watching(drawn: list[bool]) -> Iterator[None]:
+    """Adds to `drawn` whether PyTorch's global generator was used meanwhile."""
+    before = torch.get_rng_state()
+    yield
+    drawn.append(not torch.equal(before, torch.get_rng_state()))
+
+
 class OwnGenerator(ThreadMode):
     """Gives the draws that `seeded` would on a CPU, but lets other threads run meanwhile."""
 

@@ -20,11 +20,11 @@ from covey.models import trials
 _ROWS = 2
 _FEW_OPERATORS = 64
 # In seconds.
-_SAVED_A_CLIENT = 4e-4
-_SAVED_AN_OPERATOR = 4e-5  # of the forward pass, with its part of the backward pass and the step
-_LOST_A_PRODUCT = 2e-11  # for each multiplication, at which PyTorch's kernels are quicker
-_TO_CONVERT = 2.5
-_TO_COMPILE_AN_OPERATOR = 0.03  # for each size of batch, and three times more for the proof
+_SAVED_A_CLIENT = 1e-3
+_SAVED_AN_OPERATOR = 1e-4  # of the forward pass, with its part of the backward pass and the step
+_LOST_A_PRODUCT = 2.5e-11  # for each multiplication, at which PyTorch's kernels are quicker
+_TO_CONVERT = 2
+_TO_COMPILE_AN_OPERATOR = 0.05  # for each size of batch, and three times more for the proof
 _PATIENCE = 10  # a longer wait for the first round must be repaid ten times over
 
 
