@@ -38,14 +38,15 @@ class Items(torch.utils.data.Dataset):
 
 
 @functools.cache
-def vision():
+def torchvision():
     for name in ("nms", "qnms"):
         torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
     sys.path.append(folder := str(Path(sys.prefix, "torchvision")))
     import torchvision
 
     sys.path.remove(folder)
-    return sys.modules.pop("torchvision").models or torchvision
+    del sys.modules["torchvision"]
+    return torchvision
 
 
 def datasets_of(item):
@@ -60,15 +61,15 @@ def on_images(module, side):
 
 
 def resnet():
-    return on_images(vision().resnet18(num_classes=10), 64)
+    return on_images(torchvision().models.resnet18(num_classes=10), 64)
 
 
 def mobilenet():
-    return on_images(vision().mobilenet_v3_small(num_classes=10, dropout=0.0), 64)
+    return on_images(torchvision().models.mobilenet_v3_small(num_classes=10, dropout=0.0), 64)
 
 
 def vit():
-    module = vision().VisionTransformer(32, 4, 4, 4, 64, 128, num_classes=10)
+    module = torchvision().models.VisionTransformer(32, 4, 4, 4, 64, 128, num_classes=10)
     nn.init.normal_(module.heads.head.weight, std=0.1)  # zeros would stop every other gradient
     return on_images(module, 32)
 

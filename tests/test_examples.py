@@ -1,12 +1,15 @@
 """The examples that reproduce published results on real data."""
 
+import gzip
 import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import recipes
 import torch
 from helpers import ROOT
 
@@ -47,3 +50,19 @@ def test_lora_lowers_perplexity_and_peft_loads_the_adapter(freeze_a, shared, tmp
     sent = "lora_B" if freeze_a == "1" else "lora_"
     size = sum(p.numel() for name, p in tuned.named_parameters() if sent in name)
     assert record["bytes_up"] == pytest.approx(4 * 2 * size, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_fashion_mnist_is_short_and_learns(tmp_path, monkeypatch):
+    images, raw = Path("/usr/share/datasets/fashion-mnist"), tmp_path / "data/FashionMNIST/raw"
+    if not images.is_dir():
+        pytest.skip("Debian's package dataset-fashion-mnist is not installed")
+    raw.mkdir(parents=True)
+    for file in images.glob("*-ubyte.gz"):
+        (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "torchvision", recipes.torchvision())
+    file = ROOT / "src/covey/examples/fashion_mnist.py"
+    run = cv.simulate(runpy.run_path(str(file))["job"], on_round=lambda line: line["round"] == 10)
+    assert run.history[-1]["test_accuracy"] > 0.6
+    assert len(file.read_text().splitlines()) < 40

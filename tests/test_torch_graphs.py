@@ -149,7 +149,7 @@ def test_what_a_graph_would_get_wrong_stays_python_and_says_why(make, cause):
 
 
 def test_under_gaussian_a_module_travels_by_name():
-    noise = cv.aggregators.gaussian(1.0, noise_multiplier=1.0, delta=1e-5)
+    noise = cv.aggregators.chain(cv.aggregators.clip(1.0), cv.aggregators.gaussian(1.0, delta=1e-5))
     module = nn.Linear(5, 3)
     assert python_names(job_of(module, aggregator=noise).plan, CLIENTS) == ["PyTorch"]
 
@@ -196,7 +196,7 @@ DAMAGE = {
     "an attribute": (changed(operator="getattr"), Cause.OPERATION),
     "no optimizer": (with_optimizer, Cause.OPERATION),
     "on lists": (changed(operator="aten.mul.left_t", args=[[1], 2]), Cause.MALFORMED),
-    "no overload": (changed(operator="aten.linear.__class__"), Cause.MALFORMED),
+    "no overload": (changed(operator="aten.linear.__class__"), Cause.VERSIONS),
     "a later value": (changed(args=[Value(99), Value(0)]), Cause.MALFORMED),
     "too few arguments": (changed(args=[Value(3)]), Cause.MALFORMED),
     "other shapes": (changed(args=[Value(3), Value(1)]), Cause.MALFORMED),

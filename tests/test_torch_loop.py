@@ -203,6 +203,14 @@ def test_an_algorithm_gives_with_torch_optim_what_it_gives_converted_with_optax(
     assert ours.history[1]["train_loss"] == pytest.approx(theirs.history[1]["train_loss"], 1e-5)
 
 
+def test_fedsgd_steps_the_servers_optimizer_on_the_pooled_gradient():
+    module = network()
+    algorithm = cv.algorithms.fedsgd(cv.models.from_torch(module, F.cross_entropy), sgd(module))
+    weights = cv.simulate(cv.Job(algorithm, cv.data.from_clients(datasets()), 3)).weights
+    pooled = torch.utils.data.ConcatDataset(datasets() * 3)
+    assert_same_weights(weights, expected(module, sgd, [pooled], batch_size=17))
+
+
 def test_a_line_search_of_optax_still_works():
     module = network()
     assert_same_weights(

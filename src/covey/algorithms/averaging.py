@@ -33,8 +33,8 @@ def fedavg(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
 
     References:
@@ -94,8 +94,8 @@ def fedavgm(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
         momentum: The decay of the velocity, at least 0 and below 1.
         **options: The options of `Training`, except `server_optimizer`.
@@ -139,8 +139,8 @@ def fedadagrad(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
         b1: The decay of the first moment, at least 0 and below 1.
         tau: Added to the denominator. A larger value makes the steps less adaptive.
@@ -186,8 +186,8 @@ def fedadam(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
         b1: The decay of the first moment, at least 0 and below 1.
         b2: The decay of the second moment, at least 0 and below 1.
@@ -234,8 +234,8 @@ def fedyogi(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         server_rate: The server's learning rate, or an Optax schedule that counts rounds from 0.
         b1: The decay of the first moment, at least 0 and below 1.
         b2: Sets how slowly the second moment changes, at least 0 and below 1.
@@ -280,7 +280,7 @@ def fedsgd(
 
     Args:
         model: The model to train. One with its own training function is refused.
-        optimizer: The server's Optax optimizer.
+        optimizer: The server's optimizer: Optax's, or for a PyTorch model one of `torch.optim`.
         local_buffers: Whether each client keeps all buffers to itself.
         aggregator: A step or chain from `cv.aggregators` that combines the gradients. The default
             is the weighted mean.

@@ -38,8 +38,8 @@ def fedprox(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         mu: The strength of the proximal term. With 0, this is FedAvg.
         **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
 
@@ -95,8 +95,8 @@ def fednova(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
 
     References:
@@ -169,8 +169,8 @@ def scaffold(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.
 
     References:

@@ -38,8 +38,8 @@ def fedbn(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         **options: The options of `Training`. `local_buffers` is on, and cannot be turned off.
 
     References:
@@ -90,8 +90,8 @@ def ditto(
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. Leave
-            it out if the model has its own training function.
+        optimizer: The clients' optimizer, as `Training` takes it. Leave it out if the model has its
+            own training function.
         mu: The pull towards the shared model, which the paper calls lambda. With 0, a personal
             model trains on its client's rows alone.
         **options: The options of `Training`, such as `batch_size`, `epochs` and `aggregator`.

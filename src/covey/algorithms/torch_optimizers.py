@@ -55,6 +55,12 @@ def torch_optimizer(optimizer: Any, model: Model) -> "TorchOptimizer | None":
     return TorchOptimizer(optimizer, getattr(optimizer, "optimizer", optimizer), model)
 
 
+def at_the_server(optimizer: Any, model: Model) -> Any:
+    """An optimizer of PyTorch's as Optax's. Any other is left as it is."""
+    found = torch_optimizer(optimizer, model) if is_optimizer(optimizer) else None
+    return found.in_jax()(None) if found else optimizer
+
+
 class TorchOptimizer:
     """`given` is an optimizer, a scheduler or a function of the round. `first` is round 1's."""
 

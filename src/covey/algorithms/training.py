@@ -28,7 +28,7 @@ from covey.algorithms.optimizers import (
     refuse_cut_short,
 )
 from covey.algorithms.private_steps import DpSgd
-from covey.algorithms.torch_optimizers import torch_optimizer
+from covey.algorithms.torch_optimizers import at_the_server, torch_optimizer
 from covey.algorithms.torch_steps import NeedsTheLoss, in_pytorch
 from covey.backends.pytorch.bodies import UserModule
 from covey.errors import mistake, number_in, whole_number
@@ -83,6 +83,14 @@ class Training:
     `optax.apply_every`, each client's steps must be a multiple of those accumulated, so set
     `steps`.
 
+    **PyTorch's optimizers.** For a model from `from_torch`, give a `torch.optim` optimizer over
+    that module's parameters. covey copies its class and each group's settings, and never steps it.
+    For a schedule by round, give its scheduler, which is stepped once a round, or a function from
+    the round's number, a plain `int`, to an optimizer. Only numbers may change by round. `dp_sgd`,
+    `fednova` and the server's optimizer take SGD, Adam, AdamW, RAdam, Adamax, RMSprop, Adagrad and
+    Adadelta. Otherwise any class works that its groups' settings can rebuild and that needs no
+    closure, but a real site must install one that is not PyTorch's own.
+
     **Local weights.** A weight's name is its path, such as `layers.0.w`. Weights that clients keep
     stay at their initial values in `run.weights`. `run.weights_of(name)` gives a client's complete
     weights, but only on the run that `cv.simulate` returned, not on one that was opened or copied.
@@ -93,20 +101,27 @@ class Training:
 
     Args:
         model: The model to train, from `cv.models`.
-        optimizer: The clients' Optax optimizer, or a function from the round's number to one. If
-            the model has its own training function, leave out this, `batch_size`, `epochs` and
-            `steps`.
+        optimizer: The clients' optimizer, from Optax or `torch.optim`, or a function from the
+            round's number to one. If the model has its own training function, leave out this and
+            the options about batches and steps.
         batch_size: The rows in a batch, or `None` for all of a client's rows. A short last batch
             runs at its true size.
         epochs: The passes over a client's rows in a round. The default is 1.
         steps: In place of `epochs`, the number of batches in a round, from as many passes as that
             takes.
         shuffle: Whether to draw a new order of rows for each client, round and pass.
+        drop_last: Whether to leave out each pass's short last batch. Its rows then do not count
+            towards the client's weight, and a client with no full batch does not train.
+        max_grad_norm: Before each step, scales the gradient down to this L2 norm, as PyTorch's
+            `clip_grad_norm_` does. An algorithm's own term, such as FedProx's, is added first.
+        accumulation_steps: For a PyTorch model, how many batches make one step, whose gradient is
+            their mean by rows. They run on from pass to pass, and any left at the end make a last
+            step. `steps` still counts batches.
         local: The weights that each client keeps, which never travel: names of weights, names of
             layers, or patterns such as `*.bias`. `local=["head"]` gives each client its own layer
             `head`.
         local_buffers: Whether each client keeps all buffers to itself.
-        server_optimizer: The server's Optax optimizer, by default `optax.sgd(1.0)`. Its gradient is
+        server_optimizer: The server's optimizer, by default `optax.sgd(1.0)`. Its gradient is
             the mean of old weights minus new ones, and its schedules count rounds from 0. It cannot
             do a line search, since the server has no data.
         aggregator: A step or chain from `cv.aggregators` that compresses, bounds and combines the
@@ -161,6 +176,7 @@ class Training:
                 "A learning rate belongs to the optimizer, as in optax.sgd(0.1).",
             )
         self.model, self._download = checked_model(model), for_downloads(download)
+        server_optimizer = at_the_server(server_optimizer, model)
         self.aggregator = aggregator_of(aggregator, server_optimizer, model.params)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
         length = length_of_training(epochs, steps)

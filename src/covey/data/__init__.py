@@ -6,14 +6,19 @@ covey copies the rows once and keeps their dtypes, so convert features to `float
 `float64` arithmetic.
 
 A PyTorch `Dataset` counts as the tuple or dict that its items are, and a Hugging Face `Dataset` as
-the dict of its columns. Their rows must have one shape, and Python floats in them become `float32`
-unless they need 64 bits, as timestamps do. To choose columns of a Hugging Face data set, use its
-`select_columns` and `rename_column`.
+the dict of its columns. Python floats in them become `float32` unless they need 64 bits, as
+timestamps do. To choose columns of a Hugging Face data set, use its `select_columns` and
+`rename_column`.
 
-A data set that draws no random numbers is read once. One with random transforms is not copied: each
-epoch of each round reads it anew, with the generators seeded from the job's seed. Rows to score are
-drawn once. When a run resumes, covey compares one fixed draw of up to 256 rows of a partition, or
-of up to 32 rows of each client.
+A data set is read a batch at a time as its clients train, with the generators seeded from the job's
+seed, so each epoch draws any random transforms anew. One that draws no random numbers and takes at
+most 1 GiB is read once and kept: at once, or with `labels=` when each client first trains. Rows to
+score are drawn once. When a run resumes, covey compares one fixed draw of up to 256 rows of a lazy
+partition, or of up to 32 rows of each client.
+
+Rows must have one shape, unless you give `collate=`. That function gets a list of items of a data
+set or a list, and returns tensors in a tuple or dict, each with a row for each item. A size may
+differ between batches if it differs among up to 256 items from all over the data.
 
 A model needs inputs `x` and labels `y`. In a tuple, `y` is the last part. In a dict, it is the
 field `label`, `labels`, `target` or `y`. `x` is the one other part, or the tuple or dict of

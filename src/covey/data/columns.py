@@ -36,7 +36,10 @@ def opened(data: Any) -> Any:
     if is_instance(data, "datasets", "IterableDataset"):
         raise CoveyError("It is a stream. Load it without streaming=True.")
     if is_instance(data, "torch.utils.data", "DataLoader"):
-        raise CoveyError("It is a DataLoader, but the algorithm makes batches. Give its .dataset.")
+        raise CoveyError(
+            "It is a DataLoader, but the algorithm makes batches. Give its .dataset, and any "
+            "collate_fn as collate=."
+        )
     if datasets.may_transform(data):
         with Generators(data).seeded(0):
             return datasets.all_items(data)

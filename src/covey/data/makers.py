@@ -129,9 +129,9 @@ def from_parquet(
 def at_sites(name: str, like: Any, *, sites: Iterable[str] | None = None) -> Clients:
     """Refers to a data set that real sites hold under a name.
 
-    To score at the sites, give the job a second `at_sites` as `test`. Test rows for the server are
-    sent to the coordinator. A job with ordinary clients needs no `at_sites`: it runs at the sites
-    of the same names, on their data sets `train` and `test`.
+    To score at the sites, give the job another `at_sites` as `validation` or `test`. Rows for the
+    server to score are sent to the coordinator. A job with ordinary clients needs no `at_sites`: it
+    runs at the sites of the same names, on their data sets `train`, `validation` and `test`.
 
     Args:
         name: The name by which sites know the data set.

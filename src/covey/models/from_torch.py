@@ -1,4 +1,4 @@
-"""Models written in PyTorch, converted to portable JAX code where possible."""
+"""Models written in PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def from_torch(
     """Makes a model from a PyTorch module and a loss.
 
     This needs `pip install torch`. `run.weights` is a `state_dict`, and both it and a run's
-    `model.safetensors` load strictly. The optimizer is always one of Optax's.
+    `model.safetensors` load strictly.
 
     - An `x` that is a tuple or a dict is spread as the module's arguments. Its dtypes must suit the
       module, which must take a batch of any size.
@@ -38,41 +38,50 @@ def from_torch(
     - On a batch with a single value, where PyTorch's BatchNorm raises, covey's gives its bias and
       keeps the running variance.
 
-    The module is either converted or run natively, with the same results up to rounding.
-    `covey explain` says which and why, and so does the logger `covey` at the level `INFO`.
+    PyTorch runs each client's whole loop, unless the module is converted to JAX. The results are
+    the same up to rounding and to the random numbers drawn. `covey explain` says which it is and
+    why, and so does the logger `covey` at the level `INFO`.
 
-    **Converted.** When the job is built, `torch.export` reduces the module and the loss to
-    operators, which covey turns into portable JAX code. That covers linear and convolutional
-    layers, 1-D and 2-D pooling, BatchNorm, GroupNorm, LayerNorm, dropout, embeddings, LSTM, GRU,
-    plain RNNs, transformer layers and the usual losses. The conversion is used only if it
-    reproduces eager PyTorch's loss, outputs, buffers and gradients on the job's rows, or on those
-    in `like` for real sites. The exported graph is checked at every batch size that the clients
-    have or that the module branches on, and the compiled code at one size. An embedding's id or a
-    label out of range gives NaN, which leaves the client out. Recurrent layers have no forward-mode
-    derivative.
+    **In PyTorch.** On a CPU, clients train side by side on replicas, and share PyTorch's threads.
+    If PyTorch has a GPU, they take turns on it. On a CPU, a module with under 4 million weights in
+    its filters gets channels last, if a trial gives the same results so. A larger one keeps the
+    layout that you gave it. Draws from PyTorch's generator follow the job's seed. Other generators
+    do not, nor does a draw that the trial batches never reach. Every built-in algorithm works
+    except `newton`. Output shapes are learnt from trial batches of two and three rows of ones, so
+    they may depend on the shape of a batch but not on its values.
 
-    **Native.** The module runs in PyTorch itself if it fails that check, or if it has:
+    **At real sites,** that loop gets the module and the loss as a graph of ATen operators, which
+    `torch.export` makes when the job is submitted. The graph is used only if it reproduces eager
+    PyTorch's results and gradients, at every size of batch that the module branches on. A site must
+    install the module as Python instead if the job has `gaussian`, or if the module has:
 
-    - an unsupported operator, dilated max pooling, `scale_grad_by_freq`, `proj_size`, or a norm of
-      infinite order;
-    - a branch on a tensor's value or on the batch size, or `len(x)` in place of `x.size(0)`;
-    - a `torch.autograd.Function`, a hook on a gradient, `.data`, an in-place change under
-      `no_grad`, or autocast;
+    - an operator that sites do not allow, such as `as_strided` or one from another library;
+    - a branch on a tensor's value or on a size, or `len(x)` in place of `x.size(0)`;
+    - a `torch.autograd.Function`, a hook on a gradient, `.data`, activation checkpointing, or an
+      in-place change of a weight under `no_grad`;
     - a draw from any generator but PyTorch's default one.
 
-    PyTorch then computes each batch's loss and gradients on the CPU. Every built-in algorithm works
-    except `newton` and `dp_sgd`, and so does your own if it needs no other derivative. The program
-    cannot be saved, and a real site must install the module. Clients run in parallel on replicas,
-    and share PyTorch's threads. Forward passes that draw from PyTorch's generator take turns and
-    follow the job's seed. Other generators do not, nor does a draw that the trial batches never
-    reach. Output shapes are learnt from trial batches of two and three rows of ones, so they may
-    depend on the number of rows but not on their values.
+    **Converted.** A small module spends its time between operators, which compiling saves. covey
+    converts one if its count of operators, multiplications and steps says that the whole run would
+    be shorter, and for real sites if it is small. A resumed run keeps its first choice. Conversion
+    covers linear and convolutional layers, 1-D and 2-D pooling, BatchNorm, GroupNorm, LayerNorm,
+    dropout, embeddings, recurrent and transformer layers and the usual losses, but nothing in the
+    list above, nor autocast or ragged rows. It is used only if it reproduces eager PyTorch's loss,
+    outputs, buffers and gradients on the job's rows, or on those in `like` for real sites. The
+    exported graph is checked at every batch size that the clients have or that the module branches
+    on, and the compiled code at one size. An embedding's id or a label out of range then gives NaN,
+    and not an exception. Recurrent layers have no forward-mode derivative.
+
+    Your own local code that calls `model.loss` gets the converted module if it can be converted.
+    If not, JAX calls PyTorch for each batch, on the CPU, and only the loss's first derivative is
+    there. Such code does not travel to sites or to Ray.
 
     Args:
         module: A `torch.nn.Module`, which is left unchanged.
         loss: `loss(outputs, y)`, such as `F.cross_entropy` or `nn.MSELoss()`.
-        native: `True` always runs the module in PyTorch, and `False` raises if it cannot be
-            converted. By default, it is converted if possible.
+        native: `True` always runs the module in PyTorch. `False` always converts it, and raises if
+            it cannot.
+        autocast: `torch.bfloat16`, to run the module and the loss under `torch.autocast`.
 
     Examples:
         >>> import torch

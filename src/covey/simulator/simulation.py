@@ -242,7 +242,7 @@ def evaluate(
 ) -> Evaluation:
     """Scores a run's last weights on each client's test rows.
 
-    A job's `test` gives the same scores after each round.
+    A job's `validation` and `test` give the same scores after each round.
 
     - `loss` is the model's loss for one row. PyTorch's mean cross-entropy and NLL are pooled as
       PyTorch would, with class weights and `ignore_index`. A loss that doubles when its batch is
