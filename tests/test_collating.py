@@ -100,6 +100,12 @@ def test_every_partitioner_takes_labels_and_collate(name):
     )
 
 
+def test_one_short_text_among_many_that_were_cut_is_found():
+    items = [{"input_ids": torch.ones(3 if i == 702 else 6).long(), "label": 0} for i in range(999)]
+    row = cv.data.iid(items, 2, collate=with_masks).row
+    assert str(row) == "<input_ids=int64[?],attention_mask=int64[?],labels=int64>"
+
+
 class Counted(torch.utils.data.Dataset):
     def __init__(self, rows):
         (self.x, self.y), self.reads, self.threads = classification(rows), 0, set()

@@ -1,5 +1,6 @@
 """A training function that knows its client and keeps a state, and Flower's clients on that."""
 
+import collections
 import copy
 
 import numpy as np
@@ -56,9 +57,10 @@ def test_an_optimizer_goes_on_from_its_state():
     torch.testing.assert_close(run.weights, alone.state_dict())
 
 
-def test_a_state_that_cannot_be_kept_is_explained():
+@pytest.mark.parametrize("value", [torch.nn.Identity(), collections.defaultdict(list)])
+def test_a_state_that_cannot_be_kept_is_explained(value):
     def train(weights, data, state):
-        state["module"] = torch.nn.Linear(1, 1)
+        state["value"] = value
         return weights, {"loss": 0}
 
     with pytest.raises(cv.CoveyError, match=r"Keep an object's state_dict\(\)"):
@@ -112,6 +114,18 @@ def test_a_flower_client_gives_what_flowers_own_average_gives():
         trained = np.average([fit[2]["train_loss"] for fit in fits], weights=[5, 9, 13])
         assert_close((line["train_loss"], line["validation_fits"]), (trained, line["round"]))
     assert_close(run.weights, weights, 1e-12)
+
+
+def test_a_server_optimizer_leaves_the_weights_that_are_named_as_buffers():
+    class Constant(NumPyClient):
+        def fit(self, parameters, config):
+            return [np.ones(1), np.ones(1)], 1, {}
+
+    model, clients = cv.models.from_flower(
+        lambda cid: Constant(), 2, weights=[np.zeros(1)] * 2, buffers=[1]
+    )
+    run = cv.simulate(cv.Job(cv.algorithms.fedavgm(model, server_rate=0.5), clients, 1))
+    assert np.concatenate(run.weights).tolist() == [0.5, 1]
 
 
 def test_a_client_with_no_first_weights_is_explained():

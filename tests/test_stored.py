@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 from deployment import Deployment, covey
 from write_stored import (
+    GRAPH_ROWS,
     MESSAGE,
     NOISE,
     ROUNDS,
@@ -19,26 +20,31 @@ from write_stored import (
     add_sites,
     adding,
     known_key,
+    remembering,
     simulate_table,
     simulated_clients,
     training,
 )
 
 import covey as cv
+from covey.coordinator.jobs import accept
 from covey.coordinator.store import Store
 from covey.deploy.questions import OpenStudy
 from covey.federation.authority import Authority
 from covey.federation.identity import Role
+from covey.ir.interpreter import interpret
+from covey.runtime.submission import read_submission
 from covey.site.history import History
 from covey.tabular.prediction import _model_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
 
 STORED = Path(__file__).with_name("stored")
+WHOLE = sorted(path.parent for path in STORED.glob("*/message.covey"))  # with every format
 TOTAL = np.array([14, 26])  # of all rows
 
 
-@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda p: p.name)
+@pytest.fixture(params=WHOLE, ids=lambda p: p.name)
 def stored(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
@@ -64,6 +70,24 @@ def test_a_run_opens_and_goes_on(stored):
 def test_training_goes_on_as_if_it_had_never_stopped(stored):
     resumed, unbroken = cv.simulate(training(4), stored / "training"), cv.simulate(training(4))
     np.testing.assert_allclose(resumed.weights["w"], unbroken.weights["w"], rtol=1e-5)
+
+
+def test_a_clients_own_state_and_the_best_weights(tmp_path):
+    folder = shutil.copytree(STORED / "4/remembering", tmp_path / "run")
+    assert (cv.open_run(folder).weights, cv.open_run(folder).best_weights) == (6, 3)
+    run = cv.simulate(remembering(4), folder, accept_changes=True)
+    assert (run.weights, run.best_weights) == (10, 3)
+
+
+def test_a_submitted_job_with_graphs_of_pytorch_still_trains_and_scores():
+    accepted = accept(read_submission(STORED / "4/submission.covey"), {})
+    job, rows, seed = accepted.job, [list(zip(*GRAPH_ROWS, strict=True))], np.uint64(0)
+    state = job.state_after(interpret(job.plan.program, [*accepted.first_state, rows], [0], seed))
+    assert state[0] == pytest.approx(0.04)  # the loss's slope is -4
+    validation = job.evaluations[0]
+    scores = validation.for_history(interpret(validation.plan.program, [*state, rows], [0], seed))
+    assert scores["validation_loss"] == pytest.approx((0.08**2 + 0.84**2) / 2)
+    assert (job.best, scores["validation_auc_mean"]) == ("max:validation_auc", 1)
 
 
 def test_a_tables_model_scores_and_its_report_is_made(stored):
@@ -100,7 +124,7 @@ def reopened(stored, **policy):
         yield federation
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.iterdir())[2:], indirect=True)
+@pytest.mark.parametrize("stored", WHOLE[2:], indirect=True)
 def test_a_study_keeps_its_approval_and_its_sites_remember_its_results(stored):
     with reopened(stored, approve_from=[]) as federation:
         for name in ("coordinator", *ROWS):

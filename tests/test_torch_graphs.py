@@ -20,7 +20,7 @@ import covey as cv
 from covey import wire
 from covey.backends.pytorch import aten
 from covey.backends.pytorch.aten import Constant, Graph, Name, Node, Value
-from covey.backends.pytorch.interpreter import Interpreter
+from covey.backends.pytorch.interpreter import Interpreter, check_on_shapes
 from covey.compiler import plan_of
 from covey.federation.messages import Cause
 from covey.ir import storage
@@ -172,6 +172,14 @@ def test_a_call_leaves_nothing_for_the_next_and_gets_no_old_memory():
         assert (total.item(), fresh.abs().max().item()) == (2, 0)
 
 
+@pytest.mark.parametrize("kwargs", [{}, {"device": Name(aten.DEVICE)}, {"device": None}])
+def test_the_check_allocates_nothing(kwargs):
+    nodes = [Node("aten.ones.default", [[2**50]], kwargs), Node("aten.sum.default", [Value(0)])]
+    check_on_shapes(Graph(0, 0, [], [], nodes, [1]), [], [])
+    with pytest.raises(cv.CoveyError, match="not one number"):
+        check_on_shapes(Graph(0, 0, [], [], nodes, [0]), [], [])
+
+
 def changed(**fields):
     def change(saved):
         nodes = [replace(saved.graph.nodes[0], **fields), *saved.graph.nodes[1:]]
@@ -200,6 +208,10 @@ DAMAGE = {
     "a later value": (changed(args=[Value(99), Value(0)]), Cause.MALFORMED),
     "too few arguments": (changed(args=[Value(3)]), Cause.MALFORMED),
     "other shapes": (changed(args=[Value(3), Value(1)]), Cause.MALFORMED),
+    "a text": (
+        changed(operator="aten.mm.default", args=["a", "b"], autocast="bfloat16"),
+        Cause.MALFORMED,
+    ),
     "a name": (changed(kwargs={"bias": Name("load")}), Cause.MALFORMED),
     "a long list": (changed(args=[[0] * 5000]), Cause.MALFORMED),
     "cut short": (in_graph(constants=[Constant("float32", [9], b"1234")]), Cause.MALFORMED),

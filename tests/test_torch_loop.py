@@ -1,5 +1,6 @@
 """A recipe with torch.optim trains as a loop in plain PyTorch does, converted or not."""
 
+import collections
 import copy
 import logging
 import threading
@@ -78,8 +79,9 @@ def test_an_optimizer_steps_as_it_does_in_pytorch(name, native):
 
 
 class Sign(optim.Optimizer):
-    def __init__(self, params, lr):
+    def __init__(self, params, lr, outside=1):
         super().__init__(params, {"lr": lr})
+        self.outside = outside
 
     def step(self, closure=None):
         for group in self.param_groups:
@@ -100,10 +102,13 @@ def test_any_other_optimizer_runs_in_pytorch(kind, is_portable, converting):
     )
 
 
-def test_a_parameter_with_no_gradient_does_not_decay(converting):
+@pytest.mark.parametrize("make", [cv.algorithms.fedavg, cv.algorithms.fedprox])
+def test_a_parameter_with_no_gradient_does_not_decay(make, converting):
     module = network()
     module.unused = nn.Parameter(torch.ones(2))
-    weights = trained(module, optim.AdamW(module.parameters(), 0.1, weight_decay=1), native=None)
+    weights = trained(
+        module, optim.AdamW(module.parameters(), 0.1, weight_decay=1), None, make=make
+    )
     assert weights["unused"].tolist() == [1, 1]
 
 
@@ -132,6 +137,38 @@ def test_a_scheduler_is_stepped_once_a_round():
     assert scheduler.get_last_lr() == [0.4]
     with pytest.raises(cv.CoveyError, match="would never be stepped"):
         job_of(module, scheduler.optimizer)
+
+
+def warming_up(module, rate, rounds):
+    return optim.lr_scheduler.LambdaLR(
+        optim.SGD(module.parameters(), rate), lambda i: min(i / rounds, 1)
+    )
+
+
+def test_a_warm_up_from_zero_is_not_resumed_at_another_rate_and_must_end(tmp_path):
+    module = network()
+    cv.simulate(job_of(module, warming_up(module, 0.1, 1), rounds=2), tmp_path)
+    with pytest.raises(cv.CoveyError, match="the optimizer's schedule"):
+        cv.simulate(job_of(module, warming_up(module, 0.2, 1), rounds=3), tmp_path)
+    with pytest.warns(cv.CoveyWarning, match="still warming up after all 5"):
+        job_of(module, warming_up(module, 0.1, 500), rounds=5)
+
+
+class MemoryBank(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = collections.deque(maxlen=9)
+
+    def forward(self, x):
+        self.seen.append(x.detach().mean(0))
+        return x + sum(self.seen) if len(self.seen) > 4 else x
+
+
+def test_a_list_that_grows_starts_anew_for_each_client(converting):
+    module, data = network(MemoryBank()), datasets(24, 12, 12, 12)
+    job = job_of(module, sgd(module), None, data=data)
+    assert "cannot export `self.2.seen`" in cv.explain(job)
+    assert_same_weights(cv.simulate(job).weights, expected(module, sgd, data))
 
 
 def sgd(module):
@@ -317,6 +354,8 @@ def with_hook(module):
     [
         (lambda m: sgd(network()), {}, "not in this model's module"),
         (lambda m: optim.LBFGS(m.parameters()), {}, "needs a closure"),
+        (lambda m: Sign(m.parameters(), 0.1, outside=2), {}, "`outside` would be lost"),
+        (lambda m: lambda r: warming_up(m, 0.1, 1), {}, "and no scheduler"),
         (with_hook, {}, "has a hook"),
         (lambda m: optim.SGD, {}, "must be an Optax optimizer"),
         (lambda m: optim.lr_scheduler.ReduceLROnPlateau(sgd(m)), {}, "needs scores"),
@@ -329,6 +368,13 @@ def test_what_would_not_train_as_written_is_refused(make, options, message):
     module = network()
     with pytest.raises(cv.CoveyError, match=message):
         job_of(module, make(module), **options)
+
+
+def test_a_layer_that_is_frozen_too_late_is_refused():
+    model = cv.models.from_torch(module := network(), F.cross_entropy)
+    module[0].requires_grad_(False)
+    with pytest.raises(cv.CoveyError, match=r"`0\.weight` was frozen"):
+        cv.algorithms.fedavg(model, sgd(module))
 
 
 def test_a_model_in_jax_takes_clipping_but_no_optimizer_of_pytorch():

@@ -1,6 +1,7 @@
 """Writes a small file of every stored format: `python tests/write_stored.py tests/stored/3`.
 
-Do that when a format gets a new version. A folder that is there already never changes.
+Do that when a format gets a new version. A folder that is there already never changes. With the
+further argument `pytorch`, it writes only what PyTorch's graphs and validation rows added.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import numpy as np
 import optax
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from deployment import Deployment, covey, until
+from deployment import Deployment, covey, submission, until
 
 import covey as cv
 from covey.federation import authority, identity
@@ -140,6 +141,38 @@ def simulate_table(folder, name, rounds):
     assert covey("simulate", folder / "table.toml", "--out", folder / name)[0] == 0
 
 
+def remembering(rounds):
+    """Each client adds the number of rounds that it has seen to the weight, which is best at 3."""
+
+    def train(weights, data, state):
+        state["seen"] = state.get("seen", 0) + 1
+        return weights + state["seen"], {}
+
+    rows = np.ones(2, "float32"), np.full(2, 3, "float32")
+    scoring = {"predict": np.multiply, "loss": lambda outputs, y: (outputs - y) ** 2}
+    model = cv.models.from_python(np.float32(0), train, metrics=[], **scoring)
+    return cv.Job(cv.algorithms.fedavg(model), cv.data.iid(rows, 2), rounds, validation=rows)
+
+
+GRAPH_ROWS = np.float32([[1], [2]]), np.float32([[0], [1]])
+
+
+def write_pytorch():
+    import torch
+
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1))
+    torch.nn.utils.vector_to_parameters(torch.tensor([0.0, 2.0, 0.0]), module.parameters())
+    module[1].requires_grad_(False)
+    model = cv.models.from_torch(module, torch.nn.MSELoss(), native=True)
+    algorithm = cv.algorithms.fedavg(model, torch.optim.SGD(module.parameters(), 0.01))
+    clients = cv.data.at_sites("pairs", cv.data.from_clients({"north": GRAPH_ROWS}))
+    job = cv.Job(algorithm, clients, 2, validation=clients, test=GRAPH_ROWS, best="validation_auc")
+    with Deployment(Path("keys").absolute()) as federation:
+        cv.wire.dump(submission(job, federation.admin), "submission.covey")
+    shutil.rmtree("keys")
+    cv.simulate(remembering(3), "remembering")
+
+
 def write_all():
     cv.wire.dump(MESSAGE, "message.covey")
     cv.federated("{float32}@CLIENTS")(lambda x: cv.mean(x * 2)).save("program.covey")
@@ -153,5 +186,5 @@ def write_all():
 if __name__ == "__main__":
     out = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_all()
+        write_pytorch() if sys.argv[2:] == ["pytorch"] else write_all()
         shutil.copytree(".", out, ignore=shutil.ignore_patterns(*_LEFT_OUT))

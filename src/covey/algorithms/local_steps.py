@@ -123,6 +123,7 @@ def with_function(
         raise mistake(
             f"this algorithm works on each gradient, but `{trainer.name}` keeps those to itself",
             "Give it the argument `correct`, and step with correct(gradients, weights).",
+            "Or use fedavg, and have it add the algorithm's term to its own loss.",
         )
 
     def untrained(start: Any) -> Any:

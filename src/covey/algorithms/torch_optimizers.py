@@ -4,10 +4,11 @@ PyTorch's own loop runs the optimizer itself. The rules here step a converted mo
 gradients of DP-SGD.
 """
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ import optax
 from covey.backends.jax.body import JaxBody
 from covey.backends.pytorch import optimizers
 from covey.backends.pytorch.optimizers import Recipe, is_optimizer, is_scheduler, recipe_of
-from covey.errors import mistake
+from covey.errors import CoveyError, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.trees import Array
 from covey.language import Value
@@ -27,6 +28,8 @@ from covey.language.operands import apply_locally
 from covey.language.values import member_of, placement_of, vars_of
 from covey.models import trials
 from covey.models.model import Model
+
+_LOOK_AHEAD = 1000  # rounds beyond a job's last
 
 
 def torch_optimizer(optimizer: Any, model: Model) -> "TorchOptimizer | None":
@@ -41,6 +44,13 @@ def torch_optimizer(optimizer: Any, model: Model) -> "TorchOptimizer | None":
             first = optimizer(1)
         except Exception:  # as one for Optax may on a plain number; tracing it tells any fault
             return None
+        if is_scheduler(first):
+            advice = (
+                "Give the scheduler itself, which is stepped once a round, or return the optimizer."
+            )
+            raise mistake(
+                "a function of the round must give an optimizer, and no scheduler", advice
+            )
         return TorchOptimizer(optimizer, first, model) if is_optimizer(first) else None
     if not (is_optimizer(optimizer) or is_scheduler(optimizer)):
         return None
@@ -91,15 +101,27 @@ class TorchOptimizer:
         if not trials.has_job():
             raise mistake("a torch.optim optimizer by round needs a cv.Job, to know the rounds")
         recipe = self.recipe
+        if isinstance(self._function, _Stepping):
+            self._warn_of_long_warm_up(trials.rounds())
         table = np.array(list(map(recipe.numbers_of, self._through(trials.rounds()))))
 
         def schedule(round: Array) -> Array:
             return jnp.asarray(table)[round - 1]
 
         traced, type = trace_body(schedule, [member_of(round)], "schedule", wide=True)
-        source = getattr(self._function, "settings", self._function)
-        body = _Table(traced.name, traced.jaxpr, True, traced.function, None, source, table[0])
+        body = _Table(traced.name, traced.jaxpr, True, traced.function, None, table)
         return apply_locally(op.MAP, [vars_of(round)], type, placement_of(round), [body])
+
+    def _warn_of_long_warm_up(self, rounds: int) -> None:
+        with contextlib.suppress(CoveyError):  # as when the scheduler has no more steps
+            self._through(min(10 * rounds, rounds + _LOOK_AHEAD))
+        groups: list[Any] = [recipe.groups for recipe in self._recipes]
+        rates = [max(group.settings["lr"] for group in each) for each in groups]
+        if rounds > 1 and max(rates) > 1.25 * max(rates[:rounds]):
+            warn(
+                f"the scheduler is still warming up after all {rounds} rounds. It is stepped "
+                "once a round, so give its lengths in rounds, and not in batches."
+            )
 
     @property
     def why_not_in_jax(self) -> str:
@@ -118,17 +140,16 @@ class TorchOptimizer:
 
 @dataclass(frozen=True, eq=False)
 class _Table(JaxBody):
-    """A schedule's table. Its length is not part of its identity, so a run can go on for longer."""
+    """A schedule's table. That is not part of its identity, so a run can go on for longer."""
 
-    source: Any = None
-    first: Array = None
+    table: Array = None
 
     def identity(self) -> Any:
-        return self.first.tolist(), self.source if isinstance(self.source, str) else ""
+        return self.name
 
     @property
-    def python_code(self) -> Mapping[str, Any]:
-        return {} if isinstance(self.source, str) else {"optimizer": self.source}
+    def schedule(self) -> Sequence[Array]:
+        return list(self.table)
 
 
 class _Stepping:
@@ -142,8 +163,6 @@ class _Stepping:
             )
         groups = scheduler.optimizer.param_groups
         self._scheduler = copy.deepcopy(scheduler, {id(p): p for g in groups for p in g["params"]})
-        functions = getattr(scheduler, "lr_lambdas", None)
-        self.settings = functions or f"{type(scheduler).__name__} {scheduler.state_dict()}"
 
     def __call__(self, round: int) -> Any:
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped

@@ -18,7 +18,7 @@ partition, or of up to 32 rows of each client.
 
 Rows must have one shape, unless you give `collate=`. That function gets a list of items of a data
 set or a list, and returns tensors in a tuple or dict, each with a row for each item. A size may
-differ between batches if it differs among up to 256 items from all over the data.
+differ between batches if it differs among 256 items from all over the data, or 20,000 of tokens.
 
 A model needs inputs `x` and labels `y`. In a tuple, `y` is the last part. In a dict, it is the
 field `label`, `labels`, `target` or `y`. `x` is the one other part, or the tuple or dict of

@@ -270,7 +270,7 @@ class Unloaded(UnloadedRows):
     @property
     def size(self) -> int | None:
         """The number of rows, if that is known without loading them."""
-        sizes = self.clients.loader and self.clients.loader.sizes
+        sizes = self.clients.loader.sizes if self.clients.loader else None
         return None if sizes is None else int(sizes[self.client])
 
     def load(self) -> LazyData | list[NDArray[Any]]:

@@ -26,6 +26,7 @@ from covey.types.analysis import leaves, with_leaves
 PROBES = 32  # the items that are read twice, to see whether a seed decides them
 MAX_KEPT = 2**30  # bytes of a data set that is kept in memory, if it draws no random numbers
 _SHAPES = 256  # the items that are collated alone, to see which of their sizes differ
+_TEXTS = 20_000
 _FIXED = root_seed(0)  # of the draw that is scored, shown and fingerprinted
 
 
@@ -150,8 +151,11 @@ class LazyData(RandomRows):
             arrays = list(map(_in_dtype_of, read.arrays, like.arrays))
             read = as_columns(replace(like, arrays=arrays).nested())
             if reason := like.row.refusal(read.row):
+                advice = " So few differ that none was seen before. Pad them too." * bool(
+                    self.collate
+                )
                 source = "`collate` gives" if self.collate else "Its transforms give"
-                raise CoveyError(f"{source} rows of {read.row} at times. {reason}")
+                raise CoveyError(f"{source} rows of {read.row} at times. {reason}{advice}")
         return read.arrays
 
 
@@ -187,15 +191,22 @@ def read_data(
         example = _read_at(passed, datasets.spread(size, max(probes, 1)), what, lambda batch: batch)
         if isinstance(data, datasets.Collated):
             with reading(what):
-                example = _with_varying_sizes(example, data, _SHAPES * probes // PROBES)
+                example = _with_varying_sizes(example, data, probes / PROBES)
     cores = usual_threads() if "torch" in sys.modules else 0
     return LazyData(data, np.arange(size), example, what, cores)
 
 
-def _with_varying_sizes(example: Columns, data: datasets.Collated, count: int) -> Columns:
-    """`example`, with an unknown size in its type for each that differs from batch to batch."""
-    row = example.row
-    for item in data.fetched(datasets.spread(len(data), count).tolist()):
+def _with_varying_sizes(example: Columns, data: datasets.Collated, share: float) -> Columns:
+    """`example`, with an unknown size in its type for each that differs from batch to batch.
+
+    Texts may nearly all be cut to one length, so more of those are searched for one that is not.
+    """
+    row, has_tokens = example.row, any(x.ndim == 2 and x.dtype.kind == "i" for x in example.arrays)
+    first, more = (datasets.spread(len(data), int(n * share)).tolist() for n in (_SHAPES, _TEXTS))
+    for count, at in enumerate(first + more * has_tokens):
+        if count >= len(first) and row != example.row:
+            break
+        (item,) = data.fetched([at])
         row = joined(row, as_columns(data.batch([item, copy.deepcopy(item)])).row)
     return replace(example, row=row)
 

@@ -89,6 +89,11 @@ class Body(abc.ABC):
         """Plain data that tells it from other code when a run resumes, and is quick to get."""
         return self.saved()
 
+    @property
+    def schedule(self) -> Sequence[Array]:
+        """Any settings that it holds for each round of a job. Its identity leaves them out."""
+        return ()
+
     @classmethod
     @abc.abstractmethod
     def load(cls, saved: Any, name: str, jax_version: str) -> "Body":

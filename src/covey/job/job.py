@@ -30,7 +30,8 @@ from covey.job.contract import DONE, MEMORY, done_in, trace_round
 from covey.job.evaluation import AtClients, AtServer, Evaluator, Request, read_test_data
 from covey.job.guarantee import Guarantee
 from covey.job.sampling import MAX_COHORT, CohortChoice, Durations, Sampler, by_number
-from covey.job.scoring import Metrics, refuse_negative_classes
+from covey.job.scores import refuse_negative_classes
+from covey.job.scoring import Metrics
 from covey.models.client_state import with_name
 
 SEEDED = (

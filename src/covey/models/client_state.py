@@ -3,7 +3,7 @@
 Both lie in the client's state as bytes, so they advance, resume and stay at a site as that does.
 """
 
-from collections.abc import Mapping
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,7 @@ def _restored(value: Any) -> Any:
 
 
 def _each(function: Any, value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if type(value) in (dict, OrderedDict):
         return {key: _each(function, part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_each(function, part) for part in value)

@@ -23,6 +23,7 @@ def from_flower(
     config: Config | Callable[[int], Config] | None = None,
     evaluate_config: Config | None = None,
     run_config: Config | None = None,
+    buffers: Iterable[int] = (),
     metrics: Iterable[str] = (),
     evaluate_metrics: Iterable[str] = (),
 ) -> tuple[Model, Clients]:
@@ -46,6 +47,8 @@ def from_flower(
         config: What `fit` gets as its config, or a function from the round's number to that.
         evaluate_config: What `evaluate` gets as its config.
         run_config: The context's `run_config`.
+        buffers: The positions of any weights that a server optimizer must not step, such as
+            BatchNorm's running statistics. Integers are buffers already, and take the maximum.
         metrics: The names of the metrics of `fit` to record. The history has the weighted mean of
             each, as `train_<name>`.
         evaluate_metrics: The names of the metrics of `evaluate` to record, beside its loss.
@@ -92,7 +95,9 @@ def from_flower(
         return loss, count, _chosen(found, of_evaluate, "evaluate")
 
     names = [name.removeprefix("train_") for name in of_fit]
-    model = from_python(list(weights or ()), fit, metrics=names, weight_by="num_examples")
+    model = from_python(
+        list(weights or ()), fit, metrics=names, buffers=map(str, buffers), weight_by="num_examples"
+    )
     scoring = OwnScoring(evaluate, of_evaluate)
     return replace(model, scoring=scoring), from_clients(np.arange(clients, dtype="int32")[:, None])
 

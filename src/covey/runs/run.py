@@ -28,8 +28,9 @@ class Run:
     Attributes:
         history: A dict for each round, with its `round`, `clients`, `seconds`, `bytes_up`,
             `bytes_down`, `left_out`, metrics and test scores.
-        weights: The model's weights, in the form in which you gave them. Weights that clients keep
-            to themselves have their initial values here. With no model, this is the state.
+        weights: The model's weights, in the form in which you gave them, or from `cv.open_run` as
+            NumPy arrays. Weights that clients keep to themselves have their initial values here.
+            With no model, this is the state.
         best_weights: The weights after `best_round`, in the same form, or `None` if there is no
             such round. A run folder has them as `best.safetensors`.
         state: The server's whole state.

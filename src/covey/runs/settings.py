@@ -114,7 +114,8 @@ class RunSettings(msgspec.Struct):
     and `patience` may change. `earlier` has the versions and code that ran earlier rounds, where
     those differed. `python` has a hash of each user's function and variable that runs as plain
     Python. `best` is the criterion for the best round, which may not change. `horizon` is the
-    number of rounds for which the run chose whether to convert a module.
+    number of rounds for which the run chose whether to convert a module. `schedule` has eight
+    digits for each round, which are a hash of the optimizer's settings in it.
     """
 
     format: int
@@ -128,6 +129,7 @@ class RunSettings(msgspec.Struct):
     best: str | None = None
     score_every: int = 1
     horizon: int | None = None
+    schedule: str = ""
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -191,8 +193,10 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
     identity |= {SECRET_NOISE: True} if has_secret else {}
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
     description = msgspec.structs.replace(job.description, privacy=privacy)
+    by_round = zip(*filter(None, (body.schedule for body in job.plan.program.bodies)), strict=True)
+    schedule = "".join(_digest(settings)[:8] for settings in by_round)
     horizon = job.horizon if isinstance(job.horizon, int) else None
-    more: Any = description, [], digests_of(job), job.best, job.score_every, horizon
+    more: Any = description, [], digests_of(job), job.best, job.score_every, horizon, schedule
     return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
 
 
@@ -214,6 +218,8 @@ def continued(
         )
     differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
     edited = _edited(stored, new)
+    if stored.schedule[: 8 * min(rounds, new.rounds)] != new.schedule[: 8 * rounds]:
+        edited = [*(edited or ()), "the optimizer's schedule"]
     is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
     if not is_code_alone or (not accept_changes and (edited or (differing and not is_retraced))):
         can_accept = is_code_alone and new.job["place"] == "simulation"

@@ -37,7 +37,8 @@ class UserModule:
     """The user's module and loss, in one mode and for one type of batch.
 
     `pair` is `(x, y)`, with the position in the batch of each array. Unless it gives its `whole`
-    result, it gives only the loss. `cause` says why it is not converted to JAX.
+    result, it gives only the loss. `cause` says why it is not converted to JAX. If a container in
+    it is `growing`, each client needs a new copy.
     """
 
     objective: Any
@@ -48,11 +49,14 @@ class UserModule:
     example: list[list[int]]
     fingerprint: str
     cause: str
+    growing: str
     export: Callable[["UserModule"], Graph] | None
 
     @functools.cached_property
     def graph(self) -> Graph | str:
         """Its graph, or else why it has none."""
+        if self.growing:
+            return f"cannot export `{self.growing}`, which grows with each batch"
         try:
             return self.export(self) if self.export else "was sent to Ray as Python"
         except Unconvertible as error:

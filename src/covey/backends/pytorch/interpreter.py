@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from covey.backends.pytorch import aten
 from covey.backends.pytorch.aten import Argument, Graph, Name, Node, Value
@@ -32,6 +33,7 @@ class Interpreter:
 
     def __init__(self, graph: Graph, device: Any, constants: bool = True) -> None:
         self._graph, self._device = graph, torch.device(device)
+        self._nodes = list(map(_on_its_device, graph.nodes))
         self._functions = list(map(_function_of, graph.nodes))
         arrays = (
             np.frombuffer(x.data, Tensor(x.dtype).numpy).reshape(x.shape)
@@ -56,7 +58,7 @@ class Interpreter:
         return [values[at] for at in self._graph.outputs]
 
     def step(self, number: int, values: list[Any]) -> None:
-        node = self._graph.nodes[number]
+        node = self._nodes[number]
         args = [self._argument(x, values) for x in node.args]
         kwargs = {name: self._argument(x, values) for name, x in node.kwargs.items()}
         with contextlib.ExitStack() as modes:
@@ -79,6 +81,18 @@ class Interpreter:
         return argument
 
 
+def _on_its_device(node: Node) -> Node:
+    """The node with the graph's own device, if its operator takes one, whatever it names."""
+    if not node.operator.startswith("aten."):
+        return node
+    names = [x.name for x in schema_of(_operator_of(node.operator)).arguments]
+    if "device" not in names:
+        return node
+    if (at := names.index("device")) < len(node.args):
+        return replace(node, args=[*node.args[:at], Name(aten.DEVICE), *node.args[at + 1 :]])
+    return replace(node, kwargs=node.kwargs | {"device": Name(aten.DEVICE)})
+
+
 def _function_of(node: Node) -> Callable[..., Any]:
     if node.operator == aten.PICK:
         return _picked
@@ -87,6 +101,8 @@ def _function_of(node: Node) -> Callable[..., Any]:
     operator, packet = _operator_of(node.operator), node.operator.split(".")[1]
     if packet in _CLEARED:
         return lambda *args, **kwargs: operator(*args, **kwargs).zero_()
+    if packet == "_pack_padded_sequence":
+        return lambda x, lengths, batch_first: operator(x, lengths.cpu(), batch_first)
     return _batch_norm if packet == "batch_norm" else operator
 
 
@@ -124,13 +140,16 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest:
 
 
 def check_on_shapes(graph: Graph, weights: Sequence[Tensor], batch: Sequence[Tensor]) -> None:
-    """Raises unless each operator takes its arguments. It sees no data, and computes none."""
+    """Raises unless each operator takes its arguments. It sees no data, and computes none.
+
+    Sizes are followed up to the first that depends on the data, and only signatures from there on.
+    """
     interpreter = Interpreter(graph, "meta", constants=False)
     types: list[tuple[str, Any]] = [(type.dtype, type.shape) for type in weights]
     types += [(type.dtype, shape) for type, shape in zip(batch, graph.example, strict=True)]
     types += [(constant.dtype, constant.shape) for constant in graph.constants]
     values = [torch.empty(shape, dtype=getattr(torch, n), device="meta") for n, shape in types]
-    is_followed = True
+    inputs, is_followed = values[: graph.inputs], True
     for number, node in enumerate(graph.nodes):
         try:
             _check_signature(node)
@@ -140,6 +159,8 @@ def check_on_shapes(graph: Graph, weights: Sequence[Tensor], batch: Sequence[Ten
             cause = str(error).strip().partition("\n")[0]
             where = f"Node {number} of its graph ({node.operator})"
             raise CoveyError(f"{where} cannot take its arguments: {cause:.200}") from None
+    if any(x.shape != tuple(shape) for x, (_, shape) in zip(inputs, types, strict=False)):
+        raise CoveyError("Its graph changes the shape of an input.")
     if is_followed and getattr(values[graph.outputs[0]], "shape", None) != ():
         raise CoveyError("The loss in its graph is not one number.")
 
@@ -166,3 +187,8 @@ def _check_signature(node: Node) -> None:
     is_known = len(node.args) <= len(positional) and {x.name for x in arguments}.issuperset(given)
     if not is_known or len(set(given)) < len(given) or not needed.issubset(given):
         raise TypeError(f"it takes {', '.join(x.name for x in arguments)}")
+    kinds = {x.name: str(x.type) for x in arguments}
+    for name, argument in zip(given, [*node.args, *node.kwargs.values()], strict=True):
+        items = argument if isinstance(argument, list) else [argument]
+        if "str" not in kinds[name] and any(isinstance(item, str) for item in items):
+            raise TypeError(f"its `{name}` cannot be a text")

@@ -79,6 +79,7 @@ class _Descent:
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def step(self, divisor: int, loss: Any) -> None:
         params, parts, settings = self._params, self._body.parts, self._body.settings
+        unused = [parameter for parameter in params if parameter.grad is None]
         if self._total or parts:
             for parameter in params:
                 found = parameter.grad
@@ -98,6 +99,9 @@ class _Descent:
             load_into(params, new[: len(params)])
             self._state = list(new[len(params) :])
         else:
+            for parameter in unused:  # which the optimizer skips, unless a correction moves them
+                if parameter.grad is not None and not parameter.grad.any():
+                    parameter.grad = None
             self._optimizer.step()
         for parameter in params:
             parameter.grad = None

@@ -90,16 +90,18 @@ class GraphRunner:
 class Network:
     """Lends each client a runner.
 
-    On first use, trials choose the device, the layout of images, and how draws are seeded. A choice
-    is taken only if it gives the loss and gradients that the plainest one does.
-    `make(device, channels_last)` gives a function that makes runners.
+    On first use, trials choose the device, the layout of images, and how draws are seeded. A layout
+    or a way of seeding is taken only if it gives the loss and gradients that the plainest does.
+    `make(device, channels_last)` gives a function that makes runners. Unless it `reuses` them, each
+    client gets a new one.
     """
 
     def __init__(
-        self, make: Callable[[str, bool], Callable[[], Runner]], example: list[Array]
+        self, make: Callable[[str, bool], Callable[[], Runner]], example: list[Array], reuses: bool
     ) -> None:
         self._make, self._example, self._threads = make, example, usual_threads()
         self._choosing, self._idle = threading.Lock(), list[Runner]()
+        self._reuses = reuses
         self._new: Callable[[], Runner] | None = None
         self.device, self.channels_last = "cpu", False
         self.draws: _Draws = seeded
@@ -116,41 +118,37 @@ class Network:
                 runner = self._new()
             runner.load(weights)
             yield runner
-            self._idle.append(runner)  # but not after an error, which may have left it changed
+            self._idle += [
+                runner
+            ] * self._reuses  # but not after an error, which may have left it changed
 
     def tensors(self, batch: Sequence[Array]) -> list[Any]:
         return [to_tensor(array).to(self.device) for array in batch]
 
     def _choose(self, weights: Sequence[Array]) -> Callable[[], Runner]:
-        plainest = self._make("cpu", False)
-        tried = functools.partial(self._tried, weights)
-        runner, constant = plainest(), lambda key: ConstantDraws()
-        drawn: list[bool] = []
+        plainest, drawn = self._make("cpu", False), list[bool]()
+        runner, tried = plainest(), functools.partial(self._tried, weights)
         expected = tried(runner, "cpu", lambda key: watching(drawn))
-        is_random = any(drawn)
-        if expected is None:
-            return plainest
-        if not is_random:
+        if drawn == [False]:
             self.draws = lambda key: contextlib.nullcontext()
-        else:
+        if torch.cuda.is_available():
+            new = self._make("cuda", False)
+            if expected is None or tried(new(), "cuda", seeded):
+                self.device = "cuda"
+                return new
+            warn(
+                "the module fails on the GPU, so it runs on the CPU. Make each tensor that the "
+                "module or the loss holds a buffer, so that it moves with them."
+            )
+        if drawn == [True]:
             if _agree(tried(runner, "cpu", seeded), tried(runner, "cpu", OwnGenerator)):
                 self.draws = OwnGenerator
-            expected = tried(runner, "cpu", constant)
-        filters = sum(x.size for x in weights if x.ndim == 4)
-        ways = [("cuda", False)] * torch.cuda.is_available()
-        for device, channels_last in ways + [("cpu", True)] * (0 < filters < _FILTERS):
-            new = self._make(device, channels_last)
-            if _agree(expected, tried(other := new(), device, constant), 0.05):
-                self.device, self.channels_last = device, channels_last
-                self.draws = seeded if is_random and device != "cpu" else self.draws
-                self._idle.append(other)
+            expected = tried(runner, "cpu", _constant)
+        if 0 < sum(x.size for x in weights if x.ndim == 4) < _FILTERS:
+            new = self._make("cpu", True)
+            if _agree(expected, tried(new(), "cpu", _constant), 0.05):
+                self.channels_last = True
                 return new
-            if device != "cpu":
-                warn(
-                    "the module fails on the GPU, so it runs on the CPU. Make each tensor that the "
-                    "module or the loss holds a buffer, so that it moves with them."
-                )
-        self._idle.append(runner)
         return plainest
 
     def _tried(
@@ -165,6 +163,10 @@ class Network:
         except Exception:
             return None
         return [from_tensor(x.float()) for x in found]
+
+
+def _constant(key: Array) -> ConstantDraws:
+    return ConstantDraws()
 
 
 def _agree(expected: list[Array] | None, found: list[Array] | None, share: float = 1e-4) -> bool:
@@ -182,7 +184,8 @@ def network_of(module: UserModule | Graph, weights: list[Tensor], batch: list[Te
         (rng.random(shape) if "float" in type.dtype else np.ones(shape)).astype(type.numpy)
         for type, shape in zip(batch, module.example, strict=True)
     ]
-    return Network(functools.partial(runners_of, module, weights), example)
+    reuses = isinstance(module, Graph) or not module.growing
+    return Network(functools.partial(runners_of, module, weights), example, reuses)
 
 
 def _layout(tensor: Any, channels_last: bool) -> Any:

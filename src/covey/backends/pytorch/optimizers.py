@@ -91,7 +91,28 @@ def recipe_of(optimizer: Any, positions: Mapping[int, int | None]) -> Recipe:
     if not any(group.params for group in groups):
         raise mistake("the optimizer has no parameter to train", "Is every one frozen?")
     is_standard = kind.__name__ in STANDARD and kind is class_named(kind.__name__)
-    return Recipe(kind.__name__ if is_standard else f"{kind.__module__}.{kind.__name__}", groups)
+    recipe = Recipe(kind.__name__ if is_standard else f"{kind.__module__}.{kind.__name__}", groups)
+    if not is_standard:
+        _require_rebuilt(optimizer, recipe, positions)
+    return recipe
+
+
+def _require_rebuilt(optimizer: Any, recipe: Recipe, positions: Mapping[int, int | None]) -> None:
+    """Refuses an optimizer that has a setting outside its groups, which a client's would lack."""
+    params = {positions[id(p)]: p for group in optimizer.param_groups for p in group["params"]}
+    try:
+        rebuilt = vars(built(type(optimizer), recipe, (), params))
+        plain = ((n, x) for n, x in vars(optimizer).items() if isinstance(x, _Setting | tuple))
+        lost = [name for name, x in plain if name[0] != "_" and rebuilt.get(name) != x]
+        cause = lost and f"Its `{lost[0]}` would be lost."
+    except TypeError as error:
+        cause = f"That raised TypeError: {error}"
+    if cause:
+        raise mistake(
+            f"each client makes a new {type(optimizer).__name__} from its groups' settings alone",
+            cause,
+            "Keep every setting in its `defaults`, or your own loop with cv.models.from_python.",
+        )
 
 
 def _plain(value: Any, name: str) -> Any:
@@ -129,7 +150,7 @@ def _without_numbers(recipe: Recipe) -> Any:
     return recipe.kind, [group.params for group in recipe.groups], forms
 
 
-def built(kind: Any, recipe: Recipe, numbers: Sequence[float], params: Sequence[Any]) -> Any:
+def built(kind: Any, recipe: Recipe, numbers: Sequence[float], params: Any) -> Any:
     """A new optimizer of the class `kind`, over a replica's `params`."""
     groups = [
         {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}

@@ -62,6 +62,10 @@ class Choice:
     @property
     def positions(self) -> dict[int, int | None]:
         """By its id, the position among the trained ones of each of the user's own parameters."""
+        for name, parameter in self._originals.items():
+            if parameter.requires_grad != (name in self._weights.params):
+                what = f"`{name}` was frozen or unfrozen after from_torch copied the module"
+                raise mistake(what, "Set requires_grad first, and then call from_torch.")
         trained = {name: at for at, name in enumerate(self._weights.params)}
         return {id(parameter): trained.get(name) for name, parameter in self._originals.items()}
 
@@ -110,7 +114,7 @@ class Choice:
         convert it. An optimizer that `skips_unused` parameters would step them in JAX.
         """
         like, batch = trials.example(row), tensors(batch_of(row))
-        self.inspected(like, training)
+        seen = self.inspected(like, training)
         cause = "" if self._native else cause or _RAGGED * _is_ragged(batch)
         if not (self._native or cause):
             work = None if self._native is False else work
@@ -134,7 +138,7 @@ class Choice:
         export = functools.partial(_graph_of, batch, *trial)
         fingerprint = f"{self._fingerprint} {training} {whole}"
         parts = self._objective, self._weights, pair, training, whole, example
-        return UserModule(*parts, fingerprint, cause, export)
+        return UserModule(*parts, fingerprint, cause, seen.growing, export)
 
     def _tell(self, cause: str, error: Exception | None = None) -> None:
         if self._native is False:
@@ -155,6 +159,8 @@ class Choice:
         try:
             if self._objective.autocast:
                 raise Unconvertible("autocast, whose rounding is PyTorch's own")
+            if seen.growing:
+                raise Unconvertible(f"`{seen.growing}`, which grows with each batch")
             if not seen.is_repeatable:
                 raise Unconvertible("a draw from a generator other than PyTorch's own")
             proof = self._proofs.get(identity) or EagerCheck(

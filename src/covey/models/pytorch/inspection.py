@@ -35,7 +35,8 @@ class Inspection:
     A module that changes state which clients would not keep is refused. `outputs` has the shapes of
     the objective's results. `is_random` says that the module draws from PyTorch's generator, and
     `is_repeatable` that it has no other randomness. `changes_labels` says that the loss shifts,
-    picks or ignores labels.
+    picks or ignores labels. `growing` names any container that gets longer with each batch. That
+    may be a log or a memory, so only a new copy of the module for each client is sure to be right.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Inspection:
         self._arrays = [*trials.without_zeros(weights.params).values(), *weights.buffers.values()]
         self.is_random = self.changes_labels = False
         self.outputs = trials.Outputs(self._try, like)
-        self.is_repeatable, self.is_sum = True, False
+        self.is_repeatable, self.is_sum, self.growing = True, False, ""
         replica = Replica(objective, weights)
         with jax.core.eval_context(), warnings.catch_warnings(action="ignore"):
             for source in (trials.batch, trials.made_up):
@@ -112,6 +113,8 @@ class Inspection:
                 "Each client starts from the weights alone. Keep it in a buffer, as with",
                 'self.register_buffer("steps", torch.zeros((), dtype=torch.long)).',
             )
+        for path in sorted(three.keys() - two.keys()):
+            self.growing = self.growing or path.partition("[")[0]
         self.is_repeatable &= is_same and not has_generator
 
     def _see_labels(self, replica: Replica, batch: Any) -> None:

@@ -106,7 +106,7 @@ class Native:
                 else trees.split(found)[1]
             )
         write(map(from_tensor, (*results, *replica.buffers())))
-        self._idle.append(replica)
+        self._idle += [] if seen.growing else [replica]
 
 
 def _only_the_loss() -> Exception:
