@@ -10,8 +10,9 @@ from covey import language as cv
 from covey.algorithms.local_steps import Descent
 from covey.algorithms.optimizers import with_new_keys
 from covey.algorithms.torch_optimizers import TorchOptimizer
-from covey.backends.pytorch.bodies import Steps, TrainingBody, UserModule
+from covey.backends.pytorch.bodies import TrainingBody
 from covey.backends.pytorch.optimizers import STANDARD
+from covey.backends.pytorch.requests import Steps, UserModule
 from covey.errors import CoveyError
 from covey.ir import intrinsics as op
 from covey.ir import trees

@@ -30,7 +30,7 @@ from covey.algorithms.optimizers import (
 from covey.algorithms.private_steps import DpSgd
 from covey.algorithms.torch_optimizers import at_the_server, torch_optimizer
 from covey.algorithms.torch_steps import NeedsTheLoss, in_pytorch
-from covey.backends.pytorch.bodies import UserModule
+from covey.backends.pytorch.requests import UserModule
 from covey.errors import mistake, number_in, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from covey.backends.pytorch.bodies import BatchBody, UserModule, Wiring
+from covey.backends.pytorch.bodies import BatchBody
+from covey.backends.pytorch.requests import UserModule, Wiring
 from covey.ir import trees
 from covey.ir.checker import batch_of
 from covey.ir.precision import summed_in

@@ -1,7 +1,7 @@
 """PyTorch as a back end, and the conversion of small modules to JAX.
 
-Only `aten`, `bodies`, `optimizers`, `tensors` and `threads` import without PyTorch, so that a
-coordinator can read and check a job without it.
+Only `aten`, `bodies`, `optimizers`, `requests`, `tensors` and `threads` import without PyTorch, so
+that a coordinator can read and check a job without it.
 """
 
 

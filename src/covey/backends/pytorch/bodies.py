@@ -8,7 +8,7 @@ import functools
 import hashlib
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,9 +17,10 @@ import msgspec
 from covey import types
 from covey.backends.jax.body import Export, JaxBody
 from covey.backends.python import PythonBody
-from covey.backends.pytorch import Unconvertible, aten
-from covey.backends.pytorch.aten import Graph, Plain
-from covey.backends.pytorch.optimizers import STANDARD, Recipe
+from covey.backends.pytorch import aten
+from covey.backends.pytorch.aten import Graph
+from covey.backends.pytorch.optimizers import STANDARD
+from covey.backends.pytorch.requests import Steps, UserModule, Wiring
 from covey.errors import CoveyError
 from covey.ir.bodies import Body, DeclaredBody, OtherVersion, Saved
 from covey.ir.trees import Array
@@ -30,41 +31,6 @@ if TYPE_CHECKING:
     from covey.backends.pytorch.networks import Network
 
 NAME = "PyTorch"  # under which a site's owner allows a module that cannot be exported
-
-
-@dataclass(eq=False)
-class UserModule:
-    """The user's module and loss, in one mode and for one type of batch.
-
-    `pair` is `(x, y)`, with the position in the batch of each array. Unless it gives its `whole`
-    result, it gives only the loss. `cause` says why it is not converted to JAX. If a container in
-    it is `growing`, each client needs a new copy.
-    """
-
-    objective: Any
-    weights: Any
-    pair: Any
-    training: bool
-    whole: bool
-    example: list[list[int]]
-    fingerprint: str
-    cause: str
-    growing: str
-    export: Callable[["UserModule"], Graph] | None
-
-    @functools.cached_property
-    def graph(self) -> Graph | str:
-        """Its graph, or else why it has none."""
-        if self.growing:
-            return f"cannot export `{self.growing}`, which grows with each batch"
-        try:
-            return self.export(self) if self.export else "was sent to Ray as Python"
-        except Unconvertible as error:
-            return f"cannot export {error}".partition("\n")[0]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy for Ray leaves behind the means to export, which hold the job's rows."""
-        return {name: x for name, x in vars(self).items() if name != "graph"} | {"export": None}
 
 
 class _Saved(Saved, frozen=True):
@@ -194,21 +160,6 @@ class TorchBody(DeclaredBody):
         return len(graph.nodes), sum(stored)
 
 
-class Steps(Plain, frozen=True):
-    """How a client steps. With no `optimizer`, the part `step` does so.
-
-    `labels` are positions in the batch. `is_sum` says that the loss is not a mean over rows, and
-    `wants_gradient` that the mean of the gradients is among the results.
-    """
-
-    optimizer: Recipe | None
-    max_grad_norm: float | None
-    accumulation_steps: int
-    labels: list[int]
-    is_sum: bool
-    wants_gradient: bool = True
-
-
 class _SavedTraining(_Saved, tag="pytorch training", frozen=True):
     settings: Steps
 
@@ -260,10 +211,11 @@ class TrainingBody(TorchBody):
         )
 
     def __call__(self, *values: Any) -> Sequence[Array]:
-        from covey.backends.pytorch.loop import train
+        from covey.backends.pytorch.loop import Loop, train
 
         rest = iter(values)
-        return train(self, *(list(itertools.islice(rest, count)) for count in self._counts))
+        groups = (list(itertools.islice(rest, count)) for count in self._counts)
+        return train(self.network, Loop(self.settings, self.parts, self.kind), *groups)
 
     @functools.cached_property
     def _counts(self) -> list[int]:
@@ -286,21 +238,6 @@ class TrainingBody(TorchBody):
         params, buffers = self.parameters.parts[:2]
         settings = msgspec.structs.replace(self.settings, wants_gradient=False)
         return replace(self, result=self.result_of(params, buffers, False), settings=settings)
-
-
-class Wiring(Plain, frozen=True):
-    """Where a `BatchBody` finds things among its inputs.
-
-    The part `then` takes the module's `results`, any gradients, the number of rows, and the inputs
-    that are `passed`. With `of_row`, the batch is one row, and the loss's gradients are taken.
-    """
-
-    weights: list[int]
-    batch: list[int]
-    key: int
-    results: list[int]
-    passed: list[int]
-    of_row: bool
 
 
 class _SavedBatch(_Saved, tag="pytorch batch", frozen=True):
@@ -335,4 +272,4 @@ class BatchBody(TorchBody):
     def __call__(self, *values: Any) -> Sequence[Array]:
         from covey.backends.pytorch.loop import on_batch
 
-        return on_batch(self, values)
+        return on_batch(self.network, self.settings, self.parts["then"], values)

@@ -11,10 +11,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from covey.backends.pytorch import Unconvertible, aten
 from covey.backends.pytorch.aten import Constant, Graph, Name, Node, Value
-from covey.backends.pytorch.bodies import UserModule
 from covey.backends.pytorch.compat import OpOverload, schema_of, tree_leaves
 from covey.backends.pytorch.exporting import exporting
 from covey.backends.pytorch.modules import copied
+from covey.backends.pytorch.requests import UserModule
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.errors import CoveyError
 from covey.ir import trees

@@ -1,25 +1,35 @@
 """What PyTorch does for one client: its whole training loop, or one batch to score."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from covey.backends.pytorch import optimizers
-from covey.backends.pytorch.bodies import BatchBody, TrainingBody
 from covey.backends.pytorch.compat import foreach
-from covey.backends.pytorch.networks import Runner
+from covey.backends.pytorch.networks import Network, Runner
 from covey.backends.pytorch.replica import gradients_of, load_into
+from covey.backends.pytorch.requests import Steps, Wiring
 from covey.backends.pytorch.tensors import from_tensor
+from covey.ir.bodies import Body
 from covey.ir.trees import Array
 
 _ODD = 0x9E3779B9  # whose multiples give each batch another key
 
 
+class Loop(NamedTuple):
+    """As in a `TrainingBody`, whose arguments `train` takes."""
+
+    settings: Steps
+    parts: Mapping[str, Body]
+    kind: Any
+
+
 def train(
-    body: TrainingBody,
+    network: Network,
+    loop: Loop,
     params: list[Array],
     buffers: list[Array],
     sequence: list[Iterable[Sequence[Array]]],
@@ -28,12 +38,12 @@ def train(
     schedule: list[Array],
     context: list[Array],
 ) -> list[Array]:
-    network, settings, (batches,) = body.network, body.settings, sequence
+    settings, (batches,) = loop.settings, sequence
     high, low = np.asarray(key[0]).tolist()
     by_rows = settings.accumulation_steps > 1 and not settings.is_sum
     losses, sizes, has_gaps = list[Any](), list[int](), list[bool]()
     with network.lending([*params, *buffers]) as runner, torch.enable_grad():
-        descent, numbered = _Descent(body, runner, state, schedule, context), enumerate(batches)
+        descent, numbered = _Descent(loop, runner, state, schedule, context), enumerate(batches)
         while True:
             first = len(losses)
             for number, batch in itertools.islice(numbered, settings.accumulation_steps):
@@ -62,23 +72,23 @@ class _Descent:
 
     def __init__(
         self,
-        body: TrainingBody,
+        loop: Loop,
         runner: Runner,
         state: list[Array],
         schedule: list[Array],
         context: list[Array],
     ) -> None:
-        self._body, self._params, self.steps = body, runner.params, 0
+        self._loop, self._params, self.steps = loop, runner.params, 0
         self._state, self._schedule, self._context = state, schedule, context
-        self._total = list(map(torch.zeros_like, runner.params * body.settings.wants_gradient))
-        if recipe := body.settings.optimizer:
-            kind = body.kind or optimizers.class_named(recipe.kind)
+        self._total = list(map(torch.zeros_like, runner.params * loop.settings.wants_gradient))
+        if recipe := loop.settings.optimizer:
+            kind = loop.kind or optimizers.class_named(recipe.kind)
             numbers = [x for array in schedule for x in np.ravel(array).tolist()]
             self._optimizer = optimizers.built(kind, recipe, numbers, runner.params)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def step(self, divisor: int, loss: Any) -> None:
-        params, parts, settings = self._params, self._body.parts, self._body.settings
+        params, parts, settings = self._params, self._loop.parts, self._loop.settings
         unused = [parameter for parameter in params if parameter.grad is None]
         if self._total or parts:
             for parameter in params:
@@ -122,8 +132,9 @@ def _copy(tensor: Any) -> Array:
     return from_tensor(tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True))
 
 
-def on_batch(body: BatchBody, values: Sequence[Array]) -> Sequence[Array]:
-    network, wiring = body.network, body.settings
+def on_batch(
+    network: Network, wiring: Wiring, then: Body, values: Sequence[Array]
+) -> Sequence[Array]:
     batch = [np.asarray(values[at])[None] if wiring.of_row else values[at] for at in wiring.batch]
     with (
         network.lending([values[at] for at in wiring.weights]) as runner,
@@ -134,4 +145,4 @@ def on_batch(body: BatchBody, values: Sequence[Array]) -> Sequence[Array]:
             gradients = gradients_of(found[0], runner.params) if wiring.of_row else []
         results = list(map(_copy, (*(found[at] for at in wiring.results), *gradients)))
     passed = (values[at] for at in wiring.passed)
-    return body.parts["then"](*results, np.int32(len(batch[0])), *passed)
+    return then(*results, np.int32(len(batch[0])), *passed)

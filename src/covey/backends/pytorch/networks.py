@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from covey.backends.pytorch.aten import Graph
-from covey.backends.pytorch.bodies import UserModule
 from covey.backends.pytorch.compat import tree_leaves
 from covey.backends.pytorch.interpreter import Interpreter
 from covey.backends.pytorch.modules import copied
@@ -22,6 +21,7 @@ from covey.backends.pytorch.randomness import (
     watching,
 )
 from covey.backends.pytorch.replica import Replica, gradients_of
+from covey.backends.pytorch.requests import UserModule
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.backends.pytorch.threads import share_cores, usual_threads
 from covey.errors import warn

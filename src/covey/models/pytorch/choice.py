@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import xxhash
 
 from covey.backends.pytorch import Unconvertible
-from covey.backends.pytorch.bodies import UserModule
 from covey.backends.pytorch.graphs import Converted
 from covey.backends.pytorch.layers import Draws
 from covey.backends.pytorch.modules import ModuleTensors, Objective
+from covey.backends.pytorch.requests import UserModule
 from covey.backends.pytorch.tensors import from_tensor, is_tensor
 from covey.data.columns import rows_in
 from covey.errors import CoveyError, mistake

@@ -10,13 +10,13 @@ import torch
 
 from covey.backends.pytorch import Unconvertible
 from covey.backends.pytorch.aten import Graph
-from covey.backends.pytorch.bodies import UserModule
 from covey.backends.pytorch.capturing import captured
 from covey.backends.pytorch.exporting import Watch, doubtful_shapes
 from covey.backends.pytorch.interpreter import check_on_shapes
 from covey.backends.pytorch.networks import Runner, runners_of
 from covey.backends.pytorch.randomness import ConstantDraws, repeatably
 from covey.backends.pytorch.replica import gradients_of
+from covey.backends.pytorch.requests import UserModule
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
 from covey.errors import CoveyError
 from covey.ir import trees
