@@ -163,7 +163,7 @@ def test_a_pytorch_model_with_loops_and_dropout_passes_under_either_noise():
         {"aggregator": a.chain(a.clip(1), a.gaussian(**noise), a.secure()), "local_buffers": True},
     ):
         job = cv.Job(cv.algorithms.fedavg(model, optax.adam(0.1), **options), clients_of(4, 4), 1)
-        plan = cv.wire.loads(cv.wire.dumps(job.plan))
+        plan = cv.wire.loads(cv.wire.dumps(job.for_sites().plan))
         proof = prove(plan, "row")
         assert (proof.leaks, timing_leaks(plan, proof.raw), len(proof.charges)) == ([], [], 1)
 

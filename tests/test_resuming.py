@@ -207,7 +207,7 @@ def test_with_no_seed_the_noise_is_new_each_time_and_a_resumed_run_keeps_to_it(k
     job = private(kind, 1)
     runs = [cv.simulate(job, tmp_path / "a"), cv.simulate(job), cv.simulate(job, eager=True)]
     runs.append(cv.simulate(private(kind, 1, seed=0)))
-    assert len({run.weights["w"][0, 0] for run in runs}) == 4
+    assert len({run.weights["w"].tobytes() for run in runs}) == 4
     assert (tmp_path / "a/noise.key").stat().st_mode & 0o777 == 0o600
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     longer = private(kind, 3)

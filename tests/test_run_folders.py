@@ -253,13 +253,11 @@ def test_early_stopping_keeps_the_best_model_and_survives_a_resume(tmp_path):
     x, y = classification(200, seed=9)
     algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.5))
 
-    def job(
-        rounds, **options
-    ):  # the test labels are partly wrong, so their loss falls and then rises
-        test = x, np.where(np.arange(200) % 3, y, 0)
-        return cv.Job(algorithm, clients_of(30), rounds, test=test, **options)
+    def job(rounds, **options):
+        held = x, np.where(np.arange(200) % 3, y, 0)  # partly wrong, so the loss falls, then rises
+        return cv.Job(algorithm, clients_of(30), rounds, validation=held, **options)
 
-    losses = [record["test_loss"] for record in cv.simulate(job(30)).history]
+    losses = [record["validation_loss"] for record in cv.simulate(job(30)).history]
     best = 1 + int(np.argmin(losses))
     cv.simulate(job(best + 1), tmp_path)
     run = cv.simulate(job(30, patience=3), tmp_path)
