@@ -22,7 +22,7 @@ from covey.ir.random_rows import RandomRows
 from covey.runtime.stages import StageRunner
 from covey.simulator import chunks, fused
 from covey.simulator.caching import as_here
-from covey.simulator.chunks import Chunk, ChunkResult, ClientValues, loaded
+from covey.simulator.chunks import Chunk, ChunkResult, ClientValues, Total, loaded
 from covey.simulator.fused import FusedTask, can_fuse
 from covey.types import Tensor
 from covey.types.analysis import bytes_of
@@ -36,24 +36,30 @@ class SteppedTask:
         self._exchange = exchange
         self._stage = StageRunner(exchange.work)
         self._zero, self._accumulate = repeatable.jit(fold.zero), repeatable.jit(fold.accumulate)
+        self._begin = repeatable.jit(lambda upload: fold.accumulate(fold.zero(), upload))
 
     def __call__(self, shared: Values, chunk: Chunk) -> ChunkResult:
         exchange = self._exchange
         differing = [var for var in exchange.work.inputs if var not in shared]
         with full_precision():
-            result = ChunkResult(self._zero())
+            result = ChunkResult([])
+            total: Total | None = None
             for position, seed, own in zip(chunk.positions, chunk.seeds, chunk.own, strict=True):
                 try:
                     values = shared | dict(zip(differing, own, strict=True))
                     values |= self._stage(values, seed, chunk.entropy.of_client(seed))
                     upload = [values[var] for var in exchange.aggregated]
                     kept = jax.block_until_ready([values[var] for var in exchange.separate])
-                    result.total = jax.block_until_ready(self._accumulate(result.total, upload))
+                    added = (
+                        self._begin(upload) if total is None else self._accumulate(total, upload)
+                    )
+                    total = jax.block_until_ready(added)
                 except Exception as error:
                     result.left_out[position] = cause_of(error)
                     continue
                 result.bytes_up += sum(np.asarray(values[var]).nbytes for var in exchange.up)
                 result.outputs[position] = kept
+            result.total = self._zero() if total is None else total
         return result
 
 

@@ -19,6 +19,7 @@ from covey.models import trials
 
 _ROWS = 2
 _FEW_OPERATORS = 64
+_OF_A_RECURRENCE = 14  # further operators that a recurrent layer counts as
 # In seconds.
 _SAVED_A_CLIENT = 1e-3
 _SAVED_AN_OPERATOR = 1e-4  # of the forward pass, with its part of the backward pass and the step
@@ -64,6 +65,7 @@ class _Counter(ThreadMode):
             size *= args[-1].size(-2)
         elif name == "mkldnn_rnn_layer":
             size *= 4 * (args[1].size(1) + args[2].size(1))
+            self.operators += _OF_A_RECURRENCE
         elif "attention" in name:
             size *= 2 * args[1].size(-2)
         self.products += 0 if function.is_view else size
