@@ -8,12 +8,14 @@ from workloads import WORKLOADS
 TARGETS = {"linear": 15, "mlp": 5, "cnn": 1.8, "resnet": 1.2, "lstm": 1.2}  # times pfl
 LOOP_TARGET = 1.1  # the most that a round may take, as a share of the loop's time
 FIRST_TARGET = 10  # the most seconds that the first round may take beyond a later one
+# The others get the allocator's settings that covey chooses for itself.
+MALLOC = ["env", f"MALLOC_MMAP_THRESHOLD_={2**25}", f"MALLOC_TRIM_THRESHOLD_={2**28}"]
 
 
 def main():
     args, commands = options(__doc__, [*TARGETS, "resnet-augmented", "resnet-uneven"])
-    peers = {name: commands[name] for name in ("pfl", "pfl processes")}
-    loop = [sys.executable, "with_loop.py", "--channels-last"]
+    peers = {n: [[*MALLOC, *each] for each in commands[n]] for n in ("pfl", "pfl processes")}
+    loop = [*MALLOC, sys.executable, "with_loop.py", "--channels-last"]
     ours = {
         "covey": [[sys.executable, "with_covey.py", "--model", "pytorch"]],
         "loop": [[*loop, option, str(CORES)] for option in ("--threads", "--workers")],

@@ -9,7 +9,7 @@ import torch
 
 from covey.backends.pytorch import optimizers
 from covey.backends.pytorch.compat import foreach
-from covey.backends.pytorch.networks import Network, Runner
+from covey.backends.pytorch.networks import Network, Runner, keep_freed_memory
 from covey.backends.pytorch.replica import gradients_of, load_into
 from covey.backends.pytorch.requests import Steps, Wiring
 from covey.backends.pytorch.tensors import from_tensor
@@ -39,6 +39,7 @@ def train(
     context: list[Array],
 ) -> list[Array]:
     settings, (batches,) = loop.settings, sequence
+    keep_freed_memory()
     high, low = np.asarray(key[0]).tolist()
     by_rows = settings.accumulation_steps > 1 and not settings.is_sum
     losses, sizes, has_gaps = list[Any](), list[int](), list[bool]()

@@ -1,7 +1,9 @@
 """A module or its graph, ready to run for several clients at once, on the best device at hand."""
 
 import contextlib
+import ctypes
 import functools
+import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -176,6 +178,15 @@ def _agree(expected: list[Array] | None, found: list[Array] | None, share: float
     pairs = zip(expected, found, strict=True)
     squares = np.nan_to_num([[np.square(a - b).sum(), np.square(a).sum()] for a, b in pairs])
     return all(gap <= share**2 * size + 1e-12 for gap, size in (squares[0], squares[1:].sum(0)))
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Otherwise glibc returns each step's activations to the system, and faults them in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1  # as mallopt(3) numbers them
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
 
 
 def network_of(module: UserModule | Graph, weights: list[Tensor], batch: list[Tensor]) -> Network:
