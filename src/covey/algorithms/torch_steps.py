@@ -49,7 +49,7 @@ def in_pytorch(
     params, buffers = type_of(model.params), type_of(model.buffers)
     what = "`start` must hold the model's weights"
     weights = conform((start.params, start.buffers), Struct.of([params, buffers]), CLIENTS, what)
-    key, parts = cv.key(cv.CLIENTS), {}
+    key, parts = cv.key(cv.CLIENTS), dict[str, Any]()
     state: Group = ()
     around: Group = ()
     if correct := descent.correct:
@@ -79,13 +79,12 @@ def in_pytorch(
     kind = optimizer.kind if optimizer and recipe and recipe.kind not in STANDARD else None
     by_name = f"cannot export the optimizer {kind.__name__}" if kind else _NOISE * has_noise
     result = TrainingBody.result_of(params, buffers)
-    parts_by_name: Any = parts
     body = TrainingBody(
         "its training loop",
         parameters,
         result,
         module,
-        parts_by_name,
+        parts,
         settings,
         kind,
         by_name=by_name,

@@ -304,20 +304,26 @@ class Training:
             descent = Descent(self.optimizer(), correct)
             return privacy.train(self.model, descent, start, rows, self._private_steps, context)
         (row,) = member_of(rows).parts
+        descent = Descent(lambda round: self.optimizer()(round), correct, self._max_grad_norm)
         if module := self._native_module(row):
-            descent = Descent(lambda round: self.optimizer()(round), correct, self._max_grad_norm)
-            data, more = (
-                (start, batches, row, context),
-                (self._accumulation, bool(self.aggregator.noise)),
-            )
             try:
-                return in_pytorch(self.model, module, descent, self._torch, *data, *more)
+                return in_pytorch(
+                    self.model,
+                    module,
+                    descent,
+                    self._torch,
+                    start,
+                    batches,
+                    row,
+                    context,
+                    self._accumulation,
+                    has_noise=bool(self.aggregator.noise),
+                )
             except NeedsTheLoss:
                 if self._accumulation > 1:
                     raise mistake(
                         "a line search cannot be used with `accumulation_steps`"
                     ) from None
-        descent = Descent(self.optimizer(), correct, self._max_grad_norm)
         return with_optimizer(self.model, descent, start, batches, context)
 
     def schedule(self, round: Value) -> Value:

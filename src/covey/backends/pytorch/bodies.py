@@ -4,6 +4,7 @@ Where the job was written, a body runs the user's own module. Everywhere else it
 graph, which is exported only once something asks whether the body is portable.
 """
 
+import abc
 import functools
 import hashlib
 import importlib.util
@@ -59,9 +60,9 @@ class TorchBody(DeclaredBody):
 
         return network_of(self.module, *self.inputs())
 
+    @abc.abstractmethod
     def inputs(self) -> tuple[list[Tensor], list[Tensor]]:
         """The types of the module's weights, and of its batch."""
-        raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "network"}
@@ -121,8 +122,9 @@ class TorchBody(DeclaredBody):
             raise CoveyError(f"The graph of `{name}` does not fit its types.")
         return body
 
+    @abc.abstractmethod
     def is_well_typed(self, graph: Graph) -> bool:
-        raise NotImplementedError
+        """Whether its settings and parts fit its types and the graph."""
 
     def forbidden(self) -> set[str]:
         own = aten.forbidden_in(self._graph) if isinstance(self._graph, Graph) else set()

@@ -120,9 +120,8 @@ class Network:
                 runner = self._new()
             runner.load(weights)
             yield runner
-            self._idle += [
-                runner
-            ] * self._reuses  # but not after an error, which may have left it changed
+            if self._reuses:  # but not after an error, which may have left it changed
+                self._idle.append(runner)
 
     def tensors(self, batch: Sequence[Array]) -> list[Any]:
         return [to_tensor(array).to(self.device) for array in batch]
