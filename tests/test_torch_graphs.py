@@ -148,6 +148,12 @@ def test_what_a_graph_would_get_wrong_stays_python_and_says_why(make, cause):
     assert cause in cv.explain(job).partition("is not portable (covey cannot export")[2]
 
 
+def test_a_rare_draw_from_a_modules_own_generator_is_not_frozen_in_a_graph():
+    module = Then(lambda m, x: -x if m.rng.random() < 1e-3 else x)
+    module.rng = np.random.default_rng(0)
+    assert python_names(job_of(module).plan, CLIENTS) == ["PyTorch"]
+
+
 def test_under_gaussian_a_module_travels_by_name():
     noise = cv.aggregators.chain(cv.aggregators.clip(1.0), cv.aggregators.gaussian(1.0, delta=1e-5))
     module = nn.Linear(5, 3)

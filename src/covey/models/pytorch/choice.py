@@ -32,6 +32,7 @@ from covey.types.analysis import tensors
 
 _TRIAL_ROWS = 8
 _SLOWER = "expects that converting it would take longer than it saves"
+_OTHER_DRAWS = "a draw from a generator other than PyTorch's own"
 _RAGGED = "cannot convert a module for rows that differ in shape"
 
 log = logging.getLogger("covey")
@@ -135,7 +136,7 @@ class Choice:
         columns = dict(zip(trees.split(pair)[1], trees.split(like)[1], strict=True))
         example = [[2, *columns[at].shape[1:]] for at in range(len(batch))]
         trial = trials.batch(like, _TRIAL_ROWS), trials.batch_sizes()[1]
-        export = functools.partial(_graph_of, batch, *trial)
+        export = functools.partial(_graph_of, seen.is_repeatable, batch, *trial)
         fingerprint = f"{self._fingerprint} {training} {whole}"
         parts = self._objective, self._weights, pair, training, whole, example
         return UserModule(*parts, fingerprint, cause, seen.growing, export)
@@ -162,7 +163,7 @@ class Choice:
             if seen.growing:
                 raise Unconvertible(f"`{seen.growing}`, which grows with each batch")
             if not seen.is_repeatable:
-                raise Unconvertible("a draw from a generator other than PyTorch's own")
+                raise Unconvertible(_OTHER_DRAWS)
             proof = self._proofs.get(identity) or EagerCheck(
                 self._objective, self._weights, batch, training, seen.is_random
             )
@@ -206,7 +207,9 @@ def _is_ragged(batch: Sequence[Tensor]) -> bool:
     return any(None in (type.shape or ())[1:] for type in batch)
 
 
-def _graph_of(*args: Any) -> Any:
+def _graph_of(is_repeatable: bool, *args: Any) -> Any:
     from covey.models.pytorch.exported import graph_of  # which only a job for real sites needs
 
+    if not is_repeatable:  # a graph would keep one draw, which trials may not show
+        raise Unconvertible(_OTHER_DRAWS)
     return graph_of(*args)
