@@ -45,7 +45,6 @@ benchmark-deployment: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/deployment/run.py --peers .venv-peers/bin/python $(ARGS)
 
 benchmark-aggregators: .venv/installed
-	$(INSTALL) matplotlib
 	$(BIN)/python benchmarks/aggregators/speed.py
 	$(BIN)/python benchmarks/aggregators/accuracy.py --plot docs/compression.svg $(ARGS)
 

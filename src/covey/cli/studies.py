@@ -33,12 +33,12 @@ def propose(file: StudyFile, member: MemberOption) -> None:
 @app.command()
 def run(
     file: StudyFile,
-    out: Annotated[Path, typer.Option(help="A new folder for the report and the tables.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the report, tables and figures.")],
     rehearse: Rehearse = False,
     member: SitesAs = None,
     wait: Wait = 86400,
 ) -> None:
-    """Run a study's analyses, and write a report and each table as CSV.
+    """Run a study's analyses, and write a report as a page and in Word, with tables and figures.
 
     By default, this reads the study's files on this machine. With --as, it asks the real sites,
     under your latest open study of the same title.
@@ -61,7 +61,7 @@ def run(
         elif rehearse:
             logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             place = stack.enter_context(Rehearsal(logs, None, {}, ON_TERMINAL.without_progress()))
-        run_analyses(analyses, place, out, say)
+        sections = run_analyses(analyses, place, out, say)
     print(f"The report and the tables are in {out}")
-    if refused := [each.name for each in analyses if each.refusal]:
+    if refused := [each.title for each in sections if each.refusal]:
         raise CoveyError(f"there is no result for {', '.join(refused)}. The report says why.")

@@ -1,88 +1,144 @@
-"""Running the analyses that a study's file lists, into a report and CSV tables."""
+"""Running the analyses that a study's file lists, into a report, CSV tables and figures."""
 
+import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from covey.deploy.study import Place, study_of
+from covey.deploy.study import Place, Study, study_of
 from covey.errors import CoveyError
 from covey.report import render
+from covey.report.figures import saved_figure
 from covey.report.pages import REPORT
+from covey.report.results import Result, p_value, paragraph_on, section_of
+from covey.report.sections import Section
 from covey.report.statistics import Statistics, Table, tables_of_model
+from covey.report.word import in_word
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
 from covey.tabular import spec
 from covey.tabular.composing import Composer
 from covey.tabular.question import METHODS, Question, with_count
+from covey.tabular.schema import Frozen
 from covey.wire import files
+
+WORD_REPORT = "report.docx"
+
+
+class _Weights(Frozen, frozen=True):
+    """Weights from the earlier analysis that is named as the `propensity` model."""
+
+    propensity: str
+    estimand: str = "ate"
 
 
 @dataclass
 class Analysis:
-    """One analysis, with its tables or else the reason why it has none."""
+    """`keys` are its method's arguments. `compare` names a smaller model that it is tested against."""
 
     name: str
     method: str
     table: Composer
     keys: dict[str, Any]
-    headline: str = ""
-    tables: list[Table] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    refusal: str = ""
+    weights: _Weights | None = None
+    compare: str | None = None
 
 
 def analyses_in(table: Composer) -> list[Analysis]:
-    """The file's analyses. Their names, methods and filters are checked before any is asked."""
+    """The file's analyses. Their names, filters and formulas are checked before any is asked."""
     if not (table.spec.study and table.spec.analysis):
         raise CoveyError(f"{table.path} needs [study], and an [analysis.NAME] with its `method`")
     found = list[Analysis]()
     allowed = with_count(method.strip().lower() for method in table.spec.study.methods)
     for name, keys in table.spec.analysis.items():
         try:
-            if not re.fullmatch(r"\w[\w -]{0,99}", name) or name.lower() in [
-                a.name.lower() for a in found
-            ]:
-                raise CoveyError("its files are named after it, so give it a plain name of its own")
-            keys = dict(keys)
-            if (method := str(keys.pop("method", "")).strip().lower()) not in METHODS:
-                raise CoveyError(f"its `method` must be one of {', '.join(METHODS)}")
-            if method not in allowed:
-                raise CoveyError(f"add `{method}` to the study's `methods`")
-            own = table.closed().derive(
-                spec.converted({"data": {}, "derive": keys.pop("derive", {})}, spec.Spec).derive
-            )
-            own = own.where(keys.pop("where")) if "where" in keys else own
-            if barred := keys.keys() & (keys if method == "count" else {"out"}):
-                raise CoveyError(f"it takes no `{min(barred)}`")
+            found.append(_analysis(name, dict(keys), table, allowed, found))
         except CoveyError as error:
             raise CoveyError(f"{table.path}, [analysis.{name}]: {error}") from None
-        found.append(Analysis(name, method, own, keys))
     return found
+
+
+def _analysis(
+    name: str, keys: dict[str, Any], table: Composer, allowed: list[str], earlier: list[Analysis]
+) -> Analysis:
+    if not re.fullmatch(r"\w[\w -]{0,99}", name) or name.lower() in (
+        x.name.lower() for x in earlier
+    ):
+        raise CoveyError("its files are named after it, so give it a plain name of its own")
+    if (method := str(keys.pop("method", "")).strip().lower()) not in METHODS:
+        raise CoveyError(f"its `method` must be one of {', '.join(METHODS)}")
+    if method not in allowed:
+        raise CoveyError(f"add `{method}` to the study's `methods`")
+    derived = spec.converted({"data": {}, "derive": keys.pop("derive", {})}, spec.Spec).derive
+    own = table.closed().derive(derived)
+    found = Analysis(name, method, own.where(keys.pop("where")) if "where" in keys else own, keys)
+    if method in ("glm", "cox") and "compare" in keys:
+        _require_earlier(str(keys["compare"]), method, earlier)
+        found.compare = keys.pop("compare")
+    if isinstance(keys.get("weights"), dict):
+        found.weights, keys["weights"] = spec.converted(keys["weights"], _Weights), None
+        _require_earlier(found.weights.propensity, "glm", earlier)
+    if "out" in keys:
+        raise CoveyError("it takes no `out`")
+    try:
+        inspect.signature(getattr(Study, method)).bind(None, **keys)
+    except TypeError as error:
+        raise CoveyError(f"`{method}` cannot take these keys: {error}") from None
+    if method not in ("stats", "train"):
+        with suppress(_Composed):
+            getattr(study_of(found.table, _Nowhere()), method)(**keys)
+    return found
+
+
+def _require_earlier(name: str, method: str, earlier: list[Analysis]) -> None:
+    if (name, method) not in ((each.name, each.method) for each in earlier):
+        raise CoveyError(f"`{name}` must be an earlier analysis, with the method `{method}`")
+
+
+class _Composed(Exception):
+    pass
+
+
+class _Nowhere:
+    """Ends a call once its question has been composed."""
+
+    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+        raise _Composed
 
 
 def run_analyses(
     analyses: list[Analysis], place: Place, out: Path, say: Callable[[str], None]
-) -> None:
+) -> list[Section]:
     """Run each into the new folder `out`. One that is refused does not stop the others."""
     with files.explaining(out):
         out.mkdir(parents=True, exist_ok=True)
         if any(out.iterdir()):
             raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
-    for number, each in enumerate(analyses, 1):
+
+    def write(name: str, content: bytes) -> None:
+        with files.replacing(out / name) as file:
+            file.write(content)
+
+    study, sections, results = analyses[0].table.spec.study, list[Section](), dict[str, Any]()
+    assert study
+    for each in analyses:
         try:
-            _run(each, place, out)
+            sections.append(section := _run(each, place, out, results))
         except CoveyError as error:
-            each.refusal = str(error)
-        say(f"{each.name}: {each.refusal or each.headline}")
-        for table in each.tables:
-            with files.replacing(out / f"{each.name}.{table.name}.csv") as file:
-                file.write(table.in_csv())
-        with files.replacing(out / REPORT) as file:
-            file.write(
-                render("study.html", study=each.table.spec.study, analyses=analyses[:number])
-            )
+            sections.append(section := Section(each.name, refusal=str(error)))
+        say(f"{each.name}: {section.refusal or section.headline}")
+        for table in (*section.tables, *section.data):
+            write(f"{each.name}.{table.name}.csv", table.in_csv())
+        for name, drawing in section.drawings.items():
+            write(f"{each.name}.{name}.png", section.images[name])
+            write(f"{each.name}.{name}.pdf", saved_figure(drawing, "pdf"))
+        methods, done = paragraph_on([*results.values()]), zip(analyses, sections, strict=False)
+        write(REPORT, render("study.html", study=study, analyses=done, methods=methods))
+    write(WORD_REPORT, in_word(study.title, study.purpose, sections, methods))
+    return sections
 
 
 @dataclass
@@ -90,24 +146,45 @@ class _KeepingNotes:
     """Answers as `place` does, and keeps the answer's notes for the report."""
 
     place: Place
-    analysis: Analysis
+    notes: list[str] = field(default_factory=list)
 
     def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
         run = self.place.answer(table, question, out)
-        self.analysis.notes = run.history[0].get("notes", [])
+        self.notes = run.history[0].get("notes", [])
         return run
 
 
-def _run(analysis: Analysis, place: Place, out: Path) -> None:
-    study = study_of(analysis.table, _KeepingNotes(place, analysis))
-    keys = analysis.keys | ({"out": out / analysis.name} if analysis.method == "train" else {})
-    match getattr(study, analysis.method)(**keys):
-        case int(count):
-            analysis.headline, analysis.tables = (
-                f"{count:,} rows",
-                [Table("count", ["rows"], [[count]])],
-            )
+def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -> Section:
+    """Ask one analysis. `results` has the earlier ones' statistical results, and gains its own."""
+
+    def earlier(name: str) -> Any:
+        if name not in results:
+            raise CoveyError(f"it needs the analysis `{name}`, which has no result")
+        return results[name]
+
+    name, keeper = analysis.name, _KeepingNotes(place)
+    keys = analysis.keys | ({"out": out / name} if analysis.method == "train" else {})
+    if weights := analysis.weights:
+        keys["weights"] = earlier(weights.propensity).propensity_weights(weights.estimand)
+    match found := getattr(study_of(analysis.table, keeper), analysis.method)(**keys):
+        case Result():
+            section, results[name] = section_of(found, name), found
+        case Statistics():
+            section = Section(name, found.headline, found.tables, notes=keeper.notes)
         case Run():
-            analysis.headline, analysis.tables = tables_of_model(RunFolder(keys["out"]))
-        case Statistics() as found:
-            analysis.headline, analysis.tables = found.headline, found.tables
+            section = Section(name, *tables_of_model(RunFolder(keys["out"])), notes=keeper.notes)
+        case count:
+            tables = [Table("count", ["rows"], [[count]])]
+            section = Section(name, f"{count:,} rows", tables, notes=keeper.notes)
+    if smaller := analysis.compare:
+        try:
+            statistic, p, df, _ = results[name].compare_lr_test(earlier(smaller))
+        except CoveyError as error:
+            section.notes.append(f"there is no likelihood-ratio test, since {error}")
+        else:
+            heading, row = (
+                ["Against", "Chi-square", "df", "p"],
+                [smaller, statistic, df, p_value(p)],
+            )
+            section.tables.insert(-1, Table("lr_test", heading, [row], "Likelihood-ratio test"))
+    return section

@@ -78,7 +78,8 @@ class AtSites:
             table.note(f"this covey has only {', '.join(METHODS)}, and not {first_of(unknown)}")
         sites = self._sites(table)
         rules = table.rules(len(sites), is_real=True)
-        proposal = Proposal(entry.purpose, entry.until, methods, table.everything(), rules)
+        about = entry.purpose, entry.until, methods
+        proposal = Proposal(*about, table.everything(), rules, entry.by_site)
         part = Part(b"", table.data_set, {}, sites, proposal=msgspec.json.encode(proposal))
         terms = Terms.of(quorum=len(sites))
         return self._submit(Offer(entry.title, os.urandom(16), 1, terms, {"train": part}, b""))

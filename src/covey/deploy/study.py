@@ -1,13 +1,15 @@
 """`cv.Study`: questions about a table, answered from files at hand or by real sites."""
 
+import functools
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import msgspec
 from msgspec.structs import asdict
 
 from covey.deploy.submitting import Callbacks
@@ -16,13 +18,23 @@ from covey.federation.records import printable_lines
 from covey.report.statistics import Statistics, Table, in_html
 from covey.runs.run import Run
 from covey.simulator.questions import AtHand
-from covey.tabular import spec
+from covey.tabular import arguments, findings, spec
+from covey.tabular.arguments import PropensityWeights
 from covey.tabular.composing import Composer
 from covey.tabular.expressions import written
-from covey.tabular.question import Question
+from covey.tabular.formulas.reading import Reader
+from covey.tabular.question import AnyMethod, Question
 from covey.tabular.schema import Frozen
 
+if TYPE_CHECKING:  # since pandas takes long to import, and only these results need it
+    from covey.report.descriptions import Description
+    from covey.report.fits import CoxFit, GlmFit, MixedFit
+    from covey.report.meta_analyses import MetaAnalysis
+    from covey.report.survival_curves import SurvivalCurves
+
 PathLike = str | os.PathLike[str]
+R = TypeVar("R")
+S = TypeVar("S")
 
 log = logging.getLogger("covey")
 
@@ -144,6 +156,107 @@ class Study:
         asked = spec.converted(asdict(self._table.spec.stats) | settings, spec.Stats)
         return self._statistics(self._table.stats(asked, _names(columns)))
 
+    def describe(
+        self,
+        columns: str | Sequence[str] | None = None,
+        by: str | None = None,
+        *,
+        weights: str | PropensityWeights | None = None,
+    ) -> "Description":
+        """Returns a paper's first table, with tests between the groups.
+
+        Args:
+            columns: The numbers and categories to describe. The default is all.
+            by: The column whose values are the groups, or `"site"`.
+            weights: A column, or a fit's `propensity_weights()`, for a table of balance.
+        """
+        from covey.report.descriptions import Description
+
+        names = _names(columns) or self._table.everything().of_kind("number", "category")
+        method = functools.partial(arguments.describe, columns=names, by=by, weights=weights)
+        return self._result(method, findings.Description, Description)
+
+    def glm(
+        self,
+        formula: str,
+        family: str = "gaussian",
+        *,
+        link: str | None = None,
+        weights: str | PropensityWeights | None = None,
+        cov_type: str | None = None,
+    ) -> "GlmFit":
+        """Fits a generalised linear model to the pooled rows.
+
+        Args:
+            formula: As in R, such as `"died ~ arm * sex + ns(age, df=3) + offset(log(days))"`.
+            family: `"gaussian"`, `"binomial"`, `"poisson"` or `"gamma"`.
+            link: The default is the family's canonical one.
+            weights: A column of prior weights, as in R, or a fit's `propensity_weights()`.
+            cov_type: `"nonrobust"` for model-based errors, or `"HC0"` for sandwich errors. The
+                default is the former, unless there are propensity weights.
+        """
+        from covey.report.fits import GlmFit
+
+        settings = {"link": link, "weights": weights, "cov_type": cov_type}
+        method = functools.partial(arguments.glm, formula=formula, family=family, **settings)
+        return self._result(method, findings.Fit, GlmFit)
+
+    def cox(self, formula: str, ties: str = "efron") -> "CoxFit":
+        """Fits a Cox regression, with a baseline hazard for each site.
+
+        Args:
+            formula: As in R, such as `"Surv(days, died) ~ arm + age + strata(sex)"`.
+            ties: `"efron"` or `"breslow"`.
+        """
+        from covey.report.fits import CoxFit
+
+        return self._result(lambda x: arguments.cox(x, formula, ties), findings.Fit, CoxFit)
+
+    def mixed(self, formula: str) -> "MixedFit":
+        """Fits a linear model with a random intercept for each site, by REML.
+
+        Args:
+            formula: The fixed effects, as in `"pressure ~ age + sex"`.
+        """
+        from covey.report.fits import MixedFit
+
+        return self._result(lambda x: arguments.mixed(x, formula), findings.Fit, MixedFit)
+
+    def kaplan_meier(
+        self, formula: str, *, times: Sequence[float] = (), until: float | None = None
+    ) -> "SurvivalCurves":
+        """Returns survival curves by group, with their medians and the log-rank test.
+
+        Args:
+            formula: Such as `"Surv(days, died) ~ arm"`, or `"Surv(days, died) ~ 1"` for one curve.
+            times: Gives the curves at only these times.
+            until: The last time to show. The medians and the test still use all times.
+        """
+        from covey.report.survival_curves import SurvivalCurves
+
+        method = functools.partial(
+            arguments.kaplan_meier, formula=formula, times=times, until=until
+        )
+        return self._result(method, findings.Curves, SurvivalCurves)
+
+    def meta_analysis(
+        self, formula: str, family: str | None = None, **settings: Any
+    ) -> "MetaAnalysis":
+        """Has each site fit a model to its own rows, and combines their estimates.
+
+        Those leave the sites unmasked, so the disclosure rules apply to each site alone.
+
+        Args:
+            formula: As for `glm`, or with `Surv` as for `cox`.
+            family: As for `glm`.
+            **settings: Any other arguments of that method.
+        """
+        from covey.report.meta_analyses import MetaAnalysis
+
+        settings |= {} if family is None else {"family": family}
+        method = functools.partial(arguments.meta_analysis, formula=formula, settings=settings)
+        return self._result(method, findings.SiteFits, MetaAnalysis)
+
     def train(
         self,
         label: str | None = None,
@@ -176,6 +289,16 @@ class Study:
         given = spec.converted(asdict(self._table.spec) | keys, spec.Spec)
         question = self._table.train(given, _names(columns))
         return self._place.answer(self._table, question, None if out is None else Path(out))
+
+    def _result(
+        self,
+        method: Callable[[Reader], AnyMethod],
+        stored: type[S],
+        result: Callable[[Question, S, list[str]], R],
+    ) -> R:
+        run = self._place.answer(self._table, question := self._table.asked(method))
+        found = msgspec.convert(dict(Statistics.of(run)), stored)
+        return result(question, found, run.history[0].get("notes", []))
 
     def _statistics(self, question: Question) -> Statistics:
         return Statistics.of(self._place.answer(self._table, question))

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,9 @@ from covey.runs.run import Run
 from covey.tabular.prediction import as_text
 from covey.tabular.summary import Categories, Numbers, Summary, Texts
 
+DASH = "\N{EN DASH}"
+MOST_SHOWN = 1000  # rows of a table, other than in a CSV file
+
 
 @dataclass(frozen=True)
 class Table:
@@ -26,14 +30,32 @@ class Table:
     name: str
     heading: Sequence[str]
     rows: Sequence[Sequence[Any]]
+    caption: str = ""
+    remark: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.caption or self.name.capitalize()
+
+    @property
+    def labels(self) -> int:
+        """How many of the first columns name a row. The others are set to the right."""
+        first = self.rows[0] if self.rows and not self.caption else ()
+        return max(
+            len([*itertools.takewhile(lambda x: isinstance(x, str), first)]), bool(self.caption)
+        )
 
     @property
     def texts(self) -> list[list[str]]:
-        return [["\N{EN DASH}" if x is None else shown(x) for x in row] for row in self.rows]
+        return [[DASH if x is None else shown(x) for x in row] for row in self.rows[:MOST_SHOWN]]
 
     @property
-    def has_gaps(self) -> bool:
-        return any(None in row for row in self.rows)
+    def footnote(self) -> str:
+        texts, count = self.texts, len(self.rows)
+        has_gaps = any(DASH in text for row in texts for text in row[self.labels :])
+        parts = [self.remark, "A dash marks a number that is suppressed or undefined." * has_gaps]
+        parts += [f"These are the first {MOST_SHOWN:,} of {count:,} rows."] * (count > MOST_SHOWN)
+        return " ".join(filter(None, parts))
 
     def in_csv(self) -> bytes:
         """It has a byte order mark, without which Excel takes it for another encoding."""
@@ -73,8 +95,8 @@ class Statistics(dict[str, Any]):
         return in_html(self.headline, self.tables)
 
 
-def in_html(headline: str, tables: Sequence[Table]) -> str:
-    return render("tables.html", headline=headline, tables=tables).decode()
+def in_html(headline: str, tables: Sequence[Table], notes: Sequence[str] = ()) -> str:
+    return render("tables.html", headline=headline, tables=tables, notes=notes).decode()
 
 
 def shown(value: Any) -> str:

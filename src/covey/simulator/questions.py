@@ -78,17 +78,21 @@ class SimulatedSites:
         def reply(site: Answering, entropy: Entropy) -> Upload:
             return site.reply(download, entropy)
 
+        totals: list[Any] = [0] * len(summands)
+        vectors, sent = [], {}
         with self._blas.limit(limits=self._each), ThreadPoolExecutor(self._threads) as pool:
-            uploads = list(pool.map(reply, self._sites.values(), self._entropies))
-        self._outcome.bytes_down += len(download) * len(uploads)
-        self._outcome.bytes_up += sum(
-            len(x.clear) + masked_bytes(summands, threshold) for x in uploads
-        )
-        vectors = [upload.vectors for upload in uploads]
-        totals: Sequence[Any] = [sum(each) for each in zip(*vectors, strict=True)]
+            each = pool.map if self._threads > 1 else map  # which holds one upload at a time
+            uploads = each(reply, self._sites.values(), self._entropies)
+            for name, upload in zip(self._sites, uploads, strict=True):
+                totals = [a + b for a, b in zip(totals, upload.vectors, strict=True)]
+                vectors += [upload.vectors] * self._outcome.masked
+                sent[name] = upload.clear
+        self._outcome.bytes_down += len(download) * len(sent)
+        self._outcome.bytes_up += sum(map(len, sent.values()))
+        self._outcome.bytes_up += masked_bytes(summands, threshold) * len(sent)
         if summands and self._outcome.masked:
-            totals = masked_sums(exchange_of(summands, threshold), vectors)
-        return totals, {name: x.clear for name, x in zip(self._sites, uploads, strict=True)}
+            return masked_sums(exchange_of(summands, threshold), vectors), sent
+        return totals, sent
 
 
 class AtHand:

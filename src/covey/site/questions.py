@@ -46,7 +46,7 @@ def part_of(asked: Asked, offer: Offer, settings: SiteSettings) -> PartReview:
     unmasked = ["its sums are not masked"] * (not threshold)
     if isinstance(asked, Question):
         metrics, releases = asked.method.metrics, [Release(*c, True) for c in asked.charges]
-        unmasked += ["it asks for results of this site alone"] * asked.method.by_site
+    unmasked += ["it asks for results of this site alone"] * _is_by_site(asked)
     traffic = Traffic(
         0, MAX_DOWNLOAD, [], 0, False, ["sums"] * bool(threshold), [], threshold, releases
     )
@@ -69,6 +69,10 @@ def outside(study: Proposal, approved: Review, question: Question, review: Revie
     if theirs.sites != ours.sites or review.terms.quorum < approved.terms.quorum:
         reasons.append("it does not ask all of the study's sites together")
     return reasons
+
+
+def _is_by_site(asked: Asked) -> bool:
+    return asked.method.by_site if isinstance(asked, Question) else asked.by_site
 
 
 def _threshold(asked: Asked, offer: Offer) -> int:
@@ -121,6 +125,7 @@ def _leaving(asked: Asked) -> Iterator[str]:
     for name in with_count(asked.methods):
         unknown = "a method that this release of covey lacks, and that a later one may run"
         yield f"- {name}: {METHODS[name].about if name in METHODS else unknown}"
+    yield "A result may say how many rows each filter leaves out, the study's own included."
 
 
 def _rules(asked: Asked, review: Review, settings: SiteSettings) -> Iterator[str]:
@@ -163,8 +168,11 @@ def _readers(asked: Asked, review: Review) -> Iterator[str]:
             "The coordinator sees this site's update: its own counts and sums, which "
             "are not masked."
         )
-    if isinstance(asked, Question) and asked.method.by_site:
-        yield f"The coordinator and {review.submitter} see this site's own scores."
+    if _is_by_site(asked):
+        yield (
+            f"The coordinator and {review.submitter} also see results of this site alone, such as "
+            "its own scores or estimates."
+        )
     sites = review.parts["train"].sites
     yield (
         f"It names {len(sites):,} sites ({first_of([*map(repr, sites)])}), with a quorum of "

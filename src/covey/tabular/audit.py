@@ -1,6 +1,6 @@
 """Counts first: holding a question's results against the rules, and against earlier results."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -97,7 +97,8 @@ class Audit:
 
     The rules apply to the pooled counts if there is a list of `agreed` results, which all their
     sites remember. Otherwise they apply to each site's own rows. `approved` are the
-    earlier jobs whose overlap with this one the site's owner has accepted.
+    earlier jobs whose overlap with this one the site's owner has accepted. Earlier results are
+    passed over if `is_relevant` says no.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class Audit:
     ) -> None:
         self._memory, self._table, self._result = memory, (data_set, cells), result
         self._least, self._agreed, self._approved = least, agreed, approved
+        self.is_relevant: Callable[[Result], bool] = lambda result: True
         self._passed, self._unsaved = list[Partition](), list[Partition]()
         self._own_overlaps, self.overlaps = dict[str, str](), dict[str, str]()
 
@@ -129,6 +131,7 @@ class Audit:
             for each, joint in zip(flat, totals[len(own) :], strict=True):
                 each.joint = joint
             is_known = self._judge(partitions, totals, compared)
+            is_known.update(self._passed)
             self._unsaved += [p for p in partitions if p.is_shown and p not in is_known]
         for partition in partitions:
             partition.total = int(partitions[0].counts[0])
@@ -141,7 +144,8 @@ class Audit:
     def record(self) -> None:
         """Remember what has passed, unless it overlaps a result that only some sites remember."""
         agreed = {result.id for result in self._agreed or ()}
-        others = [result for id, result in self._memory.results().items() if id not in agreed]
+        remembered = self._memory.results().items()
+        others = [x for id, x in remembered if id not in agreed and x.job != self._result.job]
         if sets := [p for p in self._unsaved if p.kind != "table"]:
             earlier = self._earlier(others, own=True)
             known_to_all = dict(self.overlaps)
@@ -173,7 +177,7 @@ class Audit:
     def _earlier(self, results: Iterable[Result], own: bool) -> Iterator[tuple[Partition, Result]]:
         """The releases of `results` as partitions of today's rows, with own or pooled counts."""
         remembered, nobody = self._memory.results(), np.zeros(len(self._table[1]), np.uint8)
-        for result in results:
+        for result in filter(self.is_relevant, results):
             id = result.id
             found = self._memory.labels(id, *self._table) if id in remembered else None
             for number, release in enumerate(result.releases):

@@ -1,6 +1,7 @@
 """Composing questions at the analyst, from a job's keys and from filters and derived columns."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from covey.errors import CoveyError
 from covey.privacy.accounting import calibrated, epsilon_of
 from covey.tabular import spec
 from covey.tabular.cells import Cells, Split
-from covey.tabular.expressions import Call, Expression, Name, columns_in, type_of
+from covey.tabular.expressions import NAME, Call, Expression, Name, Type, columns_in, type_of
+from covey.tabular.formulas.reading import Reader
 from covey.tabular.headers import hint
 from covey.tabular.inference import schema_of
 from covey.tabular.methods.count import Count
@@ -20,7 +22,7 @@ from covey.tabular.methods.train import Train
 from covey.tabular.parsing import parse
 from covey.tabular.pool import POOLED_FROM, Noise, Rules
 from covey.tabular.preparation import require_limits
-from covey.tabular.question import Proposal, Question
+from covey.tabular.question import AnyMethod, Proposal, Question
 from covey.tabular.remarks import on_files
 from covey.tabular.schema import Column, Kind, Schema, cased_among, name_key, text_key
 from covey.tabular.selection import MAX_FILTERS, Selection, check_filter, column_of
@@ -126,6 +128,26 @@ class Composer:
     def train(self, given: Spec, columns: Sequence[str] | None = None) -> Question:
         """`given` is the job's own spec, or one with another label, model or training."""
         return copy.copy(self)._train(given, columns)
+
+    def asked(self, compose: Callable[[Reader], AnyMethod]) -> Question:
+        """The question with the method that `compose` makes, on the columns that it reads."""
+        table = copy.copy(self)
+        method = compose(reader := Reader(table._term, table._is_site))
+        table.derived = {name: x for name, x in reader.columns.items() if x != Name(name)}
+        return Question(table._selection([*reader.columns], table.schema), method)
+
+    def _term(self, text: str) -> tuple[str | None, Expression, Type]:
+        """A column or an expression in a formula, with its name if it has one."""
+        expression = self._parsed(text, "the term", column_of)
+        is_name = re.fullmatch(rf"{NAME}|`[^`]+`", text)
+        name = self._named(text.strip("`")) if is_name else None
+        return name, expression, type_of(expression, self.schema.columns | self._others)
+
+    def _is_site(self, name: str) -> bool:
+        """Whether a name stands for each row's site, as `site` does unless a column has it."""
+        taken = map(name_key, [*self.schema.columns, *self.derived])
+        sites = "site", name_key(self.spec.data.client or "site")
+        return name_key(name) in sites and name_key(name) not in taken
 
     def _stats(self, wishes: spec.Stats, columns: Sequence[str] | None) -> Question:
         schema, needed = self.schema, list[str]()
@@ -261,7 +283,7 @@ class Composer:
         spellings = {name_key(each): each for each in [*stored, *self.derived]}
         if (found := spellings.get(name_key(name))) is None:
             if name_key(name) == name_key(self.spec.data.client or ""):
-                raise CoveyError(f"`{name}` names the sites, so no question can use it")
+                raise CoveyError(f"`{name}` names the sites, so it can only be a term or a group")
             if name.lower() in ("none", "null", "na", "nan"):
                 raise CoveyError(f"there is no column `{name}`. Test for no value with missing(x).")
             advice = hint(name, spellings.values())

@@ -88,16 +88,30 @@ class Pool:
         own = _Present(party.min_cell, list(party.memory.results().values()))
         told = yield from collected(msgspec.json.encode(own), _agreed)
         present = msgspec.json.decode(told, type=_Present)
-        self.sites, self.least = (
-            present.sites,
-            max(present.min_cell, rules.min_cell, party.min_cell),
+        party.pin(present.sites)
+        least = max(present.min_cell, rules.min_cell, party.min_cell)
+        self._open(present.sites, least, present.results)
+
+    def alone(self) -> "Pool":
+        """This site by itself, for results that are to leave unmasked.
+
+        They are compared with the earlier ones in which a reader could see this site's part.
+        """
+        pool = Pool(self.rows, Rules(), self.party, *self._job)
+        pool._open([self.party.name], self.least, [])
+        pool.audit.is_relevant = lambda each: (
+            len(each.sites) < POOLED_FROM and each.job != self._job[0]
         )
-        party.pin(self.sites)
-        self.is_pooled = bool(rules.threshold) and len(self.sites) >= POOLED_FROM
-        about = Result(*self._job, self.sites, self.rows.selection.schema.notation.header, [])
-        agreed = present.results if self.is_pooled else None
+        return pool
+
+    def _open(self, sites: list[str], least: int, results: list[Result]) -> None:
+        self.sites, self.least, party = sites, least, self.party
+        self.is_pooled = bool(self.rules.threshold) and len(sites) >= POOLED_FROM
+        about = Result(*self._job, sites, self.rows.selection.schema.notation.header, [])
         table = party.memory, party.data_set, self.rows.cells
-        self.audit = Audit(*table, about, self.least, agreed, party.approved)
+        self.audit = Audit(
+            *table, about, least, results if self.is_pooled else None, party.approved
+        )
 
     @property
     def has_rules(self) -> bool:

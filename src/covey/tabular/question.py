@@ -10,8 +10,14 @@ from covey.errors import CoveyError, first_of
 from covey.privacy.accounting import Charge
 from covey.tabular.expressions import written
 from covey.tabular.methods.count import Count
+from covey.tabular.methods.describe import Describe
+from covey.tabular.methods.kaplan_meier import KaplanMeier
 from covey.tabular.methods.levels import note_absent_values
 from covey.tabular.methods.method import Answer
+from covey.tabular.methods.regression.cox import Cox
+from covey.tabular.methods.regression.glm import Glm
+from covey.tabular.methods.regression.meta import MetaAnalysis
+from covey.tabular.methods.regression.mixed import Mixed
 from covey.tabular.methods.stats import Stats
 from covey.tabular.methods.train import Train
 from covey.tabular.pool import Pool, Rules
@@ -19,7 +25,7 @@ from covey.tabular.schema import Column, Frozen, Text
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps
 
-AnyMethod = Count | Stats | Train
+AnyMethod = Count | Stats | Train | Describe | Glm | Cox | KaplanMeier | Mixed | MetaAnalysis
 METHODS = {str(kind.__struct_config__.tag): kind for kind in get_args(AnyMethod)}
 MAX_BYTES = 2**22  # of a question or a proposal
 
@@ -56,13 +62,17 @@ class Question(Frozen, frozen=True):
 
 
 class Proposal(Frozen, frozen=True):
-    """The bounds of a study: any of `methods`, on `selection` or fewer of its rows and columns."""
+    """The bounds of a study: any of `methods`, on `selection` or fewer of its rows and columns.
+
+    With `by_site`, results may be of each site alone.
+    """
 
     purpose: Annotated[str, msgspec.Meta(min_length=1, max_length=2000)]
     until: dt.date
     methods: Annotated[list[Text], msgspec.Meta(max_length=100)]
     selection: Selection
     rules: Rules
+    by_site: bool = False
 
     def outside(self, question: Question) -> list[str]:
         """Each way in which a question goes beyond the study."""
@@ -84,8 +94,8 @@ class Proposal(Frozen, frozen=True):
             yield f"it does not keep to {ours.rows_in_words}"
         if question.rules != self.rules:
             yield "its masks, noise or `min_cell` are not the study's"
-        if method.by_site:
-            yield "it asks for results of each site alone"
+        if method.by_site and not self.by_site:
+            yield "it asks for results of each site alone, and the study has no `by_site`"
 
 
 def with_count(methods: Iterable[str]) -> list[str]:

@@ -18,6 +18,7 @@ MAX_COLUMNS = 4096
 MAX_CATEGORIES = 1024  # that a job lists for one column
 MOST_FOUND = 128  # the most categories that are told of, in a column that lists none
 TEXT_BYTES = 62  # of a category in UTF-8. A longer one ends in a hash of the rest.
+YES, NO = {"yes", "y", "true", "t", "1", "ja"}, {"no", "n", "false", "f", "0", "nein"}
 
 Text = Annotated[str, msgspec.Meta(max_length=1000, pattern=r"^[^\x00]*$")]
 TextList = Annotated[list[Text], msgspec.Meta(max_length=MAX_COLUMNS)]

@@ -81,6 +81,9 @@ class Selection(Frozen, frozen=True, dict=True):
     def expression(self, name: str) -> Expression:
         return self.derived.get(name) or Name(name)
 
+    def is_condition(self, name: str) -> bool:
+        return type_of(self.expression(name), self.schema.columns) == "condition"
+
     def sources(self, names: Collection[str]) -> set[str]:
         """The stored columns from which these come."""
         return {source for name in names for source in columns_in(self.expression(name))}

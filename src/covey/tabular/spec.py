@@ -140,6 +140,7 @@ class StudyEntry(Frozen, frozen=True):
     until: dt.date
     methods: Annotated[list[Text], Meta(min_length=1, max_length=100)]
     sites: TextList = []
+    by_site: bool = False
 
 
 class Spec(Frozen, frozen=True):

@@ -103,6 +103,16 @@ def together(*steps: Steps[Any]) -> Steps[list[Any]]:
         told = {i: [next(remaining) for _ in requests] for i, requests in asked.items()}
 
 
+def alone(steps: Steps[T]) -> T:
+    """Take the steps of a computation in which this party is the only site, and so sends nothing."""
+    told = None
+    while True:
+        try:
+            told = [each.then(each.integers, {"": each.each}) for each in steps.send(told)]  # type: ignore[arg-type]
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+
 def known(value: T) -> Steps[T]:
     """A result that needs no exchange."""
     yield from ()

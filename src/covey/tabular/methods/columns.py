@@ -221,13 +221,9 @@ def _has_a_rare(counts: Any, least: int) -> bool:
 
 
 def with_moments(rows: Selected, columns: Sequence[Counted]) -> Steps[None]:
-    """Fill in the mean and the sample variance of each column whose values may be summed.
-
-    A site takes squares about its own mean, and the rest of the arithmetic is exact. So values such
-    as 10^9 ± 0.01 lose no digits.
-    """
+    """Fill in the mean and the sample variance of each column whose values may be summed."""
     columns = [each for each in columns if each.has_values]
-    own = [total for each in columns for total in _sums(rows.filled(each.name), each.name)]
+    own = [total for each in columns for total in power_sums(rows.filled(each.name), each.name)]
     totals = iter((yield from summed_exactly(own)))
     for each, first, second in zip(columns, totals, totals, strict=True):
         assert each.values
@@ -238,7 +234,12 @@ def with_moments(rows: Selected, columns: Sequence[Counted]) -> Steps[None]:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _sums(values: Numbers, name: str) -> tuple[Fraction, Fraction]:
+def power_sums(values: Numbers, name: str) -> tuple[Fraction, Fraction]:
+    """The sum of the values and that of their squares.
+
+    Squares are taken about these values' own mean, and the rest of the arithmetic is exact. So
+    values such as 10^9 ± 0.01 lose no digits.
+    """
     if not len(values):
         return Fraction(0), Fraction(0)
     offsets = values - values[0]

@@ -10,7 +10,7 @@ from covey.tabular.disclosure import is_small
 from covey.tabular.methods.columns import Counted
 from covey.tabular.pool import Pool
 from covey.tabular.preparation import Preparation, Scale, require_limits, with_derived
-from covey.tabular.schema import MOST_FOUND, Column, cased_among, in_order, text_key
+from covey.tabular.schema import MOST_FOUND, NO, YES, Column, cased_among, in_order, text_key
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps
 
@@ -18,7 +18,6 @@ MAX_INPUTS = 20_000
 _MOST_COMPARED = 2048  # categories and flags
 _BLOCK = 2**13  # rows
 _ADVICE = "Merge rare values with `derive`, or leave out their rows with `where`."
-_YES, _NO = {"yes", "y", "true", "t", "1", "ja"}, {"no", "n", "false", "f", "0", "nein"}
 
 
 class Chooser:
@@ -135,10 +134,10 @@ def _check_classes(label: str, classes: list[str], positive: list[str]) -> None:
         raise CoveyError(f"the label `{label}` has very many classes. {advice}")
     classes = in_order(classes)
     keys = set(map(text_key, positive))
-    for words in (_YES, _NO):
+    for words in (YES, NO):
         alike = [text for text in classes if text_key(text) in words]
         if len(alike) > 1 and not (keys and len({text_key(text) in keys for text in alike}) == 1):
-            yes = [text for text in classes if text_key(text) in _YES]
+            yes = [text for text in classes if text_key(text) in YES]
             raise CoveyError(
                 f"`{label}` has {alike}, which seem to mean the same. Under [data], list all "
                 f"that are class 1, as positive = {yes}, or else its `categories` in [columns]."

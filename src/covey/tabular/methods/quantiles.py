@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey.tabular.expressions import Numbers
+from covey.tabular.methods.levels import Keys
 from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, bits_for, summed
 
@@ -25,7 +26,7 @@ def quantiles(
         if least <= 1 or last + least <= share * (count - 1) <= count - least:
             places[share] = last = share * (count - 1)
     ranks = sorted({int(end(place)) for place in places.values() for end in (np.floor, np.ceil)})
-    found = dict(zip(ranks, (yield from _at_ranks(rows, name, count, ranks)), strict=True))
+    found = dict(zip(ranks, (yield from at_ranks(rows, name, count, ranks)), strict=True))
 
     def between(place: float) -> float:
         low, high = found[int(place)], found[int(np.ceil(place))]
@@ -34,7 +35,7 @@ def quantiles(
     return [between(places[share]) if share in places else None for share in shares]
 
 
-def _at_ranks(rows: Selected, name: str, count: int, ranks: list[int]) -> Steps[list[float]]:
+def at_ranks(rows: Selected, name: str, count: int, ranks: list[int]) -> Steps[list[float]]:
     """Each exchange finds one more digit. A search ends once the digits left are all 0."""
     searches = [[0, rank] for rank in ranks]  # the digits so far, and the rank among such values
     found, left = dict[int, float](), 64
@@ -59,10 +60,19 @@ def _at_ranks(rows: Selected, name: str, count: int, ranks: list[int]) -> Steps[
     return [found[i] for i in range(len(ranks))]
 
 
+def keys_of(values: Numbers) -> Keys:
+    """Integers that are in the order of the values."""
+    bits = (values + 0.0).view(np.uint64)
+    return np.where(values < 0, ~bits, bits | np.uint64(_SIGN))
+
+
+def values_of(keys: Keys) -> Numbers:
+    return np.where(keys & np.uint64(_SIGN), keys ^ np.uint64(_SIGN), ~keys).view(np.float64)
+
+
 def _digits(values: Numbers, prefixes: list[int], left: int, shift: int) -> Any:
     """Under each prefix, the rows with each next digit, and those of them with more digits."""
-    bits = (values + 0.0).view(np.uint64)
-    keys = np.where(values < 0, ~bits, bits | np.uint64(_SIGN))  # which are in the values' order
+    bits, keys = (values + 0.0).view(np.uint64), keys_of(values)
     counts, above = np.zeros((len(prefixes), 2, 2**_DIGIT), np.int64), keys >> np.uint64(left)
     for each, prefix in zip(counts, prefixes, strict=True):
         at = np.flatnonzero(above == prefix)

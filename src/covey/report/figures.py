@@ -1,0 +1,170 @@
+"""Figures for a journal: forest plots, survival curves and the balance of groups."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from covey.federation.records import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Drawing = Callable[["Figure"], None]
+
+_WIDTH = 6.7  # inches, as of a journal's page
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,  # so that a user's $ stays text
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # which embeds fonts as publishers ask
+}
+# Okabe and Ito's colours, which readers with any colour vision can tell apart.
+_COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+_DASHES = "-", "--", "-.", ":"
+
+
+def shown_figure(draw: Drawing) -> "Figure":
+    """A figure of pyplot's, which `plt.show` and a notebook display."""
+    from matplotlib import pyplot
+
+    with pyplot.rc_context(_STYLE):
+        draw(figure := pyplot.figure(layout="constrained"))
+    return figure
+
+
+def saved_figure(draw: Drawing, format: str) -> bytes:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        draw(figure := Figure(layout="constrained"))
+        figure.savefig(file := io.BytesIO(), format=format, dpi=300)
+    return file.getvalue()
+
+
+class Effect(NamedTuple):
+    """A line of a forest plot. A pooled one has no `weight`, and is drawn as a diamond."""
+
+    label: str
+    estimate: float
+    low: float
+    high: float
+    text: str
+    weight: float | None = 0.2
+
+
+def draw_forest(
+    figure: "Figure", effects: Sequence[Effect], axis: str, is_ratio: bool, title: str = ""
+) -> None:
+    from matplotlib import ticker
+
+    figure.set_size_inches(_WIDTH, min(1.0 + 0.22 * len(effects), 100))
+    axes, places = figure.subplots(), range(len(effects))
+    for place, (_, estimate, low, high, _, weight) in enumerate(effects):
+        if weight is None:
+            axes.fill(
+                [low, estimate, high, estimate],
+                place + np.array([0, -0.3, 0, 0.3]),
+                color=_COLOURS[1],
+            )
+        else:
+            axes.plot([low, high], [place, place], color="black", linewidth=0.9)
+            axes.plot(estimate, place, "s", color=_COLOURS[0], markersize=2 + 7 * weight**0.5)
+    axes.axvline(float(is_ratio), color="grey", linewidth=0.7, linestyle="--", zorder=0)
+    if is_ratio:
+        axes.set_xscale("log")
+        span = np.ptp(np.log10(axes.get_xlim()))
+        steps = (
+            ticker.MaxNLocator(5)
+            if span < 0.7
+            else ticker.LogLocator(subs=(1, 2, 5) if span < 2.5 else (1,))
+        )
+        axes.xaxis.set(major_locator=steps, minor_locator=ticker.NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel=axis, ylim=(len(effects) - 0.4, -0.6))
+    axes.set_title(_plain(title, 90), loc="left", fontsize=9)
+    axes.set_yticks(places, [_plain(each.label) for each in effects])
+    texts = axes.secondary_yaxis("right")
+    texts.set_yticks(places, [each.text for each in effects])
+    for each, side in ((axes, "left"), (texts, "right")):
+        each.spines[side].set_visible(False)
+        each.tick_params("y", length=0)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A survival curve with its band, and its numbers at risk as texts."""
+
+    times: Sequence[float]
+    survival: Any
+    low: Any
+    high: Any
+    at_risk: Sequence[str]
+
+
+def draw_curves(
+    figure: "Figure",
+    lines: Mapping[str, Line],
+    ticks: Sequence[float],
+    axis: str,
+    note: str,
+    has_steps: bool,
+) -> None:
+    """Points that are not all of a curve's steps are joined by straight lines."""
+    figure.set_size_inches(_WIDTH, 4.2 + (below := 0.2 * len(lines)))
+    axes, table = figure.subplots(2, sharex=True, height_ratios=[3.6, below])
+    drawn, names = [], list(map(_plain, lines))
+    for place, line in enumerate(lines.values()):
+        colour, dashes = _COLOURS[place % len(_COLOURS)], _DASHES[place % len(_DASHES)]
+        style = "steps-post" if has_steps else "default"
+        drawn += axes.plot(
+            line.times, line.survival, dashes, color=colour, linewidth=1.3, drawstyle=style
+        )
+        axes.fill_between(
+            line.times,
+            line.low,
+            line.high,
+            step="post" if has_steps else None,
+            color=colour,
+            alpha=0.15,
+            linewidth=0,
+        )
+        for time, text in zip(ticks, line.at_risk, strict=True):
+            table.text(time, place, text, ha="center", va="center")
+    axes.set(xlabel=_plain(axis), ylabel="Probability of no event", ylim=(0, 1.02))
+    axes.set_xticks(ticks, [f"{time:g}" for time in ticks])
+    axes.tick_params(labelbottom=True)
+    if len(lines) > 1:
+        axes.legend(drawn, names, title=note, frameon=False, alignment="left")
+    table.set_title("Number at risk", loc="left", fontsize=9)
+    table.set_yticks(range(len(lines)), names)
+    table.set(ylim=(len(lines) - 0.5, -0.5), frame_on=False)
+    table.tick_params(length=0, labelbottom=False, pad=8)
+
+
+def draw_balance(figure: "Figure", differences: Mapping[str, Sequence[float | None]]) -> None:
+    """Each column's standardised difference, before weighting and after."""
+    figure.set_size_inches(_WIDTH, min(1.3 + 0.22 * len(differences), 100))
+    axes, places = figure.subplots(), range(len(differences))
+    before, after = np.array([*differences.values()], float).T
+    axes.plot(
+        before, places, "o", color=_COLOURS[1], fillstyle="none", label="Unweighted", clip_on=False
+    )
+    axes.plot(after, places, "o", color=_COLOURS[0], label="Weighted", clip_on=False)
+    axes.axvline(0.1, color="grey", linewidth=0.7, linestyle="--", zorder=0)
+    axes.set(
+        xlabel="Absolute standardised difference", xlim=(0, None), ylim=(len(places) - 0.4, -0.6)
+    )
+    axes.set_yticks(places, list(map(_plain, differences)))
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+
+
+def _plain(text: str, limit: int = 40) -> str:
+    return printable(text, limit)

@@ -1,0 +1,95 @@
+"""Weighted means and shares in each group, which show how well weights balance the groups."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from covey.errors import CoveyError, first_of
+from covey.tabular.expressions import Numbers
+from covey.tabular.findings import OTHER, Described, Description
+from covey.tabular.methods.cases import Cases
+from covey.tabular.methods.columns import Counted, power_sums
+from covey.tabular.methods.groups import Groups
+from covey.tabular.methods.influence import few_decide, large_shares
+from covey.tabular.sums import Steps, known, summed, summed_exactly, together
+
+
+def weighted(
+    cases: Cases,
+    groups: Groups,
+    weights: Numbers,
+    columns: Mapping[str, Counted],
+    found: Description,
+) -> Steps[None]:
+    """Fill in `found` for each column of which nothing is suppressed."""
+    pool, size = cases.pool, len(groups.names)
+    total, _ = yield from summed_exactly(power_sums(weights, "the weights"))
+    weights = weights / float(total / cases.count)
+    sums, squares = yield from summed(
+        *(np.bincount(groups.places, x, size) * 1.0 for x in (weights, weights**2))
+    )
+    if (yield from _are_decided(cases, groups.places, weights, sums)):
+        raise CoveyError(
+            f"the weights are refused, since {pool.few} have nearly all of a group's. Use fewer "
+            'terms in the propensity model, or estimand="overlap".'
+        )
+    found.effective = (sums**2 / squares).tolist()
+    steps = (
+        known(None)
+        if each.withheld or each.table.hidden.any()
+        else _column(cases, groups, weights, each)
+        for each in columns.values()
+    )
+    results = dict(zip(columns, (yield from together(*steps)), strict=True))
+    found.weighted = {name: each for name, each in results.items() if each}
+    if gaps := [f"`{name}`" for name, each in results.items() if not each]:
+        pool.notes.append(
+            f"with weights, {first_of(gaps)} would tell of {pool.few}, and is suppressed"
+        )
+
+
+def _column(
+    cases: Cases, groups: Groups, weights: Numbers, column: Counted
+) -> Steps[list[Described] | None]:
+    size, places = len(groups.names), groups.places
+    if cases.rows.selection.kinds[column.name].kind == "category":
+        width = column.table.size
+        cells = places * width + column.table.labels[cases.rows.kept] - 1
+        (sums,) = yield from summed(np.bincount(cells, weights, size * width) * 1.0)
+        if (yield from _are_decided(cases, cells, weights, sums)):
+            return None
+        filled = sums.reshape(size, width)[:, :-1]
+        shares = filled / filled.sum(1, keepdims=True).clip(1e-300)
+        return [
+            Described(levels=dict(zip([*column.categories, OTHER], x, strict=True)))
+            for x in shares.tolist()
+        ]
+    centre, unit = column.mean or 0.0, math.sqrt(column.variance or 1)
+    values = (cases.rows.numbers(column.name) - centre) / unit
+    weights, values = weights * ~np.isnan(values), np.nan_to_num(values)
+    powers = weights, weights**2, weights * values, weights * values**2
+    sums = yield from summed(*(np.bincount(places, each, size) * 1.0 for each in powers))
+    if (yield from _are_decided(cases, places, weights, sums[0])):
+        return None
+    found = []
+    for total, squares, first, second in zip(*(each.tolist() for each in sums), strict=True):
+        found.append(each := Described())
+        if total:
+            each.mean = centre + unit * first / total
+        if total**2 > squares * (1 + 1e-9):
+            each.variance = (
+                unit**2 * max(second - first**2 / total, 0) * total / (total**2 - squares)
+            )
+    return found
+
+
+def _are_decided(cases: Cases, cells: Any, weights: Numbers, sums: Numbers) -> Steps[bool]:
+    """Whether a few rows have nearly all the weight of some cell."""
+    if not (pool := cases.pool).has_rules:
+        return False
+    sums = sums if pool.is_pooled else np.bincount(cells, weights, len(sums))
+    shares = weights / sums[cells].clip(1e-300)
+    own = np.array([large_shares(shares[cells == cell], pool.least) for cell in range(len(sums))]).T
+    return bool((yield from pool.judged(own, lambda totals: few_decide(totals, pool.least))).any())

@@ -1,0 +1,116 @@
+"""What all regressions have in common: the checks before a fit, and its result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from covey.tabular.expressions import Numbers
+from covey.tabular.findings import Fit, Flow
+from covey.tabular.formulas.terms import Formula, Weights, weights_in_words
+from covey.tabular.methods.cases import FLOW, Cases, complete_cases
+from covey.tabular.methods.method import Answer, Found, Method
+from covey.tabular.methods.regression.design import Design, refuse_if_large
+from covey.tabular.methods.terms import (
+    Checked,
+    Outcome,
+    check_terms,
+    check_weights,
+    with_knots,
+    with_levels,
+)
+from covey.tabular.pool import Pool
+from covey.tabular.selection import Selection
+from covey.tabular.sums import Steps, known, together
+
+
+@dataclass(frozen=True)
+class Response:
+    """A site's outcomes. `event` says in words what a 1 is, and `used` counts the rows that tell."""
+
+    values: Numbers
+    used: int
+    outcome: Outcome | None = None
+    event: str = ""
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """A regression's rows once all counts have passed. The formula has its levels and knots."""
+
+    cases: Cases
+    formula: Formula
+    response: Response
+    weights: Numbers
+    checked: Checked
+    flow: Flow
+
+    def fit(self, design: Design, params: Numbers, covariance: Numbers, **measures: float) -> Fit:
+        """The result, from `params` as the formula has them and a covariance in `design`'s basis."""
+        scales = abs(design.to_params).max(1)  # so that no product leaves the range of a float
+        units = design.to_params / scales[:, None]
+        covariance = units @ covariance @ units.T
+        whole = (covariance * scales * scales[:, None]).tolist() if self.checked.may_cross else None
+        errors, event = np.sqrt(covariance.diagonal()) * scales, self.response.event
+        measures = {name: float(value) for name, value in measures.items()}
+        events = self.checked.events if event else None
+        return Fit(
+            self.flow,
+            self.formula,
+            params.tolist(),
+            errors.tolist(),
+            whole,
+            measures,
+            event,
+            events,
+        )
+
+
+class Regression(Method, frozen=True):
+    formula: Formula
+
+    @property
+    def by_site(self) -> bool:
+        return self.formula.has_site
+
+    @property
+    def title(self) -> str:
+        """What kind of model it is, in words."""
+        raise NotImplementedError
+
+    @property
+    def row_weights(self) -> Weights:
+        return None
+
+    def in_words(self, selection: Selection) -> Iterator[str]:
+        model = f"{self.title} of {self.formula.in_words}{weights_in_words(self.row_weights)}"
+        yield f"the estimates and errors of a {model}"
+        yield FLOW
+
+    def prepare(self, pool: Pool) -> Steps[Answer]:
+        fit = yield from self.fitted((yield from self.surveyed(pool)))
+        return Found({"statistics": msgspec.to_builtins(fit)})
+
+    def surveyed(self, pool: Pool, is_part: bool = False) -> Steps[Surveyed]:
+        """Take the counts. Rows that are only a part of the question's may lack a level."""
+        formula, weights = self.formula, self.row_weights
+        cases = yield from complete_cases(pool, formula.columns, weights, formula.has_site)
+        formula, response = with_levels(cases, formula, is_part), self.response(cases)
+        own, size = cases.weights(weights), len(formula.coefficients())
+        _, _, checked, _, flow = yield from together(
+            cases.refuse_faults(),
+            refuse_if_large(cases, size, response.used),
+            check_terms(cases, formula, response.outcome),
+            check_weights(cases, weights),
+            known(Flow(1, cases.count)) if is_part else cases.flow(),
+        )
+        yield from pool.settle()
+        formula = yield from with_knots(cases, formula)
+        return Surveyed(cases, formula, response, own, checked, flow)
+
+    def response(self, cases: Cases) -> Response:
+        raise NotImplementedError
+
+    def fitted(self, surveyed: Surveyed) -> Steps[Fit]:
+        raise NotImplementedError

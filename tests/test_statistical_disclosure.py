@@ -1,0 +1,206 @@
+"""The disclosure rules for regressions, first tables and curves."""
+
+import numpy as np
+import pytest
+from clinical import assert_fit, pooled_glm, study_of, trial
+from msgspec.structs import replace
+
+import covey as cv
+from covey.tabular.arguments import PropensityWeights
+
+FRAME = trial(5, (60, 100, 140, 200))
+PLACE = np.arange(len(FRAME))
+FRAME = FRAME.assign(
+    hiv=np.where(PLACE < 2, "yes", "no"),
+    flag=1 * (PLACE == 0),
+    twin=np.where(PLACE < 3, 1 - FRAME.treated, FRAME.treated),
+    male=1 * (FRAME.sex == "M"),
+    both=FRAME.treated + (FRAME.sex == "M") + (PLACE < 2),
+    near=FRAME.bmi + (PLACE < 3),
+    outlier=np.where(PLACE == 7, 1e4, FRAME.bmi),
+    ward=np.where(
+        ((FRAME.sex == "F") & (PLACE % 5 == 0)) | (PLACE == FRAME.sex.eq("M").idxmax()),
+        "ICU",
+        "general",
+    ),
+    unit=np.where(
+        ((FRAME.died == 0) & (PLACE % 9 == 0)) | (PLACE == FRAME.died.idxmax()), "day", "main"
+    ),
+    gap=FRAME.bmi.where(PLACE > 1),
+)
+
+
+@pytest.fixture
+def study(tmp_path):
+    return study_of(tmp_path, FRAME)
+
+
+@pytest.mark.parametrize(
+    ("formula", "keys", "words"),
+    [
+        ("cost ~ age + hiv", {}, "a level of it has fewer than 5"),
+        ("cost ~ age + flag", {}, "`flag` is refused"),
+        ("flag ~ age", {}, "`flag` is refused"),
+        ("cost ~ age + I(cost * (bmi > 37))", {}, "condition or a bend"),
+        ("cost ~ age + treated + twin", {}, "set `treated` apart from `twin`"),
+        ("cost ~ age + treated + male + both", {}, "would decide the estimate"),
+        ("cost ~ bmi + near", {}, "would decide the estimate of `near`"),
+        ("cost ~ age + outlier", {}, "would decide the estimate of `outlier`"),
+        ("cost ~ age + sex * ward", {}, "the table of `sex` by `ward`"),
+        ("died ~ unit", {"family": "binomial"}, "the table of `unit` by `died`"),
+        ("cost ~ bs(bmi, knots=[26, 26.005])", {}, "the table of `bs"),
+        ("cost ~ C(age) * stage", {}, "fewer than 5|need"),
+        ("cost ~ age", {"weights": "outlier"}, "would decide the estimate"),
+        ("visits ~ offset(outlier / 100)", {"family": "poisson"}, "fewer than 5"),
+    ],
+)
+def test_a_model_that_tells_of_a_few_rows_is_refused(study, formula, keys, words):
+    with pytest.raises(cv.CoveyError, match=words):
+        study.glm(formula, **keys)
+
+
+def test_so_is_any_other_kind_of_model(study):
+    for ask in (
+        lambda x: study.cox(f"Surv(days, event) ~ {x}"),
+        lambda x: study.mixed(f"cost ~ {x}"),
+    ):
+        for terms in ("age + hiv", "bmi + near", "treated + twin"):
+            with pytest.raises(cv.CoveyError, match="fewer than 5"):
+                ask(terms)
+    with pytest.raises(cv.CoveyError, match="set `treated` apart from `category.twin"):
+        study.cox("Surv(days, event) ~ treated + strata(twin)")
+
+
+def test_a_model_needs_three_rows_for_each_coefficient(tmp_path):
+    study = study_of(tmp_path, FRAME[::36])
+    with pytest.raises(cv.CoveyError, match="5 coefficients need 15 rows"):
+        study.glm("cost ~ age + bmi + years + weight")
+
+
+def test_a_small_cross_count_suppresses_only_the_covariance(study):
+    fit = study.glm("cost ~ age + sex + ward")
+    assert_fit(fit, pooled_glm("cost ~ age + sex + ward", FRAME))
+    with pytest.raises(cv.CoveyError, match="covariance is suppressed"):
+        fit.cov_params()
+    assert fit._found.covariance is None
+
+
+def test_a_few_dropped_rows_are_not_counted_and_two_fits_cannot_be_subtracted(study):
+    fit = study.glm("cost ~ gap")
+    assert (fit.nobs, fit.dropped, fit.flow.rows.tolist()) == (
+        498,
+        {"gap": None},
+        [None, None, 498],
+    )
+    assert fit.notes == ["left out fewer than 5 rows with no `gap`"]
+    with pytest.raises(cv.CoveyError, match="could give those rows away"):
+        study.glm("cost ~ bmi")
+    assert study.where("not missing(gap)").glm("cost ~ bmi").nobs == 498
+
+
+def test_a_small_step_of_the_flow_does_not_follow_from_the_others(study):
+    flow = study.where("flag == 0").where("age > 40").glm("cost ~ bmi").flow.rows.tolist()
+    assert flow == [500, None, None, ((FRAME.flag == 0) & (FRAME.age > 40)).sum()]
+
+
+def test_a_small_cell_is_hidden_in_every_group_with_its_tests(study):
+    found = study.describe(["ward", "hiv", "flag", "gap", "stage"], by="sex")
+    for name in ("ward", "hiv", "flag"):
+        assert set(found.crosstab(name).to_numpy().ravel()) == {None}
+        assert found.smd.unweighted[name] is None
+    assert "yes" not in found.summary()
+    assert set(found.tests.index.get_level_values(0)) == {"stage"}
+    gap = found.numbers.loc["gap"]
+    assert {*gap["count"], *gap["missing"]} == {None}
+    assert gap["mean"]["F"] == pytest.approx(FRAME.gap[FRAME.sex == "F"].mean())
+    with pytest.raises(cv.CoveyError, match="a level of it has fewer than 5"):
+        study.describe("age", by="hiv")
+
+
+def test_a_groups_mean_that_is_hidden_does_not_follow_from_the_others(tmp_path):
+    frame = FRAME.assign(
+        dose=FRAME.bmi.where((FRAME.stage != "I") | (FRAME.groupby("stage").cumcount() < 2))
+    )
+    numbers = study_of(tmp_path, frame).describe("dose", by="stage").numbers
+    assert {*numbers["mean"], *numbers["median"], *numbers["count"]} == {None}
+
+
+def test_groups_are_compared_with_earlier_results(study):
+    edge = FRAME.bmi.sort_values().iloc[250]
+    study.derive(heavy=f"bmi > {edge}").describe("cost", by="heavy")
+    with pytest.raises(cv.CoveyError, match="fewer than 5"):
+        study.derive(heavy=f"bmi >= {edge}").describe("cost", by="heavy")
+    with pytest.raises(cv.CoveyError, match="fewer than 5"):
+        study.glm(f"cost ~ I(bmi >= {edge}) + age")
+
+
+def test_a_curve_cannot_be_read_day_by_day(study):
+    counts = FRAME.days[FRAME.event == 1].value_counts()
+    day = next(day for day in range(25, 50) if 0 < counts.get(day, 0) < 5)
+    first, second = (study.kaplan_meier("Surv(days, event) ~ 1", times=[t]) for t in (day - 1, day))
+    assert (first.table.survival[0] > 0, second.table.survival[0]) == (True, None)
+
+
+def test_a_group_with_few_events_has_no_curve_and_no_test(tmp_path):
+    frame = FRAME.assign(
+        event=FRAME.event * ((FRAME.sex == "F") | (FRAME.groupby(["sex", "event"]).cumcount() < 3))
+    )
+    found = study_of(tmp_path, frame).kaplan_meier("Surv(days, event) ~ sex")
+    assert (found.logrank, found.medians.events["M"]) == (None, None)
+    assert set(found.table.query("group == 'M'").survival) == {None}
+
+
+def test_forged_propensity_weights_single_out_nobody(study):
+    honest = study.glm("treated ~ bmi", "binomial").propensity_weights("att")
+    model = replace(honest.model, params=[-3 * FRAME.bmi[FRAME.treated == 0].max() + 20, 3.0])
+    forged = PropensityWeights(model, honest.columns)
+    with pytest.raises(cv.CoveyError, match="nearly all of a group's"):
+        study.describe("cost", by="treated", weights=forged)
+    with pytest.raises(cv.CoveyError, match="would decide"):
+        study.glm("cost ~ treated", weights=forged)
+
+
+def test_a_small_site_is_pooled_but_never_shown_alone(tmp_path):
+    frame = trial(6, (2, 100, 140, 200))
+    study = study_of(tmp_path, frame)
+    assert_fit(
+        study.glm("died ~ age + sex", "binomial"), pooled_glm("died ~ age + sex", frame, "binomial")
+    )
+    assert study.glm("cost ~ ns(age, df=3)").nobs == 442
+    for ask in (
+        lambda: study.glm("cost ~ site"),
+        lambda: study.describe("age", by="site"),
+        lambda: study.mixed("cost ~ age"),
+        lambda: study.meta_analysis("cost ~ age"),
+    ):
+        with pytest.raises(cv.CoveyError, match="fewer than 5"):
+            ask()
+
+
+def test_two_meta_analyses_may_not_differ_by_a_few_rows_at_one_site(tmp_path):
+    frame = FRAME.assign(chosen=1 * ((PLACE > 1) & ((FRAME.site == 0) | (PLACE % 2 == 0))))
+    study = study_of(tmp_path, frame)
+    assert not study.meta_analysis("cost ~ age").left_out
+    assert study.where("chosen == 1").glm("cost ~ age").nobs == frame.chosen.sum()
+    with pytest.raises(cv.CoveyError, match="could give those rows away"):
+        study.where("chosen == 1").meta_analysis("cost ~ age")
+
+
+def test_two_sites_must_each_meet_the_rules(tmp_path):
+    frame = FRAME.assign(site=FRAME.site // 2, rare=1 * ((PLACE < 2) | (PLACE > 400)))
+    frame["far"] = np.where((PLACE == 0) | (PLACE > 400), 1e3, 0) + frame.bmi
+    study = study_of(tmp_path, frame)
+    assert_fit(
+        study.glm("died ~ age + stage", "binomial"),
+        pooled_glm("died ~ age + stage", frame, "binomial"),
+    )
+    table = study.describe("age", by="sex")
+    assert (table.numbers["median"]["age", "F"], len(table.tests)) == (None, 1)
+    for ask in (
+        lambda: study.glm("cost ~ rare"),
+        lambda: study.glm("cost ~ far"),
+        lambda: study.glm("cost ~ ns(age, df=3)"),
+        lambda: study.kaplan_meier("Surv(days, event) ~ 1"),
+    ):
+        with pytest.raises(cv.CoveyError, match="three sites or more"):
+            ask()
