@@ -141,9 +141,15 @@ class Hospitals(Deployment):
         (path := self.root / f"{data_set}.toml").write_bytes(msgspec.toml.encode(keys))
         return path
 
-    def propose(self, data_set, columns, sites=None, methods=("stats", "train"), **tables):
+    def propose(
+        self, data_set, columns, sites=None, methods=("stats", "train"), by_site=False, **tables
+    ):
         study = {"title": f"On {data_set}", "purpose": "To learn.", "methods": methods}
-        study |= {"until": datetime.date(2099, 1, 1), "sites": sites or self.names}
+        study |= {
+            "until": datetime.date(2099, 1, 1),
+            "sites": sites or self.names,
+            "by_site": by_site,
+        }
         path = self.file(data_set, study=study, columns=columns, **tables)
         return succeeding("study", "propose", path, "--as", self.alice).split()[-1]
 

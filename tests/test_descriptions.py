@@ -64,7 +64,7 @@ def test_categories_their_tests_and_the_table_for_a_paper(tmp_path):
 
 
 def test_fishers_test_of_a_sparse_table_equals_r(tmp_path):
-    frame = FRAME[::12].assign(
+    frame = FRAME[::15].assign(
         band=lambda x: (x.age // 15).astype(str) + "s",
         wide=lambda x: (x.age // 7).astype(str) + "s",
     )

@@ -56,7 +56,11 @@ ABOUT = {
 
 def study_file(folder, frame=FRAME, columns=COLUMNS, **tables):
     frame.to_csv(folder / "rows.csv", index=False)
-    keys = {"study": ABOUT | {"by_site": True}, "columns": columns, "privacy": {"min_cell": 5}}
+    keys = {
+        "study": ABOUT | {"by_site": True, "sites": ["0", "1", "2"]},
+        "columns": columns,
+        "privacy": {"min_cell": 5},
+    }
     keys["data"] = {"name": "trial", "file": "rows.csv", "client": "site"}
     (folder / "trial.toml").write_bytes(msgspec.toml.encode(keys | tables))
     return folder / "trial.toml"

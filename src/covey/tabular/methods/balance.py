@@ -13,7 +13,7 @@ from covey.tabular.methods.cases import Cases
 from covey.tabular.methods.columns import Counted, power_sums
 from covey.tabular.methods.groups import Groups
 from covey.tabular.methods.influence import few_decide, large_shares
-from covey.tabular.sums import Steps, known, summed, summed_exactly, together
+from covey.tabular.sums import Steps, alone, known, summed, summed_exactly, together
 
 
 def weighted(
@@ -27,14 +27,12 @@ def weighted(
     pool, size = cases.pool, len(groups.names)
     total, _ = yield from summed_exactly(power_sums(weights, "the weights"))
     weights = weights / float(total / cases.count)
-    sums, squares = yield from summed(
-        *(np.bincount(groups.places, x, size) * 1.0 for x in (weights, weights**2))
-    )
-    if (yield from _are_decided(cases, groups.places, weights, sums)):
+    if (yield from _are_decided(cases, groups.places, weights, size)):
         raise CoveyError(
             f"the weights are refused, since {pool.few} have nearly all of a group's. Use fewer "
             'terms in the propensity model, or estimand="overlap".'
         )
+    sums, squares = yield from _sums(groups.places, size, weights, weights**2)
     found.effective = (sums**2 / squares).tolist()
     steps = (
         known(None)
@@ -57,9 +55,9 @@ def _column(
     if cases.rows.selection.kinds[column.name].kind == "category":
         width = column.table.size
         cells = places * width + column.table.labels[cases.rows.kept] - 1
-        (sums,) = yield from summed(np.bincount(cells, weights, size * width) * 1.0)
-        if (yield from _are_decided(cases, cells, weights, sums)):
+        if (yield from _are_decided(cases, cells, weights, size * width)):
             return None
+        (sums,) = yield from _sums(cells, size * width, weights)
         filled = sums.reshape(size, width)[:, :-1]
         shares = filled / filled.sum(1, keepdims=True).clip(1e-300)
         return [
@@ -69,10 +67,11 @@ def _column(
     centre, unit = column.mean or 0.0, math.sqrt(column.variance or 1)
     values = (cases.rows.numbers(column.name) - centre) / unit
     weights, values = weights * ~np.isnan(values), np.nan_to_num(values)
-    powers = weights, weights**2, weights * values, weights * values**2
-    sums = yield from summed(*(np.bincount(places, each, size) * 1.0 for each in powers))
-    if (yield from _are_decided(cases, places, weights, sums[0])):
+    if (yield from _are_decided(cases, places, weights, size)):
         return None
+    sums = yield from _sums(
+        places, size, weights, weights**2, weights * values, weights * values**2
+    )
     found = []
     for total, squares, first, second in zip(*(each.tolist() for each in sums), strict=True):
         found.append(each := Described())
@@ -85,11 +84,16 @@ def _column(
     return found
 
 
-def _are_decided(cases: Cases, cells: Any, weights: Numbers, sums: Numbers) -> Steps[bool]:
-    """Whether a few rows have nearly all the weight of some cell."""
+def _sums(cells: Any, size: int, *values: Numbers) -> Steps[list[Numbers]]:
+    return summed(*(np.bincount(cells, each, size) * 1.0 for each in values))
+
+
+def _are_decided(cases: Cases, cells: Any, weights: Numbers, size: int) -> Steps[bool]:
+    """Whether a few rows have nearly all the variance of some cell's weighted mean."""
     if not (pool := cases.pool).has_rules:
         return False
-    sums = sums if pool.is_pooled else np.bincount(cells, weights, len(sums))
-    shares = weights / sums[cells].clip(1e-300)
-    own = np.array([large_shares(shares[cells == cell], pool.least) for cell in range(len(sums))]).T
+    steps = _sums(cells, size, squares := weights**2)
+    (totals,) = (yield from steps) if pool.is_pooled else alone(steps)
+    shares = squares / totals[cells].clip(1e-300)
+    own = np.array([large_shares(shares[cells == cell], pool.least) for cell in range(size)]).T
     return bool((yield from pool.judged(own, lambda totals: few_decide(totals, pool.least))).any())

@@ -16,6 +16,7 @@ from covey.tabular.formulas.families import LINKS
 from covey.tabular.formulas.matrix import matrix_of
 from covey.tabular.formulas.terms import Coefficient, Formula, Propensity, Variable, Weights
 from covey.tabular.methods.columns import Counted, counted
+from covey.tabular.numbers import is_plain
 from covey.tabular.pool import Pool
 from covey.tabular.schema import MOST_FOUND, NO, YES, cased_among, in_order, text_key
 from covey.tabular.selection import Selected, has_value
@@ -71,7 +72,7 @@ class Cases:
                 )
             return key
 
-        wanted = variable.levels or (cells if is_listed else in_order([*found.values()]))
+        wanted = variable.levels or (cells if is_listed else _sorted([*found.values()]))
         places = {key_of(x): x for x in wanted if not may_lack or text_key(x, cased) in found}
         if unlisted := [
             f"`{level}`" for level in found.values() if text_key(level, cased) not in places
@@ -267,6 +268,11 @@ def complete_cases(
     return Cases(
         pool, rows, needed, first[0], columns, int(sites), first[-1] if by_site else None, weight
     )
+
+
+def _sorted(levels: list[str]) -> list[str]:
+    """As statsmodels has them: numbers by their value, and texts with capitals first."""
+    return in_order(levels) if all(map(is_plain, levels)) else sorted(levels)
 
 
 def _has(rows: Selected, name: str, weight: str | None) -> NDArray[np.bool]:

@@ -80,18 +80,24 @@ class Design:
         return sum(((z * weights[rows]) @ z.T for z, rows in self), np.zeros((self.size,) * 2))
 
     def refuse_influence(self, weights: Numbers, products: Numbers | None = None) -> Steps[None]:
-        """Refuse if a row has a leverage near 1, or a few have nearly all of a coefficient's
-        information. `products` are the pooled ones, which only a pooled sum is judged by.
+        """Refuse if a row has a leverage near 1, or a few have nearly all of an estimate's variance.
+
+        `weights` are the rows' working weights, and `products` the pooled ones under those. A row's
+        prior weight counts twice in the variance, since the analyst may have chosen it.
         """
         if not (pool := self.pool).has_rules:
             return
         products = products if pool.is_pooled and products is not None else self.products(weights)
         inverse = np.linalg.pinv(products, 1e-12, hermitian=True)
         units = self.to_params / abs(self.to_params).max(1, keepdims=True)
-        variances = ((pulls := units @ inverse) * units).sum(1, keepdims=True).clip(1e-300)
+        pulls, spreads = units @ inverse, weights * self.weights
+        if self._is_weighted:
+            products = self.products(spreads)
+            products = (yield from summed(products))[0] if pool.is_pooled else products
+        variances = ((pulls @ products) * pulls).sum(1, keepdims=True).clip(1e-300)
         own = np.zeros((3, self.size), np.int64)
         for z, rows in self:
-            shares = (pulls @ z) ** 2 * weights[rows] / variances
+            shares = (pulls @ z) ** 2 * spreads[rows] / variances
             own[:2] += large_shares(shares, pool.least)
             is_lever = ((inverse @ z) * z).sum(0) * weights[rows] > LEVERAGE
             own[2] += np.bincount(shares[:, is_lever].argmax(0), minlength=self.size)
@@ -122,7 +128,7 @@ class Design:
             for a, b in zip(totals, totals, strict=True)
         ]
         means, variances = np.array(moments, float).T
-        self.mean_weight = means[self.size]
+        self.mean_weight, self._is_weighted = means[self.size], bool(variances[self.size])
         self.weights = self.weights / self.mean_weight
         self.moments = list(
             zip(means[self.size + 1 :], variances[self.size + 1 :] ** 0.5, strict=True)
