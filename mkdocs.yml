@@ -55,6 +55,8 @@ nav:
       - Evaluation: evaluation.md
       - Runs and reports: runs.md
       - Studies: studies.md
+      - Statistics for a paper: statistics.md
+      - Reproducing the stroke trial: stroke-trial.md
       - Tables: tables.md
       - Disclosure rules: disclosure.md
       - Statistics in Python: analytics.md

@@ -81,8 +81,8 @@ def questions(study, rows):
     )
     yield (
         "`mixed`",
-        lambda: study.mixed("RSBP ~ AGE + SEX + RCONSC"),
-        lambda: smf.mixedlm("RSBP ~ AGE + SEX + RCONSC", rows, groups="site").fit(),
+        lambda: study.mixed("RDELAY ~ AGE + SEX + RCONSC"),
+        lambda: smf.mixedlm("RDELAY ~ AGE + SEX + RCONSC", rows, groups="site").fit(),
     )
     yield (
         "`meta_analysis`",
@@ -109,27 +109,35 @@ def at_sites(file, repeats):
             )
 
 
-def large_fit(size=10**6, terms=50):
+def opened(path):
+    return cv.Study(path, "site", min_cell=5)
+
+
+def numbers_of(fit):
+    return np.array([fit.params, fit.bse])
+
+
+def large_fit(repeats, size=10**6, terms=50):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(size, terms))).add_prefix("x")
     formula = f"y ~ {' + '.join(rows)}"
     rows["y"] = 1 * (rng.logistic(size=size) < rows.to_numpy() @ rng.normal(0, 0.2, terms) - 1)
     with tempfile.TemporaryDirectory() as folder:
         rows.assign(site=np.arange(size) % 4).to_parquet(path := Path(folder) / "rows.parquet")
+        x, study, found = sm.add_constant(rows.to_numpy()[:, :-1]), opened(path), []
         fits = {
-            "covey, reading its file, under the rules": lambda: cv.Study(
-                path, "site", min_cell=5
-            ).glm(formula, "binomial"),
-            "statsmodels' `GLM`, from arrays": lambda: sm.GLM(rows.y.to_numpy(), x, LOGISTIC).fit(),
-            "statsmodels' `Logit`, from arrays": lambda: sm.Logit(rows.y.to_numpy(), x).fit(disp=0),
+            "covey, with the rows read": lambda: study.glm(formula, "binomial"),
+            "statsmodels' `GLM`, on arrays": lambda: sm.GLM(rows.y.to_numpy(), x, LOGISTIC).fit(),
+            "statsmodels' `Logit`, on arrays": lambda: sm.Logit(rows.y.to_numpy(), x).fit(disp=0),
+            "covey, from the file": lambda: opened(path).glm(formula, "binomial"),
+            "statsmodels' `logit`, from the file": lambda: smf.logit(
+                formula, pd.read_parquet(path)
+            ).fit(disp=0),
         }
-        x, found = sm.add_constant(rows.to_numpy()[:, :-1]), []
         print(f"\n| a logistic fit of {size:,} rows and {terms} terms | seconds |\n| --- | --- |")
         for name, fit in fits.items():
-            print(
-                f"| {name} | {timed(lambda fit=fit: found.append(np.array([(f := fit()).params, f.bse])), 1):.1f} |",
-                flush=True,
-            )
+            seconds = timed(lambda fit=fit: found.append(numbers_of(fit())), repeats)
+            print(f"| {name} | {seconds:.1f} |", flush=True)
     print(f"The estimates and errors differ by at most {abs(found[0] / found[-1] - 1).max():.0e}.")
 
 
@@ -141,7 +149,7 @@ def main():
     logging.getLogger("covey").setLevel(logging.ERROR)
     if options.file:
         at_sites(options.file, options.repeats)
-    large_fit()
+    large_fit(options.repeats)
 
 
 if __name__ == "__main__":

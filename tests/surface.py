@@ -33,6 +33,7 @@ from covey.job.contract import _RESERVED
 from covey.runs.settings import RunSettings
 from covey.site.history import History
 from covey.site.settings import _File
+from covey.tabular import findings
 from covey.tabular.preparation import Preparation
 from covey.tabular.question import Proposal, Question
 from covey.tabular.releases import Result
@@ -184,6 +185,8 @@ def formats():
         lines += fields(kinds.type_info(cls), f"run.json.description.{name}")
     for name, cls in {"question": Question, "proposal": Proposal, "result": Result}.items():
         lines += fields(kinds.type_info(cls), name)
+    for cls in (findings.Fit, findings.SiteFits, findings.Description, findings.Curves):
+        lines += fields(kinds.type_info(cls), f"history.statistics {cls.__name__}")
     lines += [f"cause {cause.value}" for cause in Cause]
     return sorted({*lines, *(line for line in federated() if not line.startswith("covey_"))})
 

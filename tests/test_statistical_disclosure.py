@@ -19,12 +19,12 @@ FRAME = FRAME.assign(
     near=FRAME.bmi + (PLACE < 3),
     outlier=np.where(PLACE == 7, 1e4, FRAME.bmi),
     ward=np.where(
-        ((FRAME.sex == "F") & (PLACE % 5 == 0)) | (PLACE == FRAME.sex.eq("M").idxmax()),
+        ((FRAME.sex == "F") & (PLACE % 5 == 0)) | (FRAME.sex.eq("M").idxmax() == PLACE),
         "ICU",
         "general",
     ),
     unit=np.where(
-        ((FRAME.died == 0) & (PLACE % 9 == 0)) | (PLACE == FRAME.died.idxmax()), "day", "main"
+        ((FRAME.died == 0) & (PLACE % 9 == 0)) | (FRAME.died.idxmax() == PLACE), "day", "main"
     ),
     gap=FRAME.bmi.where(PLACE > 1),
 )
@@ -71,7 +71,7 @@ def test_so_is_any_other_kind_of_model(study):
         for terms in ("age + hiv", "bmi + near", "treated + twin"):
             with pytest.raises(cv.CoveyError, match="fewer than 5"):
                 ask(terms)
-    with pytest.raises(cv.CoveyError, match="set `treated` apart from `category.twin"):
+    with pytest.raises(cv.CoveyError, match=r"set `treated` apart from `category\(twin"):
         study.cox("Surv(days, event) ~ treated + strata(twin)")
 
 
@@ -102,9 +102,13 @@ def test_a_few_dropped_rows_are_not_counted_and_two_fits_cannot_be_subtracted(st
     assert study.where("not missing(gap)").glm("cost ~ bmi").nobs == 498
 
 
-def test_a_small_step_of_the_flow_does_not_follow_from_the_others(study):
-    flow = study.where("flag == 0").where("age > 40").glm("cost ~ bmi").flow.rows.tolist()
-    assert flow == [500, None, None, ((FRAME.flag == 0) & (FRAME.age > 40)).sum()]
+def test_a_small_step_of_the_flow_does_not_follow_from_the_others(tmp_path):
+    young, older = (((FRAME.flag == 0) & x).sum() for x in (FRAME.age <= 40, FRAME.age > 40))
+    for is_counted, steps in ((False, [None, None, young]), (True, [None] * 3)):
+        study = study_of(tmp_path, FRAME)
+        assert not is_counted or study.count() == 500
+        fit = study.where("flag == 0").where("age > 40").glm("cost ~ bmi")
+        assert fit.flow.rows.tolist() == [*steps, older]
 
 
 def test_a_small_cell_is_hidden_in_every_group_with_its_tests(study):
@@ -179,6 +183,12 @@ def test_a_small_site_is_pooled_but_never_shown_alone(tmp_path):
     ):
         with pytest.raises(cv.CoveyError, match="fewer than 5"):
             ask()
+
+
+def test_a_question_does_not_overlap_itself_at_a_small_site(tmp_path):
+    frame = trial(6, (2, 100, 140, 200))
+    found = study_of(tmp_path, frame).stats("bmi", bins=2)["columns"]["bmi"]["histogram"]
+    assert found["counts"][1] == np.histogram(frame.bmi, found["edges"])[0][1]
 
 
 def test_two_meta_analyses_may_not_differ_by_a_few_rows_at_one_site(tmp_path):

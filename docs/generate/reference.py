@@ -12,7 +12,8 @@ MEMBERS = {
     "cv.Algorithm": "client_state model name own_weights round state",
     "cv.Job": "faulty settings",
     "cv.Run": "best_round by_client client_states history settings state weights weights_of",
-    "cv.Study": "connect count derive rehearse stats train where",
+    "cv.Study": "connect count cox derive describe glm kaplan_meier meta_analysis mixed rehearse "
+    "stats train where",
     "cv.aggregators.Aggregator": "__call__ mean sum",
     "cv.aggregators.Codec": "decode encode error_feedback final sparse",
     "cv.aggregators.Combiner": "combine robust",

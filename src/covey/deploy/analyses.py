@@ -37,7 +37,7 @@ class _Weights(Frozen, frozen=True):
 
 @dataclass
 class Analysis:
-    """`keys` are its method's arguments. `compare` names a smaller model that it is tested against."""
+    """`keys` are its method's arguments. `compare` names a smaller model to test it against."""
 
     name: str
     method: str

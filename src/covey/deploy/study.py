@@ -197,7 +197,7 @@ class Study:
         """
         from covey.report.fits import GlmFit
 
-        settings = {"link": link, "weights": weights, "cov_type": cov_type}
+        settings: dict[str, Any] = {"link": link, "weights": weights, "cov_type": cov_type}
         method = functools.partial(arguments.glm, formula=formula, family=family, **settings)
         return self._result(method, findings.Fit, GlmFit)
 

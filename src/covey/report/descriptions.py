@@ -56,7 +56,7 @@ class Description(Result):
 
     @property
     def numbers(self) -> pd.DataFrame:
-        """Each number's count, missing values, mean, deviation and quartiles, by column and group."""
+        """Each number's counts, mean, deviation and quartiles, by column and group."""
         heading = ["column", "group", "count", "missing", "mean", "std", "q1", "median", "q3"]
         rows = [
             [name, group, x.count, x.missing, x.mean, _deviation(x), *x.quartiles]
@@ -127,8 +127,11 @@ class Description(Result):
         return [n for n, count in levels.items() if n != OTHER or count != 0]
 
     def _headline(self) -> str:
-        by = f", by {self._method.by.plain_name}" if self._method.by else ""
-        return f"A description of {self._rows_in_words}{by}"
+        return f"A description of {self._rows_in_words}{self._by}"
+
+    @property
+    def _by(self) -> str:
+        return f", by {self._method.by.plain_name}" if self._method.by else ""
 
     def _tables(self) -> Iterator[Table]:
         found, is_weighted = self._found, bool(self._method.weights)
@@ -141,7 +144,7 @@ class Description(Result):
             "table",
             ["Characteristic", *sizes, *more],
             [x[: 1 + len(sizes) + len(more)] for x in rows],
-            "Characteristics",
+            f"Characteristics{self._by}",
             _FOOTNOTE,
         )
         if is_weighted:
@@ -156,12 +159,15 @@ class Description(Result):
             ]
             heading = ["Characteristic", *sizes, *more]
             yield Table(
-                "weighted", heading, [x[: len(heading)] for x in rows], "Characteristics, weighted"
+                "weighted",
+                heading,
+                [x[: len(heading)] for x in rows],
+                f"Weighted characteristics{self._by}",
             )
         yield unweighted
 
     def _rows(self, name: str, groups: Sequence[Described], side: int) -> Iterator[list[str]]:
-        """A column's rows, each with a difference, a p-value and a test. `side` is 1 with weights."""
+        """A column's rows, with a difference, a p-value and a test. `side` is 1 with weights."""
         whole, tests, blank = self._found.columns[name][0], self._tests[name], ["", "", ""]
         difference = rounding(1, 3)(self._differences(name)[side])
         tested = [[p_value(x.pvalue), x.name] for x in tests] + [[DASH, ""]] * 2
@@ -218,7 +224,7 @@ class Description(Result):
         return {"balance": functools.partial(draw_balance, differences=differences)}
 
     def _methods(self) -> Iterator[str]:
-        yield "Numbers are given as mean (SD) and median [IQR], and categories as counts and percentages."
+        yield "Numbers are given as mean (SD) and median [IQR], and categories as n (%)."
         if names := dict.fromkeys(
             _PAPER[x.name]
             for name, tests in self._tests.items()
@@ -226,7 +232,7 @@ class Description(Result):
         ):
             yield f"Groups were compared with {', '.join(names)}."
         if weights := self._method.weights:
-            yield f"We judged balance by standardised differences, with {weights_for_paper(weights)}."
+            yield f"We report standardised differences with {weights_for_paper(weights)}."
 
 
 _FOOTNOTE = (

@@ -101,10 +101,9 @@ class Estimates(Result):
         return np.exp(values) if self._ratio else values
 
     def _effect(self, label: str, estimate: float, error: float) -> Effect:
-        values = self._scaled(
-            estimate + special.ndtri(0.975) * error * np.array([0, -1, 1])
-        ).tolist()
-        return Effect(label, *values, interval(*values))
+        reach = special.ndtri(0.975) * error
+        middle, low, high = self._scaled(estimate + np.array([0, -reach, reach])).tolist()
+        return Effect(label, middle, low, high, interval(middle, low, high))
 
     @functools.cached_property
     def _labels(self) -> dict[str, str]:
@@ -140,7 +139,7 @@ class Fit(Estimates):
     """A regression of the pooled rows.
 
     Attributes:
-        llf: The log-likelihood. It is the partial one for `cox`, and the restricted one for `mixed`.
+        llf: The log-likelihood, which is partial for `cox` and restricted for `mixed`.
         df_model: The number of coefficients, without an intercept.
         events: How many rows had the event, for a binomial model or `cox`.
     """
@@ -158,8 +157,8 @@ class Fit(Estimates):
         """Returns the covariance of the estimates."""
         if self._found.covariance is None:
             raise CoveyError(
-                "the covariance is suppressed, since it would give a small count in the cross table "
-                "of two of the model's columns. Merge rare levels with `derive`."
+                "the covariance is suppressed, since it would give a small count in the cross "
+                "table of two of the model's columns. Merge rare levels with `derive`."
             )
         return pd.DataFrame(self._found.covariance, self.params.index, self.params.index)
 
@@ -242,8 +241,8 @@ class LikelihoodFit(Fit):
             )
         if self.nobs != restricted.nobs:
             raise CoveyError(
-                f"the fits have {self.nobs:,} and {restricted.nobs:,} rows. Leave out the incomplete "
-                "ones from both, with `complete` or `where`."
+                f"the fits have {self.nobs:,} and {restricted.nobs:,} rows. Leave out the "
+                "incomplete ones from both, with `complete` or `where`."
             )
         if (statistic := self._gain_over(restricted)) < -1e-6:
             raise CoveyError("the smaller model fits better, so it is no special case of this one")
@@ -383,7 +382,6 @@ def _label(formula: Formula, coefficient: Coefficient) -> str:
         elif f"{variable.label}[T." not in coefficient.name:
             parts.append(f"{name}: {levels[part]}")
         else:
-            parts.append(
-                f"{name}: {levels[part]} vs {levels[variable.levels.index(variable.reference or '')]}"
-            )
+            reference = levels[variable.levels.index(variable.reference or "")]
+            parts.append(f"{name}: {levels[part]} vs {reference}")
     return " \N{MULTIPLICATION SIGN} ".join(parts) or INTERCEPT

@@ -24,7 +24,7 @@ PathLike = str | os.PathLike[str]
 
 
 class TestResult(NamedTuple):
-    """`bounds` is None if the p-value is exact, and otherwise has the range that the exact one is in."""
+    """If the p-value is approximate, `bounds` has the range in which the exact one lies."""
 
     statistic: float | None
     pvalue: float
@@ -53,7 +53,7 @@ class Result(abc.ABC):
 
     Attributes:
         nobs: The number of rows that were analysed.
-        dropped: How many rows were left out for a missing value, by the first column that they lack.
+        dropped: The rows that were left out for a missing value, by the first column they lack.
         notes: What was suppressed or approximate, and why.
     """
 
@@ -162,7 +162,9 @@ def frame_of(table: Table, index: int = 0) -> pd.DataFrame:
     series = [pd.Series(x, dtype=object if None in x else None) for x in columns]
     frame = pd.DataFrame(dict(enumerate(series)))
     frame = (
-        frame.set_index(list(range(index))).rename_axis(table.heading[:index]) if index else frame
+        frame.set_index(list(range(index))).rename_axis(index=table.heading[:index])
+        if index
+        else frame
     )
     return frame.set_axis(list(table.heading[index:]), axis=1)
 
@@ -203,7 +205,8 @@ def p_value(p: float | None) -> str:
 def on_bounds(what: str, test: Test) -> Iterator[str]:
     if test.bounds:
         low, high = test.bounds
-        yield f"the {test.name} test{what} is approximate: its exact p-value lies from {low:.3g} to {high:.3g}"
+        bounds = f"its exact p-value lies from {low:.3g} to {high:.3g}"
+        yield f"the {test.name} test{what} is approximate: {bounds}"
 
 
 def _in_text(table: Table) -> str:

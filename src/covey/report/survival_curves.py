@@ -48,7 +48,7 @@ class SurvivalCurves(Result):
 
     @property
     def medians(self) -> pd.DataFrame:
-        """Each group's `rows` and `events`, and its `median` time with `lower` and `upper` limits."""
+        """Each group's `rows` and `events`, and its `median` time from `lower` to `upper`."""
         rows = [[name, x.rows, x.events, *x.median] for name, x in self._found.groups.items()]
         return frame_of(Table("", ["group", "rows", "events", "median", "lower", "upper"], rows), 1)
 
@@ -66,7 +66,8 @@ class SurvivalCurves(Result):
         return [by_time[time] for time in self._found.ticks]
 
     def _headline(self) -> str:
-        return f"Kaplan-Meier curves of {self._formula.time} until {self._found.event}, on {self._rows_in_words}"
+        outcome = f"{self._formula.time} until {self._found.event}"
+        return f"Kaplan-Meier curves of {outcome}, on {self._rows_in_words}"
 
     def _tables(self) -> Iterator[Table]:
         groups = self._found.groups
@@ -108,16 +109,17 @@ class SurvivalCurves(Result):
             lines[name] = Line(
                 [x.time for x in points], [x.survival for x in points], low, high, at_risk
             )
+        by = [each.plain_name for each in self._formula.variables]
         about = {
             "axis": self._formula.time,
-            "note": self._test_in_words,
+            "note": "\n".join(filter(None, [self._test_in_words, *by[: len(by) == 1]])),
             "has_steps": found.is_whole,
         }
         return {"curves": functools.partial(draw_curves, lines=lines, ticks=found.ticks, **about)}  # type: ignore[arg-type]
 
     def _methods(self) -> Iterator[str]:
-        test = ", and compared by the log-rank test" * bool(self.logrank)
-        yield f"Survival was estimated by Kaplan and Meier's method, with pointwise log-log intervals{test}."
+        test = ", and were compared by the log-rank test" * bool(self.logrank)
+        yield f"Kaplan-Meier curves have pointwise log-log intervals{test}."
         if not self._found.is_whole:
             yield "Figures join the exact estimates at some times by straight lines."
 

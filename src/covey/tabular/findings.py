@@ -35,7 +35,7 @@ class Test(Struct):
     name: str
     statistic: float | None
     pvalue: float
-    df: float | None = None
+    df: int | float | None = None
     bounds: Range | None = None
 
 

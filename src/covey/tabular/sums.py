@@ -104,7 +104,7 @@ def together(*steps: Steps[Any]) -> Steps[list[Any]]:
 
 
 def alone(steps: Steps[T]) -> T:
-    """Take the steps of a computation in which this party is the only site, and so sends nothing."""
+    """Take the steps of a computation as its only site, which so sends nothing."""
     told = None
     while True:
         try:

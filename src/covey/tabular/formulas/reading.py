@@ -67,8 +67,8 @@ class Reader:
             cause = "it is too long, or nests too deep"
         except SyntaxError as error:
             cause = (
-                f"it cannot be read at {self._shown(error.text or '').strip()!r:.100}. Write `and`, "
-                "`or`, `not` and `in` as words, and put an odd column name between backticks."
+                f"it cannot be read at {self._shown(error.text or '').strip()!r:.100}. Write "
+                "`and`, `or`, `not` and `in` as words, and put an odd name between backticks."
             )
         except CoveyError as error:
             cause = str(error)

@@ -69,11 +69,11 @@ def _column(
     weights, values = weights * ~np.isnan(values), np.nan_to_num(values)
     if (yield from _are_decided(cases, places, weights, size)):
         return None
-    sums = yield from _sums(
+    powers = yield from _sums(
         places, size, weights, weights**2, weights * values, weights * values**2
     )
     found = []
-    for total, squares, first, second in zip(*(each.tolist() for each in sums), strict=True):
+    for total, squares, first, second in zip(*(each.tolist() for each in powers), strict=True):
         found.append(each := Described())
         if total:
             each.mean = centre + unit * first / total

@@ -1,6 +1,6 @@
 """The complete rows of an analysis: their counts, their factors' levels, and their weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from covey.errors import CoveyError, first_of
 from covey.tabular.audit import Partition
+from covey.tabular.disclosure import is_small
 from covey.tabular.expressions import Numbers, columns_in, evaluated, written
 from covey.tabular.findings import Flow
 from covey.tabular.formulas.families import LINKS
@@ -101,7 +102,7 @@ class Cases:
             return rows.numbers(variable.column)
         return rows.coded(variable.column).among(variable.levels)
 
-    def matrices(self, formula: Formula, coefficients: Sequence[Coefficient]) -> Any:
+    def matrices(self, formula: Formula, coefficients: Sequence[Coefficient]) -> Iterator[Numbers]:
         """The model's matrix, in blocks of rows."""
         for start in range(0, len(self.rows.cells), BLOCK):
             if len(rows := self.rows[start : start + BLOCK]):
@@ -127,7 +128,7 @@ class Cases:
                 f"`{column}` has {levels!s:.200}. Say which is the event, as in "
                 f"`{written(expression)} == {levels[-1]!r}`."
             )
-        return 1.0 * (self.rows.coded(column).among(yes) >= 0), f"{column} == {yes[0]!r}"
+        return (self.rows.coded(column).among(yes) >= 0).astype(float), f"{column} == {yes[0]!r}"
 
     def outcome(self, column: str) -> Numbers:
         """A column that must be a number."""
@@ -189,6 +190,8 @@ class Cases:
         """Count the rows that are left out. `settle` must follow.
 
         These counts are tables, so they are suppressed where they would clash with other results.
+        If a filter leaves out a few rows, the count of all is not given, so that the other steps
+        can be.
         """
         pool, selection, cells = self.pool, self.rows.selection, self.rows.cells
         filters = list(dict.fromkeys(selection.where))
@@ -197,9 +200,12 @@ class Cases:
         causes = np.full(len(cells), len(has) + 1, np.min_scalar_type(len(has) + 1))
         for place in reversed(range(len(has))):
             causes[~has[place]] = place + 1
+        own = np.bincount(causes, minlength=len(has) + 1)[1 : 1 + len(filters) * pool.has_rules]
+        slight = np.flatnonzero((yield from pool.judged(own, lambda n: is_small(n, pool.least))))
+        causes[np.isin(causes, slight + 1)] = 0
         # Like every set of rows, they have the column "", by which an audit relates such sets.
         sources = {"", *(name for condition in filters for name in columns_in(condition))}
-        whole = Partition("table", "the count of all rows", [""], np.ones(len(cells), np.uint8))
+        whole = Partition("table", "the count of all rows", [""], (causes > 0).view(np.uint8))
         table = Partition("table", "the rows left out", sources, causes, len(has) + 1)
         yield from pool.check([whole, table])
         names = [*map(written, filters), *self.needed]
@@ -207,6 +213,9 @@ class Cases:
         counts = [
             (n, x if may else 0) for n, x, may in zip(names, table.shown(), may_have, strict=False)
         ]
+        filtered = {
+            n: None if i in slight else x for i, (n, x) in enumerate(counts[: len(filters)])
+        }
         missing = {name: count for name, count in counts[len(filters) :] if count != 0}
         few = {name for name, is_rare in zip(names, table.rare, strict=False) if is_rare}
         sizes = {
@@ -216,14 +225,8 @@ class Cases:
             f"{pool.few if n in few else size} with no `{n}`" for n, size in sizes.items()
         ]:
             pool.notes.append(f"left out {first_of(parts)}")
-        return Flow(
-            self.sites,
-            self.count,
-            whole.shown()[0],
-            dict(counts[: len(filters)]),
-            missing,
-            pool.least,
-        )
+        total = None if len(slight) else whole.shown()[0]
+        return Flow(self.sites, self.count, total, filtered, missing, pool.least)
 
 
 def complete_cases(

@@ -56,7 +56,7 @@ class Estimate:
         before, after = (self._bins.places(ticks, is_at) for is_at in (False, True))
         is_step = (np.diff(self._events) > 0) | ((self._left[:-1] > 0) & (self._left[1:] == 0))
         steps = np.flatnonzero(is_step & has_steps)
-        points = [self._point(0.0, i, i + 1) for i in steps]
+        points = [self._point(0.0, i, i + 1) for i in steps.tolist()]
         points += [self._point(*each) for each in zip(ticks.tolist(), before, after, strict=True)]
         return self._draft(points, steps.tolist(), ([], []))
 

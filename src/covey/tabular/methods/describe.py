@@ -48,8 +48,8 @@ class Describe(Method, frozen=True, tag="describe"):
     def in_words(self, selection: Selection) -> Iterator[str]:
         where = f" in each group of {self.by.name}" if self.by else ""
         yield (
-            f"for each column{where}, its missing values, and its mean, spread and quartiles or its "
-            f"categories' counts{weights_in_words(self.weights)}"
+            f"for each column{where}, its missing values, and its mean, spread and quartiles or "
+            f"its categories' counts{weights_in_words(self.weights)}"
         )
         if self.by:
             yield "tests between the groups, for which the coordinator sees fine histograms"
@@ -204,7 +204,7 @@ def _described(
             continue
         levels = {} if each.withheld else dict(zip(each.categories, cells, strict=True))
         order = levels if rows.selection.kinds[name].categories else in_order([*levels])
-        new.levels = {level: levels[level] for level in order} | {OTHER: other}
+        new.levels = {**{level: levels[level] for level in order}, OTHER: other}
     return described
 
 
@@ -216,4 +216,4 @@ def _ranked(cases: Cases, groups: Groups, name: str) -> Steps[Test | None]:
         return msgspec.json.encode(rank_test(bins.counts, bins.is_tied))
 
     told = yield from bins.search(max(_COUNTS // (size + 2), 512), tested)
-    return msgspec.json.decode(told, type=Test | None)  # type: ignore[no-any-return]
+    return msgspec.json.decode(told, type=Test | None)

@@ -36,10 +36,8 @@ def groups_of(cases: Cases, variables: Sequence[Variable]) -> Steps[Groups]:
     factors = [cases.with_levels(each, may_lack=True) for each in variables]
     sizes = [len(each.shown_levels) for each in factors]
     if math.prod(sizes) > MAX_GROUPS or 0 in sizes:
-        labels = " and ".join(f"`{each.label}`" for each in factors)
-        raise CoveyError(
-            f"{labels} must give 1 to {MAX_GROUPS} groups. Merge levels, or use `cut`."
-        )
+        what = " and ".join(f"`{each.label}`" for each in factors)
+        raise CoveyError(f"{what} must give 1 to {MAX_GROUPS} groups. Merge levels, or use `cut`.")
     places = np.zeros(len(cases.rows), np.int64)
     for factor, size in zip(factors, sizes, strict=True):
         places = places * size + cases.values(factor)

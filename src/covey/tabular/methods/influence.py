@@ -10,13 +10,15 @@ from covey.tabular.expressions import Numbers
 _MOST, _PARTS = 0.9, 2**16
 
 
-def large_shares(shares: Numbers, least: int) -> NDArray[np.int64]:
-    """For each line of rows' shares in a total: how many are large, and their sum in parts.
+def is_large(shares: Numbers, least: int) -> NDArray[np.bool]:
+    """Whether a share is over a twentieth of what each of `least` equal rows would have."""
+    return shares > 0.05 / least
 
-    A share is large if it is over a twentieth of what each of `least` equal rows would have.
-    """
-    is_large = shares > 0.05 / least
-    return np.array([is_large.sum(-1), shares.sum(-1, where=is_large) * _PARTS], np.int64)
+
+def large_shares(shares: Numbers, least: int) -> NDArray[np.int64]:
+    """For each line of rows' shares in a total: how many are large, and their sum in parts."""
+    large = is_large(shares, least)
+    return np.array([large.sum(-1), shares.sum(-1, where=large) * _PARTS], np.int64)
 
 
 def few_decide(totals: Any, least: int) -> Any:

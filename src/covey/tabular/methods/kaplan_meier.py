@@ -172,11 +172,11 @@ def _notes(
 ) -> Iterator[str]:
     if pool.has_rules:
         yield (
-            f"a curve or a number at risk is shown only where it cannot tell of {pool.few}. What is "
-            "shown is exact."
+            f"a curve or a number at risk is shown only where it cannot tell of {pool.few}. What "
+            "is shown is exact."
         )
     if has_groups and not logrank:
         few = f", or one has {pool.few} with an event" * pool.has_rules
         yield f"there is no log-rank test, since the groups share no time at risk{few}"
     if bound := max(each.bound for each in curves):
-        yield f"there are too many different times to order them all, so a curve may be up to {bound:.1g} too high"
+        yield f"not all times could be put in order, so a curve may be up to {bound:.2g} too high"

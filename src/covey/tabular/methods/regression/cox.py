@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import Fit
 from covey.tabular.methods.cases import Cases
-from covey.tabular.methods.regression.design import Design, symmetric, upper_of
+from covey.tabular.methods.regression.design import Design, products_of, symmetric, upper_of
 from covey.tabular.methods.regression.fitting import minimised
 from covey.tabular.methods.regression.model import Regression, Response, Surveyed
 from covey.tabular.methods.terms import Outcome
@@ -52,7 +52,7 @@ class Cox(Regression, frozen=True, tag="cox"):
 
         vector, null = yield from minimised(design, derivatives, np.zeros(design.size))
         objective, gradient, upper = yield from summed(*derivatives(vector))
-        covariance = np.linalg.inv(symmetric(upper))
+        covariance: Numbers = np.linalg.inv(symmetric(upper)).astype(float)
         params = design.to_params @ (vector - covariance @ gradient)
         return surveyed.fit(design, params, covariance, llf=-objective, llnull=-null)
 
@@ -106,7 +106,7 @@ class _Stratum:
         return (
             np.log(totals).sum() - predictor[events].sum(),
             (means - z[:, events]).sum(1),
-            (z * (risks * hazards)) @ z.T - means @ means.T,
+            products_of(z, risks * hazards) - means @ means.T,
         )
 
     def _at_risk(self, values: Numbers) -> Numbers:

@@ -5,7 +5,7 @@ masking. It also leaves the fit as exact as one by QR, where sums of the raw col
 lose twice as many digits to columns that are nearly dependent.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -19,7 +19,7 @@ from covey.tabular.formulas.terms import Formula
 from covey.tabular.methods.cases import Cases
 from covey.tabular.methods.columns import power_sums
 from covey.tabular.methods.correlations import LEVERAGE
-from covey.tabular.methods.influence import few_decide, large_shares
+from covey.tabular.methods.influence import few_decide, is_large, large_shares
 from covey.tabular.methods.train import ROWS_A_PARAMETER
 from covey.tabular.spool import Kept, Spool
 from covey.tabular.sums import Steps, summed, summed_exactly
@@ -41,13 +41,18 @@ class Design:
         self.cases, self.pool, self.weights = cases, cases.pool, weights
         coefficients = formula.coefficients()
         self.names, self.size = [each.name for each in coefficients], len(coefficients)
-        self.has_intercept, spool = not coefficients[0].parts, Spool()
-        self._blocks: list[Kept] = list(map(spool.keep, cases.matrices(formula, coefficients)))
+        self.has_intercept = not coefficients[0].parts
+        # Blocks are made anew for each pass, until their basis is known.
+        self._blocks: Callable[[], Iterable[Kept]] = lambda: cases.matrices(formula, coefficients)
+        self._transforms: list[Callable[[Numbers, slice], Numbers]] = []
 
     def __iter__(self) -> Iterator[tuple[Numbers, slice]]:
         start = 0
-        for block in self._blocks:
-            yield np.asarray(block), slice(start, start := start + block.shape[1])
+        for block in map(np.asarray, self._blocks()):
+            rows = slice(start, start := start + block.shape[1])
+            for transform in self._transforms:
+                block = transform(block, rows)
+            yield block, rows
 
     @classmethod
     def of(
@@ -71,16 +76,19 @@ class Design:
         yield from self._orthonormalise(
             lengths, "within each site and stratum" * (strata is not None)
         )
+        spool = Spool()
+        kept = [spool.keep(block) for block, _ in self]
+        self._blocks, self._transforms = lambda: kept, []
         if self.pool.is_pooled:
             yield from self.refuse_influence(self.weights, cases.count * np.eye(self.size))
         return self
 
     def products(self, weights: Numbers) -> Numbers:
         """This site's sum of each row's outer product, times its weight."""
-        return sum(((z * weights[rows]) @ z.T for z, rows in self), np.zeros((self.size,) * 2))
+        return sum((products_of(z, weights[rows]) for z, rows in self), np.zeros((self.size,) * 2))
 
     def refuse_influence(self, weights: Numbers, products: Numbers | None = None) -> Steps[None]:
-        """Refuse if a row has a leverage near 1, or a few have nearly all of an estimate's variance.
+        """Refuse if a row has a leverage near 1, or a few have most of an estimate's variance.
 
         `weights` are the rows' working weights, and `products` the pooled ones under those. A row's
         prior weight counts twice in the variance, since the analyst may have chosen it.
@@ -96,10 +104,15 @@ class Design:
             products = (yield from summed(products))[0] if pool.is_pooled else products
         variances = ((pulls @ products) * pulls).sum(1, keepdims=True).clip(1e-300)
         own = np.zeros((3, self.size), np.int64)
+        # A row's squared length bounds its shares and its leverage, and clears most rows at once.
+        reach = (pulls**2).sum(1, keepdims=True) / variances, np.linalg.eigvalsh(inverse)[-1]
+        bounds = np.maximum(spreads * reach[0].max(), weights * reach[1])
         for z, rows in self:
-            shares = (pulls @ z) ** 2 * spreads[rows] / variances
+            lengths = np.einsum("ij,ij->j", z, z)
+            at = np.flatnonzero(is_large(lengths * bounds[rows], pool.least))
+            shares = (pulls @ (z := z[:, at])) ** 2 * spreads[rows][at] / variances
             own[:2] += large_shares(shares, pool.least)
-            is_lever = ((inverse @ z) * z).sum(0) * weights[rows] > LEVERAGE
+            is_lever = ((inverse @ z) * z).sum(0) * weights[rows][at] > LEVERAGE
             own[2] += np.bincount(shares[:, is_lever].argmax(0), minlength=self.size)
         refused = yield from pool.judged(own, lambda x: few_decide(x[:2], pool.least) | (x[2] > 0))
         if refused.any():
@@ -139,17 +152,17 @@ class Design:
         self._scales = np.hypot(means - centres, deviations)
         for i in np.flatnonzero(self._scales <= _DEPENDENT * lengths):
             raise CoveyError(f"`{self.names[i]}` is the same in all of these rows. Leave it out.")
-        self._transform(lambda x, _: (x - centres[:, None]) / self._scales[:, None])
+        self._transforms.append(lambda x, _: (x - centres[:, None]) / self._scales[:, None])
         self.to_params = np.diag(1 / self._scales)
         self.to_params[0] -= centres / self._scales * self.has_intercept
-        return lengths / self._scales
+        return np.asarray(lengths / self._scales)
 
     def _centre_within(self, strata: NDArray[np.int64]) -> None:
         sums = np.zeros((self.size, strata.max(initial=0) + 1))
         for z, rows in self:
             sums += [np.bincount(strata[rows], line, sums.shape[1]) for line in z]
         means = sums / np.bincount(strata, minlength=sums.shape[1]).clip(1)
-        self._transform(lambda z, rows: (z - means[:, strata[rows]]) * (strata[rows] > 0))
+        self._transforms.append(lambda z, rows: (z - means[:, strata[rows]]) * (strata[rows] > 0))
 
     def _orthonormalise(self, lengths: Numbers, where: str) -> Steps[None]:
         """By Cholesky's method, and once more if the first pass may have lost digits."""
@@ -161,7 +174,7 @@ class Design:
         for _ in range(2):
             step = yield from summed(upper_of(self.products(self.weights)), then=whitening)
             whole = whole @ step
-            self._transform(lambda z, _, step=step: step.T @ z)  # type: ignore[misc]
+            self._transforms.append(lambda z, _, step=step: step.T @ z)  # type: ignore[misc]
             if step.diagonal().max() ** -2 > _SOUND_PIVOT:
                 break
         for i in np.flatnonzero(1 / whole.diagonal() < _DEPENDENT * lengths):
@@ -173,11 +186,6 @@ class Design:
                 f"{where or 'in these rows'}. Leave a term out."
             )
         self.to_params = self.to_params @ whole
-
-    def _transform(self, function: Callable[[Numbers, slice], Numbers]) -> None:
-        spool = Spool()
-        for place, (block, rows) in enumerate(self):
-            self._blocks[place] = spool.keep(function(block, rows))
 
 
 def refuse_if_large(cases: Cases, size: int, own: int) -> Steps[None]:
@@ -196,6 +204,13 @@ def refuse_if_large(cases: Cases, size: int, own: int) -> Steps[None]:
             f"the model is refused, since its {size} coefficients need {least:,} rows"
             f"{' at each site' * (not pool.is_pooled)}. Use fewer terms{pool.or_mask}."
         )
+
+
+def products_of(z: Numbers, weights: Numbers) -> Numbers:
+    """The weighted sum of the outer products of `z`'s columns."""
+    if weights.min(initial=0) < 0:
+        return np.asarray((z * weights) @ z.T)
+    return np.asarray((scaled := z * np.sqrt(weights)) @ scaled.T)  # of which BLAS does only half
 
 
 def upper_of(matrix: Numbers) -> Numbers:

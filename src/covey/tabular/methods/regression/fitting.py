@@ -14,8 +14,8 @@ MAX_STEPS = 60
 _FLAT = 1e-8  # a step's squared length in standard errors, after which the next is rounding
 _STILL = 1e-6  # its squared length over all rows' linear predictors
 
-# A site's negative log-likelihood, its gradient, and the upper halves of matrices of which the first
-# that is positive definite serves as the Hessian.
+# A site's negative log-likelihood, its gradient, and the upper halves of matrices of which the
+# first that is positive definite serves as the Hessian.
 Derivatives = Callable[[Numbers], list[Any]]
 
 
@@ -32,7 +32,7 @@ def minimised(
 def solved(gradient: Numbers, *uppers: Numbers) -> Numbers | None:
     for matrix in map(symmetric, uppers):
         if np.isfinite(matrix).all() and np.linalg.eigvalsh(matrix)[0] > 0:
-            return np.linalg.solve(matrix, gradient)
+            return np.asarray(np.linalg.solve(matrix, gradient))
     return None
 
 
@@ -63,7 +63,7 @@ class _Search:
         if step is None or not (is_flat or objective <= min(self._objectives, default=np.inf)):
             self._step = self._step / 2
             return [self._best + self._step, False, self._objectives[0]]
-        before, self._length = self._length, step @ step * self._design.cases.count
+        before, self._length = self._length, float(step @ step) * self._design.cases.count
         if is_flat and self._length > max(_STILL, before / 4):
             raise CoveyError(
                 f"the estimate of {self._design.leading(step)} is infinite, since the outcome of "

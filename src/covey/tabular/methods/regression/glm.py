@@ -12,7 +12,7 @@ from covey.tabular.findings import Fit
 from covey.tabular.formulas.families import FAMILIES, LINKS, Family, FamilyName, Link
 from covey.tabular.formulas.terms import LinkName, Weights, weights_have_site
 from covey.tabular.methods.cases import Cases
-from covey.tabular.methods.regression.design import Design, symmetric, upper_of
+from covey.tabular.methods.regression.design import Design, products_of, symmetric, upper_of
 from covey.tabular.methods.regression.fitting import minimised, solved
 from covey.tabular.methods.regression.model import Regression, Response, Surveyed
 from covey.tabular.methods.terms import Outcome
@@ -152,7 +152,7 @@ class _Model:
                 slopes, *bends, _, halves = self._terms(vector @ z, rows)
                 objective, gradient = objective + halves.sum(), gradient + z @ slopes
                 for matrix, weights in zip(matrices, bends, strict=False):
-                    matrix += (z * weights) @ z.T
+                    matrix += products_of(z, weights)
         return [objective, gradient, *map(upper_of, matrices)]
 
     def by_row(self, vector: Numbers) -> Numbers:
@@ -179,12 +179,16 @@ class _Model:
         variance = np.where(variance == 0, 1e-300, variance)  # where a mean has underflowed
         residual, ratio = (y - mean) * self.unit, slope / variance
         expected = slope * ratio * self.unit**2
-        bend = 0 if self.is_canonical else link.bend(predictor) - ratio * rise
+        excess = 0
+        if not self.is_canonical:
+            excess = np.nan_to_num(
+                residual * ratio * (link.bend(predictor) - ratio * rise) * self.unit
+            )
         terms = (
             -residual * ratio,
-            expected - np.nan_to_num(residual * ratio * bend * self.unit),
+            expected - excess,
             expected,
             (y - mean) ** 2 / variance,
             self.family.deviance(y, mean, rest) / 2,
         )
-        return np.array(terms) * (self.weights[rows] / self.dispersion)
+        return np.asarray(np.array(terms) * (self.weights[rows] / self.dispersion))

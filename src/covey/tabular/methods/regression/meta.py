@@ -57,8 +57,8 @@ class MetaAnalysis(Method, frozen=True, tag="meta_analysis"):
         kept_in = np.array([len(surveyed.cases.rows) * bool(own.refusal)])
         if (yield from pool.judged(kept_in, lambda rows: is_small(rows, pool.least)))[0]:
             raise CoveyError(
-                f"the meta-analysis is refused, since the sites with no fit have {pool.few} in all, "
-                "which the other results would give away. Leave those sites out of the study."
+                f"the meta-analysis is refused, since the sites with no fit have {pool.few} in "
+                "all, which other results would give away. Leave those sites out of the study."
             )
 
         def found(sent: dict[str, bytes]) -> Any:

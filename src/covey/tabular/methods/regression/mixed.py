@@ -49,8 +49,8 @@ class Mixed(Regression, frozen=True, tag="mixed"):
             )
         cases.forbid(
             np.array(cases.sites < MANY_SITES and is_small(len(y), pool.least)),
-            f"the model is refused, since a site has fewer than {pool.least} of its rows, and among "
-            f"fewer than {MANY_SITES} sites their means could follow. Use `glm`, or more rows.",
+            f"the model is refused, since a site has fewer than {pool.least} of its rows. Among "
+            f"fewer than {MANY_SITES} sites, their means could follow. Use `glm`, or more rows.",
         )
         return Response(y, len(y))
 

@@ -27,7 +27,7 @@ from covey.tabular.sums import Steps, known, together
 
 @dataclass(frozen=True)
 class Response:
-    """A site's outcomes. `event` says in words what a 1 is, and `used` counts the rows that tell."""
+    """A site's outcomes, of which the fit rests on `used`. `event` says what a 1 is."""
 
     values: Numbers
     used: int
@@ -47,7 +47,7 @@ class Surveyed:
     flow: Flow
 
     def fit(self, design: Design, params: Numbers, covariance: Numbers, **measures: float) -> Fit:
-        """The result, from `params` as the formula has them and a covariance in `design`'s basis."""
+        """The result, from the formula's `params` and a covariance in `design`'s basis."""
         scales = abs(design.to_params).max(1)  # so that no product leaves the range of a float
         units = design.to_params / scales[:, None]
         covariance = units @ covariance @ units.T
