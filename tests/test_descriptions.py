@@ -142,7 +142,9 @@ def test_under_the_rules_a_curve_is_exact_where_enough_events_lie_between(tmp_pa
             *((events < t).sum() for t in counted.time),
         ]
         assert np.diff(np.unique(known)).min() >= 5
-        assert len(points) >= (3 if "times" in keys else 10)
+        assert np.diff(np.unique([0, len(rows), *counted.at_risk])).min() >= 5
+        assert len(counted) >= 2
+        assert len(points) + len(counted) >= (5 if "times" in keys else 12)
     groups = FRAME.sex + FRAME.treated.astype(str)
     assert found.logrank[:2] == pytest.approx(survdiff(FRAME.days, FRAME.event, groups))
 

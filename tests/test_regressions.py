@@ -77,9 +77,14 @@ def test_terms_have_statsmodels_names_order_and_coding(study, terms):
 
 
 def test_r_spellings_and_splines_give_r_estimates(tmp_path):
-    study = study_of(tmp_path, FRAME, min_cell=0)
+    frame = FRAME.assign(**{"lambda": FRAME.bmi, "age.10": FRAME.cost})
+    study = study_of(tmp_path, frame, min_cell=0)
     terms = [
         "relevel(factor(stage), ref='II') + I((age + 1)^2) + offset(log(years))",
+        "cut(age, breaks=c(0, 50, 65, Inf)) + log2(bmi) + log10(cost)",
+        "log1p(years) + log(weight, 3)",
+        "I(stage %in% c('I', 'II') & !(age > 70) | is.na(bmi)) + ifelse(bmi > 25, bmi, 25)",
+        "splines::ns(age, knots=60, Boundary.knots=c(40, 80)) + lambda + age.10",
         "ns(bmi, df=4) + bs(age, df=5)",
         "as.factor(treated) + ns(age, knots=c(50, 70)) + (sex + stage)^2",
     ]
@@ -87,7 +92,7 @@ def test_r_spellings_and_splines_give_r_estimates(tmp_path):
         f"f <- glm(visits ~ {x}, poisson, d, epsilon=1e-14); give(coef(f)); give(AIC(f))"
         for x in terms
     )
-    expected = iter(in_r(FRAME, "; ".join(fits)))
+    expected = iter(in_r(frame, "; ".join(fits)))
     for each in terms:
         fit = study.glm(f"visits ~ {each}", "Poisson")
         assert sorted(fit.params) == pytest.approx(sorted(next(expected)), rel=1e-7)
@@ -156,7 +161,7 @@ def test_incomplete_rows_are_counted_under_the_first_column_that_they_lack(tmp_p
     gaps = {"bmi": older.bmi.isna().sum(), "sex": (older.sex.isna() & older.bmi.notna()).sum()}
     assert fit.dropped == gaps
     assert fit.flow.rows.tolist() == [1004, 1004 - len(older), *gaps.values(), len(older.dropna())]
-    assert f"left out {gaps['bmi']} rows with no `bmi`" in fit.summary()
+    assert f"left out {gaps['bmi']} rows with no bmi" in fit.summary()
 
 
 def test_likelihood_ratio_tests(study):
@@ -169,12 +174,16 @@ def test_likelihood_ratio_tests(study):
         )
     for other, words in (
         (larger, "call this on the larger"),
-        (study.glm("pressure ~ bmi"), "all columns of the other"),
+        (study.glm("pressure ~ bmi"), "each term of the other"),
+        (study.glm("pressure ~ log(age)"), "each term of the other"),
+        (study.glm("pressure ~ cut(age, c(0, 60, inf))"), "each term of the other"),
         (study.glm("cost ~ age"), "differ only in their terms"),
         (study.where("sex == 'F'").glm("pressure ~ age"), "differ only in their terms"),
     ):
         with pytest.raises(cv.CoveyError, match=words):
             larger.compare_lr_test(other)
+    for richer in ("ns(age, df=3)", "age * sex", "stage + age:stage"):
+        assert study.glm(f"pressure ~ {richer}").compare_lr_test(smaller).statistic > 0
 
 
 @pytest.mark.parametrize("estimand", ["ate", "att", "overlap"])
@@ -222,6 +231,38 @@ def test_cox_equals_statsmodels_and_r(tmp_path, ties):
         expected, rel=1e-8
     )
     assert fit.events == frame.event.sum()
+
+
+@pytest.mark.parametrize("ties", ["efron", "breslow"])
+def test_a_weighted_cox_model_equals_r(study, ties):
+    formula = "Surv(days, event) ~ treated + age"
+    fits = [study.cox(formula, ties, weights="weight", cov_type=x) for x in ("nonrobust", "HC0")]
+    call = f"coxph({formula} + strata(site), d, weight, ties='{ties}', robust=TRUE, eps=1e-11)"
+    numbers = "coef(f), sqrt(diag(f$naive.var)), sqrt(diag(vcov(f))), f$loglik"
+    (expected,) = in_r(FRAME, f"library(survival); f <- {call}; give(c({numbers}))")
+    found = [*fits[0].params, *fits[0].bse, *fits[1].bse, fits[0].llnull, fits[0].llf]
+    assert found == pytest.approx(expected, rel=1e-8)
+
+
+def test_mixed_finds_the_lower_of_two_minima(tmp_path):
+    frame = pd.DataFrame({"site": np.repeat(range(4), [6, 150, 6, 150])})
+    noise = pd.Series(np.random.default_rng(0).normal(size=312))
+    frame["y"] = (
+        noise
+        - noise.groupby(frame.site).transform("mean")
+        + frame.site.map({0: 1.4, 1: 0, 2: -1.4, 3: 0})
+    )
+    model = smf.mixedlm("y ~ 1", frame, groups="site")
+    with warnings.catch_warnings(action="ignore"):
+        low, high = (
+            model.fit(np.array([x]), method="nm", xtol=1e-10, ftol=1e-12) for x in (1e-3, 1.0)
+        )
+    assert low.cov_re.iloc[0, 0] < 1e-3 < 0.5 < high.cov_re.iloc[0, 0]
+    assert study_of(tmp_path, frame).mixed("y ~ 1").llf == pytest.approx(high.llf) != low.llf
+
+
+def test_a_random_intercept_does_not_put_back_a_fixed_one(study):
+    assert list(study.mixed("pressure ~ 0 + age + (1 | site)").params.index) == ["age"]
 
 
 def test_mixed_equals_lme4_and_statsmodels(tmp_path):
@@ -306,7 +347,7 @@ def test_real_data_give_the_published_answers(shared):
     )
     published = [0.009561, -0.547357, 0.597253, 0.010292, 0.181845, 0.137823]
     assert [*fit.params, *fit.bse] == pytest.approx(published, abs=1e-6)
-    assert (fit.nobs, fit.dropped) == (226, {"ph.ecog": None})
+    assert (fit.nobs, fit.dropped) == (226, {"inst": 1, "ph.ecog": None})
 
 
 ODD = FRAME.assign(
@@ -373,6 +414,12 @@ ODD = FRAME.assign(
         (lambda s: s.glm("cost ~ agee"), "Did you mean `age`"),
         (lambda s: s.glm("cost ~ age^2"), r"write I\(x\^2\)"),
         (lambda s: s.glm("cost ~ poly(age, 2)"), r"Write x \+ I"),
+        (lambda s: s.glm("cost ~ age - 60"), r"60 is no term. Put arithmetic .* inside I"),
+        (lambda s: s.glm("cost ~ sex + (age > 60)"), "inside I"),
+        (lambda s: s.glm("cost ~ age - offset(bmi)"), "an offset is added"),
+        (lambda s: s.glm("cost ~ cut(age, c(0, 50, 99), right=FALSE)"), "only its breaks"),
+        (lambda s: s.glm("cost ~ _quoted5_"), "keeps for itself"),
+        (lambda s: s.glm("cost ~ C(sex, levels={[]})"), "or a list"),
         (lambda s: s.glm("cost ~ ."), "List the columns"),
         (lambda s: s.glm("cost ~ age +"), "cannot use the formula"),
         (lambda s: s.glm("cost ~ I(age +)"), "cannot be read"),

@@ -1,12 +1,17 @@
 """The disclosure rules for regressions, first tables and curves."""
 
+import msgspec
 import numpy as np
+import pandas as pd
 import pytest
 from clinical import assert_fit, pooled_glm, study_of, trial
 from msgspec.structs import replace
 
 import covey as cv
 from covey.tabular.arguments import PropensityWeights
+from covey.tabular.methods.regression import design
+from covey.tabular.question import Question, decoded
+from covey.tabular.sums import summed_exactly
 
 FRAME = trial(5, (60, 100, 140, 200))
 PLACE = np.arange(len(FRAME))
@@ -28,6 +33,12 @@ FRAME = FRAME.assign(
     ),
     gap=FRAME.bmi.where(PLACE > 1),
 )
+FRAME["grade"] = np.where(PLACE < 3, 2, np.array([0, 1, 3])[PLACE % 3])
+FRAME["double"] = 1 + (FRAME.ward == "ICU")
+FRAME["varied"] = np.where(FRAME.ward == "ICU", FRAME.weight + 1, 1)
+# It leaves out one man and half the women, and one row of the first site and half of the others.
+FRAME["fewer"] = 1 * np.where(FRAME.sex == "M", FRAME.ward != "ICU", PLACE % 2)
+FRAME["chosen"] = 1 * np.where(FRAME.site == 0, PLACE > 0, PLACE % 2)
 
 
 @pytest.fixture
@@ -54,7 +65,14 @@ def study(tmp_path):
             "the table of `bs",
         ),
         ("cost ~ C(age) * stage", {}, "fewer than 5|need"),
-        ("cost ~ age", {"weights": "outlier"}, "would decide the estimate"),
+        ("died ~ sex * ward + age", {"family": "binomial"}, "the table of `sex` by `ward`"),
+        ("died ~ unit + I(age * (unit == 'main'))", {"family": "binomial"}, "`unit` by `died`"),
+        ("cost ~ grade + I(grade^2) + I(grade^3)", {}, "a coefficient for each value of `grade`"),
+        ("twin ~ treated + age", {}, "set `treated` apart from `twin`"),
+        ("near ~ offset(bmi)", {}, "misses only fewer than 5"),
+        ("cost ~ sex", {"weights": "double"}, "apart in the table of `sex` by `double`"),
+        ("cost ~ sex", {"weights": "varied"}, "single out fewer than 5 rows among `sex`"),
+        ("cost ~ age", {"weights": "outlier"}, "single out fewer than 5"),
         ("visits ~ offset(outlier / 100)", {"family": "poisson"}, "fewer than 5"),
     ],
 )
@@ -96,7 +114,7 @@ def test_a_few_dropped_rows_are_not_counted_and_two_fits_cannot_be_subtracted(st
         {"gap": None},
         [None, None, 498],
     )
-    assert fit.notes == ["left out fewer than 5 rows with no `gap`"]
+    assert fit.notes == ["left out fewer than 5 rows with no gap"]
     with pytest.raises(cv.CoveyError, match="could give those rows away"):
         study.glm("cost ~ bmi")
     assert study.where("not missing(gap)").glm("cost ~ bmi").nobs == 498
@@ -162,9 +180,9 @@ def test_forged_propensity_weights_single_out_nobody(study):
     honest = study.glm("treated ~ bmi", "binomial").propensity_weights("att")
     model = replace(honest.model, params=[-3 * FRAME.bmi[FRAME.treated == 0].max() + 20, 3.0])
     forged = PropensityWeights(model, honest.columns)
-    with pytest.raises(cv.CoveyError, match="nearly all of a group's"):
+    with pytest.raises(cv.CoveyError, match="single out"):
         study.describe("cost", by="treated", weights=forged)
-    with pytest.raises(cv.CoveyError, match="would decide"):
+    with pytest.raises(cv.CoveyError, match="single out"):
         study.glm("cost ~ treated", weights=forged)
 
 
@@ -191,13 +209,72 @@ def test_a_question_does_not_overlap_itself_at_a_small_site(tmp_path):
     assert found["counts"][1] == np.histogram(frame.bmi, found["edges"])[0][1]
 
 
-def test_two_meta_analyses_may_not_differ_by_a_few_rows_at_one_site(tmp_path):
-    frame = FRAME.assign(chosen=1 * ((PLACE > 1) & ((FRAME.site == 0) | (PLACE % 2 == 0))))
-    study = study_of(tmp_path, frame)
-    assert not study.meta_analysis("cost ~ age").left_out
-    assert study.where("chosen == 1").glm("cost ~ age").nobs == frame.chosen.sum()
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda study: study.meta_analysis("cost ~ age"),
+        lambda study: study.describe("cost", by="site"),
+        lambda study: study.glm("cost ~ 0 + site"),
+    ],
+)
+def test_a_meta_analysis_may_not_differ_by_a_few_rows_from_a_result_by_site(study, first):
+    first(study)
+    assert study.where("chosen == 1").glm("cost ~ age").nobs == FRAME.chosen.sum()
     with pytest.raises(cv.CoveyError, match="could give those rows away"):
         study.where("chosen == 1").meta_analysis("cost ~ age")
+
+
+def test_two_fits_may_not_differ_by_a_few_rows_in_one_level(study):
+    study.glm("cost ~ sex + treated + age")
+    for other, formula in ((study.where("fewer == 1"), "cost ~ sex + age"), (study, "cost ~ twin")):
+        with pytest.raises(cv.CoveyError, match="could give those rows away"):
+            other.glm(formula)
+    assert study.where("fewer == 1").glm("pressure ~ sex + age").nobs == FRAME.fewer.sum()
+
+
+def test_suppressed_events_do_not_follow_from_a_null_model(tmp_path):
+    frame = FRAME.assign(kept=1 * np.where(FRAME.died, FRAME.unit == "main", PLACE % 2))
+    (study := study_of(tmp_path, frame)).describe("died")
+    fit = study.where("kept == 1").glm("died ~ age", "binomial")
+    assert (fit.events, fit.null_deviance) == (None, None)
+    with pytest.raises(cv.CoveyError, match="fewer than 5"):
+        study.where("kept == 1").glm("died ~ 1", "binomial")
+
+
+@pytest.mark.parametrize("weights", ["double", "varied"])
+def test_weights_may_not_set_a_few_rows_of_a_group_apart(study, weights):
+    with pytest.raises(cv.CoveyError, match="the weights are refused"):
+        study.describe("cost", by="sex", weights=weights)
+
+
+@pytest.mark.parametrize("formula", ["died ~ dose", "cost ~ sex:amount", "cost ~ age + sex + ward"])
+def test_without_masks_no_sum_of_a_few_rows_leaves(tmp_path, monkeypatch, formula):
+    frame = pd.concat([FRAME.assign(site=site) for site in (0, 1)])
+    frame = frame.assign(dose=10 * (frame.unit == "day"), amount=frame.bmi * (frame.ward == "ICU"))
+    sent = []
+    monkeypatch.setattr(design, "summed_exactly", lambda x: sent.append(x) or summed_exactly(x))
+    with pytest.raises(cv.CoveyError, match="fewer than 5 rows at a site"):
+        study_of(tmp_path, frame).glm(formula)
+    # A site standardises its own columns alone, with its weights. Sums that leave have the outcome.
+    assert all(len(sums) == 2 * (3 + 1) for sums in sent)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"terms": [[], [5]]},
+        {"terms": [[]]},
+        {"terms": [], "variables": []},
+        {"time": "days"},
+        {"strata": ["sex"]},
+    ],
+)
+def test_a_site_refuses_a_malformed_formula(study, change):
+    question = msgspec.to_builtins(study.glm("cost ~ age")._question)
+    assert decoded(msgspec.json.encode(question), Question)
+    question["method"]["formula"] |= change
+    with pytest.raises(cv.CoveyError, match="the question is not valid"):
+        decoded(msgspec.json.encode(question), Question)
 
 
 def test_two_sites_must_each_meet_the_rules(tmp_path):

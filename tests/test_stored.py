@@ -1,13 +1,16 @@
 """What earlier releases stored still opens, and their unfinished runs go on."""
 
 import csv
+import json
 import shutil
 import sqlite3
 from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.numpy
 from deployment import Deployment, covey
@@ -33,9 +36,15 @@ from covey.deploy.questions import OpenStudy
 from covey.federation.authority import Authority
 from covey.federation.identity import Role
 from covey.ir.interpreter import interpret
+from covey.report import fits
+from covey.report.descriptions import Description
+from covey.report.meta_analyses import MetaAnalysis
+from covey.report.survival_curves import SurvivalCurves
 from covey.runtime.submission import read_submission
 from covey.site.history import History
+from covey.tabular import findings
 from covey.tabular.prediction import _model_in
+from covey.tabular.question import Proposal, Question, decoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
 
@@ -88,6 +97,28 @@ def test_a_submitted_job_with_graphs_of_pytorch_still_trains_and_scores():
     scores = validation.for_history(interpret(validation.plan.program, [*state, rows], [0], seed))
     assert scores["validation_loss"] == pytest.approx((0.08**2 + 0.84**2) / 2)
     assert (job.best, scores["validation_auc_mean"]) == ("max:validation_auc", 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "stored", "result"),
+    [
+        ("describe", findings.Description, Description),
+        ("glm", findings.Fit, fits.GlmFit),
+        ("cox", findings.Fit, fits.CoxFit),
+        ("mixed", findings.Fit, fits.MixedFit),
+        ("kaplan_meier", findings.Curves, SurvivalCurves),
+        ("meta_analysis", findings.SiteFits, MetaAnalysis),
+    ],
+)
+def test_a_statistical_question_is_in_its_study_and_gets_its_stored_answer(method, stored, result):
+    question, found = json.loads((STORED / "5/answers.json").read_bytes())[method]
+    question = decoded(json.dumps(question).encode(), Question)
+    proposal = decoded((STORED / "5/proposal.json").read_bytes(), Proposal)
+    assert proposal.outside(msgspec.structs.replace(question, rules=proposal.rules)) == []
+    study = cv.Study(STORED / "5/rows.csv", "site", min_cell=5)
+    again = study._place.answer(study._table, question).history[0]["statistics"]
+    tables = (result(question, msgspec.convert(x, stored), []).table for x in (found, again))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-9)
 
 
 def test_a_tables_model_scores_and_its_report_is_made(stored):

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import optax
 from cryptography.hazmat.primitives import serialization
@@ -23,6 +24,8 @@ from deployment import Deployment, covey, submission, until
 import covey as cv
 from covey.federation import authority, identity
 from covey.federation.identity import Role
+from covey.tabular.pool import Rules
+from covey.tabular.question import Proposal
 
 MESSAGE = {
     "weights": np.arange(6, dtype="float32").reshape(2, 3),
@@ -173,6 +176,26 @@ def write_pytorch():
     cv.simulate(remembering(3), "remembering")
 
 
+def write_statistics():
+    """A study's proposal, and for each statistical method a question with its stored answer."""
+    from clinical import study_of, trial
+
+    study = study_of(Path(), trial(0, (60, 80, 100)))
+    weights = study.glm("treated ~ ns(age, df=2) + sex", "binomial").propensity_weights()
+    results = {
+        "describe": study.describe(["age", "stage"], by="treated", weights=weights),
+        "glm": study.glm("visits ~ age * sex + offset(log(years))", "poisson", cov_type="HC0"),
+        "cox": study.cox("Surv(days, event) ~ age + strata(sex)", "breslow"),
+        "mixed": study.mixed("pressure ~ age"),
+        "kaplan_meier": study.kaplan_meier("Surv(days, event) ~ sex", times=[30]),
+        "meta_analysis": study.meta_analysis("cost ~ age"),
+    }
+    stored = {name: [each._question, each._found] for name, each in results.items()}
+    about = "To learn.", datetime.date(2099, 1, 1), [*results], study._table.everything()
+    Path("answers.json").write_bytes(msgspec.json.encode(stored))
+    Path("proposal.json").write_bytes(msgspec.json.encode(Proposal(*about, Rules(3), True)))
+
+
 def write_all():
     cv.wire.dump(MESSAGE, "message.covey")
     cv.federated("{float32}@CLIENTS")(lambda x: cv.mean(x * 2)).save("program.covey")
@@ -186,5 +209,6 @@ def write_all():
 if __name__ == "__main__":
     out = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_pytorch() if sys.argv[2:] == ["pytorch"] else write_all()
+        writers = {"pytorch": write_pytorch, "statistics": write_statistics, "all": write_all}
+        writers[sys.argv[2] if sys.argv[2:] else "all"]()
         shutil.copytree(".", out, ignore=shutil.ignore_patterns(*_LEFT_OUT))

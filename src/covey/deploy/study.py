@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # since pandas takes long to import, and only these results n
 
 PathLike = str | os.PathLike[str]
 R = TypeVar("R")
-S = TypeVar("S")
+S = TypeVar("S", findings.Fit, findings.SiteFits, findings.Description, findings.Curves)
 
 log = logging.getLogger("covey")
 
@@ -201,16 +201,26 @@ class Study:
         method = functools.partial(arguments.glm, formula=formula, family=family, **settings)
         return self._result(method, findings.Fit, GlmFit)
 
-    def cox(self, formula: str, ties: str = "efron") -> "CoxFit":
+    def cox(
+        self,
+        formula: str,
+        ties: str = "efron",
+        *,
+        weights: str | PropensityWeights | None = None,
+        cov_type: str | None = None,
+    ) -> "CoxFit":
         """Fits a Cox regression, with a baseline hazard for each site.
 
         Args:
             formula: As in R, such as `"Surv(days, died) ~ arm + age + strata(sex)"`.
             ties: `"efron"` or `"breslow"`.
+            weights: As for `glm`.
+            cov_type: As for `glm`.
         """
         from covey.report.fits import CoxFit
 
-        return self._result(lambda x: arguments.cox(x, formula, ties), findings.Fit, CoxFit)
+        settings: dict[str, Any] = {"ties": ties, "weights": weights, "cov_type": cov_type}
+        return self._result(lambda x: arguments.cox(x, formula, **settings), findings.Fit, CoxFit)
 
     def mixed(self, formula: str) -> "MixedFit":
         """Fits a linear model with a random intercept for each site, by REML.
@@ -298,6 +308,9 @@ class Study:
     ) -> R:
         run = self._place.answer(self._table, question := self._table.asked(method))
         found = msgspec.convert(dict(Statistics.of(run)), stored)
+        if (sources := self._table.sources).unowned:  # rows at hand that name no site
+            found.flow.missing = {str(sources.data.client): sources.unowned, **found.flow.missing}
+            found.flow.all = found.flow.all and found.flow.all + sources.unowned
         return result(question, found, run.history[0].get("notes", []))
 
     def _statistics(self, question: Question) -> Statistics:

@@ -81,11 +81,16 @@ def draw_forest(
     if is_ratio:
         axes.set_xscale("log")
         span = np.ptp(np.log10(axes.get_xlim()))
-        steps = (
-            ticker.MaxNLocator(5)
-            if span < 0.7
-            else ticker.LogLocator(subs=(1, 2, 5) if span < 2.5 else (1,))
-        )
+        low, high = axes.get_xlim()
+        steps: ticker.Locator = ticker.LogLocator(subs=(1, 2, 5) if span < 2.5 else (1,))
+        if span < 0.7:  # in even steps from 1
+            steps = ticker.FixedLocator(
+                [
+                    1 + x
+                    for x in ticker.MaxNLocator(5, steps=[1, 2, 5]).tick_values(low - 1, high - 1)
+                    if x > -1
+                ]
+            )
         axes.xaxis.set(major_locator=steps, minor_locator=ticker.NullLocator())
         axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel=axis, ylim=(len(effects) - 0.4, -0.6))

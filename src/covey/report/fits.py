@@ -16,9 +16,18 @@ from covey.report.results import Result, TestResult, interval, p_value, require_
 from covey.report.statistics import Table
 from covey.tabular import findings
 from covey.tabular.arguments import PropensityWeights, chosen
-from covey.tabular.formulas.terms import INTERCEPT, Coefficient, Formula, Propensity
+from covey.tabular.expressions import Call
+from covey.tabular.formulas.terms import (
+    INTERCEPT,
+    Coefficient,
+    Formula,
+    Propensity,
+    Variable,
+    plain_name,
+)
 from covey.tabular.methods.regression.cox import Cox
 from covey.tabular.methods.regression.glm import Glm
+from covey.tabular.methods.regression.mixed import Mixed
 from covey.tabular.methods.regression.model import Regression
 from covey.tabular.question import Question
 
@@ -27,7 +36,7 @@ if TYPE_CHECKING:
 
 _RATIOS = {"binomial": "risk ratio", "poisson": "rate ratio"}
 _ESTIMANDS = {
-    "ate": "inverse probability of treatment weights",
+    "ate": "inverse probability weights for the average effect",
     "att": "weights for the effect in the treated",
     "overlap": "overlap weights",
 }
@@ -115,9 +124,9 @@ class Estimates(Result):
     def _model_in_words(self, event: str) -> str:
         formula = self._formula
         outcome = f"{formula.time} until {event}" if formula.time else event or formula.outcome
-        return f"{self._model.title} of {outcome}"
+        return f"{'weighted ' * bool(self._model.weights)}{self._model.title} of {outcome}"
 
-    def _model_for_paper(self, event: str) -> str:
+    def _model_for_paper(self, event: str, strata: list[str]) -> str:
         formula, model = self._formula, self._model
         terms = [
             " by ".join(formula.variables[i].label for i in term) for term in formula.terms if term
@@ -125,13 +134,15 @@ class Estimates(Result):
         parts = [f"{self._model_in_words(event)}{' on ' * bool(terms)}{', '.join(terms)}"]
         parts += [f"with the offset {' + '.join(formula.offsets)}"] * bool(formula.offsets)
         if isinstance(model, Cox):
-            parts.append(f"stratified by {' and '.join(['site', *formula.strata])}")
+            strata = [*strata, *map(plain_name, formula.strata)]
+            parts += [f"stratified by {' and '.join(strata)}"] * bool(strata)
             parts.append(f"with {model.ties.title()}'s method for ties")
-        elif isinstance(model, Glm):
-            parts += [f"with {weights_for_paper(model.weights)}"] if model.weights else []
-            parts += ["with sandwich (HC0) standard errors"] * (model.cov_type == "HC0")
-        else:
+        elif isinstance(model, Mixed):
             parts.append("with a random intercept for each site, by restricted maximum likelihood")
+        parts += [f"with {weights_for_paper(model.weights)}"] if model.weights else []
+        parts += ["with sandwich (HC0) standard errors"] * (model.cov_type == "HC0")
+        selection = self._question.selection
+        parts += [f"on {selection.rows_in_words}"] * bool(selection.where)
         return ", ".join(parts)
 
 
@@ -172,7 +183,7 @@ class Fit(Estimates):
         events = "" if self.events is None else f", with {self.events:,} events"
         return f"A {self._model_in_words(self._found.event)}, on {self._rows_in_words}{events}"
 
-    def _measures(self) -> dict[str, float]:
+    def _measures(self) -> dict[str, float | None]:
         return {"log-likelihood": self.llf}
 
     def _tables(self) -> Iterator[Table]:
@@ -185,7 +196,8 @@ class Fit(Estimates):
             for name, label in self._labels.items()
         ]
         yield Table("table", ["Term", self._axis, "p"], rows, "Estimates")
-        yield Table("model", ["measure", "value"], [*self._measures().items()], "The model")
+        if not isinstance(self._model.weights, Propensity):  # which make these no likelihood
+            yield Table("model", ["measure", "value"], [*self._measures().items()], "The model")
 
     def _data(self) -> Iterator[Table]:
         yield table_of("estimates", self.table)
@@ -210,7 +222,7 @@ class Fit(Estimates):
         return {"estimates": draw} if effects else {}
 
     def _methods(self) -> Iterator[str]:
-        yield f"We fitted a {self._model_for_paper(self._found.event)}."
+        yield f"We fitted a {self._model_for_paper(self._found.event, ['site'])}."
         yield "Regressions equal those of the pooled rows, and have Wald tests and 95% intervals."
 
 
@@ -232,12 +244,13 @@ class LikelihoodFit(Fit):
             raise CoveyError(
                 "a likelihood-ratio test needs two fits that differ only in their terms"
             )
-        if isinstance(self._model, Glm) and isinstance(self._model.weights, Propensity):
+        if isinstance(self._model.weights, Propensity):
             raise CoveyError("a fit with propensity weights has no likelihood. Use its Wald tests.")
         df = len(self.params) - len(restricted.params)
-        if df <= 0 or not restricted._sources() <= self._sources():
+        if df <= 0 or not all(map(self._spans, restricted._terms())):
             raise CoveyError(
-                "call this on the larger model, which must have all columns of the other"
+                "call this on the larger model, which must have each term of the other. A "
+                "spline or a factor of a number may stand for that number."
             )
         if self.nobs != restricted.nobs:
             raise CoveyError(
@@ -251,14 +264,36 @@ class LikelihoodFit(Fit):
     def _gain_over(self, restricted: Any) -> float:
         return float(2 * (self.llf - restricted.llf))
 
-    def _sources(self) -> set[str]:
-        sources = self._question.selection.sources(self._formula.columns)
-        return sources | {"" for each in self._formula.variables if not each.column}
+    def _terms(self) -> list[set[tuple[Any, str]]]:
+        """Each term's variables, as what they are made from and how they are coded."""
+
+        def known_by(variable: Variable) -> tuple[Any, str]:
+            source = variable.column and self._question.selection.expression(variable.column)
+            if variable.levels is None:
+                return source, repr(variable.spline) if variable.spline else "number"
+            is_number = isinstance(source, Call) and source.operator == "category"
+            return source.operands[0] if is_number else source, "factor"  # type: ignore[union-attr]
+
+        return [
+            {known_by(self._formula.variables[i]) for i in term} for term in self._formula.terms
+        ]
+
+    def _spans(self, other: set[tuple[Any, str]]) -> bool:
+        """Whether some term has these variables, coded as richly, and otherwise only factors."""
+        for term in self._terms():
+            mine, theirs = dict(term), dict(other)
+            is_covered = all(
+                x in mine and (coding in ("number", mine[x]) or mine[x] == "factor")
+                for x, coding in other
+            )
+            if is_covered and all(coding == "factor" for x, coding in term if x not in theirs):
+                return True
+        return False
 
     def _setting(self) -> list[Any]:
         """All that two fits must share for their likelihoods to be compared."""
         formula, selection, model = self._formula, self._question.selection, self._model
-        columns = filter(None, [formula.outcome, formula.time, *formula.strata])
+        columns = filter(None, [formula.outcome, formula.time, *formula.strata, *formula.offsets])
         settings = [getattr(model, name, None) for name in ("family", "link", "weights", "ties")]
         return [selection.where, [*map(selection.expression, columns)], *settings]
 
@@ -268,7 +303,7 @@ class GlmFit(LikelihoodFit):
 
     Attributes:
         deviance: The residual deviance.
-        null_deviance: That of a model with only an intercept.
+        null_deviance: That of a model with only an intercept, or None if it is suppressed.
         pearson_chi2: The sum of the squared Pearson residuals.
         scale: The dispersion, which is 1 for the binomial and Poisson families.
         df_resid: The rows less the coefficients.
@@ -280,7 +315,7 @@ class GlmFit(LikelihoodFit):
         super().__init__(question, found, notes)
         self.deviance, self.null_deviance = (
             found.measures["deviance"],
-            found.measures["null_deviance"],
+            found.measures.get("null_deviance"),
         )
         self.pearson_chi2, self.scale = found.measures["pearson_chi2"], found.measures["scale"]
         self.df_resid = self.nobs - len(self.params)
@@ -308,7 +343,7 @@ class GlmFit(LikelihoodFit):
             return self.nobs * math.log(restricted.deviance / self.deviance)
         return float(restricted.deviance - self.deviance) / self.scale
 
-    def _measures(self) -> dict[str, float]:
+    def _measures(self) -> dict[str, float | None]:
         return super()._measures() | {
             "AIC": self.aic,
             "deviance": self.deviance,
@@ -329,7 +364,7 @@ class CoxFit(LikelihoodFit):
         super().__init__(question, found, notes)
         self.llnull = found.measures["llnull"]
 
-    def _measures(self) -> dict[str, float]:
+    def _measures(self) -> dict[str, float | None]:
         return {
             "partial log-likelihood": self.llf,
             "that with no terms": self.llnull,
@@ -357,7 +392,7 @@ class MixedFit(Fit):
             variance / (variance + self.scale),
         )
 
-    def _measures(self) -> dict[str, float]:
+    def _measures(self) -> dict[str, float | None]:
         return {
             "restricted log-likelihood": self.llf,
             "variance between sites": self._found.measures["variance"],

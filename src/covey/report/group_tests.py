@@ -12,6 +12,7 @@ from covey.tabular.findings import Described, Test
 
 FISHER = "Fisher"
 _MOST_TABLES, _DRAWS = 2 * 10**6, 10**5
+_MOST_DRAWN = 10**7  # cells
 
 
 def tests_of_means(groups: Sequence[Described]) -> Iterator[Test]:
@@ -67,7 +68,8 @@ def _fisher(counts: Any) -> Test:
         )
         return Test(FISHER, None, min(np.exp(margins - weights[weights >= least]).sum(), 1))
     tables, size = stats.random_table(rows, columns, seed=0), max(_DRAWS // counts.size, 1)
-    draws = [_log_factorial(tables.rvs(size)).sum((1, 2)) >= least for _ in range(_DRAWS // size)]
+    batches = range(min(_DRAWS, _MOST_DRAWN // counts.size) // size)
+    draws = [_log_factorial(tables.rvs(size)).sum((1, 2)) >= least for _ in batches]
     found = stats.binomtest(int(np.sum(draws)), int(np.size(draws)))
     low, high = found.proportion_ci(0.999)
     return Test(FISHER, None, (found.k + 1) / (found.n + 1), None, (float(low), float(high)))

@@ -134,9 +134,9 @@ class MetaAnalysis(Estimates):
 
     def _methods(self) -> Iterator[str]:
         yield (
-            f"Each site fitted its own {self._model_for_paper(self._found.event)}. We combined the "
-            "estimates by inverse variance, as a fixed effect and with DerSimonian and Laird's "
-            "random effects."
+            f"Each site fitted its own {self._model_for_paper(self._found.event, [])}. We "
+            "combined the estimates by inverse variance, as a fixed effect and with DerSimonian "
+            "and Laird's random effects."
         )
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from covey.report.figures import Drawing, Line, draw_curves, shown_figure
 from covey.report.results import Result, TestResult, frame_of, on_bounds, p_value, table_of
-from covey.report.statistics import DASH, Table, shown
+from covey.report.statistics import DASH, Table
 from covey.tabular import findings
 from covey.tabular.findings import Curve, Point
 from covey.tabular.methods.curves import limits_of
@@ -71,9 +71,7 @@ class SurvivalCurves(Result):
 
     def _tables(self) -> Iterator[Table]:
         groups = self._found.groups
-        rows: list[list[Any]] = [
-            [n, x.rows, x.events, _median(*x.median)] for n, x in groups.items()
-        ]
+        rows: list[list[Any]] = [[n, x.rows, x.events, _median(x)] for n, x in groups.items()]
         heading = ["Group", "Rows", "Events", "Median (95% CI)"]
         yield Table(
             "table",
@@ -129,9 +127,18 @@ def _limits(points: list[Point]) -> list[list[float | None]]:
     return np.where(np.isnan(limits), np.array(None), limits).T.tolist()  # type: ignore[no-any-return]
 
 
-def _median(*times: float | None) -> str:
-    median, low, high = (DASH if time is None else shown(time) for time in times)
-    return f"{median} ({low} to {high})" if any(time is not None for time in times) else DASH
+def _median(curve: Curve) -> str:
+    median, low, high = (
+        "not reached"
+        if not is_reached
+        else DASH
+        if time is None
+        else f"{time:,.0f}"
+        if time >= 1000
+        else f"{time:.3g}"
+        for time, is_reached in zip(curve.median, curve.reached, strict=True)
+    )
+    return median if median == low == high else f"{median} ({low} to {high})"
 
 
 def _chance(survival: float | None, low: float | None, high: float | None) -> str:

@@ -55,14 +55,15 @@ def glm(
     cov_type: Any = None,
 ) -> Glm:
     links = FAMILIES[family := chosen("family", family, FAMILIES)].links
-    terms, weights = reader.formula(formula, "glm"), _weights(reader, weights)
-    usual = "HC0" if isinstance(weights, Propensity) else "nonrobust"
-    cov_type = chosen("cov_type", cov_type or usual, ["nonrobust", "HC0"])
-    return Glm(terms, family, chosen("link", link or links[0], links), weights, cov_type)
+    terms, link = reader.formula(formula, "glm"), chosen("link", link or links[0], links)
+    return Glm(terms, *_weights_and_errors(reader, weights, cov_type), family, link)
 
 
-def cox(reader: Reader, formula: str, ties: Any = "efron") -> Cox:
-    return Cox(reader.formula(formula, "cox"), chosen("ties", ties, ["efron", "breslow"]))
+def cox(
+    reader: Reader, formula: str, ties: Any = "efron", weights: Any = None, cov_type: Any = None
+) -> Cox:
+    terms, ties = reader.formula(formula, "cox"), chosen("ties", ties, ["efron", "breslow"])
+    return Cox(terms, *_weights_and_errors(reader, weights, cov_type), ties)
 
 
 def mixed(reader: Reader, formula: str) -> Mixed:
@@ -76,11 +77,16 @@ def kaplan_meier(reader: Reader, formula: str, times: Any, until: Any) -> Kaplan
 
 def meta_analysis(reader: Reader, formula: str, settings: Mapping[str, Any]) -> MetaAnalysis:
     is_cox = str(formula).lstrip().startswith("Surv")
-    known = ["ties"] if is_cox else ["family", "link", "weights", "cov_type"]
+    known = [*(["ties"] if is_cox else ["family", "link"]), "weights", "cov_type"]
     if unknown := settings.keys() - known:
         raise CoveyError(f"this model has no `{min(unknown)}`. It has {', '.join(known)}.")
     model = cox(reader, formula, **settings) if is_cox else glm(reader, formula, **settings)
     return spec.converted({"model": model}, MetaAnalysis)
+
+
+def _weights_and_errors(reader: Reader, weights: Any, cov_type: Any) -> tuple[Weights, Any]:
+    usual = "HC0" if isinstance(weights, PropensityWeights) else "nonrobust"
+    return _weights(reader, weights), chosen("cov_type", cov_type or usual, ["nonrobust", "HC0"])
 
 
 def _weights(reader: Reader, weights: Any) -> Weights:

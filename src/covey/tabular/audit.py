@@ -27,7 +27,8 @@ class Overlap(CoveyError):
 def refusal_of(overlap: str) -> CoveyError:
     """What becomes of an overlap where there is no owner to decide."""
     advice = (
-        "Real sites would wait for their owners. Choose the same rows, or ones that differ more."
+        "Real sites would wait for their owners. Choose the same rows, or ones that differ more. "
+        "If a few rows lack a value, list its column under `complete`, and begin again."
     )
     return CoveyError(f"the question is refused. {overlap} {advice}")
 
@@ -36,9 +37,10 @@ def refusal_of(overlap: str) -> CoveyError:
 class Partition:
     """The rows behind a result, in `size` cells. `labels` has each row's cell from 1 on, or 0.
 
-    Only a `table` has several cells. Sums of `values` are hidden with any of the tables in `guards`
-    whose first `revealed` cells are, since those counts follow from the sums. The first `common`
-    cells are categories that are named only because they are not small, which a reader knows.
+    Only a `table`, or sums of `values` by group, has several cells. Sums are hidden with any of the
+    tables in `guards` whose first `revealed` cells are, since those counts follow from the sums.
+    The first `common` cells are categories that are named only because they are not small, which a
+    reader knows.
 
     An audit fills in the rest. `counts` are pooled, though 0 where a site alone has hidden one.
     `rare` cells are small themselves, and `hidden` ones may not be shown.
@@ -256,7 +258,7 @@ class Audit:
             else:
                 is_guarded = any(each.hidden[: each.revealed].any() for each in new.guards)
                 is_near = any(small_cuts(j, self._least) for c, j in pairs if not c.result)
-                new.hidden[:] = new.rare[0] or is_guarded or is_near
+                new.hidden[:] = new.rare.any() or is_guarded or is_near
                 if new.is_shown:
                     self._note_overlaps(new, [(c, joint) for c, joint in pairs if c.result])
             for each, joint in pairs:

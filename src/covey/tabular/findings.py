@@ -96,12 +96,16 @@ class Point(Struct, array_like=True):
 
 
 class Curve(Struct):
-    """A group's curve. `median` has the estimate and its limits, and `bound` the curve's error."""
+    """A group's curve, which may be too high by `bound`.
+
+    `median` has the estimate and its limits, and `reached` says which of them exist.
+    """
 
     rows: int
     events: Count
     points: list[Point]
     median: list[float | None]
+    reached: list[bool]
     bound: float = 0.0
 
 

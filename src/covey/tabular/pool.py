@@ -100,7 +100,7 @@ class Pool:
         pool = Pool(self.rows, Rules(), self.party, *self._job)
         pool._open([self.party.name], self.least, [])
         pool.audit.is_relevant = lambda each: (
-            len(each.sites) < POOLED_FROM and each.job != self._job[0]
+            (len(each.sites) < POOLED_FROM or each.is_by_site) and each.job != self._job[0]
         )
         return pool
 

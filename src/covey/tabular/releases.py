@@ -17,6 +17,7 @@ from covey.tabular.schema import Frozen
 from covey.wire import files
 
 FORMAT = 1
+BY_SITE = "(site)"  # among the columns of a release that tells the sites apart
 Kind = Literal["rows", "table", "values"]
 Labels = NDArray[Any]
 
@@ -46,6 +47,10 @@ class Result(Frozen, frozen=True):
     sites: list[str]
     header: list[str] | None
     releases: list[Release]
+
+    @property
+    def is_by_site(self) -> bool:
+        return any(BY_SITE in release.columns for release in self.releases)
 
     @property
     def id(self) -> str:

@@ -1,7 +1,7 @@
 """Which rows and columns a question is about, and those rows at one site."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -84,7 +84,12 @@ class Selection(Frozen, frozen=True, dict=True):
     def is_condition(self, name: str) -> bool:
         return type_of(self.expression(name), self.schema.columns) == "condition"
 
-    def sources(self, names: Collection[str]) -> set[str]:
+    def is_calculated(self, name: str) -> bool:
+        """Whether a column has arithmetic that may give no finite result."""
+        parts = parts_of(self.expression(name))
+        return any(getattr(x, "operator", "") in ("log", "sqrt", "/", "**") for x in parts)
+
+    def sources(self, names: Iterable[str]) -> set[str]:
         """The stored columns from which these come."""
         return {source for name in names for source in columns_in(self.expression(name))}
 

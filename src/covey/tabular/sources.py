@@ -15,6 +15,7 @@ class Sources:
 
     def __init__(self, data: Data, folder: Path, say: Callable[[str], None]) -> None:
         self.data, self.folder, self._say = data, folder, say
+        self.unowned = 0  # rows that name no site
         self._kept: tuple[object, Schema, dict[str, Cells]] | None = None
 
     @property
@@ -50,7 +51,8 @@ class Sources:
             cells = self._read(path, schema, client, None)
             if not (owned := cells.by_owner()):
                 raise CoveyError(f"{path} has no row with a `{client}`")
-            if lost := len(cells) - sum(map(len, owned.values())):
+            self.unowned = lost = len(cells) - sum(map(len, owned.values()))
+            if lost:
                 self._say(f"{path.name}: dropped {lost:,} of its rows, with no `{client}`")
             yield from owned.items()
 

@@ -7,6 +7,7 @@ that a term's name has them as they were typed.
 
 import ast
 import copy
+import keyword
 import math
 import re
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 
 from covey.errors import CoveyError
 from covey.tabular import spec
-from covey.tabular.expressions import FUNCTIONS, Call, Expression, Type, written
+from covey.tabular.expressions import FUNCTIONS, KEYWORDS, NAME, Call, Expression, Type, written
 from covey.tabular.formulas.terms import (
     MAX_COEFFICIENTS,
     MAX_KNOTS,
@@ -29,9 +30,29 @@ from covey.tabular.formulas.terms import (
 MAX_FORMULA, MAX_LABEL = 20_000, 500  # characters
 _MOST_EXPANDED = 100_000  # terms, before equal ones are merged
 _QUOTED = re.compile(r"""`[^`]+`|'[^']*'|"[^"]*"|(?<![\w.])\d*\.?\d+[eE][-+]?\d+""")
+_NAME = re.compile(rf"(?<![\w.]){NAME}(?![\w.(])")
 _STAND_IN = re.compile(r"_quoted(\d+)_")
-# R's spellings that Python's syntax lacks.
-_SPELLINGS = {r"\^": "**", r"\bas\.factor\b": "factor"}
+# R's spellings that Python's syntax lacks: anywhere, and only in a call or an outcome.
+_SPELLINGS = {
+    r"\^": "**",
+    r"\b\w+::(?=\w+\()": "",
+    r"\bas\.factor\(": "factor(",
+    r"\bas\.(numeric|integer)\(": "numeric(",
+    r"\bis\.na\(": "missing(",
+    r"\bBoundary\.knots\b": "bounds",
+}
+_OPERATORS = {"&": " and ", "|": " or ", "!": " not ", "%in%": " in "}
+_OPERATOR = re.compile(r"[\w.]\(|[()]|&&?|\|\|?|!(?!=)|%in%")
+_GROUP = "_group_"  # stands for a random intercept
+_ARITHMETIC = "Put arithmetic or a condition inside I(), as in I(age / 10) or I(age > 65)."
+# Functions that are written with those of a filter.
+_DEFINED = {
+    ("log", 2): "log({0}) / log({1})",
+    ("log2", 1): "log({0}) / log(2)",
+    ("log10", 1): "log({0}) / log(10)",
+    ("log1p", 1): "log(1 + ({0}))",
+    ("ifelse", 3): "({0}) * ({1}) + (not ({0})) * ({2})",
+}
 _RANDOM_INTERCEPT = re.compile(r"\(\s*1\s*\|([^()]*)\)")
 _CALLS = "C, factor, relevel, bs, ns, offset or strata"
 _INSTEAD = {
@@ -40,6 +61,9 @@ _INSTEAD = {
     "cr": "ns(x, df=3)",
     "s": "ns(x, df=3)",
     "scale": "I((x - 60) / 10), with your own centre and unit",
+    "numeric": "a condition such as I(arm == 'B'), or make the column a number in [columns]",
+    "pmin": "ifelse(x < 10, x, 10)",
+    "pmax": "ifelse(x > 10, x, 10)",
     "cbind": "an outcome of 0 or 1, with one row for each patient",
     "Q": "the column's name between backticks",
 }
@@ -66,10 +90,8 @@ class Reader:
         except RecursionError:
             cause = "it is too long, or nests too deep"
         except SyntaxError as error:
-            cause = (
-                f"it cannot be read at {self._shown(error.text or '').strip()!r:.100}. Write "
-                "`and`, `or`, `not` and `in` as words, and put an odd name between backticks."
-            )
+            at = self._shown(error.text or "").strip()
+            cause = f"it cannot be read at {at!r:.100}. Put an odd column name between backticks."
         except CoveyError as error:
             cause = str(error)
         raise CoveyError(f"cannot use the formula {text!r:.200}: {cause}")
@@ -97,10 +119,17 @@ class Reader:
             self._quoted += [match[0]] * (match[0] not in self._quoted)
             return f"_quoted{self._quoted.index(match[0])}_"
 
+        def unless_valid(match: re.Match[str]) -> str:
+            parts = match[0].split(".")
+            is_odd = not all(x.isidentifier() and not keyword.iskeyword(x) for x in parts)
+            return stand_in(match) if is_odd and match[0] not in KEYWORDS else match[0]
+
+        if _STAND_IN.search(text) or _GROUP in text:
+            raise CoveyError("a name in it is one that covey keeps for itself. Derive another.")
         text = " ".join(_QUOTED.sub(stand_in, text).split())
         for pattern, instead in _SPELLINGS.items():
             text = re.sub(pattern, instead, text)
-        return text
+        return _NAME.sub(unless_valid, text)
 
     def _shown(self, code: ast.expr | str) -> str:
         text = code if isinstance(code, str) else ast.unparse(code)
@@ -113,12 +142,14 @@ class Reader:
         for group in _RANDOM_INTERCEPT.findall(right):
             if kind != "mixed" or not self._is_site(self._shown(group).strip(" `")):
                 raise CoveyError("only `mixed` has a random effect, which is (1 | site)")
-        if "|" in (right := _RANDOM_INTERCEPT.sub("1", right)):
-            raise CoveyError("it has `|`. Write `or`. The only random effect is (1 | site).")
-        time, outcome = self._outcome(_syntax(left), kind)
+        if "|" in (right := _in_words(_RANDOM_INTERCEPT.sub(_GROUP, right))):
+            raise CoveyError(f"the only random effect is (1 | site). {_ARITHMETIC}")
+        if re.search(r"- ?offset\(", right):
+            raise CoveyError("an offset is added. To subtract it, write + offset(-x).")
+        time, outcome = self._outcome(_syntax(_in_words(f"I({left})")[2:-1]), kind)
         variables, terms = dict[str, Variable](), list[list[int]]()
         special: dict[str, list[str]] = {"offset": [], "strata": []}
-        for codes in _expanded(right):
+        for codes in (each for each in _expanded(right) if each != [_GROUP]):
             nodes = list(map(_syntax, codes))
             if calls := [node for node in nodes if _function(node) in special]:
                 special[_function(calls[0])] += self._special(calls[0], kind, len(nodes))
@@ -146,6 +177,7 @@ class Reader:
             advice = "must be Surv(time, event)" if has_time else "is for `cox` or `kaplan_meier`"
             raise CoveyError(f"its outcome, {self._shown(node)}, {advice}")
         if not has_time:
+            node = self._arguments(node, "x")["x"] if _function(node) == "factor" else node
             return None, self._column(*self._texts(node))[0]
         given = self._arguments(node, "time", "event", required=2)
         return self._number(*self._texts(given["time"])), self._column(
@@ -156,7 +188,8 @@ class Reader:
         assert isinstance(call, ast.Call)
         home = "glm" if _function(call) == "offset" else "cox"
         if kind != home or order > 1:
-            raise CoveyError(f"{self._shown(call)} is only for `{home}`, as a term of its own")
+            where = "can be in no interaction" if kind == home else f"is only for `{home}`"
+            raise CoveyError(f"{self._shown(call)} {where}")
         if home == "glm":
             return [self._number(*self._texts(self._arguments(call, "x")["x"]))]
         factors = [self._factor(*self._texts(each)) for each in call.args]
@@ -195,12 +228,20 @@ class Reader:
 
     def _spline(self, node: ast.expr, label: str) -> Variable:
         is_natural = _function(node) == "ns"
-        keys = "x", "df", "knots", *["degree"] * (not is_natural), "lower_bound", "upper_bound"
+        keys = (
+            "x",
+            "df",
+            "knots",
+            *["degree"] * (not is_natural),
+            "bounds",
+            "lower_bound",
+            "upper_bound",
+        )
         given = self._arguments(node, *keys)
         column = self._number(*self._texts(given.pop("x")))
         values = {name: self._constant(each) for name, each in given.items()}
         degree, knots = values.get("degree", 3), values.get("knots")
-        ends = [values[name] for name in keys[-2:] if name in values] or None
+        ends = [values[name] for name in keys[-2:] if name in values] or values.get("bounds")
         try:
             knots = knots if knots is None else sorted(knots if type(knots) is list else [knots])
             least = 1 if is_natural else degree
@@ -209,11 +250,9 @@ class Reader:
             spline = spec.converted(fields | {"knots": knots, "ends": ends}, Spline)
         except (CoveyError, TypeError):
             raise CoveyError(
-                f"{label} needs a `df` of at least its degree, or up to {MAX_KNOTS} `knots`, and "
-                "both `lower_bound` and `upper_bound` or neither"
+                f"{label} needs either a `df` of at least its degree or up to {MAX_KNOTS} "
+                "`knots`, and both `lower_bound` and `upper_bound` or neither"
             ) from None
-        if knots is not None and len(knots) != inner:
-            raise CoveyError(f"{label} needs either `df` or `knots`")
         return Variable(label, column, spline=spline)
 
     def _factor(self, text: str, label: str) -> Variable:
@@ -268,7 +307,7 @@ class Reader:
     def _constant(self, node: ast.expr) -> Any:
         try:
             value = ast.literal_eval(self._texts(node)[0])
-        except ValueError:
+        except (ValueError, TypeError):
             value = None
         value = list(value) if isinstance(value, tuple) else value
         if not isinstance(value, list | str | int | float) or value == []:
@@ -288,12 +327,35 @@ class _Plain(ast.NodeTransformer):
             return node.args[0]
         if function in _INSTEAD:
             raise CoveyError(f"there is no `{function}`. Write {_INSTEAD[function]}.")
+        if function == "cut" and any(each.arg != "breaks" for each in node.keywords):
+            raise CoveyError("`cut` takes only its breaks, and each group has its upper edge")
+        node.args += [each.value for each in node.keywords if function == "cut"]
+        if node.keywords and function != "cut":
+            raise CoveyError(f"`{function}` takes no `{node.keywords[0].arg}` there")
+        if form := _DEFINED.get((function, len(node.args))):
+            return _syntax(form.format(*map(ast.unparse, node.args)))
         if function.lower() not in FUNCTIONS:
             raise CoveyError(
                 f"it cannot call `{function}` there. A term may be {_CALLS}, and arithmetic may "
                 f"have {', '.join(FUNCTIONS)}."
             )
-        return ast.Call(ast.Name(function), node.args, node.keywords)
+        return ast.Call(ast.Name(function), node.args, [])
+
+
+def _in_words(text: str) -> str:
+    """With R's logical operators as words, where they stand inside a call."""
+    are_calls = list[bool]()
+
+    def instead(match: re.Match[str]) -> str:
+        if (token := match[0]).endswith("("):
+            are_calls.append(len(token) > 1)
+        elif token == ")":
+            del are_calls[-1:]
+        elif any(are_calls):
+            return _OPERATORS.get(token) or _OPERATORS[token[0]]
+        return token
+
+    return _OPERATOR.sub(instead, text)
 
 
 def _syntax(code: str) -> ast.expr:
@@ -314,8 +376,8 @@ def _expanded(text: str) -> list[list[str]]:
         if _size(parser.get_ast(text)) > _MOST_EXPANDED:
             raise CoveyError("it has far too many interactions")
         terms = parser.get_terms(text).root
-    except FormulaicError as error:
-        raise CoveyError(str(error).partition("\n")[0]) from None
+    except FormulaicError:
+        raise CoveyError(f"its terms cannot be read. {_ARITHMETIC}") from None
     found = [[each.expr for each in term.factors] if str(term) != "1" else [] for term in terms]
     # statsmodels lists the terms of (a + b + c)^2 by their degree, and others as they are written.
     return (
@@ -328,8 +390,11 @@ def _expanded(text: str) -> list[list[str]]:
 def _size(node: Any) -> float:
     """A bound on the work of expanding a part of a formula."""
     if not hasattr(node, "operator"):
+        if re.fullmatch(r"[\d.]+", str(node)) and str(node) not in ("0", "1"):
+            raise CoveyError(f"{node} is no term. {_ARITHMETIC}")
         return 1
-    symbol, sizes = node.operator.symbol, list(map(_size, node.args))
+    symbol = node.operator.symbol
+    sizes = list(map(_size, node.args[:1] if symbol == "**" else node.args))
     if symbol == ".":
         raise CoveyError("it has `.`. List the columns, since sites may have others.")
     if symbol == "**":

@@ -31,6 +31,10 @@ class Spline(Frozen, frozen=True):
     knots: Annotated[list[float], Meta(max_length=MAX_KNOTS)] | None = None
     ends: tuple[float, float] | None = None
 
+    def __post_init__(self) -> None:
+        if (self.natural and self.degree != 3) or len(self.knots or [0] * self.inner) != self.inner:
+            raise ValueError("a spline has `inner` knots, and a natural one is cubic")
+
     @property
     def size(self) -> int:
         return self.inner + (1 if self.natural else self.degree)
@@ -62,8 +66,12 @@ class Variable(Frozen, frozen=True):
 
     @property
     def plain_name(self) -> str:
-        """What it is called in a paper: without the calls that only say how it is coded."""
-        return re.sub(r"^(?:I|category)\((.*)\)$", r"\1", self.column or "site")
+        return plain_name(self.column or "site")
+
+
+def plain_name(column: str) -> str:
+    """What a column is called in a paper: without a call that only says how it is coded."""
+    return re.sub(r"^(?:I|category)\((.*)\)$", r"\1", column)
 
 
 class Coefficient(NamedTuple):
@@ -87,6 +95,14 @@ class Formula(Frozen, frozen=True):
     time: Text | None = None
     offsets: TextList = []
     strata: TextList = []
+
+    def __post_init__(self) -> None:
+        if {i for term in self.terms for i in term} != set(range(len(self.variables))):
+            raise ValueError("a formula's terms must use all of its variables, and no others")
+        if not self.terms or (self.time and [] not in self.terms):
+            raise ValueError("a formula needs a term, and with a time the intercept")
+        if (self.offsets and self.time) or (self.strata and not self.time):
+            raise ValueError("only a formula with a time has strata, and it has no offset")
 
     @property
     def columns(self) -> list[str]:
@@ -175,8 +191,14 @@ class Propensity(Frozen, frozen=True):
     estimand: Estimand
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, self.params)):
-            raise ValueError("a propensity model's coefficients must be finite")
+        is_placed = all(
+            x.spline.ends and x.spline.knots is not None for x in self.formula.variables if x.spline
+        )
+        is_whole = is_placed and len(self.params) == len(self.formula.coefficients())
+        if self.formula.time or not (is_whole and all(map(math.isfinite, self.params))):
+            raise ValueError(
+                "a propensity model needs its knots, and a number for each coefficient"
+            )
 
 
 Weights = Text | Propensity | None

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from covey.errors import CoveyError, first_of
+from covey.errors import first_of
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import OTHER, Described, Description
 from covey.tabular.methods.cases import Cases
-from covey.tabular.methods.columns import Counted, power_sums
+from covey.tabular.methods.columns import Counted
 from covey.tabular.methods.groups import Groups
-from covey.tabular.methods.influence import few_decide, large_shares
-from covey.tabular.sums import Steps, alone, known, summed, summed_exactly, together
+from covey.tabular.methods.weighting import are_uneven, refuse_uneven, relative
+from covey.tabular.sums import Steps, known, summed, together
 
 
 def weighted(
@@ -25,13 +26,8 @@ def weighted(
 ) -> Steps[None]:
     """Fill in `found` for each column of which nothing is suppressed."""
     pool, size = cases.pool, len(groups.names)
-    total, _ = yield from summed_exactly(power_sums(weights, "the weights"))
-    weights = weights / float(total / cases.count)
-    if (yield from _are_decided(cases, groups.places, weights, size)):
-        raise CoveyError(
-            f"the weights are refused, since {pool.few} have nearly all of a group's. Use fewer "
-            'terms in the propensity model, or estimand="overlap".'
-        )
+    weights = yield from relative(cases, weights)
+    yield from refuse_uneven(cases, weights, [groups.cells])
     sums, squares = yield from _sums(groups.places, size, weights, weights**2)
     found.effective = (sums**2 / squares).tolist()
     steps = (
@@ -55,7 +51,11 @@ def _column(
     if cases.rows.selection.kinds[column.name].kind == "category":
         width = column.table.size
         cells = places * width + column.table.labels[cases.rows.kept] - 1
-        if (yield from _are_decided(cases, cells, weights, size * width)):
+        if (
+            yield from are_uneven(
+                cases, weights, replace(groups.cells, cells=cells, size=size * width)
+            )
+        ):
             return None
         (sums,) = yield from _sums(cells, size * width, weights)
         filled = sums.reshape(size, width)[:, :-1]
@@ -67,7 +67,7 @@ def _column(
     centre, unit = column.mean or 0.0, math.sqrt(column.variance or 1)
     values = (cases.rows.numbers(column.name) - centre) / unit
     weights, values = weights * ~np.isnan(values), np.nan_to_num(values)
-    if (yield from _are_decided(cases, places, weights, size)):
+    if (yield from are_uneven(cases, weights, groups.cells)):
         return None
     powers = yield from _sums(
         places, size, weights, weights**2, weights * values, weights * values**2
@@ -86,14 +86,3 @@ def _column(
 
 def _sums(cells: Any, size: int, *values: Numbers) -> Steps[list[Numbers]]:
     return summed(*(np.bincount(cells, each, size) * 1.0 for each in values))
-
-
-def _are_decided(cases: Cases, cells: Any, weights: Numbers, size: int) -> Steps[bool]:
-    """Whether a few rows have nearly all the variance of some cell's weighted mean."""
-    if not (pool := cases.pool).has_rules:
-        return False
-    steps = _sums(cells, size, squares := weights**2)
-    (totals,) = (yield from steps) if pool.is_pooled else alone(steps)
-    shares = squares / totals[cells].clip(1e-300)
-    own = np.array([large_shares(shares[cells == cell], pool.least) for cell in range(size)]).T
-    return bool((yield from pool.judged(own, lambda totals: few_decide(totals, pool.least))).any())

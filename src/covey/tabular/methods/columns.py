@@ -22,8 +22,8 @@ from covey.tabular.schema import in_order
 from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, summed, summed_exactly, together
 
-_FEW_VALUES = 3  # whose counts all follow from a count, a mean and a variance
-_CODES = np.arange(_FEW_VALUES, dtype=float)
+FEW_VALUES = 3  # whose counts all follow from a count, a mean and a variance
+_CODES = np.arange(FEW_VALUES, dtype=float)
 
 
 @dataclass(eq=False)
@@ -148,19 +148,19 @@ def _cells_of(values: Numbers, keys: Sequence[int] | None) -> NDArray[Any]:
     """Each value's place among `keys`, or else that for other or for missing."""
     cells = np.isnan(values).view(np.uint8)
     if keys:
-        cells, hashes = cells + np.uint8(len(keys)), _keys(values)
+        cells, hashes = cells + np.uint8(len(keys)), value_keys(values)
         for place, key in enumerate(keys):
             cells[hashes == key] = place
     return cells
 
 
-def _keys(values: Numbers) -> levels.Keys:
+def value_keys(values: Numbers) -> levels.Keys:
     return mixed((values + 0.0).view(np.uint64))  # type: ignore[no-any-return]
 
 
 def _conditions(rows: Selected, name: str) -> list[Partition]:
     """The tables of a derived number's conditions, and of the sides of its bends."""
-    selection, codes = rows.selection, _keys(_CODES[:2]).tolist()
+    selection, codes = rows.selection, value_keys(_CODES[:2]).tolist()
     sides = {x: rows.values(x) for x in derived.conditions_in(selection, name)}
     for term in derived.bends_in(selection.expression(name)):
         sides.setdefault(Call("<", (term, Number("0"))), (rows.values(term) < 0).astype(float))
@@ -182,14 +182,14 @@ def _flags(pool: Pool, rows: Selected, names: list[str]) -> Steps[dict[str, list
     doubtful = {}
     for name, tally, (odd, uncoded, varied, filled) in zip(names, tallies, totals, strict=True):
         if not uncoded:
-            flags[name] = _keys(_CODES).tolist()
+            flags[name] = value_keys(_CODES).tolist()
         elif not pool.is_pooled:
             flags |= {name: None} if odd or _has_a_rare(tally[1], least) else {}
         elif filled >= least and (odd < least or not varied):
-            doubtful[name] = _keys(tally[0]), tally[1]
+            doubtful[name] = value_keys(tally[0]), tally[1]
 
     def judged(found: list[tuple[levels.Keys, Any]]) -> list[list[int] | None]:
-        few = (keys.tolist() * (len(keys) <= _FEW_VALUES) for keys, _ in found)
+        few = (keys.tolist() * (len(keys) <= FEW_VALUES) for keys, _ in found)
         pairs = zip(few, found, strict=True)
         return [None if _has_a_rare(n, least) else sorted(keys) for keys, (_, n) in pairs]
 
@@ -202,7 +202,7 @@ def _flags(pool: Pool, rows: Selected, names: list[str]) -> Steps[dict[str, list
 def _tally(values: Numbers, least: int) -> tuple[Numbers, Any]:
     """The different values and their counts, or only the first few if those show it is no flag."""
     different, counts = np.unique(values[:1024], return_counts=True)
-    if len(different) > _FEW_VALUES and counts.sum() - counts.max() >= least:
+    if len(different) > FEW_VALUES and counts.sum() - counts.max() >= least:
         return different, counts
     return np.unique(values, return_counts=True)
 
@@ -210,12 +210,12 @@ def _tally(values: Numbers, least: int) -> tuple[Numbers, Any]:
 def _variety(values: Numbers, counts: Any, least: int) -> list[int]:
     """Rows without the commonest value; whether any is not 0, 1 or 2; whether many; and rows."""
     odd, is_uncoded = counts.sum() - counts.max(initial=0), not np.isin(values, _CODES).all()
-    return [min(odd, least), is_uncoded, len(values) > _FEW_VALUES, min(counts.sum(), least)]
+    return [min(odd, least), is_uncoded, len(values) > FEW_VALUES, min(counts.sum(), least)]
 
 
 def _has_a_rare(counts: Any, least: int) -> bool:
     """Whether values with these counts make a flag with a small side."""
-    if len(counts) <= _FEW_VALUES:
+    if len(counts) <= FEW_VALUES:
         return bool(is_small(counts, least).any())
     return bool(counts.sum() - counts.max() < min(least, counts.max()))
 

@@ -18,7 +18,7 @@ class Draft(Struct):
     """A curve that still lacks the times which only sites can give.
 
     Those are the values of bins: of `bins` for its first points, and of two in `medians` for the
-    median and each of its limits. `cuts` has, for censorings and for events, the times before which
+    median and each of its limits. `cuts` has, for all rows and for events, the times before which
     their counts are shown.
     """
 
@@ -41,8 +41,8 @@ class Estimate:
     def __init__(self, bins: Histogram, group: int, least: int) -> None:
         censored, events = bins.counts[:, 2 * group : 2 * group + 2].T
         self._bins, self._least = bins, least
-        self._censored, self._events = (np.r_[0, each.cumsum()] for each in (censored, events))
-        self._left = censored.sum() + events.sum() - self._censored - self._events
+        self._events, gone = (np.r_[0, each.cumsum()] for each in (events, censored + events))
+        self._left = gone[-1] - gone
         at_risk = self._left[:-1].clip(1)
         self._survival = np.r_[1, np.cumprod(1 - events / at_risk)]
         greenwood = np.r_[0, (events / at_risk / (at_risk - events).clip(1)).cumsum()]
@@ -66,9 +66,7 @@ class Estimate:
         If the ticks were asked for, the curve there comes before the numbers at risk. Otherwise
         those come first, and then any of `grid`.
         """
-        censored, events = (
-            _Spaced(each[-1], self._least) for each in (self._censored, self._events)
-        )
+        events, left = _Spaced(self._events[-1], self._least), _Spaced(self._left[0], self._least)
         before, after = (
             dict(zip(grid.tolist(), self._bins.places(grid, x), strict=True)) for x in (False, True)
         )
@@ -84,10 +82,10 @@ class Estimate:
 
         show(ticks[: len(ticks) * is_asked])
         for time in ticks.tolist():
-            gone = self._censored[before[time]], self._events[before[time]]
-            if censored.allows(gone[0]) and events.allows(gone[1]):
-                censored.counts.append(gone[0])
-                events.counts.append(gone[1])
+            at_risk, count = self._left[before[time]], self._events[before[time]]
+            if left.allows(at_risk) and (not before[time] or events.allows(count)):
+                left.counts.append(at_risk)
+                events.counts.append(count)
                 counted.append(time)
         cuts = counted, sorted([*counted, *np.nextafter(shown, np.inf).tolist()])
         if not is_asked:
@@ -108,8 +106,9 @@ class Estimate:
         return Point(time, int(self._left[before]), int(self._events[after]), *curve)
 
     def _draft(self, points: list[Point], bins: list[int], cuts: Any) -> Draft:
-        curve = Curve(int(self._left[0]), int(self._events[-1]), points, [], self._bound)
         lines = self._survival, *limits_of(self._survival, self._error)
+        reached = [bool((line < 0.5 + _ROUNDING).any()) for line in lines]
+        curve = Curve(int(self._left[0]), int(self._events[-1]), points, [], reached, self._bound)
         return Draft(curve, bins, list(map(self._half, lines)), cuts)
 
     def _half(self, line: Numbers) -> list[int]:

@@ -13,14 +13,15 @@ from covey.tabular.expressions import Call
 from covey.tabular.findings import OTHER, Described, Description, Test
 from covey.tabular.formulas.terms import Variable, Weights, weights_have_site, weights_in_words
 from covey.tabular.methods.balance import weighted
-from covey.tabular.methods.cases import FLOW, Cases, complete_cases
+from covey.tabular.methods.cases import Cases, complete_cases
 from covey.tabular.methods.columns import Counted, counted, with_moments
+from covey.tabular.methods.flow import FLOW, flow_of
 from covey.tabular.methods.groups import Groups, groups_of, require_groups
 from covey.tabular.methods.method import Answer, Found, Method
 from covey.tabular.methods.ordering import Histogram
 from covey.tabular.methods.quantiles import quantiles
 from covey.tabular.methods.rank_tests import rank_test
-from covey.tabular.methods.terms import check_weights
+from covey.tabular.methods.weighting import check_weights, weights_of
 from covey.tabular.pool import Pool
 from covey.tabular.schema import TextList, in_order
 from covey.tabular.selection import Selected, Selection
@@ -60,12 +61,12 @@ class Describe(Method, frozen=True, tag="describe"):
         by = [self.by] if self.by else []
         needed = [each.column for each in by if each.column]
         cases = yield from complete_cases(pool, needed, self.weights, self.by_site, names, rows)
-        groups, weights = (yield from groups_of(cases, by)), cases.weights(self.weights)
+        groups, weights = (yield from groups_of(cases, by)), weights_of(cases, self.weights)
         whole = {name: cases.columns[name] for name in names}
         flow, _, _, *parts = yield from together(
-            cases.flow(),
+            flow_of(cases),
             cases.refuse_faults(),
-            check_weights(cases, self.weights),
+            check_weights(cases, self.weights, [groups.cells]),
             *(
                 _in_group(pool, whole, *each)
                 for each in zip(groups.rows, groups.sets, strict=True)
@@ -169,12 +170,14 @@ def _hide_alike(pool: Pool, parts: Sequence[Columns], given: dict[str, str]) -> 
                 each.values.hidden[:] = True
         gaps += [f"`{given[name]}`"] * bool(hidden.any())
         if why and not is_category:
-            yield f"`{given[name]}` is suppressed, since {'in a group ' * (len(parts) > 1)}{why}"
+            where = "in a group " * (len(parts) > 1)
+            advice = "If it has only a few values, derive a yes or no from it."
+            yield f"`{given[name]}` is suppressed, since {where}{why}. {advice}"
     if gaps:
         yield (
             f"some counts and the tests of {first_of(gaps)} are suppressed, since they rest on "
-            f"{pool.few} or would give such a count by subtraction. Merge rare categories with "
-            "`derive`, or leave out incomplete rows from the start, with `complete`."
+            f"{pool.few} or would give such a count by subtraction. If a few rows lack a value, "
+            "leave them out from the start, with `complete`. Merge rare categories with `derive`."
         )
 
 

@@ -13,6 +13,8 @@ from covey.errors import CoveyError
 from covey.tabular.audit import Partition
 from covey.tabular.formulas.terms import Variable
 from covey.tabular.methods.cases import MERGE, Cases
+from covey.tabular.methods.term_counts import Discrete
+from covey.tabular.releases import BY_SITE
 from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, summed
 
@@ -30,6 +32,10 @@ class Groups:
     places: NDArray[Any]
     rows: list[Selected]
     sets: list[Partition]
+
+    @property
+    def cells(self) -> Discrete:
+        return Discrete("the groups", set(self.sets[0].columns), self.places, len(self.names))
 
 
 def groups_of(cases: Cases, variables: Sequence[Variable]) -> Steps[Groups]:
@@ -51,7 +57,7 @@ def groups_of(cases: Cases, variables: Sequence[Variable]) -> Steps[Groups]:
     labels, selection = cases.rows.labelled(places, len(names)), cases.rows.selection
     rows = [cases.rows.within(labels == place + 1) for place in range(len(names))]
     sources = selection.sources([x.column for x in factors if x.column]) | {*cases.set.columns}
-    sources |= {"(site)" for each in factors if not each.column}
+    sources |= {BY_SITE for each in factors if not each.column}
     sets = [
         Partition("rows", f"the group {name}", sources, x.labels)
         for name, x in zip(names, rows, strict=True)

@@ -18,8 +18,9 @@ from covey.tabular.disclosure import is_small
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import Curve, Curves, Test
 from covey.tabular.formulas.terms import Formula
-from covey.tabular.methods.cases import FLOW, Cases, complete_cases
+from covey.tabular.methods.cases import Cases, complete_cases
 from covey.tabular.methods.curves import Draft, Estimate
+from covey.tabular.methods.flow import FLOW, flow_of
 from covey.tabular.methods.groups import groups_of, require_groups
 from covey.tabular.methods.method import Answer, Found, Method
 from covey.tabular.methods.ordering import Histogram
@@ -44,6 +45,12 @@ class KaplanMeier(Method, frozen=True, tag="kaplan_meier"):
     times: Annotated[list[Annotated[float, Meta(ge=0, le=1e12)]], Meta(max_length=MAX_TIMES)] = []
     until: Positive | None = None
 
+    def __post_init__(self) -> None:
+        if not self.formula.time or self.formula.strata:
+            raise ValueError("the formula does not suit `kaplan_meier`")
+        if self.times and self.until:
+            raise ValueError("give either `times` or `until`")
+
     @property
     def by_site(self) -> bool:
         return self.formula.has_site
@@ -66,12 +73,14 @@ class KaplanMeier(Method, frozen=True, tag="kaplan_meier"):
         cases = yield from complete_cases(pool, formula.columns, by_site=self.by_site)
         times, (events, event) = cases.times(formula.time or ""), cases.events(formula.outcome)
         groups, _ = yield from together(groups_of(cases, formula.variables), cases.refuse_faults())
-        flow, *_ = yield from together(cases.flow(), *(pool.check([each]) for each in groups.sets))
+        flow, *_ = yield from together(
+            flow_of(cases), *(pool.check([each]) for each in groups.sets)
+        )
         require_groups(cases, groups)
         yield from pool.settle()
         ticks, grid = yield from self._grid(cases)
         size = 2 * len(groups.names)
-        bins = Histogram(times, cells := groups.places * 2 + (events > 0), size)
+        bins = Histogram(times, groups.places * 2 + (events > 0), size)
         told, places, *edges = yield from bins.search(
             _COUNTS // (size + 2),
             lambda: self._drafted(pool, bins, ticks, grid),
@@ -82,7 +91,7 @@ class KaplanMeier(Method, frozen=True, tag="kaplan_meier"):
         if not any(each.curve.events for each in drafts):
             raise CoveyError(f"no row has {event}, so there is no curve")
         if pool.has_rules:
-            yield from self._check(cases, times, cells, drafts)
+            yield from self._check(cases, times, groups.places, events > 0, drafts)
         values = dict(zip(places.tolist(), (yield from bins.values(*edges)).tolist(), strict=True))
         curves = [self._finished(each, values) for each in drafts]
         pool.notes += _notes(pool, curves, logrank, len(curves) > 1)
@@ -120,31 +129,45 @@ class KaplanMeier(Method, frozen=True, tag="kaplan_meier"):
         return [msgspec.json.encode((drafts, test)), places, bins.lows[places], bins.highs[places]]
 
     def _check(
-        self, cases: Cases, times: Numbers, cells: Integers, drafts: list[Draft]
+        self, cases: Cases, times: Numbers, groups: Integers, has_event: Any, drafts: list[Draft]
     ) -> Steps[None]:
-        """The counts between the ticks make a table, which must suit the other results too."""
-        cuts = [each for draft in drafts for each in draft.cuts]
-        starts, spans = np.cumsum([0, *(len(each) + 1 for each in cuts)]), np.zeros(len(times), int)
-        for cell, each in enumerate(cuts):
-            spans[cells == cell] = starts[cell] + np.searchsorted(
-                each, times[cells == cell], "right"
-            )
-        about = "the survival curves", cases.rows.selection.sources(self.formula.columns)
-        table = Partition("table", *about, cases.rows.labelled(spans, starts[-1]), int(starts[-1]))
-        yield from cases.pool.check([cases.set, table])
+        """The rows and the events between the ticks are tables, which must suit other results."""
+        sources = cases.rows.selection.sources(self.formula.columns)
+        tables, starts = [], []
+        for side, is_counted in enumerate([np.ones(len(times), bool), has_event]):
+            cuts, cells = [draft.cuts[side] for draft in drafts], np.zeros(len(times), np.int64)
+            starts.append(np.cumsum([0, *(len(each) + 1 for each in cuts)]))
+            for group, each in enumerate(cuts):
+                rows = groups == group
+                cells[rows] = starts[side][group] + np.searchsorted(each, times[rows], "right")
+            size = int(starts[side][-1])
+            labels = cases.rows.labelled(cells, size).copy()
+            labels[np.flatnonzero(cases.rows.kept)[~is_counted]] = 0
+            tables.append(Partition("table", "the survival curves", sources, labels, size))
+        # Each is checked by itself, since their own differences are only counts of censorings.
+        events = Partition(
+            "table", "the count of events", sources, (tables[1].labels > 0).view(np.uint8)
+        )
+        yield from together(
+            cases.pool.check([cases.set, tables[0]]), cases.pool.check([events, tables[1]])
+        )
         yield from cases.pool.settle()
-        hidden = np.split(table.hidden, starts[1:-1])
-        ends = [
-            min(np.array([*x, np.inf])[flags], default=np.inf)
-            for x, flags in zip(cuts, hidden, strict=True)
-        ]
-        for group, curve in enumerate(each.curve for each in drafts):
-            if any(flags.any() for flags in hidden[2 * group : 2 * group + 2]):
+        for group, draft in enumerate(drafts):
+            hidden = [
+                x.hidden[at[group] : at[group + 1]] for x, at in zip(tables, starts, strict=True)
+            ]
+            # A count up to some time is shown only if no cell before that is hidden.
+            ends = [
+                min(np.array([*cuts, np.inf])[x], default=np.inf)
+                for cuts, x in zip(draft.cuts, hidden, strict=True)
+            ]
+            curve = draft.curve
+            if hidden[1].any() or is_small(curve.rows - (curve.events or 0), cases.pool.least):
                 curve.events = None
             for point in curve.points:
-                if point.time >= min(ends[2 * group : 2 * group + 2]):
+                if point.time >= ends[0] and point.at_risk != curve.rows:
                     point.at_risk = None
-                if self.times and np.nextafter(point.time, np.inf) >= ends[2 * group + 1]:
+                if self.times and np.nextafter(point.time, np.inf) >= ends[1]:
                     point.survival = point.error = None
 
     def _finished(self, draft: Draft, values: dict[int, float]) -> Curve:
@@ -152,9 +175,7 @@ class KaplanMeier(Method, frozen=True, tag="kaplan_meier"):
         curve.median = [(values[x[0]] + values[x[1]]) / 2 if x else None for x in draft.medians]
         for point, place in zip(curve.points, draft.bins, strict=False):
             point.time = values[place]
-        by_time = {
-            x.time: x for x in curve.points if self.times or x.time <= (self.until or math.inf)
-        }
+        by_time = {x.time: x for x in curve.points if x.time <= (self.until or math.inf)}
         curve.points = [by_time[time] for time in sorted(by_time)]
         return curve
 
@@ -172,8 +193,8 @@ def _notes(
 ) -> Iterator[str]:
     if pool.has_rules:
         yield (
-            f"a curve or a number at risk is shown only where it cannot tell of {pool.few}. What "
-            "is shown is exact."
+            f"a curve or a number at risk is left out where it would differ by {pool.few} from the "
+            "one before, or from an earlier result. Times further apart show more."
         )
     if has_groups and not logrank:
         few = f", or one has {pool.few} with an event" * pool.has_rules

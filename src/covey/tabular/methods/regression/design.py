@@ -19,10 +19,10 @@ from covey.tabular.formulas.terms import Formula
 from covey.tabular.methods.cases import Cases
 from covey.tabular.methods.columns import power_sums
 from covey.tabular.methods.correlations import LEVERAGE
-from covey.tabular.methods.influence import few_decide, is_large, large_shares
+from covey.tabular.methods.influence import are_decided, few_decide, is_large, large_shares
 from covey.tabular.methods.train import ROWS_A_PARAMETER
 from covey.tabular.spool import Kept, Spool
-from covey.tabular.sums import Steps, summed, summed_exactly
+from covey.tabular.sums import Steps, alone, summed, summed_exactly
 
 _DEPENDENT = 1e-11  # of a column's length, left once the earlier ones are taken out, as in R's glm
 _LEAST_PIVOT = 1e-13  # of a sum of squares, below which it is rounding
@@ -68,11 +68,13 @@ class Design:
         With `strata`, columns are taken about their means in each, and rows in stratum 0 are 0.
         """
         self = cls(cases, formula, weights)
-        lengths = yield from self._standardise(others, strata is not None)
-        if strata is not None:
-            self._centre_within(strata)
-        if not self.pool.is_pooled:  # so that a site checks its own sums before they leave
-            yield from self.refuse_influence(self.weights)
+        if self.pool.has_rules and not self.pool.is_pooled:  # a site's sums leave only once checked
+            own = cls(cases, formula, weights)
+            alone(own._standardise((), strata, max(len(cases.rows), 1)))
+            yield from own.refuse_influence(own.weights)
+        lengths = yield from self._standardise(others, strata, cases.count)
+        for i in np.flatnonzero(lengths * _DEPENDENT >= 1):
+            raise CoveyError(f"`{self.names[i]}` is the same in all of these rows. Leave it out.")
         yield from self._orthonormalise(
             lengths, "within each site and stratum" * (strata is not None)
         )
@@ -99,7 +101,7 @@ class Design:
         inverse = np.linalg.pinv(products, 1e-12, hermitian=True)
         units = self.to_params / abs(self.to_params).max(1, keepdims=True)
         pulls, spreads = units @ inverse, weights * self.weights
-        if self._is_weighted:
+        if self._is_weighted or not pool.is_pooled:
             products = self.products(spreads)
             products = (yield from summed(products))[0] if pool.is_pooled else products
         variances = ((pulls @ products) * pulls).sum(1, keepdims=True).clip(1e-300)
@@ -122,6 +124,18 @@ class Design:
                 f"logarithm of a skewed number, or choose more rows{pool.or_mask}."
             )
 
+    def refuse_outliers(self, squares: Numbers) -> Steps[None]:
+        """Refuse if a few rows have nearly all of the squared residuals, whose sum is shown."""
+        pool, rows = self.pool, self.cases.count if self.pool.is_pooled else len(squares)
+        squares = squares * (rows >= 4 * pool.least)  # below which a few always have most of it
+        if pool.has_rules and (
+            yield from are_decided(pool, squares, np.zeros(len(squares), int), 1)
+        ):
+            raise CoveyError(
+                f"the model is refused, since it misses only {pool.few}, or misses those by far. "
+                "Look for an error in the outcome, take its logarithm, or leave a term out."
+            )
+
     def leading(self, step: Numbers) -> str:
         """The coefficients that a step moves most, in words."""
         moves = abs(self.to_params @ step) * self._scales
@@ -129,9 +143,11 @@ class Design:
         order = np.argsort(-moves, kind="stable")
         return first_of([f"`{self.names[i]}`" for i in order if not moves[i] < moves.max() / 3], 3)
 
-    def _standardise(self, others: tuple[Numbers, ...], is_centred: bool) -> Steps[Numbers]:
-        """Returns each column's length before, in units of its length now."""
-        own, count = np.full((self.size, 2), Fraction(0)), self.cases.count
+    def _standardise(
+        self, others: tuple[Numbers, ...], strata: NDArray[np.int64] | None, count: int
+    ) -> Steps[Numbers]:
+        """Over `count` rows. Returns each column's length before, in units of its length now."""
+        own, is_centred = np.full((self.size, 2), Fraction(0)), strata is not None
         for x, _ in self:
             own += [power_sums(line, name) for line, name in zip(x, self.names, strict=True)]
         more = [total for x in (self.weights, *others) for total in power_sums(x, "a column")]
@@ -141,7 +157,7 @@ class Design:
             for a, b in zip(totals, totals, strict=True)
         ]
         means, variances = np.array(moments, float).T
-        self.mean_weight, self._is_weighted = means[self.size], bool(variances[self.size])
+        self.mean_weight, self._is_weighted = means[self.size] or 1.0, bool(variances[self.size])
         self.weights = self.weights / self.mean_weight
         self.moments = list(
             zip(means[self.size + 1 :], variances[self.size + 1 :] ** 0.5, strict=True)
@@ -149,13 +165,15 @@ class Design:
         means, deviations = means[: self.size], variances[: self.size] ** 0.5
         centres, lengths = means * (self.has_intercept or is_centred), np.hypot(means, deviations)
         centres[: self.has_intercept] = 0
-        self._scales = np.hypot(means - centres, deviations)
-        for i in np.flatnonzero(self._scales <= _DEPENDENT * lengths):
-            raise CoveyError(f"`{self.names[i]}` is the same in all of these rows. Leave it out.")
+        scales = np.hypot(means - centres, deviations)
+        is_flat = scales <= _DEPENDENT * lengths
+        self._scales = np.where(is_flat, np.maximum(lengths, 1), scales)
         self._transforms.append(lambda x, _: (x - centres[:, None]) / self._scales[:, None])
         self.to_params = np.diag(1 / self._scales)
         self.to_params[0] -= centres / self._scales * self.has_intercept
-        return np.asarray(lengths / self._scales)
+        if strata is not None:
+            self._centre_within(strata)
+        return np.where(is_flat, np.inf, lengths / self._scales)
 
     def _centre_within(self, strata: NDArray[np.int64]) -> None:
         sums = np.zeros((self.size, strata.max(initial=0) + 1))

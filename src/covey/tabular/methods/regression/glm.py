@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +10,12 @@ from covey.errors import CoveyError
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import Fit
 from covey.tabular.formulas.families import FAMILIES, LINKS, Family, FamilyName, Link
-from covey.tabular.formulas.terms import LinkName, Weights, weights_have_site
+from covey.tabular.formulas.terms import LinkName
 from covey.tabular.methods.cases import Cases
 from covey.tabular.methods.regression.design import Design, products_of, symmetric, upper_of
 from covey.tabular.methods.regression.fitting import minimised, solved
 from covey.tabular.methods.regression.model import Regression, Response, Surveyed
-from covey.tabular.methods.terms import Outcome
+from covey.tabular.methods.term_counts import Outcome
 from covey.tabular.sums import Steps, summed, together
 
 _EXACT = 1e-14  # of the outcome's variance, below which the residuals are rounding
@@ -24,18 +24,13 @@ _TITLES = {("binomial", "logit"): "logistic", ("gaussian", "identity"): "linear"
 
 class Glm(Regression, frozen=True, tag="glm"):
     about = "the estimates and errors of linear, logistic, Poisson and gamma regressions"
-    family: FamilyName
-    link: LinkName
-    weights: Weights = None
-    cov_type: Literal["nonrobust", "HC0"] = "nonrobust"
+    family: FamilyName = "gaussian"
+    link: LinkName = "identity"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.link not in (links := FAMILIES[self.family].links):
             raise ValueError(f"the {self.family} family has the links {', '.join(links)}")
-
-    @property
-    def by_site(self) -> bool:
-        return self.formula.has_site or weights_have_site(self.weights)
 
     @property
     def title(self) -> str:
@@ -43,10 +38,6 @@ class Glm(Regression, frozen=True, tag="glm"):
             return f"{name} regression"
         family = self.family.title() if self.family in ("gaussian", "poisson") else self.family
         return f"{family} regression ({self.link} link)"
-
-    @property
-    def row_weights(self) -> Weights:
-        return self.weights
 
     def response(self, cases: Cases) -> Response:
         name, family = self.formula.outcome, FAMILIES[self.family]
@@ -85,9 +76,10 @@ class Glm(Regression, frozen=True, tag="glm"):
         scale = factor * chi2 / (count - design.size) if model.family.has_scale else 1.0
         is_linear = (self.family, self.link) == ("gaussian", "identity")
         likeliest = 2 * factor * objective / count if is_linear else scale
-        (llf,), _ = yield from together(
+        (llf,), *_ = yield from together(
             summed(model.likelihood(vector, surveyed.weights / likeliest)),
             design.refuse_influence(expected, symmetric(halves[-1])),
+            *[design.refuse_outliers(pearson)] * model.family.has_scale,
         )
         covariance = np.linalg.inv(symmetric(halves[-1])) * scale / factor
         if meat:
@@ -102,7 +94,7 @@ class Glm(Regression, frozen=True, tag="glm"):
             llf=llf,
             scale=scale,
             deviance=2 * factor * objective,
-            null_deviance=2 * factor * null_objective,
+            null_deviance=2 * factor * null_objective if surveyed.checked.may_count else np.nan,
             pearson_chi2=factor * chi2,
         )
 

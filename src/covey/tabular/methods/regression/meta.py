@@ -11,7 +11,7 @@ from covey.errors import CoveyError
 from covey.tabular.audit import Overlap
 from covey.tabular.disclosure import is_small
 from covey.tabular.findings import Range, SiteFits
-from covey.tabular.methods.cases import FLOW
+from covey.tabular.methods.flow import FLOW
 from covey.tabular.methods.method import Answer, Found, Method
 from covey.tabular.methods.regression.cox import Cox
 from covey.tabular.methods.regression.glm import Glm

@@ -23,15 +23,22 @@ from covey.tabular.methods.regression.model import Regression, Response, Surveye
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps, summed
 
-MANY_SITES = 12  # among which the sums do not give one site's means
-_FIRST, _LARGEST, _CLOSE = 0.05, 1e12, 1e-6  # ratios, and a step in their logarithm
+MANY_SITES = 12  # among which the estimates and their covariance do not give one site's means
+# The criterion can have several minima, so these ratios are tried first.
+_RATIOS = [0.0, *4.0 ** np.arange(-6, 6)]
+_LARGEST, _CLOSE = 1e12, 1e-6  # a ratio, and a step in its logarithm
+_MEANS = (
+    "from which the coordinator, and among a few sites the analyst, can work out this site's means"
+)
 
 
 class Mixed(Regression, frozen=True, tag="mixed"):
-    about = (
-        "the estimates and errors of linear models with a random intercept for each site. Among "
-        f"fewer than {MANY_SITES} sites, their sums can give this site's means"
-    )
+    about = f"linear models with a random intercept for each site, by sums {_MEANS}"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weights or self.formula.offsets or self.cov_type != "nonrobust":
+            raise ValueError("a mixed model has no weights, offset or sandwich errors")
 
     @property
     def title(self) -> str:
@@ -39,7 +46,7 @@ class Mixed(Regression, frozen=True, tag="mixed"):
 
     def in_words(self, selection: Selection) -> Iterator[str]:
         yield from super().in_words(selection)
-        yield f"among fewer than {MANY_SITES} sites, sums from which this site's means can follow"
+        yield f"sums {_MEANS}"
 
     def response(self, cases: Cases) -> Response:
         y, pool = cases.outcome(self.formula.outcome), cases.pool
@@ -64,12 +71,16 @@ class Mixed(Regression, frozen=True, tag="mixed"):
         unit = math.hypot(mean - centre, deviation)
         site = _Site.of(design, (y - centre) / unit)
         search = _Search(cases.count - design.size, self.formula.outcome)
-        ratio, found = 0.0, None
+        products, *_, logs = zip(*(site.sums(ratio, 0) for ratio in _RATIOS), strict=True)
+        ratio = yield from summed(np.array(products), np.array(logs)[:, 0], then=search.begun)
+        found = None
         while found is None:
             ratio, found = yield from summed(
                 *site.sums(ratio, ratio or 1 / cases.count), then=search.told
             )
         vector, inverse, scale, criterion = found
+        residuals = ((y[rows] - centre) / unit - vector @ z for z, rows in design)
+        yield from design.refuse_outliers(np.concatenate([*residuals, []]) ** 2)
         params, scale = design.to_params @ vector * unit, scale * unit**2
         params[0] += centre
         # The criterion has the determinant of the products in the formula's own columns.
@@ -111,12 +122,21 @@ class _Site:
 class _Search:
     """Newton's method on the ratio's logarithm, within the bounds that earlier slopes give.
 
-    It tries 0 first, and ends there if the criterion rises.
+    It begins at the best of `_RATIOS`, and ends at 0 if that is the best and the criterion rises.
     """
 
     def __init__(self, df: int, outcome: str) -> None:
         self.df, self._outcome, self._tried = df, outcome, 0
         self._ratio, self._low, self._high, self._is_last = 0.0, -math.inf, math.inf, False
+
+    @np.errstate(all="ignore")
+    def begun(self, uppers: Numbers, logs: Numbers) -> float:
+        products = np.array(list(map(symmetric, uppers)))
+        both, own = (np.linalg.slogdet(x)[1] for x in (products, products[:, :-1, :-1]))
+        best = int(np.argmin(logs + self.df * (both - own) + own))
+        ends = np.log([0, *_RATIOS, math.inf])
+        self._ratio, self._low, self._high = float(_RATIOS[best]), ends[best], ends[best + 2]
+        return self._ratio
 
     def told(self, *sums: Numbers) -> list[Any]:
         *products, logs = *map(symmetric, sums[:3]), sums[3]
@@ -138,7 +158,7 @@ class _Search:
             raise CoveyError(
                 f"the variance of the sites' intercepts did not converge in {MAX_STEPS} steps"
             )
-        self._ratio = self._next(slope, bend) if self._ratio else _FIRST
+        self._ratio = self._next(slope, bend) if self._ratio else _RATIOS[1] / 4
         return [self._ratio, None]
 
     def _next(self, slope: float, bend: float) -> float:

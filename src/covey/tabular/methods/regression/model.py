@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 import msgspec
 import numpy as np
 
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import Fit, Flow
-from covey.tabular.formulas.terms import Formula, Weights, weights_in_words
-from covey.tabular.methods.cases import FLOW, Cases, complete_cases
+from covey.tabular.formulas.terms import Formula, Weights, weights_have_site, weights_in_words
+from covey.tabular.methods.cases import Cases, complete_cases
+from covey.tabular.methods.flow import FLOW, flow_of
+from covey.tabular.methods.knots import with_knots
 from covey.tabular.methods.method import Answer, Found, Method
 from covey.tabular.methods.regression.design import Design, refuse_if_large
-from covey.tabular.methods.terms import (
-    Checked,
-    Outcome,
-    check_terms,
-    check_weights,
-    with_knots,
-    with_levels,
-)
+from covey.tabular.methods.term_counts import Checked, Outcome, cells_of, check_terms, with_levels
+from covey.tabular.methods.weighting import check_weights, refuse_uneven, relative, weights_of
 from covey.tabular.pool import Pool
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps, known, together
@@ -53,7 +50,7 @@ class Surveyed:
         covariance = units @ covariance @ units.T
         whole = (covariance * scales * scales[:, None]).tolist() if self.checked.may_cross else None
         errors, event = np.sqrt(covariance.diagonal()) * scales, self.response.event
-        measures = {name: float(value) for name, value in measures.items()}
+        measures = {name: float(value) for name, value in measures.items() if np.isfinite(value)}
         events = self.checked.events if event else None
         return Fit(
             self.flow,
@@ -68,23 +65,28 @@ class Surveyed:
 
 
 class Regression(Method, frozen=True):
+    """`weights` are the rows' prior weights, and `cov_type` is HC0 for sandwich errors."""
+
+    has_time: ClassVar[bool] = False
     formula: Formula
+    weights: Weights = None
+    cov_type: Literal["nonrobust", "HC0"] = "nonrobust"
+
+    def __post_init__(self) -> None:
+        if bool(self.formula.time) != self.has_time or len(self.formula.terms) <= self.has_time:
+            raise ValueError(f"the formula does not suit `{self.name}`")
 
     @property
     def by_site(self) -> bool:
-        return self.formula.has_site
+        return self.formula.has_site or weights_have_site(self.weights)
 
     @property
     def title(self) -> str:
         """What kind of model it is, in words."""
         raise NotImplementedError
 
-    @property
-    def row_weights(self) -> Weights:
-        return None
-
     def in_words(self, selection: Selection) -> Iterator[str]:
-        model = f"{self.title} of {self.formula.in_words}{weights_in_words(self.row_weights)}"
+        model = f"{self.title} of {self.formula.in_words}{weights_in_words(self.weights)}"
         yield f"the estimates and errors of a {model}"
         yield FLOW
 
@@ -94,18 +96,21 @@ class Regression(Method, frozen=True):
 
     def surveyed(self, pool: Pool, is_part: bool = False) -> Steps[Surveyed]:
         """Take the counts. Rows that are only a part of the question's may lack a level."""
-        formula, weights = self.formula, self.row_weights
+        formula, weights = self.formula, self.weights
         cases = yield from complete_cases(pool, formula.columns, weights, formula.has_site)
         formula, response = with_levels(cases, formula, is_part), self.response(cases)
-        own, size = cases.weights(weights), len(formula.coefficients())
+        own, size = weights_of(cases, weights), len(formula.coefficients())
+        groups = cells_of(cases, formula) if weights and pool.has_rules else []
         _, _, checked, _, flow = yield from together(
             cases.refuse_faults(),
             refuse_if_large(cases, size, response.used),
-            check_terms(cases, formula, response.outcome),
-            check_weights(cases, weights),
-            known(Flow(1, cases.count)) if is_part else cases.flow(),
+            check_terms(cases, formula, response.outcome, not is_part),
+            check_weights(cases, weights, groups),
+            known(Flow(1, cases.count)) if is_part else flow_of(cases),
         )
         yield from pool.settle()
+        if groups:
+            yield from refuse_uneven(cases, (yield from relative(cases, own)), groups)
         formula = yield from with_knots(cases, formula)
         return Surveyed(cases, formula, response, own, checked, flow)
 
