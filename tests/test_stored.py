@@ -115,7 +115,7 @@ def test_a_statistical_question_is_in_its_study_and_gets_its_stored_answer(metho
     question = decoded(json.dumps(question).encode(), Question)
     proposal = decoded((STORED / "5/proposal.json").read_bytes(), Proposal)
     assert proposal.outside(msgspec.structs.replace(question, rules=proposal.rules)) == []
-    study = cv.Study(STORED / "5/rows.csv", "site", min_cell=5)
+    study = cv.Study(STORED / "5/rows.data", "site", min_cell=5)
     again = study._place.answer(study._table, question).history[0]["statistics"]
     tables = (result(question, msgspec.convert(x, stored), []).table for x in (found, again))
     pd.testing.assert_frame_equal(*tables, rtol=1e-9)

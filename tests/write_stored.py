@@ -1,7 +1,8 @@
 """Writes a small file of every stored format: `python tests/write_stored.py tests/stored/3`.
 
 Do that when a format gets a new version. A folder that is there already never changes. With the
-further argument `pytorch`, it writes only what PyTorch's graphs and validation rows added.
+further argument `pytorch`, it writes only what PyTorch's graphs and validation rows added, and with
+`statistics` what the statistical methods did.
 """
 
 import contextlib
@@ -192,6 +193,7 @@ def write_statistics():
     }
     stored = {name: [each._question, each._found] for name, each in results.items()}
     about = "To learn.", datetime.date(2099, 1, 1), [*results], study._table.everything()
+    Path("rows.csv").rename("rows.data")
     Path("answers.json").write_bytes(msgspec.json.encode(stored))
     Path("proposal.json").write_bytes(msgspec.json.encode(Proposal(*about, Rules(3), True)))
 
