@@ -10,11 +10,12 @@ from covey.federation.identity import Identity
 from covey.federation.messages import Cause, Progress, Task
 from covey.federation.offers import SignedOffer
 from covey.site.answers import LoadedQuestions
+from covey.site.engines import Engines
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
+from covey.site.notices import Notices
 from covey.site.orders import Context, failing_as
 from covey.site.settings import read_settings
-from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.site.work import LoadedJob
 from covey.wire.messages import Payload, PayloadKind
@@ -31,8 +32,10 @@ class Bench:
         )
         self.history = History(s.state)
         federation.callback(self.history.close)
-        self.engine = Supervisor(self.context, s.engine) if real else self
-        self.site = Site(s, Identity(s.folder), self, self.history, self.engine)
+        self.engine = Engines(self.context, s) if real else self
+        self.site = Site(
+            s, Identity(s.folder), self, self.history, self.engine, self, Notices([], s.state)
+        )
         self.sent, self.tasks = [], 0
 
     async def offer(self, job, change=lambda offer: offer, signer=None, id=None, **terms):
@@ -75,7 +78,10 @@ class Bench:
         await self.begin(*values, **task).running
         return self.sent[-1]
 
-    async def run(self, order):
+    async def deposit(self):
+        return True
+
+    async def run(self, order, scope):
         with failing_as(Cause.CRASHED):
             if order.overlaps is not None:
                 return LoadedQuestions(self.context).carry_out(order)

@@ -22,10 +22,15 @@ FLAGS = [
 ]
 
 
-def opened(address, screenshot=None, size=(1200, 2400)):
-    """The document at a path or a URL."""
+def program():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    return chromium
+
+
+def opened(address, screenshot=None, size=(1200, 2400)):
+    """The document at a path or a URL."""
+    chromium = program()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         options = [f"--user-data-dir={profile}", "--window-size={},{}".format(*size), "--dump-dom"]
         options += [f"--screenshot={screenshot}"] * bool(screenshot)

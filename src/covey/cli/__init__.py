@@ -53,13 +53,16 @@ for command in (
     federation.enrol,
     sites.preflight,
     sites.site,
+    sites.console,
     sites.review,
     sites.approve,
     sites.decline,
     sites.history,
+    sites.releases,
 ):
     app.command(rich_help_panel="At a site")(command)
 app.command(rich_help_panel="For a federation")(federation.server)
+app.command(rich_help_panel="For a federation")(federation.backup)
 app.add_typer(federation.app, name="federation", rich_help_panel="For a federation")
 app.add_typer(jobs.app, name="jobs", rich_help_panel="For a federation")
 

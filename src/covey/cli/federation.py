@@ -1,6 +1,8 @@
 """The commands that set a federation up: `covey federation`, `covey enrol` and `covey server`."""
 
 import asyncio
+import contextlib
+import datetime as dt
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +20,10 @@ Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
 Days = Annotated[int, typer.Option(min=1, max=3650, help="How long the certificate lasts.")]
 CertificateOut = Annotated[Path, typer.Option(help="Where to write the member's certificate.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, help="The port that members dial.")]
+Admin = Annotated[
+    Path | None,
+    typer.Option("--as", help="The admin who tells the coordinator. FOLDER/admin if unset."),
+]
 _HOST = "A name or address of the coordinator. Repeat it for more; members dial the first."
 
 
@@ -66,7 +72,9 @@ def sign(
 @app.command()
 def renew(
     folder: Folder,
-    name: str,
+    name: Annotated[
+        str | None, typer.Argument(help="A member. If unset, all whose end is near.")
+    ] = None,
     out: CertificateOut = Path(identity.CERTIFICATE),
     days: Days = DAYS,
     host: Annotated[
@@ -75,40 +83,79 @@ def renew(
     port: Annotated[
         int | None, typer.Option(min=1, max=65535, help="For the coordinator alone: a new port.")
     ] = None,
+    within: Annotated[
+        int, typer.Option(min=1, help="With no name: the days within which an end is near.")
+    ] = 60,
+    member: Admin = None,
 ) -> None:
-    """Issue a new certificate for a member's existing key.
+    """Issue new certificates for members' existing keys.
 
-    The member puts it in place of the old one, and restarts its site or coordinator.
+    With no name, the coordinator passes them on, and members take them without a break. Run that
+    every week. With a name, this writes a file, which the member puts in place of its old one.
     """
     issuer = Authority(folder)
-    authority.check_free(_file(out), name)
-    _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
+    if name:
+        authority.check_free(_file(out), name)
+        _hand_out(issuer, issuer.renew(name, days, host or (), port), out)
+        return
+    if host or port:
+        raise CoveyError("to move the coordinator, name it")
+    end = dt.datetime.now(dt.UTC) + dt.timedelta(within)
+    for each in issuer.latest():
+        if each.out_of_date():  # and so cannot connect
+            print(f"The certificate of {each.name} has ended. Renew it by name, or revoke it.")
+        elif each.expires < end:
+            print(f"Renewed {each.name} until {issuer.renew(each.name, days).expires:%F}.")
+    pem = b"".join(each.certificate.public_bytes(identity.PEM) for each in issuer.latest())
+    _tell(member or folder / "admin", "/certificates", pem)
+    print("The coordinator has every member's latest certificate, and passes each on.")
+
+
+@app.command()
+def replace(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(help="A new folder for the coordinator's new files.")],
+    days: Days = DAYS,
+) -> None:
+    """Give the coordinator a new key, and revoke its old one.
+
+    Members refuse the old key once they have reached the new one, or have been given revoked.pem.
+    """
+    made = Authority(folder).replace_coordinator(out, days)
+    print(
+        f"Wrote a new key to {out}, valid until {made.expires:%F}.\n"
+        f"  Copy its key.pem, certificate.pem and {identity.REVOKED} over those in the "
+        "coordinator's folder, and start it again.\n"
+        f"  If the old key was stolen, also have each member put {identity.REVOKED} beside its key."
+    )
+
+
+def _tell(admin: Path, path: str, data: bytes) -> None:
+    from covey.federation.link import Link
+
+    async def tell() -> None:
+        async with Link(identity.Identity(admin, Role.ADMIN)) as link:
+            await link.tell("PUT", path, data=data)
+            with contextlib.suppress(CoveyError):  # as when the admin has revoked itself
+                await link.hello()  # which brings the admin's own renewal
+
+    asyncio.run(tell())
 
 
 @app.command()
 def revoke(
     folder: Folder,
     name: str,
-    member: Annotated[
-        Path | None,
-        typer.Option("--as", help="The admin who tells the coordinator. FOLDER/admin if unset."),
-    ] = None,
+    member: Admin = None,
 ) -> None:
     """Revoke a member's certificates.
 
     This also tells the coordinator, which disconnects the member at once.
     """
-    from covey.federation.link import Link
-
     issuer = Authority(folder)
     issuer.revoke(name)
-
-    async def tell() -> None:
-        async with Link(identity.Identity(member or folder / "admin", Role.ADMIN)) as link:
-            await link.tell("PUT", "/revoked", data=issuer.revocation_list.read_bytes())
-
     try:
-        asyncio.run(tell())
+        _tell(member or folder / "admin", "/revoked", issuer.revocation_list.read_bytes())
     except CoveyError as error:
         raise CoveyError(
             f"{name} is revoked here, but the coordinator does not know yet: {error}\n"
@@ -181,6 +228,9 @@ def server(
         list[str] | None,
         typer.Option(metavar="NAME=FILE", help="Python code that jobs may run here."),
     ] = None,
+    tunnels: Annotated[
+        bool, typer.Option("--tunnels", help="Also serve members through proxies that end TLS.")
+    ] = False,
 ) -> None:
     """Run a coordinator, and resume any jobs that it was running."""
     allowed = {}
@@ -190,4 +240,18 @@ def server(
         allowed[name] = Path(file).absolute()
     from covey.coordinator.server import serve
 
-    run_service(serve(folder, bind, port, rate, allowed))
+    run_service(serve(folder, bind, port, rate, allowed, tunnels))
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(help="The coordinator's folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the copy.")],
+) -> None:
+    """Copy a coordinator's folder, even while it runs.
+
+    To restore it, run `covey server` on the copy. It has the coordinator's key, so keep it safe.
+    """
+    from covey.coordinator.backups import back_up
+
+    back_up(folder, out)
+    print(f"Copied {folder} to {out}.")

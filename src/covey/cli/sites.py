@@ -1,5 +1,6 @@
 """The commands for a site's owner."""
 
+import getpass
 import sqlite3
 import textwrap
 from contextlib import closing
@@ -9,13 +10,18 @@ from typing import Annotated
 import typer
 
 from covey.cli.common import print_table, run_service, when
+from covey.errors import CoveyError
 from covey.federation.messages import UNDECIDED, Cause, Report
 from covey.federation.records import printable
 from covey.site.history import History
+from covey.site.record import HEADING, in_csv
 from covey.site.settings import read_settings
+from covey.wire.files import replacing
 
 SiteFile = Annotated[Path, typer.Argument(metavar="SITE", help="The site.toml, or its folder.")]
 JobHash = Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or its whole hash.")]
+By = Annotated[str | None, typer.Option(help="Your name, for the record. Your login if unset.")]
+Reason = Annotated[str, typer.Option(help="Why, for the record.")]
 
 
 def site(file: SiteFile) -> None:
@@ -28,12 +34,36 @@ def site(file: SiteFile) -> None:
     run_service(run_site(read_settings(file)))
 
 
-def preflight(file: SiteFile) -> None:
-    """Check a site's certificate, network, clock, versions and data."""
+def console(
+    file: SiteFile,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8480,
+) -> None:
+    """Serve the owner's page on this machine, and print its secret address.
+
+    The page shows what waits for a decision, the data sets and the record of releases.
+    """
+    from covey.site.console import serve
+
+    run_service(serve(read_settings(file), port, lambda address: print(address, flush=True)))
+
+
+def preflight(
+    file: SiteFile,
+    study: Annotated[
+        Path | None, typer.Option(help="A study's TOML file, to check this site's columns against.")
+    ] = None,
+) -> None:
+    """Check a site's certificate, network, clock, versions, sandbox and data.
+
+    It also checks the site's columns against each study that is on offer.
+    """
+    from covey.deploy.questions import proposal_in
     from covey.site.preflight import preflight
 
     all_passed = True
-    for name, passed, found in preflight(read_settings(file)):
+    for name, passed, found in preflight(
+        read_settings(file), [proposal_in(study)] if study else []
+    ):
         print(f"{'ok' if passed else 'FAILED':7}{name:13}{found}", flush=True)
         all_passed &= passed
     raise typer.Exit(not all_passed)
@@ -51,15 +81,17 @@ def review(file: SiteFile) -> None:
             over = ", has ended. Its submitter can resume it." * job["is_over"]
             title, submitter = printable(job["title"]), printable(job["submitter"])
             print(f"Job {job['id']}, {title!r}, from {submitter}{over}")
-            now = (printable(line, 2000) for line in forecast(job, settings, history))
+            now = (
+                printable(x.text, 2000) for x in forecast(job, settings, history) if not x.is_detail
+            )
             lines = [job["words"], *now, f"Its hash is {job['hash']}.", _verdict(job, file)]
             print(textwrap.indent("\n".join(filter(None, lines)).rstrip(), "  "), end="\n\n")
 
 
-def approve(file: SiteFile, job: JobHash) -> None:
+def approve(file: SiteFile, job: JobHash, by: By = None, reason: Reason = "") -> None:
     """Approve a job or a study at a site. The site's policy still applies."""
     with closing(History(read_settings(file).state)) as history:
-        print(f"Approved {(hash := history.decide(job, approved=True))}.")
+        print(f"Approved {(hash := history.decide(job, True, by or getpass.getuser(), reason))}.")
         found = history.job(hash)
     if found and found["stance"] not in (None, Cause.DONE, *UNDECIDED, Cause.DECLINED):
         print(f"That does not override the policy. {_verdict(found, file)}")
@@ -67,10 +99,10 @@ def approve(file: SiteFile, job: JobHash) -> None:
         print("The job has ended, and runs again only if its submitter resumes it.")
 
 
-def decline(file: SiteFile, job: JobHash) -> None:
+def decline(file: SiteFile, job: JobHash, by: By = None, reason: Reason = "") -> None:
     """Keep a site out of a job or a study, until you approve it."""
     with closing(History(read_settings(file).state)) as history:
-        print(f"Declined {history.decide(job, approved=False)}.")
+        print(f"Declined {history.decide(job, False, by or getpass.getuser(), reason)}.")
 
 
 def history(
@@ -111,6 +143,30 @@ def history(
         print(textwrap.indent(printable(str(asked[job["id"]]), 100_000), "  "))
     if failed := [task for task in tasks if task["detail"]]:
         print(f"\nLast failure, in round {failed[-1]['round']}:\n{_indented(failed[-1]['detail'])}")
+
+
+def releases(
+    file: SiteFile,
+    search: Annotated[str, typer.Option(help="Only the entries that have all these words.")] = "",
+    csv: Annotated[Path | None, typer.Option(help="Write them to this file.")] = None,
+) -> None:
+    """Show a site's record of releases and decisions, and check that it is whole.
+
+    It fails if an entry was changed or removed.
+    """
+    with closing(History(read_settings(file).state)) as history:
+        entries, faults = history.record.entries(search), history.record.faults()
+    if csv:
+        with replacing(csv) as target:
+            target.write(in_csv(entries))
+        print(f"Wrote {len(entries):,} entries to {csv}.")
+    for entry in entries * (not csv):
+        cells = dict(zip(HEADING, entry.cells, strict=True))
+        print(cells.pop("time"), cells.pop("event"), cells.pop("job"))
+        print(*(f"  {name}: {printable(x, 10_000)}\n" for name, x in cells.items() if x), sep="")
+    if faults:
+        raise CoveyError("the record is not whole.\n  " + "\n  ".join(map(printable, faults[:20])))
+    print("The record is whole.")
 
 
 def _verdict(job: sqlite3.Row, file: Path) -> str:

@@ -15,14 +15,14 @@ from aiohttp import web
 from cryptography import x509
 
 from covey import wire
+from covey.coordinator.credentials import Renewals
 from covey.coordinator.monitoring import Monitor
 from covey.coordinator.store import Store, storage_fault
 from covey.errors import CoveyError
 from covey.federation import records
-from covey.federation.identity import REVOKED, Identity, Member, Role, read_revoked
+from covey.federation.identity import Identity, Member, Role
 from covey.federation.messages import MAX_REQUEST, PREFIX, SILENCE, SiteRecord
 from covey.federation.records import R, Record
-from covey.wire import files
 
 _BLOCK = 2**17
 Handler = Callable[[web.Request, Member], Awaitable[web.StreamResponse]]
@@ -124,19 +124,11 @@ class AccessControl:
         self._identity, self._store, self._monitor, self._rate = identity, store, monitor, rate
         self._allowances: dict[int, tuple[float, float]] = {}
         self._audited: dict[tuple[str, int], float] = {}
-        self.revoked: set[int] = set()
-        if (path := identity.folder / REVOKED).exists():
-            with files.explaining(path):
-                self.revoked = read_revoked(path.read_bytes(), identity.authority)
+        self.renewals = Renewals(identity)
 
-    def revoke(self, pem: bytes) -> None:
-        """Install a newer revocation list, which must include all that is revoked already."""
-        revoked = read_revoked(pem, self._identity.authority)
-        if not revoked >= self.revoked:
-            raise CoveyError("this list of revoked certificates is older than the one in force")
-        with files.replacing(self._identity.folder / REVOKED) as file:
-            file.write(pem)
-        self.revoked = revoked
+    @property
+    def revoked(self) -> set[int]:
+        return self._identity.revoked
 
     def bars(self, site: SiteRecord) -> str | None:
         if int(site.serial, 16) in self.revoked:
@@ -151,10 +143,13 @@ class AccessControl:
         async def guarded(request: web.Request) -> web.StreamResponse:
             member = member_on(request.transport)
             if member is None:
-                return web.Response(status=499)
+                return web.Response(status=403, text="this needs a member's certificate")
             try:
                 self._admit(member, roles)
-                return await handler(request, member)
+                answer = await handler(request, member)
+                if self.renewals.after(member):  # so that the next connection has the new one
+                    answer.force_close()
+                return answer
             except ConnectionError:  # the member went away, and nobody reads this
                 return web.Response(status=499)
             except (Refusal, CoveyError, OSError) as error:
@@ -195,7 +190,8 @@ class AccessControl:
 
 def member_on(transport: Any) -> Member | None:
     tls = transport and transport.get_extra_info("ssl_object")
-    return _member(tls.getpeercert(binary_form=True)) if tls else None
+    certificate = tls and tls.getpeercert(binary_form=True)
+    return _member(certificate) if certificate else None
 
 
 @functools.lru_cache(2**14)

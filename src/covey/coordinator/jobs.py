@@ -22,7 +22,7 @@ from covey.coordinator.monitoring import Monitor
 from covey.coordinator.population import SitePopulation
 from covey.coordinator.questions import AskedSites, checked, keep_open
 from covey.coordinator.readiness import with_reasons
-from covey.coordinator.store import PrivacyState, Store, storage_fault
+from covey.coordinator.store import PRIVACY, PrivacyState, Store, storage_fault
 from covey.data.table import Table
 from covey.errors import CoveyError, whole_number
 from covey.federation.identity import Identity, is_signed_by_site
@@ -298,7 +298,7 @@ class JobRunner:
         jobs, folder, offer = self._jobs, self._jobs.files_of(self._id), accepted.offer
         shutil.rmtree(folder / "exchanges", ignore_errors=True)
         privacy, roster = (
-            PrivacyState(folder / "privacy.covey"),
+            PrivacyState(folder / PRIVACY),
             dict.fromkeys(offer.parts["train"].sites),
         )
         is_signed = functools.partial(is_signed_by_site, jobs.authority, roster)

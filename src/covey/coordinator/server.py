@@ -8,10 +8,11 @@ import logging
 import platform
 import resource
 import shutil
+import socket
 import ssl
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from aiohttp import web
@@ -25,7 +26,8 @@ from covey.coordinator.monitoring import Monitor
 from covey.coordinator.site_routes import SiteRoutes
 from covey.coordinator.store import Store
 from covey.errors import CoveyError
-from covey.federation.identity import Identity, Member, Role
+from covey.federation import tunnels
+from covey.federation.identity import MAX_PEM, Identity, Member, Role
 from covey.federation.link import BLOCK
 from covey.federation.messages import AuditPage, Hello, JobState, Sites, Versions
 from covey.wire.files import explaining, sole_use
@@ -37,9 +39,17 @@ log = logging.getLogger("covey")
 
 
 async def serve(
-    folder: Path, bind: str, port: int | None, rate: float, python: Mapping[str, Path]
+    folder: Path,
+    bind: str,
+    port: int | None,
+    rate: float,
+    python: Mapping[str, Path],
+    has_tunnels: bool,
 ) -> None:
-    """Run until cancelled. `port` defaults to the one that members dial."""
+    """Run until cancelled. `port` defaults to the one that members dial.
+
+    With `has_tunnels`, a connection needs no certificate to open a tunnel, inside which it does.
+    """
     identity = Identity(folder, Role.COORDINATOR)
     _allow_many_connections()
     _give_back_freed_arrays()
@@ -48,7 +58,7 @@ async def serve(
         with explaining(folder):
             (folder / "incoming").mkdir()
         server = _Server(identity, store, rate, python)
-        await server.run(bind, port or URL(identity.member.address).port or 443)
+        await server.run(bind, port or URL(identity.member.address).port or 443, has_tunnels)
 
 
 class _Server:
@@ -67,12 +77,15 @@ class _Server:
             ("GET", "/sites", PEOPLE, self._sites),
             ("GET", "/audit", [Role.ADMIN], self._audit),
             ("PUT", "/revoked", [Role.ADMIN], self._revoke),
-            *SiteRoutes(jobs).routes,
+            ("PUT", "/certificates", [Role.ADMIN], self._renew),
+            *SiteRoutes(jobs, self._access).routes,
             *JobRoutes(jobs).routes,
             *ViewRoutes(jobs, self._access).routes,
         ]
         app = web.Application()
         app.add_routes(self._access.route(*route) for route in self.routes)
+        app.router.add_get(tunnels.ROUTE, self._tunnel)
+        self._inner = self._tls()
         self._http = web.AppRunner(
             app,
             access_log=None,
@@ -90,18 +103,18 @@ class _Server:
         self._monitor.gauge(
             "certificate_expiry_seconds",
             "When the coordinator's certificate expires, in Unix time",
-            identity.member.expires.timestamp,
+            lambda: identity.member.expires.timestamp(),
         )
 
-    async def run(self, bind: str, port: int) -> None:
+    async def run(self, bind: str, port: int, has_tunnels: bool) -> None:
         await self._http.setup()
         try:
             self._store.audit("coordinator", "started")
             for status in list(self._jobs.statuses.values()):
                 if status.state is JobState.RUNNING:
                     self._jobs.start(status)
-            tls = self._identity.tls()
-            tls.sslobject_class = _Connection
+            tls = self._tls()
+            tls.verify_mode = ssl.CERT_OPTIONAL if has_tunnels else ssl.CERT_REQUIRED
             try:
                 await web.TCPSite(self._http, bind, port, ssl_context=tls, backlog=4096).start()
             except OSError as error:
@@ -122,8 +135,41 @@ class _Server:
             for runner in runners:
                 await asyncio.to_thread(runner.thread.join, end - time.monotonic())
 
+    def _tls(self) -> ssl.SSLContext:
+        tls = self._identity.tls()
+        tls.sslobject_class = _Connection
+        return tls
+
+    async def _tunnel(self, request: web.Request) -> web.StreamResponse:
+        """Serve a member's own TLS connection, which arrives inside a WebSocket."""
+        if member_on(request.transport):
+            return web.Response(status=400, text="a connection with a certificate needs no tunnel")
+        await (
+            outer := web.WebSocketResponse(max_msg_size=tunnels.MAX_FRAME, compress=False)
+        ).prepare(request)
+        near, far = socket.socketpair()
+
+        async def accept() -> None:
+            assert self._http.server
+            with suppress(OSError):
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    self._http.server,
+                    near,
+                    ssl=self._inner,
+                    ssl_handshake_timeout=tunnels.HANDSHAKE,
+                )
+
+        await asyncio.gather(accept(), tunnels.pump(outer, far))
+        return outer
+
     async def _hello(self, request: web.Request, member: Member) -> web.Response:
-        return reply(Hello(time.time(), Versions.here()))
+        news = self._access.renewals.news(member, bool(self._access.revoked))
+        return reply(Hello(time.time(), Versions.here(), news))
+
+    async def _renew(self, request: web.Request, member: Member) -> web.Response:
+        self._access.renewals.deliver(await body_of(request, MAX_PEM))
+        self._store.audit(member.name, "delivered certificates")
+        return web.Response(status=204)
 
     async def _health(self, request: web.Request, member: Member) -> web.Response:
         """Report healthy if the database answers and the disk has room."""
@@ -144,7 +190,7 @@ class _Server:
 
     async def _revoke(self, request: web.Request, member: Member) -> web.Response:
         before = self._access.revoked
-        self._access.revoke(await body_of(request, _MAX_REVOCATIONS))
+        self._identity.revoke(await body_of(request, _MAX_REVOCATIONS))
         serials = self._access.revoked - before
         self._store.audit(member.name, "revoked", " ".join(f"{serial:x}" for serial in serials))
         for connection in self._http.server.connections if self._http.server else ():

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from covey.coordinator.dispatch import ABSENT_AFTER, Assignment, SiteSession
 from covey.coordinator.http import (
+    AccessControl,
     Endpoint,
     Refusal,
     blocks_in,
+    body_of,
     length_of,
     number_in,
     record_in,
@@ -19,9 +21,11 @@ from covey.coordinator.http import (
     send_file,
 )
 from covey.coordinator.jobs import OFFER, Jobs
+from covey.federation import records
 from covey.federation.identity import Member, Role
 from covey.federation.messages import (
     MAX_WAIT,
+    Bookmark,
     Cause,
     CheckIn,
     Progress,
@@ -34,15 +38,17 @@ from covey.federation.messages import (
 _IDLE_REST = 4.0  # seconds, for a site that is in no job
 _LEAST_REST = 0.5  # seconds. A site that is needed sooner has its check-in held instead.
 _GRACE = 3.0  # seconds past a check-in that was due, after which a site's process counts as ended
+_MAX_BOOKMARK = 2**22  # bytes
 _GONE = "this task is not open, or not this site's"
 
 
 class SiteRoutes:
-    def __init__(self, jobs: Jobs) -> None:
-        self._jobs, self._dispatcher = jobs, jobs.dispatcher
+    def __init__(self, jobs: Jobs, access: AccessControl) -> None:
+        self._jobs, self._dispatcher, self._access = jobs, jobs.dispatcher, access
         site = [Role.SITE]
         self.routes: list[Endpoint] = [
             ("POST", "/check-in", site, self._check_in),
+            ("PUT", "/bookmark", site, self._bookmark),
             ("GET", "/offers/{job}", site, self._offer),
             ("GET", "/tasks/{task}/download", site, self._download),
             ("GET", "/tasks/{task}/upload", site, self._progress),
@@ -61,12 +67,16 @@ class SiteRoutes:
         session.wake()
         session.listener = listener = asyncio.Event()
 
+        def unknown_bookmark() -> Bookmark | None:
+            found = self._jobs.store.bookmarks.get(member.name)
+            return found if found and said.bookmark not in (None, found.head) else None
+
         def is_contested() -> bool:
             return any(came > asked for came in session.rivals.values())
 
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(said.wait, MAX_WAIT)):
+                async with asyncio.timeout(0 if unknown_bookmark() else min(said.wait, MAX_WAIT)):
                     while not self._has_news(self._reply(member.name, said), said):
                         await listener.wait()
                         listener.clear()
@@ -79,7 +89,16 @@ class SiteRoutes:
         answer = self._reply(member.name, said)
         answer = replace(answer, come_back=(0, 0)) if is_contested() else answer
         session.due += answer.come_back[1]
-        return reply(answer)
+        lacks_revocations = said.revoked is not None and said.revoked < len(self._access.revoked)
+        news = self._access.renewals.news(member, lacks_revocations)
+        return reply(replace(answer, is_heard=True, bookmark=unknown_bookmark(), credentials=news))
+
+    async def _bookmark(self, request: web.Request, member: Member) -> web.Response:
+        """Keep a site's bookmark if it knows the last one, and answer with the one in force."""
+        new, store = records.read(await body_of(request, _MAX_BOOKMARK), Bookmark), self._jobs.store
+        if not (old := store.bookmarks.get(member.name)) or old.head == request.query.get("after"):
+            store.put_bookmark(member.name, new)
+        return reply(store.bookmarks[member.name])
 
     def _note(self, session: SiteSession, member: Member, said: CheckIn) -> None:
         """Record a check-in, in memory first, so that a full disk does not make a site absent."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from covey import wire
 from covey.federation import records
 from covey.federation.database import Database
-from covey.federation.messages import AuditEntry, JobStatus, SiteRecord
+from covey.federation.messages import AuditEntry, Bookmark, JobStatus, SiteRecord
 from covey.federation.records import Count, Record
 
 _SCHEMA = """
@@ -18,7 +18,9 @@ CREATE TABLE jobs (id TEXT PRIMARY KEY, status BLOB NOT NULL);
 CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE audit (number INTEGER PRIMARY KEY, time REAL, who TEXT, what TEXT, detail TEXT)
 """
+_BOOKMARKS = "CREATE TABLE bookmarks (site TEXT PRIMARY KEY, bookmark BLOB NOT NULL)"
 _PAGE = 50
+DATABASE, PRIVACY = "coordinator.sqlite", "privacy.covey"
 
 log = logging.getLogger("covey")
 
@@ -36,11 +38,17 @@ def storage_fault(error: BaseException) -> str | None:
 
 
 class Store:
-    """The coordinator's database of job statuses, known sites and the audit log."""
+    """The coordinator's database of jobs, known sites, their bookmarks and the audit log."""
 
     def __init__(self, folder: Path) -> None:
-        self._db = Database(folder / "coordinator.sqlite", _SCHEMA)
+        self._db = Database(folder / DATABASE, _SCHEMA, _BOOKMARKS)
         self.close = self._db.close
+        stored = self._db.run("SELECT * FROM bookmarks")
+        self.bookmarks = {site: records.read(message, Bookmark) for site, message in stored}
+
+    def put_bookmark(self, site: str, bookmark: Bookmark) -> None:
+        self._db.run("REPLACE INTO bookmarks VALUES (?, ?)", site, wire.dumps(bookmark))
+        self.bookmarks[site] = bookmark
 
     def jobs(self) -> list[JobStatus]:
         return [records.read(row[0], JobStatus) for row in self._db.run("SELECT status FROM jobs")]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from covey.deploy.job_files import load_table
 from covey.deploy.submitting import Callbacks, follow, linked
 from covey.errors import CoveyError, first_of
 from covey.federation import client, records
@@ -21,7 +22,7 @@ from covey.report import write_report
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run, open_run
 from covey.tabular.composing import Composer
-from covey.tabular.pool import POOLED_FROM
+from covey.tabular.pool import POOLED_FROM, Rules
 from covey.tabular.question import METHODS, Proposal, Question, decoded
 
 
@@ -180,6 +181,15 @@ def offer_of(
     part = Part(b"", table.data_set, {}, sites, question=msgspec.json.encode(question))
     title = table.title_of(question)[:200]
     return Offer(title, os.urandom(16), question.rounds, terms, {"train": part}, b"")
+
+
+def proposal_in(path: Path) -> tuple[str, str, Proposal]:
+    """A study's title, data set and bounds, from its TOML file."""
+    table = load_table(path, False, lambda note: None)
+    if (entry := table.spec.study) is None:
+        raise CoveyError(f"{path} has no [study]")
+    about = entry.purpose, entry.until, entry.methods
+    return entry.title, table.data_set, Proposal(*about, table.everything(), Rules())
 
 
 def question_in(offer: Offer) -> Question:

@@ -94,7 +94,10 @@ class Rehearsal(ExitStack):
 
         def settings(name: str, folder: Path) -> dict[str, Any]:
             python = dict.fromkeys(_python_names(job, CLIENTS), str(job_file))
-            return {"data": _copies(job, job_file, name, folder), "python": python}
+            data = _copies(job, job_file, name, folder)
+            # The job's own file may read and fetch anything, as it does in a simulation.
+            runs_file = bool(python) or any("lazy" in x["loader"] for x in data.values())
+            return {"data": data, "python": python, "engine": {"sandbox": not runs_file}}
 
         self._start(
             names, settings, [f"--python={n}={job_file}" for n in _python_names(job, SERVER)]
@@ -236,6 +239,7 @@ def _copies(job: Job, job_file: Path, site: str, folder: Path) -> dict[str, Any]
             continue
         rows, loader = clients.read(clients.names.index(site)), folder / f"{purpose}_rows.py"
         if isinstance(rows, LazyData):  # reading it takes code, which only the job's file has
+            loader = loader.with_stem(f"lazy_{purpose}_rows")
             arguments = str(job_file), purpose, site, _fingerprint(rows)
             loader.write_text(_LAZY_LOADER.format(purpose=purpose, arguments=arguments))
         else:

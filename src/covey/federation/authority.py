@@ -101,11 +101,9 @@ class Authority:
         """Add all of a member's certificates to the revocation list."""
         if any(m.name == name for m in self.members) and not self._in_force(name.casefold()):
             return
-        members, now = self._named(name), dt.datetime.now(dt.UTC)
+        members = self._named(name)
         if members[0].role is Role.COORDINATOR:
-            raise CoveyError(
-                "sites cannot tell that a coordinator is revoked. Create a federation."
-            )
+            raise CoveyError("the coordinator needs a new key too. Run `covey federation replace`.")
         admins = {
             m.name
             for m in self.members
@@ -116,6 +114,26 @@ class Authority:
                 f"{name} is the only admin, and it takes one to tell the coordinator. "
                 "First sign another with --role admin, and then revoke with --as its folder."
             )
+        self._revoke(members)
+
+    def replace_coordinator(self, out: Path, days: int) -> Member:
+        """Revoke the coordinator's certificates, and make a new key with its files in `out`."""
+        old, names, role = self._named(Role.COORDINATOR), self._names(), Role.COORDINATOR
+        member = self.issue(role, role, _read_request(enrol(out, role)).public_key(), days, names)
+        self.hand_out(member, out / CERTIFICATE)
+        self._revoke(old)
+        _write(out / REVOKED, self.revocation_list.read_bytes())
+        return member
+
+    def latest(self) -> list[Member]:
+        """Each member's longest-lasting certificate, unless it is revoked."""
+        revoked, members = self.revoked(), sorted(self.members, key=lambda each: each.expires)
+        return [
+            *{x.name: x for x in members if x.certificate.serial_number not in revoked}.values()
+        ]
+
+    def _revoke(self, members: list[Member]) -> None:
+        now = dt.datetime.now(dt.UTC)
         builder = x509.CertificateRevocationListBuilder(
             self.certificate.subject, now, self.certificate.not_valid_after_utc
         )

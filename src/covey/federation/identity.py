@@ -1,5 +1,6 @@
 """Who is who: a member's certificate, with its name and role, and the folder of its key."""
 
+import contextlib
 import datetime as dt
 import enum
 import functools
@@ -74,6 +75,10 @@ class Member:
                 "right, the federation's owner makes a new one with `covey federation renew`."
             )
         return None
+
+    def renews(self, other: "Member") -> bool:
+        is_same = (self.key, self.name, self.role) == (other.key, other.name, other.role)
+        return is_same and self.expires > other.expires
 
     def is_issued_by(self, authority: x509.Certificate) -> bool:
         try:
@@ -193,11 +198,13 @@ def enrol(folder: Path, name: str, is_site: bool = True) -> Path:
 class Identity:
     """A member's own credentials, read from its folder and checked against the allowed `roles`.
 
-    `certificate.pem` holds the member's certificate, and then the authority's.
+    `certificate.pem` holds the member's certificate, and then the authority's. A renewed one and
+    the revocation list are written to the folder `kept`, which by default is the same.
     """
 
-    def __init__(self, folder: Path, *roles: Role) -> None:
+    def __init__(self, folder: Path, *roles: Role, kept: Path | None = None) -> None:
         self.folder, path = folder, folder / CERTIFICATE
+        self._kept, self._path, self._contexts = kept or folder, path, list[ssl.SSLContext]()
         if not (folder / KEY).exists():
             example = "fed/coordinator" if Role.COORDINATOR in roles else "fed/admin"
             raise CoveyError(f"{folder} has no {KEY}. Give a member's folder, as {example} is.")
@@ -220,8 +227,47 @@ class Identity:
             raise CoveyError(
                 f"{member.name}, in {folder}, has the role {role}. This needs {wanted}."
             )
-        if fault := member.out_of_date():
+        later = self._kept / CERTIFICATE
+        if later.exists() and (renewed := self._renewed(read_pem(later))):
+            self.member, self._path = renewed, later
+        if fault := self.member.out_of_date():
             raise CoveyError(fault)
+        self.revoked = set[int]()
+        for path in filter(Path.exists, [self._kept / REVOKED, folder / REVOKED]):
+            self.revoked |= read_revoked(read_pem(path), self.authority)
+
+    def renew(self, pem: bytes) -> bool:
+        """Take a later certificate for the same key, for all connections from now on."""
+        if not (renewed := self._renewed(pem)):
+            return False
+        with files.replacing(path := self._kept / CERTIFICATE) as file:
+            file.writelines(
+                each.public_bytes(PEM) for each in (renewed.certificate, self.authority)
+            )
+        self.member, self._path = renewed, path
+        for context in self._contexts:
+            context.load_cert_chain(path, self.folder / KEY)
+        return True
+
+    def revoke(self, pem: bytes) -> None:
+        """Take a newer revocation list, which must include all that is revoked already."""
+        if not (revoked := read_revoked(pem, self.authority)) >= self.revoked:
+            raise CoveyError("this list of revoked certificates is older than the one in force")
+        if revoked != self.revoked:
+            with files.replacing(self._kept / REVOKED) as file:
+                file.write(pem)
+            self.revoked = revoked
+
+    def _renewed(self, pem: bytes) -> Member | None:
+        with contextlib.suppress(ValueError, IndexError):
+            new = Member(x509.load_pem_x509_certificate(pem))
+            if (
+                new.is_issued_by(self.authority)
+                and new.renews(self.member)
+                and not new.out_of_date()
+            ):
+                return new
+        return None
 
     def sign(self, data: bytes) -> bytes:
         return self._key.sign(data, ECDSA)
@@ -232,5 +278,6 @@ class Identity:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serves else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_3, ssl.CERT_REQUIRED
         context.load_verify_locations(cadata=self.authority.public_bytes(PEM).decode())
-        context.load_cert_chain(self.folder / CERTIFICATE, self.folder / KEY)
+        context.load_cert_chain(self._path, self.folder / KEY)
+        self._contexts.append(context)
         return context

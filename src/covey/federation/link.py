@@ -17,9 +17,9 @@ from yarl import URL
 
 from covey import wire
 from covey.errors import CoveyError
-from covey.federation import records
+from covey.federation import records, tunnels
 from covey.federation.identity import Identity
-from covey.federation.messages import PREFIX, SILENCE, Hello
+from covey.federation.messages import PREFIX, SILENCE, Credentials, Hello
 from covey.federation.records import R, Record, printable
 from covey.wire import Secret, files
 
@@ -35,7 +35,11 @@ _CERTIFICATE_FAULTS = {  # by OpenSSL's codes
     10: "has expired. Check this machine's clock, or have the federation's owner renew it.",
     **dict.fromkeys((62, 64), "is for another name. Dial one that was given to it with --host."),
 }
-_FOREIGN = "is not from this federation. Check the address, and that no proxy inspects TLS."
+_FOREIGN = (
+    "is not from this federation, nor from an authority that this machine trusts. Check the "
+    "address. If a proxy inspects TLS, give its authority's file as `trust` in site.toml, or as "
+    "SSL_CERT_FILE."
+)
 
 log = logging.getLogger("covey")
 
@@ -55,13 +59,19 @@ class Refused(CoveyError):
 class Link:
     """A member's connection to the coordinator, to be used with `async with`.
 
-    `address` defaults to the one in the member's certificate.
+    `address` defaults to the one in the member's certificate. `trust` has authorities for a proxy
+    that ends TLS, beside the machine's own.
     """
 
     def __init__(
-        self, identity: Identity, address: str | None = None, proxy: Secret[str] | None = None
+        self,
+        identity: Identity,
+        address: str | None = None,
+        proxy: Secret[str] | None = None,
+        trust: Path | None = None,
     ) -> None:
-        self._identity, self._was_answered = identity, False
+        self._identity, self._was_answered, self._trust = identity, False, trust
+        self._connector: tunnels.Connector | None = None
         self.address = _url(
             address or identity.member.address, "https", "the coordinator's address"
         )
@@ -74,11 +84,16 @@ class Link:
     @property
     def route(self) -> str:
         proxy = self._proxy.reveal()
-        return f"{self.address}" + (f" through the proxy {proxy.origin()}" if proxy else "")
+        tunnel = " in a tunnel" * bool(self._connector and self._connector.is_tunnelled)
+        return f"{self.address}{tunnel}" + (f" through the proxy {proxy.origin()}" if proxy else "")
 
     async def __aenter__(self) -> Self:
+        identity = self._identity
+        self._connector = tunnels.Connector(
+            identity.tls(), self._outer_tls, lambda n: n in identity.revoked
+        )
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._identity.tls(), limit=0),
+            connector=self._connector,
             timeout=aiohttp.ClientTimeout(connect=_CONNECT, sock_read=SILENCE),
             proxy=self._proxy.reveal(),
             auto_decompress=False,
@@ -87,10 +102,35 @@ class Link:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        assert self._connector
+        await self._connector.close_tunnels()
         await self._session.close()
 
     async def hello(self) -> Hello:
-        return await self.ask("GET", "/hello", Hello, held=0)
+        self.take((hello := await self.ask("GET", "/hello", Hello, held=0)).credentials)
+        return hello
+
+    def take(self, news: Credentials | None) -> None:
+        """Keep what the authority has signed for this member."""
+        identity = self._identity
+        try:
+            if news and news.certificate and identity.renew(news.certificate):
+                log.info("the certificate is renewed until %s", identity.member.expires.date())
+            if news and news.revoked:
+                identity.revoke(news.revoked)
+        except CoveyError as error:
+            log.warning("cannot keep what the coordinator passed on: %s", error)
+
+    def _outer_tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        if self._trust:
+            try:
+                context.load_verify_locations(self._trust)
+            except OSError:
+                raise CoveyError(
+                    f"{self._trust} must hold an authority's certificate, in PEM"
+                ) from None
+        return context
 
     async def ask(self, method: str, path: str, kind: type[R], **options: Any) -> R:
         """The reply to a request. The options are aiohttp's, but `data` may be a record."""
@@ -154,13 +194,25 @@ class Link:
             raise self._explained(error) from None
 
     def _explained(self, error: Exception) -> CoveyError:
+        if isinstance(error, tunnels.Revoked):  # until its owner has put the new one in place
+            return Unreachable(
+                f"the certificate of {self.route} is revoked, so nothing is sent to it"
+            )
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             code = getattr(error.certificate_error, "verify_code", 0)
             fault = _CERTIFICATE_FAULTS.get(code, _FOREIGN)
             return Refused(495, f"the certificate of {self.route} {fault}")
+        if isinstance(error, tunnels.Unverified):
+            fault = _CERTIFICATE_FAULTS.get(error.code, "is not from this federation.")
+            return Refused(495, f"the certificate behind the proxy of {self.route} {fault}")
         if fault := self._identity.member.out_of_date() or "":  # TLS says nothing of the cause
             return Refused(403, fault)
-        if isinstance(error, aiohttp.ClientHttpProxyError):  # whose text has the proxy's password
+        if isinstance(error, tunnels.NoTunnel):
+            cause = (
+                f"a proxy ends TLS on the way, and a WebSocket got the status {error.status}. The "
+                "proxy must pass WebSockets, and the coordinator must run with --tunnels"
+            )
+        elif isinstance(error, aiohttp.ClientHttpProxyError):  # whose text has the proxy's password
             cause = f"the proxy answered {error.status} {printable(error.message)}"
         elif isinstance(error, aiohttp.ClientConnectorDNSError):
             cause = f"the name {error.host} is not found"

@@ -72,6 +72,7 @@ class Cause(enum.StrEnum):
     STORAGE = enum.auto()
     OUTSIDE = enum.auto()
     OVERLAP = enum.auto()
+    COLUMN = enum.auto()
 
 
 UNDECIDED = (Cause.NOT_APPROVED, Cause.OUTSIDE, Cause.OVERLAP)  # which an owner's approval ends
@@ -101,6 +102,7 @@ _CAUSES = {
         Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
         Cause.DATA_SET: "it has no such data set, or none for this submitter",
         Cause.ROW_TYPE: "its rows are not of the job's type",
+        Cause.COLUMN: "it cannot serve one of the columns, and its owner can see which",
         Cause.QUORUM: "the job's quorum is below its policy's min_quorum (see --quorum)",
         Cause.BYTES: "the job would send more than its policy allows",
         Cause.METRICS: "the job reports a metric that its policy keeps in (see --leave-out)",
@@ -120,7 +122,7 @@ _CAUSES = {
 # Causes that are a site owner's choice and no fault, so their text omits "invalid plan".
 _CHOICES = {
     *(*UNDECIDED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
-    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET),
+    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET, Cause.COLUMN),
 }
 
 
@@ -159,9 +161,29 @@ class Versions(Record, frozen=True):
         return cls(*map(importlib.metadata.version, ("covey", "jax")))
 
 
+class Credentials(Record, frozen=True):
+    """A member's renewed `certificate`, and the list of those `revoked`. Each is signed, in PEM."""
+
+    certificate: bytes | None = None
+    revoked: bytes | None = None
+
+
 class Hello(Record, frozen=True):
     time: float
     versions: Versions
+    credentials: Credentials | None = None
+
+
+class Bookmark(Record, frozen=True):
+    """What a site leaves with the coordinator, to learn later whether its state has gone back.
+
+    Its signed `content` has the site's privacy spending and the `head` of its record of releases.
+    """
+
+    head: Annotated[str, msgspec.Meta(max_length=64)]
+    content: bytes
+    certificate: bytes
+    signature: bytes
 
 
 class CheckIn(Record, frozen=True):
@@ -169,7 +191,9 @@ class CheckIn(Record, frozen=True):
 
     `verdicts` has, for each job that the site has reviewed, why it refuses, or DONE. `held` are
     tasks that it has already, and `computing` those that it would stop if told to. `process` is
-    drawn anew whenever the site starts, and tells two copies of one site apart.
+    drawn anew whenever the site starts, and tells two copies of one site apart. `bookmark` is the
+    head of the one that it takes the coordinator to have, and `revoked` counts the revocations that
+    it knows of.
     """
 
     versions: Versions
@@ -180,6 +204,8 @@ class CheckIn(Record, frozen=True):
     computing: list[TaskId]
     wait: Seconds
     process: TaskId | None = None
+    bookmark: str | None = None
+    revoked: Count | None = None
 
 
 class Task(Record, frozen=True):
@@ -212,7 +238,8 @@ class Stop(Record, frozen=True):
 class Reply(Record, frozen=True):
     """The answer to a check-in. `come_back` is the range of seconds to wait before the next.
 
-    `ended` gives, for each job that is over, the site's last task that counted.
+    `ended` gives, for each job that is over, the site's last task that counted. If the site
+    `is_heard`, and not kept waiting as a second copy, it gets any `bookmark` that it does not know.
     """
 
     jobs: list[JobId]
@@ -220,6 +247,9 @@ class Reply(Record, frozen=True):
     tasks: list[Task]
     stops: list[Stop]
     come_back: tuple[Seconds, Seconds]
+    is_heard: bool = False
+    bookmark: Bookmark | None = None
+    credentials: Credentials | None = None
 
 
 class Progress(Record, frozen=True):

@@ -16,7 +16,7 @@ from covey.report.runs import RunReport
 from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
 from covey.runs.run import Run
-from covey.tabular.prediction import as_text
+from covey.tabular.numbers import as_text
 from covey.tabular.summary import Categories, Numbers, Summary, Texts
 
 DASH = "\N{EN DASH}"

@@ -22,6 +22,7 @@ from covey.site.orders import (
     Step,
     Workspace,
     failing_as,
+    snapshots_of,
 )
 from covey.site.policy import require_rows
 from covey.site.tables import Tables
@@ -88,13 +89,20 @@ class LoadedQuestion:
         sites = answering.pool.sites if upload.summands else []
         step = Step(upload.summands, sites, [Release(*charge, True) for charge in upload.charges])
         size = len(upload.clear) + masked_bytes(upload.summands, len(sites))
-        return Result(Report(Cause.DONE), rows=self._rows, bytes_up=size, step=step)
+        return Result(
+            Report(Cause.DONE),
+            rows=self._rows,
+            bytes_up=size,
+            step=step,
+            chosen=len(answering.pool.rows),
+        )
 
     def _begun(self, task: Task) -> Answering:
         """Read the rows, unless they differ from those of the question's earlier tasks."""
         name, schema = self._party.data_set, self._question.selection.schema
         data_set, path = self._context.data[name], self._files.fingerprint(task.purpose)
-        file, cells = self._tables.read(data_set, schema)
+        snapshot = snapshots_of(Path(self._context.state), name) / task.job
+        file, cells = self._tables.read(data_set, Path(data_set.file or snapshot), schema)
         # Under a budget, any change to the file counts. If only the cells that a job reads did, the
         # job could choose them so that the site's leaving tells of one row.
         found = Fingerprint(name, file if data_set.budget else cells.digest(schema.columns))

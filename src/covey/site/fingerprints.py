@@ -36,6 +36,6 @@ def changed(name: str, data_set: DataSet) -> Failure:
     return Failure(
         Cause.ROWS_CHANGED,
         f"`{name}` does not have the rows that it had when the job began, so the site has left the "
-        f"job. To rejoin, put back those of {data_set.file or data_set.loader} and start the site "
+        f"job. To rejoin, put back those of {data_set.origin} and start the site "
         "again. New rows need a new job.",
     )

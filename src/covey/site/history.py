@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from covey.errors import CoveyError
 from covey.federation.database import Database
 from covey.federation.messages import UNDECIDED, Cause, Failure, Task
 from covey.privacy.accounting import Charge, epsilon_of
+from covey.site import record
 from covey.site.orders import Release
 from covey.site.settings import PrivacyBudget
 from covey.wire import files
@@ -70,8 +72,8 @@ class History:
     def __init__(self, state: Path) -> None:
         with files.explaining(state):
             state.mkdir(0o700, parents=True, exist_ok=True)
-        self._db = Database(state / "site.sqlite", _SCHEMA, _WITHOUT_ONE_SHARE)
-        self.close = self._db.close
+        self._db = Database(state / "site.sqlite", _SCHEMA, _WITHOUT_ONE_SHARE, record.SCHEMA)
+        self.close, self.record = self._db.close, record.Record(self._db)
 
     def put_job(self, id: str, hash: str = "", title: str = "", submitter: str = "") -> None:
         values = id, hash, title, submitter, time.time()
@@ -83,6 +85,9 @@ class History:
 
     def job(self, hash: str) -> sqlite3.Row | None:
         return next(iter(self._db.run("SELECT * FROM jobs WHERE hash = ?", hash)), None)
+
+    def job_by_id(self, id: str) -> sqlite3.Row | None:
+        return next(iter(self._db.run("SELECT * FROM jobs WHERE id = ?", id)), None)
 
     def put_verdict(self, job: str, cause: Cause | None, detail: str) -> None:
         self._note("UPDATE jobs SET stance = ?, detail = ? WHERE id = ?", cause, detail, job)
@@ -106,7 +111,7 @@ class History:
         rows = self._db.run("SELECT * FROM jobs WHERE is_over ORDER BY seen DESC LIMIT 1")
         return [row for row in rows if row["detail"] and row["stance"] not in UNDECIDED]
 
-    def decide(self, job: str, approved: bool) -> str:
+    def decide(self, job: str, approved: bool, who: str = "", reason: str = "") -> str:
         """`job` is a whole hash, or the id of a job that is here. Returns the hash."""
         job = job.strip().lower()
         found = [row[0] for row in self._db.run("SELECT hash FROM jobs WHERE id = ?", job)]
@@ -114,6 +119,9 @@ class History:
             raise CoveyError(
                 f"{job!r} is neither a whole hash nor the id of a job. See `covey review`."
             )
+        title = known["title"] if (known := self.job(hash)) else ""
+        event: Any = "approved" if approved else "declined"
+        self.record.add(record.Entry(event, hash[:16], title=title, who=who, reason=reason))
         self._db.run(
             "REPLACE INTO decisions VALUES (?, ?, ?)", hash, approved, time.time(), sync=True
         )
@@ -122,6 +130,9 @@ class History:
     def ask_again(self, hash: str) -> None:
         """Forget an approval, since the site has learned something that its owner did not know."""
         self._db.run("DELETE FROM decisions WHERE hash = ? AND approved", hash, sync=True)
+
+    def forget_approvals(self) -> None:
+        self._db.run("DELETE FROM decisions WHERE approved", sync=True)
 
     def decision(self, hash: str) -> bool | None:
         rows = self._db.run("SELECT approved FROM decisions WHERE hash = ?", hash)
@@ -161,7 +172,7 @@ class History:
 
     def spent(self, data_set: str) -> list[Release]:
         rows = self._db.run("SELECT * FROM ledger WHERE data_set = ?", data_set)
-        return [Release(*row[1:]) for row in rows]
+        return [Release(row[1], row[2], row[3], bool(row[4])) for row in rows]
 
     def spend(self, data_set: str, release: Release) -> None:
         self._db.run(
@@ -170,6 +181,19 @@ class History:
             *(data_set, *msgspec.structs.astuple(release)),
             sync=True,
         )
+
+    def ledger(self) -> dict[str, list[Release]]:
+        names = self._db.run("SELECT DISTINCT data_set FROM ledger")
+        return {row[0]: self.spent(row[0]) for row in names}
+
+    def raise_ledger(self, ledger: dict[str, list[Release]]) -> bool:
+        """Count at least these releases. Returns whether any was lacking."""
+        sql = (
+            "INSERT INTO ledger VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
+            "SET count = excluded.count WHERE excluded.count > count RETURNING 1"
+        )
+        rows = [(name, *msgspec.structs.astuple(x)) for name, each in ledger.items() for x in each]
+        return any([self._db.run(sql, *row, sync=True) for row in rows])  # noqa: C419
 
     def rows_in(self, job: str, purpose: str) -> int | None:
         """How many rows a job's tasks used, or None if it has released nothing yet."""

@@ -4,21 +4,30 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
+from msgspec.structs import replace
+
+from covey.errors import first_of
 from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.link import Link
-from covey.federation.messages import UNDECIDED, Cause, Failure, Task
+from covey.federation.messages import UNDECIDED, Cause, Failure, Purpose, Task
 from covey.federation.offers import MAX_JOB, SignedOffer
-from covey.site import questions
+from covey.site import questions, sandbox
+from covey.site.databases import copy_rows
+from covey.site.engines import Engines, Scope
 from covey.site.history import DataRequest, History, check
 from covey.site.masking import Masking
-from covey.site.orders import Order, Overlapping, Result, Workspace, failing_as
-from covey.site.policy import Review, enforce, in_words
+from covey.site.notices import Notices
+from covey.site.orders import Order, Overlapping, Result, Workspace, failing_as, snapshots_of
+from covey.site.policy import Review, enforce, in_sections, in_words
+from covey.site.record import Entry
+from covey.site.restores import Bookmarks
 from covey.site.settings import SiteSettings
-from covey.site.supervisor import Supervisor
+from covey.tabular.methods.train import Train
 from covey.tabular.question import Proposal, Question
-from covey.wire.files import explaining
+from covey.wire.files import explaining, replacing
 
 _TRIES = 3
 _PAUSE = 10  # seconds, after which a job is checked again if the disk stopped that
@@ -34,7 +43,9 @@ class Site:
     identity: Identity
     link: Link
     history: History
-    engine: Supervisor
+    engine: Engines
+    bookmarks: Bookmarks
+    notices: Notices
     jobs: dict[str, "SiteJob"] = field(default_factory=dict)
 
 
@@ -52,6 +63,8 @@ class SiteJob:
         self.masking: Masking | None = None
         self.asked: Question | Proposal | None = None
         self._overlap: Overlapping | None = None
+        self._scope, self._about = Scope("plan", ()), Entry("released", id)
+        self._described = set[str]()  # the data sets whose release this process has put in words
 
     async def review(self) -> None:
         """Check the job. Only if it may then run are the owner's Python files loaded for it."""
@@ -84,7 +97,9 @@ class SiteJob:
         overlaps = self._overlap.earlier if self._overlap else [] if self.asked else None
         order = Order(self.files, task, running, is_approved, rows, overlaps)
         try:
-            return await self.site.engine.run(order)
+            if task and self.asked:
+                await self._snapshot()
+            return await self.site.engine.run(order, self._scope)
         except Failure as failure:
             if failure.report.cause is Cause.ROWS_CHANGED:  # no later task reads or is charged
                 self._checked = failure
@@ -94,6 +109,51 @@ class SiteJob:
                 self._overlap = records.read(self.files.overlap, Overlapping)
                 self.verdict()  # so that the owner sees why as soon as the submitter does
             raise
+
+    async def _snapshot(self) -> None:
+        """Run a data set's query, once for each question."""
+        (name,), state = self._scope.data_sets, self.site.settings.state
+        data_set, path = self.site.settings.data[name], snapshots_of(state, name) / self.id
+
+        def copy() -> None:
+            with explaining(state):
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with replacing(path, sync=False) as file:
+                copy_rows(data_set, file)
+            if self.id not in self.site.jobs:
+                path.unlink(missing_ok=True)
+
+        if data_set.url and not path.exists():
+            with failing_as(Cause.UNREADABLE):
+                await asyncio.to_thread(copy)
+
+    def entry(self, review: Review, purpose: Purpose, rows: int | None, size: int) -> Entry:
+        """What the record says of one task's release."""
+        part = review.parts[purpose]
+        if part.data_set in self._described:
+            return Entry("released", self.id, data=part.data_set, rows=rows, bytes=size)
+        self._described.add(part.data_set)
+        parts = [each for each in review.parts.values() if each.data_set == part.data_set]
+        traffic = [exchange for each in parts for exchange in each.exchanges]
+        if isinstance(asked := self.asked, Question):
+            question, left = str(asked), "; ".join(asked.method.in_words(asked.selection))
+        else:
+            question = f"its own code, for up to {review.rounds:,} rounds"
+            left = "arrays of " + first_of(
+                [x for each in traffic for x in (*each.masked, *each.up)], 50
+            )
+        has_clear = any(each.unmasked for each in parts)
+        masked: Any = (
+            "no" if not any(x.masked for x in traffic) else "partly" if has_clear else "yes"
+        )
+        study = self.site.jobs.get(review.terms.study or "")
+        about = {"question": question, "left": left, "data": part.data_set, "masked": masked}
+        about |= {
+            "study": f"{study._about.title} ({study.id})" if study else "",
+            "rows": rows,
+            "bytes": size,
+        }
+        return replace(self._about, **about)
 
     def permitted(self) -> Review:
         """The job's review. Raises `Failure` unless it is valid, within policy and approved now."""
@@ -147,6 +207,13 @@ class SiteJob:
             self._verdict = cause
             self.site.history.put_verdict(self.id, cause, detail)
             log.info("job %s: %s. %s", self.id, words, records.printable(detail, 2000))
+            if cause in UNDECIDED:
+                self.site.notices.tell(
+                    f"A job waits for a decision at the site {self.site.identity.member.name}.",
+                    f"Its id is {self.id}, and its title {self._about.title!r}.",
+                    f"It is from {self._about.who}.",
+                    "Open the site's console, or run `covey review`.",
+                )
         return cause
 
     def _awaits_loading(self) -> bool:
@@ -173,12 +240,23 @@ class SiteJob:
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
         name = site.identity.member.name
+        self._about = Entry("released", self.id, title=offer.title, who=submitter)
+        read = {x.data_set for x in offer.parts.values() if name in x.sites or not offer.has_plans}
+        data_sets = tuple(sorted(read & site.settings.data.keys()))
         if offer.has_plans:
+            self._scope = Scope("plan", data_sets)
             parts = (await self.order(None)).review
             review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
             words = await asyncio.to_thread(in_words, review, site.settings)
         else:
             self.asked = asked = questions.asked_in(offer)
+            is_long = isinstance(getattr(asked, "method", None), Train)
+            self._scope = Scope("training" if is_long else "question", data_sets)
+            part = offer.parts["train"]
+            wanted = DataRequest(
+                name, part.data_set, offer.rounds, [], part.question or part.proposal
+            )
+            site.history.put_review(self.id, "", [wanted])  # so that the owner can see what misfits
             parts = {"train": questions.part_of(asked, offer, site.settings)}
             review = Review(name, hash, submitter, offer.rounds, offer.terms, parts)
             about = asked, review, site.settings, await self._purpose(review)
@@ -190,7 +268,9 @@ class SiteJob:
             DataRequest(name, p.data_set, offer.rounds, p.releases, question)
             for p in parts.values()
         ]
-        site.history.put_review(self.id, words, demands)
+        safety = in_sections({"Safety": [sandbox.in_words(site.settings.engine.sandbox)]})
+        is_unsafe = not site.settings.engine.sandbox or sandbox.unavailable()
+        site.history.put_review(self.id, f"{words}\n{safety}" if is_unsafe else words, demands)
         enforce(site.settings, review)
         await self.look_ahead(review)
         return review

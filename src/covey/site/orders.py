@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+import xxhash
 
 from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure, Purpose, Report, Stop, Task
@@ -18,6 +19,7 @@ from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+JOBS, SNAPSHOTS = "jobs", "snapshots"
 RELEASES = "releases"  # the folder in a site's state that remembers the rows behind each result
 LENGTH = 8  # bytes before each message, which give its size
 
@@ -29,7 +31,7 @@ class Workspace(Record, frozen=True):
 
     @classmethod
     def of(cls, state: Path, job: str) -> "Workspace":
-        return cls(str(state / "jobs" / job))
+        return cls(str(state / JOBS / job))
 
     @property
     def folder(self) -> Path:
@@ -75,6 +77,11 @@ class Workspace(Record, frozen=True):
         staying |= {self.kept(task) for task in but_kept if task}
         for path in set(self.folder.glob("*")) - staying:
             path.unlink(missing_ok=True)
+
+
+def snapshots_of(state: Path, data_set: str) -> Path:
+    """The folder in which each open question has a file with the rows of a database's query."""
+    return state / SNAPSHOTS / xxhash.xxh3_64_hexdigest(data_set.encode())
 
 
 @contextmanager
@@ -212,7 +219,7 @@ class Step(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
-    """The engine's answer to an `Order`."""
+    """The engine's answer to an `Order`. Of the data set's `rows`, a question has `chosen` some."""
 
     report: Report
     detail: str = ""
@@ -220,3 +227,4 @@ class Result(Record, frozen=True):
     rows: int = 0
     bytes_up: int = 0
     step: Step | None = None
+    chosen: int | None = None

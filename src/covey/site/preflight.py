@@ -3,7 +3,7 @@
 import asyncio
 import datetime as dt
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,34 +11,45 @@ import numpy as np
 
 from covey.data.lazy_data import LazyData
 from covey.errors import CoveyError, first_of
-from covey.federation.identity import Identity, Role, fingerprint
+from covey.federation.identity import Identity, fingerprint
 from covey.federation.link import Link
 from covey.federation.messages import Cause, Failure, Hello, Versions
 from covey.federation.records import printable
+from covey.site import sandbox
 from covey.site.data_sets import read_rows, row_type
+from covey.site.forecast import asked_of, demands_of, of_table
 from covey.site.history import History, balance
 from covey.site.orders import failing_as
+from covey.site.questions import Asked
 from covey.site.settings import DataSet, SiteSettings
-from covey.site.tables import notation_of
+from covey.site.tables import file_of, known_columns, notation_of
 from covey.tabular.files import opened
-from covey.tabular.headers import NoHeader
+from covey.tabular.filters import filter_of
+from covey.tabular.headers import NoHeader, position_of
+from covey.tabular.question import Proposal
 from covey.tabular.schema import Notation
 
 MAX_SKEW = 300  # seconds
 Check = tuple[str, bool, str]  # its name, whether it passed, and what was found
 
 
-def preflight(settings: SiteSettings) -> Iterator[Check]:
+def preflight(
+    settings: SiteSettings, studies: Sequence[tuple[str, str, Asked]] = ()
+) -> Iterator[Check]:
+    """`studies` has the title, the data set and the bounds of any beside those on offer."""
+    site = ""
     try:
-        identity = Identity(settings.folder, Role.SITE)
+        identity = settings.identity()
     except CoveyError as error:
         yield "certificate", False, str(error)
     else:
-        member = identity.member
+        member, site = identity.member, identity.member.name
         days = (member.expires - dt.datetime.now(dt.UTC)).days
         authority = f"The authority's fingerprint is {fingerprint(identity.authority)}."
         yield "certificate", True, f"site {member.name}, valid for {days} more days. {authority}"
         yield from _coordinator(settings, identity)
+    is_wanted = settings.engine.sandbox
+    yield "sandbox", not (is_wanted and sandbox.unavailable()), sandbox.in_words(is_wanted)
     if not settings.data:
         yield (
             "data",
@@ -46,7 +57,9 @@ def preflight(settings: SiteSettings) -> Iterator[Check]:
             'there is none. Under [data], add a line such as visits = "visits.csv".',
         )
     for name in settings.data:
-        yield (_table if settings.data[name].is_table else _arrays)(settings, name)
+        yield checked(settings, name)
+    for title, name, asked in [*_offered(settings), *studies]:
+        yield from _study(settings, site, title, name, asked)
     yield from _privacy(settings)
     for name, file in settings.python.items():
         found = Path(file).is_file()
@@ -57,13 +70,37 @@ def preflight(settings: SiteSettings) -> Iterator[Check]:
         )
 
 
+def checked(settings: SiteSettings, name: str) -> Check:
+    return (_table if settings.data[name].is_table else _arrays)(settings, name)
+
+
+def _offered(settings: SiteSettings) -> Iterator[tuple[str, str, Asked]]:
+    if settings.state.exists():
+        with closing(History(settings.state)) as history:
+            jobs = history.open_jobs()
+        for job in jobs:
+            for demand in demands_of(job):
+                if demand.question and isinstance(asked := asked_of(demand.question), Proposal):
+                    yield job["title"], demand.data_set, asked
+
+
+def _study(
+    settings: SiteSettings, site: str, title: str, name: str, asked: Asked
+) -> Iterator[Check]:
+    if name not in settings.data or not settings.data[name].is_table:
+        yield "study", False, printable(f"{title!r} wants a table `{name}`, and there is none")
+        return
+    for text, fits, _ in of_table(asked, settings.data[name], site, settings.policy.min_rows):
+        yield "study", fits, printable(f"{title!r:.60}: {text}", 1000)
+
+
 def _coordinator(settings: SiteSettings, identity: Identity) -> Iterator[Check]:
     async def greet(link: Link) -> Hello:
         async with link:
             return await link.hello()
 
     try:
-        link = Link(identity, settings.coordinator, settings.proxy)
+        link = Link(identity, settings.coordinator, settings.proxy, settings.trust)
         hello = asyncio.run(greet(link))
     except CoveyError as error:
         yield "network", False, str(error)
@@ -95,7 +132,7 @@ def _privacy(settings: SiteSettings) -> Iterator[Check]:
 
 
 def _origin(data_set: DataSet) -> tuple[Path, str | None]:
-    return Path(data_set.file or data_set.loader or "").resolve(), data_set.sheet
+    return Path(data_set.origin).resolve(), data_set.sheet or data_set.query
 
 
 def _arrays(settings: SiteSettings, name: str) -> Check:
@@ -117,13 +154,17 @@ def _arrays(settings: SiteSettings, name: str) -> Check:
 def _table(settings: SiteSettings, name: str) -> Check:
     data_set = settings.data[name]
     try:
-        with opened(Path(str(data_set.file)), notation_of(data_set, Notation()), ()) as file:
+        own = [*known_columns(data_set), *(filter_of(data_set.where)[1] if data_set.where else ())]
+        notation = notation_of(data_set, Notation())
+        with file_of(data_set) as path, opened(path, notation, own) as file:
             ((rows,),) = file.database.sql(f"SELECT count(*) FROM {file.rows()}").fetchall()
             file.check_rows()
             file.check_columns(range(len(file.header)))
-            columns = printable(", ".join(filter(None, file.header)))
+            columns = printable(", ".join(filter(None, file.header)), 2000)
+            for column in own * data_set.is_mapped:
+                position_of(column, file.header)
     except NoHeader:
-        is_usable = not (data_set.fields or data_set.budget)
+        is_usable = not (data_set.fields or data_set.budget or data_set.is_mapped)
         who = "a job, or `header` here," if is_usable else "`header` here"
         return "data", is_usable, f"`{name}` has no header, so {who} must name its columns"
     except CoveyError as error:

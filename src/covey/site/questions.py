@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from covey.errors import first_of
 from covey.federation.messages import Cause, Failure
 from covey.federation.offers import Offer
+from covey.site.mapping import source_of
 from covey.site.orders import Metric, MetricKind, PartReview, Release, Traffic, failing_as
 from covey.site.policy import Review, about_noise, in_sections
 from covey.site.settings import SiteSettings
@@ -42,6 +43,8 @@ def part_of(asked: Asked, offer: Offer, settings: SiteSettings) -> PartReview:
     allowed = set(map(name_key, data_set.fields or read))
     if barred := [name for name in read if name_key(name) not in allowed]:
         raise Failure(Cause.ROW_TYPE, f"the job reads the columns {barred}, which `fields` lacks")
+    if lacking := [f"`{name}`" for name in read if source_of(data_set, name) is None]:
+        raise Failure(Cause.COLUMN, f"the data set's `columns` lack {first_of(lacking, 50)}")
     threshold, metrics, releases = _threshold(asked, offer), ["statistics"], []
     unmasked = ["its sums are not masked"] * (not threshold)
     if isinstance(asked, Question):

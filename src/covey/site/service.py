@@ -4,23 +4,24 @@ import asyncio
 import logging
 import random
 import secrets
-import time
 from contextlib import closing
 from typing import Any
 
-from covey.federation.identity import Identity, Role
 from covey.federation.link import Link, Unreachable, backoff
 from covey.federation.messages import MAX_WAIT, Cause, CheckIn, Reply, Versions
+from covey.site import sandbox
+from covey.site.engines import Engines
 from covey.site.history import History
 from covey.site.jobs import Site, SiteJob
-from covey.site.orders import Context, Workspace
+from covey.site.notices import Notices
+from covey.site.orders import SNAPSHOTS, Context, Workspace
+from covey.site.restores import Bookmarks
 from covey.site.settings import SiteSettings
-from covey.site.supervisor import Supervisor
 from covey.site.tasks import SiteTask
 from covey.wire.files import sole_use
 
 _MAX_JOBS = 256
-_IDLE_ENGINE = 600  # seconds with no job, after which the engine's memory is given back
+_BOOKMARK = 2.0  # seconds between bookmarks that no privacy budget needs at once
 _TICK = 0.25  # seconds between looks at the owner's decisions
 
 log = logging.getLogger("covey")
@@ -28,19 +29,22 @@ log = logging.getLogger("covey")
 
 async def run_site(settings: SiteSettings) -> None:
     """Run until cancelled, or until the coordinator refuses this site for good."""
-    identity, state = Identity(settings.folder, Role.SITE), settings.state
+    identity, state = settings.identity(), settings.state
     least = settings.policy.min_rows, settings.policy.min_cell
     context = Context(identity.member.name, settings.data, settings.python, *least, str(state))
     with closing(History(state)) as history, sole_use(state):
         history.fail_unfinished()
-        async with Link(identity, settings.coordinator, settings.proxy) as link:
-            engine = Supervisor(context, settings.engine)
-            service = _Service(Site(settings, identity, link, history, engine))
+        async with Link(identity, settings.coordinator, settings.proxy, settings.trust) as link:
+            engines, notices = Engines(context, settings), Notices(settings.notify, state)
+            bookmarks = Bookmarks(identity, link, history, notices)
+            service = _Service(Site(settings, identity, link, history, engines, bookmarks, notices))
+            log.info("%s", sandbox.in_words(settings.engine.sandbox))
             try:
                 await service.run()
             finally:
+                notices.stopped()
                 await service.wind_up()
-                await engine.close()
+                await engines.close()
 
 
 class _Service:
@@ -51,22 +55,24 @@ class _Service:
         self._busy: set[asyncio.Task[None]] = set()
         self._left_open = {row["id"] for row in site.history.open_jobs()}
         self._fault: BaseException | None = None
+        self._bookmarking: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        waits, trouble, last_job = backoff(), "not yet", time.monotonic()
+        waits, trouble, notices = backoff(), "not yet", self._site.notices
         while True:
-            asked = time.monotonic()
             try:
                 reply = await self._check_in(at_once=bool(trouble))
             except Unreachable as error:
                 if trouble != (trouble := str(error)):
                     log.warning("%s. Trying again.", trouble)
+                notices.connected(self._site.link.route, trouble)
                 await asyncio.sleep(next(waits))
                 continue
             if trouble:
                 log.info(
                     "%s is connected to %s", self._site.identity.member.name, self._site.link.route
                 )
+            notices.connected(self._site.link.route, "")
             if reply:
                 self._take(reply)
                 if reviews := [each for each in self._reviews.values() if not each.done()]:
@@ -77,10 +83,7 @@ class _Service:
                     0 if trouble else min(random.uniform(*reply.come_back), MAX_WAIT)
                 )
             waits, trouble = backoff(), ""
-            if self._site.jobs or self._busy:
-                last_job = asked
-            elif asked - last_job > _IDLE_ENGINE:
-                await self._site.engine.close()
+            await self._site.engine.close_idle([job.files for job in self._site.jobs.values()])
 
     async def wind_up(self) -> None:
         for work in self._busy:
@@ -100,6 +103,8 @@ class _Service:
             [task.task.id for task in held if task.is_computing],
             0 if at_once else site.settings.heartbeat,
             self._process,
+            site.bookmarks.known,
+            len(site.identity.revoked),
         )
         asking = asyncio.create_task(
             site.link.ask("POST", "/check-in", Reply, data=said, held=said.wait)
@@ -121,7 +126,13 @@ class _Service:
         return {id: verdict for id, job in self._site.jobs.items() if (verdict := job.verdict())}
 
     def _take(self, reply: Reply) -> None:
-        jobs, stops = self._site.jobs, {stop.task for stop in reply.stops}
+        site, jobs, stops = self._site, self._site.jobs, {stop.task for stop in reply.stops}
+        site.link.take(reply.credentials)
+        if reply.bookmark:
+            site.bookmarks.compare(reply.bookmark)
+        if reply.is_heard and not self._bookmarking:
+            self._bookmarking = asyncio.create_task(self._keep_bookmark())
+            self._watch(self._bookmarking)
         for task in self._tasks.values():
             if task.task.id in stops:
                 task.stop()
@@ -139,6 +150,12 @@ class _Service:
                 self._tasks[new.job] = SiteTask(new, jobs[new.job], before)
                 self._watch(self._tasks[new.job].running)
 
+    async def _keep_bookmark(self) -> None:
+        while True:
+            if self._site.bookmarks.is_behind:
+                await self._site.bookmarks.deposit()
+            await asyncio.sleep(_BOOKMARK)
+
     def _review(self, job: SiteJob) -> None:
         self._reviews[job.id] = asyncio.create_task(job.review())
         self._watch(self._reviews[job.id])
@@ -154,6 +171,8 @@ class _Service:
             review.cancel()
         files = Workspace.of(self._site.settings.state, id)
         files.clear(but_kept=[receipt] if receipt else files.all_kept())
+        for snapshot in self._site.settings.state.glob(f"{SNAPSHOTS}/*/{id}"):
+            snapshot.unlink(missing_ok=True)
         self._site.history.end_job(id)
         log.info("job %s is over", id)
 

@@ -1,5 +1,7 @@
 """A site's settings, from `site.toml`. By default, jobs need approval and may report no metric."""
 
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,15 +10,19 @@ import msgspec
 
 from covey import types
 from covey.errors import CoveyError
-from covey.federation.identity import read_roster
+from covey.federation.identity import KEY, Identity, Role, read_roster
 from covey.federation.messages import MAX_WAIT
 from covey.federation.records import Count, Name, Positive, Seconds
+from covey.tabular.filters import filter_of
+from covey.tabular.schema import Order, name_key
+from covey.tabular.spec import Cell, OneOrMany
 from covey.wire import Secret
 from covey.wire.files import Homes, read_toml
 
 FILE = "site.toml"
 TEMPLATE = """\
 # Paths are relative to this file. After a change, start the site again.
+# notify = ["mail", "-s", "covey needs a decision", "steward@example.org"]
 
 [data]
 # visits = "visits.csv"
@@ -48,11 +54,34 @@ class PrivacyBudget(_Table, frozen=True):
     unit: Literal["row", "site"] = "row"
 
 
+class Source(_Table, frozen=True):
+    """The site's own column for one of a study's, with its `values` recoded or else scaled."""
+
+    name: str = msgspec.field(default="", name="from")
+    values: dict[str, Cell] = {}
+    factor: float = 1.0
+    offset: float = 0.0
+    missing: OneOrMany = []
+    order: Order | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.factor and math.isfinite(self.factor + self.offset)):
+            raise ValueError("`factor` and `offset` must be finite, and `factor` not 0")
+        if self.values and self.is_scaled:
+            raise ValueError("a column has either `values`, or a `factor` and an `offset`")
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.factor, self.offset) != (1, 0)
+
+
 class DataSet(_Table, frozen=True):
-    """An entry of [data]: a `file`, or a `loader` ("file.py:function") with rows of type `row`.
+    """An entry of [data]: a `file`, a database's `url` with a `query`, or a `loader`
+    ("file.py:function") with rows of type `row`.
 
     A file that is not NumPy's is a table. If `client` names one of its columns, the site uses only
-    the rows that have the site's name there.
+    the rows that have the site's name there. `columns` has all that it serves, by studies' names
+    for them, and `where` chooses its rows, by its own names.
     """
 
     file: str | None = None
@@ -66,10 +95,28 @@ class DataSet(_Table, frozen=True):
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     subheader: list[str] | None = None
+    url: str | None = None
+    query: str | None = None
+    password_env: str | None = None
+    password_file: str | None = None
+    columns: Annotated[dict[str, str | Source], msgspec.Meta(min_length=1)] | None = None
+    where: str | None = None
 
     @property
     def is_table(self) -> bool:
-        return bool(self.file) and not str(self.file).lower().endswith((".npz", ".npy"))
+        return bool(self.url or (self.file and not self.file.lower().endswith((".npz", ".npy"))))
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.columns is not None or self.where is not None
+
+    @property
+    def loader_file(self) -> str:
+        return (self.loader or "").rpartition(":")[0]
+
+    @property
+    def origin(self) -> str:
+        return self.file or self.loader or self.url or ""
 
 
 class Policy(_Table, frozen=True):
@@ -88,16 +135,23 @@ class Policy(_Table, frozen=True):
 
 
 class Limits(_Table, frozen=True):
-    """The limits of one task. With no `memory_mb`, it may use four fifths of the machine's."""
+    """The limits of one task. With no `memory_mb`, it may use four fifths of the machine's.
+
+    `reads` has further paths that the owner's own code may read from inside the sandbox.
+    """
 
     seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)] = 3600
     memory_mb: Positive | None = None
     grace: Seconds = 5
+    sandbox: bool = True
+    reads: list[str] = []
 
 
 class _File(_Table, frozen=True):
     coordinator: str | None = None
     proxy: str | None = None
+    trust: str | None = None
+    notify: list[str] = []
     heartbeat: Annotated[float, msgspec.Meta(ge=0.1, le=MAX_WAIT)] = 20
     state: str = "state"
     data: dict[Name, str | DataSet] = {}
@@ -111,6 +165,7 @@ _HOMES: Homes = {
     "policy": (Policy, "in [policy]"),
     "engine": (Limits, "in [engine]"),
     "data[...]": (DataSet, "in a data set"),
+    "data[...].columns[...]": (Source, "in an entry of `columns`"),
     "data[...].budget": (
         PrivacyBudget,
         'in a budget, as visits = { file = "visits.csv", budget = { ... } }',
@@ -122,7 +177,8 @@ _HOMES: Homes = {
 class SiteSettings:
     """A site's checked settings, with absolute paths. `folder` has the key and the certificate.
 
-    `roster` has the keys of the only sites to mask with, if the owner has pinned any.
+    `roster` has the keys of the only sites to mask with, if the owner has pinned any. `trust` has
+    the authority of a proxy that inspects TLS, and `file` is that of these settings.
     """
 
     folder: Path
@@ -135,6 +191,18 @@ class SiteSettings:
     policy: Policy
     engine: Limits
     roster: dict[str, bytes] | None
+    trust: Path | None
+    notify: list[str]
+    file: Path
+
+    @property
+    def secrets(self) -> list[Path]:
+        passwords = (each.password_file for each in self.data.values())
+        return [self.folder / KEY, self.file, *map(Path, filter(None, passwords))]
+
+    def identity(self) -> Identity:
+        """Renewed certificates are kept in the state, since the folder may be read-only."""
+        return Identity(self.folder, Role.SITE, kept=self.state)
 
 
 def read_settings(path: Path) -> SiteSettings:
@@ -150,8 +218,8 @@ def read_settings(path: Path) -> SiteSettings:
     except ValueError as error:
         raise CoveyError(f"{path}: {error}") from None
     for name, entry in data.items():
-        key = "file" if entry.file else "loader"
-        data[name] = msgspec.structs.replace(entry, **{key: beside(getattr(entry, key))})
+        paths = {key: getattr(entry, key) for key in ("file", "loader", "password_file")}
+        data[name] = msgspec.structs.replace(entry, **{k: beside(x) for k, x in paths.items() if x})
     return SiteSettings(
         path.parent,
         Path(beside(given.state)),
@@ -161,8 +229,11 @@ def read_settings(path: Path) -> SiteSettings:
         data,
         {name: beside(file) for name, file in given.python.items()},
         given.policy,
-        given.engine,
+        msgspec.structs.replace(given.engine, reads=list(map(beside, given.engine.reads))),
         read_roster(Path(beside(given.policy.roster))) if given.policy.roster else None,
+        Path(beside(given.trust)) if given.trust else None,
+        given.notify,
+        path,
     )
 
 
@@ -172,17 +243,43 @@ def _data_set(name: str, entry: str | DataSet) -> DataSet:
     is_loader = ":" in (entry.loader or "") and entry.row and not (entry.file or entry.fields)
     if name in _File.__struct_fields__ and "://" in (entry.file or ""):
         raise ValueError(f"`{name}` is under [data]. Move it above the first heading.")
-    if not (is_file or is_loader):
+    if any([entry.url, entry.query, entry.password_env, entry.password_file]):
+        _check_database(name, entry)
+    elif not (is_file or is_loader):
         raise ValueError(
             f'data.{name} must be "a.csv", "a.npz", {{ file = "a.npz", fields = ["x", "y"] }} or '
             '{ loader = "a.py:function", row = "<float32[4],int64>" }'
         )
     if not entry.is_table and (entry.client or entry.header or entry.decimal or entry.sheet):
         raise ValueError(f"data.{name} is no table, so it has no client, header, decimal or sheet")
+    if entry.is_mapped and not entry.is_table:
+        raise ValueError(f"data.{name} is no table, so it has no `columns` or `where`")
+    if entry.columns and (
+        entry.fields or len(set(map(name_key, entry.columns))) < len(entry.columns)
+    ):
+        raise ValueError(f"data.{name} must list each of its `columns` once, and then no `fields`")
     if entry.fields and len(set(entry.fields)) < len(entry.fields):
         raise ValueError(f"data.{name} has a field twice")
+    try:
+        if entry.where is not None:
+            filter_of(entry.where)
+    except CoveyError as error:
+        raise ValueError(f"the `where` of data.{name} cannot be used: {error}") from None
     try:
         types.parse(entry.row or "<>")
     except CoveyError as error:
         raise ValueError(f"the row of data.{name} is not a type: {error}") from None
     return entry
+
+
+def _check_database(name: str, entry: DataSet) -> None:
+    if not (entry.url and entry.query) or entry.file or entry.loader or entry.row:
+        raise ValueError(
+            f"data.{name} needs both a `url` and a `query`, and then no file or loader"
+        )
+    if re.search(r"://[^/@]*:[^@]*@|(?i:[?&;]p(assword|wd)=)", entry.url):
+        raise ValueError(
+            f"data.{name} has a password in its `url`. Give `password_env` or `password_file`."
+        )
+    if entry.password_env and entry.password_file:
+        raise ValueError(f"data.{name} needs only one of `password_env` and `password_file`")

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import os
 import signal
-import sys
 import time
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Callable
 
 import psutil
 
@@ -24,17 +24,36 @@ _SHARING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class Supervisor:
-    def __init__(self, context: Context, limits: Limits) -> None:
-        self._context, self._limits = context, limits
+    """`start` gives the engine's command and its environment."""
+
+    def __init__(
+        self,
+        context: Context,
+        limits: Limits,
+        start: Callable[[], tuple[list[str], dict[str, str]]],
+    ) -> None:
+        self._context, self._limits, self._start = context, limits, start
+        self._waiting = 0
         self._max_bytes = (limits.memory_mb or 0) * 10**6 or 0.8 * psutil.virtual_memory().total
         self._process: Process | None = None
         self._turn = asyncio.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._waiting > 0
 
     async def run(self, order: Order) -> Result:
         """Have the engine carry out an order, or raise `Failure`.
 
         If this is cancelled, the engine has a grace period to stop, and is then killed.
         """
+        self._waiting += 1
+        try:
+            return await self._run(order)
+        finally:
+            self._waiting -= 1
+
+    async def _run(self, order: Order) -> Result:
         async with self._turn:
             process = await self._started()
             self._send(process, Command(order=order))
@@ -65,12 +84,13 @@ class Supervisor:
         if self._process and self._process.returncode is None:
             return self._process
         await self.close()
+        command, environment = self._start()
         self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "covey.site.engine"),
+            *command,
             stdin=PIPE,
             stdout=PIPE,
             start_new_session=True,
-            env=_SHARING | dict(os.environ),
+            env=_SHARING | environment,
         )
         self._send(process, self._context)
         try:

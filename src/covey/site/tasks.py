@@ -15,7 +15,7 @@ from covey.privacy.protocol import MAX_MESSAGE, MaskingStep
 from covey.site.history import charge
 from covey.site.jobs import SiteJob
 from covey.site.masking import Masking
-from covey.site.orders import Release, Traffic, failing_as
+from covey.site.orders import Release, Result, Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.tabular.question import Question
 from covey.wire.files import replacing
@@ -94,7 +94,7 @@ class SiteTask:
             result = await self._job.order(task)
         except Failure as failure:
             if failure.report.outcome is TaskOutcome.COMPUTATION_ERROR:  # which the rows may decide
-                await self._release(review, failure, None, 0)
+                await self._release(review, failure, Result(failure.report))
             raise
         finally:
             files.download(task.id).unlink(missing_ok=True)
@@ -114,7 +114,7 @@ class SiteTask:
             masking = Masking(task, *about, site.identity, site.settings)
             self._job.masking = masking
             self._write(masking.advert)
-        await self._release(review, None, result.rows, result.bytes_up)
+        await self._release(review, None, result)
 
     async def _charge(self, review: Review, releases: list[Release]) -> None:
         """Charge the privacy budget. This comes before anything leaves, and is never refunded."""
@@ -182,9 +182,7 @@ class SiteTask:
             earlier = self._site.history.task(earlier["after"])
         return [self.task.after, earlier["after"] if earlier else None]
 
-    async def _release(
-        self, review: Review, failure: Failure | None, rows: int | None, size: int
-    ) -> None:
+    async def _release(self, review: Review, failure: Failure | None, result: Result) -> None:
         """Wait out the time between contributions, and record this one before it leaves."""
         history, task = self._site.history, self.task
         data_set = review.parts[task.purpose].data_set
@@ -195,10 +193,16 @@ class SiteTask:
         while between and (wait := last(now := time.time()) + between - now) > 0:
             self._log(f"its result waits {wait:.0f} s, for min_seconds_between")
             await asyncio.sleep(wait)
+        # Nothing that was charged leaves until the coordinator can tell a restored site of it.
+        if self._site.settings.data[data_set].budget and not await self._site.bookmarks.deposit():
+            raise Failure(Cause.STOPPED, "it was charged to a ledger that was out of date")
         self._job.permitted()  # the owner may have changed their mind
         if failure:
             history.fail(task, failure)
-        history.release(task, data_set, rows, size)
+        rows = None if failure else result.rows
+        chosen = rows if result.chosen is None else result.chosen
+        history.record.add(self._job.entry(review, task.purpose, chosen, result.bytes_up))
+        history.release(task, data_set, rows, result.bytes_up)  # which puts both on the disk
 
     async def _sent(self) -> Report:
         """Upload, unless the owner withdraws first."""

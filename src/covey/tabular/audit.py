@@ -145,6 +145,10 @@ class Audit:
 
     def record(self) -> None:
         """Remember what has passed, unless it overlaps a result that only some sites remember."""
+        with self._memory.locked():
+            self._record()
+
+    def _record(self) -> None:
         agreed = {result.id for result in self._agreed or ()}
         remembered = self._memory.results().items()
         others = [x for id, x in remembered if id not in agreed and x.job != self._result.job]

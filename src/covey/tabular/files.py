@@ -1,4 +1,4 @@
-"""A CSV, Parquet or xlsx file as one thing: a header, and rows that DuckDB can query."""
+"""A file of any format as one thing: a header, and rows that DuckDB can query."""
 
 import abc
 import csv
@@ -22,6 +22,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from covey.errors import CoveyError
+from covey.tabular import statistical_files
 from covey.tabular.headers import Line, find_header, name_at
 from covey.tabular.numbers import quoted, trimmed
 from covey.tabular.schema import MAX_COLUMNS, Notation
@@ -65,10 +66,13 @@ def opened(path: Path, notation: Notation, wanted: Collection[str]) -> Iterator[
         database.execute("SET streaming_buffer_size = '32MB'")  # so that it reads ahead
         kinds = {b"PAR1": _Parquet, b"PK\3\4": _Workbook}
         try:
-            if (start := file.read(4)) == b"\xd0\xcf\x11\xe0":
+            if (start := file.read(statistical_files.START)).startswith(b"\xd0\xcf\x11\xe0"):
                 raise CoveyError("it is an old or encrypted workbook. Save it as xlsx or CSV.")
             file.seek(0)
-            yield kinds.get(start, _Text)(file, database, stack, notation, wanted)
+            reader = (
+                _Statistical if statistical_files.format_of(start) else kinds.get(start[:4], _Text)
+            )
+            yield reader(file, database, stack, notation, wanted)
         except UnicodeError:
             raise CoveyError(f"{path}: it is no table in one encoding. Save it as UTF-8.") from None
         except csv.Error:
@@ -336,6 +340,34 @@ class _Workbook(TableFile):
         self._sheet.refuse_gaps(columns, self._above)
 
 
+class _Statistical(TableFile):
+    """A file of Stata, SPSS or SAS. As text a value is its label, and as a number its code."""
+
+    def _open(self, notation: Notation, wanted: Collection[str]) -> None:
+        found, columns = statistical_files.read_columns(self._file), dict[str, Any]()
+        if len(found) > MAX_COLUMNS:
+            raise CoveyError(f"it has over {MAX_COLUMNS:,} columns")
+        for i, (texts, numbers) in enumerate(found.values()):
+            columns |= {f"c{i}": texts} | ({} if numbers is None else {f"n{i}": numbers})
+        self.header, self._table = list(found), pyarrow.table(columns)
+        first = ([x or "" for x in texts[:SAMPLE].to_pylist()] for texts, _ in found.values())
+        self.sample = list(zip(*first, strict=True))
+        self.database.register("sheet", self._table)
+
+    def rows(self) -> str:
+        return "sheet"
+
+    def typed(self, column: int) -> str | None:
+        is_typed = f"n{column}" in self._table.column_names
+        return f"coalesce(n{column}, 'nan'::DOUBLE)" if is_typed else None
+
+    def written(self, column: int) -> list[str]:
+        return [] if self.typed(column) else super().written(column)
+
+    def row_with(self, column: int, cell: str) -> int:
+        return int(self._table[f"c{column}"].index(cell).as_py()) + 1
+
+
 def _as_stored(cell: Any) -> float | None:
     """A cell's value if the workbook stores it as a number. Booleans do not count."""
     return float(repr(cell)) if type(cell) in (int, float) else None
@@ -378,7 +410,10 @@ def _scanned(file: IO[bytes]) -> _Bytes:
     fitting = charset_normalizer.from_bytes(part, cp_isolation=_ENCODINGS, threshold=1)
     found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if found is None or "\0" in str(found).partition("\n")[0]:
-        raise CoveyError("it is not a CSV, TSV, Parquet or xlsx file. Save it as one, in UTF-8.")
+        raise CoveyError(
+            "it is not a CSV, TSV, Parquet or xlsx file, nor one of Stata, SPSS or SAS. "
+            "Save it as CSV, in UTF-8."
+        )
     if found.encoding == "cp1252" and not _is_western(str(found)):
         raise CoveyError("it is neither in Unicode nor in Windows-1252. Save it as UTF-8.")
     encoding = "utf-8-sig" if found.encoding == "utf_8" else found.encoding

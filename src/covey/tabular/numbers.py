@@ -117,3 +117,9 @@ def trimmed(cell: str) -> str:
 
 def quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def as_text(cell: str) -> str:
+    """Escape a cell that a spreadsheet would take for a formula, with a leading apostrophe."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and not is_number(cell) else cell

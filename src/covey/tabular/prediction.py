@@ -15,7 +15,7 @@ from covey.runs.folder import LATEST, PREPARATION
 from covey.runs.settings import FORMAT
 from covey.tabular.loading import read_cells
 from covey.tabular.network import Network, Params
-from covey.tabular.numbers import is_number
+from covey.tabular.numbers import as_text
 from covey.tabular.preparation import Examples, Preparation
 from covey.tabular.schema import Notation
 from covey.tabular.selection import Selected, has_value
@@ -88,12 +88,6 @@ class Predictions:
             odds = np.exp(logits - logits.max(1, keepdims=True))
             for row in (odds / odds.sum(1, keepdims=True)).tolist():
                 yield [classes[row.index(max(row))], *(f"{chance:.6g}" for chance in row)]
-
-
-def as_text(cell: str) -> str:
-    """Escape a cell that a spreadsheet would take for a formula, with a leading apostrophe."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and not is_number(cell) else cell
 
 
 def _model_in(path: Path) -> tuple[Preparation, Params]:

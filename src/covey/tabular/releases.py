@@ -2,9 +2,11 @@
 
 import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+import filelock
 import msgspec
 import numpy as np
 import xxhash
@@ -67,6 +69,14 @@ class Memory:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder, self._held, self._results = folder, dict[str, Any](), dict[str, Result]()
 
+    def locked(self) -> AbstractContextManager[object]:
+        """Keeps another of the site's engines from adding a result meanwhile."""
+        if self._folder is None:
+            return nullcontext()
+        with files.explaining(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        return filelock.FileLock(self._folder / ".lock")
+
     def results(self) -> dict[str, Result]:
         if self._folder:
             ids = sorted(path.stem for path in self._folder.glob("*.result"))
@@ -110,8 +120,6 @@ class Memory:
         if self._folder is None:
             self._held[name] = content
             return
-        with files.explaining(self._folder):
-            self._folder.mkdir(exist_ok=True)
         wire.dump(content | {"format": FORMAT}, self._folder / name)
 
     def _get(self, name: str) -> Any:

@@ -114,8 +114,8 @@ def _advice(error: str, text: str, homes: Homes) -> str:
         return ""
     path = re.search(r" - at `(.*)`$", error)
     here, where = homes[path[1] if path else ""]
-    keys = {key: words for table, words in homes.values() for key in table.__struct_fields__}
-    keys |= dict.fromkeys(here.__struct_fields__, where)
+    keys = {key: words for table, words in homes.values() for key in table.__struct_encode_fields__}
+    keys |= dict.fromkeys(here.__struct_encode_fields__, where)
     if close := difflib.get_close_matches(unknown[1].lower(), keys, 1, 0.7):
         return f". Did you mean `{close[0]}`, {keys[close[0]]}?"
-    return f". The keys {where} are {', '.join(here.__struct_fields__)}."
+    return f". The keys {where} are {', '.join(here.__struct_encode_fields__)}."
