@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 HURRIED := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-install lint docs benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-aggregators benchmark-privacy benchmark-tables benchmark-study benchmark-ray benchmark-scale fuzz partition
+.PHONY: demo test test-all test-install lint docs benchmark benchmark-pytorch benchmark-wire benchmark-deployment benchmark-protections benchmark-aggregators benchmark-privacy benchmark-tables benchmark-study benchmark-ray benchmark-scale fuzz partition
 
 demo: .venv/examples
 	$(BIN)/covey simulate src/covey/examples/digits.py --out runs/digits
@@ -43,6 +43,9 @@ benchmark-wire: .venv/installed .venv-peers/installed
 
 benchmark-deployment: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/deployment/run.py --peers .venv-peers/bin/python $(ARGS)
+
+benchmark-protections: .venv/installed
+	$(BIN)/python benchmarks/deployment/protections.py $(ARGS)
 
 benchmark-aggregators: .venv/installed
 	$(BIN)/python benchmarks/aggregators/speed.py

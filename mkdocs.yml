@@ -64,6 +64,8 @@ nav:
       - Scale: scale.md
       - Deployment: deployment.md
       - Running a site: sites.md
+      - The owner's console: console.md
+      - A site's tables: site-data.md
       - For IT staff: site-it.md
       - Writing an algorithm: tutorial.md
       - From Flower, FLARE or TFF: switching.md

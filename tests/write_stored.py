@@ -211,6 +211,11 @@ def write_all():
 if __name__ == "__main__":
     out = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        writers = {"pytorch": write_pytorch, "statistics": write_statistics, "all": write_all}
+        writers = {
+            "pytorch": write_pytorch,
+            "statistics": write_statistics,
+            "federation": lambda: write_federation(Path("federation").absolute()),
+            "all": write_all,
+        }
         writers[sys.argv[2] if sys.argv[2:] else "all"]()
         shutil.copytree(".", out, ignore=shutil.ignore_patterns(*_LEFT_OUT))

@@ -136,7 +136,10 @@ class SiteJob:
         parts = [each for each in review.parts.values() if each.data_set == part.data_set]
         traffic = [exchange for each in parts for exchange in each.exchanges]
         if isinstance(asked := self.asked, Question):
-            question, left = str(asked), "; ".join(asked.method.in_words(asked.selection))
+            question = str(asked)
+            left = "counts and sums, which give " + "; ".join(
+                asked.method.in_words(asked.selection)
+            )
         else:
             question = f"its own code, for up to {review.rounds:,} rounds"
             left = "arrays of " + first_of(

@@ -189,11 +189,11 @@ def _duration(asked: Asked) -> Iterator[str]:
             f"Until the end of {asked.until}, each question inside these bounds is "
             "answered at once."
         )
-        yield "Any other waits for you. `covey history` lists the questions."
+        yield "Any other waits for you. The site's record lists the questions."
     else:
         rounds = f", in at most {asked.rounds:,} rounds" * (asked.rounds > 1)
         yield f"It is answered once{rounds}."
-    yield "`covey decline` withdraws this site at any time. Results given by then stay given."
+    yield "You may withdraw this site at any time. Results given by then stay given."
 
 
 def _reading(asked: Asked) -> Iterator[str]:
