@@ -30,7 +30,9 @@ def read(folder, entry, **columns):
     data_set = read_settings(folder).data["rows"]
     with file_of(data_set) as path:
         cells = own_cells(data_set, path, Schema(columns), "north")
-    found = {name: [None if np.isnan(x) else x for x in xs] for name, xs in cells.numbers.items()}
+    found = {
+        name: [x if x == x else None for x in xs.tolist()] for name, xs in cells.numbers.items()
+    }
     return found | {n: [[*x.texts, None][i] for i in x.codes] for n, x in cells.categories.items()}
 
 
@@ -116,7 +118,7 @@ def test_postgresql_is_only_read_and_its_password_is_never_shown(tmp_path, monke
 def test_so_is_sqlite(tmp_path):
     with closing(sqlite3.connect(tmp_path / "ehr.db")) as database:
         database.executescript("CREATE TABLE t (x); INSERT INTO t VALUES (1), (2.5)")
-    entry = {"url": f"sqlite:///{tmp_path}/ehr.db"}
+    entry = {"url": "sqlite:///ehr.db"}
     with pytest.raises(cv.CoveyError, match="readonly"):
         read(tmp_path, entry | {"query": "DELETE FROM t RETURNING x"})
     assert read(tmp_path, entry | {"query": "SELECT x FROM t"}, x=NUMBER) == {"x": [1, 2.5]}
@@ -161,6 +163,46 @@ def test_names_codes_units_and_consent(tmp_path):
         "male": [1, 0, None],
         "sex": ["male", "female", None],
     }
+
+
+@pytest.mark.parametrize("budget", [{}, {"budget": {"epsilon": 1, "delta": 1e-6}}])
+def test_in_doubt_a_filter_keeps_no_row(tmp_path, budget):
+    (tmp_path / "rows.csv").write_text(
+        "age,left,out\n1,,no\n2,NA,no\n3,?,no\n4,N/A,Y\nerror,2020,Y\n"
+    )
+    rows = pd.DataFrame({"age": [1, 2, 3], "left": [np.nan, 9, 2020]})
+    pyreadstat.write_sav(rows, tmp_path / "rows.sav", missing_ranges={"left": [9]})
+
+    def ages(file, where):
+        return read(tmp_path, {"file": file, "where": where} | budget, age=NUMBER)["age"]
+
+    assert (ages("rows.csv", "missing(left)"), ages("rows.sav", "missing(left)")) == ([1, 2], [1])
+    assert ages("rows.csv", "out != 'y'") == [1, 2, 3]
+    for where, words in (
+        ("out != 'yes'", "no row has out == 'yes'"),
+        ("missing(out) or out == 0", "not a number"),
+    ):
+        with pytest.raises(cv.CoveyError, match=words):
+            ages("rows.csv", where)
+
+
+def test_a_filter_reads_dates_in_the_order_of_the_mapping(tmp_path):
+    (tmp_path / "rows.csv").write_text("age,day\n1,03/04/2024\n2,04/03/2024\n")
+    for order, ages in (("dmy", [1]), ("mdy", [2])):
+        entry = {"file": "rows.csv", "where": "day >= '2024-04-01'"}
+        entry["columns"] = {"age": "age", "admitted": {"from": "day", "order": order}}
+        assert read(tmp_path, entry, age=NUMBER) == {"age": ages}
+
+
+def test_a_filter_keeps_the_right_rows_of_a_large_file(tmp_path):
+    rows = pd.DataFrame(
+        {"number": np.arange(700_000), "consent": np.random.default_rng(0).integers(0, 2, 700_000)}
+    )
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    rows.to_parquet(tmp_path / "rows.parquet", row_group_size=50_000)
+    for file in ("rows.csv", "rows.parquet"):
+        found = read(tmp_path, {"file": file, "where": "consent == 1"}, number=NUMBER)["number"]
+        assert found == rows.number[rows.consent == 1].tolist()
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,23 @@ def test_a_question_that_differs_by_one_row_waits_for_that_rows_owner(sites):
     assert f"{job.id}, {asked}" in succeeding("history", sites.root / "south")
 
 
+def test_after_one_patient_withdraws_a_question_waits_for_every_owner(sites):
+    study = sites.study("rows", NUMBERS)
+    assert study.count() == 900
+    before = (file := next((sites.root / "north").glob("rows.*"))).read_text()
+    file.write_text("".join(before.splitlines(keepends=True)[:-1]))
+    try:
+        with ThreadPoolExecutor() as pool:
+            second = pool.submit(study.count)
+            job = until(lambda: "differ by only a few" in (job := sites.latest_job()).note and job)
+            for name in SITES:
+                assert "No standing approval covers it" in sites.review(name, job.id)
+            sites.approve(job.id, SITES)
+            assert second.result(60) == 899
+    finally:
+        file.write_text(before)
+
+
 def test_so_does_a_job_that_takes_one_value_for_missing(sites):
     sites.study("rows", NUMBERS).stats()
     columns = NUMBERS | {"age": {"missing": [28]}}

@@ -34,7 +34,9 @@ ROUTES = {
     "GET /sites": PEOPLE,
     "GET /audit": {"admin"},
     "PUT /revoked": {"admin"},
+    "PUT /certificates": {"admin"},
     "POST /check-in": {"site"},
+    "PUT /bookmark": {"site"},
     "GET /offers/{job}": {"site"},
     "GET /tasks/{task}/download": {"site"},
     "GET /tasks/{task}/upload": {"site"},
@@ -219,7 +221,7 @@ def test_preflight_passes_by_either_name(federation, host):
     site = federation.add_site(f"by {host}", range(12), coordinator=f"{host}:{federation.port}")
     out = checks(site)
     assert [line.split()[:2] for line in out.splitlines()] == [
-        ["ok", name] for name in ("certificate", "network", "clock", "versions", "data")
+        ["ok", name] for name in ("certificate", "network", "clock", "versions", "sandbox", "data")
     ]
     assert "12 rows of <arr_0=float32>" in out
 

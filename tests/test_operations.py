@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import shutil
+import sqlite3
 import ssl
 import time
 from contextlib import closing
@@ -16,6 +17,7 @@ from studies import succeeding
 from write_stored import adding
 
 import covey as cv
+from covey.coordinator.store import PrivacyState
 from covey.federation.identity import Identity
 from covey.federation.link import Link
 from covey.federation.messages import JobState
@@ -129,6 +131,7 @@ def test_a_backup_of_a_running_coordinator_finishes_its_job(federation):
     federation.start("coordinator")
     assert federation.ready().finished(id).state.tolist() == 120
     assert any(f"submitted job {id}" in entry.what for entry in federation.audit())
+    assert not PrivacyState(root / "coordinator/jobs" / id / "privacy.covey").charge(1)
     assert (root / "coordinator/key.pem").stat().st_mode & 0o077 == 0
 
 
@@ -143,6 +146,7 @@ def test_a_restored_site_does_not_spend_its_budget_twice(federation):
         "[privacy]\nepsilon = 1\ndelta = 1e-6"
     )
     succeeding("approve", site, withdrawn := "a" * 64)
+    succeeding("approve", site, approved := "b" * 64)
     shutil.copytree(site / "state", root / "old")
     succeeding("decline", site, withdrawn)
     for name in ("coordinator", "north"):
@@ -163,4 +167,14 @@ def test_a_restored_site_does_not_spend_its_budget_twice(federation):
     )
     assert "is an older copy" in covey("releases", site)[1]
     with closing(History(site / "state")) as history:
-        assert history.decision(withdrawn) is None
+        assert [history.decision(hash) for hash in (withdrawn, approved)] == [False, None]
+    # A running site also notices that its record has lost its end, however well that is hidden.
+    succeeding("approve", site, approved)
+    assert "The record is whole" in succeeding("releases", site)
+    with closing(History(site / "state")) as history:
+        head = history.record.head()[1].encode()
+    with closing(sqlite3.connect(root / "coordinator/coordinator.sqlite")) as database:
+        until(lambda: head in database.execute("SELECT bookmark FROM bookmarks").fetchone()[0])
+    with closing(sqlite3.connect(site / "state/site.sqlite")) as database:
+        database.executescript("DELETE FROM record WHERE number > 2; DELETE FROM sqlite_sequence")
+    until(lambda: covey("releases", site)[0] == 1, pause=0.2)

@@ -92,7 +92,12 @@ def test_an_installed_file_first_runs_when_its_job_is_approved(federation, tmp_p
     shutil.copy(site_code.__file__, tmp_path)
     python = {"act": str(tmp_path / "installed.py")}
     west = federation.add_site(
-        "west", data={"other": "rows.npy"}, rows=[5], policy={"approve_from": []}, python=python
+        "west",
+        data={"other": "rows.npy"},
+        rows=[5],
+        policy={"approve_from": []},
+        python=python,
+        engine={"sandbox": False},  # in which the file could leave no trace, whenever it ran
     )
     federation.start("west")
     id = federation.submit(

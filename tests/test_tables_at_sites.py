@@ -112,7 +112,7 @@ def read(tmp_path, content, column, site="north", own=(), **notation):
     """A number column as a site reads it. `own` has its owner's settings."""
     (tmp_path / "a").write_text(content)
     schema = Schema({column: Column("number")}, Notation(**notation))
-    cells = Tables(site).read(DataSet(str(tmp_path / "a"), **dict(own)), schema)[1]
+    cells = Tables(site).read(DataSet(str(tmp_path / "a"), **dict(own)), tmp_path / "a", schema)[1]
     return np.asarray(cells.numbers[column]).tolist()
 
 

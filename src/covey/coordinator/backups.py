@@ -50,5 +50,5 @@ def _copy(folder: Path, copy: Path) -> None:
             shutil.copyfileobj(old, new)
             shutil.copymode(path, copied)
     # A private job may have gone on since, and none of its rounds may run twice.
-    for path in copy.glob(f"jobs/*/{PRIVACY}"):
-        PrivacyState(path).charge(2**62)
+    for job in copy.glob("jobs/*"):
+        PrivacyState(job / PRIVACY).charge(2**62)

@@ -69,7 +69,7 @@ class SiteRoutes:
 
         def unknown_bookmark() -> Bookmark | None:
             found = self._jobs.store.bookmarks.get(member.name)
-            return found if found and said.bookmark not in (None, found.head) else None
+            return found if found and said.bookmark not in (None, found.id) else None
 
         def is_contested() -> bool:
             return any(came > asked for came in session.rivals.values())
@@ -96,7 +96,7 @@ class SiteRoutes:
     async def _bookmark(self, request: web.Request, member: Member) -> web.Response:
         """Keep a site's bookmark if it knows the last one, and answer with the one in force."""
         new, store = records.read(await body_of(request, _MAX_BOOKMARK), Bookmark), self._jobs.store
-        if not (old := store.bookmarks.get(member.name)) or old.head == request.query.get("after"):
+        if not (old := store.bookmarks.get(member.name)) or old.id == request.query.get("after"):
             store.put_bookmark(member.name, new)
         return reply(store.bookmarks[member.name])
 

@@ -128,7 +128,7 @@ class Link:
                 context.load_verify_locations(self._trust)
             except OSError:
                 raise CoveyError(
-                    f"{self._trust} must hold an authority's certificate, in PEM"
+                    f"{self._trust} must be a file with an authority's certificate, in PEM"
                 ) from None
         return context
 

@@ -1,6 +1,7 @@
 """The messages of the protocol, which docs/protocol.md describes."""
 
 import enum
+import hashlib
 import importlib.metadata
 from typing import Annotated, Literal
 
@@ -177,13 +178,17 @@ class Hello(Record, frozen=True):
 class Bookmark(Record, frozen=True):
     """What a site leaves with the coordinator, to learn later whether its state has gone back.
 
-    Its signed `content` has the site's privacy spending and the `head` of its record of releases.
+    Its signed `content` has the site's privacy spending, the jobs that its owner has declined, and
+    the last hash of its record of releases.
     """
 
-    head: Annotated[str, msgspec.Meta(max_length=64)]
     content: bytes
     certificate: bytes
     signature: bytes
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
 
 
 class CheckIn(Record, frozen=True):
@@ -192,7 +197,7 @@ class CheckIn(Record, frozen=True):
     `verdicts` has, for each job that the site has reviewed, why it refuses, or DONE. `held` are
     tasks that it has already, and `computing` those that it would stop if told to. `process` is
     drawn anew whenever the site starts, and tells two copies of one site apart. `bookmark` is the
-    head of the one that it takes the coordinator to have, and `revoked` counts the revocations that
+    id of the one that it takes the coordinator to have, and `revoked` counts the revocations that
     it knows of.
     """
 

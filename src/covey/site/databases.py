@@ -1,12 +1,19 @@
-"""Copying the result of an owner's SQL query to a file, since the engine has no network."""
+"""Copying the result of an owner's SQL query to a file, since the engine has no network.
 
+Run as a module, this takes a data set's settings on its standard input, and writes the file to its
+standard output.
+"""
+
+import asyncio
 import decimal
 import os
+import sys
+from asyncio.subprocess import PIPE
 from pathlib import Path
 from typing import IO, Any
 
+import msgspec
 import pyarrow
-import pyarrow.parquet
 
 from covey.errors import CoveyError
 from covey.site.settings import DataSet
@@ -23,6 +30,29 @@ _READ_ONLY = {
 }
 
 
+async def take_snapshot(data_set: DataSet, path: Path, seconds: float) -> None:
+    """Copy the rows in a process of its own, which can be ended at any time."""
+    with files.explaining(path):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with files.replacing(path, sync=False) as file:
+        command = sys.executable, "-P", "-m", __name__
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=file, stderr=PIPE
+        )
+        try:
+            _, said = await asyncio.wait_for(
+                process.communicate(msgspec.json.encode(data_set)), seconds
+            )
+        except TimeoutError:
+            raise CoveyError(f"its query took over engine.seconds, {seconds:g}") from None
+        finally:
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+        if process.returncode:
+            raise CoveyError(said.decode(errors="replace")[-2000:] or "its query's process ended")
+
+
 def copy_rows(data_set: DataSet, file: IO[bytes]) -> None:
     """Write the query's rows as Parquet. Its transaction is read-only, and is never committed."""
     try:
@@ -30,6 +60,10 @@ def copy_rows(data_set: DataSet, file: IO[bytes]) -> None:
     except ImportError:
         raise CoveyError("a database needs an extra. Run: pip install sqlalchemy") from None
 
+    import pyarrow.parquet
+
+    if data_set.sqlite_file and not Path(data_set.sqlite_file).exists():  # which it would create
+        raise CoveyError(f"there is no database {data_set.sqlite_file}")
     password = _password(data_set)
     try:
         url = sqlalchemy.make_url(str(data_set.url)).set(password=password)
@@ -80,3 +114,10 @@ def _password(data_set: DataSet) -> str | None:
         return None
     with files.explaining(path := Path(data_set.password_file)):
         return path.read_text("utf-8-sig").rstrip("\r\n")
+
+
+if __name__ == "__main__":
+    try:
+        copy_rows(msgspec.json.decode(sys.stdin.buffer.read(), type=DataSet), sys.stdout.buffer)
+    except CoveyError as error:
+        sys.exit(str(error))

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 import time
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+import xxhash
 
 from covey.site import sandbox
 from covey.site.orders import JOBS, RELEASES, Context, Order, Result, Workspace, snapshots_of
@@ -17,6 +20,7 @@ from covey.wire.files import explaining
 IDLE = 600  # seconds with no job, after which an engine's memory is given back
 _MODULE = "covey.site.engine"
 _SCRATCH = "scratch"
+_SECRETS = re.compile(r"(?i)passw|secret|token|_pwd$|_proxy$")  # in the names of variables
 
 
 class Scope(NamedTuple):
@@ -89,9 +93,9 @@ class Engines:
         environment = dict(os.environ)
         if not settings.engine.sandbox or sandbox.unavailable():
             return [sys.executable, "-P", "-m", _MODULE], environment
-        for name in [n for n in environment if n in passwords or n.lower().endswith("_proxy")]:
+        for name in [n for n in environment if n in passwords or _SECRETS.search(n)]:
             del environment[name]
-        scratch = state / _SCRATCH / snapshots_of(state, repr(scope)).name
+        scratch = state / _SCRATCH / xxhash.xxh3_64_hexdigest(repr(scope).encode())
         writes = [scratch, state / JOBS, *[state / RELEASES] * (scope.kind != "plan")]
         snapshots = [
             snapshots_of(state, name) for name in scope.data_sets if settings.data[name].url
@@ -102,7 +106,9 @@ class Engines:
         # The owner's code may need what lies beside it.
         own, beside = self._files(scope), [Path(file).parent for file in self._python(scope)]
         more = [*beside, *map(Path, settings.engine.reads)] * bool(beside)
-        others = (each.file for each in settings.data.values() if each.file)
+        others = [each.file for each in settings.data.values() if each.file]
+        for file in filter(None, (each.sqlite_file for each in settings.data.values())):
+            others += [file + end for end in ("", "-wal", "-journal")]
         barred = {*settings.secrets, state, *map(Path, others)} - set(own)
         if cache := environment.get("JAX_COMPILATION_CACHE_DIR"):
             writes.append(Path(cache))

@@ -5,7 +5,6 @@ are not sent anywhere.
 """
 
 import bisect
-import itertools
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -110,7 +109,7 @@ def of_table(asked: Asked, data_set: DataSet, site: str, min_rows: int) -> Itera
     if asked.selection.where:
         yield Finding(f"it chooses {len(rows):,} of the {len(cells):,} rows")
     else:
-        which = ", which are those that `where` leaves" * bool(data_set.where)
+        which = f", which are this site's rows where {data_set.where}" * bool(data_set.where)
         yield Finding(f"it reads {len(rows):,} rows{which}")
     for name in schema.columns:
         source, filled = source_of(data_set, name), np.count_nonzero(cells.has(name) & rows.kept)
@@ -154,5 +153,6 @@ def _spread(rows: Selected, name: str) -> str:
         return f", from {low:.4g} to {high:.4g}, with a median of {median:.4g}"
     if kind == "category" and kept.any():
         coded = rows.cells.categories[name].at(kept)
-        return f", as {first_of(in_order([*itertools.compress(coded.texts, coded.counts())]), 8)}"
+        counts = {x: n for x, n in zip(coded.texts, coded.counts(), strict=False) if n}
+        return f", as {first_of([f'{x} ({counts[x]:,})' for x in in_order([*counts])], 8)}"
     return ""

@@ -131,7 +131,13 @@ class History:
         """Forget an approval, since the site has learned something that its owner did not know."""
         self._db.run("DELETE FROM decisions WHERE hash = ? AND approved", hash, sync=True)
 
-    def forget_approvals(self) -> None:
+    def declined(self) -> list[str]:
+        return [row[0] for row in self._db.run("SELECT hash FROM decisions WHERE NOT approved")]
+
+    def start_over(self, declined: list[str]) -> None:
+        """After a restore: forget every approval, and take up the refusals that were made since."""
+        for hash in declined:
+            self._db.run("REPLACE INTO decisions VALUES (?, 0, ?)", hash, time.time())
         self._db.run("DELETE FROM decisions WHERE approved", sync=True)
 
     def decision(self, hash: str) -> bool | None:

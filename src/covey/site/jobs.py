@@ -4,30 +4,27 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
-from msgspec.structs import replace
-
-from covey.errors import first_of
 from covey.federation import records
 from covey.federation.identity import Identity
 from covey.federation.link import Link
 from covey.federation.messages import UNDECIDED, Cause, Failure, Purpose, Task
 from covey.federation.offers import MAX_JOB, SignedOffer
 from covey.site import questions, sandbox
-from covey.site.databases import copy_rows
+from covey.site.databases import take_snapshot
 from covey.site.engines import Engines, Scope
 from covey.site.history import DataRequest, History, check
 from covey.site.masking import Masking
 from covey.site.notices import Notices
 from covey.site.orders import Order, Overlapping, Result, Workspace, failing_as, snapshots_of
 from covey.site.policy import Review, enforce, in_sections, in_words
+from covey.site.questions import describe
 from covey.site.record import Entry
 from covey.site.restores import Bookmarks
 from covey.site.settings import SiteSettings
 from covey.tabular.methods.train import Train
 from covey.tabular.question import Proposal, Question
-from covey.wire.files import explaining, replacing
+from covey.wire.files import explaining
 
 _TRIES = 3
 _PAUSE = 10  # seconds, after which a job is checked again if the disk stopped that
@@ -43,7 +40,7 @@ class Site:
     identity: Identity
     link: Link
     history: History
-    engine: Engines
+    engines: Engines
     bookmarks: Bookmarks
     notices: Notices
     jobs: dict[str, "SiteJob"] = field(default_factory=dict)
@@ -63,8 +60,7 @@ class SiteJob:
         self.masking: Masking | None = None
         self.asked: Question | Proposal | None = None
         self._overlap: Overlapping | None = None
-        self._scope, self._about = Scope("plan", ()), Entry("released", id)
-        self._described = set[str]()  # the data sets whose release this process has put in words
+        self._scope, self.title, self.submitter = Scope("plan", ()), "", ""
 
     async def review(self) -> None:
         """Check the job. Only if it may then run are the owner's Python files loaded for it."""
@@ -99,7 +95,7 @@ class SiteJob:
         try:
             if task and self.asked:
                 await self._snapshot()
-            return await self.site.engine.run(order, self._scope)
+            return await self.site.engines.run(order, self._scope)
         except Failure as failure:
             if failure.report.cause is Cause.ROWS_CHANGED:  # no later task reads or is charged
                 self._checked = failure
@@ -112,51 +108,23 @@ class SiteJob:
 
     async def _snapshot(self) -> None:
         """Run a data set's query, once for each question."""
-        (name,), state = self._scope.data_sets, self.site.settings.state
-        data_set, path = self.site.settings.data[name], snapshots_of(state, name) / self.id
-
-        def copy() -> None:
-            with explaining(state):
-                path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with replacing(path, sync=False) as file:
-                copy_rows(data_set, file)
-            if self.id not in self.site.jobs:
-                path.unlink(missing_ok=True)
-
-        if data_set.url and not path.exists():
+        (name,), settings = self._scope.data_sets, self.site.settings
+        path = snapshots_of(settings.state, name) / self.id
+        if settings.data[name].url and not path.exists():
             with failing_as(Cause.UNREADABLE):
-                await asyncio.to_thread(copy)
+                await take_snapshot(settings.data[name], path, settings.engine.seconds)
 
     def entry(self, review: Review, purpose: Purpose, rows: int | None, size: int) -> Entry:
         """What the record says of one task's release."""
-        part = review.parts[purpose]
-        if part.data_set in self._described:
-            return Entry("released", self.id, data=part.data_set, rows=rows, bytes=size)
-        self._described.add(part.data_set)
-        parts = [each for each in review.parts.values() if each.data_set == part.data_set]
-        traffic = [exchange for each in parts for exchange in each.exchanges]
-        if isinstance(asked := self.asked, Question):
-            question = str(asked)
-            left = "counts and sums, which give " + "; ".join(
-                asked.method.in_words(asked.selection)
-            )
-        else:
-            question = f"its own code, for up to {review.rounds:,} rounds"
-            left = "arrays of " + first_of(
-                [x for each in traffic for x in (*each.masked, *each.up)], 50
-            )
-        has_clear = any(each.unmasked for each in parts)
-        masked: Any = (
-            "no" if not any(x.masked for x in traffic) else "partly" if has_clear else "yes"
+        entry = Entry(
+            "released", self.id, data=review.parts[purpose].data_set, rows=rows, bytes=size
         )
-        study = self.site.jobs.get(review.terms.study or "")
-        about = {"question": question, "left": left, "data": part.data_set, "masked": masked}
-        about |= {
-            "study": f"{study._about.title} ({study.id})" if study else "",
-            "rows": rows,
-            "bytes": size,
-        }
-        return replace(self._about, **about)
+        if not self.site.history.record.has_words(self.id, entry.data):
+            study = self.site.jobs.get(review.terms.study or "")
+            entry.study = f"{study.title} ({study.id})" if study else ""
+            entry.title, entry.who = self.title, self.submitter
+            describe(entry, review, self.asked)
+        return entry
 
     def permitted(self) -> Review:
         """The job's review. Raises `Failure` unless it is valid, within policy and approved now."""
@@ -213,8 +181,8 @@ class SiteJob:
             if cause in UNDECIDED:
                 self.site.notices.tell(
                     f"A job waits for a decision at the site {self.site.identity.member.name}.",
-                    f"Its id is {self.id}, and its title {self._about.title!r}.",
-                    f"It is from {self._about.who}.",
+                    f"Its id is {self.id}, and its title {self.title!r}.",
+                    f"It is from {self.submitter}.",
                     "Open the site's console, or run `covey review`.",
                 )
         return cause
@@ -243,7 +211,7 @@ class SiteJob:
             if is_barred and site.identity.member.name in part.sites:
                 raise Failure(Cause.DATA_SET, f"`{part.data_set}` is not for {submitter}")
         name = site.identity.member.name
-        self._about = Entry("released", self.id, title=offer.title, who=submitter)
+        self.title, self.submitter = offer.title, submitter
         read = {x.data_set for x in offer.parts.values() if name in x.sites or not offer.has_plans}
         data_sets = tuple(sorted(read & site.settings.data.keys()))
         if offer.has_plans:

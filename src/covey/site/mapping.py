@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from covey.errors import CoveyError, first_of
 from covey.site.settings import DataSet, Source
 from covey.tabular import spec
 from covey.tabular.cells import MISSING, Cells, Coded, hash_of
-from covey.tabular.expressions import evaluated
+from covey.tabular.expressions import columns_in, evaluated, parts_of, values_sought, written
 from covey.tabular.filters import filter_of
-from covey.tabular.numbers import is_plain
+from covey.tabular.numbers import NUMBER_MARKS, is_plain
 from covey.tabular.schema import Column, Schema, cased_among, name_key, text_key
 
+_EMPTY = {"", "na", "nan", "null", "."}  # as programs write a cell that has nothing
 Reader = Callable[[dict[str, Column]], Cells]  # of the site's own columns
 
 
@@ -30,15 +32,33 @@ def source_of(data_set: DataSet, name: str) -> Source | None:
 
 
 def mapped(data_set: DataSet, schema: Schema, read: Reader) -> Cells:
-    """The study's columns, in the rows that the owner's filter leaves."""
-    if data_set.columns is None:
-        cells = read(schema.columns)
-    else:
-        cells = _translated(data_set, schema, read)
-    if data_set.where is None:
-        return cells
-    condition, columns = filter_of(data_set.where)
-    return cells.at(np.asarray(evaluated(condition, read(columns)) == 1))
+    """The study's columns."""
+    return read(schema.columns) if data_set.columns is None else _translated(data_set, schema, read)
+
+
+def chosen_rows(data_set: DataSet, where: str, read: Reader) -> NDArray[np.bool]:
+    """The rows that an owner's filter chooses. It may be about consent, so a doubt chooses none."""
+    condition, columns = filter_of(where)
+    sources = filter(None, (source_of(data_set, name) for name in data_set.columns or ()))
+    orders = {name_key(source.name): source.order for source in sources if source.order}
+    for name, column in columns.items():
+        if column.kind == "date":
+            columns[name] = replace(column, order=orders.get(name_key(name)))
+    cells, operators = read(columns), {getattr(x, "operator", "") for x in parts_of(condition)}
+    for equality in values_sought(condition, columns) if operators & {"!=", "not"} else ():
+        (name,) = columns_in(equality)
+        found = cells.categories[name].texts
+        if len(found) > 1 and not np.any(evaluated(equality, cells) == 1):
+            raise CoveyError(
+                f"no row has {written(equality)}, which `where` is to leave out, and `{name}` has "
+                f"{first_of(list(map(repr, found)), 5)}. Say which rows to keep, with `==` or `in`."
+            )
+    rows = np.asarray(evaluated(condition, cells) == 1)
+    if "missing" in operators:  # which must not take an answer that is not known for none
+        unknown = sorted({*NUMBER_MARKS} - _EMPTY)
+        for coded in read(dict.fromkeys(columns, Column("category", unknown))).categories.values():
+            rows &= coded.among(unknown) < 0
+    return rows
 
 
 def _translated(data_set: DataSet, schema: Schema, read: Reader) -> Cells:

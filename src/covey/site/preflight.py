@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime as dt
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -61,6 +62,9 @@ def preflight(
     for title, name, asked in [*_offered(settings), *studies]:
         yield from _study(settings, site, title, name, asked)
     yield from _privacy(settings)
+    for program in settings.notify[:1]:
+        can_run = bool(shutil.which(program))
+        yield "notify", can_run, f"{program} {'can be run' if can_run else 'is no program to run'}"
     for name, file in settings.python.items():
         found = Path(file).is_file()
         yield (

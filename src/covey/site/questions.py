@@ -8,6 +8,7 @@ from covey.federation.offers import Offer
 from covey.site.mapping import source_of
 from covey.site.orders import Metric, MetricKind, PartReview, Release, Traffic, failing_as
 from covey.site.policy import Review, about_noise, in_sections
+from covey.site.record import Entry
 from covey.site.settings import SiteSettings
 from covey.tabular.expressions import written
 from covey.tabular.methods.train import ROWS_A_PARAMETER
@@ -108,6 +109,24 @@ def in_words(asked: Asked, review: Review, settings: SiteSettings, purpose: str)
     if details := [*_reading(asked)]:
         sections["Technical details"] = details
     return in_sections(sections)
+
+
+def describe(entry: Entry, review: Review, asked: Asked | None) -> None:
+    """Fill in what a job asked of the entry's data set, what left, and whether that was masked."""
+    parts = [part for part in review.parts.values() if part.data_set == entry.data]
+    traffic = [exchange for part in parts for exchange in part.exchanges]
+    if isinstance(asked, Question):
+        entry.question = str(asked)
+        entry.left = "counts and sums, which give " + "; ".join(
+            asked.method.in_words(asked.selection)
+        )
+    else:
+        entry.question = f"its own code, for up to {review.rounds:,} rounds"
+        entry.left = "arrays of " + first_of([x for t in traffic for x in (*t.masked, *t.up)], 50)
+    if not any(exchange.masked for exchange in traffic):
+        entry.masked = "no"
+    else:
+        entry.masked = "partly" if any(part.unmasked for part in parts) else "yes"
 
 
 def _columns(asked: Asked, data_set: str) -> Iterator[str]:

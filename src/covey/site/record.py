@@ -79,6 +79,14 @@ class Record:
         sql = "SELECT 1 FROM record WHERE number = ? AND hash = ?"
         return not number or bool(self._db.run(sql, number, hash))
 
+    def has_words(self, job: str, data_set: str) -> bool:
+        """Whether a release of this job from this data set is on record already."""
+        sql = (
+            "SELECT 1 FROM record WHERE job = ? AND "
+            "CASE WHEN json_valid(entry) THEN json_extract(entry, '$.data') END = ? LIMIT 1"
+        )
+        return bool(self._db.run(sql, job, data_set))
+
     def of_job(self, job: str) -> list[Entry]:
         rows = self._db.run("SELECT entry FROM record WHERE job = ? ORDER BY number", job)
         return _merged(row[0] for row in rows)
@@ -91,19 +99,20 @@ class Record:
 
     def faults(self) -> list[str]:
         """What shows that an entry was changed or removed."""
-        found, expected, last = [], 1, ""
+        found, restore, expected, last = [], list[str](), 1, ""
         for number, entry, hash in self._rows():
             if number != expected:
                 found.append(_removed(expected, number - 1))
             elif hash != _hash(last, number, entry):
                 found.append(f"Entry {number:,} of the record was changed.")
-            if '"event":"restored"' in str(entry):
-                found += [
-                    f"{x.cells[0]}: {x.reason}" for x in _merged([entry]) if x.event == "restored"
-                ]
+            for each in _merged([entry]):  # a restore is a fault until the owner has decided since
+                if each.event != "released":
+                    restore = [f"{each.cells[0]}: {each.reason}"] * (each.event == "restored")
             expected, last = number + 1, hash
         highest = self._highest()
-        return found + [_removed(expected, highest)] * (highest >= expected > self.head()[0])
+        return (
+            found + restore + [_removed(expected, highest)] * (highest >= expected > self.head()[0])
+        )
 
     def _highest(self) -> int:
         """The highest number that an entry has ever had."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import secrets
+import shutil
 from contextlib import closing
 from typing import Any
 
@@ -34,6 +35,7 @@ async def run_site(settings: SiteSettings) -> None:
     context = Context(identity.member.name, settings.data, settings.python, *least, str(state))
     with closing(History(state)) as history, sole_use(state):
         history.fail_unfinished()
+        shutil.rmtree(state / SNAPSHOTS, ignore_errors=True)  # of which a kill may leave parts
         async with Link(identity, settings.coordinator, settings.proxy, settings.trust) as link:
             engines, notices = Engines(context, settings), Notices(settings.notify, state)
             bookmarks = Bookmarks(identity, link, history, notices)
@@ -83,7 +85,7 @@ class _Service:
                     0 if trouble else min(random.uniform(*reply.come_back), MAX_WAIT)
                 )
             waits, trouble = backoff(), ""
-            await self._site.engine.close_idle([job.files for job in self._site.jobs.values()])
+            await self._site.engines.close_idle([job.files for job in self._site.jobs.values()])
 
     async def wind_up(self) -> None:
         for work in self._busy:

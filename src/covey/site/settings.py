@@ -115,6 +115,10 @@ class DataSet(_Table, frozen=True):
         return (self.loader or "").rpartition(":")[0]
 
     @property
+    def sqlite_file(self) -> str:
+        return found[1] if (found := re.fullmatch(r"sqlite:///([^?]+)", self.url or "")) else ""
+
+    @property
     def origin(self) -> str:
         return self.file or self.loader or self.url or ""
 
@@ -220,6 +224,10 @@ def read_settings(path: Path) -> SiteSettings:
     for name, entry in data.items():
         paths = {key: getattr(entry, key) for key in ("file", "loader", "password_file")}
         data[name] = msgspec.structs.replace(entry, **{k: beside(x) for k, x in paths.items() if x})
+        if entry.sqlite_file:
+            data[name] = msgspec.structs.replace(
+                data[name], url=f"sqlite:///{beside(entry.sqlite_file)}"
+            )
     return SiteSettings(
         path.parent,
         Path(beside(given.state)),
@@ -232,7 +240,7 @@ def read_settings(path: Path) -> SiteSettings:
         msgspec.structs.replace(given.engine, reads=list(map(beside, given.engine.reads))),
         read_roster(Path(beside(given.policy.roster))) if given.policy.roster else None,
         Path(beside(given.trust)) if given.trust else None,
-        given.notify,
+        [beside(x) if i == 0 and "/" in x else x for i, x in enumerate(given.notify)],
         path,
     )
 
@@ -254,6 +262,8 @@ def _data_set(name: str, entry: str | DataSet) -> DataSet:
         raise ValueError(f"data.{name} is no table, so it has no client, header, decimal or sheet")
     if entry.is_mapped and not entry.is_table:
         raise ValueError(f"data.{name} is no table, so it has no `columns` or `where`")
+    if "where" in (entry.columns or ()):
+        raise ValueError(f"`where` is under [data.{name}.columns]. Move it up to [data.{name}].")
     if entry.columns and (
         entry.fields or len(set(map(name_key, entry.columns))) < len(entry.columns)
     ):

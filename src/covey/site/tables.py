@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from covey.federation.messages import Cause, Failure
 from covey.site.databases import copy_rows
-from covey.site.mapping import mapped
+from covey.site.mapping import chosen_rows, mapped
 from covey.site.orders import failing_as
 from covey.site.settings import DataSet, Source
 from covey.tabular.cells import Cells
@@ -62,15 +62,26 @@ def own_cells(data_set: DataSet, path: Path, schema: Schema, site: str) -> Cells
     allowed = Notation(subheader=None if data_set.budget else schema.notation.subheader)
     notation = notation_of(data_set, allowed if is_limited else schema.notation)
 
+    known = known_columns(data_set) if is_limited else None
+
+    def read_strictly(columns: dict[str, Column]) -> Cells:
+        return read_cells(
+            path, Schema(columns, notation), known=known, site=None if data_set.decimal else site
+        )
+
+    where = data_set.where
+    rows = None if where is None else chosen_rows(data_set, where, read_strictly)
+
     def read(columns: dict[str, Column]) -> Cells:
         cells = read_cells(
             path,
             replace(schema, columns=columns, notation=notation),
             data_set.client,
             site=None if data_set.decimal else site,
-            known=known_columns(data_set) if is_limited else None,
+            known=known,
             guarded=data_set.budget is not None,
             ids=True,
+            rows=rows,
         )
         if not data_set.client:
             return cells

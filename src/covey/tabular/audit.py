@@ -99,8 +99,9 @@ class Audit:
 
     The rules apply to the pooled counts if there is a list of `agreed` results, which all their
     sites remember. Otherwise they apply to each site's own rows. `approved` are the
-    earlier jobs whose overlap with this one the site's owner has accepted. Earlier results are
-    passed over if `is_relevant` says no.
+    earlier jobs whose overlap with this one the site's owner has accepted, and None at the
+    coordinator, which leaves that to the owners. Earlier results are passed over if `is_relevant`
+    says no.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class Audit:
         result: Result,
         least: int,
         agreed: list[Result] | None,
-        approved: Collection[str],
+        approved: Collection[str] | None,
     ) -> None:
         self._memory, self._table, self._result = memory, (data_set, cells), result
         self._least, self._agreed, self._approved = least, agreed, approved
@@ -140,6 +141,8 @@ class Audit:
         self._passed += partitions
 
     def require_approval(self) -> None:
+        if self._approved is None:
+            return
         if waiting := {j: why for j, why in self._own_overlaps.items() if j not in self._approved}:
             raise Overlap(waiting)
 

@@ -99,17 +99,6 @@ class Cells:
             ids=None if self.ids is None else self.ids[rows],
         )
 
-    def at(self, rows: NDArray[np.bool]) -> "Cells":
-        """Only these rows, with the counts of cells that were unread or clipped in all."""
-        return replace(
-            self,
-            size=int(np.count_nonzero(rows)),
-            numbers={name: np.asarray(values)[rows] for name, values in self.numbers.items()},
-            categories={name: coded.at(rows) for name, coded in self.categories.items()},
-            digests={name: digests[rows] for name, digests in self.digests.items()},
-            ids=None if self.ids is None else self.ids[rows],
-        )
-
     def has(self, name: str) -> NDArray[np.bool]:
         """Which rows have a value in this column."""
         if name in self.categories:

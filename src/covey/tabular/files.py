@@ -104,6 +104,7 @@ class TableFile(abc.ABC):
     sample: list[Line]
     usual_sign: str | None = None
     may_have_underscores = True  # in its rows
+    _is_filtered = False
 
     def __init__(
         self,
@@ -120,8 +121,19 @@ class TableFile(abc.ABC):
     def _open(self, notation: Notation, wanted: Collection[str]) -> None: ...
 
     @abc.abstractmethod
+    def _all_rows(self) -> str: ...
+
     def rows(self) -> str:
         """SQL for the rows that are not blank."""
+        if not self._is_filtered:
+            return self._all_rows()
+        joined = f"{self._all_rows()} POSITIONAL JOIN kept"
+        return f"(SELECT * EXCLUDE (is_kept) FROM {joined} WHERE is_kept)"
+
+    def keep(self, rows: NDArray[np.bool]) -> None:
+        """From now on, have only these rows, so that no other decides how a cell is read."""
+        self.database.register("kept", pyarrow.table({"is_kept": rows}))
+        self.sample, self._is_filtered = list(itertools.compress(self.sample, rows)), True
 
     @abc.abstractmethod
     def row_with(self, column: int, cell: str) -> int:
@@ -174,7 +186,7 @@ class _Parquet(TableFile):
     def written(self, column: int) -> list[str]:
         return [] if column in self._typed else super().written(column)
 
-    def rows(self) -> str:
+    def _all_rows(self) -> str:
         return self._rows
 
     def row_with(self, column: int, cell: str) -> int:
@@ -252,7 +264,7 @@ class _Text(TableFile):
         copy.flush()
         return _path_of(copy)
 
-    def rows(self) -> str:
+    def _all_rows(self) -> str:
         cells = [f"c{i}" for i in range(len(self.header))]
         source = (
             f"read_csv({self._plain}, skip = {self._above}, "
@@ -323,7 +335,7 @@ class _Workbook(TableFile):
             columns[f"n{i}"] = pyarrow.array([row[i] for row in typed], pyarrow.float64())
         self.database.register("sheet", pyarrow.table(columns))
 
-    def rows(self) -> str:
+    def _all_rows(self) -> str:
         return "sheet"
 
     def typed(self, column: int) -> str:
@@ -331,6 +343,10 @@ class _Workbook(TableFile):
 
     def written(self, column: int) -> list[str]:
         return [row[column] for row in self._written]
+
+    def keep(self, rows: NDArray[np.bool]) -> None:
+        super().keep(rows)
+        self._written = list(itertools.compress(self._written, rows))
 
     def row_with(self, column: int, cell: str) -> int:
         rows = zip(self._numbers, self._texts, strict=True)
@@ -354,7 +370,7 @@ class _Statistical(TableFile):
         self.sample = list(zip(*first, strict=True))
         self.database.register("sheet", self._table)
 
-    def rows(self) -> str:
+    def _all_rows(self) -> str:
         return "sheet"
 
     def typed(self, column: int) -> str | None:

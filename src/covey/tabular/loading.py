@@ -45,6 +45,7 @@ def read_cells(
     others: bool = False,
     ids: bool = False,
     on_fault: Callable[[str], None] = _refuse,
+    rows: NDArray[np.bool] | None = None,
 ) -> Cells:
     """Read the columns of `schema` from a file, and any `client` column that names rows' owners.
 
@@ -52,10 +53,12 @@ def read_cells(
     `site`, the schema's notation is for several files, of which this is that site's. If `guarded`,
     as under a privacy budget, no cell is an error or decides how another is read. With `others`,
     all other columns are read verbatim, and with `ids` each whole row is hashed. `on_fault` gets
-    the errors that a job's [columns] can fix.
+    the errors that a job's [columns] can fix. `rows` says which of the file's to read at all.
     """
     wanted = [*(schema.columns if known is None else known), *filter(None, [client])]
     with opened(path, schema.notation, wanted) as file:
+        if rows is not None:
+            file.keep(rows)
         at = {n: position_of(n, file.header) for n in [*schema.columns, *filter(None, [client])]}
         unused = [i for i in range(len(file.header)) if others and i not in at.values()]
         if not guarded:

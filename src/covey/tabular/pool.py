@@ -109,9 +109,8 @@ class Pool:
         self.is_pooled = bool(self.rules.threshold) and len(sites) >= POOLED_FROM
         about = Result(*self._job, sites, self.rows.selection.schema.notation.header, [])
         table = party.memory, party.data_set, self.rows.cells
-        self.audit = Audit(
-            *table, about, least, results if self.is_pooled else None, party.approved
-        )
+        approved = party.approved if party.name else None
+        self.audit = Audit(*table, about, least, results if self.is_pooled else None, approved)
 
     @property
     def has_rules(self) -> bool:

@@ -2,7 +2,6 @@
 
 import datetime as dt
 import math
-from collections.abc import Mapping
 from typing import IO, Any
 
 import pyarrow
@@ -24,7 +23,7 @@ def format_of(start: bytes) -> str | None:
 def read_columns(file: IO[bytes]) -> dict[str, tuple[Any, Any]]:
     """By name, each column's texts and, if it has numbers, those. A labelled value has both.
 
-    Values that the file declares to be missing are missing.
+    A value that the file declares to be missing has no number, and the text "?".
     """
     try:
         import pyreadstat
@@ -32,22 +31,29 @@ def read_columns(file: IO[bytes]) -> dict[str, tuple[Any, Any]]:
         what = "a file of Stata, SPSS or SAS needs an extra"
         raise CoveyError(f"{what}. Run: pip install pyreadstat") from None
 
-    read = getattr(pyreadstat, f"read_{format_of(file.read(START))}")
+    read = getattr(pyreadstat, f"read_{(kind := format_of(file.read(START)))}")
     file.seek(0)
     try:
-        columns, about = read(file, output_format="dict")
+        columns, about = read(
+            file, output_format="dict", **{"user_missing": True} if kind != "xport" else {}
+        )
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise CoveyError(f"it cannot be read: {error}. Save it again, in Unicode.") from None
-    labels = about.variable_value_labels
-    return {name: _column(list(cells), labels.get(name, {})) for name, cells in columns.items()}
+    return {name: _column(list(cells), name, about) for name, cells in columns.items()}
 
 
-def _column(cells: list[Any], labels: Mapping[Any, str]) -> tuple[Any, Any]:
+def _column(cells: list[Any], name: str, about: Any) -> tuple[Any, Any]:
     cells = [None if isinstance(x, float) and math.isnan(x) else x for x in cells]
-    texts = {x: labels.get(x) or cell_of(x) for x in set(cells) - {None}}
-    has_numbers = all(isinstance(x, int | float) for x in texts)
-    numbers = pyarrow.array(cells, pyarrow.float64()) if has_numbers else None
-    return pyarrow.array([texts.get(x) or None for x in cells], pyarrow.string()), numbers
+    labels, different = about.variable_value_labels.get(name, {}), set(cells) - {None}
+    declared = different & {*about.missing_user_values.get(name, ())}
+    for span in about.missing_ranges.get(name, ()):
+        alike = (x for x in different if isinstance(x, str) == isinstance(span["lo"], str))
+        declared |= {x for x in alike if span["lo"] <= x <= span["hi"]}
+    texts = {x: "?" if x in declared else labels.get(x) or cell_of(x) or None for x in different}
+    numbers = None
+    if all(isinstance(x, int | float) for x in different - declared):
+        numbers = pyarrow.array([None if x in declared else x for x in cells], pyarrow.float64())
+    return pyarrow.array(list(map(texts.get, cells)), pyarrow.string()), numbers
 
 
 def cell_of(value: Any) -> str:
