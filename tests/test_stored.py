@@ -33,8 +33,10 @@ import covey as cv
 from covey.coordinator.jobs import accept
 from covey.coordinator.store import Store
 from covey.deploy.questions import OpenStudy
+from covey.federation import records
 from covey.federation.authority import Authority
 from covey.federation.identity import Role
+from covey.federation.messages import Bookmark
 from covey.ir.interpreter import interpret
 from covey.report import fits
 from covey.report.descriptions import Description
@@ -168,6 +170,7 @@ def test_a_study_keeps_its_approval_and_its_sites_remember_its_results(stored):
         assert study.where("dose >= 10").count() == 60
 
 
+@pytest.mark.parametrize("stored", [*WHOLE, STORED / "6"], indirect=True, ids=lambda p: p.name)
 def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(stored):
     with reopened(stored) as federation:
         root = federation.root
@@ -188,6 +191,19 @@ def test_a_federation_keeps_its_jobs_its_states_and_the_privacy_that_it_spent(st
         assert f"has spent epsilon {epsilon:.4g} of 9" in covey("preflight", root / "north")[1]
         assert private.name in covey("history", root / "north")[1]
         assert any(private.name in entry.what for entry in federation.audit())
+        assert "The record is whole" in covey("releases", root / "north")[1]
+
+
+@pytest.mark.parametrize("stored", [STORED / "6"], indirect=True)
+def test_a_sites_record_is_whole_and_has_what_its_bookmark_says(stored):
+    with closing(sqlite3.connect(stored / "federation/coordinator/coordinator.sqlite")) as database:
+        (kept,) = database.execute("SELECT * FROM bookmarks WHERE site = 'north'").fetchall()
+    bookmark = msgspec.json.decode(records.read(kept[-1], Bookmark).content)
+    with closing(History(stored / "federation/north/state")) as history:
+        assert history.record.faults() == []
+        assert {"approved", "released"} <= {entry.event for entry in history.record.entries()}
+        assert bookmark["entries"] > 0
+        assert history.record.has(bookmark["entries"], bookmark["head"])
 
 
 @pytest.mark.parametrize("stored", [STORED / "1"], indirect=True)

@@ -1,8 +1,8 @@
 """Writes a small file of every stored format: `python tests/write_stored.py tests/stored/3`.
 
 Do that when a format gets a new version. A folder that is there already never changes. With the
-further argument `pytorch`, it writes only what PyTorch's graphs and validation rows added, and with
-`statistics` what the statistical methods did.
+further argument `pytorch`, it writes only what PyTorch's graphs and validation rows added, with
+`statistics` what the statistical methods did, and with `federation` only a federation's folders.
 """
 
 import contextlib
