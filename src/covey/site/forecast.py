@@ -1,7 +1,7 @@
 """Forecasts for a site's owner of what a job would do with the site's budget and table.
 
-Only the owner's commands and console compute them, never the site's process, so they
-are not sent anywhere.
+Only the owner's commands and console compute them, never the site's process, so they are not sent
+anywhere.
 """
 
 import bisect
@@ -41,9 +41,9 @@ class Finding(NamedTuple):
 
 
 def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iterator[Finding]:
-    last = history.last_released_in(job["id"])
+    last, demands = history.last_released_in(job["id"]), demands_of(job)
     for name, data_set in settings.data.items():
-        asked = [demand for demand in demands_of(job) if demand.data_set == name]
+        asked = [demand for demand in demands if demand.data_set == name]
         if asked and data_set.budget:
             left = asked[0].rounds - (last["round"] if last else 0)
             releases = [release for demand in asked for release in demand.releases]
