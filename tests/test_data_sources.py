@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
+from deployment import Deployment, covey
+from sas_files import write_catalog, write_table
 from servers import PASSWORD, postgresql
 
 import covey as cv
@@ -69,6 +71,37 @@ def test_a_statistical_file_has_its_labels_dates_and_missing_values(tmp_path, ki
     path.write_bytes(path.read_bytes()[:150])
     with pytest.raises(cv.CoveyError, match="export: it cannot be read"):
         read(tmp_path, "export", dose=NUMBER)
+
+
+@pytest.mark.parametrize("catalog", ["rows", "formats"])
+def test_a_sas_table_has_the_labels_of_the_catalogue_beside_it(tmp_path, catalog):
+    columns = {"dose": [1.234, None, "a", 4.0], "sex": [1.0, 2.0, 2.0, 1.0]}
+    columns |= {"ward": ["A", "", "B", "A"], "seen": [3654.0, 3655.0, 3656.0, 3657.0]}
+    formats = {"sex": "SEXF", "ward": "$WARDF", "seen": "DATE"}
+    write_table(tmp_path / "rows.sas7bdat", columns, formats)
+    kinds = {"dose": NUMBER, "sex": CATEGORY, "ward": CATEGORY, "seen": DATE}
+    expected = {"dose": [1.234, None, None, 4], "seen": [1, 2, 3, 4]}
+    plain = {"sex": ["1", "2", "2", "1"], "ward": ["A", None, "B", "A"]}
+    assert read(tmp_path, "rows.sas7bdat", **kinds) == expected | plain
+    labels = {"SEXF": {1.0: "female", 2.0: "male"}, "$WARDF": {"A": "acute"}}
+    write_catalog(path := tmp_path / f"{catalog}.sas7bcat", labels)
+    expected |= {"sex": ["female", "male", "male", "female"], "ward": ["acute", None, "B", "acute"]}
+    assert read(tmp_path, "rows.sas7bdat", **kinds) == expected
+    assert read(tmp_path, "rows.sas7bdat", sex=NUMBER) == {"sex": [1, 2, 2, 1]}
+    path.write_text("damaged")
+    with pytest.raises(cv.CoveyError, match=f"{catalog}.sas7bcat cannot be read"):
+        read(tmp_path, "rows.sas7bdat", sex=CATEGORY)
+
+
+def test_an_engine_in_its_sandbox_reads_the_catalogue(tmp_path):
+    with Deployment(tmp_path) as federation:
+        site = federation.add_site("north", data={"rows": "rows.sas7bdat"})
+        write_table(site / "rows.sas7bdat", {"sex": [1.0, 2.0] * 10}, {"sex": "SEXF"})
+        write_catalog(site / "formats.sas7bcat", {"SEXF": {1.0: "female", 2.0: "male"}})
+        (job := tmp_path / "rows.toml").write_text('data.files.north = "x"\ncolumns.sex = "category"')
+        for name in ("coordinator", "north"):
+            federation.start(name)
+        assert "female: 10, male: 10" in covey("stats", job, "--as", federation.ready().admin)[1]
 
 
 def test_a_missing_extra_names_its_command(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from covey.privacy.protocol import (
     graph_of,
 )
 from covey.privacy.rings import Ring, Summand
-from covey.privacy.unmasker import Unmasker
+from covey.privacy.unmasker import MaskedSum, Unmasker
 
 
 def signature(name, data):
@@ -107,6 +107,29 @@ def test_a_sparse_graph_keeps_its_risks_by_scipys_count(size):
     assert size * tail(k - graph.quorum, size - 1, fifth, k) < 2**-20
     assert (k < min(size - 1, 100), 2 * graph.quorum > k + 1) == (True, True)
     assert all(0 in graph.holders(other) for other in graph.holders(0))
+
+
+@pytest.mark.parametrize("size", [4, 70])
+def test_later_sums_of_all_members_take_one_step_and_never_repeat_a_mask(size):
+    members, summands = Run(size, size).until().members, [Summand(500, 2**56 - 1, True)]
+    seen = []
+    for place in [(1, 3), (2, 0)]:
+        total = MaskedSum(summands, size)
+        for name, member in members.items():
+            assert name != str(size - 1) or (total.totals()[0] > size * size).all()
+            seen.append(member.mask_again(place, [np.full(500, int(name))], summands))
+            total.hear(name, seen[-1])
+        assert total.totals()[0].tolist() == [sum(range(size))] * 500
+    assert (seen[0] == seen[size]).mean() < 0.02
+    for place in [(2, 0), (1, 4)]:
+        with pytest.raises(Abort, match="cannot mask"):
+            members["0"].mask_again(place, [np.zeros(500, int)], summands)
+
+
+@pytest.mark.parametrize(("threshold", "step"), [(3, MaskingStep.UNMASK), (5, MaskingStep.SHARE)])
+def test_only_the_keys_of_a_finished_sum_of_everyone_are_used_again(threshold, step):
+    with pytest.raises(Abort, match="cannot mask"):
+        Run(5, threshold).until(step).members["0"].mask_again((1, 1), [], [])
 
 
 def test_a_threshold_is_always_a_majority():

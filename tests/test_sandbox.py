@@ -41,7 +41,10 @@ ATTEMPTS = {
     "change its own code": lambda: Path(__file__).open("a"),
     "write beside it": (site / "new").touch,
     "forget results": lambda: (site / "state/releases/x").touch(),
-    "link to the key": lambda: (site / "state/jobs/x").symlink_to(site / "key.pem"),
+    "link to the key": lambda: (own / "y").symlink_to(site / "key.pem"),
+    "read another job's state": (site / "state/jobs/other/state.kept").read_bytes,
+    "change another job's state": lambda: (site / "state/jobs/other/state.kept").open("r+b"),
+    "write among the jobs": (site / "state/jobs/x").touch,
     "hard link to the key": lambda: (own / "x").hardlink_to(site / "key.pem"),
     "connect": lambda: socket.create_connection(("127.0.0.1", given["port"])),
     "send a datagram": lambda: socket.socket(type=socket.SOCK_DGRAM),
@@ -60,6 +63,8 @@ def rows():
             allowed.append(name)
         except OSError as error:
             assert isinstance(error, PermissionError) or error.errno == 18, (name, error)
+    (job,) = (own / "jobs").iterdir()
+    (job / "overlap.covey").touch()  # which is none of a task's results
     os.chmod(site / "key.pem", 0o644)
     print("allowed:", json.dumps([allowed, "EHR_PASSWORD" in os.environ]), flush=True)
     return np.float32([1, 2])
@@ -79,11 +84,12 @@ def test_each_denial_from_inside_the_engine(tmp_path, monkeypatch):
         data = {"rows": {"loader": "load.py:rows", "row": "float32"}, "other": "other.npy"}
         data["ehr"] = {"url": "sqlite://", "query": "SELECT 1", "password_env": "EHR_PASSWORD"}
         site = federation.add_site("north", data=data, engine={"reads": [given["listed"]]})
-        for folder in ("scans", "state/releases"):
+        for folder in ("scans", "state/releases", "state/jobs/other"):
             (site / folder).mkdir(parents=True)
         for path in (
             site / "other.npy",
             site / "scans/one",
+            site / "state/jobs/other/state.kept",
             tmp_path / "elsewhere",
             tmp_path / "listed",
         ):
@@ -97,6 +103,7 @@ def test_each_denial_from_inside_the_engine(tmp_path, monkeypatch):
         found = json.loads(federation.log("north").partition("allowed:")[2].splitlines()[0])
     assert found == [["read beside it", "read what is listed", "write its own folder"], False]
     assert (site / "key.pem").stat().st_mode & 0o777 == 0o600
+    assert not [*site.glob("state/scratch/*/jobs/*"), *site.glob("state/jobs/*/overlap.covey")]
 
 
 @pytest.mark.parametrize("is_off", [False, True])

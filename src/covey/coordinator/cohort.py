@@ -28,7 +28,8 @@ from covey.privacy.protocol import (
     MaskingStep,
     place_of,
 )
-from covey.privacy.unmasker import Unmasker
+from covey.privacy.rings import masked_bytes
+from covey.privacy.unmasker import MaskedSum, Unmasker
 from covey.runtime.payloads import PayloadSpec
 from covey.wire import files
 from covey.wire.messages import PayloadKind
@@ -47,7 +48,8 @@ class SiteCohort:
 
     An exchange closes when `target` sites count, none is awaited, or the deadline has come. `after`
     has, by position, each site's latest task that counted. `own` has the values that each sent
-    outside any aggregation: keys for a select, and a test's results.
+    outside any aggregation: keys for a select, and a test's results. `keys` has, by position, the
+    task whose secure sum gives the masks of all later ones, which then need every one of its sites.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class SiteCohort:
         self.own: dict[int, Values] = {}
         self._collected: dict[int, Values] = {}
         self._broadcast: Values = {}
+        self.keys: dict[int, str] = {}
 
     @property
     def counted(self) -> list[int]:
@@ -76,11 +79,14 @@ class SiteCohort:
 
     def exchange(self, number: int, sent: Values) -> tuple[list[Arrays], list[Values]]:
         uploads = self._uploads[number]
-        exchange, server = uploads.exchange, None
+        exchange, server, masked = uploads.exchange, None, None
         self._broadcast = {var: sent[source] for var, source in exchange.context.items()}
         with TaskBatch(self._context) as batch:
             sizes = self._hand_out(batch, number, sent)
-            if exchange.masked:
+            if exchange.masked and self.keys:
+                masked = MaskedSum(exchange.summands, len(self.keys))
+                total = self._collect(batch, uploads, masked)
+            elif exchange.masked:
                 place = place_of(self._context.hash, self._purpose, self._round, number)
                 terms = exchange.summands, exchange.threshold, self._context.is_signed
                 self._hear(batch, uploads, server := Unmasker(Agreement(place, *terms)))
@@ -92,6 +98,10 @@ class SiteCohort:
         for position in self.counted:
             self.after[position] = batch.assignments[position].task.id
         self._require_quorum()
+        if masked:
+            if self.counted != sorted(self.keys):
+                raise BelowQuorum
+            total = with_secure_sums(exchange, total, masked.totals())
         if server:
             try:
                 total = self._unmasked(number, server)
@@ -110,18 +120,21 @@ class SiteCohort:
     def _task(self, number: int, position: int, step: int = 0) -> Task:
         place = self._context.job, self._purpose, self._round, number
         seed = int(self._seeds[position]).to_bytes(8, "little")
-        return Task(secrets.token_hex(16), *place, self.after[position], seed, step)
+        after, keys = self.after[position], self.keys.get(position)
+        return Task(secrets.token_hex(16), *place, after, seed, step, keys)
 
     def _hand_out(self, batch: TaskBatch, number: int, sent: Values) -> dict[Path, int]:
         """Add each remaining site's task to `batch`. Returns each download's bytes of arrays."""
         uploads, sizes = self._uploads[number], {}
         shared = not any(e.intrinsic is op.SELECT for e in uploads.exchange.downloads)
+        masked = masked_bytes(uploads.exchange.summands, len(self.counted))
         for position in self.counted:
             task = self._task(number, position)
             download = batch.folder / ("download" if shared else f"{task.id}.download")
             if download not in sizes:
                 sizes[download] = self._write_download(task, position, sent, download)
-            limit = MAX_REQUEST if uploads.exchange.masked else uploads.spec(task.id).max_bytes
+            is_advert = uploads.exchange.masked and not self.keys
+            limit = MAX_REQUEST if is_advert else uploads.spec(task.id, masked or None).max_bytes
             batch.add(position, self.sites[position], task, download, limit)
         sent.clear()
         return sizes
@@ -188,7 +201,7 @@ class SiteCohort:
             values += sources
         return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
-    def _collect(self, batch: TaskBatch, uploads: Uploads, server: Unmasker | None) -> list[Arrays]:
+    def _collect(self, batch: TaskBatch, uploads: Uploads, server: Unmasker | MaskedSum | None) -> list[Arrays]:
         """Add up the uploads in the cohort's order. One that comes early waits on the disk."""
         order, count, total = deque(batch.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
@@ -218,7 +231,7 @@ class SiteCohort:
         return total
 
     def _judged(
-        self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | None
+        self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | MaskedSum | None
     ) -> Values | None:
         """Check a site's whole upload. Returns its values, or None if the site is left out."""
         size = server.input_bytes if server else None

@@ -74,6 +74,7 @@ class AskedSites:
         self._absent = dict[int, Exception]()
         self._asking: Asking | None = None
         self._cohort: SiteCohort | None = None
+        self._keys = dict[int, str]()  # of this attempt's first secure sum
         self.rounds_free: dict[str, int] = defaultdict(int)
         self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
 
@@ -130,7 +131,7 @@ class AskedSites:
         quorum = len(pinned) or max(self._offer.terms.quorum, self._question.rules.threshold)
         if self._asking is None:
             self._readiness.gather(pinned or names, quorum, give_up, () if pinned else names)
-            self._cohort = None
+            self._cohort, self._keys = None, {}
         if self._cohort is None:
             self._uploads, seeds = list[Uploads](), np.zeros(len(names), np.uint64)
             self._cohort = SiteCohort(
@@ -167,7 +168,10 @@ class AskedSites:
         exchange = exchange_of(summands, threshold)
         self._uploads.append(Uploads(exchange, exchange.up))
         sent = dict.fromkeys(exchange.downloads[0].reads, np.frombuffer(download, np.uint8))
+        cohort.keys = self._keys
         totals, collected = cohort.exchange(len(self._uploads) - 1, sent)
+        if summands and not self._keys:
+            self._keys = {position: str(cohort.after[position]) for position in cohort.counted}
         clear = (values[exchange.collected[0]].tobytes() for values in collected)
         sites = [self._names[position] for position in cohort.counted]
         return totals[0] if summands else [], dict(zip(sites, clear, strict=True))

@@ -39,6 +39,7 @@ _IDLE_REST = 4.0  # seconds, for a site that is in no job
 _LEAST_REST = 0.5  # seconds. A site that is needed sooner has its check-in held instead.
 _GRACE = 3.0  # seconds past a check-in that was due, after which a site's process counts as ended
 _MAX_BOOKMARK = 2**22  # bytes
+_SMALL = 2**16  # bytes of a download that travels with its task
 _GONE = "this task is not open, or not this site's"
 
 
@@ -91,7 +92,8 @@ class SiteRoutes:
         session.due += answer.come_back[1]
         lacks_revocations = said.revoked is not None and said.revoked < len(self._access.revoked)
         news = self._access.renewals.news(member, lacks_revocations)
-        return reply(replace(answer, is_heard=True, bookmark=unknown_bookmark(), credentials=news))
+        answer = replace(answer, is_heard=True, bookmark=unknown_bookmark(), credentials=news)
+        return reply(replace(answer, downloads=_small_downloads(session, answer)))
 
     async def _bookmark(self, request: web.Request, member: Member) -> web.Response:
         """Keep a site's bookmark if it knows the last one, and answer with the one in force."""
@@ -202,6 +204,16 @@ class SiteRoutes:
         if assignment is None or not assignment.is_open:
             raise Refusal(410, _GONE)
         return assignment
+
+
+def _small_downloads(session: SiteSession, answer: Reply) -> dict[str, bytes]:
+    found = {}
+    for assignment in (session.assignments[task.id] for task in answer.tasks):
+        with contextlib.suppress(FileNotFoundError):  # the job may have closed the task
+            if assignment.download.stat().st_size <= _SMALL:
+                found[assignment.task.id] = assignment.download.read_bytes()
+                assignment.fetched = True
+    return found
 
 
 def _may_speak(session: SiteSession, process: str | None, name: str) -> bool:

@@ -217,7 +217,8 @@ class Task(Record, frozen=True):
     """A request that a site run one exchange of a plan.
 
     The site starts from what it kept in the task `after`, if any. With a `step`, the task is that
-    step of the masking protocol which the task `after` began.
+    step of the masking protocol which the task `after` began. With `keys`, the site masks its sums
+    at once, by the keys of the secure sum that this earlier task began.
     """
 
     id: TaskId
@@ -228,6 +229,7 @@ class Task(Record, frozen=True):
     after: TaskId | None
     seed: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)]
     step: Annotated[int, msgspec.Meta(ge=0, le=4)] = 0
+    keys: TaskId | None = None
 
     def place(self, exchange: int | None = None) -> str:
         """A label of the task's purpose, round and exchange, or of another `exchange`."""
@@ -245,6 +247,7 @@ class Reply(Record, frozen=True):
 
     `ended` gives, for each job that is over, the site's last task that counted. If the site
     `is_heard`, and not kept waiting as a second copy, it gets any `bookmark` that it does not know.
+    `downloads` has those of the `tasks` that are small, which saves a request for each.
     """
 
     jobs: list[JobId]
@@ -255,6 +258,7 @@ class Reply(Record, frozen=True):
     is_heard: bool = False
     bookmark: Bookmark | None = None
     credentials: Credentials | None = None
+    downloads: dict[TaskId, bytes] = msgspec.field(default_factory=dict)
 
 
 class Progress(Record, frozen=True):

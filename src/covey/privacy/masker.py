@@ -1,5 +1,7 @@
 """A member's side of the masking protocol. It trusts nothing that the coordinator tells it."""
 
+import functools
+import hmac
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -23,7 +25,7 @@ from covey.privacy.protocol import (
     graph_of,
     public_key,
 )
-from covey.privacy.rings import Ring, Vector
+from covey.privacy.rings import Mask, Ring, Summand, Vector
 
 
 class Masker:
@@ -49,6 +51,7 @@ class Masker:
         self.advert = msgspec.structs.replace(advert, certificate=certificate, signature=signature)
         self._done: MaskingStep | None = MaskingStep.ADVERTISE
         self._confirmed: list[str] | None = None
+        self._last_place: tuple[int, ...] = ()
 
     def answer(self, question: Question) -> Boxes | Vector:
         """Answer the coordinator. The answer to MASK is the masked input, as bytes."""
@@ -70,6 +73,32 @@ class Masker:
                 raise Abort("this step of the secure sum is out of turn, or was answered before")
         self._done = step
         return answer
+
+    def mask_again(
+        self, place: tuple[int, int], vectors: Sequence[Vector], summands: list[Summand]
+    ) -> Vector:
+        """Mask a later sum of the same members in a single step. Each `place` must be a later one.
+
+        It has only pairwise masks, which cancel if every member sends its input. Nobody holds a
+        share of their keys, so no sum of fewer members can be unmasked.
+        """
+        is_in = self._done is not None and self._done >= MaskingStep.MASK
+        if not (is_in and self._graph.threshold == self._graph.size and place > self._last_place):
+            raise Abort("the keys of the secure sum cannot mask this one")
+        self._last_place, label = place, digest(place, summands)
+        masks = [(hmac.digest(key, label, "sha256"), adds) for key, adds in self._lasting_keys]
+        return self._masked(vectors, summands, masks)
+
+    @functools.cached_property
+    def _lasting_keys(self) -> list[Mask]:
+        own, position = X25519PrivateKey.from_private_bytes(self._seal_secret), self._positions
+        return [
+            (
+                agreed_key(own, advert.seal_key, self._run_id, b"covey later masks 1"),
+                position[name] < position[self._name],
+            )
+            for name, advert in self._adverts.items()
+        ]
 
     def _share(self, members: Members) -> Boxes:
         names, agreement = members.names, self._agreement
@@ -108,8 +137,14 @@ class Masker:
         for name in self._held.keys() - {self._name}:
             key = agreed_key(own, self._adverts[name].mask_key, self._run_id)
             masks.append((key, position[name] < position[self._name]))
-        packed, vectors, self._vectors = [], self._vectors, ()
-        for number, summand in enumerate(self._agreement.summands):
+        vectors, self._vectors = self._vectors, ()
+        return self._masked(vectors, self._agreement.summands, masks)
+
+    def _masked(
+        self, vectors: Sequence[Vector], summands: list[Summand], masks: list[Mask]
+    ) -> Vector:
+        packed = []
+        for number, summand in enumerate(summands):
             ring = Ring.of(summand, self._graph.size)
             ring.mask(masked := ring.reduced(vectors[number]), masks, number)
             packed.append(ring.packed(masked))

@@ -222,9 +222,11 @@ def public_key(secret: bytes) -> bytes:
     return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw()
 
 
-def agreed_key(own: X25519PrivateKey, other: bytes, run_id: bytes) -> bytes:
+def agreed_key(
+    own: X25519PrivateKey, other: bytes, run_id: bytes, use: bytes = b"covey masking 1"
+) -> bytes:
     try:
         shared = own.exchange(X25519PublicKey.from_public_bytes(other))
     except ValueError:
         raise Abort("a member's key is not valid") from None
-    return HKDF(hashes.SHA256(), 32, run_id, b"covey masking 1").derive(shared)
+    return HKDF(hashes.SHA256(), 32, run_id, use).derive(shared)

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -25,9 +26,31 @@ from covey.privacy.protocol import (
     public_key,
     too_few,
 )
-from covey.privacy.rings import Mask, Ring, Vector, masked_bytes
+from covey.privacy.rings import Mask, Ring, Summand, Vector
 
 _ANY_KEY = X25519PrivateKey.from_private_bytes(bytes(range(32)))  # for validating public keys
+
+
+class MaskedSum:
+    """The total of the masked inputs of a sum with so many `members`."""
+
+    def __init__(self, summands: list[Summand], members: int) -> None:
+        rings = [Ring.of(summand, members) for summand in summands]
+        self._sums = [(ring, np.zeros(ring.size, ring.word)) for ring in rings]
+        self.input_bytes = sum(ring.nbytes for ring in rings)
+
+    def hear(self, name: str, masked: Vector) -> None:
+        if masked.dtype != np.uint8 or masked.shape != (self.input_bytes,):
+            raise Abort("its masked input does not have the size of the secure sum")
+        for ring, total in self._sums:
+            part, masked = np.split(masked, [ring.nbytes])
+            ring.add(total, ring.unpacked(part))
+
+    def totals(self, masks: Sequence[Mask] = ()) -> list[Vector]:
+        """The sums in int64, with any `masks` that the inputs' own do not cancel."""
+        for number, (ring, total) in enumerate(self._sums):
+            ring.mask(total, masks, number)
+        return [ring.reduced(total).astype(np.int64) for ring, total in self._sums]
 
 
 class Unmasker:
@@ -48,7 +71,7 @@ class Unmasker:
 
     @property
     def input_bytes(self) -> int:
-        return masked_bytes(self._agreement.summands, self._graph.size)
+        return self._sum.input_bytes
 
     def question(self, name: str) -> Question:
         if self.step is MaskingStep.SHARE:
@@ -71,7 +94,7 @@ class Unmasker:
                 agreed_key(_ANY_KEY, key, b"")
             self._adverts[name] = answer
         elif self.step is MaskingStep.MASK and isinstance(answer, np.ndarray):
-            self._add(answer)
+            self._sum.hear(name, answer)
         elif isinstance(answer, Boxes) and self._is_expected(name, answer):
             for other, box in answer.by_name.items():
                 self._boxes[self.step][other][name] = box
@@ -108,10 +131,7 @@ class Unmasker:
         """The survivors' sums, in int64."""
         if not self.has_enough:
             raise Abort("too few clients stayed to take the masks off the secure sum")
-        masks = [mask for name in self._sharers for mask in self._masks_of(name)]
-        for number, (ring, total) in enumerate(self._sums):
-            ring.mask(total, masks, number)
-        return [ring.reduced(total).astype(np.int64) for ring, total in self._sums]
+        return self._sum.totals([mask for name in self._sharers for mask in self._masks_of(name)])
 
     def _begin(self) -> None:
         agreement, size = self._agreement, len(self._adverts)
@@ -121,8 +141,7 @@ class Unmasker:
         self._positions = {name: position for position, name in enumerate(names)}
         self._holders = {n: [names[i] for i in graph.holders(p)] for p, n in enumerate(names)}
         self._run_id = agreement.run_id(self._members_for(names[0]))
-        rings = (Ring.of(summand, size) for summand in agreement.summands)
-        self._sums = [(ring, np.zeros(ring.size, ring.word)) for ring in rings]
+        self._sum = MaskedSum(agreement.summands, size)
 
     def _members_for(self, name: str) -> Members:
         adverts = [self._adverts[holder] for holder in self._holders[name]]
@@ -139,13 +158,6 @@ class Unmasker:
         else:
             return False
         return boxes.by_name.keys() == names and all(len(b) == size for b in boxes.by_name.values())
-
-    def _add(self, masked: Vector) -> None:
-        if masked.dtype != np.uint8 or masked.shape != (self.input_bytes,):
-            raise Abort("its masked input does not have the size of the secure sum")
-        for ring, total in self._sums:
-            part, masked = np.split(masked, [ring.nbytes])
-            ring.add(total, ring.unpacked(part))
 
     def _masks_of(self, name: str) -> list[Mask]:
         """Return the masks that cancel a survivor's own mask, or a dropout's pairwise masks."""

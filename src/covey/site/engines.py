@@ -1,6 +1,7 @@
 """A site's engines. Each runs one kind of work on some data sets, and can reach only those."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -12,9 +13,10 @@ from typing import Literal, NamedTuple
 import xxhash
 
 from covey.site import sandbox
-from covey.site.orders import JOBS, RELEASES, Context, Order, Result, Workspace, snapshots_of
+from covey.site.orders import RELEASES, Context, Order, Result, Workspace, snapshots_of
 from covey.site.settings import SiteSettings
 from covey.site.supervisor import Supervisor
+from covey.tabular.statistical_files import catalog_of
 from covey.wire.files import explaining
 
 IDLE = 600  # seconds with no job, after which an engine's memory is given back
@@ -48,10 +50,10 @@ class Engines:
             key = scope, tuple(map(_inode, self._files(scope)))
             if key not in self._all:
                 await self._close([k for k in self._all if k[0] == scope])
-                self._all.setdefault(
-                    key,
-                    Supervisor(self._context, self._settings.engine, lambda: self._start(scope)),
-                )
+                name = xxhash.xxh3_64_hexdigest(repr(key).encode())
+                own, limits = self._settings.state / _SCRATCH / name, self._settings.engine
+                start = functools.partial(self._start, scope, own)
+                self._all.setdefault(key, Supervisor(self._context, limits, own, start))
             engine = self._all[key]
         self._used[engine] = time.monotonic()
         result = await engine.run(order)
@@ -80,13 +82,14 @@ class Engines:
         """The files of a scope's data sets, and the owner's code that it may run."""
         data = [self._settings.data[name] for name in scope.data_sets]
         paths = [each.file or each.loader_file for each in data if not each.url]
-        return [Path(path) for path in (*paths, *self._python(scope)) if path]
+        catalogs = (catalog_of(Path(each.file)) for each in data if each.file)
+        return [Path(path) for path in (*paths, *catalogs, *self._python(scope)) if path]
 
     def _python(self, scope: Scope) -> list[str]:
         loaders = (self._settings.data[name].loader_file for name in scope.data_sets)
         return [*filter(None, loaders), *self._settings.python.values()] * (scope.kind == "plan")
 
-    def _start(self, scope: Scope) -> tuple[list[str], dict[str, str]]:
+    def _start(self, scope: Scope, scratch: Path) -> tuple[list[str], dict[str, str]]:
         """An engine's command and its environment, which has none of the site's passwords."""
         settings, state = self._settings, self._settings.state
         passwords = {each.password_env for each in settings.data.values()}
@@ -95,8 +98,7 @@ class Engines:
             return [sys.executable, "-P", "-m", _MODULE], environment
         for name in [n for n in environment if n in passwords or _SECRETS.search(n)]:
             del environment[name]
-        scratch = state / _SCRATCH / xxhash.xxh3_64_hexdigest(repr(scope).encode())
-        writes = [scratch, state / JOBS, *[state / RELEASES] * (scope.kind != "plan")]
+        writes = [scratch, *[state / RELEASES] * (scope.kind != "plan")]
         snapshots = [
             snapshots_of(state, name) for name in scope.data_sets if settings.data[name].url
         ]

@@ -9,6 +9,7 @@ from covey.federation.identity import PEM, Identity, is_signed_by_site
 from covey.federation.messages import Task
 from covey.privacy.masker import Masker
 from covey.privacy.protocol import QUESTIONS, Agreement, Boxes, MaskingStep, place_of
+from covey.privacy.rings import Summand
 from covey.site.orders import Traffic
 from covey.site.settings import SiteSettings
 from covey.wire.messages import TAGS, Payload, PayloadKind
@@ -58,3 +59,10 @@ class Masking:
         if isinstance(answer, Boxes):
             return answer
         return Payload(PayloadKind.CONTRIBUTION, task.id, [*self._clear, answer])
+
+    def again(self, task: Task, summands: list[Summand], unmasked: Path) -> Payload:
+        """The upload of a question's later exchange, masked by the keys of this sum."""
+        clear, *vectors = wire.load(unmasked, tags=TAGS).values
+        unmasked.unlink()
+        masked = self._masker.mask_again((task.round, task.exchange), vectors, summands)
+        return Payload(PayloadKind.CONTRIBUTION, task.id, [clear, masked])

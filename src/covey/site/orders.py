@@ -2,6 +2,8 @@
 
 import enum
 import errno
+import os
+import shutil
 import sqlite3
 import traceback
 from collections.abc import Collection, Iterator
@@ -17,6 +19,7 @@ from covey.federation.messages import Cause, Failure, Purpose, Report, Stop, Tas
 from covey.federation.records import Record
 from covey.privacy.rings import Summand
 from covey.site.settings import DataSet
+from covey.wire.files import explaining
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 JOBS, SNAPSHOTS = "jobs", "snapshots"
@@ -77,6 +80,32 @@ class Workspace(Record, frozen=True):
         staying |= {self.kept(task) for task in but_kept if task}
         for path in set(self.folder.glob("*")) - staying:
             path.unlink(missing_ok=True)
+
+    @contextmanager
+    def lent(self, to: "Workspace", task: Task | None) -> Iterator[None]:
+        """Put what an order reads in an engine's folder, and then take back what it may write."""
+        reads, writes = [self.offer], list[Path]()
+        if task:
+            both = [self.sites, self.fingerprint(task.purpose)]
+            reads += [*both, self.download(task.id), self.kept(task.after or "")]
+            writes += [*both, self.new_overlap, self.kept(task.id)]
+            writes += [self.upload(task.id), self.unmasked(task.id)]
+        try:
+            with explaining(to.folder):
+                to.folder.mkdir(parents=True, exist_ok=True)
+                for path in filter(Path.exists, reads):
+                    try:
+                        os.link(path, to.folder / path.name)
+                    except OSError:  # some file systems have no links
+                        shutil.copyfile(path, to.folder / path.name)
+            yield
+        finally:
+            with explaining(self.folder):
+                written = set(os.listdir(to.folder)) if to.folder.exists() else set()
+                for path in writes:
+                    if path.name in written and not (path in reads and path.exists()):
+                        (to.folder / path.name).replace(path)
+            shutil.rmtree(to.folder, ignore_errors=True)
 
 
 def snapshots_of(state: Path, data_set: str) -> Path:

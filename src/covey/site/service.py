@@ -149,7 +149,9 @@ class _Service:
             if new.job in jobs:
                 if before := self._tasks.get(new.job):
                     before.stop()
-                self._tasks[new.job] = SiteTask(new, jobs[new.job], before)
+                self._tasks[new.job] = SiteTask(
+                    new, jobs[new.job], before, reply.downloads.get(new.id)
+                )
                 self._watch(self._tasks[new.job].running)
 
     async def _keep_bookmark(self) -> None:

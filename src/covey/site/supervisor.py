@@ -7,14 +7,16 @@ import signal
 import time
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from covey import wire
 from covey.federation import records
 from covey.federation.messages import Cause, Failure, Stop
 from covey.federation.records import Record
-from covey.site.orders import LENGTH, Command, Context, Order, Result
+from covey.site.orders import LENGTH, Command, Context, Order, Result, Workspace
 from covey.site.settings import Limits
 
 _TICK = 0.05  # seconds between looks at the engine's memory
@@ -24,16 +26,20 @@ _SHARING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class Supervisor:
-    """`start` gives the engine's command and its environment."""
+    """`start` gives the engine's command and its environment.
+
+    The engine has a job's files in its own `folder`, and only while it carries out the order.
+    """
 
     def __init__(
         self,
         context: Context,
         limits: Limits,
+        folder: Path,
         start: Callable[[], tuple[list[str], dict[str, str]]],
     ) -> None:
         self._context, self._limits, self._start = context, limits, start
-        self._waiting = 0
+        self._folder, self._waiting = folder, 0
         self._max_bytes = (limits.memory_mb or 0) * 10**6 or 0.8 * psutil.virtual_memory().total
         self._process: Process | None = None
         self._turn = asyncio.Lock()
@@ -56,13 +62,17 @@ class Supervisor:
     async def _run(self, order: Order) -> Result:
         async with self._turn:
             process = await self._started()
-            self._send(process, Command(order=order))
-            answer = asyncio.create_task(self._receive(process))
-            try:
-                await self._watch(process, answer)
-            finally:
-                if not answer.done():
-                    await self._interrupt(process, order, answer)
+            job, *running = (
+                Workspace.of(self._folder, each.folder.name) for each in (order.job, *order.running)
+            )
+            with order.job.lent(job, order.task):
+                self._send(process, Command(order=replace(order, job=job, running=running)))
+                answer = asyncio.create_task(self._receive(process))
+                try:
+                    await self._watch(process, answer)
+                finally:
+                    if not answer.done():
+                        await self._interrupt(process, order, answer)
             result = answer.result()
         if result is None:
             raise Failure(Cause.CRASHED, f"the engine ended with the code {process.returncode}")

@@ -17,6 +17,7 @@ from covey.site.settings import DataSet, Source
 from covey.tabular.cells import Cells
 from covey.tabular.loading import read_cells
 from covey.tabular.schema import Column, Notation, Schema, text_key
+from covey.tabular.statistical_files import catalog_of
 from covey.wire import files
 
 _BLOCK = 2**22  # bytes
@@ -109,7 +110,8 @@ def _hash_of_file(data_set: DataSet, path: Path) -> str:
     keys |= {"file": None, "submitters": None, "budget": None}
     keys |= {"columns": data_set.columns, "where": data_set.where} if data_set.is_mapped else {}
     digest = xxhash.xxh3_128(msgspec.json.encode((keys, bool(data_set.budget))))
-    with failing_as(Cause.UNREADABLE), files.explaining(path), path.open("rb") as file:
-        while block := file.read(_BLOCK):
-            digest.update(block)
+    for each in filter(None, [path, catalog_of(path)]):
+        with failing_as(Cause.UNREADABLE), files.explaining(each), each.open("rb") as file:
+            while block := file.read(_BLOCK):
+                digest.update(block)
     return digest.hexdigest()

@@ -18,7 +18,7 @@ from covey.site.masking import Masking
 from covey.site.orders import Release, Result, Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.tabular.question import Question
-from covey.wire.files import replacing
+from covey.wire.files import explaining, replacing
 
 _GONE = 410
 
@@ -26,10 +26,15 @@ log = logging.getLogger("covey")
 
 
 class SiteTask:
-    """One running task. A job's tasks run in turn, so each first waits for the one `before`."""
+    """One running task. A job's tasks run in turn, so each first waits for the one `before`.
 
-    def __init__(self, task: Task, job: SiteJob, before: "SiteTask | None") -> None:
-        self.task, self._job, self._site = task, job, job.site
+    Its `download` may have come with it.
+    """
+
+    def __init__(
+        self, task: Task, job: SiteJob, before: "SiteTask | None", download: bytes | None = None
+    ) -> None:
+        self.task, self._job, self._site, self._given = task, job, job.site, download
         self._path, self._upload = f"/tasks/{task.id}", job.files.upload(task.id)
         self.is_computing = True
         self.running = asyncio.create_task(self._run(before))
@@ -109,7 +114,12 @@ class SiteTask:
             await self._charge(review, step.releases)
         if result.bytes_up > limit:
             raise Failure(Cause.BYTES, f"its upload has {result.bytes_up:,} bytes")
-        if traffic.masked:
+        if traffic.masked and task.keys:
+            if not (step and (masking := self._job.masking) and masking.first.id == task.keys):
+                raise Failure(Cause.STOPPED, "the site has no keys from that secure sum")
+            with failing_as(Cause.MASKING):
+                self._write(masking.again(task, step.summands, files.unmasked(task.id)))
+        elif traffic.masked:
             about = review.hash, traffic, sites, files.unmasked(task.id)
             masking = Masking(task, *about, site.identity, site.settings)
             self._job.masking = masking
@@ -153,6 +163,10 @@ class SiteTask:
 
     async def _download(self, limit: int) -> None:
         target = self._job.files.download(self.task.id)
+        if self._given and len(self._given) <= limit:
+            with explaining(target):
+                target.write_bytes(self._given)
+            return
         try:
             await self._site.link.fetch(f"{self._path}/download", target, limit)
         except Refused as refusal:

@@ -2,9 +2,8 @@
 
 import datetime as dt
 import math
+from pathlib import Path
 from typing import IO, Any
-
-import pyarrow
 
 from covey.errors import CoveyError
 
@@ -20,6 +19,14 @@ def format_of(start: bytes) -> str | None:
     return next((name for magic, name in _STARTS.items() if start.startswith(magic)), None)
 
 
+def catalog_of(path: Path) -> Path | None:
+    """The file beside a SAS table that has its value labels: of its name, or else of SAS's own."""
+    if path.suffix.lower() not in (".sas7bdat", ".xpt"):
+        return None
+    names = (path.with_name(f"{stem}.sas7bcat") for stem in (path.stem, "formats"))
+    return next(filter(Path.is_file, names), None)
+
+
 def read_columns(file: IO[bytes]) -> dict[str, tuple[Any, Any]]:
     """By name, each column's texts and, if it has numbers, those. A labelled value has both.
 
@@ -33,16 +40,29 @@ def read_columns(file: IO[bytes]) -> dict[str, tuple[Any, Any]]:
 
     read = getattr(pyreadstat, f"read_{(kind := format_of(file.read(START)))}")
     file.seek(0)
+    what = "it"
     try:
         columns, about = read(
             file, output_format="dict", **{"user_missing": True} if kind != "xport" else {}
         )
+        if catalog := catalog_of(Path(file.name)):
+            what, formats = catalog.name, pyreadstat.read_sas7bcat(catalog, output_format="dict")[1]
+            labels = {_bare(name): each for name, each in formats.value_labels.items()}
+            for name, format in about.original_variable_types.items():
+                about.variable_value_labels[name] = labels.get(_bare(format or ""), {})
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise CoveyError(f"it cannot be read: {error}. Save it again, in Unicode.") from None
+        raise CoveyError(f"{what} cannot be read: {error}. Save it again, in Unicode.") from None
     return {name: _column(list(cells), name, about) for name, cells in columns.items()}
 
 
+def _bare(format: str) -> str:
+    """The name of a format of SAS, without the width that a column may give it."""
+    return format.upper().rstrip("0123456789.")
+
+
 def _column(cells: list[Any], name: str, about: Any) -> tuple[Any, Any]:
+    import pyarrow  # which a site's own process does without
+
     cells = [None if isinstance(x, float) and math.isnan(x) else x for x in cells]
     labels, different = about.variable_value_labels.get(name, {}), set(cells) - {None}
     declared = different & {*about.missing_user_values.get(name, ())}
