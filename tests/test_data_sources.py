@@ -98,7 +98,9 @@ def test_an_engine_in_its_sandbox_reads_the_catalogue(tmp_path):
         site = federation.add_site("north", data={"rows": "rows.sas7bdat"})
         write_table(site / "rows.sas7bdat", {"sex": [1.0, 2.0] * 10}, {"sex": "SEXF"})
         write_catalog(site / "formats.sas7bcat", {"SEXF": {1.0: "female", 2.0: "male"}})
-        (job := tmp_path / "rows.toml").write_text('data.files.north = "x"\ncolumns.sex = "category"')
+        (job := tmp_path / "rows.toml").write_text(
+            'data.files.north = "x"\ncolumns.sex = "category"'
+        )
         for name in ("coordinator", "north"):
             federation.start(name)
         assert "female: 10, male: 10" in covey("stats", job, "--as", federation.ready().admin)[1]

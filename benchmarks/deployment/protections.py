@@ -1,9 +1,11 @@
 """What the sandbox and proxies that end TLS each add to a round of three sites on loopback.
 
-The federations take turns, and each time is the median round of all its jobs.
+Each federation runs one long job. They take turns of a few rounds, while the others' processes are
+suspended, so that the machine's slow spells hit all alike.
 """
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -15,11 +17,14 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 import optax
+import psutil
+import scipy.stats
 
 import covey as cv
+from covey.deploy.questions import cancel
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from deployment import OPEN_POLICY, Deployment, free_port
+from deployment import OPEN_POLICY, Deployment, free_port, until
 from servers import inspecting_proxy, reverse_proxy
 
 SITES = ["north", "south", "east"]
@@ -63,24 +68,59 @@ def started(stack, way, sizes):
     return federation.ready()
 
 
+def signal_all(federation, method):
+    for process in (psutil.Process(each.pid) for each in federation.processes.values()):
+        for each in (process, *process.children(recursive=True)):
+            method(each)
+
+
+def turn(federation, id, rounds):
+    """The median of the job's next whole rounds."""
+    path = federation.run_folder(id) / "history.jsonl"
+
+    def lines():
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    start = len(lines()) + 1  # after the round that was suspended
+    signal_all(federation, psutil.Process.resume)
+    until(lambda: len(lines()) >= start + rounds, pause=0.05)
+    signal_all(federation, psutil.Process.suspend)
+    records = list(map(json.loads, lines()[start:]))
+    assert all(record["masked"] for record in records)
+    return statistics.median(record["seconds"] for record in records)
+
+
+def added(times, base):
+    """The mean ratio of paired turns, with its 95% interval."""
+    ratios = np.log(times) - np.log(base)
+    low, high = np.expm1(scipy.stats.ttest_1samp(ratios, 0).confidence_interval())
+    return f"{np.expm1(ratios.mean()):+.0%} ({low:+.0%} to {high:+.0%})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
-    workloads = {"an MLP on 15,000 rows a site": (200, 15_000, 8), "next to no work": (2, 32, 20)}
+    parser.add_argument("--turns", type=int, default=16)
+    turns = parser.parse_args().turns
+    workloads = {"an MLP on 15,000 rows a site": (200, 15_000, 3), "next to no work": (2, 32, 8)}
     with ExitStack() as stack:
         sizes = [rows for _, rows, _ in workloads.values()]
         federations = {way: started(stack, way, sizes) for way in WAYS}
         print(f"| a masked round | {' | '.join(WAYS)} |\n{'| --- ' * (1 + len(WAYS))}|")
-        for name, settings in workloads.items():
-            seconds = {way: [] for way in WAYS}
-            for _ in range(repeats):
-                for way, federation in federations.items():
-                    history = federation.finished(federation.submit(job(*settings))).history
-                    assert all(line["masked"] for line in history)
-                    seconds[way] += [line["seconds"] for line in history[2:]]
-            times = (f"{1000 * statistics.median(each):.0f} ms" for each in seconds.values())
-            print(f"| {name} | {' | '.join(times)} |", flush=True)
+        for name, (hidden, rows, rounds) in workloads.items():
+            ids = {}
+            for way, federation in federations.items():
+                ids[way] = federation.submit(job(hidden, rows, 10_000))
+                turn(federation, ids[way], rounds)
+                stack.callback(signal_all, federation, psutil.Process.resume)
+            times = [[turn(federations[w], ids[w], rounds) for w in WAYS] for _ in range(turns)]
+            plain, sandbox, *proxies = np.transpose(times)
+            cells = [f"{1000 * np.median(plain):.0f} ms", added(sandbox, plain)]
+            cells += [added(each, sandbox) for each in proxies]
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            for way, federation in federations.items():
+                signal_all(federation, psutil.Process.resume)
+                federation.call(lambda link, id=ids[way]: cancel(link, id))
+                federation.end_of(ids[way])
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def renew(
     """Issue new certificates for members' existing keys.
 
     With no name, the coordinator passes them on, and members take them without a break. Run that
-    every week. With a name, this writes a file, which the member puts in place of its old one.
+    regularly. With a name, this writes a file, which the member puts in place of its old one.
     """
     issuer = Authority(folder)
     if name:

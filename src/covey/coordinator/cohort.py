@@ -201,7 +201,9 @@ class SiteCohort:
             values += sources
         return PayloadSpec(PayloadKind.DOWNLOAD, task.place(), exchange.down).write(values, path)
 
-    def _collect(self, batch: TaskBatch, uploads: Uploads, server: Unmasker | MaskedSum | None) -> list[Arrays]:
+    def _collect(
+        self, batch: TaskBatch, uploads: Uploads, server: Unmasker | MaskedSum | None
+    ) -> list[Arrays]:
         """Add up the uploads in the cohort's order. One that comes early waits on the disk."""
         order, count, total = deque(batch.assignments), 0, uploads.zero()
         masked = server.input_bytes if server else None
@@ -231,7 +233,11 @@ class SiteCohort:
         return total
 
     def _judged(
-        self, uploads: Uploads, assignment: Assignment, position: int, server: Unmasker | MaskedSum | None
+        self,
+        uploads: Uploads,
+        assignment: Assignment,
+        position: int,
+        server: Unmasker | MaskedSum | None,
     ) -> Values | None:
         """Check a site's whole upload. Returns its values, or None if the site is left out."""
         size = server.input_bytes if server else None

@@ -8,7 +8,6 @@ import logging
 import platform
 import resource
 import shutil
-import socket
 import ssl
 import time
 from collections.abc import Mapping
@@ -147,19 +146,14 @@ class _Server:
         await (
             outer := web.WebSocketResponse(max_msg_size=tunnels.MAX_FRAME, compress=False)
         ).prepare(request)
-        near, far = socket.socketpair()
+        tunnel = tunnels.Tunnel(outer)
 
         async def accept() -> None:
             assert self._http.server
             with suppress(OSError):
-                await asyncio.get_running_loop().connect_accepted_socket(
-                    self._http.server,
-                    near,
-                    ssl=self._inner,
-                    ssl_handshake_timeout=tunnels.HANDSHAKE,
-                )
+                await tunnel.secure(self._http.server(), self._inner, server_side=True)
 
-        await asyncio.gather(accept(), tunnels.pump(outer, far))
+        await asyncio.gather(accept(), tunnel.run())
         return outer
 
     async def _hello(self, request: web.Request, member: Member) -> web.Response:
@@ -227,5 +221,5 @@ def _give_back_freed_arrays() -> None:
     """Make glibc return freed arrays to the system. It would keep blocks of up to 32 MiB."""
     if platform.libc_ver()[0] == "glibc":
         mmap_threshold, trim_threshold = -3, -1  # as mallopt(3) numbers them
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**23)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**22)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**25)

@@ -6,7 +6,6 @@ their certificates.
 
 import asyncio
 import contextlib
-import socket
 import ssl
 import weakref
 from collections.abc import Callable
@@ -44,31 +43,109 @@ class NoTunnel(aiohttp.ClientError):
         self.status = status
 
 
-async def pump(outer: WebSocket, inner: socket.socket) -> None:
-    """Copy bytes both ways until either side ends, and then close both."""
-    reader, writer = await asyncio.open_connection(sock=inner, limit=MAX_FRAME)
+class Tunnel(asyncio.Transport):
+    """A WebSocket as a stream of bytes, which a TLS connection can run on."""
 
-    async def outward() -> None:
-        while block := await reader.read(MAX_FRAME // 2):
-            await outer.send_bytes(block)
+    _start_tls_compatible = True  # asyncio's mark of a transport that feeds a BufferedProtocol
 
-    async def inward() -> None:
-        async for message in outer:
+    def __init__(self, outer: WebSocket) -> None:
+        super().__init__()
+        self._outer, self._unsent, self._is_closing = outer, bytearray(), False
+        self._has_work, self._may_read, self._is_full = asyncio.Event(), asyncio.Event(), False
+        self._protocol: Any = None
+
+    async def secure(self, protocol: asyncio.Protocol, tls: ssl.SSLContext, **side: Any) -> None:
+        """Shake hands, and connect `protocol`. `run` must be running."""
+        inner = await asyncio.get_running_loop().start_tls(
+            self, _Handover(protocol), tls, ssl_handshake_timeout=HANDSHAKE, **side
+        )
+        if inner is None or self._is_closing:
+            raise ConnectionResetError
+        inner.get_protocol().hand_over(inner)  # type: ignore[attr-defined]
+
+    async def run(self) -> None:
+        """Carry bytes both ways until either side ends, and then close both."""
+        both = [asyncio.create_task(each()) for each in (self._send, self._receive)]
+        try:
+            await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._is_closing = True
+            for task in both:
+                task.cancel()
+            if self._protocol:
+                self._protocol.connection_lost(None)
+            await asyncio.gather(*both, return_exceptions=True)
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                await asyncio.wait_for(self._outer.close(), 1)
+
+    async def _send(self) -> None:
+        while not self._is_closing or self._unsent:
+            await self._has_work.wait()
+            self._has_work.clear()
+            while self._unsent:
+                block = bytes(memoryview(self._unsent)[: MAX_FRAME // 2])
+                del self._unsent[: len(block)]
+                await self._outer.send_bytes(block)
+            if self._is_full:
+                self._is_full = False
+                self._protocol.resume_writing()
+
+    async def _receive(self) -> None:
+        async for message in self._outer:
             if message.type is not aiohttp.WSMsgType.BINARY:
                 return
-            writer.write(message.data)
-            await writer.drain()
+            left = memoryview(message.data)
+            while left:
+                await self._may_read.wait()
+                size = min(len(room := self._protocol.get_buffer(len(left))), len(left))
+                room[:size], left = left[:size], left[size:]
+                self._protocol.buffer_updated(size)
 
-    both = [asyncio.create_task(each()) for each in (outward, inward)]
-    try:
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in both:
-            task.cancel()
-        writer.close()
-        await asyncio.gather(*both, return_exceptions=True)
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            await asyncio.wait_for(outer.close(), 1)
+    def write(self, data: Any) -> None:
+        self._unsent += data
+        self._has_work.set()
+        if len(self._unsent) > MAX_FRAME and not self._is_full:
+            self._is_full = True
+            self._protocol.pause_writing()
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+
+    def pause_reading(self) -> None:
+        self._may_read.clear()
+
+    def resume_reading(self) -> None:
+        self._may_read.set()
+
+    def is_closing(self) -> bool:
+        return self._is_closing
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._has_work.set()
+
+    def abort(self) -> None:
+        self._unsent.clear()
+        self.close()
+
+    def _force_close(self, error: Exception | None) -> None:  # which asyncio's TLS calls
+        self.abort()
+
+
+class _Handover(asyncio.Protocol):
+    """Keeps what arrives with the handshake's end, before its protocol has a transport."""
+
+    def __init__(self, protocol: asyncio.Protocol) -> None:
+        self._protocol, self._early = protocol, list[bytes]()
+
+    def data_received(self, data: bytes) -> None:
+        self._early.append(data)
+
+    def hand_over(self, transport: asyncio.Transport) -> None:
+        transport.set_protocol(self._protocol)
+        self._protocol.connection_made(transport)
+        for data in self._early:
+            self._protocol.data_received(data)
 
 
 class Connector(aiohttp.TCPConnector):
@@ -132,13 +209,11 @@ class Connector(aiohttp.TCPConnector):
             )
         except aiohttp.WSServerHandshakeError as error:
             raise NoTunnel(error.status) from None
-        near, far = socket.socketpair()
-        self._pumps.add(task := asyncio.create_task(pump(outer, far)))
+        tunnel, protocol = Tunnel(outer), self._factory()
+        self._pumps.add(task := asyncio.create_task(tunnel.run()))
         task.add_done_callback(self._pumps.discard)
         try:
-            _, protocol = await asyncio.get_running_loop().create_connection(
-                self._factory, sock=near, ssl=self._tls, server_hostname=url.raw_host
-            )
+            await tunnel.secure(protocol, self._tls, server_hostname=url.raw_host)
         except ssl.SSLCertVerificationError as error:
             raise Unverified(error.verify_code) from None
         return protocol

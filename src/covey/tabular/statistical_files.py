@@ -46,7 +46,8 @@ def read_columns(file: IO[bytes]) -> dict[str, tuple[Any, Any]]:
             file, output_format="dict", **{"user_missing": True} if kind != "xport" else {}
         )
         if catalog := catalog_of(Path(file.name)):
-            what, formats = catalog.name, pyreadstat.read_sas7bcat(catalog, output_format="dict")[1]
+            what = catalog.name
+            formats = pyreadstat.read_sas7bcat(catalog, output_format="dict")[1]
             labels = {_bare(name): each for name, each in formats.value_labels.items()}
             for name, format in about.original_variable_types.items():
                 about.variable_value_labels[name] = labels.get(_bare(format or ""), {})
