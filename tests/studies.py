@@ -70,7 +70,7 @@ def split(frame, client, label="outcome", numbers=("age", "dose", "year"), categ
         cells = read_cells(Path(file.name), Schema(columns | {"place": Column("number")}), client)
     is_held = np.zeros(len(frame), bool)
     for own in cells.by_owner().values():
-        roles = Split(0.2, 0, "values").roles(own, columns, own.has(label))
+        roles = Split(0.2, 0, "values", 4).roles(own, columns, own.has(label))
         is_held[np.asarray(own.numbers["place"], int)] = roles == HELD_OUT
     return frame[~is_held], frame[is_held]
 

@@ -46,6 +46,8 @@ for each in (
     tables.stats,
     tables.schema,
     tables.predict,
+    tables.score,
+    tables.export,
 ):
     app.command()(each)
 app.add_typer(studies.app, name="study")

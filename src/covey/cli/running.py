@@ -172,12 +172,17 @@ def _resumable(out: Path | None) -> Iterator[None]:
 
 
 def _report(history: list[RoundRecord], job: "cv.Job | None", out: Path | None) -> None:
+    from covey.job.best import Best
+
     if all("skipped" in record for record in history):
         raise cv.CoveyError("every round was skipped, so nothing was learned")
     where = f" The history, the model and the report are in {out}" if out else ""
     early = ""
     done = len(history)
-    if history[-1].get("done") is True:
+    if "importance" in history[-1] and not job:
+        best = Best(history, "min:validation_loss").round
+        early = f" with the trees of its best round, {best}," * bool(best)
+    elif history[-1].get("done") is True:
         early = " with the algorithm converged"
     elif job and done < job.rounds:
         is_spent = job.guarantee and not job.guarantee.allows(done + 1)

@@ -30,7 +30,14 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_CATEGORIES = 8
 
 if TYPE_CHECKING:
+    from covey.runs.run import Run
+    from covey.tabular.composing import Composer
+    from covey.tabular.question import Question
     from covey.tabular.schema import Notation
+RunOrModel = Annotated[Path, typer.Argument(help="A run's folder, or its model.safetensors.")]
+Survey = Annotated[
+    str | None, typer.Option(metavar="ID", help="Wait for this result, asked for earlier.")
+]
 Header = Annotated[
     str | None, typer.Option(metavar="A,B,C", help="The columns' names, if the file has none.")
 ]
@@ -115,45 +122,91 @@ def stats(
     quorum: Quorum = None,
     deadline: Deadline = 600,
     wait: Wait = 86400,
-    survey: Annotated[
-        str | None, typer.Option(metavar="ID", help="Wait for these statistics, asked for earlier.")
-    ] = None,
+    survey: Survey = None,
 ) -> None:
     """Print a table's statistics, pooled over all its sites.
 
     By default, this reads the job's files on this machine. With --as, it asks the real sites.
     """
-    if (member and rehearse) or (not member and (survey or quorum)):
-        raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
     from covey.report.statistics import Statistics
 
     table = load_table(job_file, member is None, note)
-    question, callbacks = table.stats(table.spec.stats), ON_TERMINAL.without_progress()
+    terms = quorum, {"deadline": deadline, "wait": wait}, survey
+    found = Statistics.of(_answer(table, table.stats(table.spec.stats), rehearse, member, *terms))
+    if json:
+        print(msgspec.json.format(msgspec.json.encode(found)).decode(), file=_in_utf8())
+    else:
+        print(found.headline)
+        print_summary(found.summary)
+
+
+def score(
+    run: RunOrModel,
+    job_file: JobFile,
+    out: Annotated[Path | None, typer.Option(help="A CSV or Word file for the scores.")] = None,
+    rehearse: Rehearse = False,
+    member: SitesAs = None,
+    quorum: Quorum = None,
+    deadline: Deadline = 600,
+    wait: Wait = 86400,
+    survey: Survey = None,
+) -> None:
+    """Score a table's trained model on all the rows of a TOML job. Nothing is trained.
+
+    By default, this reads the job's files on this machine. With --as, it asks the real sites.
+    """
+    from covey.deploy.table_runs import model_of, scores_in
+
+    if out and out.suffix.lower() not in (".csv", ".docx"):
+        raise CoveyError(f"{out} must end in .csv or .docx")
+    model, table = model_of(run), load_table(job_file, member is None, note)
+    question = table.score(model, table.spec.data.label, table.spec.train)
+    terms = quorum, {"deadline": deadline, "wait": wait}, survey
+    print(found := scores_in(_answer(table, question, rehearse, member, *terms)))
+    if out:
+        (found.to_csv if out.suffix.lower() == ".csv" else found.to_word)(out)
+
+
+def _answer(
+    table: "Composer",
+    question: "Question",
+    rehearse: bool,
+    member: Path | None,
+    quorum: int | None,
+    options: dict[str, float],
+    survey: str | None,
+) -> "Run":
+    if (member and rehearse) or (not member and (survey or quorum)):
+        raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
+    callbacks = ON_TERMINAL.without_progress()
     if member:
         from covey.deploy.questions import AtSites
 
-        sites = AtSites(member, quorum, {"deadline": deadline, "wait": wait}, callbacks)
+        sites = AtSites(member, quorum, options, callbacks)
         id = survey.lower()[:16] if survey else sites.submit(table, question)
         say(f"Waiting for the sites. If this is stopped, go on with --survey {id}")
-        run = sites.result(id, table, question)
-    elif rehearse:
+        return sites.result(id, table, question)
+    if rehearse:
         from covey.deploy.rehearsal import Rehearsal
 
         with (
             tempfile.TemporaryDirectory() as out,
             Rehearsal(Path(out), None, {}, callbacks) as rehearsal,
         ):
-            run = rehearsal.answer(table, question)
-    else:
-        from covey.simulator.questions import AtHand
+            return rehearsal.answer(table, question)
+    from covey.simulator.questions import AtHand
 
-        run = AtHand().answer(table, question)
-    found = Statistics.of(run)
-    if json:
-        print(msgspec.json.format(msgspec.json.encode(found)).decode(), file=_in_utf8())
-    else:
-        print(found.headline)
-        print_summary(found.summary)
+    return AtHand().answer(table, question)
+
+
+def export(
+    run: RunOrModel, out: Annotated[Path, typer.Option(help="A file that ends in .json.")]
+) -> None:
+    """Write boosted trees as a model that XGBoost loads."""
+    from covey.deploy import table_runs
+
+    table_runs.export(table_runs.model_of(run), out)
+    print(f"Wrote {out}")
 
 
 def schema(
@@ -173,7 +226,7 @@ def schema(
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(help="A run's folder, or its model.safetensors.")],
+    run: RunOrModel,
     file: Annotated[Path, typer.Argument(help="A table with the model's columns.")],
     out: Annotated[Path | None, typer.Option(help="A CSV file. Printed if unset.")] = None,
     header: Header = None,

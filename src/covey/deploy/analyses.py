@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.deploy.study import Place, Study, study_of
+from covey.deploy.table_runs import TableRun
 from covey.errors import CoveyError
 from covey.report import render
 from covey.report.figures import saved_figure
@@ -81,6 +82,8 @@ def _analysis(
     if isinstance(keys.get("weights"), dict):
         found.weights, keys["weights"] = spec.converted(keys["weights"], _Weights), None
         _require_earlier(found.weights.propensity, "glm", earlier)
+    if method == "score" and "model" in keys:
+        keys["model"] = table.path.parent / str(keys["model"])
     if "out" in keys:
         raise CoveyError("it takes no `out`")
     try:
@@ -171,8 +174,17 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
             section, results[name] = section_of(found, name), found
         case Statistics():
             section = Section(name, found.headline, found.tables, notes=keeper.notes)
-        case Run():
-            section = Section(name, *tables_of_model(RunFolder(keys["out"])), notes=keeper.notes)
+        case TableRun():
+            headline, tables = tables_of_model(RunFolder(keys["out"]))
+            section = Section(name, headline, tables, notes=keeper.notes)
+            if "scores" in found.history[-1]:
+                results[name] = found.scores
+                section = section_of(results[name], name)
+                section.headline += f", with {headline}"
+                section.tables, section.data = (
+                    section.tables + tables[1:],
+                    section.data + tables[:1],
+                )
         case count:
             tables = [Table("count", ["rows"], [[count]])]
             section = Section(name, f"{count:,} rows", tables, notes=keeper.notes)

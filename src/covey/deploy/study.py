@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from covey.deploy.submitting import Callbacks
+from covey.deploy.table_runs import TableRun, model_of, scores_in
 from covey.errors import CoveyError
 from covey.federation.records import printable_lines
 from covey.report.statistics import Statistics, Table, in_html
@@ -31,10 +32,13 @@ if TYPE_CHECKING:  # since pandas takes long to import, and only these results n
     from covey.report.fits import CoxFit, GlmFit, MixedFit
     from covey.report.meta_analyses import MetaAnalysis
     from covey.report.survival_curves import SurvivalCurves
+    from covey.report.validations import ModelScores
 
 PathLike = str | os.PathLike[str]
 R = TypeVar("R")
 S = TypeVar("S", findings.Fit, findings.SiteFits, findings.Description, findings.Curves)
+
+_OTHER_NAMES = {"n_estimators": "rounds", "num_boost_round": "rounds", "eta": "learning_rate"}
 
 log = logging.getLogger("covey")
 
@@ -275,15 +279,15 @@ class Study:
         columns: str | Sequence[str] | None = None,
         out: PathLike | None = None,
         **settings: Any,
-    ) -> Run:
-        """Trains a model, and returns its `cv.Run`.
+    ) -> TableRun:
+        """Trains a model, and returns its `cv.Run`, which also has its `scores`.
 
         Args:
             label: The column to predict.
             positive: The value of `label` that is class 1, or a list of them.
             columns: The model's inputs. The default is all other numbers and categories.
             out: A folder for the run, with its report and the model that `covey predict` takes.
-            **settings: The keys of a TOML job's `[model]` and `[train]`, such as `kind` or `l2`.
+            **settings: The keys of a TOML job's `[model]` and `[train]`, such as `kind` or `folds`.
         """
         _refuse_others(settings, spec.ModelEntry, spec.Train)
         keys = {
@@ -298,7 +302,30 @@ class Study:
             keys["model" if name in keys["model"] else "train"][name] = value
         given = spec.converted(asdict(self._table.spec) | keys, spec.Spec)
         question = self._table.train(given, _names(columns))
-        return self._place.answer(self._table, question, None if out is None else Path(out))
+        run = self._place.answer(self._table, question, None if out is None else Path(out))
+        return TableRun(**vars(run))
+
+    def score(
+        self,
+        model: Run | PathLike,
+        label: str | None = None,
+        *,
+        threshold: float | None = None,
+        by_client: bool | None = None,
+    ) -> "ModelScores":
+        """Scores a trained model on all of the study's rows. Nothing is trained.
+
+        Args:
+            model: What `train` returned, a run's folder, or its `model.safetensors`.
+            label: The column with the truth, if it has another name than in training.
+            threshold: The probability from which a row counts as positive. The default is 0.5.
+            by_client: Whether each site's own scores leave it. By default they do unless sums are
+                masked.
+        """
+        given = {"threshold": threshold, "by_client": by_client}
+        keys = asdict(self._table.spec.train) | {n: x for n, x in given.items() if x is not None}
+        question = self._table.score(model_of(model), label, spec.converted(keys, spec.Train))
+        return scores_in(self._place.answer(self._table, question))
 
     def _result(
         self,
@@ -349,4 +376,6 @@ def _names(columns: str | Sequence[str] | None) -> list[str] | None:
 def _refuse_others(given: Mapping[str, Any], *tables: type[Frozen]) -> None:
     keys = [key for table in tables for key in table.__struct_fields__]
     if unknown := given.keys() - keys:
-        raise CoveyError(f"there is no setting `{min(unknown)}`. There are {', '.join(keys)}.")
+        known = f"There are {', '.join(keys)}."
+        advice = f"Use `{other}`." if (other := _OTHER_NAMES.get(min(unknown))) in keys else known
+        raise CoveyError(f"there is no setting `{min(unknown)}`. {advice}")

@@ -30,7 +30,8 @@ class Guarantee:
 
     `charges` are the noisy releases of one round. `central` says that the server adds the noise. If
     clients add it in shares, `shares` is the fewest that a sum can have. A client knows its own
-    share, so epsilon counts only the others.
+    share, so epsilon counts only the others. `last` has the last round, and what that costs
+    besides.
     """
 
     budget: Budget
@@ -38,6 +39,7 @@ class Guarantee:
     central: bool
     charges: tuple[Charge, ...]
     shares: int = 0
+    last: tuple[int, tuple[Charge, ...]] = 0, ()
 
     @classmethod
     def of(cls, plan: Plan, budget: Budget, sampler: Sampler | None) -> "Guarantee":
@@ -92,7 +94,8 @@ class Guarantee:
         if self.budget.bands > 1:
             reach = banded_sensitivity(self.budget.bands, rounds)
             return [Charge(charge.multiplier / reach) for charge in self.charges]
-        return [charge._replace(times=charge.times * rounds) for charge in self.charges]
+        more = self.last[1] * (rounds >= self.last[0])
+        return [*(charge._replace(times=charge.times * rounds) for charge in self.charges), *more]
 
     def epsilon(self, rounds: int) -> float:
         unknown = unknown_to_a_client(self.shares)

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +19,7 @@ class Summand(Record, frozen=True):
     """An array in a secure sum, with entries from 0 to `bound`."""
 
     size: Count
-    bound: Count
+    bound: Annotated[int, msgspec.Meta(ge=0)]
     modular: bool
 
 
@@ -76,7 +77,7 @@ class Ring:
                     self.add(block, words if adds else self.modulus - words)
 
     def packed(self, vector: Vector) -> Vector:
-        """Pack to bytes, low bits first: planes of 4, 2 and 1 bytes, then one per remaining bit."""
+        """Pack to bytes, low bits first: planes of whole bytes, then one per remaining bit."""
         vector, parts = self.reduced(vector), []
         for start, width in self._fields():
             field = (vector >> start).astype(f"<u{max(width // 8, 1)}")
@@ -97,7 +98,7 @@ class Ring:
         return vector
 
     def _fields(self) -> list[tuple[int, int]]:
-        widths = [width for width in (32, 16, 8) if self.bits & width] + [1] * (self.bits % 8)
+        widths = [width for width in (64, 32, 16, 8) if self.bits & width] + [1] * (self.bits % 8)
         return [(sum(widths[:i]), width) for i, width in enumerate(widths)]
 
 

@@ -47,7 +47,7 @@ class Description(Result):
             for test in tests
             for x in on_bounds(f" of `{n}`", test)
         ]
-        super().__init__(question, found.flow, [*notes, *bounds])
+        super().__init__(found.flow, [*notes, *bounds])
 
     @property
     def table(self) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Figures for a journal: forest plots, survival curves and the balance of groups."""
+"""Figures for a journal: forest plots, survival curves, the balance of groups and scores."""
 
 import io
 import warnings
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from covey.federation.records import printable
+from covey.report.scores import Curve
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -169,6 +170,19 @@ def draw_balance(figure: "Figure", differences: Mapping[str, Sequence[float | No
     )
     axes.set_yticks(places, list(map(_plain, differences)))
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
+
+
+def draw_scores(figure: "Figure", curves: Sequence[Curve]) -> None:
+    figure.set_size_inches(_WIDTH, _WIDTH / len(curves) + 0.2)
+    for axes, curve in zip(figure.subplots(1, len(curves)), curves, strict=True):
+        axes.plot(*np.transpose(curve.reference), "--", color="grey", linewidth=0.7)
+        style = {"color": _COLOURS[0], "linewidth": 1.2, "markersize": 3, "clip_on": False}
+        axes.plot(*np.transpose(curve.points), "o-" if curve.bars else "-", **style)
+        if curve.bars:
+            axes.vlines(*np.transpose(curve.bars), color=_COLOURS[0], linewidth=0.8)
+        ends = 0, curve.limit
+        axes.set(xlabel=curve.across, ylabel=curve.up, xlim=ends, ylim=ends, aspect="equal")
+        axes.set_title(curve.title, loc="left", fontsize=9)
 
 
 def _plain(text: str, limit: int = 40) -> str:

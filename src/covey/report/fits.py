@@ -52,6 +52,7 @@ class Estimates(Result):
 
     params: "pd.Series[float]"
     bse: "pd.Series[float]"
+    _question: Question
     _model: Regression
     _formula: Formula
 
@@ -156,7 +157,8 @@ class Fit(Estimates):
     """
 
     def __init__(self, question: Question, found: findings.Fit, notes: list[str]) -> None:
-        super().__init__(question, found.flow, notes)
+        self._question = question
+        super().__init__(found.flow, notes)
         assert isinstance(question.method, Regression)
         self._found, self._model, self._formula = found, question.method, found.formula
         names = [each.name for each in found.formula.coefficients()]

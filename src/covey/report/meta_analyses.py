@@ -45,7 +45,8 @@ class MetaAnalysis(Estimates):
             raise CoveyError(
                 "\n".join(["a meta-analysis needs two sites with a fit", *reasons[:5]])
             )
-        super().__init__(question, found.flow, [*notes, *reasons])
+        self._question = question
+        super().__init__(found.flow, [*notes, *reasons])
         self.nobs = sum(found.rows.values())
         rows = [
             [name, site, found.rows[site], *own[name]]

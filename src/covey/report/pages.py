@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from covey.report import charts
+from covey.report import charts, scores
 from covey.report.charts import Chart, Series, chart
 from covey.report.comparisons import RunGroup, cautions
 from covey.report.runs import RunReport, duration, epsilon, is_number, number, size, titled
@@ -104,7 +104,12 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {f.__name__: f for f in (number, epsilon, size, duration, titled)}
-    environment.globals |= {"policy": _POLICY, "box": charts, "is_number": is_number}
+    environment.globals |= {
+        "policy": _POLICY,
+        "box": charts,
+        "is_number": is_number,
+        "scoring": scores,
+    }
     return environment
 
 
@@ -139,7 +144,9 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
             score = metric
         for name in kinds:
             del left[name]
-        yield chart(titled(score), [Series(k[0], run.curve(n), *k[1:]) for n, k in kinds.items()])
+        is_final = run.scores and not any(name in x for x in run.history[-2:-1] for name in kinds)
+        series = [Series(k[0], run.curve(n), *k[1:]) for n, k in kinds.items()]
+        yield None if is_final else chart(titled(score), series)
 
 
 def _is_of_clients(metric: str, recorded: set[str]) -> bool:

@@ -17,7 +17,6 @@ from covey.report.sections import Section
 from covey.report.statistics import DASH, Table, in_html
 from covey.report.word import in_word
 from covey.tabular.findings import Flow, Test
-from covey.tabular.question import Question
 from covey.wire import files
 
 PathLike = str | os.PathLike[str]
@@ -57,8 +56,8 @@ class Result(abc.ABC):
         notes: What was suppressed or approximate, and why.
     """
 
-    def __init__(self, question: Question, flow: Flow, notes: list[str]) -> None:
-        self._question, self._flow = question, flow
+    def __init__(self, flow: Flow, notes: list[str]) -> None:
+        self._flow = flow
         self.nobs, self.dropped, self.notes = flow.analysed, flow.missing, notes
 
     @property

@@ -18,6 +18,7 @@ from covey.runs.checkpoint import ByClient, RoundRecord, restated
 from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
 from covey.runs.settings import RunSettings
+from covey.tabular.findings import Scores
 from covey.tabular.preparation import Preparation
 from covey.tabular.summary import Summary
 
@@ -113,6 +114,20 @@ class RunReport:
         return self.settings.description.preparation is not None
 
     @functools.cached_property
+    def scores(self) -> Scores | None:
+        """The final scores of a table's model."""
+        found = self.history[-1].get("scores") if self.is_of_table else None
+        try:
+            return msgspec.convert(found, Scores | None)
+        except msgspec.ValidationError as error:
+            raise mistake(f"the scores of {self.name} are damaged: {error}", at="") from None
+
+    @property
+    def importance(self) -> list[tuple[str, float]]:
+        found = self.history[-1].get("importance") if self.is_of_table else None
+        return [(name, x) for name, x in (found or {}).items() if is_number(x)]
+
+    @functools.cached_property
     def metrics(self) -> list[str]:
         return list({name: None for record in self.history for name in metrics_in(record)})
 
@@ -173,7 +188,7 @@ class RunReport:
         facts |= {"clients": job.get("clients")} | settings.description.facts
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
-        is_chosen = settings.best and "validation_data" in job
+        is_chosen = settings.best and ("validation_data" in job or self.is_of_table)
         facts["best round"] = is_chosen and Best(self.history, settings.best).round
         facts |= {"patience": settings.patience, "seed": str(job.get("seed"))}
         facts |= {"secure sums": self.masking, "delta": job.get("delta")}

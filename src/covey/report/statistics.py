@@ -110,6 +110,8 @@ def tables_of_model(folder: RunFolder) -> tuple[str, list[Table]]:
     run = RunReport.of(folder)
     facts, scores = folder.settings().description.facts, metrics_in(run.history[-1])
     tables = [Table("scores", ["score", "value"], list(scores.items()))]
+    if run.importance:
+        tables.append(Table("importance", ["column", "share of the gain"], run.importance))
     if weights := run.weights_by_input:
         tables.append(Table("weights", ["input", "weight, for a number per deviation"], weights))
     return f"a {facts['model']} model of {facts['label']}, by {facts['algorithm']}", tables

@@ -31,7 +31,7 @@ class SurvivalCurves(Result):
         assert isinstance(question.method, KaplanMeier)
         self._found, self._formula, test = found, question.method.formula, found.logrank
         self.logrank = TestResult.of(test) if test else None
-        super().__init__(question, found.flow, [*notes, *(on_bounds("", test) if test else ())])
+        super().__init__(found.flow, [*notes, *(on_bounds("", test) if test else ())])
 
     @property
     def table(self) -> pd.DataFrame:

@@ -58,6 +58,7 @@ class Run:
     _own_weights: Callable[["Run", str], Any] | None = None
     _criterion: str | None = None
     best_weights: Any = None
+    _preparation: Any = None  # of a table's model
 
     def weights_of(self, client: str) -> Any:
         """Returns a client's whole weights, which differ from `weights` under FedBN or Ditto.
@@ -136,7 +137,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     states = ClientStates(parse(checkpoint.client_state_type), store)
     settings, best = RunFolder(folder).settings(), RunFolder(folder).best_weights(weights)
     best = trees.mapped(np.array, weights) if checkpoint.is_best else best
-    more = settings.job["settings"], None, settings.best, best
+    more = settings.job["settings"], None, settings.best, best, settings.description.preparation
     return Run(history, weights, state, states, checkpoint.by_client, *more)
 
 

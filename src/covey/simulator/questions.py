@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 from threadpoolctl import ThreadpoolController
 
+from covey import wire
 from covey.errors import CoveyError
 from covey.ir import randomness
 from covey.ir.outcome import Outcome
@@ -31,6 +32,7 @@ from covey.tabular.pool import MIN_CELL, Party, Previewed, Rules
 from covey.tabular.question import Question
 from covey.tabular.releases import Memory
 from covey.tabular.rounds import QuestionRounds, exchange_of
+from covey.tabular.sums import Steps
 
 _ROWS_FOR_THREADS = 20_000  # at a site, below which Python's own work outweighs NumPy's
 
@@ -60,7 +62,7 @@ class SimulatedSites:
         self._outcome, self._entropies = Outcome(masked=masking), [Entropy()] * len(sites)
         self.asking = Asking(question, parties.get("", Party()), *job, self._exchange)
         self.states, self.receipts, self.pending = StateStore(), dict[str, str](), None
-        self.seed = 0
+        self.seed, self._is_joined = 0, False
         self.secret: bytes | None = None
 
     def run_round(self, round: int, state: State, cohort: Sequence[int]) -> Outcome:
@@ -68,9 +70,27 @@ class SimulatedSites:
         entropy = Entropy(self.secret, round) if self.secret else Entropy.simulated(root, round)
         seeds = randomness.client_seeds(randomness.derive(root, round), cohort)
         self._entropies = list(map(entropy.of_client, seeds))
-        self._outcome.outputs = list(self.asking.round(round, state))
+        answer = self.asking.answer
+        if answer.can_join and not (self._outcome.masked or self._is_joined):
+            answer.join([site.prepared(self.asking.told) for site in self._sites.values()])
+            self._is_joined = True
+        take = self._as_one_site if self._is_joined else None
+        self._outcome.outputs = list(self.asking.round(round, state, take))
         outcome, self._outcome = self._outcome, Outcome(masked=self._outcome.masked)
         return outcome
+
+    def _as_one_site(self, steps: Steps[Any]) -> Any:
+        """Take steps on all sites' rows at once, and count the bytes that they would send."""
+        told = None
+        while True:
+            try:
+                requests = steps.send(told)  # type: ignore[arg-type]
+            except StopIteration as end:
+                return end.value
+            told = [each.then(each.integers, {}) for each in requests]
+            sent = sum(len(each.integers) * each.bits // 8 for each in requests)
+            self._outcome.bytes_up += sent * len(self._sites)
+            self._outcome.bytes_down += len(wire.dumps(told)) * len(self._sites)
 
     def _exchange(
         self, download: bytes, summands: list[Summand], threshold: int
@@ -118,9 +138,7 @@ class AtHand:
             self._version, self._memories = table.sources.version, defaultdict(Memory)
         self._asked += 1
         job = f"number {self._asked}", question.method.name
-        question = _as_stored(
-            table.placed(question, table.rules(len(sites), is_real=False)), folder
-        )
+        question = table.placed(_as_stored(question, folder), table.rules(len(sites), False))
         if masking and not question.rules.threshold:
             raise CoveyError("`masking` needs secure sums. Set secure = true under [privacy].")
         parties = {name: Party(name, memory=self._memories[name]) for name in sites}
@@ -199,17 +217,18 @@ class Prepared:
                 "simulation", self._table.title_of(job.question), rows, self._notes
             )
             loop.run_into(folder, settings, callbacks, write_report, tensorboard)
-        return Run(loop.history, *job.laid_out(loop.state), {}, loop.by_client, {})
+        weights, state = job.laid_out(loop.state)
+        more = {"_criterion": job.best, "_preparation": job.answer.preparation}
+        return Run(loop.history, weights, state, {}, loop.by_client, {}, **more)
 
 
 def _as_stored(question: Question, folder: RunFolder | None) -> Question:
-    """A run that covey 0.1 began keeps the way in which its rows were held out."""
+    """A run keeps the split and the scores of the release that began it."""
     method = question.method
-    if (
-        folder
-        and folder.read()
-        and folder.settings().first_release == "0.1.0"
-        and isinstance(method, Train)
-    ):
-        return replace(question, method=replace(method, split=replace(method.split, by="position")))
-    return question
+    if not (folder and folder.read() and isinstance(method, Train)):
+        return question
+    major, minor = map(int, folder.settings().first_release.split(".")[:2])
+    if (major, minor) >= (0, 7):
+        return question
+    split = replace(method.split, by="position" if minor == 1 else "values", together=1)
+    return replace(question, method=replace(method, split=split, scores="exact"))

@@ -47,7 +47,8 @@ def forecast(job: sqlite3.Row, settings: SiteSettings, history: History) -> Iter
         if asked and data_set.budget:
             left = asked[0].rounds - (last["round"] if last else 0)
             releases = [release for demand in asked for release in demand.releases]
-            yield from map(Finding, _of_budget(name, releases, left, data_set.budget, history))
+            about = releases, asked[0].last_releases, left, data_set.budget
+            yield from map(Finding, _of_budget(name, *about, history))
         for demand in asked:
             if demand.question and data_set.is_table:
                 found = of_table(
@@ -74,13 +75,18 @@ def asked_of(message: bytes) -> Question | Proposal:
 
 
 def _of_budget(
-    data_set: str, releases: list[Release], left: int, budget: PrivacyBudget, history: History
+    data_set: str,
+    releases: list[Release],
+    last: list[Release],
+    left: int,
+    budget: PrivacyBudget,
+    history: History,
 ) -> Iterator[str]:
     yield f"{balance(history, data_set, budget)} No round may pass that."
     spent = history.spent(data_set)
 
     def passes(rounds: int) -> bool:
-        more = repeated(releases, rounds)
+        more = repeated(releases, rounds) + last * (rounds == left)
         return epsilon_after([*spent, *more], budget) > budget.epsilon
 
     if left > 0 and passes(left):

@@ -61,6 +61,7 @@ class DataRequest(msgspec.Struct, frozen=True):
     rounds: int
     releases: list[Release]
     question: bytes | None = None
+    last_releases: list[Release] = []
 
 
 class History:

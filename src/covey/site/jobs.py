@@ -236,7 +236,7 @@ class SiteJob:
                 self._overlap = records.read(self.files.overlap, Overlapping)
         question = offer.parts["train"].question or offer.parts["train"].proposal
         demands = [
-            DataRequest(name, p.data_set, offer.rounds, p.releases, question)
+            DataRequest(name, p.data_set, offer.rounds, p.releases, question, p.last_releases)
             for p in parts.values()
         ]
         safety = in_sections({"Safety": [sandbox.in_words(site.settings.engine.sandbox)]})

@@ -220,7 +220,7 @@ class PartReview(Record, frozen=True):
     """What the engine found out about a job's training or its test.
 
     `unmasked` describes what leaves outside the secure sums, and `leaks` what leaves without noise.
-    `remarks` are sentences for the owner.
+    `remarks` are sentences for the owner. `last_releases` come once, beside each round's.
     """
 
     data_set: str
@@ -233,6 +233,7 @@ class PartReview(Record, frozen=True):
     unmasked: list[str]
     leaks: list[str]
     remarks: list[str]
+    last_releases: list[Release] = msgspec.field(default_factory=list)
 
     @property
     def releases(self) -> list[Release]:

@@ -165,7 +165,8 @@ def about_noise(review: Review, settings: SiteSettings) -> Iterator[str]:
     for name, releases in review.releases.items():
         if releases and not any(part.leaks for part in parts if part.data_set == name):
             terms = settings.data[name].budget or PrivacyBudget(1, 1e-5)
-            epsilon = epsilon_after(repeated(releases, review.rounds), terms)
+            last = [x for part in parts if part.data_set == name for x in part.last_releases]
+            epsilon = epsilon_after([*repeated(releases, review.rounds), *last], terms)
             yield (
                 f"This site's own noise covers all that leaves of {name!r}. All the rounds cost a "
                 f"{terms.unit} epsilon {epsilon:.4g} at delta {terms.delta:g}."

@@ -58,8 +58,9 @@ def part_of(asked: Asked, offer: Offer, settings: SiteSettings) -> PartReview:
     leaks = ["it sends sums without noise, as of held-out rows or with no `epsilon`"] * (
         not releases
     )
+    last = [Release(*c, True) for c in asked.last_charges] if isinstance(asked, Question) else []
     return PartReview(
-        part.data_set, "", part.sites, [traffic], reported, [], 0, unmasked, leaks, []
+        part.data_set, "", part.sites, [traffic], reported, [], 0, unmasked, leaks, [], last
     )
 
 

@@ -40,18 +40,29 @@ class Asking:
     ) -> None:
         rows = Selected.of(Cells.blank(question.selection.schema), question.selection)
         self.pool, self._carry = Pool(rows, question.rules, party, job, title), carry
-        self._told: list[Any] | None = None
+        self.told: list[Any] | None = None
         self._question = question
 
     def prepare(self) -> Answer:
         self.answer = self._run(self._question.prepare(self.pool), {"told": None})
         return self.answer
 
-    def round(self, number: int, state: State) -> tuple[State, Metrics]:
-        first = {"told": self._told, "round": number, "state": state}
-        result = self._run(self.answer.round(number, state), first)
-        self._told = None  # since sites need not finish a round
-        return result
+    def round(
+        self, number: int, state: State, take: Callable[[Steps[Any]], Any] | None = None
+    ) -> tuple[State, Metrics]:
+        """Run a round, and conclude after the last. `take` takes its steps without the sites."""
+        answer, steps = self.answer, self.answer.round(number, state)
+        if take:
+            state, metrics = take(steps)
+        else:
+            first = {"told": self.told, "round": number, "state": answer.for_sites(number, state)}
+            state, metrics = self._run(steps, first)
+        if number == answer.rounds or state.get("done"):
+            first = {"told": None, "round": number, "state": state, "is_over": True}
+            state, more = self._run(answer.conclude(state), first)
+            metrics = metrics | {name: x for name, x in more.items() if name not in metrics}
+        self.told = None  # since sites need not finish a round
+        return state, metrics
 
     def _run(self, steps: Steps[T], message: dict[str, Any]) -> T:
         told = None
@@ -59,7 +70,7 @@ class Asking:
             try:
                 requests = steps.send(told)  # type: ignore[arg-type]
             except StopIteration as end:
-                self._told = told
+                self.told = told
                 return end.value  # type: ignore[no-any-return]
             told = self._exchange(bytes(wire.dumps(message)), requests)
             message = {"told": told}
@@ -119,7 +130,8 @@ class Answering:
         requests = self._next(wire.loads(download, tags=_TAGS), entropy)
         summands, charges, self.pool.charges = _summands(requests), self.pool.charges, []
         vectors = [
-            np.concatenate([r.integers for r in requests if r.bits == bits]) & 2**bits - 1
+            np.concatenate([r.integers for r in requests if r.bits == bits]).view(np.uint64)
+            & np.uint64(2**bits - 1)
             for bits in _widths(requests)
         ]
         each = [request.each for request in requests]
@@ -127,6 +139,16 @@ class Answering:
             return Upload(bytes(wire.dumps([each, []])), summands, vectors, charges)
         packed = [Ring.of(s, 1).packed(vector) for s, vector in zip(summands, vectors, strict=True)]
         return Upload(bytes(wire.dumps([each, packed])), [], [], charges)
+
+    def prepared(self, told: list[Any] | None) -> Answer:
+        """Its answer, once it is `told` the results of the last exchange before any round."""
+        if self._steps and not self._answer:
+            try:
+                self._steps.send(told)  # type: ignore[arg-type]
+            except StopIteration as end:
+                self._steps, self._answer = None, end.value
+        assert self._answer
+        return self._answer
 
     def _next(self, message: dict[str, Any], entropy: Entropy) -> list[Request]:
         told, number, steps, self._steps = message["told"], message.get("round"), self._steps, None
@@ -141,8 +163,11 @@ class Answering:
                 self._answer = self._answer or end.value
         if not self._answer or number is None or not 0 < number <= self._answer.rounds:
             raise Unprepared("the site has started again since the question began")
-        self.pool.begin_round(entropy)
-        self._steps = self._answer.round(number, message["state"])
+        if message.get("is_over"):
+            self._steps = self._answer.conclude(message["state"])
+        else:
+            self.pool.begin_round(entropy)
+            self._steps = self._answer.round(number, message["state"])
         return next(self._steps)
 
 

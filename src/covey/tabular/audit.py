@@ -140,6 +140,11 @@ class Audit:
             partition.total = int(partitions[0].counts[0])
         self._passed += partitions
 
+    def withdraw(self, partitions: Collection[Partition]) -> None:
+        """Forget partitions that were checked, and will not be released after all."""
+        self._passed = [each for each in self._passed if each not in partitions]
+        self._unsaved = [each for each in self._unsaved if each not in partitions]
+
     def require_approval(self) -> None:
         if self._approved is None:
             return

@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from covey.numerics import mixed
-from covey.tabular.schema import Frozen, Schema, in_order, name_key, spelled, text_key
+from covey.tabular.schema import Frozen, Schema, Text, in_order, name_key, spelled, text_key
 from covey.tabular.spool import Kept
 
 MISSING, OTHER = -1, -2  # codes
@@ -149,12 +149,16 @@ class Split(Frozen, frozen=True):
     """Holds out each labelled row with the chance `share`, by a hash of its values and the `seed`.
 
     Equal rows are told apart by how many came before, so that the held-out part has its share of
-    each. A split by "position" is only for jobs that covey 0.1 stored, which must keep their split.
+    each. But up to `together` equal rows stay together, as they would at different sites. With a
+    `group`, that column alone decides, in the rows that have it. A split by "position" is only for
+    jobs that covey 0.1 stored, which must keep their split.
     """
 
     share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
     seed: Annotated[int, msgspec.Meta(ge=0)] = 0
     by: Literal["position", "values"] = "position"
+    together: int = 1
+    group: Text | None = None
 
     def roles(
         self, cells: Cells, names: Collection[str], is_labelled: NDArray[np.bool]
@@ -166,10 +170,24 @@ class Split(Frozen, frozen=True):
             rows = np.random.default_rng(self.seed).permutation(rows)
             roles[rows[: min(int(len(rows) * self.share + 0.5), len(rows) - 1)]] = HELD_OUT
         elif self.share:
-            hashes = _hashes(cells, names)[rows]
-            draws = mixed(mixed(hashes + hash_of(str(self.seed))) + equals_before(hashes))
+            draws = self.draws(cells, names, is_labelled)[rows]
             roles[rows[draws < np.uint64(self.share * 2**64)]] = HELD_OUT
         return roles
+
+    def draws(
+        self, cells: Cells, names: Collection[str], is_labelled: NDArray[np.bool]
+    ) -> NDArray[np.uint64]:
+        """For each labelled row, the uniform number that decides its role."""
+        hashes, before = _hashes(cells, names), np.zeros(len(cells), np.uint64)
+        before[is_labelled] = equals_before(labelled := hashes[is_labelled])
+        if self.together > 1:
+            common = labelled[before[is_labelled] == self.together]
+            before[(repeats := np.flatnonzero(before))[~np.isin(hashes[repeats], common)]] = 0
+        if self.group:
+            has_group = cells.has(self.group)
+            groups = cells.digests.get(self.group, _hashes(cells, [self.group]))
+            hashes[has_group], before[has_group] = groups[has_group], 0
+        return mixed(mixed(hashes + hash_of(str(self.seed))) + before)  # type: ignore[no-any-return]
 
 
 def _hashes(cells: Cells, names: Collection[str]) -> NDArray[np.uint64]:

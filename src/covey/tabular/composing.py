@@ -4,24 +4,38 @@ import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import safetensors.numpy
 from msgspec.structs import asdict, replace
 
 from covey.errors import CoveyError
 from covey.privacy.accounting import calibrated, epsilon_of
 from covey.tabular import spec
 from covey.tabular.cells import Cells, Split
-from covey.tabular.expressions import NAME, Call, Expression, Name, Type, columns_in, type_of
+from covey.tabular.expressions import (
+    NAME,
+    Call,
+    Expression,
+    Name,
+    Type,
+    columns_in,
+    type_of,
+    written,
+)
 from covey.tabular.formulas.reading import Reader
 from covey.tabular.headers import hint
 from covey.tabular.inference import schema_of
 from covey.tabular.methods.count import Count
+from covey.tabular.methods.scoring import Score
 from covey.tabular.methods.stats import Stats
 from covey.tabular.methods.survival import which_event
 from covey.tabular.methods.train import Train
+from covey.tabular.models import Model
 from covey.tabular.parsing import parse
 from covey.tabular.pool import POOLED_FROM, Noise, Rules
-from covey.tabular.preparation import require_limits
+from covey.tabular.preparation import Preparation, require_limits
 from covey.tabular.question import AnyMethod, Proposal, Question
 from covey.tabular.remarks import on_files
 from covey.tabular.schema import Column, Kind, Schema, cased_among, name_key, text_key
@@ -30,6 +44,7 @@ from covey.tabular.sources import Sources
 from covey.tabular.spec import Spec, names, texts
 
 DELTA = 1e-9  # a tenth of 1 over 10^8 rows. It is fixed, since the number of rows is private too.
+_TOGETHER = 4  # equal rows
 
 
 class Composer:
@@ -129,6 +144,10 @@ class Composer:
         """`given` is the job's own spec, or one with another label, model or training."""
         return copy.copy(self)._train(given, columns)
 
+    def score(self, model: Model, label: str | None, settings: spec.Train) -> Question:
+        """`label` is the table's name for the model's label, if that is another."""
+        return copy.copy(self)._score(model, label, settings)
+
     def asked(self, compose: Callable[[Reader], AnyMethod]) -> Question:
         """The question with the method that `compose` makes, on the columns that it reads."""
         table = copy.copy(self)
@@ -175,24 +194,67 @@ class Composer:
         stored = replace(given, data=replace(given.data, label=None if is_derived else label))
         schema, notes = schema_of(stored, self._at_hand, for_training=True)
         schema = replace(schema, columns={self._named(n): c for n, c in schema.columns.items()})
-        for note in notes * (columns is None):
+        for note in notes if columns is None else (x for x in notes if x.startswith("the label")):
             self.note(note)
         if columns is None:
             chosen = self._apart_from(label, [*schema.columns, *self.derived])
         else:
             chosen = list(map(self._named, columns))
-        table = self._with_derived_label(label, given.model.kind, positive) if is_derived else self
+        group = given.train.group and self._named(given.train.group)
+        if group in (label, *self.derived):
+            raise CoveyError("`group` must be a stored column, such as a patient's number")
+        chosen = [name for name in chosen if name != group]
+        table = self._with_derived_label(label, given.model, positive) if is_derived else self
         usable = table._selection([*dict.fromkeys([*chosen, label])], schema).of_kind(
             "number", "category"
         )
         if unusable := [name for name in chosen if name not in usable] * (columns is not None):
             raise CoveyError(f"`{unusable[0]}` is no number or category, so no model can use it")
-        selection = table._selection(sorted(usable, key=name_key), schema)
-        can_score = self.is_local or not given.privacy.epsilon
-        split = Split(given.train.held_out * can_score, given.train.seed or 0, "values")
-        if given.privacy.epsilon:
+        names = sorted(usable, key=name_key)
+        selection = replace(
+            table._selection([*names, *filter(None, [group])], schema), columns=names
+        )
+        settings, has_noise = given.train, bool(given.privacy.epsilon)
+        share, together = settings.held_out * (not settings.folds), 1 if has_noise else _TOGETHER
+        split = Split(share, settings.seed or 0, "values", together, group)
+        if has_noise:
             require_limits(selection.kinds, but=label if positive else "")
-        return Question(selection, Train(label, positive, given.model, given.train, split))
+        scores: Any = "exact" if not has_noise else "both" if self.is_local else "noisy"
+        return Question(selection, Train(label, positive, given.model, settings, split, scores))
+
+    def _score(self, model: Model, label: str | None, settings: spec.Train) -> Question:
+        old = model.preparation
+        own = set(map(name_key, old.derived))
+        self.derived = {n: x for n, x in self.derived.items() if name_key(n) not in own}
+        for name, expression in old.derived.items():
+            self.derived[name] = self._parsed(written(expression), f"`{name}` =", column_of)
+        names = {
+            n: self._named(label if label and n == old.label else n) for n in old.schema.columns
+        }
+        columns, stored = dict(self.schema.columns), self._others | self.schema.columns
+        for name, wanted in zip(names.values(), old.schema.columns.values(), strict=True):
+            found = column_of(self.derived.get(name) or Name(name), stored)
+            if wanted.kind == "number" != found.kind:
+                raise CoveyError(f'the model needs `{name}` as a "number". Say so in [columns].')
+            if wanted.kind == "category" != found.kind and name in self.derived:
+                self.derived[name] = Call("category", (self.derived[name],))
+            elif wanted.kind == "category" and name not in self.derived:
+                columns[name] = Column("category", wanted.categories, missing=found.missing)
+        selection = self._selection([*names.values()], replace(self.schema, columns=columns))
+        kinds = {names[name]: column for name, column in old.schema.columns.items()}
+        if self.spec.privacy.epsilon and not old.classes:
+            require_limits({names[old.label]: (column := selection.kinds[names[old.label]])})
+            kinds[names[old.label]] = column
+        scales = {names[name]: scale for name, scale in old.scales.items()}
+        fills = {names[name]: text for name, text in old.fills.items()}
+        about = replace(old.schema, columns=kinds), names[old.label], scales
+        preparation = Preparation(*about, old.classes, old.positive, fills)
+        weights = safetensors.numpy.save(
+            {n: np.array(x, order="C") for n, x in model.params.items()}
+        )
+        return Question(
+            selection, Score(preparation, weights, settings.threshold, settings.by_client)
+        )
 
     def cells_for(self, question: Question) -> dict[str, Cells]:
         """Each site's rows, from the files at hand."""
@@ -219,15 +281,18 @@ class Composer:
     def placed(self, question: Question, rules: Rules) -> Question:
         """`question` under these rules, with its noise, and the defaults that depend on masks."""
         method, privacy = question.method, self.spec.privacy
+        by_client = not (rules.threshold or privacy.epsilon)
         if isinstance(method, Train) and method.settings.by_client is None:
-            by_client = not (rules.threshold or privacy.epsilon)
             method = replace(method, settings=replace(method.settings, by_client=by_client))
+        if isinstance(method, Score) and method.by_client is None:
+            method = replace(method, by_client=by_client)
         if privacy.epsilon:
             rounds, delta = method.most_rounds(has_noise=True), privacy.delta or DELTA
 
             def epsilon_at(multiplier: float) -> float:
                 each = method.charges(multiplier)
-                return epsilon_of([c._replace(times=c.times * rounds) for c in each], delta)
+                every = [c._replace(times=c.times * rounds) for c in each]
+                return epsilon_of([*every, *method.last_charges(multiplier)], delta)
 
             multiplier = calibrated(epsilon_at, privacy.epsilon * (1 - 1e-9))
             rules = replace(rules, noise=Noise(multiplier, privacy.epsilon, delta))
@@ -330,13 +395,18 @@ class Composer:
             self.note(f"`{name}` would give the label `{label}` away, so no model uses it")
         return [name for name in columns if name not in related]
 
-    def _with_derived_label(self, label: str, model: str, positive: list[str]) -> "Composer":
+    def _with_derived_label(
+        self, label: str, model: spec.ModelEntry, positive: list[str]
+    ) -> "Composer":
         """With the label as a category, if the model is to tell its classes."""
         expression, new = self.derived[label], copy.copy(self)
         kind = type_of(expression, self.schema.columns | self._others)
-        if kind == "date" or (model == "linear" and (positive or kind == "category")):
-            raise CoveyError(f"the label `{label}` is a {kind}, which no {model} model predicts")
-        has_classes = positive or model == "logistic" or (model, kind) == ("mlp", "condition")
+        if kind == "date" or (model.has_classes is False and (positive or kind == "category")):
+            what = model.objective or model.kind
+            raise CoveyError(f"the label `{label}` is a {kind}, which no {what} model predicts")
+        has_classes = (
+            positive or model.has_classes or (model.has_classes, kind) == (None, "condition")
+        )
         if has_classes and kind != "category":
             new.derived = self.derived | {label: Call("category", (expression,))}
         return new

@@ -3,6 +3,7 @@
 None stands for a number that is suppressed or undefined.
 """
 
+from collections.abc import Callable
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -118,3 +119,51 @@ class Curves(Struct):
     ticks: list[float]
     is_whole: bool
     logrank: Test | None = None
+
+
+class Estimate(Struct, frozen=True, omit_defaults=True):
+    """A score with its 95% interval. It is within `error` of the exact score of the same rows."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+    error: float = 0.0
+
+    def within(self, error: float) -> "Estimate":
+        return Estimate(self.value, self.low, self.high, float(error))
+
+    def mapped(self, rising: Callable[[float], float]) -> "Estimate":
+        value, low, high = (x and float(rising(x)) for x in (self.value, self.low, self.high))
+        return Estimate(value, low, high, self.error)
+
+
+class Segment(Struct):
+    """The rows whose predicted probability lies from `threshold` up to the next segment's."""
+
+    threshold: float
+    negatives: int
+    positives: int
+
+
+class CalibrationGroup(Struct):
+    rows: int
+    predicted: float
+    observed: Estimate
+
+
+class Scores(Struct):
+    """How well a model predicts `label`. `of` says in words which rows were scored."""
+
+    of: str
+    label: str
+    classes: list[str]
+    sites: int
+    rows: int = 0
+    estimates: dict[str, Estimate] = {}
+    threshold: float | None = None
+    segments: list[Segment] = []
+    calibration: list[CalibrationGroup] = []
+    by_site: dict[str, dict[str, Estimate]] = {}
+    notes: list[str] = []
+    least: int = 0
+    has_noise: bool = False

@@ -61,7 +61,9 @@ _DATED = re.compile(
 )
 _SERIAL = re.compile(r"[1-7]\d{4}([.,]\d+)?")
 _AS = {"text": "text", "date": "a date"}
-_MOST_CLASSES = 20  # different whole numbers, up to which a network's label is a class
+_MOST_CLASSES = (
+    20  # different whole numbers, up to which the label of a network or of trees is a class
+)
 _PREFACE = """\
 # The ranges and the categories come from the file's rows. Make them fit every site, and remove any
 # that must not be shared. For a number that is a code, write { categories = [1, 2, 3] }."""
@@ -231,7 +233,20 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
         kind = entry.kind or ("category" if entry.categories else "number" if is_amount else None)
         kind = kind or ("date" if entry.order else None)
         if key == name_key(data.label or "") and (for_training or not (kind or guess)):
+            is_open = for_training and not (kind or data.positive or spec.model.objective)
             kind, entry = _label_kind(spec, name, kind, guess), _as_label(spec, entry)
+            is_coded = guess and (guess.kind, kind) == ("number", "category")
+            if (
+                is_open
+                and spec.model.kind == "trees"
+                and guess
+                and len({*guess.cells}) > 2
+                and is_coded
+            ):
+                advice = 'For an amount, set objective = "reg:squarederror"'
+                notes.append(
+                    f"the label `{name}` has few whole numbers, taken for classes. {advice}"
+                )
         elif not kind and guess and guess.reason:
             if guess.kind not in _AS:
                 notes.append(f"`{name}` is taken for a {guess.kind}, and {guess.reason}")
@@ -264,27 +279,28 @@ def _column(name: str, entry: ColumnEntry, kind: str, spec: Spec) -> Column:
 
 
 def _label_kind(spec: Spec, name: str, stated: str | None, guess: Guess | None) -> str:
-    kind, values = spec.model.kind, set(texts(guess.cells if guess else []))
+    has_classes, values = spec.model.has_classes, set(texts(guess.cells if guess else []))
     is_number = stated == "number" if stated else guess is not None and guess.kind == "number"
-    if kind == "linear":
+    if has_classes is False:
         if spec.data.positive != [] or stated == "category" or (values and not is_number):
-            raise CoveyError(f'the label `{name}` has classes, which need kind = "logistic"')
+            way = "another `objective`" if spec.model.objective else 'kind = "logistic"'
+            raise CoveyError(f"the label `{name}` has classes, which need {way}")
         return "number"
     is_whole = not (guess and guess.unit)
     is_whole &= all(text.lstrip("-").isdigit() for text in values if numbers.is_number(text))
     if spec.data.positive != [] or not is_number:
         return "category"
-    if kind == "mlp":
+    if has_classes is None:
         return stated or ("category" if is_whole and len(values) <= _MOST_CLASSES else "number")
     if not is_whole and len(values) > _MOST_CLASSES:
         raise CoveyError(
-            f'the label `{name}` has measurements, which need kind = "linear" or "mlp"'
+            f'the label `{name}` has measurements, which need kind = "linear", "mlp" or "trees"'
         )
     return "category"
 
 
 def _as_label(spec: Spec, entry: ColumnEntry) -> ColumnEntry:
-    has_classes = spec.model.kind == "logistic" or spec.data.positive != []
+    has_classes = spec.model.has_classes or spec.data.positive != []
     return msgspec.structs.replace(entry, range=None) if has_classes else entry
 
 

@@ -39,6 +39,17 @@ class Network:
             params[f"bias_{i}"] = rng.normal(0, deviation > 0, after)
         return params
 
+    def takes(self, params: Params) -> bool:
+        """Whether `params` are layers that lead from its inputs to its outputs."""
+        width, layers = self.inputs, range(len(params) // 2)
+        if params.keys() != {f"{name}_{i}" for i in layers for name in ("weights", "bias")}:
+            return False
+        for weights, bias in ((params[f"weights_{i}"], params[f"bias_{i}"]) for i in layers):
+            if bias.ndim != 1 or weights.shape != (width, len(bias)):
+                return False
+            width = len(bias)
+        return bool(layers) and width == self.outputs
+
     def apply(self, params: Params, x: Numbers) -> Numbers:
         return self._layers(params, x)[-1]
 

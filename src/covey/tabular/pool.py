@@ -176,10 +176,15 @@ class Pool:
     def begin_round(self, entropy: Entropy) -> None:
         self.entropy, self._draws = entropy, 0
 
-    def noised(self, parts: Sequence[tuple[NDArray[Any], float]], rate: float = 1) -> list[Any]:
-        """One noisy release of totals, each with its L2 sensitivity, over a sample at `rate`."""
+    def noised(
+        self, parts: Sequence[tuple[NDArray[Any], float]], rate: float = 1, factor: float = 1
+    ) -> list[Any]:
+        """One noisy release of totals, each with its L2 sensitivity, over a sample at `rate`.
+
+        It has `factor` times the question's noise.
+        """
         assert self.rules.noise
-        multiplier, stream = self.rules.noise.multiplier, self.stream()
+        multiplier, stream = factor * self.rules.noise.multiplier, self.stream()
         self.charges.append(Charge(multiplier, rate))
         scale = multiplier * len(parts) ** 0.5
         return [noised(np.asarray(x, float), (scale * reach, stream)) for x, reach in parts]

@@ -1,4 +1,4 @@
-"""Scoring a new file with a table's model."""
+"""Reading a table's model from its file, and predicting a new file's rows with it."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -14,21 +14,22 @@ from covey.errors import CoveyError
 from covey.runs.folder import LATEST, PREPARATION
 from covey.runs.settings import FORMAT
 from covey.tabular.loading import read_cells
-from covey.tabular.network import Network, Params
+from covey.tabular.models import Model
 from covey.tabular.numbers import as_text
-from covey.tabular.preparation import Examples, Preparation
+from covey.tabular.preparation import Preparation
 from covey.tabular.schema import Notation
 from covey.tabular.selection import Selected, has_value
 
 _FAR = 8  # deviations
+_BLOCK = 2**16  # rows
 
 
 class Predictions:
     """A model's predictions for a file, written beside the columns that the model does not use."""
 
     def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
-        preparation, self._params = _model_in(run / LATEST if run.is_dir() else run)
-        self._network, selection = Network(preparation), preparation.unlabelled()
+        self._model = model = load_model(run)
+        preparation, selection = model.preparation, model.preparation.unlabelled()
         own = (schema := selection.schema).notation
         notation = Notation(
             given.header or own.header,
@@ -46,8 +47,9 @@ class Predictions:
             if far := np.count_nonzero(abs(values - scale.center) > _FAR * scale.spread):
                 say(f"{far:,} of the rows have a `{name}` far from those that the model has seen")
             if not scale.flagged and (lacking := np.count_nonzero(np.isnan(values))):
-                say(f"{lacking:,} of the rows lack `{name}`, and are given its mean")
-        for name in preparation.categories:
+                taken = "go the way of most rows" if model.has_trees else "are given its mean"
+                say(f"{lacking:,} of the rows lack `{name}`, and {taken}")
+        for name in () if model.has_trees else preparation.categories:
             if lacking := np.count_nonzero(~has_value(self._rows.coded(name))):
                 taken = (
                     repr(preparation.fills[name])
@@ -61,7 +63,7 @@ class Predictions:
 
     def write(self, file: IO[str]) -> None:
         writer, kept = csv.writer(file, lineterminator="\n"), self._cells.verbatim
-        classes = self._network.preparation.classes
+        classes = self._model.preparation.classes
         results = ["prediction", *(f"probability_{text}" for text in classes)]
         names = [name for name, _ in kept]
         if taken := set(names).intersection(results):
@@ -73,10 +75,10 @@ class Predictions:
         )
 
     def _results(self) -> Iterator[list[str]]:
-        network, preparation = self._network, self._network.preparation
+        preparation = self._model.preparation
         classes = list(map(as_text, preparation.classes))
-        for x, _ in Examples(preparation, self._rows, is_labelled=False):
-            outputs = network.apply(self._params, x)
+        for start in range(0, len(self), _BLOCK):
+            outputs = self._model.outputs(self._rows[start : start + _BLOCK])
             if not classes:
                 scale = preparation.scales[preparation.label]
                 # Enough digits for the differences too, where those are small beside the values.
@@ -90,15 +92,17 @@ class Predictions:
                 yield [classes[row.index(max(row))], *(f"{chance:.6g}" for chance in row)]
 
 
-def _model_in(path: Path) -> tuple[Preparation, Params]:
+def load_model(path: Path) -> Model:
+    """Read a model's file, or that of a run's folder."""
+    path = path / LATEST if path.is_dir() else path
     try:
-        with safetensors.safe_open(path, "numpy") as model:
-            metadata, names = model.metadata() or {}, model.keys()
-            if PREPARATION not in metadata:
-                raise CoveyError(f"{path} is not from a TOML job, so it cannot read a table")
-            if metadata.get("covey_format") != str(FORMAT):
-                raise CoveyError(f"{path} has another format, and needs a newer covey")
-            preparation = msgspec.json.decode(metadata[PREPARATION], type=Preparation)
-            return preparation, {name: model.get_tensor(name) for name in names}
-    except (OSError, safetensors.SafetensorError, msgspec.DecodeError) as error:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            params = {name: file.get_tensor(name) for name in names}
+        if PREPARATION not in metadata:
+            raise CoveyError("it is not from a TOML job, so it cannot read a table")
+        if metadata.get("covey_format") != str(FORMAT):
+            raise CoveyError("it has another format, and needs a newer covey")
+        return Model(msgspec.json.decode(metadata[PREPARATION], type=Preparation), params)
+    except (OSError, safetensors.SafetensorError, msgspec.DecodeError, CoveyError) as error:
         raise CoveyError(f"cannot read the model {path}: {error}") from None

@@ -83,7 +83,9 @@ class Preparation(Frozen, frozen=True):
         numbers, flagged, categories = self.numbers, self.flagged, self.categories
         dense = np.empty((len(numbers) + len(flagged), len(rows)))
         for values, name in zip(dense, numbers, strict=False):
-            np.subtract(rows.numbers(name), self.scales[name].center, out=values)
+            own, ends = rows.numbers(name), self.schema.columns[name].range
+            own = own.clip(*ends) if ends and self.schema.clip else own
+            np.subtract(own, self.scales[name].center, out=values)
             values /= self.scales[name].spread
         scaled = dense[: len(numbers)]
         dense[len(numbers) :] = (is_missing := np.isnan(scaled))[flagged]

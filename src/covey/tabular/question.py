@@ -18,6 +18,7 @@ from covey.tabular.methods.regression.cox import Cox
 from covey.tabular.methods.regression.glm import Glm
 from covey.tabular.methods.regression.meta import MetaAnalysis
 from covey.tabular.methods.regression.mixed import Mixed
+from covey.tabular.methods.scoring import Score
 from covey.tabular.methods.stats import Stats
 from covey.tabular.methods.train import Train
 from covey.tabular.pool import Pool, Rules
@@ -25,9 +26,11 @@ from covey.tabular.schema import Column, Frozen, Text
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps
 
-AnyMethod = Count | Stats | Train | Describe | Glm | Cox | KaplanMeier | Mixed | MetaAnalysis
+AnyMethod = (
+    Count | Stats | Train | Score | Describe | Glm | Cox | KaplanMeier | Mixed | MetaAnalysis
+)
 METHODS = {str(kind.__struct_config__.tag): kind for kind in get_args(AnyMethod)}
-MAX_BYTES = 2**22  # of a question or a proposal
+MAX_BYTES = 2**25  # of a question or a proposal
 
 
 class Question(Frozen, frozen=True):
@@ -44,6 +47,11 @@ class Question(Frozen, frozen=True):
         """The cost of a round. There is none unless noise covers all that leaves."""
         noise = None if self.method.has_scores else self.rules.noise
         return self.method.charges(noise.multiplier) if noise else []
+
+    @property
+    def last_charges(self) -> list[Charge]:
+        noise = self.rules.noise
+        return self.method.last_charges(noise.multiplier) if noise and self.charges else []
 
     def __str__(self) -> str:
         selection, label = self.selection, getattr(self.method, "label", None)

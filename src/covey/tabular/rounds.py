@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from covey.compiler.plan import Exchange, Stage
 from covey.ir import intrinsics as op
+from covey.ir import trees
 from covey.ir.outcome import Outcome
 from covey.ir.program import Equation, Group, Var
 from covey.job.guarantee import Guarantee
@@ -65,7 +66,11 @@ class QuestionRounds:
     names: Sequence[str]
     notes: list[str]
     secret: bytes | None = field(default=None, repr=False)
-    patience, best, evaluations, score_every, client_state_type = None, None, (), 1, "<>"
+    patience, evaluations, score_every, client_state_type = None, (), 1, "<>"
+
+    @property
+    def best(self) -> str | None:
+        return self.answer.best
 
     @property
     def rounds(self) -> int:
@@ -84,9 +89,9 @@ class QuestionRounds:
         if (noise := self.question.rules.noise) is None:
             return None
         charges = tuple(self.question.method.charges(noise.multiplier))
-        return Guarantee(
-            Budget(noise.multiplier, noise.epsilon, noise.delta), "row", False, charges
-        )
+        last = self.rounds, tuple(self.question.method.last_charges(noise.multiplier))
+        budget = Budget(noise.multiplier, noise.epsilon, noise.delta)
+        return Guarantee(budget, "row", False, charges, last=last)
 
     def cohort_of(self, round: int) -> tuple[list[int], list[int]]:
         return list(range(len(self.names))), []
@@ -102,9 +107,11 @@ class QuestionRounds:
         return bool(state.get("done"))
 
     def laid_out(self, state: State) -> tuple[Any, State]:
-        return state.get("params", {}), state
+        return self.answer.weights(state), state
 
     def resumed(self, stored: State, first: State, accept_changes: bool) -> State:
+        if "fits" in first or "gains" in first:
+            return trees.mapped(np.array, stored)  # type: ignore[no-any-return]
         params = {name: np.array(stored["params"][name], float) for name in first.get("params", ())}
         kept = {n: x for n, x in stored.items() if n in ("next", "best", "objective", "done")}
         return kept | ({"params": params} if params else {})
@@ -132,7 +139,8 @@ class QuestionRounds:
         privacy = self.guarantee.in_words(self.rounds) if self.guarantee else ""
         about = privacy, [*notes, *self.notes], answer.summary, answer.preparation
         description = Description(title, answer.facts, *about)
-        return RunSettings(FORMAT, self.rounds, None, identity, installed_versions(), description)
+        rest = identity, installed_versions(), description
+        return RunSettings(FORMAT, self.rounds, None, *rest, best=self.best)
 
 
 def _digest(value: Any) -> str:

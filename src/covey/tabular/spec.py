@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -28,10 +28,16 @@ S = TypeVar("S", bound=Frozen)
 Cell = bool | int | float | Text
 OneOrMany = Cell | Annotated[list[Cell], Meta(max_length=MAX_CATEGORIES)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Probability = Annotated[float, Meta(gt=0, lt=1)]
+Penalty = Annotated[float, Meta(ge=0, le=1e12)]
 
+MAX_FOLDS = 100
+MAX_TREE_ROUNDS = 10_000
 MAX_STEPS = 100_000  # of a survival curve
 MAX_PRIVATE_ROUNDS = 10_000  # beyond which working out the noise takes minutes
-KINDS = ("logistic", "linear", "mlp")
+KINDS = ("logistic", "linear", "mlp", "trees")
+OBJECTIVES = "reg:squarederror", "binary:logistic", "multi:softprob"
 
 
 class Data(Frozen, frozen=True):
@@ -77,14 +83,43 @@ class ColumnEntry(Frozen, frozen=True):
 class ModelEntry(Frozen, frozen=True):
     kind: str = "logistic"
     hidden: Annotated[list[Annotated[int, Meta(ge=1, le=4096)]], Meta(max_length=8)] | None = None
-    l2: Annotated[float, Meta(ge=0, le=1e12)] = 1.0
+    l2: Penalty = 1.0
+    max_depth: Annotated[int, Meta(ge=1, le=12)] = 6
+    reg_lambda: Penalty = 10.0
+    gamma: Penalty = 0.0
+    min_child_weight: Penalty = 1.0
+    subsample: Share = 0.8
+    colsample_bytree: Share = 0.8
+    scale_pos_weight: Annotated[float, Meta(ge=1e-4, le=1e4)] = 1.0
+    max_bin: Annotated[int, Meta(ge=2, le=256)] = 256
+    objective: str | None = None
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "kind", self.kind.strip().lower())
         if self.kind not in KINDS:
-            raise ValueError(f'`kind` is "logistic", "linear" or "mlp", and not {self.kind!r}')
+            kinds = '"logistic", "linear", "mlp" or "trees"'
+            raise ValueError(f"`kind` is {kinds}, and not {self.kind!r}")
         if self.hidden is not None and self.kind != "mlp":
             raise ValueError('`hidden` is for kind = "mlp"')
+        if self.objective not in (None, *OBJECTIVES):
+            raise ValueError(f"`objective` is one of {', '.join(OBJECTIVES)}")
+        if self.kind == "trees" and self.l2 != 1:
+            raise ValueError("trees have `reg_lambda` in place of `l2`")
+        fields = (x for x in msgspec.structs.fields(self) if x.name in self.of_trees)
+        changed = [x.name for x in fields if getattr(self, x.name) != x.default]
+        if changed and self.kind != "trees":
+            raise ValueError(f'`{changed[0]}` is for kind = "trees"')
+
+    @property
+    def has_classes(self) -> bool | None:
+        """Whether it predicts classes, or None if its label decides that."""
+        if self.objective:
+            return self.objective != "reg:squarederror"
+        return {"logistic": True, "linear": False}.get(self.kind)
+
+    @property
+    def of_trees(self) -> tuple[str, ...]:
+        return self.__struct_fields__[self.__struct_fields__.index("max_depth") :]
 
 
 class Train(Frozen, frozen=True):
@@ -95,6 +130,35 @@ class Train(Frozen, frozen=True):
     learning_rate: Positive | None = None
     compress: bool = False
     by_client: bool | None = None
+    folds: Annotated[int, Meta(ge=2, le=MAX_FOLDS)] | Literal["sites"] | None = None
+    group: Text | None = None
+    threshold: Probability = 0.5
+    validation: Annotated[float, Meta(gt=0, le=0.5)] | None = None
+    early_stopping_rounds: Annotated[int, Meta(ge=0, le=MAX_TREE_ROUNDS)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.folds and self.held_out not in (0, 0.2):
+            raise ValueError("with `folds` every row is scored, so leave `held_out` out")
+
+
+def check_training(model: ModelEntry, train: Train, has_noise: bool) -> None:
+    """Raise `ValueError` if the settings do not go together."""
+    if has_noise and train.by_client:
+        raise ValueError("`by_client` would tell of rows without noise. Leave it out")
+    if has_noise and (train.folds or model.kind == "trees"):
+        what = "`folds`" if train.folds else 'kind = "trees"'
+        raise ValueError(f"{what} has no differential privacy. Leave out either it or `epsilon`")
+    if train.folds and train.cohort:
+        raise ValueError("`folds` needs all sites in each round, so leave `cohort` out")
+    if model.kind != "trees":
+        if train.validation or train.early_stopping_rounds is not None:
+            raise ValueError('`validation` and `early_stopping_rounds` are for kind = "trees"')
+    elif train.cohort or train.compress:
+        raise ValueError("trees have no `cohort` and no `compress`")
+    elif (train.learning_rate or 0) > 1 or (train.rounds or 0) > MAX_TREE_ROUNDS:
+        raise ValueError(
+            f"trees have a `learning_rate` of at most 1, and at most {MAX_TREE_ROUNDS:,} `rounds`"
+        )
 
 
 class Privacy(Frozen, frozen=True):
@@ -155,8 +219,7 @@ class Spec(Frozen, frozen=True):
     analysis: dict[Text, dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
-        if self.train.by_client and self.privacy.epsilon:
-            raise ValueError("`by_client` would tell of rows without noise. Leave it out")
+        check_training(self.model, self.train, bool(self.privacy.epsilon))
         if self.privacy.epsilon and (self.train.rounds or 0) > MAX_PRIVATE_ROUNDS:
             raise ValueError(f"with an `epsilon`, `rounds` may be at most {MAX_PRIVATE_ROUNDS:,}")
         if self.study and self.privacy.epsilon:

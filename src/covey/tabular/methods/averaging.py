@@ -10,6 +10,7 @@ from covey.tabular import spec
 from covey.tabular.expressions import Numbers
 from covey.tabular.methods.method import Metrics, State
 from covey.tabular.methods.scores import Scorer
+from covey.tabular.methods.trainer import Trainer
 from covey.tabular.network import Params, flat, shaped
 from covey.tabular.preparation import Examples
 from covey.tabular.sums import Steps, known, summed, together
@@ -19,7 +20,7 @@ _COUNT_REACH = 4  # a sample's size gets this much more noise than it needs, to 
 _LEAST_SENT, _SHARE_SENT = 4096, 0.3  # of a compressed update's entries
 
 
-class Averaging:
+class Averaging(Trainer):
     """FedAvg with the same number of steps at every site, weighted by each one's training rows.
 
     All sites have `count` training rows together.

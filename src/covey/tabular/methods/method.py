@@ -1,7 +1,7 @@
 """What a method must provide."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,6 +26,7 @@ class Answer(abc.ABC):
     has_steps = False  # whether each state but the last must stay in the coordinator
     summary: Any = None
     preparation: Any = None
+    best: str | None = None  # as in a job
 
     @property
     def first(self) -> State:
@@ -38,6 +39,26 @@ class Answer(abc.ABC):
 
     @abc.abstractmethod
     def round(self, number: int, state: State) -> Steps[tuple[State, Metrics]]: ...
+
+    def conclude(self, state: State) -> Steps[tuple[State, Metrics]]:
+        """Follows the last round. Returns the final state, and further metrics for that round."""
+        return known((state, {}))
+
+    def for_sites(self, number: int, state: State) -> State:
+        """What the sites need of the state for this round."""
+        return state
+
+    def weights(self, state: State) -> Any:
+        return state.get("params", {})
+
+    @property
+    def can_join(self) -> bool:
+        """Whether its rounds give the same bits when one party has the rows of all sites."""
+        return False
+
+    def join(self, sites: Sequence[Any]) -> None:
+        """Take over the rows of simulated sites' answers, for every round but its conclusion."""
+        raise NotImplementedError
 
 
 @dataclass
@@ -84,6 +105,10 @@ class Method(Frozen, frozen=True, tag_field="method"):
 
     def charges(self, multiplier: float) -> list[Charge]:
         """The cost of a round with noise. None are listed if the method takes no noise."""
+        return []
+
+    def last_charges(self, multiplier: float) -> list[Charge]:
+        """The further cost of the last round."""
         return []
 
     def in_words(self, selection: Selection) -> Iterator[str]:

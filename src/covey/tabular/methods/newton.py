@@ -11,6 +11,7 @@ from covey.tabular.expressions import Numbers
 from covey.tabular.methods.correlations import LEVERAGE
 from covey.tabular.methods.method import Metrics, State
 from covey.tabular.methods.scores import Scorer
+from covey.tabular.methods.trainer import Trainer
 from covey.tabular.network import Params, flat
 from covey.tabular.preparation import Examples
 from covey.tabular.sums import Steps, summed, together
@@ -21,35 +22,40 @@ _TOLERANCE = 1e-14
 _OWN_TOLERANCE, _OWN_STEPS = 1e-6, 25
 
 
-class Newton:
+class Newton(Trainer):
     """Minimises the sum of the rows' losses and l2 / 2 times the squared weights.
 
     A round scores the weights that the state has as `next`, and finds the step from there. After a
-    step that raised the objective, it goes half the way back to the `best` so far.
+    step that raised the objective, it goes half the way back to the `best` so far. Only a model
+    that `is_released` must be free of rows that decide a weight.
     """
 
     name = "Newton's method"
     rounds = 25
 
-    def __init__(self, scorer: Scorer, examples: Examples, count: int, l2: float) -> None:
+    def __init__(
+        self, scorer: Scorer, examples: Examples, count: int, l2: float, is_released: bool
+    ) -> None:
         self._scorer, self._examples, self._count = scorer, examples, count
         self._pool, self._network = scorer.pool, scorer.network
         self._size = (self._network.inputs + 1) * self._network.outputs
         self._penalty = l2 * (np.arange(self._size) < self._size - self._network.outputs)
+        self._is_checked = is_released and self._pool.has_rules
         self._start = {"next": np.zeros(self._size)}
 
     def begin(self) -> Steps[State]:
         """Take the first step, unless one row would decide a weight. Returns the first state."""
         pool, own = self._pool, self._derivatives(self._start["next"])
         self._own_start = self._stepped(self._start, *own)[0]
-        if pool.has_rules and not pool.is_pooled:
+        if self._is_checked and not pool.is_pooled:
             yield from self._refuse_leverage(self._inverse(own[2]))
 
         def told(*totals: Any) -> Any:
-            return self._stepped(self._start, *totals)[0], self._inverse(totals[2])
+            inverse = self._inverse(totals[2]) if self._is_checked else None
+            return self._stepped(self._start, *totals)[0], inverse
 
         state, inverse = yield from summed(*own, then=told)
-        if pool.has_rules and pool.is_pooled:
+        if self._is_checked and pool.is_pooled:
             yield from self._refuse_leverage(inverse)
         return {"params": self._params(self._start["next"]), **state}
 

@@ -1,18 +1,21 @@
 """Choosing the scales and the categories that every site will use."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from covey.errors import CoveyError, first_of
-from covey.tabular.disclosure import is_small
+from covey.tabular.disclosure import Flags, is_small
 from covey.tabular.methods.columns import Counted
 from covey.tabular.pool import Pool
 from covey.tabular.preparation import Preparation, Scale, require_limits, with_derived
 from covey.tabular.schema import MOST_FOUND, NO, YES, Column, cased_among, in_order, text_key
 from covey.tabular.selection import Selection
 from covey.tabular.sums import Steps
+from covey.tabular.trees.ensemble import MAX_BINS
 
 MAX_INPUTS = 20_000
 _MOST_COMPARED = 2048  # categories and flags
@@ -21,29 +24,42 @@ _ADVICE = "Merge rare values with `derive`, or leave out their rows with `where`
 
 
 class Chooser:
-    """Chooses a model's inputs from its columns' counts, and notes what it leaves out and why."""
+    """Chooses a model's inputs from its columns' counts, and notes what it leaves out and why.
 
-    def __init__(self, pool: Pool, columns: dict[str, Counted], label: str) -> None:
+    `thin` marks the cells that are small in some fold. Trees take rare categories and missing
+    values as they are, since each of their leaves has enough rows.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        columns: dict[str, Counted],
+        label: str,
+        thin: Mapping[str, Flags],
+        for_trees: bool,
+    ) -> None:
         self._pool, self._selection, self._label = pool, pool.rows.selection, label
         self._columns, self._unflagged, self._fills = columns, set[str](), dict[str, str]()
-        self._left_out = dict[str, str]()
+        self._left_out, self._for_trees = dict[str, str](), for_trees
         for name, each in columns.items():
             rare = each.table.hidden if name in self._selection.derived else each.table.rare
+            few = pool.few + " in some fold" * (name in thin and not rare.any())
+            rare = rare & (not for_trees) | thin.get(name, False)
             if name == label:
                 continue
-            if each.withheld or (each.values is None and rare[:-1].any()):
-                self._leave_out(name, each.withheld or f"a category of it has {pool.few}")
+            if each.withheld or rare[: each.table.revealed if each.values else -1].any():
+                self._leave_out(name, each.withheld or f"a category of it has {few}")
             elif rare[-1] and each.values:
-                self._unflag(name, f"{pool.few} lack it")
+                self._unflag(name, f"{few} lack it")
             elif rare[-1] and each.categories and not each.table.counts[-2]:
                 self._fills[name] = each.categories[each.table.counts[:-2].argmax()]
-                pool.notes.append(f"{pool.few} lack `{name}`, and are given its commonest category")
+                pool.notes.append(f"{few} lack `{name}`, and are given its commonest category")
 
     def part_near_twins(self) -> Steps[None]:
         """Of two categories or flags that differ in only a few rows, leave out the later."""
         used = (c for n, c in self._columns.items() if n != self._label and n not in self._left_out)
         cells = [(each, cell) for each in used for cell in self._flags_of(each)]
-        if not self._pool.has_rules or not 1 < len(cells) <= _MOST_COMPARED:
+        if self._for_trees or not self._pool.has_rules or not 1 < len(cells) <= _MOST_COMPARED:
             return
         own = np.zeros((len(cells), len(cells)), np.int64)
         for start in range(0, len(self._pool.rows.cells), _BLOCK):
@@ -80,12 +96,20 @@ class Chooser:
                 )
                 is_varied = is_spread or (is_flagged and each.has_values)
                 scale = Scale(each.mean or 0, std if is_spread else 1.0, is_flagged)
+                if self._for_trees and name == label:  # so that no site's rounding changes a tree
+                    digits = 5 - math.floor(math.log10(scale.spread))
+                    scale = Scale(round(scale.center, digits), round(scale.spread, digits))
                 scales |= {name: scale} if is_varied or name == label else {}
             elif not column.categories:
                 column = replace(column, categories=in_order(each.categories))
                 is_varied = is_varied and bool(each.categories)
                 if name == label:
                     _check_classes(label, each.categories, positive)
+            if self._for_trees and name != label and len(column.categories or ()) > MAX_BINS:
+                common = np.argsort(-table.counts[:-2] * ~table.hidden[:-2], kind="stable")
+                texts = [each.categories[i] for i in sorted(common[:MAX_BINS])]
+                column = replace(column, categories=texts)
+                self._pool.notes.append(f"trees use the {MAX_BINS} commonest values of `{name}`")
             if is_varied or name == label:
                 columns[name] = column
             else:

@@ -1,32 +1,109 @@
-"""Scoring a table's model on the held-out rows, from sums that can be masked."""
+"""Which scores a model's held-out rows may have, and those that each round gives."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from covey.tabular.audit import Partition
 from covey.tabular.disclosure import is_small
 from covey.tabular.expressions import Numbers
+from covey.tabular.methods import estimates
 from covey.tabular.methods.method import Metrics
 from covey.tabular.network import Network, Params
 from covey.tabular.pool import Pool
-from covey.tabular.preparation import Examples
+from covey.tabular.preparation import Examples, classes_of
+from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, bits_for, collected, known, summed, together
 
-_BINS = 2**13  # for the AUC: log-odds from -27 to 27, and 0.001 wide near 0
+BINS = 2**13  # for the AUC: log-odds from -27 to 27, and 0.001 wide near 0
+
+
+def bins_of(log_odds: Any) -> NDArray[np.int64]:
+    places = np.nan_to_num(np.arcsinh(log_odds) / 8 + 0.5) * BINS
+    return np.asarray(np.clip(places, 0, BINS - 1), np.int64)
+
+
+def log_odds_at(bins: NDArray[np.int64]) -> Numbers:
+    """Where each bin begins."""
+    return np.sinh((bins / BINS - 0.5) * 8)
+
+
+@dataclass(frozen=True)
+class Scorable:
+    """All sites have `count` rows that may be scored, and if it `has_classes` also class by class.
+
+    With `by_site` each site's own scores leave it, unless this one `is_hidden`.
+    """
+
+    count: int = 0
+    has_classes: bool = False
+    by_site: bool = False
+    is_hidden: bool = False
+
+
+def table_of_classes(
+    rows: Selected, label: str, positive: list[str], classes: list[str]
+) -> Partition:
+    cells = classes_of(rows, label, positive, classes) % (len(classes) + 2)
+    about = f"the classes of `{label}`", rows.selection.sources([label])
+    return Partition("table", *about, rows.labelled(cells, len(classes) + 2), len(classes) + 2)
+
+
+def scorable(
+    pool: Pool,
+    rows: Selected,
+    label: str,
+    positive: list[str],
+    classes: list[str],
+    by_site: bool,
+    name: str,
+    advice: str,
+    is_hidden: bool = False,
+) -> Steps[Scorable]:
+    """Check the rows that are to be scored, which have this `name`, and note what is suppressed."""
+    every, sources = pool.set_of(rows, name), rows.selection.sources([label])
+    labels = Partition("values", f"the scores for `{label}`", sources, rows.labels)
+    tables = [table_of_classes(rows, label, positive, classes)] if classes else []
+    is_hidden = is_hidden or is_small(len(rows), pool.least)
+    # If the sites that keep their own scores in have few rows in all, the rest shows them.
+    kept_in = np.array([len(rows) * is_hidden * by_site])
+    _, is_few = yield from together(
+        pool.check([every, *tables, labels]),
+        pool.judged(kept_in, functools.partial(is_small, least=pool.least)),
+    )
+    has_classes = bool(classes) and not tables[0].rare.any()
+    if not labels.is_shown:
+        pool.notes.append(f"the scores are suppressed, since {pool.few} are held out{advice}")
+    elif classes and not has_classes:
+        pool.notes.append(
+            f"the AUC is suppressed, since {pool.few} of a class are held out{advice}"
+        )
+    elif has_classes and pool.has_rules and not pool.is_pooled:
+        pool.notes.append("the AUC of all sites is suppressed. Ask three sites or more, masked.")
+        has_classes = False
+    if is_few[0] and labels.is_shown:
+        pool.notes.append(
+            f"the sites' own scores are suppressed, since they would tell of {pool.few}"
+        )
+    count = int(every.counts[0]) * labels.is_shown
+    return Scorable(count, has_classes, by_site and not is_few[0], bool(is_hidden))
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores models on `examples`, of which all sites have `count`. With none, it gives nothing."""
+    """Scores a network on `examples` in each round, as far as that is `allowed`."""
 
     pool: Pool
     network: Network
     examples: Examples
-    count: int
-    has_auc: bool
-    by_site: bool
+    allowed: Scorable
+
+    @property
+    def count(self) -> int:
+        return self.allowed.count
 
     def scores(self, shared: Params, alone: Params | None) -> Steps[Metrics]:
         """The scores of the shared model, and of each site's own on its own rows."""
@@ -42,13 +119,17 @@ class Scorer:
                 f"test_{prefix}{name}": x for prefix, found in each for name, x in found.items()
             }
 
-        metrics, area, by_site = yield from together(
+        has_auc, by_site = (
+            self.allowed.has_classes and self.network.classes == 2,
+            self.allowed.by_site,
+        )
+        metrics, area, own = yield from together(
             summed(sums, then=pooled),
-            self._pooled_auc(*outputs[""]) if self.has_auc else known(None),
-            collected(self._own(outputs, sums), dict) if self.by_site else known(None),
+            self._pooled_auc(*outputs[""]) if has_auc else known(None),
+            collected(self._own(outputs, sums), dict) if by_site else known(None),
         )
         metrics = metrics | ({"test_auc": area} if self.network.classes == 2 else {})
-        return dict(metrics | ({"by_client": by_site} if self.by_site else {}))
+        return dict(metrics | ({"by_client": own} if by_site else {}))
 
     def _outputs(self, params: Params) -> tuple[Numbers, NDArray[Any]]:
         blocks = [(self.network.apply(params, x), y) for x, y in self.examples]
@@ -74,9 +155,7 @@ class Scorer:
         return {"loss": float(loss), "r2": float(r2), "rmse": float(error)}
 
     def _pooled_auc(self, outputs: Numbers, y: NDArray[Any]) -> Steps[float]:
-        places = np.nan_to_num(np.arcsinh(outputs[:, 0]) / 8 + 0.5) * _BINS
-        cells = places.clip(0, _BINS - 1).astype(int) + _BINS * y
-        counts = np.bincount(cells, minlength=2 * _BINS).reshape(2, -1)
+        counts = np.bincount(bins_of(outputs[:, 0]) + BINS * y, minlength=2 * BINS).reshape(2, -1)
         return summed(counts, bits=bits_for(self.count), then=_area)
 
     def _own(self, outputs: dict[str, Any], sums: Numbers) -> dict[str, float]:
@@ -96,7 +175,4 @@ class Scorer:
 
 
 def _area(counts: Any) -> float:
-    """The AUC from each class's counts of rising scores. Those in one cell count as tied."""
-    negatives, positives = counts.astype(float)
-    pairs = negatives.sum() * positives.sum()
-    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else np.nan
+    return np.nan if (value := estimates.auc(counts).value) is None else value

@@ -1,0 +1,1 @@
+"""Boosted trees: the model and its compiled loops. `methods.boosting` grows them."""
