@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 from threadpoolctl import ThreadpoolController
 
-from covey import wire
 from covey.errors import CoveyError
 from covey.ir import randomness
 from covey.ir.outcome import Outcome
@@ -90,7 +89,8 @@ class SimulatedSites:
             told = [each.then(each.integers, {}) for each in requests]
             sent = sum(len(each.integers) * each.bits // 8 for each in requests)
             self._outcome.bytes_up += sent * len(self._sites)
-            self._outcome.bytes_down += len(wire.dumps(told)) * len(self._sites)
+            arrays = (x for each in told for x in (each if isinstance(each, list) else [each]))
+            self._outcome.bytes_down += sum(x.nbytes for x in arrays) * len(self._sites)
 
     def _exchange(
         self, download: bytes, summands: list[Summand], threshold: int

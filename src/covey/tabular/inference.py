@@ -156,7 +156,8 @@ def _guess(name: str, cells: list[str]) -> Guess:
         return Guess("text", "has more digits than a number can keep", cells)
     if _DATED.search(name) and _are_most(values, _SERIAL):
         return Guess("date", "has dates as numbers of days", cells)
-    as_numbers = list(filter(numbers.is_number, values))
+    numeric = set(filter(numbers.is_number, set(values)))
+    as_numbers = [cell for cell in values if cell in numeric]
     # A majority of numbers is enough, so that a typo is an error and not a change of kind.
     is_numeric = 2 * len(as_numbers) >= len(values) and (values or not cells)
     is_numeric = is_numeric or len(set(as_numbers)) > max(len(set(values)) / 2, 10)

@@ -45,8 +45,7 @@ class Tree:
         self._rows, self._words, self._features = rows, words, features
         self._offsets = np.cumsum([0, *(len(rows.lows[i]) for i in features.tolist())])
         self._nodes, self.gains = np.zeros(len(words), np.uint16), np.zeros(len(rows.lows))
-        self._parents = np.zeros((0, 0), np.int64)  # the last level's histograms
-        self._splits = list[tuple[int, int]]()  # its nodes that split, and their smaller sides
+        self._above: tuple[Any, ...] = ()  # the last level's histograms, splits and smaller sides
 
     def grow(self, margins: Numbers) -> Steps[Trees]:
         """Returns the tree, and adds its leaves to the rows' `margins`."""
@@ -54,11 +53,11 @@ class Tree:
         routes: tuple[Any, ...] = ()
         for _ in range(self._rows.model.max_depth):
             request = Request(self._histograms(routes, slots), 64, None, self._split)
-            ((chosen, sides, own, below, smaller),) = yield [request]
+            ((chosen, sides, leaves, smaller),) = yield [request]
             splits, after = np.flatnonzero(chosen >= 0), first + len(chosen)
             goes_left = np.unpackbits(sides).reshape(len(splits), 256).view(bool)
             features, lefts = self._features[chosen[splits]], after + 2 * np.arange(len(splits))
-            levels.append(self._level(own, splits, features, lefts, goes_left))
+            levels.append(self._level(leaves[: len(chosen)], splits, features, lefts, goes_left))
             tested = np.zeros(1 + len(chosen), np.uint32)
             children = np.zeros((1 + len(chosen), 256), np.uint16)
             tested[1 + splits], children[1 + splits] = features, lefts[:, None] + ~goes_left
@@ -68,7 +67,7 @@ class Tree:
             if not len(splits):
                 break
         none = splits[:0]
-        levels.append(self._level(below.reshape(2 * len(splits)), none, none, none, goes_left[:0]))
+        levels.append(self._level(leaves[len(chosen) :], none, none, none, goes_left[:0]))
         tree = {name: np.concatenate([level[name] for level in levels]) for name in levels[0]}
 
         def finish(*ends: int) -> None:
@@ -95,18 +94,17 @@ class Tree:
         return total.ravel()
 
     def _split(self, summed: Integers, _: Any) -> list[NDArray[Any]]:
-        """At the coordinator: each node's feature or -1, and its value as a leaf. For each split,
-        which bins go left, its children's values, and whether the right one is the smaller.
+        """At the coordinator: each node's feature or -1, which bins each split sends left, the
+        values as leaves of the nodes and then of their children, and each split's smaller side.
         """
         rows, offsets = self._rows, self._offsets
         histograms = summed = summed.reshape(-1, 2 * offsets[-1])
-        if len(self._parents):
+        if self._above:
             histograms = np.empty((2 * len(summed), summed.shape[1]), np.int64)
-            for i, (parent, side) in enumerate(self._splits):
-                histograms[2 * i + side] = summed[i]
-                np.subtract(self._parents[parent], summed[i], out=histograms[2 * i + 1 - side])
-        size = len(histograms)
-        totals = histograms[:, : 2 * offsets[1]].reshape(size, -1, 2).sum(1)
+            kernels.find_siblings(summed, *self._above, histograms)
+        else:
+            self._totals = summed[:, : 2 * offsets[1]].reshape(1, -1, 2).sum(1)
+        size, totals = len(histograms), self._totals
         chosen, gains = np.full(size, -1, np.int16), np.full(size, max(rows.gamma, _LEAST_GAIN))
         lefts, goes_left = np.zeros((size, 2), np.int64), np.zeros((size, 256), bool)
         limits = float(rows.model.reg_lambda), float(rows.model.min_child_weight), rows.least
@@ -114,17 +112,16 @@ class Tree:
         kernels.find_splits(histograms, totals, *about, chosen, gains, lefts, goes_left)
         splits = np.flatnonzero(chosen >= 0)
         np.add.at(self.gains, self._features[chosen[splits]], gains[splits])
-        children = np.stack([lefts[splits], totals[splits] - lefts[splits]], 1)
-        smaller = (children[..., 1] % 2**rows.shift).argmin(1)
-        self._parents, self._splits = histograms, list(zip(splits, smaller, strict=True))
-        values = self._leaves(totals), self._leaves(children)
-        return [chosen, np.packbits(goes_left[splits]), *values, smaller]
+        self._totals = np.concatenate([lefts, totals - lefts], 1)[splits].reshape(-1, 2)
+        smaller = (self._totals[:, 1] % 2**rows.shift).reshape(-1, 2).argmin(1)
+        self._above, leaves = (histograms, splits, smaller), np.concatenate([totals, self._totals])
+        return [chosen, np.packbits(goes_left[splits]), self._leaves(leaves), smaller]
 
     def _leaves(self, words: Integers) -> NDArray[np.float32]:
         rows = self._rows
-        hessians, counts = np.divmod(words[..., 1], 2**rows.shift)
-        weights = hessians.clip(1) / rows.scales[1] + rows.model.reg_lambda
-        values = -rows.rate * words[..., 0] / rows.scales[0] / weights
+        hessians, counts = np.divmod(words[:, 1], 2**rows.shift)
+        weights = np.maximum(hessians, 1) / rows.scales[1] + rows.model.reg_lambda
+        values = -rows.rate * words[:, 0] / rows.scales[0] / weights
         return np.asarray(values * (counts >= rows.least), np.float32)
 
     def _level(self, values: Any, splits: Any, features: Any, lefts: Any, goes_left: Any) -> Trees:

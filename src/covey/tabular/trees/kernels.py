@@ -148,6 +148,16 @@ def find_gradients(
 
 
 @_compiled
+def find_siblings(smaller: Any, parents: Any, splits: Any, sides: Any, level: Any) -> None:
+    """Fill in a level's histograms, from each split's own and that of its `smaller` child."""
+    for i in range(len(splits)):
+        own, parent = smaller[i], parents[splits[i]]
+        first, second = level[2 * i + sides[i]], level[2 * i + 1 - sides[i]]
+        for cell in range(np.uint64(len(own))):
+            first[cell], second[cell] = own[cell], parent[cell] - own[cell]
+
+
+@_compiled
 def find_splits(
     histograms: Any,
     totals: Any,
