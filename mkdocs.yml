@@ -58,6 +58,8 @@ nav:
       - Statistics for a paper: statistics.md
       - Reproducing the stroke trial: stroke-trial.md
       - Tables: tables.md
+      - Boosted trees: trees.md
+      - Validating a prediction model: validation.md
       - Disclosure rules: disclosure.md
       - Statistics in Python: analytics.md
       - Privacy: privacy.md

@@ -182,6 +182,8 @@ def write_statistics():
     from clinical import study_of, trial
 
     study = study_of(Path(), trial(0, (60, 80, 100)))
+    asked, answer = [], study._place.answer
+    study._place.answer = lambda table, question: asked.append(question) or answer(table, question)
     weights = study.glm("treated ~ ns(age, df=2) + sex", "binomial").propensity_weights()
     results = {
         "describe": study.describe(["age", "stage"], by="treated", weights=weights),
@@ -191,7 +193,7 @@ def write_statistics():
         "kaplan_meier": study.kaplan_meier("Surv(days, event) ~ sex", times=[30]),
         "meta_analysis": study.meta_analysis("cost ~ age"),
     }
-    stored = {name: [each._question, each._found] for name, each in results.items()}
+    stored = {n: [q, x._found] for (n, x), q in zip(results.items(), asked[1:], strict=True)}
     about = "To learn.", datetime.date(2099, 1, 1), [*results], study._table.everything()
     Path("rows.csv").rename("rows.data")
     Path("answers.json").write_bytes(msgspec.json.encode(stored))

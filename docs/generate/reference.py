@@ -13,7 +13,7 @@ MEMBERS = {
     "cv.Job": "faulty settings",
     "cv.Run": "best_round by_client client_states history settings state weights weights_of",
     "cv.Study": "connect count cox derive describe glm kaplan_meier meta_analysis mixed rehearse "
-    "stats train where",
+    "score stats train where",
     "cv.aggregators.Aggregator": "__call__ mean sum",
     "cv.aggregators.Codec": "decode encode error_feedback final sparse",
     "cv.aggregators.Combiner": "combine robust",
