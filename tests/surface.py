@@ -185,7 +185,13 @@ def formats():
         lines += fields(kinds.type_info(cls), f"run.json.description.{name}")
     for name, cls in {"question": Question, "proposal": Proposal, "result": Result}.items():
         lines += fields(kinds.type_info(cls), name)
-    for cls in (findings.Fit, findings.SiteFits, findings.Description, findings.Curves):
+    for cls in (
+        findings.Fit,
+        findings.SiteFits,
+        findings.Description,
+        findings.Curves,
+        findings.Scores,
+    ):
         lines += fields(kinds.type_info(cls), f"history.statistics {cls.__name__}")
     lines += [f"cause {cause.value}" for cause in Cause]
     return sorted({*lines, *(line for line in federated() if not line.startswith("covey_"))})

@@ -45,7 +45,7 @@ from covey.report.survival_curves import SurvivalCurves
 from covey.runtime.submission import read_submission
 from covey.site.history import History
 from covey.tabular import findings
-from covey.tabular.prediction import _model_in
+from covey.tabular.prediction import load_model
 from covey.tabular.question import Proposal, Question, decoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was made with:covey.CoveyWarning")
@@ -121,6 +121,24 @@ def test_a_statistical_question_is_in_its_study_and_gets_its_stored_answer(metho
     again = study._place.answer(study._table, question).history[0]["statistics"]
     tables = (result(question, msgspec.convert(x, stored), []).table for x in (found, again))
     pd.testing.assert_frame_equal(*tables, rtol=1e-9)
+
+
+def test_stored_trees_predict_go_on_and_are_scored(tmp_path):
+    stored = shutil.copytree(STORED / "7", tmp_path / "7")
+    expected = pd.read_csv(stored / "predictions.data")
+    assert covey("simulate", stored / "trees.toml", "--out", stored / "midway")[0] == 0
+    for name in ("trees", "midway"):
+        assert (
+            covey("predict", stored / name, stored / "rows.data", "--out", stored / "p.csv")[0] == 0
+        )
+        pd.testing.assert_frame_equal(pd.read_csv(stored / "p.csv"), expected)
+    assert covey("report", stored / "trees")[0] == 0
+    assert "Calibration slope" in (stored / "trees/report.html").read_text()
+    question = decoded((stored / "question.json").read_bytes(), Question)
+    study = cv.Study(stored / "rows.data", "site")
+    found = study._place.answer(study._table, question).history[0]["scores"]["estimates"]
+    brier = ((expected.probability_1 - expected.ill) ** 2).mean()
+    assert found["brier"]["value"] == pytest.approx(brier, abs=1e-6)
 
 
 def test_a_tables_model_scores_and_its_report_is_made(stored):
@@ -236,7 +254,7 @@ LATER = {
     "message.covey": (editing(b"covey\x01", b"covey\x09"), cv.wire.load),
     "program.covey": (later_program, cv.load_program),
     "run/run.json": (editing(b'"format": 1', b'"format": 9'), lambda p: cv.open_run(p.parent)),
-    "table/model.safetensors": (editing(b'_format":"1', b'_format":"9'), _model_in),
+    "table/model.safetensors": (editing(b'_format":"1', b'_format":"9'), load_model),
     "federation/north/state/site.sqlite": (later_database, lambda p: History(p.parent)),
     "federation/coordinator/coordinator.sqlite": (later_database, lambda p: Store(p.parent)),
 }

@@ -233,7 +233,10 @@ def test_a_rehearsal_tells_what_default_sites_would_refuse(tmp_path):
         (lambda study: study.stats(quantile=[0.5]), "no setting `quantile`. There are quantiles,"),
         (lambda study: study.stats(bins="ten"), "Expected `int | null`, got `str` - at `bins`"),
         (lambda study: study.train(), "name the column to predict"),
-        (lambda study: study.train("outcome", kind="forest"), '"logistic", "linear" or "mlp"'),
+        (
+            lambda study: study.train("outcome", kind="forest"),
+            '"logistic", "linear", "mlp" or "trees"',
+        ),
         (lambda study: study.derive(age="dose"), "there is a column `age` already"),
         (lambda study: cv.Study("a.csv"), "needs the `client` column"),
     ],

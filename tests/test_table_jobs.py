@@ -275,7 +275,7 @@ def test_a_draft_is_a_schema_that_fits_its_file(tmp_path):
         ({"modle": {}}, "Did you mean `model`, as a heading?"),
         ({"stats": {"zzz": 1}}, "The keys in [stats] are quantiles,"),
         ({"train": {"rounds": 0}}, "train.rounds"),
-        ({"model": {"kind": "forest"}}, '"logistic", "linear" or "mlp"'),
+        ({"model": {"kind": "forest"}}, '"logistic", "linear", "mlp" or "trees"'),
         ({"model": {"kind": "linear"}}, 'which need kind = "logistic"'),
         ({"label": "dose"}, 'which need kind = "linear"'),
         ({"label": "outcom"}, "no column `outcom`. Did you mean `outcome`?"),

@@ -23,9 +23,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from deployment import Deployment, covey, submission, until
 
 import covey as cv
+from covey.deploy.job_files import load_table
 from covey.federation import authority, identity
 from covey.federation.identity import Role
+from covey.runs.folder import RunFolder
+from covey.simulator.questions import AtHand
 from covey.tabular.pool import Rules
+from covey.tabular.prediction import load_model
 from covey.tabular.question import Proposal
 
 MESSAGE = {
@@ -200,6 +204,27 @@ def write_statistics():
     Path("proposal.json").write_bytes(msgspec.json.encode(Proposal(*about, Rules(3), True)))
 
 
+TREES_JOB = """
+data = { file = "rows.data", client = "site", label = "ill", ignore = ["stage", "cost"] }
+model = { kind = "trees", max_depth = 2 }
+train = { rounds = 4, folds = 2, group = "patient" }
+"""
+
+
+def write_trees():
+    """A finished run of trees with its predictions, one that stopped midway, and a question."""
+    from boosting import patients
+
+    patients(300).to_csv("rows.data", index=False)
+    (job := Path("trees.toml")).write_text(TREES_JOB)
+    assert covey("simulate", job, "--out", "trees")[0] == 0
+    assert covey("predict", "trees", "rows.data", "--out", "predictions.data")[0] == 0
+    table, folder = load_table(job, True, print), RunFolder("midway")
+    AtHand().prepared(table, table.train(table.spec)).run(folder, lambda line: line["round"] == 2)
+    question = table.score(load_model(Path("trees")), None, table.spec.train)
+    Path("question.json").write_bytes(msgspec.json.encode(question))
+
+
 def write_all():
     cv.wire.dump(MESSAGE, "message.covey")
     cv.federated("{float32}@CLIENTS")(lambda x: cv.mean(x * 2)).save("program.covey")
@@ -217,6 +242,7 @@ if __name__ == "__main__":
             "pytorch": write_pytorch,
             "statistics": write_statistics,
             "federation": lambda: write_federation(Path("federation").absolute()),
+            "trees": write_trees,
             "all": write_all,
         }
         writers[sys.argv[2] if sys.argv[2:] else "all"]()
