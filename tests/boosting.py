@@ -54,4 +54,5 @@ def draws(frame, folder, group="patient"):
     """For each row, the number from 0 to 1 that decides its fold, or whether it is held out."""
     frame[[group]].assign(other=0).to_csv(path := folder / "groups.csv", index=False)
     cells = read_cells(path, Schema({group: Column("text")}))
-    return Split(0.2, 0, "values", 4, group).draws(cells, [], np.ones(len(cells), bool)) / 2**64
+    split = Split(0.2, 0, "rows", group)
+    return split.draws(split.keys(cells, [], np.ones(len(cells), bool))[0], np.uint64(0)) / 2**64

@@ -20,7 +20,7 @@ from covey.deploy.job_files import load_table
 from covey.deploy.questions import offer_of
 from covey.federation.identity import Role
 from covey.federation.messages import JobList
-from covey.tabular.cells import HELD_OUT, Split
+from covey.tabular.cells import Split, hash_of
 from covey.tabular.loading import read_cells
 from covey.tabular.schema import Column, Schema
 
@@ -69,9 +69,18 @@ def split(frame, client, label="outcome", numbers=("age", "dose", "year"), categ
         frame.assign(place=range(len(frame))).to_csv(file.name, index=False)
         cells = read_cells(Path(file.name), Schema(columns | {"place": Column("number")}), client)
     is_held = np.zeros(len(frame), bool)
-    for own in cells.by_owner().values():
-        roles = Split(0.2, 0, "values", 4).roles(own, columns, own.has(label))
-        is_held[np.asarray(own.numbers["place"], int)] = roles == HELD_OUT
+    rule, owners = Split(0.2, 0, "rows"), cells.by_owner()
+    keys = {site: rule.keys(own, columns, own.has(label)) for site, own in owners.items()}
+    twins, sizes = (
+        sum(x[1].sum() for x in keys.values()),
+        np.array([x[2].sum() for x in keys.values()]),
+    )
+    are_common = 2 * twins * (sizes.sum() - 1) >= 0.1 * sizes @ (sizes - 1)
+    for (site, own), (hashes, before, is_labelled) in zip(
+        owners.items(), keys.values(), strict=True
+    ):
+        draws = rule.draws(hashes, (before + hash_of(site.lower())) * np.uint64(are_common))
+        is_held[np.asarray(own.numbers["place"], int)] = rule.held_out(draws, is_labelled)
     return frame[~is_held], frame[is_held]
 
 

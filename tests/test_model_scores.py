@@ -1,5 +1,7 @@
 """The scores of a table's model, against scikit-learn and statsmodels on the pooled predictions."""
 
+import datetime
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +19,9 @@ from covey.privacy.accounting import Charge, epsilon_of
 from covey.runs.folder import RunFolder
 from covey.simulator.questions import AtHand
 from covey.tabular.disclosure import is_small
+from covey.tabular.pool import Noise, Party, Pool, Rules
+from covey.tabular.selection import Selected
+from covey.tabular.sums import alone
 
 
 def assert_agrees(scores, expected, slack=1e-6):
@@ -138,6 +143,51 @@ def test_trees_with_a_site_left_out_are_those_of_the_other_sites(tmp_path):
     )
 
 
+@pytest.mark.parametrize("sites", [1, 4, 60])
+def test_equal_rows_do_not_bias_the_scores(tmp_path, sites):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"age": rng.integers(0, 150, 1800), "ill": rng.integers(0, 2, 1800)})
+    study = study_of(frame.assign(site=frame.index % sites), tmp_path)
+    run = study.train("ill", folds=5, rounds=10, **WHOLE | PLAIN | {"max_depth": 10})
+    assert run.scores["auc"] == pytest.approx(0.5, abs=0.04)
+
+
+def test_positive_classes_from_the_study_are_cross_validated(tmp_path):
+    study = study_of(patients(), tmp_path, positive=[1, 2], min_cell=5)
+    scores = study.train("stage", columns=INPUTS, folds=3).scores
+    assert "stage = 1 or 2 at 4 sites, scored on 1,500 rows" in scores.summary()
+
+
+def test_no_sites_own_scores_give_a_small_class_away_even_by_subtraction(tmp_path):
+    frame = patients(800)
+    frame.loc[frame.site == 2, "ill"] = (np.arange(200) < 2).astype(int)
+    study = study_of(frame, tmp_path, min_cell=5)
+    for keys in ({"folds": 3}, {"held_out": 0.9}):
+        run = study.train("ill", columns=["age"], by_client=True, **keys)
+        shown = {site for site, own in run.by_client.items() if own.get("accuracy")}
+        assert shown == {*run.scores.by_site.index.unique(0)}
+        assert (len(shown), "2" in shown) == (2, False)
+
+
+def test_a_studys_file_trains_and_then_scores_on_other_rows(tmp_path):
+    analyses = {"early": {"method": "train", "label": "ill", "kind": "trees", "where": "age < 60"}}
+    analyses["late"] = {"method": "score", "model": "early", "where": "age >= 60"}
+    study = {
+        "title": "T",
+        "purpose": "P",
+        "until": datetime.date(2099, 1, 1),
+        "methods": ["train", "score"],
+    }
+    columns = {"age": "number", "dose": "number", "ward": "category", "ill": "number"}
+    tables, frame = {"study": study, "columns": columns, "analysis": analyses}, patients()
+    job = job_file(tmp_path, frame, "ill", {"client": "site"}, **tables)
+    out = succeeding("study", "run", job, "--out", tmp_path / "out")
+    assert f"scored on {(frame.age >= 60).sum()} rows" in out
+    for name in ("early.importance.csv", "early.roc.csv", "late.curves.pdf", "report.docx"):
+        assert (tmp_path / "out" / name).exists()
+    assert "Boosted trees predicted ill from age" in (tmp_path / "out/report.html").read_text()
+
+
 def test_a_network_is_cross_validated(tmp_path):
     study, keys = study_of(patients(), tmp_path), {"kind": "mlp", "hidden": [16], "rounds": 8}
     found = study.train("cost", columns=INPUTS, folds=2, **keys).scores
@@ -226,6 +276,18 @@ def test_a_threshold_just_beside_an_earlier_one_gives_no_row_away(tmp_path):
     assert study.score(run, threshold=low)["sensitivity"] == first["sensitivity"]
 
 
+@pytest.mark.parametrize("kind", ["logistic", "trees"])
+def test_a_held_out_row_of_a_class_that_no_training_row_has_is_left_out(tmp_path, kind):
+    frame = patients().astype({"ill": str})
+    is_held = draws(frame, tmp_path) < 0.2
+    frame.loc[is_held.argmax(), "ill"] = "unsure"
+    run = study_of(frame, tmp_path).train(
+        "ill", kind=kind, columns=INPUTS, group="patient", rounds=3
+    )
+    assert run.scores.nobs == is_held.sum() - 1
+    assert any("dropped 1 of the rows" in note for note in run.scores.notes)
+
+
 RANGES = {"age": {"range": [20, 90]}, "dose": {"range": [-13, 13]}}
 LABELS = {"ill": {"categories": [0, 1]}, "stage": {"categories": [0, 1, 2]}}
 LABELS |= {"cost": {"range": [4000, 6500]}}
@@ -269,6 +331,30 @@ def test_the_stated_error_of_noisy_scores_holds_and_is_not_idle(tmp_path):
     assert shares.shape == (40, 5)
     assert (shares < 1).mean().min() >= 0.85
     assert shares.max().min() > 0.35
+
+
+@pytest.mark.parametrize("group", [None, "patient"])
+@pytest.mark.parametrize("where", [None, "age > 50"])
+def test_under_a_budget_one_more_row_changes_the_two_parts_by_one_row(tmp_path, group, where):
+    rng, found = np.random.default_rng(0), []
+    frame = pd.DataFrame(rng.integers(0, 2, (2000, 4)), columns=["x", "ill", "age", "note"])
+    frame = frame.assign(age=frame.age * 99, site="a", note=np.where(frame.note, "some", ""))
+    frame["patient"] = np.where(rng.random(2000) < 0.5, "", "P" + frame.index.astype(str))
+    columns = {"x": {"range": [0, 1]}, "ill": {"categories": [0, 1]}, "note": "text"}
+    tables = {"columns": columns, "derive": {"bare": "missing(note)"}, "privacy": {"epsilon": 1}}
+    tables["train"] = {"group": group} if group else {}
+    data = {"client": "site", "ignore": []} | ({"where": where} if where else {})
+    rules = Rules(noise=Noise(1, 1, 1e-9))
+    for start in range(9, -1, -1):
+        table = load_table(job_file(tmp_path, frame[start:], "ill", data, **tables), True, print)
+        question = table.train(table.spec, ["x", "bare"])
+        rows = Selected.of(table.cells_for(question)["a"], question.selection)
+        parts = alone(question.method._parts(Pool(rows, rules, Party("a"), "", "")))[:2]
+        cells = (
+            4 * x.numbers("x") + 2 * x.numbers("bare") + x.coded("ill").among("01") for x in parts
+        )
+        found.append(np.concatenate([np.bincount(x.astype(int), minlength=8) for x in cells]))
+    assert abs(np.diff(found, axis=0)).sum(1).max() == 1
 
 
 def test_folds_and_trees_have_no_privacy_budget(tmp_path):

@@ -15,12 +15,16 @@ import pyarrow.parquet
 import pytest
 
 import covey as cv
-from covey.tabular.cells import HELD_OUT, Split
+from covey.tabular.cells import Split
 from covey.tabular.files import MAX_ROW
 from covey.tabular.inference import guess_columns
 from covey.tabular.loading import read_cells
+from covey.tabular.methods.folds import draws_of
+from covey.tabular.pool import Party, Pool, Rules
 from covey.tabular.schema import Column, Notation, Schema
+from covey.tabular.selection import Selected, Selection
 from covey.tabular.spool import IN_MEMORY, Spool
+from covey.tabular.sums import alone
 
 HEADER = ["blood pressure", "dose", "ward", "site"]
 ROWS = [
@@ -627,7 +631,9 @@ def test_whole_numbers_keep_their_differences_or_are_refused(read, form):
 def held_out(read, frame, seed=0, **options):
     columns = {n: Column("category" if n == "ward" else "number") for n in frame if n != "id"}
     cells = read(frame.to_csv(index=False, **options), columns, None)
-    return Split(0.2, seed, "values").roles(cells, columns, cells.has("y")) == HELD_OUT
+    rows = Selected.of(cells, Selection(Schema(columns), [*columns]))
+    split, pool = Split(0.2, seed, "rows"), Pool(rows, Rules(), Party("north"), "", "")
+    return split.held_out(alone(draws_of(pool, split, cells.has("y"))), cells.has("y"))
 
 
 def test_a_rows_part_in_the_split_does_not_depend_on_other_rows(read):

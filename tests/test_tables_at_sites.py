@@ -25,7 +25,7 @@ from covey.federation.messages import Cause, Failure
 from covey.site.orders import Release
 from covey.site.settings import DataSet, PrivacyBudget
 from covey.site.tables import Tables
-from covey.tabular.cells import HELD_OUT, Cells, Split
+from covey.tabular.cells import Split
 from covey.tabular.schema import Column, Notation, Schema
 
 BUDGET = {"epsilon": 9, "delta": 1e-6}
@@ -151,8 +151,8 @@ def test_a_job_may_pass_over_a_subheader_but_not_under_a_budget(tmp_path):
 
 
 def test_a_run_that_covey_0_1_stored_keeps_its_held_out_rows():
-    roles = Split(0.2, 0, "position").roles(Cells(20, {}, {}, {}), [], np.ones(20, bool))
-    assert np.flatnonzero(roles == HELD_OUT).tolist() == [2, 4, 6, 19]  # as that release gives
+    is_held = Split(0.2, 0, "position").held_out(np.zeros(20), np.ones(20, bool))
+    assert np.flatnonzero(is_held).tolist() == [2, 4, 6, 19]  # as that release gives
 
 
 def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_path):

@@ -56,13 +56,16 @@ def test_predict_and_the_export_agree_on_new_rows(tmp_path, label):
     frame["dose"] += np.random.default_rng(0).normal(size=len(frame))
     new.loc[:9, "age"], new.loc[10:19, "dose"] = np.nan, 1e30
     new = new[new.ward != "Eye"]  # so that pandas numbers the categories in another way
-    study_of(frame, tmp_path).train(label, kind="trees", columns=INPUTS, out=tmp_path / "run")
+    run = study_of(frame, tmp_path).train(label, kind="trees", columns=INPUTS, out=tmp_path / "run")
     new[INPUTS].to_csv(tmp_path / "new.csv", index=False)
     succeeding("predict", tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "out.csv")
     succeeding("export", tmp_path / "run", "--out", tmp_path / "trees.json")
     expected = xgboost.Booster(model_file=tmp_path / "trees.json").predict(matrix(new[INPUTS]))
     found = pd.read_csv(tmp_path / "out.csv").iloc[:, -expected[0].size :]
     np.testing.assert_allclose(found.squeeze(), expected, rtol=2e-5, atol=1e-7)
+    own = run.predict(new[[*INPUTS, "patient"]])
+    assert own.index.equals(new.index)
+    np.testing.assert_array_equal(own.iloc[:, -expected[0].size :], found)
     assert "must end in .json" in refusal("export", tmp_path / "run", "--out", tmp_path / "a.ubj")
 
 
@@ -78,7 +81,7 @@ def test_a_split_of_missing_values_from_all_others_is_exported(tmp_path):
 def test_however_the_rows_are_dealt_the_trees_have_the_same_bits(tmp_path, label):
     frame = patients(1200)
     frame["dose"] += np.random.default_rng(0).normal(size=len(frame))
-    frame = pd.concat([frame, frame[:30]])
+    frame = pd.concat([frame, frame[:3]])
     runs = []
     for sites in (1, 4, 40):
         dealt = frame.sample(frac=1, random_state=sites).assign(site=np.arange(len(frame)) % sites)
@@ -176,6 +179,29 @@ def test_a_flag_has_classes_even_if_listed_as_a_number_unless_the_objective_says
         assert "test_r2" in study.train(label, objective="reg:squarederror", **keys).history[-1]
 
 
+def test_a_sample_that_lacks_only_a_few_rows_gives_no_tree(tmp_path):
+    keys = WHOLE | {"columns": INPUTS, "rounds": 30, "subsample": 1 - 1 / 1500, "max_depth": 1}
+    trees = study_of(patients(), tmp_path, min_cell=50).train("cost", **keys).weights
+    sizes, roots = np.diff(trees["starts"]), trees["value"][trees["starts"][:-1]]
+    assert 10 < (sizes == 1).sum() < 30  # since now and then a sample has all the rows
+    assert not roots[sizes == 1].any()
+
+
+def test_nearly_equal_shares_choose_unrelated_rows(tmp_path):
+    study, keys = study_of(patients(), tmp_path), {"kind": "trees", "columns": INPUTS, "rounds": 1}
+    for name in ("validation", "subsample"):
+        a, b = (study.train("cost", **keys, **{name: x}).history[0] for x in (0.3, 0.3 + 1e-12))
+        assert a["train_loss"] != b["train_loss"]
+
+
+def test_a_loss_that_diverges_is_not_the_best(tmp_path):
+    keys = PLAIN | {"reg_lambda": 0, "min_child_weight": 0, "learning_rate": 1, "subsample": 0.5}
+    keys |= {"kind": "trees", "columns": INPUTS, "rounds": 60, "early_stopping_rounds": 60}
+    run = study_of(patients(), tmp_path).train("ill", **keys)
+    losses = [line["validation_loss"] for line in run.history]
+    assert (run.best_round, min(losses) > 0.5, max(losses) > 100) == (1, True, True)
+
+
 def test_under_the_rules_trees_need_masks(tmp_path):
     with pytest.raises(cv.CoveyError, match="own histograms would tell of single rows"):
         study_of(patients(sites=2), tmp_path, min_cell=5).train("ill", kind="trees", columns=INPUTS)
@@ -253,6 +279,9 @@ def test_on_real_data_the_auc_is_within_three_thousandths_of_xgboosts(shared, tm
         ({"validation": 1e-9}, "none would be left for stopping early"),
         ({"folds": 100, "max_depth": 12}, "histograms could take"),
         ({"folds": 3, "held_out": 0.5}, "leave `held_out` out"),
+        ({"folds": "site"}, 'a number or "sites"'),
+        ({"group": "site"}, 'folds = "sites"'),
+        ({"threshold": 0.3}, "two classes"),
         ({"group": "stage"}, "`group` must be a stored column"),
     ],
 )

@@ -235,11 +235,13 @@ def predict(
     subheader: Subheader = None,
 ) -> None:
     """Predict each row of a file with a model from a TOML job."""
-    from covey.tabular.prediction import Predictions
+    from covey.tabular.prediction import Predictions, load_model
 
     if out and out.exists() and file.exists() and out.samefile(file):
         raise CoveyError(f"--out would replace {file} itself. Name another file.")
-    predictions = Predictions(run, file, _notation(header, decimal, sheet, subheader), note)
+    predictions = Predictions(
+        load_model(run), file, _notation(header, decimal, sheet, subheader), note
+    )
     if out is None:
         predictions.write(_in_utf8())
         return

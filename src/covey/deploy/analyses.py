@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from covey.deploy.study import Place, Study, study_of
-from covey.deploy.table_runs import TableRun
+from covey.deploy.table_runs import TableRun, scores_in
 from covey.errors import CoveyError
 from covey.report import render
 from covey.report.figures import saved_figure
 from covey.report.pages import REPORT
 from covey.report.results import Result, p_value, paragraph_on, section_of
 from covey.report.sections import Section
-from covey.report.statistics import Statistics, Table, tables_of_model
+from covey.report.statistics import Statistics, Table, model_for_paper, tables_of_model
 from covey.report.word import in_word
 from covey.runs.folder import RunFolder
 from covey.runs.run import Run
@@ -46,6 +46,7 @@ class Analysis:
     keys: dict[str, Any]
     weights: _Weights | None = None
     compare: str | None = None
+    model: str | None = None  # the earlier analysis whose model it scores
 
 
 def analyses_in(table: Composer) -> list[Analysis]:
@@ -82,7 +83,10 @@ def _analysis(
     if isinstance(keys.get("weights"), dict):
         found.weights, keys["weights"] = spec.converted(keys["weights"], _Weights), None
         _require_earlier(found.weights.propensity, "glm", earlier)
-    if method == "score" and "model" in keys:
+    trained = [each.name for each in earlier if each.method == "train"]
+    if method == "score" and keys.get("model") in trained:
+        found.model = keys["model"]
+    elif method == "score" and "model" in keys:
         keys["model"] = table.path.parent / str(keys["model"])
     if "out" in keys:
         raise CoveyError("it takes no `out`")
@@ -90,7 +94,7 @@ def _analysis(
         inspect.signature(getattr(Study, method)).bind(None, **keys)
     except TypeError as error:
         raise CoveyError(f"`{method}` cannot take these keys: {error}") from None
-    if method not in ("stats", "train"):
+    if method not in ("stats", "train") and not found.model:
         with suppress(_Composed):
             getattr(study_of(found.table, _Nowhere()), method)(**keys)
     return found
@@ -167,6 +171,7 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
 
     name, keeper = analysis.name, _KeepingNotes(place)
     keys = analysis.keys | ({"out": out / name} if analysis.method == "train" else {})
+    keys |= {"model": out / analysis.model} if analysis.model else {}
     if weights := analysis.weights:
         keys["weights"] = earlier(weights.propensity).propensity_weights(weights.estimand)
     match found := getattr(study_of(analysis.table, keeper), analysis.method)(**keys):
@@ -178,7 +183,7 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
             headline, tables = tables_of_model(RunFolder(keys["out"]))
             section = Section(name, headline, tables, notes=keeper.notes)
             if "scores" in found.history[-1]:
-                results[name] = found.scores
+                results[name] = scores_in(found, model_for_paper(RunFolder(keys["out"])))
                 section = section_of(results[name], name)
                 section.headline += f", with {headline}"
                 section.tables, section.data = (

@@ -1,7 +1,6 @@
 """`cv.Study`: questions about a table, answered from files at hand or by real sites."""
 
 import functools
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +12,8 @@ import msgspec
 from msgspec.structs import asdict
 
 from covey.deploy.submitting import Callbacks
-from covey.deploy.table_runs import TableRun, model_of, scores_in
+from covey.deploy.table_runs import TableRun, model_of, scores_in, tell
 from covey.errors import CoveyError
-from covey.federation.records import printable_lines
 from covey.report.statistics import Statistics, Table, in_html
 from covey.runs.run import Run
 from covey.simulator.questions import AtHand
@@ -39,8 +37,7 @@ R = TypeVar("R")
 S = TypeVar("S", findings.Fit, findings.SiteFits, findings.Description, findings.Curves)
 
 _OTHER_NAMES = {"n_estimators": "rounds", "num_boost_round": "rounds", "eta": "learning_rate"}
-
-log = logging.getLogger("covey")
+_OTHER_NAMES |= {"random_state": "seed", "cv": "folds", "test_size": "held_out", "groups": "group"}
 
 
 class Place(Protocol):
@@ -90,7 +87,7 @@ class Study:
         _refuse_others(data, spec.Data)
         data |= {"file": file, "client": client, "files": files or {}}
         keys = {"data": data, "columns": columns or {}, "privacy": {"min_cell": min_cell}}
-        self._table = Composer(spec.converted(keys, spec.Spec), Path.cwd() / "study", True, _tell)
+        self._table = Composer(spec.converted(keys, spec.Spec), Path.cwd() / "study", True, tell)
         self._place: Place = AtHand()
 
     @staticmethod
@@ -109,7 +106,7 @@ class Study:
 
         study = OpenStudy.of(folder := Path(member).absolute(), study_id.strip().lower()[:16])
         about = study.offer.title, study.offer.parts["train"].data_set
-        table = Composer.within(study.proposal, *about, _tell)
+        table = Composer.within(study.proposal, *about, tell)
         return study_of(table, AtSites(folder, options={"wait": wait}, study=study))
 
     @contextmanager
@@ -294,7 +291,7 @@ class Study:
             name: asdict(getattr(self._table.spec, name)) for name in ("data", "model", "train")
         }
         if label not in (None, keys["data"]["label"]):
-            keys["data"] |= {"label": label, "positive": []}
+            keys["data"] |= {"label": label} | ({"positive": []} if keys["data"]["label"] else {})
         if not keys["data"]["label"]:
             raise CoveyError("to train, name the column to predict, as `label`")
         keys["data"] |= {} if positive is None else {"positive": positive}
@@ -363,10 +360,6 @@ def study_of(table: Composer, place: Place) -> Study:
     return study
 
 
-def _tell(note: str) -> None:
-    log.warning("note: %s", printable_lines(note))
-
-
 def _names(columns: str | Sequence[str] | None) -> list[str] | None:
     return (
         None if columns is None else [columns] if isinstance(columns, str) else [*map(str, columns)]
@@ -378,4 +371,5 @@ def _refuse_others(given: Mapping[str, Any], *tables: type[Frozen]) -> None:
     if unknown := given.keys() - keys:
         known = f"There are {', '.join(keys)}."
         advice = f"Use `{other}`." if (other := _OTHER_NAMES.get(min(unknown))) in keys else known
+        advice = "Only a TOML job has a privacy budget." if "epsilon" in unknown else advice
         raise CoveyError(f"there is no setting `{min(unknown)}`. {advice}")

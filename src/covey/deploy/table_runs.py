@@ -1,21 +1,28 @@
 """The run of a table's model, with its scores and its export."""
 
+import io
+import logging
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
 from covey.errors import CoveyError
+from covey.federation.records import printable_lines
 from covey.runs.run import Run
 from covey.tabular.exporting import for_xgboost
 from covey.tabular.findings import Scores
 from covey.tabular.models import Model
-from covey.tabular.prediction import load_model
+from covey.tabular.prediction import Predictions, load_model
 from covey.tabular.preparation import Preparation
+from covey.tabular.schema import Notation
 from covey.wire import files
 
 if TYPE_CHECKING:  # since pandas takes long to import
+    import pandas as pd
+
     from covey.report.validations import ModelScores
 
 
@@ -32,6 +39,25 @@ class TableRun(Run):
         """For trees, each column's share of the gain of all their splits."""
         return dict(self.history[-1].get("importance", {}))
 
+    def predict(self, rows: "pd.DataFrame | str | os.PathLike[str]") -> "pd.DataFrame":
+        """Returns each row's `prediction` and class probabilities, as `covey predict` gives them.
+
+        Args:
+            rows: A data frame or a file with the model's columns.
+        """
+        import pandas as pd
+
+        model, text = model_of(self), io.StringIO()
+        with tempfile.TemporaryDirectory() as scratch:
+            if isinstance(rows, pd.DataFrame):
+                rows.rename(columns=str).to_parquet(path := Path(scratch, "rows"), index=False)
+            else:
+                path = Path(rows)
+            Predictions(model, path, Notation(), tell).write(text)
+        size, _ = 1 + len(model.preparation.classes), text.seek(0)
+        found = pd.read_csv(text, keep_default_na=False).iloc[:, -size:]
+        return found.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else found
+
     def to_xgboost(self, path: str | os.PathLike[str]) -> None:
         """Writes the trees as a model that XGBoost loads.
 
@@ -41,7 +67,12 @@ class TableRun(Run):
         export(model_of(self), Path(path))
 
 
-def scores_in(run: Run) -> "ModelScores":
+def tell(note: str) -> None:
+    logging.getLogger("covey").warning("note: %s", printable_lines(note))
+
+
+def scores_in(run: Run, model: str = "") -> "ModelScores":
+    """`model` describes it for a paragraph on methods."""
     from covey.report.validations import ModelScores
 
     notes = run.history[0].get("notes", [])
@@ -50,7 +81,7 @@ def scores_in(run: Run) -> "ModelScores":
             f"\n  Note: {note}" for note in [*notes, *filter(None, [last.get("skipped")])]
         )
         raise CoveyError(f"the run has no scores, which need `held_out` rows or `folds`{why}")
-    return ModelScores(msgspec.convert(last["scores"], Scores), notes)
+    return ModelScores(msgspec.convert(last["scores"], Scores), notes, model)
 
 
 def model_of(source: Run | str | os.PathLike[str]) -> Model:

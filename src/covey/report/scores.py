@@ -13,12 +13,13 @@ _NAMES = {
     "rmse": "RMSE",
     "mae": "Mean absolute error",
     "brier": "Brier score",
+    "accuracy": "Accuracy of the likeliest class",
     "loss": "Log loss",
     "ppv": "Positive predictive value",
     "npv": "Negative predictive value",
 }
 _AT_THRESHOLD = "sensitivity", "specificity", "ppv", "npv"
-_BY_SITE = "auc", "accuracy", "brier", "rmse", "r2", "calibration_slope", "calibration_intercept"
+_BY_SITE = "auc", "brier", "rmse", "r2", "calibration_slope", "calibration_intercept"
 _DASH = "\N{EN DASH}"
 
 

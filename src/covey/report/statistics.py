@@ -117,6 +117,16 @@ def tables_of_model(folder: RunFolder) -> tuple[str, list[Table]]:
     return f"a {facts['model']} model of {facts['label']}, by {facts['algorithm']}", tables
 
 
+def model_for_paper(folder: RunFolder) -> str:
+    about = RunReport.of(folder).settings.description
+    facts, preparation = dict(about.facts), about.preparation
+    kind, label, algorithm = (facts.pop(name) for name in ("model", "label", "algorithm"))
+    what = {"trees": "Boosted trees", "mlp": "A neural network"}.get(kind, f"A {kind} model")
+    inputs = ", ".join(name for name in preparation.schema.columns if name != label)
+    settings = ", ".join(f"{name} {x}" for name, x in facts.items() if name != "compressed")
+    return f"{what} predicted {label} from {inputs}, fitted by {algorithm} ({settings})."
+
+
 def _tables_of(found: Summary) -> Iterator[Table]:
     numbers = {name: c for name, c in found.columns.items() if isinstance(c, Numbers)}
     ends = ["min", "max"] * any(c.min is not None for c in numbers.values())

@@ -22,8 +22,8 @@ _FIELDS = ["value", "lower", "upper", "error"]
 class ModelScores(Result):
     """How well a model predicts. `scores["auc"]` is one score's value, or None if undefined."""
 
-    def __init__(self, found: Scores, notes: list[str]) -> None:
-        self._found = found
+    def __init__(self, found: Scores, notes: list[str], model: str = "") -> None:
+        self._found, self._model = found, model
         flow = Flow(found.sites, found.rows, least=found.least)
         super().__init__(flow, [*notes, *found.notes])
 
@@ -92,6 +92,7 @@ class ModelScores(Result):
 
     def _methods(self) -> Iterator[str]:
         found = self._found
+        yield from filter(None, [self._model])
         yield f"The model of {found.label} was scored on {found.rows:,} {found.of}."
         if found.has_noise:
             yield "Each site added Gaussian noise to its sums, for differential privacy."

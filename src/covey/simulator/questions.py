@@ -1,5 +1,6 @@
 """Answering questions from files at hand, with each site's own code running in this process."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ from covey.tabular.pool import MIN_CELL, Party, Previewed, Rules
 from covey.tabular.question import Question
 from covey.tabular.releases import Memory
 from covey.tabular.rounds import QuestionRounds, exchange_of
-from covey.tabular.sums import Steps
+from covey.tabular.sums import Request, alone
 
 _ROWS_FOR_THREADS = 20_000  # at a site, below which Python's own work outweighs NumPy's
 
@@ -73,24 +74,16 @@ class SimulatedSites:
         if answer.can_join and not (self._outcome.masked or self._is_joined):
             answer.join([site.prepared(self.asking.told) for site in self._sites.values()])
             self._is_joined = True
-        take = self._as_one_site if self._is_joined else None
+        take = functools.partial(alone, watch=self._count_bytes) if self._is_joined else None
         self._outcome.outputs = list(self.asking.round(round, state, take))
         outcome, self._outcome = self._outcome, Outcome(masked=self._outcome.masked)
         return outcome
 
-    def _as_one_site(self, steps: Steps[Any]) -> Any:
-        """Take steps on all sites' rows at once, and count the bytes that they would send."""
-        told = None
-        while True:
-            try:
-                requests = steps.send(told)  # type: ignore[arg-type]
-            except StopIteration as end:
-                return end.value
-            told = [each.then(each.integers, {}) for each in requests]
-            sent = sum(len(each.integers) * each.bits // 8 for each in requests)
-            self._outcome.bytes_up += sent * len(self._sites)
-            arrays = (x for each in told for x in (each if isinstance(each, list) else [each]))
-            self._outcome.bytes_down += sum(x.nbytes for x in arrays) * len(self._sites)
+    def _count_bytes(self, request: Request, told: Any) -> None:
+        """Count what joined sites would have sent and received."""
+        received = sum(x.nbytes for x in told) if isinstance(told, list) else told.nbytes
+        self._outcome.bytes_up += len(request.integers) * request.bits // 8 * len(self._sites)
+        self._outcome.bytes_down += received * len(self._sites)
 
     def _exchange(
         self, download: bytes, summands: list[Summand], threshold: int
@@ -230,5 +223,5 @@ def _as_stored(question: Question, folder: RunFolder | None) -> Question:
     major, minor = map(int, folder.settings().first_release.split(".")[:2])
     if (major, minor) >= (0, 7):
         return question
-    split = replace(method.split, by="position" if minor == 1 else "values", together=1)
+    split = replace(method.split, by="position" if minor == 1 else "values")
     return replace(question, method=replace(method, split=split, scores="exact"))

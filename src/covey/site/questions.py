@@ -164,8 +164,8 @@ def _rules(asked: Asked, review: Review, settings: SiteSettings) -> Iterator[str
             f"This site's disclosure rules apply. No result rests on fewer than {least} "
             f"rows {whose}, "
             f"or gives such a count by subtraction, and a model has {ROWS_A_PARAMETER} "
-            "rows for each "
-            "parameter. A question whose rows differ by only a few from an earlier one's "
+            "rows for each parameter, or for trees that least count in each leaf. "
+            "A question whose rows differ by only a few from an earlier one's "
             "waits for you."
         )
     else:

@@ -58,8 +58,8 @@ class Asking:
             first = {"told": self.told, "round": number, "state": answer.for_sites(number, state)}
             state, metrics = self._run(steps, first)
         if number == answer.rounds or state.get("done"):
-            first = {"told": None, "round": number, "state": state, "is_over": True}
-            state, more = self._run(answer.conclude(state), first)
+            first = {"told": None, "round": number, "state": answer.for_sites(None, state)}
+            state, more = self._run(answer.conclude(state), first | {"is_over": True})
             metrics = metrics | {name: x for name, x in more.items() if name not in metrics}
         self.told = None  # since sites need not finish a round
         return state, metrics

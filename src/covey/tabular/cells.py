@@ -15,7 +15,6 @@ from covey.tabular.schema import Frozen, Schema, Text, in_order, name_key, spell
 from covey.tabular.spool import Kept
 
 MISSING, OTHER = -1, -2  # codes
-USED, HELD_OUT, UNLABELLED = range(3)  # the roles of a row in training
 _BLOCK = 2**14  # rows, few enough to stay in a processor's cache
 
 
@@ -148,46 +147,43 @@ class Cells:
 class Split(Frozen, frozen=True):
     """Holds out each labelled row with the chance `share`, by a hash of its values and the `seed`.
 
-    Equal rows are told apart by how many came before, so that the held-out part has its share of
-    each. But up to `together` equal rows stay together, as they would at different sites. With a
-    `group`, that column alone decides, in the rows that have it. A split by "position" is only for
-    jobs that covey 0.1 stored, which must keep their split.
+    With a `group`, that column alone decides, in the rows that have it. New questions split by
+    "rows". The other two ways are only for stored jobs, which must keep their split.
     """
 
     share: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.0
     seed: Annotated[int, msgspec.Meta(ge=0)] = 0
-    by: Literal["position", "values"] = "position"
-    together: int = 1
+    by: Literal["position", "values", "rows"] = "position"
     group: Text | None = None
 
-    def roles(
+    def keys(
         self, cells: Cells, names: Collection[str], is_labelled: NDArray[np.bool]
-    ) -> NDArray[np.int8]:
-        """Each row's role. Only its values in the numbers and categories among `names` count."""
-        roles = np.where(is_labelled, np.int8(USED), np.int8(UNLABELLED))
-        rows = np.flatnonzero(roles == USED)
-        if self.by == "position":
-            rows = np.random.default_rng(self.seed).permutation(rows)
-            roles[rows[: min(int(len(rows) * self.share + 0.5), len(rows) - 1)]] = HELD_OUT
-        elif self.share:
-            draws = self.draws(cells, names, is_labelled)[rows]
-            roles[rows[draws < np.uint64(self.share * 2**64)]] = HELD_OUT
-        return roles
+    ) -> tuple[NDArray[np.uint64], NDArray[np.uint64], NDArray[np.bool]]:
+        """Each row's hash, how many equal rows come before it, and whether it is in no group.
 
-    def draws(
-        self, cells: Cells, names: Collection[str], is_labelled: NDArray[np.bool]
-    ) -> NDArray[np.uint64]:
-        """For each labelled row, the uniform number that decides its role."""
+        Only its values in the numbers and categories among `names` count.
+        """
         hashes, before = _hashes(cells, names), np.zeros(len(cells), np.uint64)
-        before[is_labelled] = equals_before(labelled := hashes[is_labelled])
-        if self.together > 1:
-            common = labelled[before[is_labelled] == self.together]
-            before[(repeats := np.flatnonzero(before))[~np.isin(hashes[repeats], common)]] = 0
         if self.group:
             has_group = cells.has(self.group)
             groups = cells.digests.get(self.group, _hashes(cells, [self.group]))
-            hashes[has_group], before[has_group] = groups[has_group], 0
-        return mixed(mixed(hashes + hash_of(str(self.seed))) + before)  # type: ignore[no-any-return]
+            hashes[has_group], is_labelled = groups[has_group], is_labelled & ~has_group
+        before[is_labelled] = equals_before(hashes[is_labelled])
+        return hashes, before, is_labelled
+
+    def draws(self, hashes: NDArray[np.uint64], apart: Any) -> NDArray[np.uint64]:
+        """For each row a uniform number, which is the same only if both arguments are."""
+        return mixed(mixed(hashes + hash_of(str(self.seed))) + apart)  # type: ignore[no-any-return]
+
+    def held_out(
+        self, draws: NDArray[np.uint64], is_labelled: NDArray[np.bool]
+    ) -> NDArray[np.bool]:
+        if self.by != "position":
+            return np.asarray(is_labelled & (draws < np.uint64(self.share * 2**64)))
+        rows = np.random.default_rng(self.seed).permutation(np.flatnonzero(is_labelled))
+        is_held = np.zeros(len(draws), bool)
+        is_held[rows[: min(int(len(rows) * self.share + 0.5), len(rows) - 1)]] = True
+        return is_held
 
 
 def _hashes(cells: Cells, names: Collection[str]) -> NDArray[np.uint64]:

@@ -44,7 +44,6 @@ from covey.tabular.sources import Sources
 from covey.tabular.spec import Spec, names, texts
 
 DELTA = 1e-9  # a tenth of 1 over 10^8 rows. It is fixed, since the number of rows is private too.
-_TOGETHER = 4  # equal rows
 
 
 class Composer:
@@ -200,6 +199,8 @@ class Composer:
             chosen = self._apart_from(label, [*schema.columns, *self.derived])
         else:
             chosen = list(map(self._named, columns))
+        if given.train.group and self._is_site(given.train.group):
+            raise CoveyError('to keep each site on one side, set folds = "sites", and no `group`')
         group = given.train.group and self._named(given.train.group)
         if group in (label, *self.derived):
             raise CoveyError("`group` must be a stored column, such as a patient's number")
@@ -215,8 +216,7 @@ class Composer:
             table._selection([*names, *filter(None, [group])], schema), columns=names
         )
         settings, has_noise = given.train, bool(given.privacy.epsilon)
-        share, together = settings.held_out * (not settings.folds), 1 if has_noise else _TOGETHER
-        split = Split(share, settings.seed or 0, "values", together, group)
+        split = Split(settings.held_out * (not settings.folds), settings.seed or 0, "rows", group)
         if has_noise:
             require_limits(selection.kinds, but=label if positive else "")
         scores: Any = "exact" if not has_noise else "both" if self.is_local else "noisy"
@@ -231,6 +231,8 @@ class Composer:
         names = {
             n: self._named(label if label and n == old.label else n) for n in old.schema.columns
         }
+        if len({*names.values()}) < len(names):
+            raise CoveyError(f"`{label}` is an input of the model, so it cannot be its label")
         columns, stored = dict(self.schema.columns), self._others | self.schema.columns
         for name, wanted in zip(names.values(), old.schema.columns.values(), strict=True):
             found = column_of(self.derived.get(name) or Name(name), stored)

@@ -38,8 +38,9 @@ def for_xgboost(model: Model) -> bytes:
         "tree_info": [i % len(base) for i in range(len(trees))],
         "trees": trees,
     }
+    columns = dict.fromkeys(preparation.numbers) | preparation.categories
     learner = {
-        "attributes": {},
+        "attributes": {"columns": msgspec.json.encode(columns).decode()},
         "feature_names": [re.sub(r"[\[\]<]", "_", name) for name in names],  # which it forbids
         "feature_types": ["c" if name in preparation.categories else "float" for name in names],
         "gradient_booster": {"name": "gbtree", "model": booster},

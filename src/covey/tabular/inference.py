@@ -294,9 +294,8 @@ def _label_kind(spec: Spec, name: str, stated: str | None, guess: Guess | None) 
     if has_classes is None:
         return stated or ("category" if is_whole and len(values) <= _MOST_CLASSES else "number")
     if not is_whole and len(values) > _MOST_CLASSES:
-        raise CoveyError(
-            f'the label `{name}` has measurements, which need kind = "linear", "mlp" or "trees"'
-        )
+        way = "another `objective`" if spec.model.objective else 'kind = "linear", "mlp" or "trees"'
+        raise CoveyError(f"the label `{name}` has measurements, which need {way}")
     return "category"
 
 

@@ -27,8 +27,10 @@ _BLOCK = 2**16  # rows
 class Predictions:
     """A model's predictions for a file, written beside the columns that the model does not use."""
 
-    def __init__(self, run: Path, file: Path, given: Notation, say: Callable[[str], None]) -> None:
-        self._model = model = load_model(run)
+    def __init__(
+        self, model: Model, file: Path, given: Notation, say: Callable[[str], None]
+    ) -> None:
+        self._model = model
         preparation, selection = model.preparation, model.preparation.unlabelled()
         own = (schema := selection.schema).notation
         notation = Notation(
@@ -105,4 +107,5 @@ def load_model(path: Path) -> Model:
             raise CoveyError("it has another format, and needs a newer covey")
         return Model(msgspec.json.decode(metadata[PREPARATION], type=Preparation), params)
     except (OSError, safetensors.SafetensorError, msgspec.DecodeError, CoveyError) as error:
-        raise CoveyError(f"cannot read the model {path}: {error}") from None
+        advice = "Give a run's folder, or its model.safetensors."
+        raise CoveyError(f"cannot read the model {path}: {error}. {advice}") from None

@@ -53,6 +53,10 @@ class Preparation(Frozen, frozen=True):
             raise ValueError("its label or its scales are not those of its columns")
 
     @property
+    def class_names(self) -> list[str]:
+        return [self.classes[0], " or ".join(self.positive)] if self.positive else self.classes
+
+    @property
     def numbers(self) -> list[str]:
         return [name for name in self.schema.of_kind("number") if name != self.label]
 

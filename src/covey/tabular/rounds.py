@@ -110,11 +110,7 @@ class QuestionRounds:
         return self.answer.weights(state), state
 
     def resumed(self, stored: State, first: State, accept_changes: bool) -> State:
-        if "fits" in first or "gains" in first:
-            return trees.mapped(np.array, stored)  # type: ignore[no-any-return]
-        params = {name: np.array(stored["params"][name], float) for name in first.get("params", ())}
-        kept = {n: x for n, x in stored.items() if n in ("next", "best", "objective", "done")}
-        return kept | ({"params": params} if params else {})
+        return self.answer.resumed(trees.mapped(np.array, stored))
 
     def settings(
         self, place: str, title: str, rows: str = "", notes: Sequence[str] = ()

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -130,13 +130,17 @@ class Train(Frozen, frozen=True):
     learning_rate: Positive | None = None
     compress: bool = False
     by_client: bool | None = None
-    folds: Annotated[int, Meta(ge=2, le=MAX_FOLDS)] | Literal["sites"] | None = None
+    folds: Annotated[int, Meta(ge=2, le=MAX_FOLDS)] | str | None = None
     group: Text | None = None
     threshold: Probability = 0.5
     validation: Annotated[float, Meta(gt=0, le=0.5)] | None = None
     early_stopping_rounds: Annotated[int, Meta(ge=0, le=MAX_TREE_ROUNDS)] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.folds, str):
+            if self.folds.strip().lower() != "sites":
+                raise ValueError(f'`folds` is a number or "sites", and not {self.folds!r:.40}')
+            msgspec.structs.force_setattr(self, "folds", "sites")
         if self.folds and self.held_out not in (0, 0.2):
             raise ValueError("with `folds` every row is scored, so leave `held_out` out")
 

@@ -103,14 +103,20 @@ def together(*steps: Steps[Any]) -> Steps[list[Any]]:
         told = {i: [next(remaining) for _ in requests] for i, requests in asked.items()}
 
 
-def alone(steps: Steps[T]) -> T:
-    """Take the steps of a computation as its only site, which so sends nothing."""
+def alone(steps: Steps[T], watch: Callable[[Request, Any], None] = lambda *_: None) -> T:
+    """Take the steps of a computation as its only site, which so sends nothing.
+
+    `watch` gets each request with its result.
+    """
     told = None
     while True:
         try:
-            told = [each.then(each.integers, {"": each.each}) for each in steps.send(told)]  # type: ignore[arg-type]
+            requests = steps.send(told)  # type: ignore[arg-type]
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
+        told = [each.then(each.integers, {"": each.each}) for each in requests]
+        for request, result in zip(requests, told, strict=True):
+            watch(request, result)
 
 
 def known(value: T) -> Steps[T]:

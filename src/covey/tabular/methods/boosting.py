@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from covey.errors import CoveyError
 from covey.numerics import mixed
 from covey.tabular import spec
-from covey.tabular.cells import MISSING, Coded
+from covey.tabular.cells import MISSING, Coded, hash_of
 from covey.tabular.methods.binning import shared_edges, sorted_keys
 from covey.tabular.methods.method import Metrics, State
 from covey.tabular.methods.trainer import Trainer
@@ -46,7 +46,7 @@ class Boosting(Trainer):
     """
 
     name = "gradient boosting"
-    rounds = 1000
+    rounds, has_steps, can_join = 1000, True, True
 
     def __init__(
         self,
@@ -62,18 +62,22 @@ class Boosting(Trainer):
         self._classes, self._outputs = len(preparation.classes), Network(preparation).outputs
         self._parts, self._draws, self._labels = [rows], draws[rows.kept], preparation.labels(rows)
         self._patience = patience_of(train)
+        self.best = "min:validation_loss" if self._patience else "max:round"
         self._rounds_done: int | None = None  # which the rows' margins have had
 
     def begin(self) -> Steps[State]:
         """Count the rows, and find the value from which the outputs start."""
         share = (self._train.validation or VALIDATION) * bool(self._patience)
-        self._is_validation = mixed(self._draws + np.uint64(1)) < np.uint64(share * 2**64)
+        self._is_validation = mixed(self._draws + _salt("validation", share)) < np.uint64(
+            share * 2**64
+        )
         cells = self._labels * bool(self._classes) + self._is_validation * max(self._classes, 1)
         own = np.bincount(cells.astype(int), minlength=2 * max(self._classes, 1)).reshape(2, -1)
         counts, total = yield from summed(own, np.array((self._labels * 2**24).astype(int).sum()))
         self._require(*counts.sum(1).tolist())
         weights = counts * ([1, self._model.scale_pos_weight] if self._classes == 2 else 1.0)
         self._count, self._weights = int(counts.sum()), weights.sum(1)
+        self._training = int(counts[0].sum())
         base = np.log(np.where(weights.any(0), weights.sum(0), 0.5))
         base = base - base.mean() if self._classes > 2 else np.diff(base)
         base = base if self._classes else np.array([total / 2**24 / self._count])
@@ -142,11 +146,14 @@ class Boosting(Trainer):
         state["done"] = np.asarray(number - state["best"] >= self._patience)
         return state, {"train_loss": training, "validation_loss": validation}
 
-    def for_sites(self, number: int, state: State) -> State:
-        rounds = 0 if self._rounds_done == number - 1 else number
+    def for_sites(self, number: int | None, state: State) -> State:
+        rounds = number * (self._rounds_done != number - 1) if number else int(state["best"])
         blank = dict.fromkeys(["gains", "best_gains"], 0 * state["gains"])
         trees = ensemble.first_rounds(state["params"], rounds, self._numbers)
         return state | blank | {"params": trees}
+
+    def resumed(self, stored: State) -> State:
+        return stored
 
     def weights(self, state: State) -> Trees:
         return ensemble.first_rounds(state["params"], int(state["best"]), self._numbers)
@@ -184,15 +191,24 @@ class Boosting(Trainer):
         shift, weight = self._count.bit_length(), int(self._weights.sum() + 1).bit_length()
         scales = 2.0 ** (np.array([58, 62 - shift, 48]) - weight)
         label = preparation.scales.get(preparation.label)
-        gamma, rate = model.gamma / (label.spread**2 if label else 1), self._train.learning_rate
-        about = self._numbers, scales, shift, model, rate or RATE, gamma, least
-        return Binned(np.ascontiguousarray(bins.T), lows, *about)
+        return Binned(
+            np.ascontiguousarray(bins.T),
+            lows,
+            numbers=self._numbers,
+            count=self._training,
+            scales=scales,
+            shift=shift,
+            model=model,
+            rate=self._train.learning_rate or RATE,
+            gamma=model.gamma / (label.spread**2 if label else 1),
+            least=least,
+        )
 
     def _find_gradients(self, number: int) -> NDArray[np.int64]:
         """Prepare the rows for a round's trees. Returns their losses with the trees before it."""
         from covey.tabular.trees import kernels
 
-        factor = mixed(np.array([number], np.uint64) + np.uint64(2**63))[0] | np.uint64(1)
+        factor = _salt(f"round {number}", self._model.subsample) | np.uint64(1)
         sampling = np.array([factor, int(self._model.subsample * 2**64) - 1], np.uint64)
         own = self._margins, self._labels, self._is_validation, self._draws, sampling
         about = self._classes, float(self._model.scale_pos_weight), self._rows.scales
@@ -224,6 +240,11 @@ def with_flag_as_classes(pool: Pool, label: str) -> Steps[Selected]:
     schema = replace(selection.schema, columns=selection.schema.columns | {label: column})
     cells = dataclasses.replace(rows.cells, numbers=numbers, categories=categories)
     return Selected(cells, replace(selection, schema=schema), rows.kept)
+
+
+def _salt(use: str, share: float) -> np.uint64:
+    """Shares that are nearly equal choose unrelated rows, and not rows that differ by a few."""
+    return hash_of(f"{use} {float(share)}")
 
 
 def patience_of(train: spec.Train) -> int:

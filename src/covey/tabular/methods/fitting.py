@@ -7,10 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from covey.tabular.methods.boosting import Boosting, patience_of
+from covey.tabular import spec
 from covey.tabular.methods.folds import Folds
 from covey.tabular.methods.method import Answer, Metrics, State
-from covey.tabular.methods.newton import Newton
 from covey.tabular.methods.noisy_scores import noisy_scores
 from covey.tabular.methods.scores import Scorable
 from covey.tabular.methods.trainer import Trainer
@@ -34,21 +33,22 @@ class Fitting(Answer):
     model's latest `metrics`. `scored` are the rows that are held out, or that are in some fold.
     """
 
-    method: Any
     pool: Pool
+    settings: spec.Train
     trainers: Sequence[Trainer]
     preparations: Sequence[Preparation]
     states: Sequence[State]
     scored: Selected
+    scored_in_words: str
     allowed: Scorable
+    has_noisy_scores: bool
     folds: Folds | None
+    described: dict[str, str]
 
     def __post_init__(self) -> None:
         trainer, self.preparation = self.trainers[0], self.preparations[0]
-        self.rounds = self.method.settings.rounds or trainer.rounds
-        self.has_steps = bool(self.folds or isinstance(trainer, Newton | Boosting))
-        if isinstance(trainer, Boosting):
-            self.best = f"min:{'validation' if patience_of(self.method.settings) else 'train'}_loss"
+        self.rounds, self.best = self.settings.rounds or trainer.rounds, trainer.best
+        self.has_steps, self.can_join = bool(self.folds or trainer.has_steps), trainer.can_join
 
     @property
     def first(self) -> State:
@@ -56,23 +56,26 @@ class Fitting(Answer):
 
     @property
     def facts(self) -> dict[str, str]:
-        return dict(self.method.facts(self.trainers[0].name))
+        return self.described
 
     def weights(self, state: State) -> Any:
         return self.trainers[0].weights(_fits(state)[0])
 
-    def for_sites(self, number: int, state: State) -> State:
-        each = zip(self.trainers, _fits(state), strict=True)
-        fits = [{"done": x["done"]} if x.get("done") else t.for_sites(number, x) for t, x in each]
+    def for_sites(self, number: int | None, state: State) -> State:
+        fits = [
+            {"done": fit["done"]} if number and fit.get("done") else trainer.for_sites(number, fit)
+            for trainer, fit in zip(self.trainers, _fits(state), strict=True)
+        ]
         return state | {"fits": fits} if self.folds else fits[0]
 
-    @property
-    def can_join(self) -> bool:
-        return isinstance(self.trainers[0], Boosting)
+    def resumed(self, stored: State) -> State:
+        if not (self.folds and "fits" in stored):
+            return self.trainers[0].resumed(stored)
+        fits = [each.resumed(fit) for each, fit in zip(self.trainers, stored["fits"], strict=True)]
+        return stored | {"fits": fits}
 
     def join(self, sites: Sequence[Any]) -> None:
         for own, *others in zip(self.trainers, *(site.trainers for site in sites), strict=True):
-            assert isinstance(own, Boosting)
             own.join(others)
 
     def round(self, number: int, state: State) -> Steps[tuple[State, Metrics]]:
@@ -92,14 +95,14 @@ class Fitting(Answer):
 
     def conclude(self, state: State) -> Steps[tuple[State, Metrics]]:
         """Score the final model, or each fold's on its own rows. The folds' models end here."""
-        fits, method, network = _fits(state), self.method, Network(self.preparation)
+        fits, network = _fits(state), Network(self.preparation)
         final, metrics = self.trainers[0].concluded(fits[0])
         final = final | {"done": np.asarray(True)} if self.folds else final
-        if not (self.allowed.count or method.has_noisy_scores):
+        if not (self.allowed.count or self.has_noisy_scores):
             return final, metrics
         outputs, y = self._outputs(fits, network.outputs), self.preparation.labels(self.scored)
-        threshold, of = method.settings.threshold, method.scored_in_words
-        if method.has_noisy_scores:
+        threshold, of = self.settings.threshold, self.scored_in_words
+        if self.has_noisy_scores:
             found = yield from noisy_scores(
                 self.pool, network, outputs, y, threshold, SCORE_NOISE, of
             )

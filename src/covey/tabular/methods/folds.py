@@ -1,5 +1,6 @@
-"""The folds of a cross-validation: parts of the rows, or the sites in turn."""
+"""Splitting the rows: each one's random draw, and the folds of a cross-validation."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +12,49 @@ from numpy.typing import NDArray
 
 from covey.errors import CoveyError
 from covey.tabular.audit import Partition
+from covey.tabular.cells import Split, hash_of
 from covey.tabular.disclosure import Flags, is_small
 from covey.tabular.pool import Pool
 from covey.tabular.preparation import Preparation, Scale
+from covey.tabular.schema import text_key
 from covey.tabular.selection import Selected
 from covey.tabular.spec import MAX_FOLDS
 from covey.tabular.sums import Steps, collected, summed
+
+_MOST_TWINS = 0.1  # equal rows that a row has on average, which cost an AUC about 0.003 at most
+
+
+def draws_of(pool: Pool, split: Split, is_labelled: Flags) -> Steps[NDArray[np.uint64]]:
+    """The uniform number that decides each row's part, its fold and the samples that it is in.
+
+    While equal rows are rare, a draw depends on the row's values alone, and so not on its site.
+    Otherwise each row needs its own, since a model does worse than chance on rows whose equals,
+    label and all, it has never seen.
+    """
+    cells, selection, site = (
+        pool.rows.cells,
+        pool.rows.selection,
+        hash_of(text_key(pool.party.name)),
+    )
+    if split.by == "rows" and pool.rules.noise:
+        # One more row shifts the draws of those that the split takes for equal. That changes the
+        # sums by only one row if the model takes them for equal too.
+        filled = {name: cells.has(name) * 1.0 for name in cells.digests}
+        cells = dataclasses.replace(cells, numbers=cells.numbers | filled)
+        is_labelled = is_labelled & pool.rows.kept
+    hashes, before, is_single = split.keys(cells, selection.sources(selection.columns), is_labelled)
+    if split.by != "rows":
+        return split.draws(hashes, before)
+
+    def are_common(totals: Any) -> bool:
+        twins, pairs, rows = totals.tolist()
+        return bool(rows > 1 and 2 * twins * (rows - 1) >= _MOST_TWINS * pairs)
+
+    rows = int(np.count_nonzero(is_single := is_single & pool.rows.kept))
+    own = np.array([before[is_single].sum(), rows * (rows - 1), rows], np.int64)
+    if pool.rules.noise or (yield from summed(own, bits=64, then=are_common)):
+        return split.draws(hashes, (before + site) * is_single)
+    return split.draws(hashes, np.uint64(0))
 
 
 @dataclass(frozen=True)

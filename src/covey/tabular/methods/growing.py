@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from covey.tabular import spec
+from covey.tabular.disclosure import is_small
 from covey.tabular.expressions import Numbers
 from covey.tabular.sums import Integers, Request, Steps
 from covey.tabular.trees import kernels
@@ -20,13 +21,14 @@ class Binned:
     """A party's rows as `bins`, and what all parties agree on for every tree.
 
     `lows` has the least value of each of a feature's bins, and then NaN for its missing values. The
-    features from `numbers` on are categories. `scales` and `shift` are as in `kernels`. A leaf has
-    `least` rows, and a split gains more than `gamma`.
+    features from `numbers` on are categories. All sites have `count` rows to sample. `scales` and
+    `shift` are as in `kernels`. A leaf has `least` rows, and a split gains more than `gamma`.
     """
 
     bins: NDArray[np.uint8]
     lows: list[Inputs]
     numbers: int
+    count: int
     scales: Numbers
     shift: int
     model: spec.ModelEntry
@@ -104,6 +106,10 @@ class Tree:
             kernels.find_siblings(summed, *self._above, histograms)
         else:
             self._totals = summed[:, : 2 * offsets[1]].reshape(1, -1, 2).sum(1)
+            # A sample that lacks only a few rows would tell of those, so its tree stays empty.
+            self._totals *= not is_small(
+                rows.count - self._totals[0, 1] % 2**rows.shift, rows.least
+            )
         size, totals = len(histograms), self._totals
         chosen, gains = np.full(size, -1, np.int16), np.full(size, max(rows.gamma, _LEAST_GAIN))
         lefts, goes_left = np.zeros((size, 2), np.int64), np.zeros((size, 256), bool)

@@ -27,6 +27,7 @@ class Answer(abc.ABC):
     summary: Any = None
     preparation: Any = None
     best: str | None = None  # as in a job
+    can_join = False  # whether its rounds give the same bits when one party has all sites' rows
 
     @property
     def first(self) -> State:
@@ -44,17 +45,16 @@ class Answer(abc.ABC):
         """Follows the last round. Returns the final state, and further metrics for that round."""
         return known((state, {}))
 
-    def for_sites(self, number: int, state: State) -> State:
-        """What the sites need of the state for this round."""
+    def for_sites(self, number: int | None, state: State) -> State:
+        """What the sites need of the state for this round, or with None for the conclusion."""
         return state
 
     def weights(self, state: State) -> Any:
         return state.get("params", {})
 
-    @property
-    def can_join(self) -> bool:
-        """Whether its rounds give the same bits when one party has the rows of all sites."""
-        return False
+    def resumed(self, stored: State) -> State:
+        """The state to go on from, given a checkpoint's."""
+        return stored
 
     def join(self, sites: Sequence[Any]) -> None:
         """Take over the rows of simulated sites' answers, for every round but its conclusion."""

@@ -31,7 +31,7 @@ class Newton(Trainer):
     """
 
     name = "Newton's method"
-    rounds = 25
+    rounds, has_steps = 25, True
 
     def __init__(
         self, scorer: Scorer, examples: Examples, count: int, l2: float, is_released: bool
@@ -60,7 +60,7 @@ class Newton(Trainer):
         return {"params": self._params(self._start["next"]), **state}
 
     def round(self, number: int, state: State) -> Steps[tuple[State, Metrics]]:
-        state = {"next": flat(state["params"]).astype(float)} | state
+        state = {"next": flat({n: state["params"][n] for n in ("weights_0", "bias_0")})} | state
         params = self._params(state["next"])
 
         def told(loss: Any, *derivatives: Any) -> Any:

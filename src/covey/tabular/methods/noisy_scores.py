@@ -52,7 +52,7 @@ def noisy_scores(
         sums, reach, scoring = (_of_many if network.classes else _of_numbers)(network, outputs, y)
     (totals,) = yield from summed(*pool.noised([(sums, reach)], factor=factor))
     noise = np.random.default_rng(0).normal(0, each * factor * reach, (_DRAWS, len(totals)))
-    found = Scores(of, preparation.label, preparation.classes, len(pool.sites), notes=[_NOTE])
+    found = Scores(of, preparation.label, preparation.class_names, len(pool.sites), notes=[_NOTE])
     found.threshold, found.has_noise = threshold if network.classes == 2 else None, True
     values, drawn = scoring(totals), scoring(totals + noise)
     found.rows = round(float(values.pop("rows")[0]))

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from covey.tabular.audit import Partition
+from covey.errors import CoveyError
+from covey.tabular.audit import Partition, counts_of
 from covey.tabular.disclosure import is_small
 from covey.tabular.expressions import Numbers
 from covey.tabular.methods import estimates
 from covey.tabular.methods.method import Metrics
 from covey.tabular.network import Network, Params
 from covey.tabular.pool import Pool
-from covey.tabular.preparation import Examples, classes_of
+from covey.tabular.preparation import Examples, Preparation, classes_of
 from covey.tabular.selection import Selected
 from covey.tabular.sums import Steps, bits_for, collected, known, summed, together
 
@@ -67,13 +68,19 @@ def scorable(
     every, sources = pool.set_of(rows, name), rows.selection.sources([label])
     labels = Partition("values", f"the scores for `{label}`", sources, rows.labels)
     tables = [table_of_classes(rows, label, positive, classes)] if classes else []
-    is_hidden = is_hidden or is_small(len(rows), pool.least)
-    # If the sites that keep their own scores in have few rows in all, the rest shows them.
-    kept_in = np.array([len(rows) * is_hidden * by_site])
-    _, is_few = yield from together(
+    own = np.append(counts_of(tables)[0][:-2] if tables else [], len(rows)).astype(np.int64)
+    is_hidden = bool(is_hidden or is_small(own, pool.least).any())
+    # If the sites that keep their own scores in have few rows of a class in all, the rest shows it.
+    _, are_few = yield from together(
         pool.check([every, *tables, labels]),
-        pool.judged(kept_in, functools.partial(is_small, least=pool.least)),
+        pool.judged(own * is_hidden * by_site, functools.partial(is_small, least=pool.least)),
     )
+    if are_few.any() and labels.is_shown:
+        can_cover = len(rows) * bool(not is_hidden and own[are_few].all())
+        cover = yield from collected(can_cover, _smallest)
+        by_site, is_hidden = bool(cover), is_hidden or cover == pool.party.name
+        whose = "some sites'" if cover else "the sites'"
+        pool.notes.append(f"{whose} own scores are suppressed, since they would tell of {pool.few}")
     has_classes = bool(classes) and not tables[0].rare.any()
     if not labels.is_shown:
         pool.notes.append(f"the scores are suppressed, since {pool.few} are held out{advice}")
@@ -84,12 +91,21 @@ def scorable(
     elif has_classes and pool.has_rules and not pool.is_pooled:
         pool.notes.append("the AUC of all sites is suppressed. Ask three sites or more, masked.")
         has_classes = False
-    if is_few[0] and labels.is_shown:
-        pool.notes.append(
-            f"the sites' own scores are suppressed, since they would tell of {pool.few}"
-        )
+    if labels.is_shown and not every.counts[0]:
+        pool.notes.append(f"there are no scores, since no row is held out{advice}")
     count = int(every.counts[0]) * labels.is_shown
-    return Scorable(count, has_classes, by_site and not is_few[0], bool(is_hidden))
+    return Scorable(count, has_classes, by_site, is_hidden)
+
+
+def _smallest(sizes: dict[str, int]) -> str:
+    return min(filter(sizes.get, sizes), key=sizes.__getitem__, default="")
+
+
+def require_threshold(threshold: float, preparation: Preparation) -> None:
+    if threshold != 0.5 and len(preparation.classes) != 2:
+        raise CoveyError(
+            "`threshold` is for a label with two classes. Choose them with `positive`."
+        )
 
 
 @dataclass(frozen=True)
@@ -160,7 +176,7 @@ class Scorer:
 
     def _own(self, outputs: dict[str, Any], sums: Numbers) -> dict[str, float]:
         """This site's scores, with NaN for those that rest on too few of its rows."""
-        found, least = dict[str, float](), self.pool.least
+        found = dict[str, float]()
         for (prefix, (z, y)), own in zip(outputs.items(), sums, strict=True):
             scores = self._named(own)
             if self.network.classes == 2:
@@ -168,10 +184,10 @@ class Scorer:
                 counts = np.array(
                     [np.bincount(cells[y == c], None, len(different)) for c in (0, 1)]
                 )
-                scores["auc"] = np.nan if is_small(counts.sum(1), least).any() else _area(counts)
+                scores["auc"] = _area(counts)
             found |= {prefix + name: x for name, x in scores.items()}
         found["rows"] = len(self.examples)
-        return dict.fromkeys(found, np.nan) if is_small(len(self.examples), least) else found
+        return dict.fromkeys(found, np.nan) if self.allowed.is_hidden else found
 
 
 def _area(counts: Any) -> float:

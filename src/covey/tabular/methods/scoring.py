@@ -18,7 +18,7 @@ from covey.tabular.methods.columns import counted
 from covey.tabular.methods.influence import are_decided, totals_by
 from covey.tabular.methods.method import Answer, Method, Metrics, State
 from covey.tabular.methods.noisy_scores import noisy_scores
-from covey.tabular.methods.scores import Scorable, scorable
+from covey.tabular.methods.scores import Scorable, require_threshold, scorable
 from covey.tabular.methods.validation import Validation
 from covey.tabular.models import Model
 from covey.tabular.network import Network
@@ -71,6 +71,7 @@ class Score(Method, frozen=True, tag="score"):
         if listed := self.preparation.schema.columns[label].categories:
             rows = rows.within(labels.among(listed) != OTHER)
         outputs = model.outputs(rows)
+        require_threshold(self.threshold, self.preparation)
         if pool.rules.noise:
             if self.by_site:
                 raise CoveyError("`by_client` would tell of rows without noise. Leave it out.")
@@ -79,7 +80,10 @@ class Score(Method, frozen=True, tag="score"):
         allowed = yield from scorable(pool, rows, *about, self.by_site, "the scored rows", "")
         if not allowed.count:
             few = pool.few if pool.has_rules else "no rows"
-            raise CoveyError(f"there are no scores, since {few} have a `{label}` of the model's")
+            known = f", which are {first_of(listed)}" if listed else ""
+            raise CoveyError(
+                f"there are no scores, since {few} have a `{label}` of the model's{known}"
+            )
         yield from self._note_misfits(pool, rows)
         if pool.has_rules:
             yield from self._refuse_singling_out(pool, rows, outputs)

@@ -14,7 +14,7 @@ from covey.errors import CoveyError
 from covey.privacy.accounting import Charge
 from covey.tabular import spec
 from covey.tabular.audit import Partition
-from covey.tabular.cells import HELD_OUT, OTHER, USED, Split
+from covey.tabular.cells import OTHER, Split
 from covey.tabular.disclosure import is_small
 from covey.tabular.methods import boosting, folds
 from covey.tabular.methods.averaging import PRIVATE_RATE, PRIVATE_STEPS, Averaging, PrivateAveraging
@@ -23,7 +23,13 @@ from covey.tabular.methods.fitting import SCORE_NOISE, Fitting
 from covey.tabular.methods.method import Answer, Method
 from covey.tabular.methods.newton import Newton
 from covey.tabular.methods.preparing import Chooser, from_limits
-from covey.tabular.methods.scores import Scorable, Scorer, scorable, table_of_classes
+from covey.tabular.methods.scores import (
+    Scorable,
+    Scorer,
+    require_threshold,
+    scorable,
+    table_of_classes,
+)
 from covey.tabular.methods.trainer import Trainer
 from covey.tabular.network import Network
 from covey.tabular.pool import Pool
@@ -100,7 +106,7 @@ class Train(Method, frozen=True, tag="train"):
         count = self.settings.folds
         return f"rows, by cross-validation in {count} folds" if count else "held-out rows"
 
-    def facts(self, algorithm: str) -> Iterator[tuple[str, str]]:
+    def _facts(self, algorithm: str) -> Iterator[tuple[str, str]]:
         model, settings = self.model, self.settings
         yield from {"model": model.kind, "label": self.label, "algorithm": algorithm}.items()
         yield "held out", f"{self.split.share:.0%}"
@@ -110,6 +116,7 @@ class Train(Method, frozen=True, tag="train"):
             given |= {name: getattr(model, name) for name in model.of_trees}
             given["learning_rate"] = str(settings.learning_rate or boosting.RATE)
             given["early_stopping_rounds"] = str(boosting.patience_of(settings))
+        given["threshold"] = str(settings.threshold) * (settings.threshold != 0.5)
         yield from ((name, str(value).removesuffix(".0")) for name, value in given.items() if value)
 
     def in_words(self, selection: Selection) -> Iterator[str]:
@@ -142,7 +149,7 @@ class Train(Method, frozen=True, tag="train"):
         self._require_possible(pool)
         if self.model.kind == "trees" and not self.model.objective:
             pool.rows = yield from boosting.with_flag_as_classes(pool, self.label)
-        training, held, draws = self._parts(pool.rows)
+        training, held, draws = yield from self._parts(pool)
         if pool.rules.noise:
             preparation = from_limits(pool.rows.selection, self.label, self.positive)
             found, parts, allowed = None, None, Scorable()
@@ -150,9 +157,10 @@ class Train(Method, frozen=True, tag="train"):
                 allowed = yield from self._check_scores(pool, held, preparation.classes, None)
                 yield from pool.settle()
         else:
-            preparation, found, allowed, parts = yield from self._surveyed(
+            preparation, found, held, allowed, parts = yield from self._surveyed(
                 pool, training, held, draws
             )
+        require_threshold(self.settings.threshold, preparation)
         count, sizes = found.rows if found else 0, parts.sizes if parts else []
         rows = [training, *(parts.outside(i) for i in range(len(sizes)))] if parts else [training]
         preparations = [preparation] * len(rows)
@@ -169,8 +177,19 @@ class Train(Method, frozen=True, tag="train"):
             scored = held, Scorable() if parts else allowed
             trainers = yield from self._networks(pool, list(fits), *scored)
         states = yield from together(*(trainer.begin() for trainer in trainers))
-        scored_rows = training if parts else held
-        answer = Fitting(self, pool, trainers, preparations, states, scored_rows, allowed, parts)
+        answer = Fitting(
+            pool,
+            self.settings,
+            trainers,
+            preparations,
+            states,
+            scored=training if parts else held,
+            scored_in_words=self.scored_in_words,
+            allowed=allowed,
+            has_noisy_scores=self.has_noisy_scores,
+            folds=parts,
+            described=dict(self._facts(trainers[0].name)),
+        )
         answer.summary = found
         return answer
 
@@ -180,7 +199,7 @@ class Train(Method, frozen=True, tag="train"):
             spec.check_training(self.model, settings, has_noise)
         except ValueError as error:
             raise CoveyError(str(error)) from None
-        is_stable = self.split.together == 1  # so that one row changes no other row's role
+        is_stable = self.split.by == "rows"  # so that one row changes the sums by only one row
         if (self.has_noisy_scores and not (has_noise and is_stable)) or (
             settings.folds and self.split.share
         ):
@@ -225,31 +244,28 @@ class Train(Method, frozen=True, tag="train"):
                 trainers.append(kind(*about, params, self.model, settings))
         return trainers
 
-    def _parts(self, rows: Selected) -> tuple[Selected, Selected, Any]:
+    def _parts(self, pool: Pool) -> Steps[tuple[Selected, Selected, Any]]:
         """The rows to train on, those to hold out, and the draws of any further split.
 
         A row in no listed class is in neither part.
         """
-        selection, labels = rows.selection, rows.everywhere(self.label)
-        about = rows.cells, selection.sources(selection.columns), has_value(labels)
-        roles, is_split_again = self.split.roles(*about), self.model.kind == "trees"
-        draws = self.split.draws(*about) if is_split_again or self.settings.folds else None
-        if (listed := selection.kinds[self.label].categories) and not self.positive:
+        rows, labels = pool.rows, pool.rows.everywhere(self.label)
+        draws = yield from folds.draws_of(pool, self.split, is_labelled := has_value(labels))
+        rows, is_held = rows.within(is_labelled), self.split.held_out(draws, is_labelled)
+        if (listed := rows.selection.kinds[self.label].categories) and not self.positive:
             rows = rows.within(labels.among(listed) != OTHER)
-        return rows.within(roles == USED), rows.within(roles == HELD_OUT), draws
+        return rows.within(~is_held), rows.within(is_held), draws
 
     def _surveyed(self, pool: Pool, training: Selected, held: Selected, draws: Any) -> Steps[Any]:
-        """Check the rows. Returns the preparation, a summary, the allowed scores and any folds."""
+        """Check the rows. Returns the preparation, a summary, the held-out rows that it can
+        score, which scores those may have, and any folds.
+        """
         label, kinds = self.label, training.selection.kinds
         first = [rows := pool.set_of(training, "the training rows")]
         first += (
             [table_of_classes(training, label, self.positive, ["0", "1"])] if self.positive else []
         )
-        lacking = np.array([len(pool.rows) - len(training) - len(held)])
-        columns, is_few = yield from together(
-            counted(pool, training, first, for_model=True),
-            pool.judged(lacking, functools.partial(is_small, least=pool.least)),
-        )
+        columns = yield from counted(pool, training, first, for_model=True)
         if not (count := pool.require(rows)):
             what = f"no row has a label under `{label}`"
             raise CoveyError(what + ", or all are held out" * bool(self.split.share))
@@ -257,15 +273,19 @@ class Train(Method, frozen=True, tag="train"):
         parts, thin, is_trees = None, {}, self.model.kind == "trees"
         if self.settings.folds == "sites":
             parts = yield from folds.of_sites(pool, training, count)
-        elif self.settings.folds:
+        elif isinstance(self.settings.folds, int):
             parts = yield from folds.of_rows(pool, training, draws, self.settings.folds)
             if pool.has_rules and not is_trees:
                 tables = {name: each.table for name, each in columns.items()}
                 tables |= {label: first[-1]} if self.positive else {}
                 thin = yield from folds.thin_cells(pool, parts, tables)
-                _refuse_thin_classes(pool, label, thin[label])
+                _refuse_thin_classes(pool, label, thin.pop(label))
         chooser = Chooser(pool, columns, label, thin, is_trees)
         classes = ["0", "1"] if self.positive else columns[label].categories
+        if classes and not self.positive:  # without any class that no training row has
+            held = held.within(held.everywhere(label).among(classes) != OTHER)
+        lacking = np.array([len(pool.rows) - len(training) - len(held)])
+        is_few = yield from pool.judged(lacking, functools.partial(is_small, least=pool.least))
         scored, _, (unlabelled,) = yield from together(
             self._check_scores(pool, held, classes, parts),
             chooser.part_near_twins(),
@@ -284,7 +304,7 @@ class Train(Method, frozen=True, tag="train"):
             if isinstance(facts, Categories) and not kinds[name].categories:
                 sort_categories(facts)
         pool.notes += self._on_rows(pool, found)
-        return preparation, found, scored, parts
+        return preparation, found, held, scored, parts
 
     def _check_scores(
         self, pool: Pool, held: Selected, classes: list[str], parts: folds.Folds | None

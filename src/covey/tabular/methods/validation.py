@@ -24,6 +24,7 @@ from covey.tabular.pool import Pool
 from covey.tabular.selection import Selected
 from covey.tabular.sums import Integers, Steps, bits_for, collected, known, summed, together
 
+MOST_LOSS = 2.0**14  # of a row, so that the sums of a model that has diverged still fit
 MOST_CLASSES = 32  # that each get an AUC
 _SEGMENTS, _SEGMENTS_WITH_RULES, _GROUPS = 200, 40, 10
 Estimates = dict[str, Estimate]
@@ -45,7 +46,7 @@ class Validation:
     def scores(self, of: str) -> Steps[Scores]:
         """`of` says in words which rows these are."""
         classes, preparation = self.network.classes, self.network.preparation
-        found = Scores(of, preparation.label, preparation.classes, len(self.pool.sites))
+        found = Scores(of, preparation.label, preparation.class_names, len(self.pool.sites))
         found.rows, found.least, found.notes = self.allowed.count, self.pool.least, self.notes
         further: Steps[Estimates] = known({})
         if self.allowed.has_classes and classes <= MOST_CLASSES:
@@ -65,6 +66,7 @@ class Validation:
         if not network.classes:
             return estimates.error_sums(outputs[:, 0], y)
         losses, squares = network.losses(outputs, y), np.square(network.slopes(outputs, y)).sum(1)
+        losses = np.minimum(losses, MOST_LOSS)
         right = np.count_nonzero(network.predicted(outputs) == y)
         moments = losses.sum(), losses @ losses, squares.sum(), squares @ squares
         return np.array([len(y), right, *moments])
@@ -87,7 +89,7 @@ class Validation:
         if self.network.classes == 2:
             z, cells = np.unique(self.outputs[:, 0], return_inverse=True)
             counts = np.array([np.bincount(cells[self.y == c], None, len(z)) for c in (0, 1)])
-            if counts.sum(1).min() >= max(self.pool.least, 1):
+            if counts.any(1).all():
                 line = estimates.recalibration_line(z, counts)
                 sums = estimates.recalibration_sums(z, counts.sum(0), counts[1], line)
                 found |= {"auc": msgspec.structs.replace(estimates.auc(counts), error=0)}
@@ -162,19 +164,19 @@ class Validation:
             self.rows.selection.sources([label]),
         )
 
-        def hidden(edges: list[int]) -> Steps[Any]:
+        def hidden(edges: list[int], is_trial: bool = False) -> Steps[Any]:
+            """Which segments have a hidden count. If none has, the table is to be released."""
             places, size = np.searchsorted(edges, cells, "right") * 2 + self.y, 2 * len(edges) + 2
             table = Partition("table", *about, self.rows.labelled(places, size), size)
             yield from pool.check([rows := pool.set_of(self.rows, "the scored rows"), table])
-            pool.audit.withdraw([rows, table] if table.hidden.any() or edges != left else [rows])
+            pool.audit.withdraw([rows, table] if is_trial or table.hidden.any() else [rows])
             return table.hidden.reshape(-1, 2).any(1)
 
         left = edges
-        if at not in edges or (edges != [at] and (yield from hidden([at])).any()):
-            left = [x for x in edges if x != at]
+        if at in edges and (yield from hidden([at], is_trial=True)).any():
+            left = [edge for edge in edges if edge != at]
         while (hides := (yield from hidden(left))).any() and left:
-            beside = {x for x, a, b in zip(left, hides, hides[1:], strict=False) if a or b}
-            left = [x for x in left if x not in (beside - {at} or {*left} - {at} or beside)]
+            left = _merged(left, hides, at)
         if hides.any():
             self.notes.append(f"the curves are suppressed, since they would tell of {pool.few}")
             return None
@@ -214,6 +216,14 @@ def _edges(counts: Integers, at: int, least: int) -> list[int]:
                 edges.append(edge)
         edges.append(end)
     return edges[1:-1]
+
+
+def _merged(edges: list[int], hides: Any, at: int) -> list[int]:
+    """Without the edges beside a hidden segment, or else with only `at`, or else with none."""
+    beside = {edge for edge, a, b in zip(edges, hides, hides[1:], strict=False) if a or b} - {at}
+    if beside:
+        return [edge for edge in edges if edge not in beside]
+    return [at] if len(edges) > 1 else []
 
 
 def _groups(sizes: Integers) -> NDArray[np.int64]:

@@ -15,6 +15,7 @@ import numpy as np
 
 T = TypeVar("T")
 _BLOCK = 4096  # rows
+_MOST_LOSS = 2.0**14  # of a row with classes, so that the total fits
 _CELLS_A_THREAD = 2**20  # below which starting it takes longer than its work
 
 
@@ -132,7 +133,7 @@ def find_gradients(
             loss = np.log(total) + max(z * (1 - 2 * y), 0.0)
         else:
             loss = (z - y) ** 2 / 2
-        part = int(factor * loss * scales[2] + 0.5)
+        part = int(factor * (min(loss, _MOST_LOSS) if classes else loss) * scales[2] + 0.5)
         validation += part * is_validation[row]
         training += part * (not is_validation[row])
         is_used = (not is_validation[row]) & (draws[row] * sampling[0] <= sampling[1])
