@@ -20,6 +20,7 @@ from write_stored import (
     NOISE,
     ROUNDS,
     ROWS,
+    TREES_JOB,
     add_sites,
     adding,
     known_key,
@@ -126,6 +127,7 @@ def test_a_statistical_question_is_in_its_study_and_gets_its_stored_answer(metho
 def test_stored_trees_predict_go_on_and_are_scored(tmp_path):
     stored = shutil.copytree(STORED / "7", tmp_path / "7")
     expected = pd.read_csv(stored / "predictions.data")
+    (stored / "trees.toml").write_text(TREES_JOB)
     assert covey("simulate", stored / "trees.toml", "--out", stored / "midway")[0] == 0
     for name in ("trees", "midway"):
         assert (

@@ -3,11 +3,13 @@
 import io
 import logging
 import os
+import re
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 
 from covey.errors import CoveyError
 from covey.federation.records import printable_lines
@@ -17,7 +19,7 @@ from covey.tabular.findings import Scores
 from covey.tabular.models import Model
 from covey.tabular.prediction import Predictions, load_model
 from covey.tabular.preparation import Preparation
-from covey.tabular.schema import Notation
+from covey.tabular.schema import Notation, name_key
 from covey.wire import files
 
 if TYPE_CHECKING:  # since pandas takes long to import
@@ -50,12 +52,19 @@ class TableRun(Run):
         model, text = model_of(self), io.StringIO()
         with tempfile.TemporaryDirectory() as scratch:
             if isinstance(rows, pd.DataFrame):
-                rows.rename(columns=str).to_parquet(path := Path(scratch, "rows"), index=False)
+                wanted = set(map(name_key, model.preparation.unlabelled().schema.columns))
+                own = rows.loc[:, [name_key(str(name)) in wanted for name in rows]]
+                own = own if own.shape[1] == len(wanted) else rows  # for the error to list them
+                own.rename(columns=str).to_parquet(path := Path(scratch, "rows"), index=False)
             else:
                 path = Path(rows)
             Predictions(model, path, Notation(), tell).write(text)
-        size, _ = 1 + len(model.preparation.classes), text.seek(0)
-        found = pd.read_csv(text, keep_default_na=False).iloc[:, -size:]
+        classes, _ = model.preparation.classes, text.seek(0)
+        found = pd.read_csv(text).iloc[:, -1 - len(classes) :]
+        if classes:  # as they are, and as numbers only if that loses nothing
+            are_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", each) for each in classes)
+            names = np.array(classes, int if are_whole else str)
+            found["prediction"] = names[found.iloc[:, 1:].to_numpy().argmax(1)]
         return found.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else found
 
     def to_xgboost(self, path: str | os.PathLike[str]) -> None:
