@@ -88,8 +88,8 @@ def main():
         large = credit.sample(10**6, replace=True, random_state=0, ignore_index=True)
         amounts = [name for name in columns if "AMT" in name]
         large[amounts] *= np.random.default_rng(0).lognormal(0, 0.2, (len(large), len(amounts)))
-        for frame in (credit, large):
-            speed(frame, columns, label, folder, given.repeats)
+        for frame, times in ((credit, 8), (large, 1)):
+            speed(frame, columns, label, folder, times * given.repeats)
         at_sites(credit, columns, label, folder / "federation")
 
 

@@ -114,7 +114,8 @@ def tables_of_model(folder: RunFolder) -> tuple[str, list[Table]]:
         tables.append(Table("importance", ["column", "share of the gain"], run.importance))
     if weights := run.weights_by_input:
         tables.append(Table("weights", ["input", "weight, for a number per deviation"], weights))
-    return f"a {facts['model']} model of {facts['label']}, by {facts['algorithm']}", tables
+    kind = {"trees": "tree"}.get(facts["model"], facts["model"])
+    return f"a {kind} model of {facts['label']}, by {facts['algorithm']}", tables
 
 
 def model_for_paper(folder: RunFolder) -> str:

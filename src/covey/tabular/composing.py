@@ -67,7 +67,8 @@ class Composer:
                 f"{path} has no [columns], and none of its files is here to show them.\n"
                 "  Have a site run `covey schema FILE`, and put the result in the job."
             )
-        self.schema, self._guessed = schema_of(given, self._at_hand, for_training=False)
+        self._guesses = dict[str, Any]()  # by the files' version
+        self.schema, self._guessed = self._schema_of(given, for_training=False)
         self.filters, self.derived = tuple[Expression, ...](), dict[str, Expression]()
         self._others = dict[str, Column]()  # columns that only an expression names
         self._derive(given.derive)
@@ -154,6 +155,10 @@ class Composer:
         table.derived = {name: x for name, x in reader.columns.items() if x != Name(name)}
         return Question(table._selection([*reader.columns], table.schema), method)
 
+    def _schema_of(self, given: Spec, for_training: bool) -> tuple[Schema, list[str]]:
+        earlier = self._guesses.setdefault(repr(self.sources.version), {})
+        return schema_of(given, self._at_hand, for_training, earlier)
+
     def _term(self, text: str) -> tuple[str | None, Expression, Type]:
         """A column or an expression in a formula, with its name if it has one."""
         expression = self._parsed(text, "the term", column_of)
@@ -191,7 +196,7 @@ class Composer:
         label, positive = self._named(given.data.label), texts(given.data.positive)
         is_derived = label in self.derived
         stored = replace(given, data=replace(given.data, label=None if is_derived else label))
-        schema, notes = schema_of(stored, self._at_hand, for_training=True)
+        schema, notes = self._schema_of(stored, for_training=True)
         schema = replace(schema, columns={self._named(n): c for n, c in schema.columns.items()})
         for note in notes if columns is None else (x for x in notes if x.startswith("the label")):
             self.note(note)

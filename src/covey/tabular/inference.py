@@ -203,8 +203,13 @@ def _doubt_about(cells: list[str]) -> str:
     return "seems to number the rows. If so, list it under `ignore`" * _counts_rows(cells)
 
 
-def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[Schema, list[str]]:
-    """The job's schema, and notes on the guesses that a user should know of."""
+def schema_of(
+    spec: Spec, at_hand: Sequence[Path], for_training: bool, earlier: dict[str, dict[str, Guess]]
+) -> tuple[Schema, list[str]]:
+    """The job's schema, and notes on the guesses that a user should know of.
+
+    `earlier` keeps the guesses about the files as they are now, for the next call.
+    """
     data, notation = spec.data, spec.data.notation
     entries = {n: ColumnEntry(e) if isinstance(e, str) else e for n, e in spec.columns.items()}
     if len(set(map(name_key, entries))) < len(entries):
@@ -214,7 +219,10 @@ def schema_of(spec: Spec, at_hand: Sequence[Path], for_training: bool) -> tuple[
     named = [*entries, *[str(data.label)] * is_stored]
     marks = {n: texts(entries[n].missing) if n in entries else [] for n in [*named, *unread]}
     marks[""] = texts(data.missing)
-    guesses = guess_columns(at_hand, notation, marks, names(data.ignore), bool(spec.study))
+    how = at_hand, notation, marks, names(data.ignore), bool(spec.study)
+    if (key := repr(how)) not in earlier:
+        earlier[key] = guess_columns(*how)
+    guesses = earlier[key]
     found = {name_key(name): name for name in guesses or data.header or () if name}
     for name in [*named, *unread] if at_hand else ():
         if name_key(name) not in found:

@@ -97,6 +97,11 @@ def add_leaves(nodes: Any, values: Any, margins: Any, start: int, stop: int) -> 
 
 
 @_compiled
+def _weight(hessian: float, shift: int) -> int:
+    return (max(int(hessian + 0.5), 1) << shift) + 1
+
+
+@_compiled
 def find_gradients(
     margins: Any,
     labels: Any,
@@ -116,35 +121,35 @@ def find_gradients(
     A row is in the sample if its draw times `sampling[0]` is at most `sampling[1]`. `weight` is
     that of class 1. `scales` turn a gradient, a Hessian and a loss into integers.
     """
-    outputs, training, validation = len(margins), 0, 0
-    odds = np.empty(outputs)
+    outputs, training, validation = np.uint64(len(margins)), 0, 0
+    odds, of_slope, of_bend, of_loss = np.empty(outputs), scales[0], scales[1], scales[2]
     for row in range(np.uint64(start), np.uint64(stop)):
-        y, z, factor, total = labels[row], margins[0, row], 1.0, 0.0
+        y, z, factor = labels[row], margins[0, row], 1.0
+        is_used = (not is_validation[row]) & (draws[row] * sampling[0] <= sampling[1])
         if classes > 2:
+            total = 0.0
             for k in range(outputs):
                 z = max(z, margins[k, row])
             for k in range(outputs):
                 odds[k] = np.exp(margins[k, row] - z)
                 total += odds[k]
-            loss = np.log(total) + z - margins[int(y), row]
-        elif classes:
-            small, factor = np.exp(-abs(z)), 1 + y * (weight - 1)
-            odds[0], total = (1.0 if z > 0 else small), 1 + small
-            loss = np.log(total) + max(z * (1 - 2 * y), 0.0)
+            loss = min(np.log(total) + z - margins[int(y), row], _MOST_LOSS)
+            for k in range(outputs):
+                p = odds[k] / total
+                words[k, row, 0] = int((p - (y == k)) * of_slope)
+                words[k, row, 1] = _weight(2 * p * (1 - p) * of_bend, shift) * is_used
         else:
-            loss = (z - y) ** 2 / 2
-        part = int(factor * (min(loss, _MOST_LOSS) if classes else loss) * scales[2] + 0.5)
+            loss, slope, bend = (z - y) ** 2 / 2, z - y, 1.0
+            if classes:
+                small, factor = np.exp(-abs(z)), 1 + y * (weight - 1)
+                loss = min(np.log(1 + small) + max(z * (1 - 2 * y), 0.0), _MOST_LOSS)
+                p = max(small, 1.0 * (z > 0)) / (1 + small)
+                slope, bend = p - y, p - p * p
+            words[0, row, 0] = int(factor * slope * of_slope)
+            words[0, row, 1] = _weight(factor * bend * of_bend, shift) * is_used
+        part = int(factor * loss * of_loss + 0.5)
         validation += part * is_validation[row]
         training += part * (not is_validation[row])
-        is_used = (not is_validation[row]) & (draws[row] * sampling[0] <= sampling[1])
-        for k in range(outputs):
-            slope, bend = z - y, 1.0
-            if classes:
-                p = odds[k] / total
-                slope, bend = (p - (y == k), 2 * p * (1 - p)) if classes > 2 else (p - y, p - p * p)
-            words[k, row, 0] = int(factor * slope * scales[0])
-            hessian = max(int(factor * bend * scales[1] + 0.5), 1)
-            words[k, row, 1] = ((hessian << shift) + 1) * is_used
     return training, validation
 
 
@@ -180,20 +185,20 @@ def find_splits(
     A feature's last bin has its missing values. Each side has `least` rows. Fewer rows than that,
     of a category or with no value, never choose a side by their own gradients.
     """
-    order, keys, mask = np.empty(256, np.int64), np.empty(256), (1 << shift) - 1
+    order, keys, mask = np.empty(256, np.uint32), np.empty(256), (1 << shift) - 1
     unit, per_hessian = 1 / scales[0], 1 / scales[1]
     for node in range(len(histograms)):
-        cells, all_g, all_w = histograms[node], totals[node, 0], totals[node, 1]
+        cells, all_g, all_w = histograms[node].reshape(-1, 2), totals[node, 0], totals[node, 1]
         whole = (all_g * unit) ** 2 / ((all_w >> shift) * per_hessian + l2)
         best = whole + gains[node]
         for feature in range(len(is_category) * ((all_w & mask) >= 2 * least)):
             first, last = offsets[feature], offsets[feature + 1] - 1
-            rest_g, rest_w, size = cells[2 * last], cells[2 * last + 1], 0
-            for cell in range(first, last):
-                g, w = cells[2 * cell], cells[2 * cell + 1]
-                if not is_category[feature]:
-                    order[size], size = cell, size + (w != 0)
-                elif w & mask < least:
+            rest_g, rest_w, size = cells[last, 0], cells[last, 1], 0
+            for cell in range(np.uint32(first), np.uint32(first if is_category[feature] else last)):
+                order[np.uint32(size)], size = cell, size + (cells[cell, 1] != 0)
+            for cell in range(first, last if is_category[feature] else first):
+                g, w = cells[cell, 0], cells[cell, 1]
+                if w & mask < least:
                     rest_g, rest_w = rest_g + g, rest_w + w
                 else:  # by insertion, in the order of the value that its own leaf would have
                     key, i = g * unit / ((w >> shift) * per_hessian + l2), size
@@ -202,8 +207,8 @@ def find_splits(
                     order[i], keys[i], size = cell, key, size + 1
             is_free, known = rest_w & mask >= least, (all_w - rest_w) & mask
             found, rest_left, sum_g, sum_w = -1, False, 0, 0
-            for i in range(size - (not is_free)):
-                sum_g, sum_w = sum_g + cells[2 * order[i]], sum_w + cells[2 * order[i] + 1]
+            for i in range(max(size - (not is_free), 0)):
+                sum_g, sum_w = sum_g + cells[order[i], 0], sum_w + cells[order[i], 1]
                 for choice in range(1 + is_free):
                     side = choice == 1 if is_free else 2 * (sum_w & mask) > known
                     g, w = sum_g + side * rest_g, sum_w + side * rest_w
@@ -212,9 +217,9 @@ def find_splits(
                     if min(left, right) < min_weight or min(w & mask, (all_w - w) & mask) < least:
                         continue
                     a, b, left, right = g * unit, (all_g - g) * unit, left + l2, right + l2
-                    score = (a * a * right + b * b * left) / (left * right)
-                    if score > best:
-                        best, found, rest_left = score, i, side
+                    above, below = a * a * right + b * b * left, left * right
+                    if above > best * below * (1 + 1e-14):  # so that the first of equals stays
+                        best, found, rest_left = above / below, i, side
                         lefts[node, 0], lefts[node, 1] = g, w
             if found < 0:
                 continue
@@ -225,7 +230,11 @@ def find_splits(
                 for i in range(size):
                     goes_left[node, order[i] - first] = i <= found
             else:  # halfway across the bins that are empty in this node
-                end = (order[found] + order[found + 1] + 1) // 2 if found + 1 < size else last
+                end = (
+                    (int(order[found]) + int(order[found + 1]) + 1) // 2
+                    if found + 1 < size
+                    else last
+                )
                 for cell in range(first, last):
                     goes_left[node, cell - first] = cell < end
 
