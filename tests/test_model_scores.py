@@ -169,6 +169,16 @@ def test_no_sites_own_scores_give_a_small_class_away_even_by_subtraction(tmp_pat
         assert (len(shown), "2" in shown) == (2, False)
 
 
+def test_a_small_class_among_the_held_out_rows_suppresses_all_their_scores(tmp_path):
+    frame = patients()
+    is_held = draws(frame, tmp_path) < 0.2
+    frame.loc[is_held, "ill"] = (np.arange(is_held.sum()) < 3).astype(int)
+    run = study_of(frame, tmp_path, min_cell=5).train("ill", columns=INPUTS, group="patient")
+    assert not [name for line in run.history for name in line if name.startswith("test_")]
+    with pytest.raises(cv.CoveyError, match="fewer than 5 rows of a class are held out"):
+        _ = run.scores
+
+
 def test_a_studys_file_trains_and_then_scores_on_other_rows(tmp_path):
     analyses = {"early": {"method": "train", "label": "ill", "kind": "trees", "where": "age < 60"}}
     analyses["late"] = {"method": "score", "model": "early", "where": "age >= 60"}

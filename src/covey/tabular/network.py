@@ -48,7 +48,8 @@ class Network:
             if bias.ndim != 1 or weights.shape != (width, len(bias)):
                 return False
             width = len(bias)
-        return bool(layers) and width == self.outputs
+        are_floats = all(each.dtype.kind == "f" for each in params.values())
+        return bool(layers) and are_floats and width == self.outputs
 
     def apply(self, params: Params, x: Numbers) -> Numbers:
         return self._layers(params, x)[-1]

@@ -51,6 +51,8 @@ class Preparation(Frozen, frozen=True):
         labels = self.schema.of_kind("category" if self.classes else "number")
         if self.label not in labels or self.scales.keys() != self.schema.of_kind("number").keys():
             raise ValueError("its label or its scales are not those of its columns")
+        if any(text not in self.categories.get(name, ()) for name, text in self.fills.items()):
+            raise ValueError("its fills are not among its categories")
 
     @property
     def class_names(self) -> list[str]:

@@ -133,6 +133,7 @@ def _of_numbers(network: Network, outputs: Numbers, y: Any) -> tuple[Numbers, fl
             "r2": (1 - squares / (second / 4 - first**2).clip(1e-4), 0),
         }
 
+    z, y = np.nan_to_num(z), np.nan_to_num(y)  # as from a scale of 0, which would undo the noise
     errors, y = abs(y - z), y - 0.5
     sums = [len(y) / 2, errors.sum(), errors @ errors, y.sum(), 4 * y @ y]
     return np.array(sums), math.sqrt(3.5), scoring

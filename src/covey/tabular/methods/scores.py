@@ -82,18 +82,21 @@ def scorable(
         whose = "some sites'" if cover else "the sites'"
         pool.notes.append(f"{whose} own scores are suppressed, since they would tell of {pool.few}")
     has_classes = bool(classes) and not tables[0].rare.any()
+    # Of two classes, the accuracy would give a small one's count.
+    is_shown = labels.is_shown and (has_classes or len(classes) != 2)
     if not labels.is_shown:
         pool.notes.append(f"the scores are suppressed, since {pool.few} are held out{advice}")
     elif classes and not has_classes:
+        what = "AUC is" if is_shown else "scores are"
         pool.notes.append(
-            f"the AUC is suppressed, since {pool.few} of a class are held out{advice}"
+            f"the {what} suppressed, since {pool.few} of a class are held out{advice}"
         )
     elif has_classes and pool.has_rules and not pool.is_pooled:
         pool.notes.append("the AUC of all sites is suppressed. Ask three sites or more, masked.")
         has_classes = False
     if labels.is_shown and not every.counts[0]:
         pool.notes.append(f"there are no scores, since no row is held out{advice}")
-    count = int(every.counts[0]) * labels.is_shown
+    count = int(every.counts[0]) * is_shown
     return Scorable(count, has_classes, by_site, is_hidden)
 
 

@@ -70,6 +70,8 @@ class Score(Method, frozen=True, tag="score"):
         rows = rows.within(has_value(labels := rows.everywhere(label)))
         if listed := self.preparation.schema.columns[label].categories:
             rows = rows.within(labels.among(listed) != OTHER)
+        if classes and not self.preparation.positive:
+            rows = rows.within(labels.among(classes) != OTHER)
         outputs = model.outputs(rows)
         require_threshold(self.threshold, self.preparation)
         if pool.rules.noise:
@@ -79,7 +81,7 @@ class Score(Method, frozen=True, tag="score"):
         about = label, self.preparation.positive, classes
         allowed = yield from scorable(pool, rows, *about, self.by_site, "the scored rows", "")
         if not allowed.count:
-            few = pool.few if pool.has_rules else "no rows"
+            few = f"no rows or {pool.few}, in all or of a class," if pool.has_rules else "no rows"
             known = f", which are {first_of(listed)}" if listed else ""
             raise CoveyError(
                 f"there are no scores, since {few} have a `{label}` of the model's{known}"

@@ -51,7 +51,10 @@ class Train(Method, frozen=True, tag="train"):
     rows at hand may, or noisy ones at the end.
     """
 
-    about = "the weights of models that predict one column from others, and their scores"
+    about = (
+        "the weights of models that predict one column from others, and their scores. For boosted "
+        "trees, the coordinator also sees pooled histograms, in which a cell may have a single row"
+    )
     label: Text
     positive: TextList
     model: spec.ModelEntry
