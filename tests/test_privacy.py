@@ -333,10 +333,10 @@ def dot_model(size):
     return cv.models.from_jax(np.zeros(size, "float32"), lambda w, x: x @ w, lambda out, y: out)
 
 
-def row_private(model, rows, rounds=1, optimizer=SGD, steps=None, **options):
+def row_private(model, rows, rounds=1, optimizer=SGD, steps=None, seed=None, **options):
     privacy = cv.algorithms.dp_sgd(**{"clip": 1.0, "delta": DELTA} | options)
     algorithm = cv.algorithms.fedavg(model, optimizer, privacy=privacy, steps=steps)
-    return cv.Job(algorithm, cv.data.from_clients(rows), rounds)
+    return cv.Job(algorithm, cv.data.from_clients(rows), rounds, seed=seed)
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -349,7 +349,10 @@ def test_dp_sgd_clips_each_row(eager):
 
 def test_dp_sgd_adds_its_noise_and_is_charged_for_each_step():
     rows = [(np.zeros((2000, 5000), "float32"), np.zeros(2000))]
-    job = row_private(dot_model(5000), rows, 2, steps=8, sample_rate=0.1, noise_multiplier=2.0)
+    # It is seeded, since each step is divided by a noisy size, which varies by a few percent.
+    job = row_private(
+        dot_model(5000), rows, 2, steps=8, seed=0, sample_rate=0.1, noise_multiplier=2.0
+    )
     run = cv.simulate(job)
     assert run.weights.std() == pytest.approx(0.1 * 2 / 200 * math.sqrt(16), rel=0.08)
     assert run.history[1]["epsilon"] == pytest.approx(by_the_accountant(2, 0.1, 16), rel=2e-3)
