@@ -198,6 +198,7 @@ def test_a_studys_file_trains_and_then_scores_on_other_rows(tmp_path):
     assert "Boosted trees predicted ill from age" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_network_is_cross_validated(tmp_path):
     study, keys = study_of(patients(), tmp_path), {"kind": "mlp", "hidden": [16], "rounds": 8}
     found = study.train("cost", columns=INPUTS, folds=2, **keys).scores
@@ -327,6 +328,7 @@ def test_noisy_scores_lie_within_their_error_and_fit_the_budget(tmp_path, label)
     assert last["epsilon"] == pytest.approx(2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_stated_error_of_noisy_scores_holds_and_is_not_idle(tmp_path):
     frame = patients(3000).assign(dose=lambda x: x.dose.abs().fillna(13))
     run = (study := study_of(frame, tmp_path)).train("ill", columns=["age", "dose"])

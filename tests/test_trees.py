@@ -7,6 +7,7 @@ import safetensors.numpy
 import xgboost
 from boosting import INPUTS, OBJECTIVES, PLAIN, WHOLE, draws, exported, matrix, patients, study_of
 from bs4 import BeautifulSoup
+from helpers import slow_except
 from sklearn.metrics import r2_score, roc_auc_score
 from studies import job_file, refusal, succeeding
 
@@ -245,7 +246,7 @@ def test_the_defaults_beat_xgboosts_on_noisy_rows(tmp_path):
         assert metric(new[label], exported(run, tmp_path)(new)) > metric(new[label], theirs)
 
 
-@pytest.mark.parametrize("name", ["credit_default", "ist"])
+@pytest.mark.parametrize("name", slow_except(["credit_default", "ist"], ["credit_default"]))
 def test_on_real_data_the_auc_is_within_three_thousandths_of_xgboosts(shared, tmp_path, name):
     frame = pd.read_csv(shared / f"data/{name}.csv")
     columns, label = [*frame.columns[2 if name == "ist" else 1 : 24]], frame.columns[24]

@@ -60,6 +60,7 @@ def test_trees_outlast_kills_and_are_then_scored_on_other_rows(hospitals, tmp_pa
     assert [*found.by_site.index.unique(0)] == NAMES
 
 
+@pytest.mark.slow
 def test_leaving_sites_out_waits_for_owners_who_are_told_what_it_shows(hospitals):
     study, before = hospitals.study("first", COLUMNS, methods=["train"]), hospitals.latest_job().id
     with ThreadPoolExecutor(1) as threads:

@@ -18,7 +18,7 @@ from covey.site.masking import Masking
 from covey.site.orders import Release, Result, Traffic, failing_as
 from covey.site.policy import Review, allowance
 from covey.tabular.question import Question
-from covey.wire.files import explaining, replacing
+from covey.wire.files import replacing
 
 _GONE = 410
 
@@ -164,8 +164,8 @@ class SiteTask:
     async def _download(self, limit: int) -> None:
         target = self._job.files.download(self.task.id)
         if self._given and len(self._given) <= limit:
-            with explaining(target):
-                target.write_bytes(self._given)
+            with replacing(target, sync=False) as file:
+                file.write(self._given)
             return
         try:
             await self._site.link.fetch(f"{self._path}/download", target, limit)
