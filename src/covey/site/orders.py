@@ -94,10 +94,10 @@ class Workspace(Record, frozen=True):
             with explaining(to.folder):
                 to.folder.mkdir(parents=True, exist_ok=True)
                 for path in filter(Path.exists, reads):
-                    try:  # Those that pin a job's sites and rows must not be changed in place.
-                        (shutil.copyfile if path in writes else os.link)(
-                            path, to.folder / path.name
-                        )
+                    # Those that pin a job's sites and rows must not be changed in place.
+                    place = shutil.copyfile if path in writes else os.link
+                    try:
+                        place(path, to.folder / path.name)
                     except OSError:  # some file systems have no links
                         shutil.copyfile(path, to.folder / path.name)
             yield

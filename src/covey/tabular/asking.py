@@ -143,12 +143,19 @@ class Answering:
     def prepared(self, told: list[Any] | None) -> Answer:
         """Its answer, once it is `told` the results of the last exchange before any round."""
         if self._steps and not self._answer:
-            try:
-                self._steps.send(told)  # type: ignore[arg-type]
-            except StopIteration as end:
-                self._steps, self._answer = None, end.value
+            self._go_on(self._steps, told)
         assert self._answer
         return self._answer
+
+    def _go_on(self, steps: Steps[Any], told: Any) -> list[Request] | None:
+        """The next requests, or None at the end of the steps. The first to end give the answer."""
+        self._steps = None
+        try:
+            requests, self._steps = steps.send(told), steps
+        except StopIteration as end:
+            self._answer = self._answer or end.value
+            return None
+        return requests
 
     def _next(self, message: dict[str, Any], entropy: Entropy) -> list[Request]:
         told, number, steps, self._steps = message["told"], message.get("round"), self._steps, None
@@ -156,11 +163,9 @@ class Answering:
             self.pool, self._answer = Pool(self._rows, *self._rest), None
             steps = self._question.prepare(self.pool)
         if steps and (told is not None or number is None):
-            try:
-                requests, self._steps = steps.send(told), steps
+            requests = self._go_on(steps, told)
+            if requests is not None:
                 return requests
-            except StopIteration as end:
-                self._answer = self._answer or end.value
         if not self._answer or number is None or not 0 < number <= self._answer.rounds:
             raise Unprepared("the site has started again since the question began")
         if message.get("is_over"):

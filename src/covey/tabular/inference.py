@@ -61,9 +61,7 @@ _DATED = re.compile(
 )
 _SERIAL = re.compile(r"[1-7]\d{4}([.,]\d+)?")
 _AS = {"text": "text", "date": "a date"}
-_MOST_CLASSES = (
-    20  # different whole numbers, up to which the label of a network or of trees is a class
-)
+_MOST_CLASSES = 20  # different whole numbers, up to which a label may be taken for classes
 _PREFACE = """\
 # The ranges and the categories come from the file's rows. Make them fit every site, and remove any
 # that must not be shared. For a number that is a code, write { categories = [1, 2, 3] }."""

@@ -6,11 +6,12 @@
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from covey.tabular.expressions import Numbers
 from covey.tabular.findings import Estimate
 
-Z = 1.959963984540054  # the normal distribution's 97.5% point
+Z = float(special.ndtri(0.975))
 NONE = Estimate(None)
 _STEPS = 40
 
@@ -78,16 +79,12 @@ def at_threshold(below: Any, above: Any) -> dict[str, Estimate]:
     }
 
 
-def logistic(z: Any) -> Any:
-    return np.exp(-np.logaddexp(0, -z))
-
-
 def recalibration_sums(z: Numbers, rows: Any, events: Any, line: Numbers) -> Numbers:
     """The gradients and Hessians of two logistic regressions of the class on the log-odds `z`.
 
     `line` has the intercept of one whose slope is 1, and then the other's intercept and slope.
     """
-    shifted, free = logistic(line[0] + z), logistic(line[1] + line[2] * z)
+    shifted, free = special.expit(line[0] + z), special.expit(line[1] + line[2] * z)
     residuals, bends = events - rows * free, rows * free * (1 - free)
     first = [np.sum(events - rows * shifted), np.sum(rows * shifted * (1 - shifted))]
     return np.array([*first, residuals.sum(), residuals @ z, bends.sum(), bends @ z, bends @ z**2])

@@ -21,7 +21,7 @@ from covey.tabular.selection import Selected
 from covey.tabular.spec import MAX_FOLDS
 from covey.tabular.sums import Steps, collected, summed
 
-_MOST_TWINS = 0.1  # equal rows that a row has on average, which cost an AUC about 0.003 at most
+_MOST_TWINS = 0.1  # equal rows that a row has on average, from which they are dealt apart
 
 
 def draws_of(pool: Pool, split: Split, is_labelled: Flags) -> Steps[NDArray[np.uint64]]:

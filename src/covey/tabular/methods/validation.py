@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from scipy import special
 
 from covey.tabular.audit import Partition
 from covey.tabular.disclosure import is_small
@@ -134,7 +135,7 @@ class Validation:
         counts = np.add.reduceat(counts, [0, *(edges.index(x) + 1 for x in shown or ())], 1)
         firsts = _groups(counts.sum(0))
         groups = np.searchsorted(np.array([0, *(shown or ())])[firsts[1:]], cells, "right")
-        chances = np.bincount(groups, estimates.logistic(z), len(firsts)) * 1.0
+        chances = np.bincount(groups, special.expit(z), len(firsts)) * 1.0
         sums, chances = yield from summed(estimates.recalibration_sums(z, 1, self.y, line), chances)
         more = dict(zip(["auc", "average_precision"], msgspec.convert(areas, list[Estimate])))  # noqa: B905
         more |= estimates.calibration(line, sums)
@@ -142,7 +143,7 @@ class Validation:
             return more
         thresholds = [
             0,
-            *(self.threshold if x == at else estimates.logistic(lows[x]) for x in shown),
+            *(self.threshold if x == at else special.expit(lows[x]) for x in shown),
         ]
         found.segments = list(map(Segment, map(float, thresholds), *counts.tolist()))
         found.calibration = [*_calibration(np.add.reduceat(counts, firsts, 1), chances)]
