@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import covey as cv
-from covey.cli import federation, jobs, running, sites, studies, tables
+from covey.cli import federation, jobs, reports, running, sites, studies, tables
 
 app = typer.Typer(
     help="Federated learning and analytics.",
@@ -42,7 +42,7 @@ for each in (
     running.simulate,
     running.explain,
     running.rehearse,
-    running.report,
+    reports.report,
     tables.stats,
     tables.schema,
     tables.predict,

@@ -1,6 +1,5 @@
-"""The commands that write, run, explain and report on a job on this machine."""
+"""The commands that write, run and explain a job on this machine."""
 
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ from covey.cli.common import (
     RoundRecord,
     Wait,
     note,
-    print_table,
     show_progress,
     summary,
 )
@@ -32,7 +30,6 @@ from covey.wire import files
 _FOLDER = Path(__file__).parents[1] / "examples"
 _NAMES = sorted(path.name for path in _FOLDER.glob("*.*"))
 Out = Annotated[Path | None, typer.Option(help="The run's folder. Give it again to resume.")]
-_MOST_METRICS = 4  # in the terminal. The page has all.
 
 
 def example(name: Annotated[str, typer.Argument(help=f"One of {', '.join(_NAMES)}.")]) -> None:
@@ -198,49 +195,3 @@ def _report(history: list[RoundRecord], job: "cv.Job | None", out: Path | None) 
         early = " with the privacy budget spent" if is_spent else " with no better loss in sight"
     last = f": {text}" if (text := summary(history[-1])) else ""
     print(f"Finished{early} at round {done}{last}.{where}")
-
-
-def report(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN", help="Run folders, or folders that hold some.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option(help="By default the run's report.html, or comparison.html here.")
-    ] = None,
-    mean: Annotated[
-        bool, typer.Option("--mean", help="Average the runs that differ only in their seed.")
-    ] = False,
-) -> None:
-    """Write a run's HTML report, or compare several runs."""
-    from covey.report import comparisons, pages
-    from covey.report.runs import RunReport
-    from covey.runs.folder import RunFolder
-
-    if out and out.suffix.lower() not in ("", ".html", ".htm"):
-        raise CoveyError(f"a report is a web page, so {out} must end in .html")
-    paths = list(dict.fromkeys(path.resolve() for each in runs for path in _runs_in(each)))
-    if len(paths) == 1:
-        page, out = pages.page_of(RunReport.of(RunFolder(paths[0]))), out or paths[0] / pages.REPORT
-    else:
-        root = os.path.commonpath([path.parent for path in paths])
-        shown = [RunReport.of(RunFolder(path), str(path.relative_to(root))) for path in paths]
-        entries = (comparisons.over_seeds if mean else comparisons.each_alone)(shown)
-        page, out = pages.comparison_of(entries), out or Path("comparison.html")
-        metrics = pages.metrics_of(entries)[:_MOST_METRICS]
-        rows = ([e.name, e.facts["seed"], *map(e.last, metrics)] for e in entries)
-        print_table(["run", "seeds" if mean else "seed", *metrics], rows)
-        for caution in comparisons.cautions(entries):
-            print(f"note: {printable(caution)}")
-    with files.replacing(out) as file:
-        file.write(page)
-    print(f"Wrote {out}")
-
-
-def _runs_in(folder: Path) -> list[Path]:
-    from covey.runs.folder import CHECKPOINT, SETTINGS
-
-    found = [] if (folder / SETTINGS).exists() else sorted(p.parent for p in folder.rglob(SETTINGS))
-    begun = [path for path in found if (path / CHECKPOINT).exists()]
-    for path in sorted({*found} - {*begun}):
-        print(f"note: {path} holds no finished round, and is left out")
-    return begun or [folder]

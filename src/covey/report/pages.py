@@ -1,9 +1,9 @@
-"""Rendering the pages of runs and comparisons, from templates that escape all text."""
+"""Rendering the page of a run, from templates that escape all text."""
 
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ import jinja2
 
 from covey.report import charts, scores
 from covey.report.charts import Chart, Series, chart
-from covey.report.comparisons import RunGroup, cautions
 from covey.report.runs import RunReport, duration, epsilon, is_number, number, size, titled
 from covey.runs.folder import RunFolder
 from covey.wire import files
@@ -59,36 +58,11 @@ def write_report(folder: RunFolder) -> None:
 
 
 def page_of(run: RunReport, **more: Any) -> bytes:
-    heads = [m for m in _in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
-    more |= {"heads": (heads or _in_order(run.metrics))[:2], "table": _clients(run)}
+    heads = [m for m in in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
+    more |= {"heads": (heads or in_order(run.metrics))[:2], "table": client_table(run)}
     ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
-    sent = chart("Sent so far", [Series(s, _so_far(run, way), i) for i, (way, s) in ways], size)
-    return render("run.html", run=run, charts=_some(_curves(run), sent), **more)
-
-
-def comparison_of(entries: Sequence[RunGroup]) -> bytes:
-    def drawn(metric: str) -> Chart | None:
-        values_of = functools.partial(RunReport.curve, metric=metric)
-        return chart(titled(metric), [entry.series(values_of) for entry in entries])
-
-    metrics = metrics_of(entries)
-    lines = [entry.series(functools.partial(_so_far, way="up")) for entry in entries]
-    sent = chart("Sent by the clients so far", lines, size)
-    runs, facts = [run for entry in entries for run in entry.runs], [e.facts for e in entries]
-    return render(
-        "comparison.html",
-        entries=entries,
-        runs=runs,
-        metrics=metrics,
-        cautions=cautions(entries),
-        charts=_some(map(drawn, metrics), sent),
-        tables=list(map(_clients, runs)) if len(runs) == len(entries) else [],
-        facts={name: [each.get(name, "") for each in facts] for name in _keys_of(facts)},
-    )
-
-
-def metrics_of(entries: Sequence[RunGroup]) -> list[str]:
-    return _in_order([name for entry in entries for run in entry.runs for name in run.metrics])
+    sent = chart("Sent so far", [Series(s, so_far(run, way), i) for i, (way, s) in ways], size)
+    return render("run.html", run=run, charts=some_charts(_curves(run), sent), **more)
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -113,7 +87,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def _in_order(metrics: list[str]) -> list[str]:
+def in_order(metrics: list[str]) -> list[str]:
     def rank(name: str) -> tuple[bool, bool, int]:
         known = [i for i, score in enumerate(_SCORES) if score in name.split("_")]
         is_beside = not name.startswith("test_") or name.startswith("test_alone_")
@@ -128,7 +102,7 @@ def _in_order(metrics: list[str]) -> list[str]:
 
 def _curves(run: RunReport) -> Iterator[Chart | None]:
     """A chart for each metric. Variants of one score, such as train and test loss, share one."""
-    left = dict.fromkeys(_in_order(run.metrics))
+    left = dict.fromkeys(in_order(run.metrics))
     recorded = {name for record in run.history for name in record}
     for metric in sorted(left, key=lambda name: _is_of_clients(name, recorded)):
         if metric not in left:
@@ -155,11 +129,11 @@ def _is_of_clients(metric: str, recorded: set[str]) -> bool:
     return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded
 
 
-def _so_far(run: RunReport, way: str) -> list[float]:
+def so_far(run: RunReport, way: str) -> list[float]:
     return list(itertools.accumulate(run.values(f"bytes_{way}")))
 
 
-def _some(drawn: Iterator[Chart | None], last: Chart | None) -> list[Chart]:
+def some_charts(drawn: Iterator[Chart | None], last: Chart | None) -> list[Chart]:
     return [*itertools.islice(filter(None, drawn), _MOST_CHARTS), *filter(None, [last])]
 
 
@@ -167,7 +141,7 @@ def _keys_of(dicts: Iterable[Mapping[str, Any]]) -> dict[str, None]:
     return {name: None for each in dicts for name in each}
 
 
-def _clients(run: RunReport) -> ClientTable:
+def client_table(run: RunReport) -> ClientTable:
     names = _keys_of(run.by_client.values())
     scores = [s for s in _SCORES if s in names or is_number(run.tested(s))]
     others = (name for name in names if name not in (*_SCORES, "rows"))
