@@ -128,3 +128,21 @@ def test_split_holds_out_a_share_of_each_client():
     assert test[4].tolist() != cv.data.from_clients(rows).split(0.3)[1][4].tolist()
     with pytest.raises(cv.CoveyError, match="between 0 and 1"):
         train.split(20)
+
+
+def test_a_partition_says_how_it_was_made_where_that_is_known():
+    data = numbered(40)
+    skewed = cv.data.dirichlet(data, 2, np.float32(0.5), seed=3)
+    known = {
+        "iid()": cv.data.iid(data, 2),
+        "dirichlet(alpha=0.5)": skewed,
+        "dirichlet(alpha=1.0, balanced=True)": cv.data.dirichlet(data, 2, 1, balanced=True),
+        "shards(per_client=3)": cv.data.shards(data, 2, 3),
+        "by_key(key='site')": cv.data.by_key({"site": data[1], "x": data[0]}, "site"),
+        "by_key()": cv.data.by_key(data, data[1]),
+        "dirichlet(alpha=0.5).split(0.25)[1]": skewed.split(0.25)[1],
+    }
+    assert [clients.partition for clients in known.values()] == list(known)
+    given = cv.data.from_clients([data])
+    for unknown in (given, *given.split(0.5), cv.data.at_sites("rows", like=skewed)):
+        assert unknown.partition == ""

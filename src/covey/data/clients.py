@@ -97,6 +97,8 @@ class Clients:
 
     Attributes:
         names: The clients' names, in order.
+        partition: How covey divided the rows, without any seed, such as `"dirichlet(alpha=0.5)"`.
+            It is empty if the rows came divided, or are at real sites.
 
     Examples:
         >>> clients = cv.data.from_clients({"a": np.int32([1, 2, 3, 4]), "b": np.int32([5, 6])})
@@ -113,6 +115,7 @@ class Clients:
     headers: Headers
     source: Source | None = None
     loader: Loader | None = None
+    partition: str = ""
 
     def require_at_hand(self) -> None:
         """Raises if the rows exist only at real sites."""
@@ -203,7 +206,17 @@ class Clients:
             raise mistake("cannot split rows that are at real sites", advice)
         seed = whole_number("seed", seed, least=0)
         if self.loader:
-            return self._loaded_part(share, seed, False), self._loaded_part(share, seed, True)
+            parts = self._loaded_part(share, seed, False), self._loaded_part(share, seed, True)
+        else:
+            parts = self._parts(share, seed)
+        call = f"{self.partition}.split({float(share)})"
+        rest, held = (
+            replace(part, partition=self.partition and f"{call}[{i}]")
+            for i, part in enumerate(parts)
+        )
+        return rest, held
+
+    def _parts(self, share: float, seed: int) -> tuple["Clients", "Clients"]:
         rng, sizes = np.random.default_rng(seed), self.sizes
         owners = np.repeat(np.arange(len(self)), sizes)
         ranks = np.lexsort((rng.random(len(owners)), owners)) - self.table.bounds[owners]

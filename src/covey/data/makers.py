@@ -154,7 +154,7 @@ def at_sites(name: str, like: Any, *, sites: Iterable[str] | None = None) -> Cli
         raise mistake("`sites` needs at least one site, and a different name for each")
     if isinstance(like, Clients):
         like.require_at_hand()
-        return replace(like, source=Source(name, names, stand_ins=True))
+        return replace(like, source=Source(name, names, stand_ins=True), partition="")
     example = read_columns(like, "the rows in like=")
     if not len(example):
         raise mistake("like= has no rows", "Give a few, with typical labels.")

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,8 @@ def iid(
     rows, clients = len(columns), whole_number("clients", clients)
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
-    return _dealt(columns, _generator(seed).permutation(rows) % clients, range(clients), labels)
+    owners = _generator(seed).permutation(rows) % clients
+    return _dealt(columns, owners, range(clients), labels, "iid()")
 
 
 def dirichlet(
@@ -93,7 +95,8 @@ def dirichlet(
         if balanced:
             held += np.bincount(owners[members], minlength=clients)
             takers = np.flatnonzero(held * clients < len(classes))
-    return _dealt(columns, owners, range(clients), labels)
+    call = f"dirichlet(alpha={float(alpha)}{', balanced=True' * bool(balanced)})"
+    return _dealt(columns, owners, range(clients), labels, call)
 
 
 def shards(
@@ -132,7 +135,7 @@ def shards(
     order = np.lexsort((rng.permutation(rows), _classes(columns, labels)))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
-    return _dealt(columns, owners, range(clients), labels)
+    return _dealt(columns, owners, range(clients), labels, f"shards(per_client={per_client})")
 
 
 def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) -> Clients:
@@ -151,6 +154,7 @@ def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) 
         >>> clients.names, clients["a"]["age"].tolist()
         (['a', 'b'], [30, 50])
     """
+    call = f"by_key(key={str(key)!r})" if isinstance(key, str) else "by_key()"
     if isinstance(key, str) and collate is not None:
         with reading("the data"):
             data, collate = Collated(data, collate, hidden=key), None
@@ -161,7 +165,7 @@ def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) 
     names, owners = np.unique(_one_a_row(key, len(columns), "key"), return_inverse=True)
     if not len(names):
         raise mistake("the data has no rows, so there are no clients")
-    return _dealt(columns, owners, names, labels)
+    return _dealt(columns, owners, names, labels, call)
 
 
 def _read(data: Any, labels: Any, collate: Collate) -> tuple[Columns | LazyData, Any]:
@@ -184,15 +188,17 @@ def _generator(seed: int) -> np.random.Generator:
 
 
 def _dealt(
-    columns: Columns | LazyData, owners: NDArray[Any], names: Iterable[Any], labels: Any
+    columns: Columns | LazyData, owners: NDArray[Any], names: Iterable[Any], labels: Any, call: str
 ) -> Clients:
     texts = list(map(str, names))
     if isinstance(columns, LazyData):
-        return lazy_clients.dealing(columns, owners, texts, labels)
-    if mapped.is_mapped(columns) and len(columns):
-        return loaded_by(mapped.dealing(columns, owners, len(texts)), texts)
-    table = Table.dealing(columns.arrays, owners, len(texts))
-    return Clients(columns.row, texts, table, columns.headers)
+        clients = lazy_clients.dealing(columns, owners, texts, labels)
+    elif mapped.is_mapped(columns) and len(columns):
+        clients = loaded_by(mapped.dealing(columns, owners, len(texts)), texts)
+    else:
+        table = Table.dealing(columns.arrays, owners, len(texts))
+        clients = Clients(columns.row, texts, table, columns.headers)
+    return replace(clients, partition=call)
 
 
 def _with_keys(data: Any, name: str) -> tuple[Any, Any]:
