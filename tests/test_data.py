@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import covey as cv
 
@@ -41,6 +42,20 @@ def test_dirichlet_shares_have_the_variance_of_the_distribution(alpha):
     clients = cv.data.dirichlet(numbered(400_000, classes=400), 5, alpha)
     shares = np.array([np.bincount(y, minlength=400) for _, y in clients]) / 1000
     assert shares.var() == pytest.approx(0.2 * 0.8 / (5 * alpha + 1), rel=0.15)
+
+
+@given(st.integers(60, 300), st.integers(1, 6), st.floats(5e-324, 1e308), st.integers(0, 10))
+def test_quantity_skew_gives_each_row_to_one_client_and_each_its_fewest(rows, count, alpha, least):
+    clients = cv.data.quantity_skew(numbered(rows), count, alpha, min_rows=least)
+    assert_each_row_once(clients, rows)
+    assert (len(clients), clients.sizes.min() >= least) == (count, True)
+
+
+def test_quantity_skew_has_dirichlet_sizes_and_no_skew_of_labels():
+    labels = np.arange(400_000) // 200_000
+    clients = cv.data.quantity_skew((labels, labels), 1000, 0.5, min_rows=0)
+    assert stats.kstest(clients.sizes / 400_000, stats.beta(0.5, 0.5 * 999).cdf).pvalue > 0.01
+    assert stats.chi2_contingency(clients.label_counts()[clients.sizes > 20]).pvalue > 0.01
 
 
 def test_two_shards_hold_at_most_two_classes():
@@ -98,6 +113,14 @@ def test_clients_do_not_change_with_the_arrays_that_they_came_from():
         (lambda: cv.data.dirichlet(np.ones(3), 2, 1), "labels="),
         (lambda: cv.data.dirichlet((np.ones(3), np.eye(3)), 2, 1), "one-hot"),
         (lambda: cv.data.dirichlet(([1, 2], [0.5, 1]), 2, 1), "not classes"),
+        (lambda: cv.data.quantity_skew(numbered(19), 2, 1), "2 clients 10 of 19 rows"),
+        (lambda: cv.data.quantity_skew(numbered(20), 2, 0), "above 0"),
+        (lambda: cv.data.iid(np.ones(3), 1).split(0.5, stratify=True), "labels="),
+        (lambda: cv.data.iid(numbered(3), 1).split(0.5, stratify=[0, 1, 1]), "True or False"),
+        (lambda: cv.data.iid(numbered(3), 1).split(0.5, unaugmented=numbered(4)), "has 4 rows"),
+        (lambda: cv.data.iid(np.ones(3), 1).plot(), "labels="),
+        (lambda: cv.data.dirichlet(numbered(0), 2, 1).plot(), "no rows to plot"),
+        (lambda: cv.data.at_sites("rows", like=numbered(2)).plot(), "at the sites"),
         (lambda: cv.data.by_key({"a": [1]}, "b"), r"columns are \['a'\]"),
         (lambda: cv.data.by_key([1, 2], ["a", None]), "row 1 has no key"),
         (lambda: cv.data.by_key([1, 2], ["a", float("nan")]), "row 1 has no key"),
@@ -139,6 +162,8 @@ def test_a_partition_says_how_it_was_made_where_that_is_known():
         "dirichlet(alpha=1.0, balanced=True)": cv.data.dirichlet(data, 2, 1, balanced=True),
         "shards(per_client=3)": cv.data.shards(data, 2, 3),
         "by_key(key='site')": cv.data.by_key({"site": data[1], "x": data[0]}, "site"),
+        "quantity_skew(alpha=0.5, min_rows=10)": cv.data.quantity_skew(data, 2, 0.5),
+        "iid().split(0.5, stratify=True)[0]": cv.data.iid(data, 2).split(0.5, stratify=True)[0],
         "by_key()": cv.data.by_key(data, data[1]),
         "dirichlet(alpha=0.5).split(0.25)[1]": skewed.split(0.25)[1],
     }

@@ -25,14 +25,14 @@ field `label`, `labels`, `target` or `y`. `x` is the one other part, or the tupl
 several.
 
 Memory-mapped arrays, as from `np.load(path, mmap_mode="r")` or `np.memmap`, are not copied: a
-client's rows are read when it is drawn, and a partition keeps 8 bytes for each row in memory.
+client's rows are read when it is drawn, and a partition keeps only each row's place and label.
 Arithmetic on such an array, as in `x / 255`, reads all of it, so do that in the model. When a run
 resumes, covey compares only the first client's rows and about a hundred rows of each mapped array.
 """
 
 from covey.data.clients import Clients
 from covey.data.makers import at_sites, from_clients, from_function, from_parquet
-from covey.data.partitions import by_key, dirichlet, iid, shards
+from covey.data.partitions import by_key, dirichlet, iid, quantity_skew, shards
 
 __all__ = [
     "Clients",
@@ -43,5 +43,6 @@ __all__ = [
     "from_function",
     "from_parquet",
     "iid",
+    "quantity_skew",
     "shards",
 ]

@@ -1,24 +1,34 @@
 """`Clients`, a population with its rows, which are in memory, loaded on demand or at real sites."""
 
+import contextlib
 import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from covey import types
+from covey.data import display, held_out
 from covey.data.columns import Columns, Headers
+from covey.data.held_out import SAME_ROWS, HeldOut
+from covey.data.labels import counted, labels_in, some_labels_in
 from covey.data.lazy_data import MAX_KEPT, LazyData, example_of, fixed, read_data
 from covey.data.table import Table
-from covey.errors import CoveyError, mistake, whole_number
+from covey.errors import CoveyError, mistake, warn, whole_number
 from covey.ir import trees
 from covey.ir.random_rows import UnloadedRows
 from covey.types import CLIENTS, Federated, Type
 
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
 _MOST_EMPTY = 1000  # how many clients to search for one that has rows
+_PLOTTED = 1000  # clients
+_SHOWN, _SHOWN_ROWS = 10, 10**6  # clients in a notebook, and the rows whose labels it counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +126,8 @@ class Clients:
     source: Source | None = None
     loader: Loader | None = None
     partition: str = ""
+    known_labels: Callable[[int], NDArray[Any]] | None = None  # a client's, without reading it
+    remake: "Callable[[Any], Clients] | None" = None  # these clients, from other data
 
     def require_at_hand(self) -> None:
         """Raises if the rows exist only at real sites."""
@@ -188,64 +200,160 @@ class Clients:
             return np.array([len(self.read(client)) for client in range(len(self))])
         return self.loader.sizes
 
-    def split(self, share: float, *, seed: int = 0) -> tuple["Clients", "Clients"]:
-        """Holds out a random share of each client's rows, as for a validation set.
+    def split(
+        self, share: float, *, seed: int = 0, stratify: bool = False, unaugmented: Any = None
+    ) -> tuple["Clients", "Clients"]:
+        """Holds out a random share of each client's rows, as for a validation or a test set.
 
         Args:
             share: The share to hold out, between 0 and 1. It is rounded to whole rows, and a client
-                always keeps at least one.
+                always keeps at least one. So a very small client may hold out none.
             seed: Decides which rows are held out.
+            stratify: Whether both parts of a client have the same mix of labels, to within one row
+                of each label. A label's only row is as likely to be held out as any other row.
+                Numeric targets are held out evenly over their range. The labels are those that the
+                partitioner had, or else the rows' `y`, which is read when a client is first needed.
+            unaugmented: The data from which these clients were made, in the same form and order,
+                but without random transforms. The held-out rows are read from it.
 
         Returns:
             The same clients twice: first with the remaining rows, then with the held-out rows.
+
+        Examples:
+            >>> x, y = np.zeros((30, 3), "float32"), np.repeat([0, 1], [20, 10])
+            >>> train, test = cv.data.from_clients([(x, y)]).split(0.2, stratify=True)
+            >>> train.label_counts().values.tolist(), test.label_counts().values.tolist()
+            ([[16, 8]], [[4, 2]])
         """
         if not isinstance(share, numbers.Real) or not 0 < share < 1:
             raise mistake(f"`share` must lie between 0 and 1, not {share!r}")
+        if not isinstance(stratify, bool):
+            advice = "To stratify by other labels than `y`, give those to the partitioner."
+            raise mistake("`stratify` is True or False", advice)
         if self.source:
             advice = "Have each site name a second data set, and ask for that with at_sites."
             raise mistake("cannot split rows that are at real sites", advice)
         seed = whole_number("seed", seed, least=0)
         if self.loader:
-            parts = self._loaded_part(share, seed, False), self._loaded_part(share, seed, True)
+            labels_of = self._labels_of if stratify else None
+            held = held_out.on_loading(self.loader.sizes, self.read, labels_of, share, seed)
         else:
-            parts = self._parts(share, seed)
-        call = f"{self.partition}.split({float(share)})"
-        rest, held = (
-            replace(part, partition=self.partition and f"{call}[{i}]")
-            for i, part in enumerate(parts)
+            labels = self._labels_at(range(len(self)))[0] if stratify else None
+            held = held_out.at_once(self.sizes, labels, share, seed)
+        rest = self._part(held, False)
+        if unaugmented is None:
+            out = self._part(held, True)
+        else:
+            out = self._twin(unaugmented)._part(held.for_twin(), True)
+        call = f"{self.partition}.split({float(share)}{', stratify=True' * stratify})"
+        return (
+            replace(rest, partition=self.partition and f"{call}[0]"),
+            replace(out, partition=self.partition and f"{call}[1]"),
         )
-        return rest, held
 
-    def _parts(self, share: float, seed: int) -> tuple["Clients", "Clients"]:
-        rng, sizes = np.random.default_rng(seed), self.sizes
-        owners = np.repeat(np.arange(len(self)), sizes)
-        ranks = np.lexsort((rng.random(len(owners)), owners)) - self.table.bounds[owners]
-        held = ranks < _held_out(sizes, share)[owners]
-
-        def part(kept: NDArray[np.bool]) -> Clients:
+    def _part(self, held: HeldOut, is_held: bool) -> "Clients":
+        if self.loader:
+            part = self._loaded_part(self.loader, held, is_held)
+        else:
+            each = (held.among(self.read(i), i) for i in range(len(self)))
+            kept = (np.concatenate(list(each)) if held.whole is None else held.whole) == is_held
+            owners = np.repeat(np.arange(len(self)), self.sizes)[kept]
             columns = [column[kept] for column in self.table.columns]
-            return replace(self, table=Table.dealing(columns, owners[kept], len(self)))
+            part = replace(self, table=Table.dealing(columns, owners, len(self)))
+        # These do not refer to `self`, so that its rows can be freed.
+        labels, remake = self.known_labels, self.remake
+        return replace(
+            part,
+            known_labels=labels and (lambda i: labels(i)[held.of(i, None) == is_held]),
+            remake=remake and (lambda data: remake(data)._part(held.for_twin(), is_held)),
+        )
 
-        return part(~held), part(held)
-
-    def _loaded_part(self, share: float, seed: int, is_held: bool) -> "Clients":
+    def _loaded_part(self, loader: Loader, held: HeldOut, is_held: bool) -> "Clients":
         def load(client: int) -> Any:
             read = self.read(client)
-            ranks = np.random.default_rng([seed, client]).permutation(len(read))
-            kept = (ranks < _held_out(len(ranks), share)) == is_held
+            kept = held.among(read, client) == is_held
             if isinstance(read, LazyData):
                 return read.at(kept)
             return trees.unflatten(self.row, (column[kept] for column in read.arrays))
 
-        assert self.loader
-        sizes = self.loader.sizes
+        sizes = loader.sizes
         if sizes is not None:
-            held = _held_out(sizes, share).clip(0).astype(np.int64)
-            sizes = held if is_held else sizes - held
-        identity = f"{self.loader.identity} split {share} {seed} {is_held}"
-        loader = replace(self.loader, load=load, identity=identity, sizes=sizes)
-        part = loaded_by(loader, self.names)
+            count = held_out.how_many(sizes, held.share)
+            sizes = count if is_held else sizes - count
+        identity = f"{loader.identity} split {held.identity} {is_held}"
+        part = loaded_by(replace(loader, load=load, identity=identity, sizes=sizes), self.names)
         return replace(part, headers=self.headers)
+
+    def _twin(self, data: Any) -> "Clients":
+        """These clients with their rows taken from `data`."""
+        if self.remake is None:
+            raise mistake("these clients have no transforms to do without", "Drop unaugmented=.")
+        twin = self.remake(data)
+        both = self._known_sizes, twin._known_sizes
+        is_known = both[0] is not None and both[1] is not None
+        if twin.names != self.names or (is_known and not np.array_equal(self.sizes, twin.sizes)):
+            raise mistake("`unaugmented` has other clients, or other numbers of rows", SAME_ROWS)
+        first = int(np.argmax(self.sizes > 0)) if is_known else 0
+        if not np.array_equal(some_labels_in(self.read(first)), some_labels_in(twin.read(first))):
+            warn(f"`unaugmented` has other labels, so it may hold out trained rows. {SAME_ROWS}")
+        return replace(twin, known_labels=self.known_labels, remake=self.remake)
+
+    def label_counts(self) -> "pd.DataFrame":
+        """Returns a data frame with a row for each client, and its number of rows of each label.
+
+        The labels are those that the partitioner had, or else the rows' `y`, for which every client
+        is read. Numeric targets are counted in up to ten intervals of about equally many rows. Such
+        are fractions with more than ten values, and whole numbers with more than 1,000.
+
+        Examples:
+            >>> clients = cv.data.by_key(([1, 2, 3], ["cat", "dog", "cat"]), key=["a", "a", "b"])
+            >>> clients.label_counts().loc["a"].to_dict()
+            {'cat': 1, 'dog': 1}
+        """
+        return self._counts_at(range(len(self)))
+
+    def plot(self) -> "Figure":
+        """Returns a Matplotlib figure of each client's number of rows and mix of labels.
+
+        It shows `label_counts`, as stacked bars for up to ten labels, or else as a heat map of up
+        to the 100 commonest. Of more than 1,000 clients, it reads and shows 1,000 at random.
+        """
+        rng = np.random.default_rng(0)
+        some = np.sort(rng.choice(len(self), min(len(self), _PLOTTED), replace=False)).tolist()
+        counts = self._counts_at(range(len(self)) if len(some) == len(self) else some)
+        if not counts.size:
+            raise mistake("these clients have no rows to plot")
+        return display.figure_of(counts, self.partition, len(self))
+
+    def _counts_at(self, some: Sequence[int]) -> "pd.DataFrame":
+        self.require_at_hand()
+        return counted(*self._labels_at(some), [self.names[client] for client in some])
+
+    def _labels_at(self, some: Sequence[int]) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """The labels of some clients, one client after another, and how many each has."""
+        if len(some) == len(self) and not (self.loader or self.known_labels):
+            return labels_in(Columns(self.row, list(self.table.columns), self.headers)), self.sizes
+        each = list(map(self._labels_of, some))
+        return np.concatenate(each), np.array(list(map(len, each)))
+
+    def _labels_of(self, client: int, rows: Any = None) -> NDArray[Any]:
+        if self.known_labels:
+            return self.known_labels(client)
+        return labels_in(self.read(client) if rows is None else rows)
+
+    @property
+    def _known_sizes(self) -> NDArray[np.int64] | None:
+        return self.loader.sizes if self.loader else self.sizes
+
+    def _repr_html_(self) -> str:
+        """Loads no client, and so has only the sizes and labels that are known already."""
+        if self.source or (sizes := self._known_sizes) is None:
+            return display.paragraph_of(repr(self))
+        first, counts = range(len(self))[:_SHOWN], None
+        if (self.known_labels or not self.loader) and sizes[first].sum() <= _SHOWN_ROWS:
+            with contextlib.suppress(CoveyError):  # as for rows without labels
+                counts = self._counts_at(first)
+        return display.table_of(self.names[:_SHOWN], sizes, str(self.row), self.partition, counts)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -322,7 +430,3 @@ def conformed(columns: Columns, name: str, like: Columns, whose: str) -> list[ND
             "All clients need the same fields, dtypes and row shapes. Convert with .astype.",
         ) from None
     return ordered.arrays if len(ordered) else [x[:0] for x in like.arrays]
-
-
-def _held_out(sizes: Any, share: float) -> Any:
-    return np.minimum(np.floor(sizes * share + 0.5), sizes - 1)

@@ -52,10 +52,12 @@ def from_clients(clients: Iterable[Any] | Mapping[Any, Any], *, collate: Collate
     like, whose = read[first], f"client {names[first]}"
     parties = [conformed(each, name, like, whose) for name, each in zip(names, read, strict=True)]
     if any(isinstance(each, LazyData) for each in given):
-        return lazy_clients.listing(given, names, like)
-    if any(map(mapped.is_mapped, read)) and len(like):
-        return loaded_by(mapped.listing(read), names)
-    return Clients(like.row, names, Table.joining(parties), like.headers)
+        made = lazy_clients.listing(given, names, like)
+    elif any(map(mapped.is_mapped, read)) and len(like):
+        made = loaded_by(mapped.listing(read), names)
+    else:
+        made = Clients(like.row, names, Table.joining(parties), like.headers)
+    return replace(made, remake=functools.partial(from_clients, collate=collate))
 
 
 def _of_type(data: Any, row: Type) -> Any:
@@ -90,9 +92,9 @@ def from_function(load: Callable[[int], Any], clients: int) -> Clients:
         raise mistake("from_function takes a function from a client's number to its data")
     if whole_number("clients", clients) > MAX_LOADED:
         raise mistake(f"`clients` may be at most {MAX_LOADED:,}")
-    return loaded_by(
-        Loader(lazy_clients.Guarded(load), "a function", function=load), Numbered(int(clients))
-    )
+    loader = Loader(lazy_clients.Guarded(load), "a function", function=load)
+    remake = functools.partial(from_function, clients=clients)
+    return replace(loaded_by(loader, Numbered(int(clients))), remake=remake)
 
 
 def from_parquet(

@@ -1,5 +1,6 @@
 """Ways to partition rows. Each picks one owner for every row, so none is lost or repeated."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 
 from covey.data import lazy_clients, mapped
 from covey.data.clients import Clients, loaded_by
-from covey.data.columns import Columns, inputs_and_labels, opened, reading
+from covey.data.columns import Columns, opened, reading
 from covey.data.datasets import Collated, exact_column
+from covey.data.held_out import SAME_ROWS
+from covey.data.labels import are_fractions, labels_in, one_a_row
 from covey.data.lazy_data import LazyData, holds_dataset, read_data, read_unless_lazy
 from covey.data.table import Table
 from covey.errors import mistake, whole_number
@@ -37,12 +40,12 @@ def iid(
         >>> cv.data.iid(np.arange(10), clients=3).sizes.tolist()
         [4, 3, 3]
     """
-    columns, labels = _read(data, labels, collate)
-    rows, clients = len(columns), whole_number("clients", clients)
+    given = _Given(data, labels, collate)
+    rows, clients = given.rows, whole_number("clients", clients)
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
     owners = _generator(seed).permutation(rows) % clients
-    return _dealt(columns, owners, range(clients), labels, "iid()")
+    return given.dealt(owners, range(clients), "iid()")
 
 
 def dirichlet(
@@ -76,27 +79,19 @@ def dirichlet(
         >>> sorted(np.bincount(y, minlength=2).tolist() for _, y in clients)  # rows by class
         [[0, 50], [50, 0]]
     """
-    columns, labels = _read(data, labels, collate)
-    clients, rng = whole_number("clients", clients), _generator(seed)
-    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
-        raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
-    if clients > MAX_CLIENTS:
-        raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
-    # Beyond these the draws no longer change, but would underflow or overflow.
-    concentration = np.clip(float(alpha), 1e-30, 1e30)
-    classes = _classes(columns, labels)
+    given = _Given(data, labels, collate)
+    clients, rng = _population(clients), _generator(seed)
+    concentration = _concentration(alpha)
+    classes = given.classes()
     owners, held = np.empty(len(classes), np.int64), np.zeros(clients, np.int64)
     takers = np.arange(clients)
     for members in np.split(np.argsort(classes, kind="stable"), np.bincount(classes).cumsum()[:-1]):
-        edges = rng.dirichlet(np.full(len(takers), concentration)).cumsum()
-        # Evenly spaced points at a random offset give each client its share to within one row.
-        points = (rng.permutation(len(members)) + rng.random()) / max(len(members), 1)
-        owners[members] = takers[np.searchsorted(edges[:-1], points * edges[-1], side="right")]
+        owners[members] = takers[_drawn_owners(len(members), len(takers), concentration, rng)]
         if balanced:
             held += np.bincount(owners[members], minlength=clients)
             takers = np.flatnonzero(held * clients < len(classes))
     call = f"dirichlet(alpha={float(alpha)}{', balanced=True' * bool(balanced)})"
-    return _dealt(columns, owners, range(clients), labels, call)
+    return given.dealt(owners, range(clients), call)
 
 
 def shards(
@@ -127,15 +122,58 @@ def shards(
         >>> [len(set(y)) for _, y in clients]  # classes at each client
         [2, 2, 2]
     """
-    columns, labels = _read(data, labels, collate)
-    rows, clients, rng = len(columns), whole_number("clients", clients), _generator(seed)
+    given = _Given(data, labels, collate)
+    rows, clients, rng = given.rows, whole_number("clients", clients), _generator(seed)
     count = clients * whole_number("per_client", per_client)
     if count > rows:
         raise mistake(f"cannot cut {rows} rows into {count} shards", "Use fewer clients or shards.")
-    order = np.lexsort((rng.permutation(rows), _classes(columns, labels)))
+    order = np.lexsort((rng.permutation(rows), given.classes()))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
-    return _dealt(columns, owners, range(clients), labels, f"shards(per_client={per_client})")
+    return given.dealt(owners, range(clients), f"shards(per_client={per_client})")
+
+
+def quantity_skew(
+    data: Any,
+    clients: int,
+    alpha: float,
+    *,
+    min_rows: int = 10,
+    seed: int = 0,
+    labels: Any = None,
+    collate: Collate = None,
+) -> Clients:
+    """Partitions rows at random among clients whose sizes follow a Dirichlet draw.
+
+    This is the quantity skew of NIID-Bench (Li et al. 2022). That draws again until each client
+    has ten rows, which for many clients never ends. Here each client first gets `min_rows`, and the
+    draw divides the rest.
+
+    Args:
+        data: The rows: an array, or a tuple or dict of arrays, such as `(x, y)`.
+        clients: The number of clients, at most 10 million.
+        alpha: The concentration, above 0. The smaller it is, the more the sizes differ.
+        min_rows: The fewest rows that a client has, which may be 0.
+        seed: Decides the partition.
+        labels: Each row's class. With these, a data set is not read until its clients train.
+        collate: A function from a list of items to a batch, as a `DataLoader`'s `collate_fn` is.
+
+    Examples:
+        >>> sorted(cv.data.quantity_skew(np.arange(100), clients=3, alpha=1e-6).sizes.tolist())
+        [10, 10, 80]
+    """
+    given = _Given(data, labels, collate)
+    clients, rng = _population(clients), _generator(seed)
+    least = whole_number("min_rows", min_rows, least=0)
+    if (rest := given.rows - clients * least) < 0:
+        raise mistake(
+            f"cannot give each of {clients} clients {least} of {given.rows} rows",
+            "Use fewer clients, or a lower min_rows=.",
+        )
+    more = _drawn_owners(rest, clients, _concentration(alpha), rng)
+    owners = rng.permutation(np.r_[np.repeat(np.arange(clients), least), more])
+    call = f"quantity_skew(alpha={float(alpha)}, min_rows={least})"
+    return given.dealt(owners, range(clients), call)
 
 
 def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) -> Clients:
@@ -155,22 +193,96 @@ def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) 
         (['a', 'b'], [30, 50])
     """
     call = f"by_key(key={str(key)!r})" if isinstance(key, str) else "by_key()"
-    if isinstance(key, str) and collate is not None:
-        with reading("the data"):
-            data, collate = Collated(data, collate, hidden=key), None
-        key = _field_of(data, key)
-    elif isinstance(key, str):
-        data, key = _with_keys(data, key)
-    columns, labels = _read(data, labels, collate)
-    names, owners = np.unique(_one_a_row(key, len(columns), "key"), return_inverse=True)
+    given = _Given(data, labels, collate, key if isinstance(key, str) else None)
+    keys = given.keys if isinstance(key, str) else key
+    names, owners = np.unique(one_a_row(keys, given.rows, "key"), return_inverse=True)
     if not len(names):
         raise mistake("the data has no rows, so there are no clients")
-    return _dealt(columns, owners, names, labels, call)
+    return given.dealt(owners, names, call)
 
 
-def _read(data: Any, labels: Any, collate: Collate) -> tuple[Columns | LazyData, Any]:
-    columns = read_data(data, collate=collate, stays_lazy=labels is not None)
-    return columns, None if labels is None else _one_a_row(labels, len(columns), "label")
+class _Given:
+    """The rows to partition, without any column `key`, whose values are `keys`."""
+
+    def __init__(
+        self, data: Any, labels: Any, collate: Collate, key: str | None = None, lazy: bool = False
+    ) -> None:
+        self._form = collate, key
+        if key is not None and collate is not None:
+            with reading("the data"):
+                data, collate = Collated(data, collate, hidden=key), None
+            self.keys = _field_of(data, key)
+        elif key is not None:
+            data, self.keys = _with_keys(data, key)
+        self.columns = read_data(data, collate=collate, stays_lazy=lazy or labels is not None)
+        self.rows = len(self.columns)
+        self._given = None if labels is None else one_a_row(labels, self.rows, "label")
+        self._labels = self._given
+
+    def classes(self) -> NDArray[np.intp]:
+        """Each row's class, numbered from 0."""
+        if self._labels is None:
+            self._labels = labels_in(self.columns)
+        if are_fractions(self._labels):
+            raise mistake(
+                "the labels are not classes, since some are not whole numbers",
+                "Sort them into bins, and pass those as labels=.",
+            )
+        return np.unique(self._labels, return_inverse=True)[1]
+
+    def dealt(self, owners: NDArray[Any], names: Iterable[Any], call: str) -> Clients:
+        """The clients, of which number `owners[i]` has row `i`."""
+        texts = list(map(str, names))
+        clients = _dealt(self.columns, owners, texts, self._given)
+        if self._labels is not None and (clients.loader or self._given is not None):
+            labels = Table.dealing([self._labels], owners, len(texts))
+            clients = replace(clients, known_labels=lambda i: labels.rows(i).columns[0])
+        small = owners.astype(np.min_scalar_type(len(texts)))
+        remake = functools.partial(_dealt_again, small, texts, *self._form)
+        return replace(clients, partition=call, remake=remake)
+
+
+def _dealt_again(
+    owners: NDArray[Any], names: list[str], collate: Collate, key: str | None, data: Any
+) -> Clients:
+    if (given := _Given(data, None, collate, key, lazy=True)).rows != len(owners):
+        what = f"`unaugmented` has {given.rows:,} rows, but {len(owners):,} were partitioned"
+        raise mistake(what, SAME_ROWS)
+    return _dealt(given.columns, owners, names, None)
+
+
+def _dealt(
+    columns: Columns | LazyData, owners: NDArray[Any], names: list[str], labels: Any
+) -> Clients:
+    if isinstance(columns, LazyData):
+        return lazy_clients.dealing(columns, owners, names, labels)
+    if mapped.is_mapped(columns) and len(columns):
+        return loaded_by(mapped.dealing(columns, owners, len(names)), names)
+    table = Table.dealing(columns.arrays, owners, len(names))
+    return Clients(columns.row, names, table, columns.headers)
+
+
+def _population(clients: int) -> int:
+    if whole_number("clients", clients) > MAX_CLIENTS:
+        raise mistake(f"`clients` may be at most {MAX_CLIENTS:,}")
+    return int(clients)
+
+
+def _concentration(alpha: float) -> float:
+    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
+        raise mistake(f"`alpha` must be a finite number above 0, not {alpha!r}")
+    # Beyond these the draws no longer change, but would underflow or overflow.
+    return min(max(float(alpha), 1e-30), 1e30)
+
+
+def _drawn_owners(
+    rows: int, clients: int, concentration: float, rng: np.random.Generator
+) -> NDArray[np.intp]:
+    """An owner for each row, such that the clients' shares are those of one Dirichlet draw."""
+    edges = rng.dirichlet(np.full(clients, concentration)).cumsum()
+    # Evenly spaced points at a random offset give each client its share to within one row.
+    points = (rng.permutation(rows) + rng.random()) / max(rows, 1)
+    return np.asarray(np.searchsorted(edges[:-1], points * edges[-1], side="right"))
 
 
 def _field_of(data: Collated, name: str) -> Any:
@@ -185,20 +297,6 @@ def _field_of(data: Collated, name: str) -> Any:
 
 def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("seed", seed, least=0))
-
-
-def _dealt(
-    columns: Columns | LazyData, owners: NDArray[Any], names: Iterable[Any], labels: Any, call: str
-) -> Clients:
-    texts = list(map(str, names))
-    if isinstance(columns, LazyData):
-        clients = lazy_clients.dealing(columns, owners, texts, labels)
-    elif mapped.is_mapped(columns) and len(columns):
-        clients = loaded_by(mapped.dealing(columns, owners, len(texts)), texts)
-    else:
-        table = Table.dealing(columns.arrays, owners, len(texts))
-        clients = Clients(columns.row, texts, table, columns.headers)
-    return replace(clients, partition=call)
 
 
 def _with_keys(data: Any, name: str) -> tuple[Any, Any]:
@@ -229,41 +327,3 @@ def _without_column(data: Any, name: str) -> tuple[Any, Any]:
     rest = [other for other in known if other != name]
     key = data[name] if exact is None else exact
     return {c: data[c] for c in rest} if isinstance(data, Mapping) else data[rest], key
-
-
-def _classes(columns: Columns | LazyData, labels: Any) -> NDArray[np.intp]:
-    """Each row's class, numbered from 0."""
-    if labels is None:
-        labels = (
-            columns.column(_labels_in)
-            if isinstance(columns, LazyData)
-            else _labels_in(columns.nested())
-        )
-    labels = _one_a_row(labels, len(columns), "label")
-    if labels.dtype.kind == "f" and (labels != np.round(labels)).any():
-        raise mistake(
-            "the labels are not classes, since some are not whole numbers",
-            "Sort them into bins, and pass those as labels=.",
-        )
-    return np.unique(labels, return_inverse=True)[1]
-
-
-def _labels_in(data: Any) -> Any:
-    if (pair := inputs_and_labels(data)) is None:
-        raise mistake("cannot tell which column holds the labels", "Pass (x, y), or labels=.")
-    return pair[1]
-
-
-def _one_a_row(values: Any, rows: int, what: str) -> NDArray[Any]:
-    values = opened(values)
-    array = np.asarray(values, dtype=None if hasattr(values, "dtype") else object)
-    if array.shape not in ((rows,), (rows, 1)):
-        raise mistake(
-            f"expected one {what} for each of {rows} rows, but got an array of shape {array.shape}",
-            "For one-hot labels, pass labels=y.argmax(1)." if what == "label" else "",
-        )
-    array = array.reshape(rows)
-    missing = np.flatnonzero((array != array) | np.equal(array.astype(object), np.array(None)))
-    if len(missing):
-        raise mistake(f"row {missing[0]} has no {what}", "Fill it in, or drop the row.")
-    return np.array(array.tolist()) if array.dtype == object else array
