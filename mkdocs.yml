@@ -57,6 +57,7 @@ nav:
       - Studies: studies.md
       - Statistics for a paper: statistics.md
       - Reproducing the stroke trial: stroke-trial.md
+      - Heart disease at four hospitals: heart-disease.md
       - Tables: tables.md
       - Boosted trees: trees.md
       - Validating a prediction model: validation.md

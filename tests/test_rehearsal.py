@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import optax
 import psutil
@@ -143,6 +144,53 @@ def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     assert set(psutil.Process().children()) <= before
     assert (code, "Finished at round" in out) == (0, True), out
     assert_agree(file, tmp_path / "run")
+
+
+def defined(text):
+    """A job as a notebook has it, with no file."""
+    exec(compile(HEAD + text, "cell", "exec"), names := {"__name__": "__main__"})
+    return names["job"], names
+
+
+FROM_A_NOTEBOOK = """
+import torch
+torch.manual_seed(0)
+module = torch.nn.Linear(5, 3)
+
+def train(weights, data):
+    return {name: x + 1 + data[0].mean() for name, x in weights.items()}, {}
+
+def predict(weights, x):
+    return torch.func.functional_call(module, weights, x)
+
+scoring = {"predict": predict, "loss": lambda out, y: (out.mean() - 2).abs(), "metrics": ()}
+model = cv.models.from_python(module.state_dict(), train, **scoring)
+job = cv.Job(cv.algorithms.fedavg(model), clients_of(12), 4, validation=classification(9))
+"""
+
+
+@pytest.mark.parametrize("name", slow_except([*JOBS, "scored in Python"], {"scored in Python"}))
+def test_a_job_with_no_file_is_rehearsed_to_the_weights_of_its_simulation(name):
+    (job, names), seen = defined(JOBS.get(name, FROM_A_NOTEBOOK)), []
+    run, expected = cv.rehearse(job, on_round=seen.append), cv.simulate(job)
+    assert seen == run.history
+    assert_close(without_times(run.history), without_times(expected.history))
+    assert run.best_round == expected.best_round
+    for found, wanted in (run.weights, expected.weights), (run.best_weights, expected.best_weights):
+        assert jax.tree.map(type, found) == jax.tree.map(type, wanted)
+        assert_close(found, wanted)
+        if "module" in names:
+            names["module"].load_state_dict(found)
+
+
+def test_python_that_cannot_be_copied_asks_for_a_file(tmp_path):
+    text = FROM_A_NOTEBOOK.replace("return {name", "return log and {name")
+    job, names = defined("log = (line for line in [])" + text)
+    with pytest.raises(cv.CoveyError, match=r'(?s)cannot be copied.*generator.*rehearse\("job.py'):
+        cv.rehearse(job, tmp_path)
+    assert not (tmp_path / "rehearsal/scratch").exists()
+    with pytest.raises(cv.CoveyError, match="a job's file, not a Model"):
+        cv.rehearse(names["model"])
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import threading
 
 import numpy as np
 import psutil
@@ -83,6 +84,42 @@ def test_a_submitters_whole_way_with_the_owners_approval(federation, tmp_path):
     until(lambda: id not in covey("review", north)[1])
     (kept,) = (north / "state" / "jobs" / id).glob("*.kept")
     assert wire.load(kept).values == [3]
+
+
+def test_the_same_way_from_python_calls_back_on_the_callers_thread(federation, tmp_path):
+    connection, seen = cv.connect(federation.admin), []
+    until(lambda: connection.sites().data_sets.to_dict() == {name: ["rows"] for name in ROWS})
+    job = connection.submit(counting(at(*ROWS), 3), title="Counting", leave_out="spread")
+
+    with pytest.raises(cv.CoveyError, match="is not empty"):
+        job.wait(federation.root, on_round=seen.append)
+    run = job.wait(tmp_path / "run", on_round=lambda x: seen.append((x, threading.get_ident())))
+    assert seen == [(line, threading.get_ident()) for line in run.history]
+    assert (list(run.weights), "spread" in run.history[0]) == ([3, 3, 3], False)
+    assert (tmp_path / "run/report.html").exists()
+    listed = connection.jobs().loc[job.id]
+    assert (listed.title, listed.state, listed.done) == ("Counting", "finished", 3)
+    assert list(connection.job(job.id.upper()).wait().weights) == [3, 3, 3]
+
+
+def test_a_job_is_cancelled_and_resumed_from_python(federation):
+    job = cv.connect(federation.admin).submit(counting(at(*ROWS), 10**6))
+
+    def failing(line):
+        raise KeyError("lr")
+
+    with pytest.raises(KeyError, match="lr"):
+        job.wait(on_round=failing)
+    assert job.status().state == "running"
+    run = job.wait(on_round=lambda line: line["round"] == 2)
+    assert (job.status().state, job.status().done) == ("cancelled", len(run.history))
+    with pytest.raises(cv.CoveyError, match="the job was cancelled after"):
+        job.wait()
+
+    assert job.resume().state == "running"
+    until(lambda: job.status().done > len(run.history))
+    done = job.cancel().done
+    assert list(job.download().weights) == [done] * 3
 
 
 def test_an_installed_file_first_runs_when_its_job_is_approved(federation, tmp_path):

@@ -15,6 +15,7 @@ import covey as cv
 from covey.deploy.job_files import load_table
 from covey.deploy.table_runs import model_of
 from covey.runs.folder import RunFolder
+from covey.runs.progress import progress_of
 from covey.simulator.questions import AtHand
 from covey.tabular.methods.binning import shared_edges, sorted_keys
 from covey.tabular.models import Model
@@ -113,7 +114,8 @@ def test_sites_that_mask_give_the_bits_of_the_quick_simulation(tmp_path):
 def test_a_stopped_run_goes_on_to_the_same_trees(tmp_path, train):
     table, folder = load_table(job := trees_job(tmp_path, **train), True, print), tmp_path / "run"
     prepared = AtHand().prepared(table, table.train(table.spec), RunFolder(folder))
-    assert len(prepared.run(RunFolder(folder), lambda line: line["round"] == 3).history) == 3
+    three_rounds = progress_of(lambda line: line["round"] == 3, False)
+    assert len(prepared.run(RunFolder(folder), three_rounds).history) == 3
     succeeding("simulate", job, "--out", folder, "--masking")
     whole, resumed = AtHand().answer(table, table.train(table.spec)), cv.open_run(folder)
     assert_same(whole.weights, resumed.weights)

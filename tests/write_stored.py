@@ -27,6 +27,7 @@ from covey.deploy.job_files import load_table
 from covey.federation import authority, identity
 from covey.federation.identity import Role
 from covey.runs.folder import RunFolder
+from covey.runs.progress import progress_of
 from covey.simulator.questions import AtHand
 from covey.tabular.pool import Rules
 from covey.tabular.prediction import load_model
@@ -220,7 +221,8 @@ def write_trees():
     assert covey("simulate", job, "--out", "trees")[0] == 0
     assert covey("predict", "trees", "rows.data", "--out", "predictions.data")[0] == 0
     table, folder = load_table(job, True, print), RunFolder("midway")
-    AtHand().prepared(table, table.train(table.spec)).run(folder, lambda line: line["round"] == 2)
+    two_rounds = progress_of(lambda line: line["round"] == 2, False)
+    AtHand().prepared(table, table.train(table.spec)).run(folder, two_rounds)
     question = table.score(load_model(Path("trees")), None, table.spec.train)
     Path("question.json").write_bytes(msgspec.json.encode(question))
 

@@ -21,7 +21,7 @@ import psutil
 import scipy.stats
 
 import covey as cv
-from covey.deploy.questions import cancel
+from covey.deploy.submitting import cancel
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from deployment import OPEN_POLICY, Deployment, free_port, until
@@ -119,7 +119,7 @@ def main():
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
             for way, federation in federations.items():
                 signal_all(federation, psutil.Process.resume)
-                federation.call(lambda link, id=ids[way]: cancel(link, id))
+                cancel(federation.admin, ids[way])
                 federation.end_of(ids[way])
 
 

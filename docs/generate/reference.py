@@ -10,10 +10,12 @@ from covey.cli import app
 # The public members of classes. A class's other attributes are covey's own.
 MEMBERS = {
     "cv.Algorithm": "client_state model name own_weights round state",
+    "cv.Connection": "job jobs propose sites submit",
     "cv.Job": "faulty settings",
     "cv.Run": "best_round by_client client_states history settings state weights weights_of",
     "cv.Study": "connect count cox derive describe glm kaplan_meier meta_analysis mixed rehearse "
     "score stats train where",
+    "cv.SubmittedJob": "cancel download resume status wait",
     "cv.aggregators.Aggregator": "__call__ mean sum",
     "cv.aggregators.Codec": "decode encode error_feedback final sparse",
     "cv.aggregators.Combiner": "combine robust",
@@ -27,7 +29,9 @@ MEMBERS = {
 }
 # covey makes the instances of these, so their constructors are not public.
 NEVER_CALLED = {
+    "cv.Connection",
     "cv.Run",
+    "cv.SubmittedJob",
     "cv.Value",
     "cv.data.Clients",
     "cv.models.Model",

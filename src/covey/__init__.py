@@ -19,6 +19,8 @@ if TYPE_CHECKING:
         wire,
     )
     from covey.algorithms.algorithm import Algorithm
+    from covey.deploy.connection import Connection, SubmittedJob, connect
+    from covey.deploy.rehearsal import rehearse
     from covey.deploy.study import Study
     from covey.job.job import Job
     from covey.language import (
@@ -55,11 +57,13 @@ __all__ = [
     "CLIENTS",
     "SERVER",
     "Algorithm",
+    "Connection",
     "CoveyError",
     "CoveyWarning",
     "Job",
     "Run",
     "Study",
+    "SubmittedJob",
     "Value",
     "aggregate",
     "aggregators",
@@ -69,6 +73,7 @@ __all__ = [
     "broadcast",
     "collect",
     "compression",
+    "connect",
     "data",
     "eval",
     "evaluate",
@@ -85,6 +90,7 @@ __all__ = [
     "privacy",
     "python",
     "reduce",
+    "rehearse",
     "require",
     "secure_sum",
     "select",
@@ -113,14 +119,18 @@ _SUBPACKAGES = (
 )
 _HOMES = {
     "Algorithm": "algorithms.algorithm",
+    "Connection": "deploy.connection",
     "Job": "job.job",
     "Run": "runs.run",
     "Study": "deploy.study",
+    "SubmittedJob": "deploy.connection",
+    "connect": "deploy.connection",
     "evaluate": "simulator.simulation",
     "explain": "simulator.functions",
     "federated": "simulator.functions",
     "load_program": "simulator.functions",
     "open_run": "runs.run",
+    "rehearse": "deploy.rehearsal",
     "simulate": "simulator.simulation",
 }
 

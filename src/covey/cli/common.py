@@ -8,17 +8,16 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from covey.deploy.processes import TETHERED
-from covey.deploy.submitting import Callbacks
 from covey.federation.records import printable, printable_lines
+from covey.runs.progress import progress_of
 
 JobFile = Annotated[
     Path, typer.Argument(metavar="JOB", help="A TOML file, or a Python file that defines `job`.")
@@ -84,34 +83,13 @@ def when(time: float) -> str:
 
 
 @contextmanager
-def show_progress(rounds: int) -> Iterator[Callable[[RoundRecord], None]]:
-    """Show a run's progress. Yields the function to call with each round's record."""
+def plain_warnings() -> Iterator[None]:
+    """Print warnings without Python's file and line."""
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
             f"warning: {message}", file=sys.stderr
         )
-        if not sys.stdout.isatty():
-            yield lambda r: print(f"round {r['round']}/{rounds}  {summary(r)}", flush=True)
-            return
-        text = TextColumn("{task.description}", markup=False)
-        with Progress(BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(True), text) as bar:
-            task = bar.add_task("compiling", total=rounds)
-            yield lambda r: bar.update(task, completed=r["round"], description=summary(r))
+        yield
 
 
-def summary(record: RoundRecord) -> str:
-    from covey.runs.history import metrics_in
-
-    parts = [f"{name} {x:.4g}" for name, x in metrics_in(record).items() if "_alone_" not in name]
-    if record["left_out"]:
-        parts.append(f"{record['left_out']} left out")
-    if "masked" in record:
-        parts.append("masked" if record["masked"] else "summed without masks")
-    if isinstance(record.get("privacy"), str):
-        parts.append("seeded noise, which protects nobody")
-    if "skipped" in record:
-        parts.append("skipped")
-    return "  ".join(parts)
-
-
-ON_TERMINAL = Callbacks(say, show_progress)
+SHOWN = progress_of(None, True)

@@ -6,6 +6,7 @@ import datetime as dt
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 
 from covey.cli.common import print_table, run_service
@@ -14,6 +15,7 @@ from covey.federation import authority, identity
 from covey.federation.authority import DAYS, Authority
 from covey.federation.identity import Member, Role, fingerprint
 from covey.site import settings
+from covey.wire import files
 
 app = typer.Typer(help="Create a federation, and say who belongs to it.", no_args_is_help=True)
 Folder = Annotated[Path, typer.Argument(help="The federation's folder.")]
@@ -185,19 +187,43 @@ def enrol(
         str | None, typer.Option(help="The member's name. The folder's if unset.")
     ] = None,
     site: Annotated[bool, typer.Option(help="Also write a site.toml to fill in.")] = True,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=FILE", help="A data set for the site.toml. Repeat it for more."),
+    ] = None,
 ) -> None:
     """Make a new member's key and certificate request.
 
     The private key stays in the folder. Send the request to the federation's owner to sign.
     """
+    path, data_sets = folder / settings.FILE, _named_files("--data", data)
+    if data_sets and (path.exists() or not site):
+        cause = f"{path} is left as it is" if site else "--no-site writes none"
+        raise CoveyError(f"--data goes into a new site.toml, and {cause}. Leave out --data.")
     request = identity.enrol(folder, name or folder.resolve().name, site)
     print(
         f"Send {request} to the federation's owner. "
         f"Put the {identity.CERTIFICATE} that comes back beside it."
     )
-    if site and not (path := folder / settings.FILE).exists():
-        path.write_text(settings.TEMPLATE)
-        print(f"Name the site's data and set its policy in {path}. Then: covey preflight {path}")
+    if site and not path.exists():
+        entries = msgspec.toml.encode({name: str(file) for name, file in data_sets.items()})
+        with files.replacing(path) as target:
+            target.write(settings.TEMPLATE.encode().replace(b"[data]\n", b"[data]\n" + entries))
+        what = "Check the site's policy" if data else "Name the site's data and set its policy"
+        print(f"{what} in {path}. Then: covey preflight {path}")
+
+
+def _named_files(option: str, entries: list[str] | None) -> dict[str, Path]:
+    found = {}
+    for name, _, file in (entry.partition("=") for entry in entries or ()):
+        if not (name and file):
+            raise CoveyError(f"{option} takes NAME=FILE, and {name or file!r} is only one of them")
+        if not (path := Path(file).expanduser()).is_file():
+            raise CoveyError(f"{option} takes NAME=FILE, and {file!r} is no file")
+        if name in found:
+            raise CoveyError(f"{option} has the name {name!r} twice")
+        found[name] = path.absolute()
+    return found
 
 
 def _file(out: Path) -> Path:
@@ -233,11 +259,7 @@ def server(
     ] = False,
 ) -> None:
     """Run a coordinator, and resume any jobs that it was running."""
-    allowed = {}
-    for name, _, file in (entry.partition("=") for entry in python or ()):
-        if not Path(file).is_file():
-            raise CoveyError(f"--python takes NAME=FILE, and {file!r} is no file")
-        allowed[name] = Path(file).absolute()
+    allowed = _named_files("--python", python)
     from covey.coordinator.server import serve
 
     run_service(serve(folder, bind, port, rate, allowed, tunnels))

@@ -3,27 +3,27 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
 from covey.cli.common import (
-    ON_TERMINAL,
+    SHOWN,
     Deadline,
     JobFile,
     MemberOption,
     OverSelection,
     Quorum,
     Wait,
-    note,
     print_table,
+    say,
     when,
 )
-from covey.deploy.job_files import is_toml, load_job, load_table
-from covey.deploy.submitting import Submitter, follow, linked
-from covey.errors import CoveyError
-from covey.federation.messages import JobList, JobState, JobStatus, Sites
+from covey.deploy import submitting
+from covey.deploy.connection import Connection
+from covey.deploy.submitting import follow, linked
+from covey.federation.messages import JobList, Sites
 
 if TYPE_CHECKING:
     from covey.federation.link import Link
@@ -52,26 +52,9 @@ def submit(
 
     By default, a round needs more than half of its sites, and at least three if it has as many.
     """
-    options = {"deadline": deadline, "wait": wait, "over_selection": over_selection}
-    if not is_toml(job_file):
-        print(
-            Submitter(member, quorum, options, ON_TERMINAL).submit(
-                load_job(job_file), leave_out or ()
-            )
-        )
-        return
-    from covey.deploy.questions import AtSites
-
-    spec = (table := load_table(job_file, False, note)).spec
-    if set(leave_out or ()) - {"by_client"}:
-        raise CoveyError(
-            "a job on a table can leave out only by_client. For no scores, set held_out = 0."
-        )
-    if leave_out:
-        spec = msgspec.structs.replace(
-            spec, train=msgspec.structs.replace(spec.train, by_client=False)
-        )
-    print(AtSites(member, quorum, options, ON_TERMINAL).submit(table, table.train(spec)))
+    terms: dict[str, Any] = {"deadline": deadline, "wait": wait, "over_selection": over_selection}
+    connection = Connection(member, say)
+    print(connection.submit(job_file, quorum=quorum, leave_out=leave_out or (), **terms).id)
 
 
 @app.command()
@@ -115,26 +98,21 @@ def list_jobs(member: MemberOption) -> None:
 @app.command()
 def watch(id: JobIdArgument, member: MemberOption) -> None:
     """Follow a job to its end. Stopping this does not stop the job."""
-    status = linked(member, lambda link: follow(link, id, ON_TERMINAL))
+    status = follow(member, id, say, SHOWN)
     print(f"Finished at round {status.done}. Fetch it with: covey jobs download {id} --out DIR")
 
 
 @app.command()
 def cancel(id: JobIdArgument, member: MemberOption) -> None:
     """Stop a job. Its finished rounds are kept."""
-    status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/cancel", JobStatus))
-    if status.state is JobState.RUNNING:
-        raise CoveyError(
-            f"job {id} is cancelled, but its own code still runs at the coordinator. If that does "
-            "not end, the coordinator's owner must start it again."
-        )
+    status = Connection(member, say).job(id).cancel()
     print(f"Job {id} is {status.state}, after {status.done} rounds.")
 
 
 @app.command()
 def resume(id: JobIdArgument, member: MemberOption) -> None:
     """Resume a job that failed or was cancelled."""
-    status = linked(member, lambda link: link.ask("POST", f"/jobs/{id}/resume", JobStatus))
+    status = Connection(member, say).job(id).resume()
     print(f"Job {id} goes on after round {status.done}.")
 
 
@@ -145,12 +123,7 @@ def download(
     out: Annotated[Path, typer.Option(help="A new folder.")],
 ) -> None:
     """Download a job's run folder, with the rounds finished so far."""
-    from covey.federation import client
-    from covey.report import write_report
-    from covey.runs.folder import RunFolder
-
-    status = linked(member, lambda link: client.download(link, id, out))
-    write_report(RunFolder(out))
+    status = submitting.download(member, id, out)
     print(f"The history, the model and the report are in {out}. The job is {status.state}.")
 
 

@@ -1,7 +1,6 @@
 """The commands that write, run and explain a job on this machine."""
 
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ import typer
 
 import covey as cv
 from covey.cli.common import (
-    ON_TERMINAL,
+    SHOWN,
     Deadline,
     JobFile,
     OverSelection,
@@ -19,12 +18,13 @@ from covey.cli.common import (
     RoundRecord,
     Wait,
     note,
-    show_progress,
-    summary,
+    plain_warnings,
+    say,
 )
 from covey.deploy.job_files import is_toml, load_job, load_table
 from covey.errors import CoveyError
 from covey.federation.records import printable
+from covey.runs.progress import summary
 from covey.wire import files
 
 _FOLDER = Path(__file__).parents[1] / "examples"
@@ -80,13 +80,13 @@ def simulate(
             _simulate_table(job_file, out, tensorboard, masking, accept_changes)
             return
         job = load_job(job_file)
-        with show_progress(job.rounds) as on_round:
+        with plain_warnings():
             run = cv.simulate(
                 job,
                 out,
                 workers=workers,
                 ray=ray,
-                on_round=on_round,
+                progress=True,
                 tensorboard=tensorboard,
                 masking=masking,
                 vectorize=vectorize,
@@ -106,8 +106,8 @@ def _simulate_table(
         RunFolder(out, accept_changes) if out else None,
     )
     prepared = AtHand().prepared(table, table.train(table.spec), folder, masking)
-    with show_progress(prepared.rounds.rounds) as on_round:
-        run = prepared.run(folder, on_round, tensorboard)
+    with plain_warnings():
+        run = prepared.run(folder, SHOWN, tensorboard)
     _report(run.history, None, out)
 
 
@@ -145,24 +145,11 @@ def rehearse(
 
     This starts a coordinator, and a site process for each of the job's clients.
     """
-    from covey.deploy.rehearsal import Rehearsal
+    from covey.deploy.rehearsal import rehearsed
     from covey.runs.folder import RunFolder
 
     options = {"over_selection": over_selection, "deadline": deadline, "wait": wait}
-    with _resumable(out), tempfile.TemporaryDirectory() as scratch:
-        folder = out or Path(scratch)
-        try:
-            with Rehearsal(folder, quorum, options, ON_TERMINAL) as rehearsal:
-                if is_toml(job_file):
-                    table, job = load_table(job_file, True, note), None
-                    rehearsal.answer(table, table.train(table.spec), folder)
-                else:
-                    rehearsal.train(job := load_job(job_file), job_file)
-        except cv.CoveyError as error:
-            if (folder / "rehearsal").exists():
-                where = out / "rehearsal" if out else "the folder that --out names"
-                error.add_note(f"Each site's log, with any traceback, is in {where}.")
-            raise
+    with _resumable(out), rehearsed(job_file, out, quorum, options, say, SHOWN) as (folder, job):
         found = RunFolder(folder).read()  # unlike cv.open_run, this copies no weights
         _report(found[1] if found else [], job, out)
 

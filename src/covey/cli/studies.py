@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from covey.cli.common import ON_TERMINAL, MemberOption, Rehearse, SitesAs, Wait, note, say
+from covey.cli.common import MemberOption, Rehearse, SitesAs, Wait, note, say
+from covey.deploy.connection import Connection
 from covey.deploy.job_files import load_table
 from covey.errors import CoveyError
 
@@ -22,12 +23,7 @@ def propose(file: StudyFile, member: MemberOption) -> None:
 
     Each site's owner approves it once. Every question inside its bounds is then answered at once.
     """
-    from covey.deploy.analyses import analyses_in
-    from covey.deploy.questions import AtSites
-
-    if (table := load_table(file, False, note)).spec.analysis:
-        analyses_in(table)  # so that a fault shows before any owner is asked
-    print(AtSites(member, callbacks=ON_TERMINAL).propose(table))
+    print(Connection(member, say).propose(file))
 
 
 @app.command()
@@ -57,10 +53,10 @@ def run(
         place: Place = AtHand()
         if member:
             study = OpenStudy.titled(member, table.spec.study.title)
-            place = AtSites(member, None, {"wait": wait}, ON_TERMINAL.without_progress(), study)
+            place = AtSites(member, None, {"wait": wait}, say, study)
         elif rehearse:
             logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            place = stack.enter_context(Rehearsal(logs, None, {}, ON_TERMINAL.without_progress()))
+            place = stack.enter_context(Rehearsal(logs, None, {}, say))
         sections = run_analyses(analyses, place, out, say)
     print(f"The report and the tables are in {out}")
     if refused := [each.title for each in sections if each.refusal]:

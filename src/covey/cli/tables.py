@@ -10,7 +10,6 @@ import msgspec
 import typer
 
 from covey.cli.common import (
-    ON_TERMINAL,
     Deadline,
     JobFile,
     Quorum,
@@ -178,11 +177,10 @@ def _answer(
 ) -> "Run":
     if (member and rehearse) or (not member and (survey or quorum)):
         raise CoveyError("--quorum and --survey go with --as, and --rehearse does not")
-    callbacks = ON_TERMINAL.without_progress()
     if member:
         from covey.deploy.questions import AtSites
 
-        sites = AtSites(member, quorum, options, callbacks)
+        sites = AtSites(member, quorum, options, say)
         id = survey.lower()[:16] if survey else sites.submit(table, question)
         say(f"Waiting for the sites. If this is stopped, go on with --survey {id}")
         return sites.result(id, table, question)
@@ -191,7 +189,7 @@ def _answer(
 
         with (
             tempfile.TemporaryDirectory() as out,
-            Rehearsal(Path(out), None, {}, callbacks) as rehearsal,
+            Rehearsal(Path(out), None, {}, say) as rehearsal,
         ):
             return rehearsal.answer(table, question)
     from covey.simulator.questions import AtHand

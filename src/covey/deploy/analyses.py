@@ -19,6 +19,7 @@ from covey.report.sections import Section
 from covey.report.statistics import Statistics, Table, model_for_paper, tables_of_model
 from covey.report.word import in_word
 from covey.runs.folder import RunFolder
+from covey.runs.progress import UNSEEN, Progress
 from covey.runs.run import Run
 from covey.tabular import spec
 from covey.tabular.composing import Composer
@@ -112,7 +113,13 @@ class _Composed(Exception):
 class _Nowhere:
     """Ends a call once its question has been composed."""
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run:
         raise _Composed
 
 
@@ -155,8 +162,14 @@ class _KeepingNotes:
     place: Place
     notes: list[str] = field(default_factory=list)
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
-        run = self.place.answer(table, question, out)
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run:
+        run = self.place.answer(table, question, out, progress)
         self.notes = run.history[0].get("notes", [])
         return run
 

@@ -1,5 +1,6 @@
 """Reading a job from its file."""
 
+import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +35,16 @@ def load_table(path: Path, is_local: bool, tell: Callable[[str], None]) -> "Comp
     from covey.tabular.spec import read_spec
 
     return Composer(read_spec(path), path, is_local, tell)
+
+
+def job_from(given: "cv.Job | str | os.PathLike[str]") -> "cv.Job":
+    """A job as it is given, or from the Python file at a path."""
+    if isinstance(given, str | os.PathLike):
+        return load_job(Path(given))
+    if not isinstance(given, cv.Job):
+        advice = "A cv.Study has its own `rehearse` and `connect`." * isinstance(given, cv.Study)
+        raise mistake(f"this takes a cv.Job or a job's file, not a {type(given).__name__}", advice)
+    return given
 
 
 def load_job(path: Path) -> "cv.Job":

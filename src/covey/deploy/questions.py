@@ -11,15 +11,14 @@ from pathlib import Path
 import msgspec
 
 from covey.deploy.job_files import load_table
-from covey.deploy.submitting import Callbacks, follow, linked
+from covey.deploy.submitting import Say, cancel, download, follow, linked, logged
 from covey.errors import CoveyError, first_of
 from covey.federation import client, records
 from covey.federation.identity import Identity
 from covey.federation.link import Link
 from covey.federation.messages import Cause, JobList, JobState, JobStatus, Report, Sites
 from covey.federation.offers import MAX_JOB, Offer, Part, SignedOffer, Terms
-from covey.report import write_report
-from covey.runs.folder import RunFolder
+from covey.runs.progress import UNSEEN, Progress
 from covey.runs.run import Run, open_run
 from covey.tabular.composing import Composer
 from covey.tabular.pool import POOLED_FROM, Rules
@@ -65,7 +64,7 @@ class AtSites:
     member: Path
     quorum: int | None = None
     options: dict[str, float] = field(default_factory=dict)
-    callbacks: Callbacks = field(default_factory=Callbacks)
+    say: Say = logged
     study: OpenStudy | None = None
 
     def propose(self, table: Composer) -> str:
@@ -91,26 +90,29 @@ class AtSites:
             offer_of(table, question, self._sites(table), self.quorum, self.options)
         )
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run:
         """Ask within the study, and wait. An interrupt cancels the question."""
         assert self.study
-        if out and out.exists() and (out.is_file() or any(out.iterdir())):
-            raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
+        if out:
+            client.require_new(out)
         id, sites = self.study.id, self.study.offer.parts["train"].sites
         offer = offer_of(table, question, sites, len(sites), {**self.options, "study": id})
         for reason in self.study.proposal.outside(question_in(offer)):
-            self.callbacks.say(f"The question waits for the sites' owners, since {reason}.")
+            self.say(f"The question waits for the sites' owners, since {reason}.")
         signed = SignedOffer.by(Identity(self.member), offer)
 
-        async def asked(link: Link) -> Run:
-            await client.submit(link, signed)
-            return await self._result(link, signed.id(), out)
-
         try:
-            return linked(self.member, asked)
+            linked(self.member, lambda link: client.submit(link, signed))
+            return self._result(signed.id(), out, progress)
         except KeyboardInterrupt:
             with suppress(CoveyError):
-                linked(self.member, lambda link: cancel(link, signed.id()))
+                cancel(self.member, signed.id())
             raise
         except CoveyError as error:
             if str(Report(Cause.DECLINED)) not in str(error):
@@ -122,23 +124,15 @@ class AtSites:
 
     def result(self, id: str, table: Composer, question: Question) -> Run:
         """Wait for the job `id`, which must have asked this question."""
+        part = linked(self.member, lambda link: _offer_of(link, id)).parts["train"]
+        if part != offer_of(table, question, part.sites, None, {}).parts["train"]:
+            raise CoveyError(f"job {id} is not of these columns with these settings")
+        return self._result(id, None, UNSEEN)
 
-        async def checked(link: Link) -> Run:
-            offer = await _offer_of(link, id)
-            part = offer.parts["train"]
-            again = offer_of(table, question, part.sites, None, {}).parts["train"]
-            if part != again:
-                raise CoveyError(f"job {id} is not of these columns with these settings")
-            return await self._result(link, id, None)
-
-        return linked(self.member, checked)
-
-    async def _result(self, link: Link, id: str, out: Path | None) -> Run:
-        await follow(link, id, self.callbacks)
+    def _result(self, id: str, out: Path | None, progress: Progress) -> Run:
+        follow(self.member, id, self.say, progress)
         with tempfile.TemporaryDirectory() as scratch:
-            await client.download(link, id, folder := out or Path(scratch) / "run")
-            if out:
-                write_report(RunFolder(out))
+            download(self.member, id, folder := out or Path(scratch) / "run", bool(out))
             return open_run(folder)
 
     def _sites(self, table: Composer) -> list[str]:
@@ -156,7 +150,7 @@ class AtSites:
     def _submit(self, offer: Offer) -> str:
         signed, part = SignedOffer.by(Identity(self.member), offer), offer.parts["train"]
         linked(self.member, lambda link: client.submit(link, signed))
-        self.callbacks.say(
+        self.say(
             f"Submitted {offer.title} to {len(part.sites)} sites ({first_of(part.sites)}), with a "
             f"quorum of {offer.terms.quorum}.\nOwners can approve it by its hash, {signed.hash()}."
         )
@@ -194,10 +188,6 @@ def proposal_in(path: Path) -> tuple[str, str, Proposal]:
 
 def question_in(offer: Offer) -> Question:
     return decoded(offer.parts["train"].question or b"", Question)
-
-
-async def cancel(link: Link, id: str) -> None:
-    await link.ask("POST", f"/jobs/{id}/cancel", JobStatus)
 
 
 async def _offer_of(link: Link, id: str) -> Offer:

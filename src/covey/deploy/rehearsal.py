@@ -1,7 +1,9 @@
 """Rehearsing a job on loopback, with a real coordinator and a real site for each client."""
 
+import os
 import shutil
 import socket
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -15,24 +17,37 @@ import xxhash
 from covey import wire
 from covey.data.columns import Columns
 from covey.data.lazy_data import LazyData
-from covey.deploy.job_files import load_job
+from covey.deploy.job_files import is_toml, job_from, load_job, load_table
+from covey.deploy.pickled_jobs import write_job
 from covey.deploy.processes import Processes
-from covey.deploy.questions import cancel, offer_of
+from covey.deploy.questions import offer_of
 from covey.deploy.refusals import default_refusals, default_refusals_of_question
-from covey.deploy.submitting import Callbacks, completed, follow, terms_of
+from covey.deploy.submitting import (
+    Say,
+    cancel,
+    completed,
+    follow,
+    logged,
+    terms_of,
+    title_of,
+    with_link,
+)
+from covey.deploy.table_runs import with_scores
 from covey.errors import CoveyError
 from covey.federation import authority, client, identity, records
 from covey.federation.identity import Role, checked_name
-from covey.federation.link import Link, retrying
 from covey.federation.messages import Purpose
 from covey.federation.offers import SignedOffer
+from covey.federation.records import printable
 from covey.job.contract import plain
 from covey.job.installed import python_names
 from covey.job.job import Job
 from covey.report import write_report
 from covey.runs.folder import RunFolder
+from covey.runs.progress import UNSEEN, Callback, Progress, progress_of
 from covey.runs.run import Run, open_run
 from covey.runs.settings import settings_of
+from covey.runs.weights import in_form_of
 from covey.runtime.masks import Masks
 from covey.runtime.submission import Submission, clients_by_purpose, submission_of
 from covey.site.orders import RELEASES, Overlapping, Workspace
@@ -70,27 +85,106 @@ def {purpose}():
 """
 
 
+def rehearse(
+    job: Job | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    quorum: int | None = None,
+    over_selection: float = 1.0,
+    deadline: float = 600,
+    wait: float = 600,
+    on_round: Callback | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Runs a job as a real federation on this machine, with a site process for each client.
+
+    The sites allow whatever the job does. Notes on the logger `covey` tell what sites with the
+    default policy would refuse. Each site takes about 400 MB.
+
+    If the sites need Python code, as for a training function or random transforms, they get a
+    pickled copy of the job. Give the job's file instead to have them run that, as real sites will.
+
+    Args:
+        job: A `cv.Job`, a Python file that defines `job`, or a TOML job.
+        out: A run folder, which also gets the sites' logs. Running the same job into the same
+            folder resumes it.
+        quorum: The fewest sites that make a round, as for `cv.Connection.submit`.
+        over_selection: Asks so many times the cohort, and takes the first to answer.
+        deadline: The seconds that sites have for one exchange.
+        wait: The seconds without a quorum after which the job fails.
+        on_round: Called with each line of the history, from the first round on. Returning `True`
+            ends the run, which may have gone further by then.
+        progress: Whether to show the rounds as they end, as for `cv.simulate`.
+
+    Returns:
+        A `cv.Run` as from `cv.simulate`, but without the clients' states, which stay at the sites.
+
+    Examples:
+        >>> import optax
+        >>> x = np.ones(20, "float32")
+        >>> clients = cv.data.iid((x, 2 * x), clients=1)  # the best weight is 2
+        >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
+        >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2)
+        >>> print(cv.rehearse(job).weights)  # each round halves the distance from 2
+        1.5
+    """
+    options = {"over_selection": over_selection, "deadline": deadline, "wait": wait}
+    with rehearsed(job, out, quorum, options, logged, progress_of(on_round, progress)) as done:
+        folder, loaded = done
+        run = open_run(folder)
+    return in_form_of(loaded, run) if loaded else with_scores(run)
+
+
+@contextmanager
+def rehearsed(
+    given: Job | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    quorum: int | None,
+    options: dict[str, float],
+    say: Say,
+    progress: Progress,
+) -> Iterator[tuple[Path, Job | None]]:
+    """Rehearses a job to its end, and yields its run folder and, unless it is TOML, the job."""
+    file = Path(given) if isinstance(given, str | os.PathLike) else None
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, job = RunFolder(scratch if out is None else out).path, None
+        try:
+            with Rehearsal(folder, quorum, options, say) as rehearsal:
+                if file and is_toml(file):
+                    table = load_table(file, True, lambda x: say(f"note: {printable(x, 1000)}"))
+                    rehearsal.answer(table, table.train(table.spec), folder, progress)
+                else:
+                    rehearsal.train(job := job_from(given).for_sites(), file, progress)
+        except CoveyError as error:
+            if (folder / "rehearsal").exists():
+                where = Path(out, "rehearsal") if out else "the folder that `out` or --out names"
+                error.add_note(f"Each site's log, with any traceback, is in {where}.")
+            raise
+        yield folder, job
+
+
 class Rehearsal(ExitStack):
     """A temporary federation on this machine, whose processes start with its first job.
 
     The keys and any copies of the rows are removed afterwards. Logs and states stay in `out`.
     """
 
-    def __init__(
-        self, out: Path, quorum: int | None, options: dict[str, float], callbacks: Callbacks
-    ) -> None:
+    def __init__(self, out: Path, quorum: int | None, options: dict[str, float], say: Say) -> None:
         super().__init__()
         self._run, self._states = RunFolder(out), list[Path]()
-        self._quorum, self._options, self._callbacks = quorum, options, callbacks
+        self._quorum, self._options, self._say = quorum, options, say
         self._kept = self._run.path / "rehearsal"
         self._folder, self._processes = self._kept / "scratch", Processes()
 
-    def train(self, job: Job, job_file: Path) -> None:
-        """Run a job in Python into `out`."""
-        names, job_file, job = _site_names(job), job_file.absolute(), job.for_sites()
+    def train(self, job: Job, file: Path | None, progress: Progress) -> None:
+        """Run a job in Python into `out`. It is in its form for sites, and `file` may define it."""
+        names, job_file = _site_names(job), (file or self._folder / "job.py").absolute()
         terms = terms_of(job, self._quorum, self._options)
         with self._run.claimed(settings_of(job, "sites")):  # which refuses another job's folder
             pass
+        self._make_folder()
+        if not file and _needs_file(job):
+            write_job(job, job_file)
 
         def settings(name: str, folder: Path) -> dict[str, Any]:
             python = dict.fromkeys(_python_names(job, CLIENTS), str(job_file))
@@ -103,18 +197,22 @@ class Rehearsal(ExitStack):
             names, settings, [f"--python={n}={job_file}" for n in _python_names(job, SERVER)]
         )
         data_sets = {purpose: purpose for purpose in clients_by_purpose(job)}
-        submission = submission_of(
-            job, job.description.title[:200], terms, data_sets, self._admin()
-        )
+        submission = submission_of(job, title_of(job), terms, data_sets, self._admin())
         refusals = default_refusals(job, submission.offer.offer(), job_file)
         for line in (*Masks(job, terms.quorum).in_words(), *refusals):
-            self._callbacks.say(f"note: {line}")
+            self._say(f"note: {line}")
         self._run_folder(id := submission.offer.id()).symlink_to(self._run.path)
         for state in self._states:
             _carry_over(state, id)
-        self._follow(submission, self._callbacks)
+        self._follow(submission, self._say, progress)
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run:
         """Ask the sites of a table, which remember every question of this rehearsal."""
         if self._states and not self._folder.exists():
             raise CoveyError("the rehearsal is over. Ask its sites inside the `with` block.")
@@ -122,6 +220,7 @@ class Rehearsal(ExitStack):
         offer = offer_of(table, question, list(rows), self._quorum or len(rows), self._options)
         if not self._states:
             _require_room(len(rows))
+            self._make_folder()
             self._start(
                 list(map(checked_name, rows)),
                 lambda name, _: {"data": {table.data_set: _table_at(table, name)}},
@@ -138,12 +237,17 @@ class Rehearsal(ExitStack):
             for path in (Workspace.of(state, id).overlap for state in self._states):
                 if path.exists():
                     raise refusal_of(records.read(path, Overlapping).why)
-            self._callbacks.say(text)
+            self._say(text)
 
-        self._follow(signed, Callbacks(say, self._callbacks.progress))
+        self._follow(signed, say, progress)
         if out:
             write_report(RunFolder(out))
         return open_run(self._run_folder(id))
+
+    def _make_folder(self) -> None:
+        kept, scratch = files.sole_use(self._kept), _scratch(self._folder)
+        for context in (kept, scratch, closing(self._processes)):
+            self.enter_context(context)
 
     def _start(
         self,
@@ -153,8 +257,6 @@ class Rehearsal(ExitStack):
     ) -> None:
         """Start the coordinator with `arguments`, and each site with its data and its Python."""
         folder = self._folder
-        for context in (files.sole_use(self._kept), _scratch(folder), closing(self._processes)):
-            self.enter_context(context)
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
         self._processes.start(
@@ -176,19 +278,16 @@ class Rehearsal(ExitStack):
     def _run_folder(self, id: str) -> Path:
         return self._folder / "coordinator" / "runs" / id
 
-    def _follow(self, submission: Submission | SignedOffer, callbacks: Callbacks) -> None:
-        async def run() -> None:
-            async with Link(self._admin()) as link:
-                await retrying(link.hello, seconds=_START)
-                id = (await client.submit(link, submission)).id
-                try:
-                    await follow(link, id, callbacks)
-                except CoveyError:
-                    with suppress(CoveyError):  # unless it has ended
-                        await cancel(link, id)
-                    raise
-
-        completed(self._processes.during(run()))
+    def _follow(self, submission: Submission | SignedOffer, say: Say, progress: Progress) -> None:
+        admin, during = self._folder / "admin", self._processes.during
+        submitting = with_link(admin, lambda link: client.submit(link, submission), _START)
+        id = completed(during(submitting)).id
+        try:
+            follow(admin, id, say, progress, during)
+        except CoveyError:
+            with suppress(CoveyError):  # as when the coordinator has ended
+                cancel(admin, id)
+            raise
 
 
 @contextmanager
@@ -222,6 +321,13 @@ def _require_room(sites: int) -> None:
 
 def _python_names(job: Job, placement: Placement) -> set[str]:
     return {name for plan in job.plans for name in python_names(plan, placement)}
+
+
+def _needs_file(job: Job) -> bool:
+    everyone = clients_by_purpose(job).values()
+    rows = (clients.read(at) for clients in everyone for at in range(len(clients)))
+    names = _python_names(job, CLIENTS) | _python_names(job, SERVER)
+    return bool(names) or any(isinstance(each, LazyData) for each in rows)
 
 
 def _table_at(table: Composer, site: str) -> dict[str, Any]:

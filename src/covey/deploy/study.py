@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from covey.deploy.submitting import Callbacks
+from covey.deploy.submitting import logged
 from covey.deploy.table_runs import TableRun, model_of, scores_in, tell
 from covey.errors import CoveyError
 from covey.report.statistics import Statistics, Table, in_html
+from covey.runs.progress import UNSEEN, Callback, Progress, progress_of
 from covey.runs.run import Run
 from covey.simulator.questions import AtHand
 from covey.tabular import arguments, findings, spec
@@ -43,7 +44,13 @@ _OTHER_NAMES |= {"random_state": "seed", "cv": "folds", "test_size": "held_out",
 class Place(Protocol):
     """Where questions are answered."""
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run: ...
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run: ...
 
 
 class Study:
@@ -121,7 +128,7 @@ class Study:
             raise CoveyError("a rehearsal needs files at hand, and this study is at real sites")
         with (
             tempfile.TemporaryDirectory() as out,
-            Rehearsal(Path(out), None, {}, Callbacks()) as sites,
+            Rehearsal(Path(out), None, {}, logged) as sites,
         ):
             yield study_of(self._table, sites)
 
@@ -275,6 +282,8 @@ class Study:
         positive: Any = None,
         columns: str | Sequence[str] | None = None,
         out: PathLike | None = None,
+        on_round: Callback | None = None,
+        progress: bool | None = None,
         **settings: Any,
     ) -> TableRun:
         """Trains a model, and returns its `cv.Run`, which also has its `scores`.
@@ -284,6 +293,9 @@ class Study:
             positive: The value of `label` that is class 1, or a list of them.
             columns: The model's inputs. The default is all other numbers and categories.
             out: A folder for the run, with its report and the model that `covey predict` takes.
+            on_round: Called with each line of the history. What it returns is ignored, since a
+                model's scores come with its last round.
+            progress: Whether to show the rounds as they end, as for `cv.simulate`.
             **settings: The keys of a TOML job's `[model]` and `[train]`, such as `kind` or `folds`.
         """
         _refuse_others(settings, spec.ModelEntry, spec.Train)
@@ -299,7 +311,10 @@ class Study:
             keys["model" if name in keys["model"] else "train"][name] = value
         given = spec.converted(asdict(self._table.spec) | keys, spec.Spec)
         question = self._table.train(given, _names(columns))
-        run = self._place.answer(self._table, question, None if out is None else Path(out))
+        following = progress_of(on_round, progress, may_stop=False)
+        run = self._place.answer(
+            self._table, question, None if out is None else Path(out), following
+        )
         return TableRun(**vars(run))
 
     def score(

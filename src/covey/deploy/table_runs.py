@@ -76,6 +76,11 @@ class TableRun(Run):
         export(model_of(self), Path(path))
 
 
+def with_scores(run: Run) -> Run:
+    """`run` as a `TableRun`, if it is of a table's model."""
+    return run if run._preparation is None else TableRun(**vars(run))
+
+
 def tell(note: str) -> None:
     logging.getLogger("covey").warning("note: %s", printable_lines(note))
 

@@ -67,9 +67,8 @@ async def download(link: Link, job: str, out: Path) -> JobStatus:
     status = await link.ask("GET", f"/jobs/{job}", JobStatus)
     if not status.done:
         raise CoveyError(f"job {job} has no finished round")
+    require_new(out)
     with files.explaining(out):
-        if out.exists() and any(out.iterdir()):
-            raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".download-") as scratch:
             (folder := Path(scratch) / "run").mkdir()
@@ -83,6 +82,12 @@ async def download(link: Link, job: str, out: Path) -> JobStatus:
                         raise
             folder.replace(out)
     return status
+
+
+def require_new(out: Path) -> None:
+    with files.explaining(out):
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
 
 
 async def audit(link: Link) -> AsyncIterator[AuditEntry]:

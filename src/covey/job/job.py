@@ -17,6 +17,7 @@ import numpy as np
 from covey.aggregators.faulty import FLAG, Faults
 from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
+from covey.compiler.explaining import in_words
 from covey.compiler.plan import Plan
 from covey.data import Clients
 from covey.errors import mistake, warn, whole_number
@@ -29,6 +30,7 @@ from covey.job.buffering import MAX_STALENESS, Buffer
 from covey.job.compiled import CompiledJob, layout_of
 from covey.job.contract import DONE, MEMORY, done_in, trace_round
 from covey.job.evaluation import AtClients, AtServer, Evaluator, Request, read_test_data
+from covey.job.explaining import Explanation, in_html, masks_in_words
 from covey.job.guarantee import Guarantee
 from covey.job.sampling import MAX_COHORT, CohortChoice, Durations, Sampler, by_number
 from covey.job.scores import refuse_negative_classes
@@ -310,6 +312,23 @@ class Job:
     def scored_at_clients(self) -> dict[Purpose, Clients]:
         """The validation and test data that clients score themselves."""
         return {purpose: self.scored[purpose] for purpose in self._at_clients}
+
+    @property
+    def explanation(self) -> Explanation:
+        lines = [in_words(self.plan), *masks_in_words(self.plan, self.evaluations)]
+        if self.guarantee:
+            lines.append(f"{SEEDED} " * self.is_seeded + self.guarantee.in_words(self.rounds))
+        return Explanation("\n".join(lines))
+
+    def __repr__(self) -> str:
+        source = self.clients.source
+        who = f"the sites with `{source.name}`" if source else f"{len(self.clients):,} clients"
+        return f"Job of {self.rounds:,} rounds with {who}"
+
+    def _repr_html_(self) -> str:
+        cohort = "a function" if callable(self.cohort) else self.cohort or "all"
+        facts = self.description.facts | {"cohort": cohort, "seed": self.seed} | self.settings
+        return in_html(repr(self), facts, self.explanation)
 
     def first_state_of(self, client: str) -> list[Array]:
         state = self._faulty_state if client in self.faulty else self.initial_client_state

@@ -9,6 +9,7 @@ import msgspec
 from covey.errors import require_extra
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
 from covey.job.sampling import DROPPED
+from covey.privacy.accounting import rounded_up
 from covey.runs.checkpoint import RoundRecord
 from covey.wire import files
 
@@ -31,6 +32,13 @@ _OF_THE_ROUND = {
 def metrics_in(record: RoundRecord) -> dict[str, float]:
     """The numbers in a line that are about learning or privacy, and not about the round itself."""
     return {n: x for n, x in record.items() if n not in _OF_THE_ROUND and type(x) in (int, float)}
+
+
+def rounded(name: str, value: object) -> str:
+    """A metric to four digits, or nothing if it has no value. An epsilon is never understated."""
+    if not isinstance(value, int | float):
+        return ""
+    return f"{rounded_up(value) if name == 'epsilon' else value:.4g}"
 
 
 def record_of(

@@ -1,6 +1,5 @@
 """A run's results."""
 
-import html
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,14 +12,15 @@ from covey.ir import trees
 from covey.job.best import Best
 from covey.runs.checkpoint import ByClient, RoundRecord
 from covey.runs.client_states import StateStore
+from covey.runs.display import in_html
 from covey.runs.folder import RunFolder
-from covey.runs.history import metrics_in
+from covey.runs.progress import summary
 from covey.types import Type, parse
 
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """The results of a run, from `cv.simulate` or `cv.open_run`.
+    """The results of a run, from `cv.simulate`, `cv.rehearse`, real sites or `cv.open_run`.
 
     Only covey creates these, so use the class for annotations and `isinstance`. Weights and states
     are those of the last round.
@@ -86,16 +86,10 @@ class Run:
         return vars(self) | {"_own_weights": None, "client_states": dict(self.client_states)}
 
     def __repr__(self) -> str:
-        return f"Run of {len(self.history)} rounds, ending with {self.history[-1]}"
+        return f"Run of {len(self.history)} rounds, ending with {summary(self.history[-1])}"
 
     def _repr_html_(self) -> str:
-        metrics = metrics_in(self.history[-1]).items()
-        rows = "".join(
-            f"<tr><th>{html.escape(name)}</th><td>{x:.6g}</td></tr>" for name, x in metrics
-        )
-        return (
-            f"<p>A run of {len(self.history):,} rounds, which ended with:</p><table>{rows}</table>"
-        )
+        return in_html(self.history, self.best_round)
 
 
 def open_run(folder: str | os.PathLike[str]) -> Run:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, Protocol, cast
 
-import numpy as np
-
 from covey.errors import CoveyError, mistake, warn
 from covey.ir.outcome import Outcome
 from covey.ir.trees import Array
@@ -19,9 +17,9 @@ from covey.runs.checkpoint import ByClient, Checkpoint, RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
 from covey.runs.history import news, record_of, writing_events
+from covey.runs.progress import Callback, is_stop
 from covey.runs.settings import FORMAT, RunSettings
 
-Callback = Callable[[RoundRecord], Any]
 NO_PRIVACY = "the noise comes from the seed, so it protects nobody"
 
 log = logging.getLogger("covey")
@@ -125,7 +123,7 @@ class Loop:
             for note in notes:
                 warn(note)
             answers = [callback(dict(record)) for callback in callbacks]
-            if any(answer is True or answer is np.True_ for answer in answers):
+            if any(map(is_stop, answers)):
                 break
 
     def _has_ended(self) -> bool:

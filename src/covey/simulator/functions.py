@@ -4,13 +4,12 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, overload
 
 from covey import wire
 from covey.compiler import compile_program, normalise
 from covey.compiler.explaining import in_words
-from covey.compiler.flows import unmasked
 from covey.errors import mistake, whole_number
 from covey.ir import randomness
 from covey.ir.bodies import Body, Saved
@@ -19,7 +18,8 @@ from covey.ir.interpreter import interpret
 from covey.ir.outcome import Outcome, warn_of_failures
 from covey.ir.program import Program, show
 from covey.ir.storage import content_hash
-from covey.job.job import SEEDED, Job
+from covey.job.explaining import Explanation
+from covey.job.job import Job
 from covey.language.body_tracing import DeclaredFunction, as_type, name_of
 from covey.language.tracing import call, trace
 from covey.language.values import is_tracing
@@ -291,20 +291,7 @@ def explain(subject: FederatedFunction | Job) -> str:
         In all, each client receives nothing and sends 40 bytes.
     """
     if isinstance(subject, Job):
-        return "\n".join([in_words(subject.plan), *_privacy_in_words(subject)])
+        return subject.explanation
     if not isinstance(subject, FederatedFunction):
         raise mistake("explain takes a cv.Job, or a function decorated with @cv.federated")
-    return in_words(compile_program(subject.program))
-
-
-def _privacy_in_words(job: Job) -> Iterator[str]:
-    if any(exchange.masked for exchange in job.plan.exchanges):
-        tests = [each.plan for each in job.evaluations if each.clients]
-        seen = unmasked(job.plan, others=tests)
-        seen += (way for test in tests for way in unmasked(test, True, [job.plan]))
-        if seen:
-            yield f"Not all that leaves a client is masked: {'; '.join(dict.fromkeys(seen))}."
-        else:
-            yield "At real sites, all that comes of the rows reaches the server in secure sums."
-    if job.guarantee:
-        yield f"{SEEDED} " * job.is_seeded + job.guarantee.in_words(job.rounds)
+    return Explanation(in_words(compile_program(subject.program)))

@@ -19,8 +19,9 @@ from covey.privacy.rings import Summand, Vector, masked_bytes
 from covey.report import write_report
 from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
+from covey.runs.progress import UNSEEN, Progress
 from covey.runs.run import Run
-from covey.runtime.loop import Callback, Loop
+from covey.runtime.loop import Loop
 from covey.simulator.engine import masked_sums
 from covey.tabular.asking import Answering, Asking, Upload
 from covey.tabular.audit import Overlap, refusal_of
@@ -115,9 +116,15 @@ class AtHand:
         self._asked, self._version = 0, object()
         self._memories: dict[str, Memory] = defaultdict(Memory)
 
-    def answer(self, table: Composer, question: Question, out: Path | None = None) -> Run:
+    def answer(
+        self,
+        table: Composer,
+        question: Question,
+        out: Path | None = None,
+        progress: Progress = UNSEEN,
+    ) -> Run:
         folder = RunFolder(out) if out else None
-        return self.prepared(table, question, folder).run(folder)
+        return self.prepared(table, question, folder).run(folder, progress)
 
     def prepared(
         self,
@@ -189,7 +196,7 @@ class Prepared:
     def run(
         self,
         folder: RunFolder | None = None,
-        on_round: Callback | None = None,
+        progress: Progress = UNSEEN,
         tensorboard: bool = False,
     ) -> Run:
         """Noise comes from the job's seed if it has one, or else from the operating system."""
@@ -200,16 +207,17 @@ class Prepared:
         )
         job.secret = os.urandom(32) if job.guarantee and not is_seeded else None
         population.seed, population.secret = seed or 0, job.secret
-        loop, callbacks = Loop(job, job.answer.first, population), [on_round] if on_round else []
-        if folder is None:
-            loop.run(callbacks)
-        else:
-            columns = job.question.selection.schema.columns
-            rows = " ".join(cells.digest(columns) for cells in self._sites.values())
-            settings = job.settings(
-                "simulation", self._table.title_of(job.question), rows, self._notes
-            )
-            loop.run_into(folder, settings, callbacks, write_report, tensorboard)
+        loop = Loop(job, job.answer.first, population)
+        with progress(job.rounds) as on_round:
+            if folder is None:
+                loop.run([on_round])
+            else:
+                columns = job.question.selection.schema.columns
+                rows = " ".join(cells.digest(columns) for cells in self._sites.values())
+                settings = job.settings(
+                    "simulation", self._table.title_of(job.question), rows, self._notes
+                )
+                loop.run_into(folder, settings, [on_round], write_report, tensorboard)
         weights, state = job.laid_out(loop.state)
         more = {"_criterion": job.best, "_preparation": job.answer.preparation}
         return Run(loop.history, weights, state, {}, loop.by_client, {}, **more)

@@ -28,10 +28,12 @@ from covey.report import write_report
 from covey.runs.checkpoint import RoundRecord
 from covey.runs.client_states import StateStore
 from covey.runs.folder import NOISE_KEY, RunFolder
+from covey.runs.progress import Callback, progress_of
 from covey.runs.run import ClientStates, Run
 from covey.runs.settings import digests_of, loaders_in, python_in, settings_of
+from covey.runs.weights import weights_from, weights_in
 from covey.runtime.caches import forget_traces
-from covey.runtime.loop import Callback, Loop
+from covey.runtime.loop import Loop
 from covey.simulator import fused
 from covey.simulator.caching import keeping_code, keeping_nothing
 from covey.simulator.engine import Engine, Simulator
@@ -103,6 +105,7 @@ def simulate(
     workers: int | None = None,
     ray: str | None = None,
     on_round: Callback | None = None,
+    progress: bool | None = None,
     tensorboard: bool = False,
     eager: bool = False,
     masking: bool = False,
@@ -121,6 +124,8 @@ def simulate(
         on_round: Called with each new line of the history, once it is saved. Returning `True` ends
             the run. It is not called again for earlier rounds on resuming, so a stop that it asked
             for is not remembered.
+        progress: Whether to show the rounds as they end. By default a notebook or a terminal has a
+            bar, unless `eager`. With `True`, any other output gets a line for each round.
         tensorboard: Whether to also write events to `out/tensorboard/covey`, replacing any there.
             This needs `pip install tensorboard`.
         eager: Whether to run local code as plain Python, so that `print` and debuggers work. It is
@@ -148,8 +153,7 @@ def simulate(
     """
     if not isinstance(job, Job):
         raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
-    if on_round is not None and not callable(on_round):
-        raise mistake(f"`on_round` must be one function, not a {type(on_round).__name__}")
+    following = progress_of(on_round, False if eager and progress is None else progress)
     if masking and (eager or not any(exchange.masked for exchange in job.plan.exchanges)):
         advice = "End the aggregator with cv.aggregators.secure, and leave `eager` out."
         raise mistake("`masking` needs a secure sum in a compiled plan", advice)
@@ -170,7 +174,6 @@ def simulate(
     compiled = replace(job.compiled, secret=secret_for(job, folder))
     bodies = [body for plan in job.plans for body in plan.program.bodies]
     runs_python = eager or bool(python_in(job) or loaders_in(job))
-    callbacks = [keeping_nothing(on_round)] if on_round else []
 
     def engine(plan: Plan, program: Program) -> Engine:
         if eager:
@@ -189,6 +192,7 @@ def simulate(
         return made
 
     with ExitStack() as stack:
+        callbacks = [keeping_nothing(stack.enter_context(following(job.rounds)))]
         stack.callback(forget_traces)
         stack.enter_context(keeping_code(bodies, runs_python))
         stack.enter_context(allocator.suited_to(job.state_bytes))
@@ -210,29 +214,18 @@ def simulate(
         state = trees.unflatten(job.state_type, map(np.array, loop.state))
     own = ClientStates(job.client_state_type, population.states)
     more = dict(job.settings), functools.partial(_own_weights, job), loop.best.criterion
-    return Run(loop.history, _weights_in(job, state), state, own, loop.by_client, *more, best)
+    return Run(loop.history, weights_in(job, state), state, own, loop.by_client, *more, best)
 
 
 def _rounds_in(folder: RunFolder | None) -> int:
     return len(found[1]) if folder and (found := folder.read()) else 0
 
 
-def _weights_in(job: Job, state: Any) -> Any:
-    model = job.algorithm.model
-    return model.weights(*job.algorithm.weights_in(state).values()) if model else state
-
-
 def _best_weights(job: Job, loop: Loop, folder: RunFolder | None) -> Any:
-    """Takes the arrays that are weights from the folder, or else from the loop."""
-    arrays = list(loop.state if folder else loop.best_state)
     if folder and loop.best.round < len(loop.history):
-        if (stored := folder.best_weights(job.compiled.laid_out(arrays)[0])) is None:
-            return None
-        places = trees.split(job.compiled.layout[0])[1]
-        for at, array in zip(places, trees.split(stored)[1], strict=True):
-            if type(at) is int:
-                arrays[at] = array
-    return _weights_in(job, trees.unflatten(job.state_type, map(np.array, arrays)))
+        stored = folder.best_weights(job.compiled.laid_out(loop.state)[0])
+        return None if stored is None else weights_from(job, loop.state, stored)
+    return weights_from(job, loop.state if folder else loop.best_state)
 
 
 def _workers(

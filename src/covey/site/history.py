@@ -116,6 +116,11 @@ class History:
         """`job` is a whole hash, or the id of a job that is here. Returns the hash."""
         job = job.strip().lower()
         found = [row[0] for row in self._db.run("SELECT hash FROM jobs WHERE id = ?", job)]
+        if not found and re.fullmatch("[0-9a-f]{16}", job):
+            raise CoveyError(
+                f"no job with the id {job} has reached this site. Jobs arrive within seconds "
+                "while `covey site` runs, and `covey review` lists them."
+            )
         if not re.fullmatch("[0-9a-f]{64}", hash := found[0] if found else job):
             raise CoveyError(
                 f"{job!r} is neither a whole hash nor the id of a job. See `covey review`."
