@@ -67,6 +67,8 @@ def _in_notebook(rounds: int) -> Iterator[Callback]:
     """One output that is replaced as rounds end. It needs no widget, and is saved with the cell."""
     from IPython.display import display
 
+    last, drawn = (0, ""), -_PAUSE
+
     def bar(done: int, total: int, text: str) -> dict[str, str]:
         words = f"round {done:,} of {total:,}: {text}" if done else text
         element = f'<progress value="{done}" max="{total}" aria-label="rounds"></progress>'
@@ -79,7 +81,6 @@ def _in_notebook(rounds: int) -> Iterator[Callback]:
             output.update(bar(last[0], rounds, last[1]), raw=True)
             drawn = time.monotonic()
 
-    last, drawn = (0, ""), -_PAUSE
     output = display(bar(0, rounds, _STARTING), raw=True, display_id=True)
     try:
         yield show
