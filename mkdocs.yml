@@ -71,7 +71,7 @@ nav:
       - A site's tables: site-data.md
       - For IT staff: site-it.md
       - Writing an algorithm: tutorial.md
-      - From Flower, FLARE or TFF: switching.md
+      - From Flower, FLARE, TFF or DataSHIELD: switching.md
   - Concepts:
       - Language: language.md
       - Compiler and simulator: compiler.md
