@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import closing, contextmanager
 
 import pytest
 from bs4 import BeautifulSoup
@@ -38,6 +39,17 @@ def opened(address, screenshot=None, size=(1200, 2400)):
         done = subprocess.run([chromium, *FLAGS, *options, url], capture_output=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return BeautifulSoup(done.stdout, "html.parser")
+
+
+@contextmanager
+def driven():
+    """A browser that a test can point, touch and type in."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program(), args=FLAGS[1:])
+        with closing(browser):
+            yield browser
 
 
 def rows_of(page, id):

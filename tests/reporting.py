@@ -8,7 +8,8 @@ import covey as cv
 
 
 def assert_inert(page):
-    assert not page.select("script, img, b:-soup-contains('first'), link, iframe, [src]")
+    assert [x.text[:25] for x in page.select("script")] == ["// Shows a chart's values"]
+    assert not page.select("img, b:-soup-contains('first'), link, iframe, [src]")
     assert "hit" not in page.title.text
 
 

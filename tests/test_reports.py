@@ -13,7 +13,6 @@ from PIL import Image
 from reporting import assert_inert, page_in, private_run
 
 import covey as cv
-from covey.report.charts import BOTTOM, LEFT, RIGHT, TOP, Series, chart
 from covey.report.runs import titled
 
 NAMES = ["<script>document.title='hit'</script>", '"><img src=//127.0.0.1:9/x>', "{{ 7 * 7 }}"]
@@ -44,6 +43,11 @@ def test_a_report_shows_the_run_and_names_stay_text(runs, tmp_path):
     assert accuracies == {name: run.by_client[name]["accuracy"] for name in NAMES}
     assert [h.text for h in page.select("#curves h3")] == ["Accuracy", "Loss", "Sent so far"]
     assert f"{NAMES[2]} (6)" in page.text
+    opening = " ".join(page.select_one("#opening").text.split())
+    first, last = (run.history[i]["test_accuracy"] for i in (0, -1))
+    assert opening.startswith("3 simulated clients ran fedavg for 6 rounds. Some were left out")
+    assert f"Test accuracy ended at {last:.3f}, from {first:.3f}" in opening
+    assert f"from {min(accuracies.values()):.3f} to {max(accuracies.values()):.3f}" in opening
     assert ["seed", "6"] in rows_of(page, "settings")
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"))
     for color in ((0x1F, 0x66, 0xD1), (0xD9, 0x73, 0x0D)):  # so the styles and the curves are drawn
@@ -116,34 +120,3 @@ def test_a_run_that_is_stopped_has_a_report_and_one_that_is_refused_keeps_it(tmp
     with pytest.raises(cv.CoveyError, match="different job"):
         cv.simulate(cv.Job(counting, clients, 5, seed=1), tmp_path)
     assert (tmp_path / "report.html").read_text() == page
-
-
-@pytest.mark.parametrize(
-    "values",
-    [
-        [0],
-        [5, 5],
-        [-3, -3],
-        [1, np.nan, 2],
-        [1e-300, 2e-300],
-        [-1e308, 1e308],
-        [1e9, 1e9 + 0.01],
-        [5e-324],
-        [2**64 - 1, -1],
-    ],
-    ids=str,
-)
-def test_any_curve_stays_within_its_axes(values):
-    drawn = chart("", [Series("", values, 0)])
-    points = np.array(re.findall(r"([-\d.]+) ([-\d.]+)", drawn.paths[0]), float)
-    assert len(points) == np.isfinite(values).sum()
-    assert ((points >= (LEFT, TOP)) & (points <= (RIGHT, BOTTOM))).all()
-    assert 2 <= len({label for _, label in drawn.up}) == len(drawn.up) <= 7
-
-
-def test_a_long_run_is_thinned_and_keeps_its_spike():
-    values = np.zeros(100_000)
-    values[54_321] = 1
-    (path,) = chart("", [Series("", values.tolist(), 0)]).paths
-    assert path.count("L") < 1000
-    assert f" {TOP}.0" in path

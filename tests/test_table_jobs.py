@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import scipy.stats
 from deployment import covey
+from reporting import page_in
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
 from studies import job_file, pooled_model, question_offer, refusal, split, succeeding, visits
@@ -157,7 +158,7 @@ def test_a_logistic_model_is_the_pooled_one(fitted):
         "the training rows of `outcome` are Ill: ",
     ):
         assert note in out
-        assert note in (folder / "run/report.html").read_text()
+        assert note.replace("`", "") in page_in(folder / "run/report.html").text
 
 
 def test_a_new_file_may_differ_and_its_text_stays_text(fitted):

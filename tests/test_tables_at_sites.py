@@ -181,9 +181,11 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     print("covey", last["test_accuracy"], last["test_auc"], "pooled", accuracy, area)
     assert (last["masked"], last["clients"]) == (True, 4)
     assert (last["test_accuracy"], last["test_auc"]) == pytest.approx((accuracy, area), abs=0.002)
-    table = rows_of(opened(tmp_path / "run/report.html"), "clients")
-    assert table[0][:6] == ["Site", "Test rows", "AUC", "alone", "Accuracy", "alone"]
-    assert [row[0] for row in table[1:]] == [*data["files"], "All together"]
+    page = opened(tmp_path / "run/report.html")
+    assert rows_of(page, "site-scores")[0][:3] == ["Site", "Rows", "AUC"]
+    assert [name.text for name in page.select("#sharing bdi")] == ["All together", *data["files"]]
+    assert "rehearsal on one machine" in page.select_one("#seen").text
+    assert last["scores"]["classes_by_site"] == {}
 
 
 @pytest.mark.slow
@@ -252,10 +254,9 @@ def test_a_federation_with_no_file_at_hand_and_its_live_view(federation, tmp_pat
     assert "left out west: data error: it cannot read its data" in said
     assert "`ward` is left out of the model" in said
     assert federation.finished(out.strip()).history[-1]["clients"] == 2
-    assert [row[0] for row in rows_of(opened(f"{url}/{out.strip()}"), "clients")[1:3]] == [
-        "north",
-        "south",
-    ]
+    page = opened(f"{url}/{out.strip()}")
+    assert [name.text for name in page.select("#sharing bdi")[1:3]] == ["north", "south"]
+    assert page.select("svg[tabindex]")  # so the script ran, under the relay's policy
 
     assert (
         "row 5, column `age`: 'Mrs Secret' is not" in covey("history", federation.root / "west")[1]

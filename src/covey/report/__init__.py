@@ -1,4 +1,4 @@
-"""HTML reports of runs: one file each, with no script and nothing to fetch."""
+"""HTML reports of runs: one file each, with nothing to fetch."""
 
 from covey.report.pages import HEADERS, page_of, render, write_report
 from covey.report.runs import RunReport

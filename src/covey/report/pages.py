@@ -1,25 +1,42 @@
 """Rendering the page of a run, from templates that escape all text."""
 
+import base64
 import functools
+import hashlib
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from covey.report import charts, scores
 from covey.report.charts import Chart, Series, chart
-from covey.report.runs import RunReport, duration, epsilon, is_number, number, size, titled
+from covey.report.runs import (
+    ON_MISSING,
+    RunReport,
+    duration,
+    epsilon,
+    is_number,
+    number,
+    size,
+    titled,
+)
+from covey.report.sharing import contrasts_of
 from covey.runs.folder import RunFolder
 from covey.wire import files
 
 REPORT = "report.html"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+_SCRIPT = resources.files(__package__).joinpath("templates", "charts.js").read_text("utf-8")
+_HASH = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
+_WITH_SCRIPT = f"{_POLICY}; script-src 'sha256-{_HASH}'"  # so that no other script can run
 HEADERS = {  # for serving a page
     "Content-Type": "text/html; charset=utf-8",
-    "Content-Security-Policy": f"{_POLICY}; frame-ancestors 'none'",
+    "Content-Security-Policy": f"{_WITH_SCRIPT}; frame-ancestors 'none'",
     "Cache-Control": "no-store",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
@@ -60,6 +77,7 @@ def write_report(folder: RunFolder) -> None:
 def page_of(run: RunReport, **more: Any) -> bytes:
     heads = [m for m in in_order(run.metrics) if m in [f"test_{score}" for score in _SCORES]]
     more |= {"heads": (heads or in_order(run.metrics))[:2], "table": client_table(run)}
+    more["contrasts"] = contrasts_of(run)
     ways = enumerate({"up": "from the clients", "down": "to the clients"}.items())
     sent = chart("Sent so far", [Series(s, so_far(run, way), i) for i, (way, s) in ways], size)
     return render("run.html", run=run, charts=some_charts(_curves(run), sent), **more)
@@ -67,6 +85,11 @@ def page_of(run: RunReport, **more: Any) -> bytes:
 
 def render(template: str, **values: Any) -> bytes:
     return _environment().get_template(template).render(values).encode(errors="replace")
+
+
+def with_code(message: str) -> Markup:
+    """A message in which what stood between backticks is set as code. All of it stays text."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
 
 
 @functools.cache
@@ -77,9 +100,14 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {f.__name__: f for f in (number, epsilon, size, duration, titled)}
+    filters = number, epsilon, size, duration, titled, with_code
+    environment.filters |= {each.__name__: each for each in filters}
+    environment.tests["number"] = is_number
     environment.globals |= {
         "policy": _POLICY,
+        "policy_with_script": _WITH_SCRIPT,
+        "script": Markup(_SCRIPT),
+        "on_missing": ON_MISSING,
         "box": charts,
         "is_number": is_number,
         "scoring": scores,
@@ -119,7 +147,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
         for name in kinds:
             del left[name]
         is_final = run.scores and not any(name in x for x in run.history[-2:-1] for name in kinds)
-        series = [Series(k[0], run.curve(n), *k[1:]) for n, k in kinds.items()]
+        series = [Series(k[0], run.values(n), *k[1:]) for n, k in kinds.items()]
         yield None if is_final else chart(titled(score), series)
 
 

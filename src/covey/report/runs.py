@@ -35,6 +35,10 @@ _SHOWN_SETTINGS = (
     "steps",
 )
 _MOST_WEIGHTS = 16
+ON_MISSING = (
+    "Sites often differ in what they record, so a missing value may stand for the site, and not "
+    "for anything about the row. What the model makes of it may not hold at another site."
+)
 
 
 def is_number(value: Any) -> bool:
@@ -90,6 +94,7 @@ class RunReport:
     history: list[RoundRecord]
     by_client: ByClient
     weights: Any
+    is_rehearsed: bool = False
 
     @classmethod
     def of(cls, folder: RunFolder, name: str = "") -> "RunReport":
@@ -106,7 +111,9 @@ class RunReport:
             raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
         about = replace(about, privacy=privacy, summary=summary, preparation=preparation)
         settings = replace(settings, description=about)
-        return cls(name, settings, history, checkpoint.by_client, checkpoint.weights)
+        places = folder.path, folder.path.parent  # the latter for the model of a study
+        is_rehearsed = any((place / "rehearsal/coordinator.log").exists() for place in places)
+        return cls(name, settings, history, checkpoint.by_client, checkpoint.weights, is_rehearsed)
 
     @property
     def is_of_table(self) -> bool:
@@ -135,15 +142,7 @@ class RunReport:
         found = (record.get(metric) for record in self.history)
         return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
 
-    def curve(self, metric: str) -> list[float]:
-        """The values to draw. Between the rounds that were scored, the line is straight."""
-        values, scored = self.values(metric), [i for i, r in enumerate(self.history) if metric in r]
-        if self.settings.score_every > 1 and scored:
-            between = range(scored[0], scored[-1] + 1)
-            values[between.start : between.stop] = np.interp(
-                between, scored, np.take(values, scored)
-            )
-        return values
+    curve = values
 
     def last(self, metric: str) -> float | None:
         """A metric's value in the last round that was not skipped. Epsilon counts every round."""
@@ -228,7 +227,7 @@ class RunReport:
         """Those of a table's model, if it has one weight for each input.
 
         Only the differences between a column's categories mean anything, so each is given against
-        the first.
+        the first. A row that lacks the column sets none of them, which has an effect of its own.
         """
         preparation = self.settings.description.preparation
         if not preparation or not isinstance(self.weights, dict) or len(self.weights) != 2:
@@ -243,4 +242,22 @@ class RunReport:
             for text in texts[1:]:
                 weight = found.pop(f"{name} = {text}")
                 found[f"{name} = {text}, against {texts[0]}"] = weight - reference
+            if len(texts) > 1 and name in self.incomplete and name not in preparation.fills:
+                found[f"{name} is missing, against {texts[0]}"] = -reference
         return list(found.items())
+
+    @property
+    def incomplete(self) -> list[str]:
+        """The columns of a table that some training rows are known to lack."""
+        summary = self.settings.description.summary
+        return [name for name, each in summary.columns.items() if each.missing] if summary else []
+
+    @property
+    def flags(self) -> set[str]:
+        """Those of `weights_by_input` that are for a missing value."""
+        table = self.settings.description.preparation
+        of_categories = (
+            f"{n} is missing, against {x[0]}" for n, x in table.categories.items() if x
+        )
+        flags = {*(f"{table.numbers[i]} is missing" for i in table.flagged), *of_categories}
+        return flags & dict(self.weights_by_input).keys()

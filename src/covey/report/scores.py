@@ -1,10 +1,12 @@
 """A table's model's scores as rows of text and as curves, which pages and figures share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from covey.report.charts import Stop, csv_link
+from covey.report.runs import number
 from covey.tabular.findings import Estimate, Scores
 
 _NAMES = {
@@ -20,11 +22,15 @@ _NAMES = {
 }
 _AT_THRESHOLD = "sensitivity", "specificity", "ppv", "npv"
 _BY_SITE = "auc", "brier", "rmse", "r2", "calibration_slope", "calibration_intercept"
+_FEW_ROWS, _FEW_OF_A_CLASS = 30, 10  # below which normal intervals are too narrow
 _DASH = "\N{EN DASH}"
 
 
 class Curve(NamedTuple):
-    """Points within `limit` on both axes, and the line of `reference`. `bars` are intervals."""
+    """Points within `limit` on both axes, and the line of `reference`. `bars` are intervals.
+
+    `rows` has the values of the last points, under `heading`.
+    """
 
     title: str
     across: str
@@ -32,7 +38,26 @@ class Curve(NamedTuple):
     points: list[tuple[float, float]]
     reference: list[tuple[float, float]]
     bars: list[tuple[float, float, float]]
+    heading: list[str]
+    rows: Sequence[Sequence[float]]
+    remark: str
     limit: float = 1.0
+
+    def place(self, x: float, y: float) -> tuple[float, float]:
+        """Where a page draws a point."""
+        return round(58 + 250 * x / self.limit, 1), round(260 - 250 * y / self.limit, 1)
+
+    @property
+    def stops(self) -> list[Stop]:
+        pairs = zip(self.points[-len(self.rows) :], self.rows, strict=True)
+        return [
+            Stop(*self.place(*point), f"{self.heading[0]} {number(x)}", [*map(number, rest)])
+            for point, (x, *rest) in pairs
+        ]
+
+    @property
+    def link(self) -> str:
+        return csv_link([self.heading, *self.rows])
 
 
 def headline_of(found: Scores) -> str:
@@ -81,6 +106,32 @@ def site_rows(found: Scores) -> list[list[str]]:
     return [["Site", "Rows", *map(score_name, names)], *rows] if names else []
 
 
+def defined(estimates: Mapping[str, Estimate]) -> dict[str, Estimate]:
+    return {name: each for name, each in estimates.items() if each.value is not None}
+
+
+def main_score(found: Scores) -> str:
+    return {0: "rmse", 2: "auc"}.get(len(found.classes), "accuracy")
+
+
+def ranked_sites(found: Scores, score: str) -> list[tuple[str, float]]:
+    """The sites that have this score, each with its value, from the lowest."""
+    values = ((site, each[score].value) for site, each in found.by_site.items() if score in each)
+    return sorted(((site, x) for site, x in values if x is not None), key=lambda pair: pair[1])
+
+
+def class_rows(found: Scores) -> list[int]:
+    """The rows of each of two classes at all sites, if the curves tell them."""
+    return [*map(sum, zip(*((x.negatives, x.positives) for x in found.segments), strict=True))]
+
+
+def has_few_rows(found: Scores, site: str) -> bool:
+    """Whether a site's scores rest on too little for their intervals to hold."""
+    rows = found.by_site.get(site, {}).get("rows", Estimate(0)).value or 0
+    sizes = found.classes_by_site.get(site, []) if len(found.classes) == 2 else []
+    return 0 < rows < _FEW_ROWS or min(sizes, default=_FEW_OF_A_CLASS) < _FEW_OF_A_CLASS
+
+
 def roc_points(found: Scores) -> Iterator[tuple[float, float, float, float]]:
     """Falling thresholds, each with its sensitivity, specificity and precision."""
     segments = found.segments[::-1]
@@ -104,12 +155,26 @@ def curves_of(found: Scores) -> list[Curve]:
     most = max(max(bar) for bar in bars)
     limit = next(x for x in (0.02, 0.04, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0) if most <= x)
     ideal = [(0.0, 0.0), (limit, limit)]
+    cuts = ["Threshold", "Sensitivity", "Specificity", "Precision"], points
+    tenths = (
+        ["Predicted", "Observed", "Lower limit", "Upper limit", "Rows"],
+        [(*point, *bar[1:], x.rows) for point, bar, x in zip(observed, bars, groups, strict=True)],
+    )
     return [
-        Curve("ROC curve", "1 \N{MINUS SIGN} specificity", "Sensitivity", roc, diagonal, []),
         Curve(
-            "Precision and recall", "Recall", "Precision", precisions, [(0, share), (1, share)], []
+            *("ROC curve", "1 \N{MINUS SIGN} specificity", "Sensitivity", roc, diagonal, []),
+            *cuts,
+            "The nearer the top left, the better. Chance gives the dashes.",
         ),
         Curve(
-            "Calibration", "Predicted probability", "Observed share", observed, ideal, bars, limit
+            *("Precision and recall", "Recall", "Precision", precisions),
+            *([(0, share), (1, share)], [], *cuts),
+            "The nearer the top right, the better. Chance gives the dashes.",
+        ),
+        Curve(
+            *("Calibration", "Predicted probability", "Observed share", observed, ideal, bars),
+            *tenths,
+            "On the dashes, risks are as predicted. Bars are 95% intervals.",
+            limit,
         ),
     ]

@@ -1,7 +1,5 @@
 """A study's results as tables, for a notebook, a report or a spreadsheet."""
 
-import csv
-import io
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +10,11 @@ import msgspec
 from covey.errors import CoveyError
 from covey.privacy.accounting import rounded_up
 from covey.report.pages import render
-from covey.report.runs import RunReport
+from covey.report.runs import ON_MISSING, RunReport
 from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
 from covey.runs.run import Run
-from covey.tabular.numbers import as_text
+from covey.tabular.numbers import in_csv
 from covey.tabular.summary import Categories, Numbers, Summary, Texts
 
 DASH = "\N{EN DASH}"
@@ -58,12 +56,7 @@ class Table:
         return " ".join(filter(None, parts))
 
     def in_csv(self) -> bytes:
-        """It has a byte order mark, without which Excel takes it for another encoding."""
-        lines = (
-            [as_text(x) if isinstance(x, str) else x for x in r] for r in (self.heading, *self.rows)
-        )
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
-        return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig")
+        return in_csv([self.heading, *self.rows])
 
 
 class Statistics(dict[str, Any]):
@@ -113,7 +106,8 @@ def tables_of_model(folder: RunFolder) -> tuple[str, list[Table]]:
     if run.importance:
         tables.append(Table("importance", ["column", "share of the gain"], run.importance))
     if weights := run.weights_by_input:
-        tables.append(Table("weights", ["input", "weight, for a number per deviation"], weights))
+        heading, remark = ["input", "weight, for a number per deviation"], ON_MISSING
+        tables.append(Table("weights", heading, weights, remark=remark * bool(run.flags)))
     kind = {"trees": "tree"}.get(facts["model"], facts["model"])
     return f"a {kind} model of {facts['label']}, by {facts['algorithm']}", tables
 

@@ -152,7 +152,10 @@ class CalibrationGroup(Struct):
 
 
 class Scores(Struct):
-    """How well a model predicts `label`. `of` says in words which rows were scored."""
+    """How well a model predicts `label`. `of` says in words which rows were scored.
+
+    `classes_by_site` has the rows of each class, for files at hand. Real sites do not send those.
+    """
 
     of: str
     label: str
@@ -167,3 +170,4 @@ class Scores(Struct):
     notes: list[str] = []
     least: int = 0
     has_noise: bool = False
+    classes_by_site: dict[str, list[int]] = {}

@@ -1,8 +1,10 @@
 """Parsing numbers with either decimal sign. Only the forms 1,234 and 1.234 are ambiguous."""
 
+import csv
+import io
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 MARKS = ("", "?", ".", "na", "n/a", "#n/a", "nan", "null", "<na>")  # for a missing value
 NUMBER_MARKS = (*MARKS, "-", "--", "\u2013", "n.a.")
@@ -123,3 +125,10 @@ def as_text(cell: str) -> str:
     """Escape a cell that a spreadsheet would take for a formula, with a leading apostrophe."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
     return f"'{cell}" if is_formula and not is_number(cell) else cell
+
+
+def in_csv(rows: Iterable[Sequence[object]]) -> bytes:
+    """It has a byte order mark, without which Excel takes it for another encoding."""
+    lines = ([as_text(x) if isinstance(x, str) else x for x in row] for row in rows)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
+    return text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig", "replace")

@@ -28,6 +28,7 @@ from covey.tabular.sums import Integers, Steps, bits_for, collected, known, summ
 MOST_LOSS = 2.0**14  # of a row, so that the sums of a model that has diverged still fit
 MOST_CLASSES = 32  # that each get an AUC
 _SEGMENTS, _SEGMENTS_WITH_RULES, _GROUPS = 200, 40, 10
+_CLASSES = "classes"
 Estimates = dict[str, Estimate]
 
 
@@ -58,6 +59,8 @@ class Validation:
             collected(self._own(), dict) if self.allowed.by_site else known({}),
         )
         found.estimates = more | self._from_sums(sums)
+        counts = {site: own.pop(_CLASSES) for site, own in by_site.items() if _CLASSES in own}
+        found.classes_by_site = msgspec.convert(counts, dict[str, list[int]])
         found.by_site = msgspec.convert(by_site, dict[str, Estimates])
         return found
 
@@ -95,7 +98,10 @@ class Validation:
                 sums = estimates.recalibration_sums(z, counts.sum(0), counts[1], line)
                 found |= {"auc": msgspec.structs.replace(estimates.auc(counts), error=0)}
                 found |= estimates.calibration(line, sums)
-        return msgspec.to_builtins(found | self._from_sums(self._sums))
+        own = msgspec.to_builtins(found | self._from_sums(self._sums))
+        if self.network.classes and self.pool.party.is_at_hand:
+            own[_CLASSES] = np.bincount(self.y, minlength=self.network.classes).tolist()
+        return own
 
     def _of_each_class(self) -> Steps[Estimates]:
         """Each class's AUC against all others, and their mean."""
