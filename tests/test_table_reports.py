@@ -126,7 +126,7 @@ def test_each_site_has_its_intervals_and_its_rows_of_each_class(tmp_path):
 
 
 def test_a_suppressed_site_has_no_number_and_no_verdict(tmp_path):
-    run = trained(tmp_path, min_cell=5, held_out=0.8)
+    run = trained(tmp_path, min_cell=5, held_out=0.8, by_client=True)
     hidden, page = {site for site, own in run.scores.by_site.items() if not own}, shown(run)
     assert hidden == {*run.by_client} - {*run.scores.classes_by_site} == {ODD, "small"}
     assert {row[0] for row in rows_of(page, "site-scores") if "Suppressed" in row[1]} == hidden
