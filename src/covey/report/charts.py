@@ -114,7 +114,7 @@ def chart(
             round(x(i + 1), 1),
             None,
             f"Round {i + 1:,}",
-            [_in_words(*each, text) for each in np.c_[exact[:, i], spreads[:, i]].tolist()],
+            [_in_words(float(a), float(b), text) for a, b in np.c_[exact[:, i], spreads[:, i]]],
         )
         for i in listed
     ]

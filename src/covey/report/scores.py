@@ -37,10 +37,10 @@ class Curve(NamedTuple):
     up: str
     points: list[tuple[float, float]]
     reference: list[tuple[float, float]]
-    bars: list[tuple[float, float, float]]
     heading: list[str]
     rows: Sequence[Sequence[float]]
     remark: str
+    bars: Sequence[tuple[float, float, float]] = ()
     limit: float = 1.0
 
     def place(self, x: float, y: float) -> tuple[float, float]:
@@ -155,26 +155,38 @@ def curves_of(found: Scores) -> list[Curve]:
     most = max(max(bar) for bar in bars)
     limit = next(x for x in (0.02, 0.04, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0) if most <= x)
     ideal = [(0.0, 0.0), (limit, limit)]
-    cuts = ["Threshold", "Sensitivity", "Specificity", "Precision"], points
-    tenths = (
-        ["Predicted", "Observed", "Lower limit", "Upper limit", "Rows"],
-        [(*point, *bar[1:], x.rows) for point, bar, x in zip(observed, bars, groups, strict=True)],
-    )
+    of_cuts = ["Threshold", "Sensitivity", "Specificity", "Precision"]
     return [
         Curve(
-            *("ROC curve", "1 \N{MINUS SIGN} specificity", "Sensitivity", roc, diagonal, []),
-            *cuts,
-            "The nearer the top left, the better. Chance gives the dashes.",
+            "ROC curve",
+            across="1 \N{MINUS SIGN} specificity",
+            up="Sensitivity",
+            points=roc,
+            reference=diagonal,
+            heading=of_cuts,
+            rows=points,
+            remark="The nearer the top left, the better. Chance gives the dashes.",
         ),
         Curve(
-            *("Precision and recall", "Recall", "Precision", precisions),
-            *([(0, share), (1, share)], [], *cuts),
-            "The nearer the top right, the better. Chance gives the dashes.",
+            "Precision and recall",
+            across="Recall",
+            up="Precision",
+            points=precisions,
+            reference=[(0, share), (1, share)],
+            heading=of_cuts,
+            rows=points,
+            remark="The nearer the top right, the better. Chance gives the dashes.",
         ),
         Curve(
-            *("Calibration", "Predicted probability", "Observed share", observed, ideal, bars),
-            *tenths,
-            "On the dashes, risks are as predicted. Bars are 95% intervals.",
-            limit,
+            "Calibration",
+            across="Predicted probability",
+            up="Observed share",
+            points=observed,
+            reference=ideal,
+            heading=["Predicted", "Observed", "Lower limit", "Upper limit", "Rows"],
+            rows=[(*a, *b[1:], x.rows) for a, b, x in zip(observed, bars, groups, strict=True)],
+            remark="On the dashes, risks are as predicted. Bars are 95% intervals.",
+            bars=bars,
+            limit=limit,
         ),
     ]
