@@ -62,7 +62,7 @@ def parameters(name, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         place = {p.KEYWORD_ONLY: "", p.VAR_KEYWORD: "**", p.VAR_POSITIONAL: "*"}
         default = re.sub(r" at 0x\w+", "", f"={p.default!r}") * (p.default is not p.empty)
-        if p.annotation is not Never:
+        if p.annotation is not Never and not p.name.startswith("_"):
             yield f"{name}({place.get(p.kind, f'{position}: ')}{p.name}{default})"
 
 

@@ -2,36 +2,217 @@
 
 import itertools
 import json
+import pickle
 import re
 
+import jax.numpy as jnp
 import numpy as np
+import optax
+import pandas as pd
 import pytest
 from browser import opened, rows_of
+from bs4 import BeautifulSoup
 from deployment import covey
+from helpers import classification
+from matplotlib import pyplot
 from reporting import assert_inert, page_in, private_run
 
 import covey as cv
+from covey.report.differences import abridged
 
 
-def test_runs_are_compared_on_one_page(tmp_path):
-    runs = {
-        tmp_path / name: reporting(tmp_path / name, {"test_loss": 1 / n}, n, n)
-        for name, n in (("<b>first", 6), ("second", 3))
-    }
-    assert "must end in .html" in covey("report", *runs, "--out", tmp_path / "both.png")[1]
-    assert covey("report", *runs, "--out", tmp_path / "both.html")[0] == 0
+def line(folder, losses, seed=0, **options):
+    """A run with these validation losses, a test accuracy of a tenth a round, and 8 bytes up."""
+
+    def one_round(n, rows):
+        loss = cv.map(lambda n: jnp.array(losses, "float32")[n], n)
+        sent = cv.sum(cv.reduce(jnp.add, 0.0, rows))
+        scores = {"validation_loss": loss, "test_accuracy": (n + 1) / 10, "sent": sent}
+        return n + 1, scores
+
+    clients = cv.data.iid(np.float32([1, 2]), 2)
+    algorithm = cv.Algorithm(one_round, np.int32(0), name="line")
+    return cv.simulate(cv.Job(algorithm, clients, len(losses), seed=seed, **options), folder)
+
+
+@pytest.fixture(scope="module")
+def lines(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lines")
+    line(root / "<b>first", [4, 1, 2, 3, 5, 6], settings={"<i>x": "<script>hit()</script>"})
+    line(root / "second", [4, 3, 2], seed=3)
+    return root
+
+
+def test_a_comparison_has_the_best_round_and_the_cost_of_a_target(lines):
+    table = cv.compare(lines).table
+    assert table.index.tolist() == ["<b>first", "second"]
+    assert all(dtype.kind in "fi" for dtype in table.dtypes)
+    expected = {"test_accuracy": [0.6, 0.3], "best_round": [2, 3], "best_test_accuracy": [0.2, 0.3]}
+    expected |= {"rounds_to_target": [3, 3], "bytes_to_target": [24, 24], "bytes_up": [48, 24]}
+    assert pytest.approx(np.array([*expected.values()])) == table[list(expected)].to_numpy().T
+    for options, rounds in [
+        ({"target": 0.5}, [5, np.nan]),
+        ({"score": "validation_loss"}, [2, 3]),
+        ({"score": "max:validation_loss", "target": 5}, [5, np.nan]),
+    ]:
+        np.testing.assert_equal(
+            cv.compare(lines, **options).table["rounds_to_target"].values, rounds
+        )
+
+
+def test_runs_are_compared_on_one_page_and_in_the_terminal(lines, tmp_path):
+    assert "must end in .html" in covey("report", lines, "--out", tmp_path / "both.png")[1]
+    status, printed = covey("report", lines, "--target", "0.5", "--out", tmp_path / "both.html")
+    assert (status, printed.split("\nWrote")[0]) == (0, repr(cv.compare(lines, target=0.5)))
     page = opened(tmp_path / "both.html")
     assert_inert(page)
-    table = {name: values for name, *values in zip(*rows_of(page, "summary"), strict=True)}
-    assert table["At the last round"] == ["<b>first", "second"]
-    losses = [run.history[-1]["test_loss"] for run in runs.values()]
-    assert list(map(float, table["Test loss"])) == pytest.approx(losses, abs=1e-3)
-    assert [path["d"].count("L") for path in page.select("#curves figure")[0].select("path")] == [
-        5,
-        2,
+    assert page.h2.text == "What differs"
+    assert rows_of(page, "differences") == [
+        ["Run", "rounds", "seed", "<i>x"],
+        ["<b>first", "6", "0", "<script>hit()</script>"],
+        ["second", "3", "3", "none"],
     ]
-    assert ["seed", "6", "3"] in rows_of(page, "settings")
-    assert "holds no finished round" in covey("report", *runs, tmp_path / "none")[1]
+    summary = rows_of(page, "summary")
+    assert summary[0][1:] == ["Last round", "Best validation round", "To reach test accuracy 0.5"]
+    assert summary[2] == ["<b>first", "0.600", "6", "2", "0.200", "1.000", "5", "40 bytes"]
+    assert summary[3][-2:] == ["never", "\u2013"]
+    assert all(re.search(" +".join(map(re.escape, row)), printed) for row in summary)
+    assert ["algorithm", "line"] in rows_of(page, "shared")
+    assert "holds no finished round" in covey("report", lines, tmp_path)[1]
+    cell = BeautifulSoup(cv.compare(lines)._repr_html_(), "html.parser")
+    assert not cell.select("script, style, b, i")
+    assert "The target is the best value that every run reaches" in cell.text
+
+
+@pytest.mark.parametrize("width", [1200, 390])
+def test_the_tables_fit_the_page(lines, tmp_path, width):
+    names = {"a_long_name_" * 8: lines / "second", "and " * 30: lines / "<b>first"}
+    cv.compare(names).save(path := tmp_path / "page.html")
+    measuring = """<script>document.title = [...document.querySelectorAll('html, .card:has(.runs)')]
+        .map(each => each.scrollWidth - each.clientWidth)</script>"""
+    text = re.sub("<meta http-equiv.*?>", "", path.read_text()) + measuring
+    path.write_text(text.replace("<main>", f'<main style="max-width: {min(width, 1120)}px">'))
+    overflows = opened(path, size=(width, 800)).title.text.split(",")
+    assert overflows == ["0"] * 5
+
+
+def test_a_figure_has_each_curve_by_round_or_by_bytes(lines):
+    comparison = cv.compare({"_a $x$": lines / "second", "b": lines / "second"})
+    figure = comparison.plot("validation_loss", by="bytes")
+    first, twin = figure.axes[0].lines
+    assert first.get_xydata().tolist() == [[8, 4], [16, 3], [24, 2]]
+    assert first.get_marker() != twin.get_marker()
+    assert [text.get_text() for text in figure.legends[0].texts] == ["_a $x$", "b"]
+    (axes,) = comparison.plot().axes
+    assert (axes.get_ylabel(), list(axes.lines[0].get_xdata())) == ("Test accuracy", [1, 2, 3])
+    pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda runs: cv.compare([]), "no runs to compare"),
+        (lambda runs: cv.compare([runs, 3]), "cannot compare a int"),
+        (lambda runs: cv.compare(runs / "third"), "third does not exist"),
+        (lambda runs: cv.compare(runs, score="f1"), "They have test_accuracy, validation_loss"),
+        (lambda runs: cv.compare(runs, score="sent"), '"max:sent" or "min:sent"'),
+        (lambda runs: cv.compare(runs, target="high"), "`target` must be a number"),
+        (lambda runs: cv.compare(runs).plot(by="time"), '"round" or "bytes"'),
+    ],
+)
+def test_mistakes(lines, call, message):
+    with pytest.raises(cv.CoveyError, match=message):
+        call(lines)
+
+
+def test_runs_in_memory_are_named_by_what_differs_and_outlast_a_pickle(tmp_path):
+    def job(rate, seed):
+        clients = cv.data.dirichlet(classification(12), 2, 5.0, seed=seed)
+        weights = np.full((classification(1)[0].shape[1], 3), seed, "float32")
+        loss = optax.softmax_cross_entropy_with_integer_labels
+        model = cv.models.from_jax(weights, lambda w, x: x @ w, loss)
+        algorithm = cv.algorithms.fedavg(model, optax.sgd(rate), batch_size=None)
+        return cv.Job(algorithm, clients, 1, seed=seed)
+
+    a, b = cv.simulate(job(0.03713, 0)), cv.simulate(job(0.01729, 0))
+    names = ["sgd(learning_rate=0.03713)", "sgd(learning_rate=0.01729)"]
+    differences = cv.compare([a, pickle.loads(pickle.dumps(b))]).differences
+    assert differences.to_dict() == {"optimizer": dict(zip(names, names, strict=True))}
+    cv.simulate(job(0.03713, 1), tmp_path)  # with another partition, and other first weights
+    for saved in (tmp_path, cv.open_run(tmp_path)):
+        means = cv.compare([a, b, saved], mean=True)
+        assert means.table["seeds"].to_dict() == dict(zip(names, [2, 1], strict=True))
+        assert list(means.differences) == ["optimizer", "seed"]
+
+
+def test_what_no_setting_explains_is_said_to_differ():
+    def run(step=1, first=0, rows=(1, 2), **options):
+        def train(weights, data):
+            return weights + step, {"loss": 1.0}
+
+        model = cv.models.from_python(np.full(1, first, "float32"), train)
+        clients = cv.data.from_clients([[x] for x in rows])
+        return cv.simulate(cv.Job(cv.algorithms.fedavg(model), clients, 1, **options))
+
+    usual = run()
+    for other, expected in [
+        (run(), []),
+        (run(step=2), ["code differs"]),
+        (run(step=2, first=1, dropouts=1e-9), ["dropouts", "code differs", "first weights differ"]),
+        (run(rows=(1, 3), seed=1), ["seed", "data differs"]),
+        (run(step=2, settings={"step": 2}), ["step"]),
+    ]:
+        assert list(cv.compare([usual, other]).differences) == expected
+    assert "The code differs, and nothing on record" in repr(cv.compare([usual, run(step=2)]))
+
+
+def test_runs_on_a_table_show_every_key_that_differs(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = {"site": np.arange(90) % 3, "x": rng.normal(size=90), "y": rng.integers(2, size=90)}
+    pd.DataFrame(rows).to_csv(path := tmp_path / "rows.csv", index=False)
+
+    def run(where="x > -9", min_cell=2, **keys):
+        study = cv.Study(file=path, client="site", min_cell=min_cell)
+        return study.where(where).train(label="y", rounds=2, **keys)
+
+    runs = {"a": run(), "b": run(min_cell=3), "c": run("x > -8", l2=3, held_out=0.204)}
+    assert cv.compare(runs).differences.to_dict("list") == {
+        "held out": ["20%", "20%", "20.4%"],
+        "min_cell": ["2", "3", "2"],
+        "filter": ["x > -9", "x > -9", "x > -8"],
+        "l2": ["default", "default", "3"],
+    }
+
+
+def test_a_run_from_before_arguments_were_recorded_resumes_and_says_so(tmp_path):
+    for seed, step in enumerate([1, 2]):
+        own_training(tmp_path, seed, step)()
+    stored = json.loads((path := tmp_path / "0/run.json").read_text())
+    del stored["description"]["arguments"], stored["first_weights"]
+    path.write_text(json.dumps(stored))
+    differences = cv.compare(tmp_path).differences
+    assert differences["partition"].tolist() == ["not recorded", "iid()"]
+    assert differences["code differs"].tolist() == ["A", "B"]
+    assert len(own_training(tmp_path, 0, 1, rounds=3)().history) == 3
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["sgd(lr=1, momentum=0.9)", "sgd(lr=2, momentum=0.9)"], None),
+        (
+            [f"adam(lr=0.1, b1=0.5, b2={b2}, eps=0.125, eps_root=0.25, more=1)" for b2 in (1, 2)],
+            ["adam(…, b2=1, …)", "adam(…, b2=2, …)"],
+        ),
+        (
+            [f"Conv2d(1, 16, size=(3, 3)), ReLU(), Dropout(p={p}), Linear(4, 5)" for p in (1, 2)],
+            ["…, Dropout(p=1), …", "…, Dropout(p=2), …"],
+        ),
+        (["a" * 50 + ", b, c", "a" * 50 + ", c, b"], None),
+    ],
+)
+def test_long_settings_are_cut_to_their_differences(texts, expected):
+    assert abridged(texts) == (expected or texts)
 
 
 def sweep(root, seeds=(0, 1, 2), rounds=2, name="rate"):
@@ -47,11 +228,14 @@ def test_runs_that_differ_only_in_their_seed_are_averaged(tmp_path):
     sweep(tmp_path)
     status, printed = covey("report", tmp_path, "--mean", "--out", tmp_path / "all.html")
     assert status == 0
-    assert re.search(
-        r"rate 1 +0, 1, 2 +4(\.0*)? ± 2\n *rate 10 +0, 1, 2 +40(\.0*)? ± 20\n", printed
-    )
-    page = opened(tmp_path / "all.html")
-    assert [row[0] for row in rows_of(page, "summary")[1:]] == ["rate 1", "rate 10"]
+    assert re.search(r"rate 1 +4 ± 2\nrate 10 +40 ± 20\n\nMeans over the seeds 0, 1, 2,", printed)
+    comparison = cv.compare(tmp_path, mean=True)
+    assert comparison.table[["n", "n_std", "seeds"]].values.tolist() == [[4, 2, 3], [40, 20, 3]]
+    band = comparison.plot().axes[0].collections[0].get_paths()[0].vertices
+    assert {*map(tuple, band.tolist())} == {(1, 1), (1, 3), (2, 2), (2, 6)}
+    pyplot.close("all")
+    page = page_in(tmp_path / "all.html")
+    assert [row[0] for row in rows_of(page, "summary")[2:]] == ["rate 1", "rate 10"]
     assert len(page.select("#curves figure")[0].select("path.band")) == 2
 
 
@@ -73,8 +257,8 @@ def means(root):
 def test_other_lengths_and_settings_with_coveys_names_are_kept_apart(tmp_path):
     sweep(tmp_path / "a", seeds=[0], name="cohort")
     sweep(tmp_path / "b", seeds=[1], name="cohort", rounds=3)
-    labels = re.findall(r"rounds (\d), own cohort (\d+)", means(tmp_path))
-    assert labels == [("2", "1"), ("2", "10"), ("3", "1"), ("3", "10")]
+    labels = [f"rounds {rounds}, own cohort {n}" for rounds in (2, 3) for n in (1, 10)]
+    assert cv.compare(tmp_path, mean=True).table.index.tolist() == labels
 
 
 def own_training(folder, seed, step, rounds=2, **options):
@@ -93,7 +277,7 @@ def test_a_run_is_averaged_by_the_code_that_made_its_rounds(tmp_path):
     for seed, step in enumerate([1, 1, 5]):
         own_training(tmp_path, seed, step)()
     own_training(tmp_path, 1, 5)(accept_changes=True)
-    assert re.search(r"code of 0 +0, 1 +2(\.0*)? ± 0\n.*code of 2 +2 +10", means(tmp_path))
+    assert re.search(r"code of 0 +2 ± 0 .*\n.*code of 2 +10 ", means(tmp_path))
 
 
 def test_a_run_that_diverged_or_was_stopped_does_not_pass_for_a_whole_one(tmp_path):
@@ -122,11 +306,9 @@ def test_a_metric_of_any_value_is_reported_and_compared(tmp_path):
         reporting(tmp_path / f"c{seed}", odd | {"gap": np.ones(3)}, seed, settings={"c": 1})
     assert covey("report", tmp_path, "--out", tmp_path / "each.html")[0] == 0
     means(tmp_path)
-    table = {
-        n: cells
-        for n, *cells in zip(*rows_of(page_in(tmp_path / "all.html"), "summary"), strict=True)
-    }
-    assert (table["Gap"], table["Test loss"]) == (["1.000", "\u2013", "\u2013"],) * 2
+    for title in ("Gap", "Test loss"):
+        cells = page_in(tmp_path / "all.html").select(f'td[data-title="{title}"]')
+        assert [cell.text for cell in cells] == ["1.000", "\u2013", "\u2013"]
 
 
 def test_settings_of_any_name_and_length_are_shown_and_keep_runs_apart(tmp_path):
@@ -135,15 +317,15 @@ def test_settings_of_any_name_and_length_are_shown_and_keep_runs_apart(tmp_path)
         settings |= {"algorithm": "mine", "where": "home", "empty": ""}
         reporting(tmp_path / "a" / str(seed), {"n": 1.0}, seed, settings=settings)
         reporting(tmp_path / "b" / str(seed), {"n": 1.0}, seed, settings={"x": [0] * 200 + [seed]})
-    assert "±" not in means(tmp_path / "a") + means(tmp_path / "b")
-    rows = rows_of(page_in(tmp_path / "a/all.html"), "settings")
+    assert "Means over" not in means(tmp_path / "a") + means(tmp_path / "b")
+    page = page_in(tmp_path / "a/all.html")
     for name in ("items", "optimizer.rate", "0", "own delta", "own own delta"):
-        assert [name, "7", "8"] in rows
-    assert ["own where", "home", "home"] in rows
+        assert [cell.text for cell in page.select(f'td[data-title="{name}"]')] == ["7", "8"]
+    assert ["own where", "home"] in rows_of(page, "shared")
     assert "simulated clients" in (tmp_path / "a/0/report.html").read_text()
 
 
 def test_the_epsilon_of_repeats_holds_for_each_of_them(tmp_path):
     private_run(tmp_path / "0", 0, on_round=lambda record: True)
     most = private_run(tmp_path / "1", 1)
-    assert most <= float(re.search(r"0, 1 +(\S+)\n", means(tmp_path))[1]) < most + 1e-3
+    assert most <= float(re.search(r"Epsilon\n.* (\S+)\n", means(tmp_path))[1]) < most + 1e-3

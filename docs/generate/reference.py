@@ -10,6 +10,7 @@ from covey.cli import app
 # The public members of classes. A class's other attributes are covey's own.
 MEMBERS = {
     "cv.Algorithm": "client_state model name own_weights round state",
+    "cv.Comparison": "differences plot save table",
     "cv.Connection": "job jobs propose sites submit",
     "cv.Job": "faulty settings",
     "cv.Run": "best_round by_client client_states history settings state weights weights_of",
@@ -29,6 +30,7 @@ MEMBERS = {
 }
 # covey makes the instances of these, so their constructors are not public.
 NEVER_CALLED = {
+    "cv.Comparison",
     "cv.Connection",
     "cv.Run",
     "cv.SubmittedJob",

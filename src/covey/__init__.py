@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         value,
         zip,
     )
+    from covey.report.comparisons import Comparison, compare
     from covey.runs.run import Run, open_run
     from covey.simulator.functions import explain, federated, load_program
     from covey.simulator.simulation import evaluate, simulate
@@ -57,6 +58,7 @@ __all__ = [
     "CLIENTS",
     "SERVER",
     "Algorithm",
+    "Comparison",
     "Connection",
     "CoveyError",
     "CoveyWarning",
@@ -72,6 +74,7 @@ __all__ = [
     "batches",
     "broadcast",
     "collect",
+    "compare",
     "compression",
     "connect",
     "data",
@@ -119,11 +122,13 @@ _SUBPACKAGES = (
 )
 _HOMES = {
     "Algorithm": "algorithms.algorithm",
+    "Comparison": "report.comparisons",
     "Connection": "deploy.connection",
     "Job": "job.job",
     "Run": "runs.run",
     "Study": "deploy.study",
     "SubmittedJob": "deploy.connection",
+    "compare": "report.comparisons",
     "connect": "deploy.connection",
     "evaluate": "simulator.simulation",
     "explain": "simulator.functions",

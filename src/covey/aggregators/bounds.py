@@ -12,6 +12,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.aggregators.steps import Step
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
@@ -19,6 +20,7 @@ from covey.language import Value
 _LEAST, _MOST = 1e-30, 1e30  # an estimate could never come back from 0 or infinity
 
 
+@recorded
 def clip(bound: float) -> Step:
     """Scale an update down to an L2 norm of `bound`, if it is longer.
 
@@ -38,6 +40,7 @@ def clip(bound: float) -> Step:
     return Clip(_positive("bound", bound), 2)
 
 
+@recorded
 def adaptive_clip(start: float = 1.0, *, quantile: float = 0.8, rate: float = 0.2) -> Step:
     """Clip updates to a bound that tracks a quantile of the clients' L2 norms.
 
@@ -72,6 +75,7 @@ def adaptive_clip(start: float = 1.0, *, quantile: float = 0.8, rate: float = 0.
     return Clip(_positive("start", start), 2, _Quantile.of(quantile, rate))
 
 
+@recorded
 def zero(bound: float, *, norm: float = math.inf) -> Step:
     """Replace an update by zeros if its norm is above `bound`.
 
@@ -91,6 +95,7 @@ def zero(bound: float, *, norm: float = math.inf) -> Step:
     return Zero(_positive("bound", bound), _norm(norm))
 
 
+@recorded
 def adaptive_zero(
     start: float = 10.0,
     *,

@@ -18,7 +18,7 @@ from covey.aggregators.masking import Secure
 from covey.aggregators.noising import Gaussian
 from covey.aggregators.rounding import MAX_RATIO, Compress, Quantize
 from covey.aggregators.sparse import Sparsify, sparsify
-from covey.aggregators.steps import Layout, Step, step_name, through
+from covey.aggregators.steps import Layout, Step, step_in_words, step_name, through
 from covey.errors import mistake, number_in
 from covey.ir import intrinsics as op
 from covey.language import Value, totals
@@ -241,7 +241,7 @@ class Aggregator:
             The aggregate at the server, with the structure of `values`.
         """
         values, weight = checked_mean(values, weight)
-        memory.mention(map(step_name, self.parts))
+        memory.mention(map(step_in_words, self.parts))
         return damped(self._aggregated(values, weight), self.codecs, self._momentum)
 
     def _aggregated(self, values: Value, weight: Value | None) -> Value:

@@ -11,6 +11,7 @@ from jax import lax
 from covey import language as cv
 from covey.aggregators import memory
 from covey.aggregators.steps import step_name
+from covey.describing.calls import recorded
 from covey.errors import number_in, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
@@ -77,6 +78,7 @@ class Combiner(abc.ABC):
         """
 
 
+@recorded
 def mean(*, max_weight: float | None = None) -> Combiner:
     """Combine updates by their weighted mean, as a chain does by default.
 
@@ -97,6 +99,7 @@ def mean(*, max_weight: float | None = None) -> Combiner:
     return Mean(None if max_weight is None else number_in("max_weight", max_weight, 1e-30))
 
 
+@recorded
 def median() -> Combiner:
     """Combine updates by the median of each entry.
 
@@ -117,6 +120,7 @@ def median() -> Combiner:
     return Median(0.5)
 
 
+@recorded
 def trimmed_mean(trim: float = 0.2) -> Combiner:
     """Combine updates by the mean of each entry, without its lowest and highest values.
 
@@ -141,6 +145,7 @@ def trimmed_mean(trim: float = 0.2) -> Combiner:
     return TrimmedMean(number_in("trim", trim, 0, 0.5))
 
 
+@recorded
 def krum(faulty: int) -> Combiner:
     """Choose the one update that is closest to its neighbours (Krum).
 
@@ -166,6 +171,7 @@ def krum(faulty: int) -> Combiner:
     return multi_krum(faulty, keep=1)
 
 
+@recorded
 def multi_krum(faulty: int, *, keep: int | None = None) -> Combiner:
     """Combine updates by the unweighted mean of those that `krum` ranks best (Multi-Krum).
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.aggregators import memory
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in, share_of
 from covey.ir import randomness, trees
 from covey.ir.trees import Array
@@ -26,6 +27,7 @@ _KINDS: dict[str, Callable[[Array, float, Array], Array]] = {
 }
 
 
+@recorded
 def faults(share: float, kind: str = "flip", *, scale: float = 1.0) -> "Faults | None":
     """Make a share of simulated clients send corrupt updates, as `cv.Job(faults=...)`.
 

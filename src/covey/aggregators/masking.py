@@ -12,6 +12,7 @@ from covey import language as cv
 from covey.aggregators import combiners, memory, steps
 from covey.compiler.secure_sums import SecureSum
 from covey.compression.bits import random_bits
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in, whole_number
 from covey.ir import intrinsics as op
 from covey.ir import outcome, trees
@@ -27,6 +28,7 @@ _WEIGHT_BITS = 32  # without `max_weight`, the bits reserved for the total weigh
 _LIMB = 2.0**39  # an exact sum splits each number into limbs below this
 
 
+@recorded
 def secure(
     bound: float | None = None, *, max_weight: float | None = None, threshold: int | None = None
 ) -> "Secure":

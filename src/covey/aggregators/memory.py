@@ -64,7 +64,7 @@ class Memory:
         self.first: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.kept: dict[Placement, dict[str, Any]] = {SERVER: {}, CLIENTS: {}}
         self.metrics: dict[str, Value] = {}
-        self.steps: dict[str, None] = {}  # an ordered set of the names of the steps used
+        self.steps: dict[str, None] = {}  # an ordered set of the steps used, in words
         self.exposure, self.movable, self.has_related_sums = "", set[Var](), False
 
     @contextmanager
@@ -97,7 +97,7 @@ def report(metrics: Mapping[str, Value]) -> None:
 
 
 def mention(steps: Iterable[str]) -> None:
-    """Record the names of steps in the job's settings, if there is a job."""
+    """Record steps, in words, in the job's settings, if there is a job."""
     if memory := _current.get():
         memory.steps |= dict.fromkeys(steps)
 

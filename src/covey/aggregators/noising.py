@@ -11,6 +11,7 @@ from covey import language as cv
 from covey.aggregators import memory
 from covey.aggregators.bounds import Clip
 from covey.aggregators.masking import Secure
+from covey.describing.calls import recorded
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.language.mechanisms import noisy_secure_sum, noisy_sum
@@ -20,6 +21,7 @@ from covey.types import SERVER
 _MOST_FOR_QUANTILE = 0.3  # the most of the bound for the vote, which leaves the update 95%
 
 
+@recorded
 def gaussian(
     noise_multiplier: float | None = None,
     *,

@@ -11,6 +11,7 @@ from jax import lax
 
 from covey.aggregators.codecs import Codec, Message
 from covey.compression.bits import checked_bits, pack, random_bits, unpack
+from covey.describing.calls import recorded
 from covey.errors import mistake, whole_number
 from covey.ir.trees import Array
 
@@ -31,6 +32,7 @@ _CODES = 64  # the fewest in a block, which share its scale
 _SMALL_UPLOAD = 1024  # bytes of codes, below which groups are made smaller
 
 
+@recorded
 def bfloat16() -> Codec:
     """Round each entry to the nearest `bfloat16`, which takes two bytes.
 
@@ -54,6 +56,7 @@ class Bfloat16(Codec):
         return message["values"]
 
 
+@recorded
 def quantize(bits: int = 8, *, block: int = 1024, rotate: bool = False) -> Codec:
     """Round each entry to a few bits, up or down at random so that the result is unbiased.
 

@@ -11,12 +11,14 @@ from covey.aggregators import memory
 from covey.aggregators.codecs import Codec, Message
 from covey.compression import mindspore as rules
 from covey.compression.bits import checked_bits, in_eighths, largest, pack, random_bits, unpack
+from covey.describing.calls import recorded
 from covey.errors import mistake, share_of, whole_number
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.types import SERVER
 
 
+@recorded
 def sparsify(keep: float, *, at_least: int = 1) -> Codec:
     """Send a random share of the entries, rescaled by 1 / `keep` so that the result is unbiased.
 
@@ -37,6 +39,7 @@ def sparsify(keep: float, *, at_least: int = 1) -> Codec:
     return Sparsify(keep, whole_number("at_least", at_least))
 
 
+@recorded
 def top_k(keep: float) -> Codec:
     """Send the entries of largest magnitude, and carry the rest over to the client's next update.
 
@@ -115,6 +118,7 @@ class TopK(_Sparse):
         return jnp.zeros(size, values.dtype).at[positions].add(values, mode="drop")
 
 
+@recorded
 def mindspore(rate: float = 0.4, *, bits: int = 8) -> Codec:
     """Compress as MindSpore Federated does: a mask set by the round, then min-max quantization.
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from covey import language as cv
 from covey.aggregators import memory
+from covey.describing.calls import instance_in_words, recorded_call
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.precision import is_wide
@@ -84,6 +85,11 @@ def step_name(part: object) -> str:
     kind = type(part)
     is_ours = kind.__module__.startswith("covey.")
     return re.sub("(?<=.)(?=[A-Z])", "_", kind.__name__).lower() if is_ours else kind.__name__
+
+
+def step_in_words(part: object) -> str:
+    """Return a step as the call that made it."""
+    return recorded_call(part) or instance_in_words(part, step_name(part))
 
 
 class Step(abc.ABC):

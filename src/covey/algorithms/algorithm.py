@@ -54,6 +54,7 @@ class Algorithm:
     model: Model | None = None
     own_weights: Callable[[Any, Any], Any] | None = None
     name: str | None = None
+    _arguments: Callable[[int], dict[str, str]] = lambda rounds: {}  # in words, for so many rounds
 
     def __post_init__(self) -> None:
         if not callable(self.round):

@@ -11,6 +11,7 @@ from covey.aggregators.codecs import Codec
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.optimizers import Scheduled, adaptive
 from covey.algorithms.training import ClientOptions, Options, Training
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in
 from covey.language import Value
 from covey.models.model import Model, checked_model
@@ -74,9 +75,20 @@ def with_server(
     if "server_optimizer" in options:
         advice = "Set its `server_rate`, or use fedavg with your `server_optimizer`."
         raise mistake(f"{name} has a server optimizer of its own", advice)
-    return replace(fedavg(model, optimizer, server_optimizer=server, **options), name=name)
+    algorithm = fedavg(model, optimizer, server_optimizer=server, **options)
+    return replace(_without(algorithm, "server_optimizer"), name=name)
 
 
+def _without(algorithm: Algorithm, *unsaid: str) -> Algorithm:
+    """Leave arguments that the user did not give out of a run's settings."""
+
+    def arguments(rounds: int) -> dict[str, str]:
+        return {name: x for name, x in algorithm._arguments(rounds).items() if name not in unsaid}
+
+    return replace(algorithm, _arguments=arguments)
+
+
+@recorded
 def fedavgm(
     model: Model,
     optimizer: Scheduled | None = None,
@@ -119,6 +131,7 @@ def fedavgm(
     return with_server("fedavgm", server, model, optimizer, options)
 
 
+@recorded
 def fedadagrad(
     model: Model,
     optimizer: Scheduled | None = None,
@@ -164,6 +177,7 @@ def fedadagrad(
     return with_server("fedadagrad", server, model, optimizer, options)
 
 
+@recorded
 def fedadam(
     model: Model,
     optimizer: Scheduled | None = None,
@@ -213,6 +227,7 @@ def fedadam(
     return with_server("fedadam", server, model, optimizer, options)
 
 
+@recorded
 def fedyogi(
     model: Model,
     optimizer: Scheduled | None = None,
@@ -319,4 +334,4 @@ def fedsgd(
         gradient = training.mean(measured.gradient, measured.rows)
         return training.finish(state, own, measured, gradient)
 
-    return training.algorithm(one_round)
+    return _without(training.algorithm(one_round), "optimizer", "shuffle")

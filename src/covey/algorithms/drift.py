@@ -13,12 +13,14 @@ from covey.aggregators import memory
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.optimizers import Scheduled, scaled
 from covey.algorithms.training import Options, Training
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
 from covey.models.model import Model
 
 
+@recorded
 def fedprox(
     model: Model,
     optimizer: Scheduled | None = None,

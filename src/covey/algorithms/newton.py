@@ -12,6 +12,7 @@ from covey.aggregators import memory
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.algorithms.algorithm import Algorithm
 from covey.data.columns import rows_in
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in
 from covey.ir.trees import Array
 from covey.language import Value
@@ -20,6 +21,7 @@ from covey.models.model import Model, checked_model
 MAX_PARAMETERS = 4096  # each client sends a Hessian with the square of this many entries
 
 
+@recorded
 def newton(
     model: Model,
     *,

@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from optax.schedules import InjectHyperparamsState, InjectStatefulHyperparamsState
 
+from covey.describing import calls
 from covey.errors import mistake, number_in
 from covey.ir.precision import precision_of
 from covey.ir.read_only import is_read_only
@@ -72,6 +73,17 @@ def by_round(optimizer: Any) -> Callable[[Array], Optimizer]:
         fixed = Optimizer(optimizer, "optimizer")
         return lambda round: fixed
     return lambda round: Optimizer(optimizer(round), "optimizer(round)")
+
+
+def optimizer_in_words(optimizer: Any, rounds: int) -> str:
+    """An Optax optimizer, or a function of the round that gives one."""
+    if isinstance(optimizer, KINDS):
+        return calls.in_words(optimizer)
+    try:
+        with jax.core.eval_context():
+            return calls.by_round(lambda n: calls.in_words(optimizer(jnp.int32(n))), rounds)
+    except Exception:  # it works on a traced number, or the job would have been refused
+        return "a function of the round"
 
 
 def adaptive(

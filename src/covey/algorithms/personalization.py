@@ -16,6 +16,7 @@ from covey.algorithms.drift import pull
 from covey.algorithms.local_steps import weight_of_metrics
 from covey.algorithms.optimizers import Scheduled
 from covey.algorithms.training import Options, Training
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in
 from covey.language import Value
 from covey.models.forms import names_in
@@ -76,6 +77,7 @@ def fedbn(
     return replace(fedavg(model, optimizer, **options), name="fedbn")
 
 
+@recorded
 def ditto(
     model: Model, optimizer: Scheduled | None = None, *, mu: float = 0.1, **options: Unpack[Options]
 ) -> Algorithm:

@@ -21,6 +21,7 @@ from covey.aggregators import memory
 from covey.algorithms.local_steps import Descent
 from covey.algorithms.optimizers import in_dtypes_of, scaled
 from covey.backends.jax.outer_products import Factors, with_factors
+from covey.describing.calls import recorded
 from covey.errors import mistake, number_in, share_of
 from covey.ir.mechanisms import COUNT_PART
 from covey.ir.precision import summed_in
@@ -37,6 +38,7 @@ from covey.privacy.accounting import Budget
 _LEAST_SHARE = 1e-3  # keeps the divisor above 0 when a sample has no labels
 
 
+@recorded
 def dp_sgd(
     clip: float,
     *,

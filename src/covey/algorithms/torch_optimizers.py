@@ -7,6 +7,7 @@ gradients of DP-SGD.
 import contextlib
 import copy
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ import optax
 from covey.backends.jax.body import JaxBody
 from covey.backends.pytorch import optimizers
 from covey.backends.pytorch.optimizers import Recipe, is_optimizer, is_scheduler, recipe_of
-from covey.errors import CoveyError, mistake, warn
+from covey.describing import calls
+from covey.errors import CoveyError, first_of, mistake, warn
 from covey.ir import intrinsics as op
 from covey.ir.trees import Array
 from covey.language import Value
@@ -80,6 +82,27 @@ class TorchOptimizer:
         self._function = None if is_optimizer(given) else given
         if is_scheduler(given):
             self._function = _Stepping(given)
+        self._scheduler = {"scheduler": calls.in_words(given)} if is_scheduler(given) else {}
+
+    def in_words(self, rounds: int) -> dict[str, str]:
+        """The optimizer and any scheduler, for a run's settings."""
+        recipes = self._through(rounds)
+        if not self._function:
+            return {"optimizer": self._recipe_in_words(recipes[0])}
+        words = calls.by_round(lambda round: self._recipe_in_words(recipes[round - 1]), rounds)
+        return {"optimizer": words} | self._scheduler
+
+    def _recipe_in_words(self, recipe: Recipe) -> str:
+        groups, texts = [group for group in recipe.groups if group.params], []
+        takes = inspect.signature(self.kind).parameters
+        for group in groups:
+            given: Any = {n: tuple(x) if type(x) is list else x for n, x in group.settings.items()}
+            given = {name: given[name] for name in takes if name in given}
+            named = {n: x for n, x in given.items() if n == "lr"} | calls.changed(self.kind, given)
+            names = [self._names[at] for at in group.params]
+            whose = f" for {first_of(names, 3)}" * (len(names) < len(self._names))
+            texts.append(calls.called(self.kind.__name__, named) + whose)
+        return "; ".join(texts)
 
     def _through(self, rounds: int) -> list[Recipe]:
         while self._function and len(self._recipes) < rounds:

@@ -11,6 +11,7 @@ import optax
 from covey import language as cv
 from covey.aggregators.chains import Steps, aggregator_of
 from covey.aggregators.codecs import Codec, for_downloads
+from covey.aggregators.steps import step_in_words
 from covey.algorithms.algorithm import Algorithm
 from covey.algorithms.local_steps import (
     Correction,
@@ -25,12 +26,14 @@ from covey.algorithms.optimizers import (
     Scheduled,
     by_round,
     in_dtypes_of,
+    optimizer_in_words,
     refuse_cut_short,
 )
 from covey.algorithms.private_steps import DpSgd
 from covey.algorithms.torch_optimizers import at_the_server, torch_optimizer
 from covey.algorithms.torch_steps import NeedsTheLoss, in_pytorch
 from covey.backends.pytorch.requests import UserModule
+from covey.describing.calls import changed, in_words
 from covey.errors import mistake, number_in, whole_number
 from covey.ir.precision import precision_of
 from covey.language import Value
@@ -176,7 +179,7 @@ class Training:
                 "A learning rate belongs to the optimizer, as in optax.sgd(0.1).",
             )
         self.model, self._download = checked_model(model), for_downloads(download)
-        server_optimizer = at_the_server(server_optimizer, model)
+        given, server_optimizer = server_optimizer, at_the_server(server_optimizer, model)
         self.aggregator = aggregator_of(aggregator, server_optimizer, model.params)
         whole_number("batch_size", 1 if batch_size is None else batch_size)
         length = length_of_training(epochs, steps)
@@ -219,6 +222,24 @@ class Training:
         self._of_trainer = model.trainer.first_state if model.trainer else {}
         self._is_by_round = not isinstance(optimizer, KINDS)
 
+        options = dict[str, Any](shuffle=shuffle or bool(model.trainer), drop_last=drop_last)
+        options |= {"max_grad_norm": max_grad_norm, "accumulation_steps": accumulation_steps}
+        options |= {"local": sorted(kept) or (), "local_buffers": local_buffers, "privacy": privacy}
+        self._optimizer = optimizer
+        self._options = {n: in_words(x) for n, x in changed(Training, options).items()}
+        if download:
+            self._options["download"] = step_in_words(download)
+        if given is not None:
+            in_torch = torch_optimizer(given, model) if given is not server_optimizer else None
+            words = in_torch.in_words(1)["optimizer"] if in_torch else in_words(given)
+            self._options["server_optimizer"] = words
+
+    def _arguments(self, rounds: int) -> dict[str, str]:
+        if self._torch:
+            return self._torch.in_words(rounds) | self._options
+        found = {"optimizer": optimizer_in_words(self._optimizer, rounds)} if self._optax else {}
+        return found | self._options
+
     def algorithm(
         self,
         round: Callable[..., Any],
@@ -246,6 +267,7 @@ class Training:
             model=self.model,
             own_weights=self._with_kept if keeps else None,
             name=name,
+            _arguments=self._arguments,
         )
 
     def receive(self, state: Value, own: Value) -> Value:

@@ -1,7 +1,7 @@
 """Five algorithms, two ways to share out the digits, and three seeds, with a CNN in PyTorch.
 
 Run `pip install scikit-learn torch`, then `python digits_sweep.py`, which goes on after a stop.
-`covey report runs/sweep --mean` then prints one table, and writes a page with the curves.
+It ends with a table of the means over the seeds, a figure, and a page with all the curves.
 """
 
 import itertools
@@ -33,7 +33,11 @@ for seed in range(3):
             cohort=10,
             seed=seed,
             test=(x_test, y_test),
-            settings={"alpha": alpha},
         )
         run = cv.simulate(job, f"runs/sweep/{name}-{alpha}-{seed}")
         print(f"{name}, alpha {alpha}, seed {seed}: {run.history[-1]['test_accuracy']:.3f}")
+
+comparison = cv.compare("runs/sweep", mean=True, target=0.9)
+print(comparison)
+comparison.plot().savefig("sweep.pdf")
+comparison.save("sweep.html")

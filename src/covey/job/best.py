@@ -25,11 +25,17 @@ def criterion_of(best: Any, reported: Collection[str]) -> str:
         known = first_of([n for n in reported if not n.startswith("test_")], 20) or "no score"
         advice = "Give the job validation= rows." * ("validation_loss" not in reported)
         raise mistake(f"`best` is {name!r}, but the job reports {known}", advice)
-    words = set(re.split("[^a-z0-9]+", name.lower()))
-    if not direction and bool(words & _LOWER) == bool(words & _HIGHER):
+    if not (direction := direction or direction_of(name)):
         advice = f'Write best="max:{name}" or best="min:{name}".'
         raise mistake(f"cannot tell whether a higher `{name}` is better", advice)
-    return (direction or ("min:" if words & _LOWER else "max:")) + name
+    return direction + name
+
+
+def direction_of(score: str) -> str:
+    """Gives "min:" if lower is better, "max:" if higher is, or "" if the name does not tell."""
+    words = set(re.split("[^a-z0-9]+", score.lower()))
+    is_lower, is_higher = bool(words & _LOWER), bool(words & _HIGHER)
+    return "" if is_lower == is_higher else "min:" if is_lower else "max:"
 
 
 class Best:

@@ -20,6 +20,7 @@ from covey.compiler import compile_program
 from covey.compiler.explaining import in_words
 from covey.compiler.plan import Plan
 from covey.data import Clients
+from covey.describing.calls import recorded_call, shortened
 from covey.errors import mistake, warn, whole_number
 from covey.federation.messages import Purpose
 from covey.ir import allocator, trees
@@ -46,8 +47,10 @@ SEEDED = (
 class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     """What reports say about a job.
 
-    `facts` are its settings in words, and `privacy` is its guarantee. `summary` and `preparation`
-    are for a job on a table: covey.tabular's types, or plain data once they are stored.
+    `facts` are its main settings in words, and `privacy` is its guarantee. `summary` and
+    `preparation` are for a job on a table: covey.tabular's types, or plain data once they are
+    stored. `arguments` are all else that is known of it, as its user would write that. They tell
+    runs apart, and never decide whether one resumes.
     """
 
     title: str = ""
@@ -56,6 +59,7 @@ class Description(msgspec.Struct, frozen=True, omit_defaults=True):
     notes: list[str] = []
     summary: Any = None
     preparation: Any = None
+    arguments: dict[str, str] = {}
 
 
 class Job:
@@ -190,7 +194,7 @@ class Job:
         self.scored = {n: read_test_data(x, clients, n) for n, x in given.items() if x is not None}
         self.horizon: float | None = self.rounds  # within which converting a module must pay
         self._build()
-        self.description = Description(facts=self._facts())
+        self.description = self._described()
         if algorithm.model:
             refuse_negative_classes(algorithm.model, clients)
         if algorithm.own_weights and (names := self.scored.keys() - self._at_clients):
@@ -234,11 +238,19 @@ class Job:
             advice = "Give the job validation= rows, or have the round report `train_loss`."
             raise mistake("`patience` needs a loss to watch", advice)
 
-    def _facts(self) -> dict[str, str]:
+    def _described(self) -> Description:
         maker = getattr(self.algorithm.round, "__qualname__", "").split(".")[0]
         name = self.algorithm.name or maker * maker.isidentifier()
-        facts = {"algorithm": str(name), "aggregator": ", ".join(self._steps)}
-        return {fact: text for fact, text in facts.items() if text}
+        steps = dict.fromkeys(step.partition("(")[0] for step in self._steps)
+        facts = {"algorithm": str(name), "aggregator": ", ".join(steps)}
+        arguments = {"algorithm": recorded_call(self.algorithm) or str(name)}
+        arguments |= self.algorithm.model.described if self.algorithm.model else {}
+        arguments |= self.algorithm._arguments(self.rounds)
+        arguments |= {"aggregator": ", ".join(self._steps), "faults": recorded_call(self.faults)}
+        return Description(
+            facts={fact: text for fact, text in facts.items() if text},
+            arguments={argument: shortened(text) for argument, text in arguments.items() if text},
+        )
 
     def _compile(self, noise: float) -> Guarantee | None:
         sampler = self._sampler(1) if len(self.clients) else None  # real sites may come later

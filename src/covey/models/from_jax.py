@@ -12,6 +12,8 @@ import numpy as np
 
 from covey.backends.jax.body import operations_in
 from covey.data.columns import rows_in
+from covey.describing.calls import in_words
+from covey.describing.models import model_in_words
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
 from covey.ir.precision import precision_of
@@ -77,9 +79,10 @@ def from_jax(
     if reason := AVERAGEABLE.refusal(trees.type_of(params)):
         advice = "Parameters are floats. Put counters and tables in buffers=."
         raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
+    described = {"model": model_in_words(in_words(apply), params), "loss": in_words(loss)}
     if buffers is None:
         run = _Run(lambda p, b, x, *_: (apply(p, x), b), loss, apply)
-        return Model(params, (), run, loss, lambda p, b: p)
+        return Model(params, (), run, loss, lambda p, b: p, described=described)
 
     def with_buffers(params: Any, buffers: Any, x: Any, key: Array, training: bool) -> Any:
         structure = jax.tree.structure(buffers)  # first, since Equinox's state is good for one use
@@ -94,7 +97,8 @@ def from_jax(
         return result
 
     run = _Run(with_buffers, loss, apply)
-    return Model(params, _copied(buffers, "buffers"), run, loss, lambda p, b: (p, b))
+    buffers = _copied(buffers, "buffers")
+    return Model(params, buffers, run, loss, lambda p, b: (p, b), described=described)
 
 
 class _Run:

@@ -11,6 +11,8 @@ import numpy as np
 
 from covey.backends.jax import callbacks
 from covey.data.columns import opened, rows_in
+from covey.describing.calls import in_words
+from covey.describing.models import model_in_words
 from covey.errors import mistake
 from covey.ir import trees
 from covey.ir.trees import Array
@@ -150,6 +152,7 @@ def from_python(
         form.arranged,
         form.outward,
         trainer=trainer,
+        described={"model": model_in_words(in_words(train), form.params)},
     )
 
 

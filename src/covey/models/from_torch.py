@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.describing.models import module_in_words
 from covey.errors import mistake, require_extra
 from covey.ir.trees import Array
 from covey.models.model import Model
@@ -132,4 +133,7 @@ def from_torch(
         mixing,
         may_lack_loss=True,
         pytorch=run,
+        described=module_in_words(module, loss, weights.params)
+        | ({"autocast": str(autocast)} if autocast else {})
+        | ({} if native is None else {"native": str(native)}),
     )

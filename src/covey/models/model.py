@@ -1,7 +1,7 @@
 """What algorithms know of a model, whichever framework it came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -87,6 +87,7 @@ class Model:
     trainer: Trainer | None = None  # for a model that takes its own training steps
     scoring: OwnScoring | None = None
     pytorch: Any = None  # the `Choice` of how a PyTorch module runs
+    described: dict[str, str] = field(default_factory=dict)  # for a run's settings
 
     def for_trials(self) -> "Model":
         """This model in a form that is quick to start, since it is never converted."""

@@ -1,4 +1,4 @@
-"""Figures for a journal: forest plots, survival curves, the balance of groups and scores."""
+"""Figures for a journal: forest plots, survival curves, the balance of groups, scores, runs."""
 
 import io
 import warnings
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from covey.federation.records import printable
+from covey.report.charts import Series
 from covey.report.scores import Curve
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _STYLE: Any = {
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 _DASHES = "-", "--", "-.", ":"
+_MARKERS = "os^Dv<>PX"
 
 
 def shown_figure(draw: Drawing) -> "Figure":
@@ -183,6 +185,44 @@ def draw_scores(figure: "Figure", curves: Sequence[Curve]) -> None:
         ends = 0, curve.limit
         axes.set(xlabel=curve.across, ylabel=curve.up, xlim=ends, ylim=ends, aspect="equal")
         axes.set_title(curve.title, loc="left", fontsize=9)
+
+
+def draw_runs(
+    figure: "Figure", curves: Sequence[Series], score: str, sent: Sequence[Sequence[float]] | None
+) -> None:
+    """A score by round, or by the bytes `sent`. Markers are staggered, so that twin curves show."""
+    from matplotlib import ticker
+
+    names = [_plain(curve.label, 100) for curve in curves]
+    across = max(min(100 // (max(map(len, names)) + 10), len(names), 4), 1)
+    figure.set_size_inches(_WIDTH, min(3.6 + 0.18 * -(-len(names) // across), 100))
+    axes, drawn = figure.subplots(), []
+    for place, curve in enumerate(curves):
+        y, colour = np.array(curve.values), _COLOURS[curve.color % len(_COLOURS)]
+        x = np.array(sent[place]) if sent else np.arange(1, len(y) + 1)
+        is_scored = np.isfinite(y)
+        x, y = x[is_scored], y[is_scored]
+        marked = place * (every := max(len(y) // 6, 1)) // len(curves), every
+        style: Any = {"marker": _MARKERS[curve.color % len(_MARKERS)], "markevery": marked}
+        style |= {"color": colour, "linewidth": 1.3, "markersize": 4.5, "fillstyle": "none"}
+        drawn += axes.plot(x, y, linestyle=_DASHES[curve.dashed], **style)
+        if len(curve.spreads):
+            spread = np.array(curve.spreads)[is_scored]
+            axes.fill_between(x, y - spread, y + spread, color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel="Sent in both directions" if sent else "Round", ylabel=_plain(score, 60))
+    if sent:
+        totals = [each[-1] for each in sent]
+        axes.set_xscale("log" if 0 < 10 * min(totals) < max(totals) else "linear")
+        axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    else:
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    values = [x for curve in curves for x in curve.values if np.isfinite(x)]
+    if "loss" in score.lower().split() and values and 0 < 30 * min(values) < max(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")  # since the default is set as mathematics
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    figure.legend(drawn, names, loc="outside lower center", ncols=across, frameon=False)
 
 
 def _plain(text: str, limit: int = 40) -> str:

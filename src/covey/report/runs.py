@@ -17,6 +17,7 @@ from covey.privacy.accounting import rounded_up
 from covey.runs.checkpoint import ByClient, RoundRecord, restated
 from covey.runs.folder import RunFolder
 from covey.runs.history import metrics_in
+from covey.runs.run import Run
 from covey.runs.settings import RunSettings
 from covey.tabular.findings import Scores
 from covey.tabular.preparation import Preparation
@@ -115,6 +116,18 @@ class RunReport:
         is_rehearsed = any((place / "rehearsal/coordinator.log").exists() for place in places)
         return cls(name, settings, history, checkpoint.by_client, checkpoint.weights, is_rehearsed)
 
+    @classmethod
+    def of_run(cls, run: Run, name: str = "") -> "RunReport":
+        """Of a run in memory, whether or not it has a folder."""
+        if (settings := run._recorded()) is None or not run.history:
+            raise mistake("this run has no rounds of training to show")
+        about = settings.description
+        summary = msgspec.convert(about.summary, Summary | None)
+        preparation = msgspec.convert(about.preparation, Preparation | None)
+        about = replace(about, summary=summary, preparation=preparation)
+        settings = replace(settings, description=about)
+        return cls(name or about.title, settings, run.history, run.by_client, run.weights)
+
     @property
     def is_of_table(self) -> bool:
         """Whether it is a table's job, in which names such as `test_alone_loss` are covey's own."""
@@ -141,8 +154,6 @@ class RunReport:
     def values(self, metric: str) -> list[float]:
         found = (record.get(metric) for record in self.history)
         return [value if is_number(value) else math.nan for value in found]  # type: ignore[misc]
-
-    curve = values
 
     def last(self, metric: str) -> float | None:
         """A metric's value in the last round that was not skipped. Epsilon counts every round."""
@@ -185,8 +196,10 @@ class RunReport:
             + f" of {settings.rounds:,}" * (self.history[-1].get(DONE) is not True),
         }
         facts |= {"clients": job.get("clients")} | settings.description.facts
+        facts |= settings.arguments_of(len(self.history))
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
+        facts["score every"] = settings.score_every > 1 and settings.score_every
         is_chosen = settings.best and ("validation_data" in job or self.is_of_table)
         facts["best round"] = is_chosen and Best(self.history, settings.best).round
         facts |= {"patience": settings.patience, "seed": str(job.get("seed"))}

@@ -15,6 +15,7 @@ from covey.runs.client_states import StateStore
 from covey.runs.display import in_html
 from covey.runs.folder import RunFolder
 from covey.runs.progress import summary
+from covey.runs.settings import RunSettings
 from covey.types import Type, parse
 
 
@@ -59,6 +60,7 @@ class Run:
     _criterion: str | None = None
     best_weights: Any = None
     _preparation: Any = None  # of a table's model
+    _settings: RunSettings | Callable[[], RunSettings] | None = None  # a function puts off hashing
 
     def weights_of(self, client: str) -> Any:
         """Returns a client's whole weights, which differ from `weights` under FedBN or Ditto.
@@ -83,7 +85,12 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the job's code and data out of a copy or a pickle."""
-        return vars(self) | {"_own_weights": None, "client_states": dict(self.client_states)}
+        plain = {"client_states": dict(self.client_states), "_settings": self._recorded()}
+        return vars(self) | {"_own_weights": None} | plain
+
+    def _recorded(self) -> RunSettings | None:
+        """The settings that its folder has, or would have."""
+        return self._settings() if callable(self._settings) else self._settings
 
     def __repr__(self) -> str:
         return f"Run of {len(self.history)} rounds, ending with {summary(self.history[-1])}"
@@ -132,7 +139,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     settings, best = RunFolder(folder).settings(), RunFolder(folder).best_weights(weights)
     best = trees.mapped(np.array, weights) if checkpoint.is_best else best
     more = settings.job["settings"], None, settings.best, best, settings.description.preparation
-    return Run(history, weights, state, states, checkpoint.by_client, *more)
+    return Run(history, weights, state, states, checkpoint.by_client, *more, settings)
 
 
 class ClientStates(Mapping[str, Any]):

@@ -18,6 +18,7 @@ from covey.data import Clients
 from covey.data.clients import Numbered
 from covey.errors import first_of, mistake, warn
 from covey.ir import intrinsics as op
+from covey.ir import trees
 from covey.ir.storage import identity_hash
 from covey.job.contract import MEMORY, done_in
 from covey.job.job import SEEDED, Description, Job
@@ -115,7 +116,8 @@ class RunSettings(msgspec.Struct):
     those differed. `python` has a hash of each user's function and variable that runs as plain
     Python. `best` is the criterion for the best round, which may not change. `horizon` is the
     number of rounds for which the run chose whether to convert a module. `schedule` has eight
-    digits for each round, which are a hash of the optimizer's settings in it.
+    digits for each round, which are a hash of the optimizer's settings in it. `first_weights` is a
+    hash of the model's part of the first state.
     """
 
     format: int
@@ -130,6 +132,7 @@ class RunSettings(msgspec.Struct):
     score_every: int = 1
     horizon: int | None = None
     schedule: str = ""
+    first_weights: str = ""
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -148,6 +151,19 @@ class RunSettings(msgspec.Struct):
         """The version of covey that began the run."""
         return str((self.earlier[0]["versions"] if self.earlier else self.versions)["covey"])
 
+    def arguments_of(self, rounds: int) -> dict[str, str]:
+        """The job's arguments in its first `rounds` rounds, with any changes that were accepted."""
+        found = after = dict(self.description.arguments)
+        for stage in reversed(self.earlier):
+            if before := stage.get("arguments"):
+                last = stage["through_round"]
+                changes = {
+                    n: f"{before.get(n, 'none')} until round {last}, then {found.get(n, 'none')}"
+                    for n in _differing(before, after)
+                }
+                found, after = found | changes if last < rounds else before, before
+        return found
+
     def code_of(self, rounds: int) -> tuple[str, ...]:
         """A fingerprint of each version of the code that ran any of the first `rounds` rounds."""
         now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
@@ -161,7 +177,10 @@ def _alike(python: dict[str, str]) -> dict[str, str]:
     return {n: x for n, x in python.items() if not n.startswith(DATA) and "seed" not in n.lower()}
 
 
-def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
+def settings_of(
+    job: Job, place: str, has_secret: bool = False, python: dict[str, str] | None = None
+) -> RunSettings:
+    """`python` is what `digests_of` gave, if the job's variables may have changed since."""
     clients, trainer = job.clients, job.algorithm.model and job.algorithm.model.trainer
     equations = () if trainer else job.plan.program.equations  # which makes its own batches
     batchings = [e.settings for e in equations if e.intrinsic is op.BATCHES]
@@ -192,11 +211,17 @@ def settings_of(job: Job, place: str, has_secret: bool = False) -> RunSettings:
         identity[f"{each.purpose}_program"] = identity_hash(each.plan.program)
     identity |= {SECRET_NOISE: True} if has_secret else {}
     privacy = job.guarantee.in_words(job.rounds) if job.guarantee else ""
-    description = msgspec.structs.replace(job.description, privacy=privacy)
+    is_at_hand = not clients.source or clients.source.stand_ins
+    partition = clients.partition if is_at_hand else ""
+    arguments = job.description.arguments | ({"partition": partition} if partition else {})
+    description = msgspec.structs.replace(job.description, privacy=privacy, arguments=arguments)
+    model = job.algorithm.model
+    weights = _digest(trees.split((model.params, model.buffers))[1]) if model else ""
+    python = digests_of(job) if python is None else python
     by_round = zip(*filter(None, (body.schedule for body in job.plan.program.bodies)), strict=True)
     schedule = "".join(_digest(settings)[:8] for settings in by_round)
     horizon = job.horizon if isinstance(job.horizon, int) else None
-    more: Any = description, [], digests_of(job), job.best, job.score_every, horizon, schedule
+    more: Any = description, [], python, job.best, job.score_every, horizon, schedule, weights
     return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
 
 
@@ -225,7 +250,7 @@ def continued(
         can_accept = is_code_alone and new.job["place"] == "simulation"
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
-            *_changes(stored.description.facts, new.description.facts, {}),
+            *_changes(*_in_words(stored.description, new.description), {}),
             *_changes(stored.job, new.job, _IN_WORDS),
             *_changes(stored.job["settings"], new.job["settings"], {}),
             f"- in the job's Python: {first_of(edited)}" if edited else "",
@@ -242,9 +267,17 @@ def continued(
         return msgspec.structs.replace(stored, rounds=rounds)
     past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
+    past |= {"arguments": stored.description.arguments}
     python = new.python if edited or edited is None else stored.python
     earlier = [*stored.earlier, past] if is_other else stored.earlier
     return msgspec.structs.replace(new, earlier=earlier, python=python, best=stored.best)
+
+
+def _in_words(stored: Description, new: Description) -> tuple[dict[str, str], dict[str, str]]:
+    """What both say of their jobs. An older run has no arguments on record."""
+    if not stored.arguments:
+        return stored.facts, new.facts
+    return stored.facts | stored.arguments, new.facts | new.arguments
 
 
 def _as_a_question(stored: RunSettings, new: RunSettings) -> RunSettings:

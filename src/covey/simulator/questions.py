@@ -21,6 +21,7 @@ from covey.runs.client_states import StateStore
 from covey.runs.folder import RunFolder
 from covey.runs.progress import UNSEEN, Progress
 from covey.runs.run import Run
+from covey.runs.settings import RunSettings
 from covey.runtime.loop import Loop
 from covey.simulator.engine import masked_sums
 from covey.tabular.asking import Answering, Asking, Upload
@@ -208,19 +209,21 @@ class Prepared:
         job.secret = os.urandom(32) if job.guarantee and not is_seeded else None
         population.seed, population.secret = seed or 0, job.secret
         loop = Loop(job, job.answer.first, population)
+        settings = self._settings() if folder or isinstance(method, Train) else None
         with progress(job.rounds) as on_round:
-            if folder is None:
-                loop.run([on_round])
-            else:
-                columns = job.question.selection.schema.columns
-                rows = " ".join(cells.digest(columns) for cells in self._sites.values())
-                settings = job.settings(
-                    "simulation", self._table.title_of(job.question), rows, self._notes
-                )
+            if folder and settings:
                 loop.run_into(folder, settings, [on_round], write_report, tensorboard)
+            else:
+                loop.run([on_round])
         weights, state = job.laid_out(loop.state)
         more = {"_criterion": job.best, "_preparation": job.answer.preparation}
-        return Run(loop.history, weights, state, {}, loop.by_client, {}, **more)
+        return Run(loop.history, weights, state, {}, loop.by_client, {}, **more, _settings=settings)
+
+    def _settings(self) -> RunSettings:
+        question = self.rounds.question
+        columns = question.selection.schema.columns
+        rows = " ".join(cells.digest(columns) for cells in self._sites.values())
+        return self.rounds.settings("simulation", self._table.title_of(question), rows, self._notes)
 
 
 def _as_stored(question: Question, folder: RunFolder | None) -> Question:

@@ -204,17 +204,19 @@ def simulate(
             else SimulatedPopulation(job, compiled, engine(job.plan, job.program), testing)
         )
         loop = Loop(compiled, job.initial_state, population)
+        about = job, "simulation", bool(compiled.secret), digests_of(job)
+        settings = functools.cache(functools.partial(settings_of, *about))
         if folder is None:
             loop.run(callbacks)
         else:
-            settings = settings_of(job, "simulation", has_secret=bool(compiled.secret))
             keeping = functools.partial(resumable, job, compiled.secret)
-            loop.run_into(folder, settings, callbacks, write_report, tensorboard, keeping)
+            loop.run_into(folder, settings(), callbacks, write_report, tensorboard, keeping)
         best = _best_weights(job, loop, folder) if loop.best.round else None
         state = trees.unflatten(job.state_type, map(np.array, loop.state))
     own = ClientStates(job.client_state_type, population.states)
     more = dict(job.settings), functools.partial(_own_weights, job), loop.best.criterion
-    return Run(loop.history, weights_in(job, state), state, own, loop.by_client, *more, best)
+    last: Any = best, None, folder.settings() if folder else settings
+    return Run(loop.history, weights_in(job, state), state, own, loop.by_client, *more, *last)
 
 
 def _rounds_in(folder: RunFolder | None) -> int:

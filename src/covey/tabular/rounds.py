@@ -20,6 +20,8 @@ from covey.job.job import Description
 from covey.privacy.accounting import Budget
 from covey.privacy.rings import Summand
 from covey.runs.settings import FORMAT, SECRET_NOISE, RunSettings, installed_versions
+from covey.tabular.keys import keys_of
+from covey.tabular.methods.fitting import Fitting
 from covey.tabular.methods.method import Answer, State
 from covey.tabular.methods.train import Train
 from covey.tabular.question import Question
@@ -134,7 +136,8 @@ class QuestionRounds:
         identity |= {SECRET_NOISE: True} if self.secret and place == "simulation" else {}
         privacy = self.guarantee.in_words(self.rounds) if self.guarantee else ""
         about = privacy, [*notes, *self.notes], answer.summary, answer.preparation
-        description = Description(title, answer.facts, *about)
+        keys = keys_of(self.question, answer.pool.least) if isinstance(answer, Fitting) else {}
+        description = Description(title, answer.facts, *about, keys)
         rest = identity, installed_versions(), description
         return RunSettings(FORMAT, self.rounds, None, *rest, best=self.best)
 

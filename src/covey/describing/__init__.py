@@ -1,0 +1,1 @@
+"""Optimizers, steps and models in the words with which their user made them."""

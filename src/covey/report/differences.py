@@ -1,0 +1,174 @@
+"""What differs between runs: the settings on record, and the hashes that those do not explain."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from covey.report.runs import RunReport
+from covey.tabular import spec
+
+ABSENT, DEFAULT, NOT_RECORDED = "none", "default", "not recorded"
+_KEYS = {*spec.ModelEntry.__struct_fields__, *spec.Train.__struct_fields__} - {"folds", "group"}
+_BRIEF = 48  # characters of a setting that are shown whole beside others
+_OF_THE_DATA = {"partition", "clients", "seed"}
+_OF_THE_MODEL = {"model", "layers", "seed"}
+_OF_THE_LOOP = {"rounds", "cohort", "sampling", "dropouts", "patience", "best", "score every"}
+_OF_OLDER_RUNS = {  # what a run has on record, if it has no arguments
+    *("algorithm", "aggregator", "batch size", "epochs", "steps", "buffer", "max staleness"),
+    *("faulty clients", "delta", "secure sums", *_OF_THE_LOOP),
+}
+
+
+def settings_in(run: RunReport) -> dict[str, str]:
+    """The run's facts that were chosen, and not those that came of it."""
+    facts = {name: text for name, text in run.facts.items() if name != "best round"}
+    best = run.settings.best if "best round" in run.facts else None
+    facts |= {"best": best.partition(":")[2]} if best and "best" not in facts else {}
+    return facts | {"rounds": f"{run.settings.rounds:,}"}
+
+
+def setting_of(run: RunReport, settings: dict[str, str], name: str) -> str:
+    is_known = run.settings.description.arguments or name in _OF_OLDER_RUNS
+    absent = DEFAULT if run.is_of_table and name in _KEYS else ABSENT
+    return settings.get(name, absent if is_known else NOT_RECORDED)
+
+
+def code_of(run: RunReport) -> Hashable:
+    return run.settings.code_of(len(run.history)), run.settings.schedule
+
+
+class Hash(NamedTuple):
+    """`explains` tells whether these settings, which differ in a run, could change its hash."""
+
+    verdict: str
+    of: Callable[[RunReport], Hashable]
+    explains: Callable[[set[str], RunReport], object]
+
+
+def _changes_code(names: set[str], run: RunReport) -> object:
+    """Noise and some aggregators are made for the job's rounds and cohort."""
+    loop = set() if {"aggregator", "privacy"} & run.facts.keys() else _OF_THE_LOOP
+    by_round = {"rounds"} if run.settings.schedule else set()
+    return names - {"seed", "partition", "secure sums"} - (loop - by_round)
+
+
+def _changes_rows(names: set[str], run: RunReport) -> object:
+    """A seed deals rows out anew only by a partition. A table's hash is also of its summary."""
+    if run.is_of_table:
+        return names - {"rounds", "versions"}
+    return names & (_OF_THE_DATA if "partition" in run.facts else {"partition", "clients"})
+
+
+def _changes_scored_rows(names: set[str], run: RunReport) -> object:
+    return bool(run.by_client) and _changes_rows(names, run)
+
+
+def _changes_first_state(names: set[str], run: RunReport) -> object:
+    return names - _OF_THE_LOOP - {"partition"}
+
+
+def _stored(key: str) -> Callable[[RunReport], Hashable]:
+    return lambda run: str(run.settings.job.get(key) or "")
+
+
+_HASHES = (
+    Hash("code differs", code_of, _changes_code),
+    Hash("keys differ", _stored("question"), lambda names, _: names - {"rounds"}),
+    Hash("data differs", _stored("data"), _changes_rows),
+    Hash("validation data differs", _stored("validation_data"), _changes_scored_rows),
+    Hash("test data differs", _stored("test_data"), _changes_scored_rows),
+    Hash(
+        "first weights differ",
+        lambda run: run.settings.first_weights,
+        lambda names, _: names & _OF_THE_MODEL,
+    ),
+    Hash(
+        "first state differs",
+        lambda run: "" if run.settings.first_weights else run.settings.job.get("first_state"),
+        _changes_first_state,
+    ),
+    Hash("frozen weights differ", _stored("frozen"), lambda names, _: names & _OF_THE_MODEL),
+    Hash("durations differ", _stored("durations"), lambda names, _: names & _OF_THE_DATA),
+)
+
+
+def unexplained(runs: Sequence[RunReport]) -> dict[str, list[str]]:
+    """By verdict, a letter for each run's hash, if two differ and no setting explains that.
+
+    The user's own `settings` may stand for anything, so a difference in them explains all.
+    """
+    settings = list(map(settings_in, runs))
+    hashes = {each: list(map(each.of, runs)) for each in _HASHES}
+    left = {each: found for each, found in hashes.items() if len({*filter(None, found)}) > 1}
+    found = set()
+    for i, j in itertools.combinations(range(len(runs)), 2):
+        a, b = runs[i], runs[j]
+        if a.settings.job["settings"] != b.settings.job["settings"]:
+            continue
+        shared = settings[i].keys() & settings[j].keys()
+        are_recorded = a.settings.description.arguments and b.settings.description.arguments
+        names = {name for name, _ in settings[i].items() ^ settings[j].items()}
+        names &= names if are_recorded else shared | _OF_OLDER_RUNS
+        for each, of in left.items():
+            if of[i] and of[j] and of[i] != of[j]:
+                found |= set() if each.explains(names, a) or each.explains(names, b) else {each}
+    return {each.verdict: _lettered(of) for each, of in left.items() if each in found}
+
+
+def _lettered(hashes: Sequence[Hashable]) -> list[str]:
+    letters = dict(zip(dict.fromkeys(filter(None, hashes)), _letters(), strict=False))
+    return [letters.get(each, ABSENT) for each in hashes]
+
+
+def _letters() -> Iterator[str]:
+    for length in itertools.count(1):
+        yield from map("".join, itertools.product("ABCDEFGHIJKLMNOPQRSTUVWXYZ", repeat=length))
+
+
+def abridged(texts: Sequence[str]) -> list[str]:
+    """The texts, where long ones have `…` for the parts that all of their kind share."""
+    kinds = defaultdict[str, list[str]](list)
+    for text in dict.fromkeys(texts):
+        if text not in (ABSENT, DEFAULT, NOT_RECORDED):
+            kinds[_function_in(text) if len(_items(text)) == 1 else ""].append(text)
+    brief: dict[str, str] = {}
+    for alike in kinds.values():
+        if len(alike) > 1 and max(map(len, alike)) > _BRIEF:
+            brief |= zip(alike, _without_shared(alike), strict=True)
+    short = [brief.get(text, text) for text in texts]
+    return short if len({*short}) == len({*texts}) else list(texts)
+
+
+def _without_shared(texts: list[str]) -> list[str]:
+    """If all that is left of each is a call of one function, its arguments are cut in turn."""
+    items = list(map(_items, texts))
+    shared = set.intersection(*map(set, items))
+    own = [[item for item in each if item not in shared] for each in items]
+    name, *others = {_function_in(each[0]) if len(each) == 1 else "" for each in own}
+    cut = dict.fromkeys(shared, "…")
+    if name and not others:
+        inner = _without_shared([item[len(name) + 1 : -1] for (item,) in own])
+        cut |= {item: f"{name}({text})" for (item,), text in zip(own, inner, strict=True)}
+    return [re.sub("…(, …)+", "…", ", ".join(cut.get(x, x) for x in each)) for each in items]
+
+
+def _items(text: str) -> list[str]:
+    """The parts between the commas that are outside all brackets."""
+    items, depth = list[str](), 0
+    for piece in text.split(", "):
+        items.append(f"{items.pop()}, {piece}" if depth > 0 else piece)
+        depth += sum(map(piece.count, "([{")) - sum(map(piece.count, ")]}"))
+    return items
+
+
+def _function_in(item: str) -> str:
+    return item.partition("(")[0] if item.endswith(")") and "(" in item else ""
+
+
+def names_alone(texts: Sequence[str]) -> list[str]:
+    """Calls by their functions' names, wherever no other call is of the same function."""
+    names = {text: re.sub(r"^(\w+)\([^()]*\)$", r"\1", text) for text in texts}
+    counts = list(names.values())
+    return [names[text] if counts.count(names[text]) == 1 else text for text in texts]
