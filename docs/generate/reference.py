@@ -23,7 +23,7 @@ MEMBERS = {
     "cv.aggregators.Step": "apply state",
     "cv.algorithms.Training": "algorithm broadcast finish mean receive shared train",
     "cv.compression.mindspore.Block": "codes max min name",
-    "cv.data.Clients": "names sizes split type",
+    "cv.data.Clients": "label_counts names partition plot sizes split type",
     "cv.models.Model": "buffers loss params",
     "cv.types.Type": "accepts refusal",
     "cv.wire.Secret": "reveal",
