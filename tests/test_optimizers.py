@@ -100,3 +100,10 @@ def test_a_schedule_of_some_parameters_is_not_hidden_by_the_others():
 def test_one_large_client_does_not_excuse_a_schedule_and_the_advice_counts_steps():
     with pytest.raises(cv.CoveyError, match=r"schedule\(\(round - 1\) \* 3\)"):
         job_of(optax.sgd(WARM_UP), (2, 3, 200), rounds=2)
+
+
+def test_a_rate_by_round_works_beside_64_bit_labels():
+    model = cv.models.from_jax(np.float32(0), lambda w, x: w * x, lambda out, y: (out - 2) ** 2)
+    clients = cv.data.from_clients([(np.ones(1, "float32"), np.ones(1, "int64"))])
+    algorithm = cv.algorithms.fedavg(model, lambda round: optax.sgd(0.5**round / 2))
+    assert cv.simulate(cv.Job(algorithm, clients, 2)).weights == pytest.approx(1.25)

@@ -4,6 +4,7 @@ A client's optimizer starts afresh each round. One that counts its steps, to acc
 to follow a schedule, is refused if the round would end before it took effect.
 """
 
+import contextlib
 import functools
 import re
 import statistics
@@ -65,14 +66,22 @@ def _in_jax(x: Array) -> Array:
     return jax.device_put(x) if is_read_only(x) else jnp.asarray(x)
 
 
-def by_round(optimizer: Any) -> Callable[[Array], Optimizer]:
-    """Return a function from the round's number to the clients' optimizer."""
+def by_round(optimizer: Any, *params: Any) -> Callable[[Array], Optimizer]:
+    """Return a function from the round's number to the clients' optimizer.
+
+    Given the `params`, it works out its numbers in their precision, whatever the rows' is.
+    """
     maker = optimizer.func if isinstance(optimizer, functools.partial) else optimizer
     # An uncalled optax.sgd is also a function of one number, and would use the round as its rate.
     if not callable(maker) or str(getattr(maker, "__module__", "")).startswith(("optax", "torch")):
         fixed = Optimizer(optimizer, "optimizer")
         return lambda round: fixed
-    return lambda round: Optimizer(optimizer(round), "optimizer(round)")
+
+    def of_round(round: Array) -> Optimizer:
+        with precision_of(params) if params else contextlib.nullcontext():
+            return Optimizer(optimizer(round), "optimizer(round)")
+
+    return of_round
 
 
 def optimizer_in_words(optimizer: Any, rounds: int) -> str:

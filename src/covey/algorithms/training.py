@@ -208,7 +208,7 @@ class Training:
             advice = "For a model in JAX, raise batch_size, or use optax.MultiSteps."
             raise mistake("`accumulation_steps` needs a model from from_torch", advice)
         self._torch = None if model.trainer else torch_optimizer(optimizer, model)
-        self._optax = None if model.trainer or self._torch else by_round(optimizer)
+        self._optax = None if model.trainer or self._torch else by_round(optimizer, model.params)
         size, shuffle = (None, False) if model.trainer else (batch_size, shuffle)
         self._batching: Any = {"size": size, "epochs": epochs, "steps": steps, "shuffle": shuffle}
         self._batching["drop_last"] = drop_last
