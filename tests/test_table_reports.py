@@ -5,6 +5,7 @@ import dataclasses
 import io
 import re
 
+import docx
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +20,9 @@ from statsmodels.stats.proportion import confint_proportions_2indep
 import covey as cv
 from covey.report import HEADERS, RunReport, page_of, pages, render, sharing
 from covey.report.charts import Series, chart
+from covey.report.sections import Section
+from covey.report.statistics import in_html
+from covey.report.word import in_word
 from covey.runs.folder import RunFolder
 from covey.simulator import questions
 from covey.tabular.methods import estimates
@@ -47,9 +51,10 @@ FRAME = patients()
 
 
 def trained(folder, label="ill", min_cell=0, **keys):
-    FRAME.to_csv(folder / "rows.csv", index=False)
+    columns = keys.setdefault("columns", INPUTS[:3])
+    FRAME[["site", label, *columns]].round(2).to_csv(folder / "rows.csv", index=False)
     study = cv.Study(folder / "rows.csv", "site", min_cell=min_cell)
-    study.train(label, out=folder / "run", **{"columns": INPUTS[:3]} | keys)
+    study.train(label, out=folder / "run", **keys)
     return RunReport.of(RunFolder(folder / "run"))
 
 
@@ -147,6 +152,7 @@ def test_without_the_sites_own_scores_it_tells_only_of_all_rows(tmp_path):
     assert "cannot tell who gained" in words(page, "verdict")
     assert [row[0] for row in rows_of(page, "sharing")[2:]] == ["RMSE"]
     assert "own scores" not in words(page, "seen")
+    assert "R² of all rows together may be above" in words(page, "across")
 
 
 def test_a_pooled_auc_above_most_sites_own_is_explained(run):
@@ -275,3 +281,24 @@ def test_a_page_runs_its_own_script_and_no_other_and_twins_both_show(browser, tm
     page.locator("svg").focus()
     assert (ODD in page.inner_text(".readout"), "hit" in page.title()) == (True, False)
     assert b"script" not in render("federation.html", jobs=[], sites=[])
+
+
+@pytest.mark.slow
+def test_the_live_view_does_not_reload_while_a_chart_is_read(browser, run, tmp_path):
+    (tmp_path / "live.html").write_bytes(page_of(run, refresh=60))
+    page = browser.new_page()
+    page.goto((tmp_path / "live.html").as_uri())
+    page.locator("#curves svg").first.focus()
+    page.evaluate("location.reload()")
+    with page.expect_event("load"):
+        assert page.locator(".reading").count() == 1
+        page.keyboard.press("Escape")
+
+
+def test_a_message_in_a_studys_report_has_no_backticks_and_stays_text():
+    section = Section("a", "Done", notes=["`<b>` is left out"])
+    refused = Section("b", refusal="`x` has fewer than 5 rows")
+    word = docx.Document(io.BytesIO(in_word("T", "P", [section, refused], "")))
+    assert "`" not in (text := " ".join(each.text for each in word.paragraphs))
+    assert "\u201c<b>\u201d is left out" in text
+    assert "<li><code>&lt;b&gt;</code> is left out</li>" in in_html("", [], section.notes)

@@ -1,6 +1,7 @@
 """Reports as Word files, with tables that are ruled as journals have them."""
 
 import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ def in_word(title: str, purpose: str, sections: Sequence[Section], methods: str)
     write(purpose)
     for section in sections:
         write(section.title, "Heading 1")
-        write(f"There is no result: {section.refusal}" if section.refusal else section.headline)
+        refusal = _quoted(section.refusal)
+        write(f"There is no result: {refusal}" if refusal else section.headline)
         for table in section.tables:
             write(table.title, "Caption")
             document.paragraphs[-1].paragraph_format.keep_with_next = True
@@ -37,12 +39,18 @@ def in_word(title: str, purpose: str, sections: Sequence[Section], methods: str)
         for image in section.images.values():
             document.add_picture(io.BytesIO(image), Inches(6))
         for note in section.notes:
-            write(note, "List Bullet")
+            write(_quoted(note), "List Bullet")
     if methods:
         write("Methods", "Heading 1")
         write(methods)
     document.save(file := io.BytesIO())
     return file.getvalue()
+
+
+def _quoted(message: str) -> str:
+    return re.sub(
+        "`([^`]+)`", "\N{LEFT DOUBLE QUOTATION MARK}\\1\N{RIGHT DOUBLE QUOTATION MARK}", message
+    )
 
 
 def _fill(grid: Any, table: Table) -> None:

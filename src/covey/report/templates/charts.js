@@ -39,3 +39,11 @@ for (const figure of document.querySelectorAll("figure[data-stops]")) {
     }
   };
 }
+
+// The live view reloads itself. That waits while somebody reads a chart.
+window.navigation?.addEventListener("navigate", (event) => {
+  if (event.navigationType === "reload" && document.querySelector(".reading")) {
+    event.preventDefault();
+    setTimeout(() => location.reload(), 1000);
+  }
+});
