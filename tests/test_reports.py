@@ -7,13 +7,16 @@ import numpy as np
 import optax
 import pytest
 from browser import opened, rows_of
+from bs4 import BeautifulSoup
 from deployment import covey
 from helpers import classification, clients_of, linear_model
 from PIL import Image
 from reporting import assert_inert, page_in, private_run
 
 import covey as cv
+from covey.report import RunReport, page_of
 from covey.report.runs import titled
+from covey.runs.folder import RunFolder
 
 NAMES = ["<script>document.title='hit'</script>", '"><img src=//127.0.0.1:9/x>', "{{ 7 * 7 }}"]
 
@@ -120,3 +123,13 @@ def test_a_run_that_is_stopped_has_a_report_and_one_that_is_refused_keeps_it(tmp
     with pytest.raises(cv.CoveyError, match="different job"):
         cv.simulate(cv.Job(counting, clients, 5, seed=1), tmp_path)
     assert (tmp_path / "report.html").read_text() == page
+
+
+def test_of_a_job_at_sites_it_says_what_the_coordinator_saw(runs):
+    run = RunReport.of(RunFolder(next(iter(runs))))
+    run.settings.job["place"] = "sites"
+    assert b"the coordinator saw all that each site sent" in page_of(run)
+    run.history[-1]["masked"] = True
+    seen = BeautifulSoup(page_of(run), "html.parser").select_one("#seen").text
+    assert all(x in seen for x in ("only totals", "anything else", "own scores went to the"))
+    assert "no rows" not in seen  # which a job's own code could send

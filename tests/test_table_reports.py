@@ -136,6 +136,7 @@ def test_a_suppressed_site_has_no_number_and_no_verdict(tmp_path):
     assert hidden == {*run.by_client} - {*run.scores.classes_by_site} == {ODD, "small"}
     assert {row[0] for row in rows_of(page, "site-scores") if "Suppressed" in row[1]} == hidden
     assert {x.site for x in sharing.contrasts_of(run) if not x.differences} == hidden
+    assert "Only 2 of the 4 sites show their own AUC" in words(page, "across")
 
 
 def test_a_real_site_does_not_send_its_rows_of_each_class(tmp_path, monkeypatch):
@@ -143,7 +144,7 @@ def test_a_real_site_does_not_send_its_rows_of_each_class(tmp_path, monkeypatch)
     monkeypatch.setattr(questions, "Party", lambda *x, is_at_hand=False, **more: party(*x, **more))
     run = trained(tmp_path)
     assert (len(run.scores.by_site), run.scores.classes_by_site) == (4, {})
-    assert "which real sites keep to themselves" in shown(run).text
+    assert "which real sites do not send" in shown(run).text
 
 
 def test_without_the_sites_own_scores_it_tells_only_of_all_rows(tmp_path):
