@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from helpers import clients_of, linear_model
+from helpers import classification, clients_of, linear_model
 from torch import nn
 
 import covey as cv
@@ -122,3 +122,15 @@ def test_a_changed_optimizer_is_named_in_a_refusal_and_remembered_if_accepted():
         "sgd(learning_rate=1)",
         "sgd(learning_rate=1) until round 4, then sgd(learning_rate=2)",
     ]
+
+
+def test_a_module_that_pytorch_runs_is_the_same_code_under_any_first_weights():
+    def code_of(seed, frozen=0.0):
+        torch.manual_seed(seed)
+        module = nn.Linear(classification(1)[0].shape[1], 3)
+        nn.init.constant_(module.bias.requires_grad_(False), frozen)
+        model = cv.models.from_torch(module, nn.CrossEntropyLoss(), native=True)
+        job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.1)), clients_of(4), 1, seed=seed)
+        return settings_of(job, "simulation").code_of(1)
+
+    assert code_of(0) == code_of(1) != code_of(0, frozen=1.0)

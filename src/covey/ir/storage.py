@@ -55,13 +55,17 @@ def content_hash(program: Program) -> str:
     return _hash(_content(program, [body.saved() for body in program.bodies]))
 
 
-def identity_hash(program: Program) -> str:
-    """As `content_hash`, but of each body's identity. It tells whether a run may resume."""
-    return _hash(_content(program, [body.identity() for body in program.bodies]))
+def identity_hash(program: Program, swap: tuple[str, str] = ("", "")) -> str:
+    """As `content_hash`, but of each body's identity. It tells whether a run may resume.
+
+    `swap` has a fingerprint that the identities may hold, and another to stand in its place.
+    """
+    return _hash(_content(program, [body.identity() for body in program.bodies]), swap)
 
 
-def _hash(content: _Content) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode(content, order="sorted")).hexdigest()
+def _hash(content: _Content, swap: tuple[str, str] = ("", "")) -> str:
+    encoded = msgspec.msgpack.encode(content, order="sorted")
+    return hashlib.sha256(encoded.replace(swap[0].encode(), swap[1].encode())).hexdigest()
 
 
 def decompose(program: Program) -> Any:

@@ -117,7 +117,8 @@ class RunSettings(msgspec.Struct):
     Python. `best` is the criterion for the best round, which may not change. `horizon` is the
     number of rounds for which the run chose whether to convert a module. `schedule` has eight
     digits for each round, which are a hash of the optimizer's settings in it. `first_weights` is a
-    hash of the model's part of the first state.
+    hash of the model's part of the first state. Where the hash of the job's program depends on
+    those weights, as it does for a module that PyTorch runs, `code` is one that does not.
     """
 
     format: int
@@ -133,6 +134,7 @@ class RunSettings(msgspec.Struct):
     horizon: int | None = None
     schedule: str = ""
     first_weights: str = ""
+    code: str = ""
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -167,10 +169,12 @@ class RunSettings(msgspec.Struct):
     def code_of(self, rounds: int) -> tuple[str, ...]:
         """A fingerprint of each version of the code that ran any of the first `rounds` rounds."""
         now = {"through_round": rounds, "program": self.job["program"], "python": self.python}
+        now |= {"code": self.code}
         stages: list[dict[str, Any]] = [{"through_round": 0}, *self.earlier, now]
         spans = itertools.pairwise(stages)
         used = (each for last, each in spans if each["through_round"] > last["through_round"])
-        return tuple(dict.fromkeys(f"{each['program']} {_alike(each['python'])}" for each in used))
+        marks = (f"{x.get('code') or x['program']} {_alike(x['python'])}" for x in used)
+        return tuple(dict.fromkeys(marks))
 
 
 def _alike(python: dict[str, str]) -> dict[str, str]:
@@ -217,11 +221,14 @@ def settings_of(
     description = msgspec.structs.replace(job.description, privacy=privacy, arguments=arguments)
     model = job.algorithm.model
     weights = _digest(trees.split((model.params, model.buffers))[1]) if model else ""
+    code = ""
+    if model and model.pytorch and any(body.python_code for body in job.plan.program.bodies):
+        code = identity_hash(job.plan.program, model.pytorch.fingerprints())
     python = digests_of(job) if python is None else python
     by_round = zip(*filter(None, (body.schedule for body in job.plan.program.bodies)), strict=True)
     schedule = "".join(_digest(settings)[:8] for settings in by_round)
     horizon = job.horizon if isinstance(job.horizon, int) else None
-    more: Any = description, [], python, job.best, job.score_every, horizon, schedule, weights
+    more: Any = description, [], python, job.best, job.score_every, horizon, schedule, weights, code
     return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
 
 
@@ -267,7 +274,7 @@ def continued(
         return msgspec.structs.replace(stored, rounds=rounds)
     past = {"through_round": rounds, "versions": stored.versions, "python": stored.python}
     past |= {name: stored.job.get(name) for name in _CODE}
-    past |= {"arguments": stored.description.arguments}
+    past |= {"arguments": stored.description.arguments, "code": stored.code}
     python = new.python if edited or edited is None else stored.python
     earlier = [*stored.earlier, past] if is_other else stored.earlier
     return msgspec.structs.replace(new, earlier=earlier, python=python, best=stored.best)

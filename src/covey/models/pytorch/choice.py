@@ -181,9 +181,17 @@ class Choice:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
+        return self._digest(self._objective.module.state_dict(keep_vars=True).values())
+
+    def fingerprints(self) -> tuple[str, str]:
+        """The one in its bodies' identities, and one without the first weights, as seeds share."""
+        tensors = self._objective.module.state_dict(keep_vars=True).values()
+        return self._fingerprint, self._digest(x for x in tensors if not self._weights.name_of(x))
+
+    def _digest(self, tensors: Iterable[Any]) -> str:
         objective = self._objective
         module, loss = objective.module, objective.loss
-        parts = [module, objective.frozen, *module.state_dict(keep_vars=True).values()]
+        parts = [module, objective.frozen, *tensors]
         if hasattr(loss, "buffers"):
             settings = [x for x in vars(loss).items() if isinstance(x[1], int | float | str)]
             parts += [loss, settings, *loss.buffers()]
