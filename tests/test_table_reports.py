@@ -24,7 +24,6 @@ from covey.report.sections import Section
 from covey.report.statistics import in_html
 from covey.report.word import in_word
 from covey.runs.folder import RunFolder
-from covey.simulator import questions
 from covey.tabular.methods import estimates
 
 ODD = "<img src=x onerror=document.title='hit'>"
@@ -137,14 +136,6 @@ def test_a_suppressed_site_has_no_number_and_no_verdict(tmp_path):
     assert {row[0] for row in rows_of(page, "site-scores") if "Suppressed" in row[1]} == hidden
     assert {x.site for x in sharing.contrasts_of(run) if not x.differences} == hidden
     assert "Only 2 of the 4 sites show their own AUC" in words(page, "across")
-
-
-def test_a_real_site_does_not_send_its_rows_of_each_class(tmp_path, monkeypatch):
-    party = questions.Party
-    monkeypatch.setattr(questions, "Party", lambda *x, is_at_hand=False, **more: party(*x, **more))
-    run = trained(tmp_path)
-    assert (len(run.scores.by_site), run.scores.classes_by_site) == (4, {})
-    assert "which real sites do not send" in shown(run).text
 
 
 def test_without_the_sites_own_scores_it_tells_only_of_all_rows(tmp_path):

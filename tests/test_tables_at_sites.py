@@ -185,7 +185,10 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     assert rows_of(page, "site-scores")[0][:3] == ["Site", "Rows", "AUC"]
     assert [name.text for name in page.select("#sharing bdi")] == ["All together", *data["files"]]
     assert "rehearsal on one machine" in page.select_one("#seen").text
-    assert last["scores"]["classes_by_site"] == {}
+    counts = pd.crosstab(test.site, test.disease > 0)
+    assert counts.loc["Switzerland"].min() < 5  # and Long Beach is hidden to cover it
+    shown = {site: counts.loc[site].tolist() for site in ("Cleveland", "Budapest")}
+    assert last["scores"]["classes_by_site"] == shown
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ class AtHand:
         question = table.placed(_as_stored(question, folder), table.rules(len(sites), False))
         if masking and not question.rules.threshold:
             raise CoveyError("`masking` needs secure sums. Set secure = true under [privacy].")
-        parties = {n: Party(n, memory=self._memories[n], is_at_hand=True) for n in sites}
+        parties = {n: Party(n, memory=self._memories[n]) for n in sites}
         population = SimulatedSites(question, sites, parties, job, masking)
         try:
             answer = population.asking.prepare()

@@ -154,7 +154,7 @@ class CalibrationGroup(Struct):
 class Scores(Struct):
     """How well a model predicts `label`. `of` says in words which rows were scored.
 
-    `classes_by_site` has the rows of each class, for files at hand. Real sites do not send those.
+    `classes_by_site` has the rows of each class at each site that shows its own scores.
     """
 
     of: str

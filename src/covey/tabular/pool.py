@@ -52,7 +52,7 @@ class Party:
     """What a party brings to a question, beside its rows. The coordinator has no `name`.
 
     `pin` is called with the question's sites, and raises if it has had others. `approved` is as in
-    `Audit`. A site that `is_at_hand` is simulated, from files that the analyst can read.
+    `Audit`.
     """
 
     name: str = ""
@@ -62,7 +62,6 @@ class Party:
     approved: Collection[str] = ()
     pin: Callable[[list[str]], None] = lambda sites: None
     is_preview: bool = False
-    is_at_hand: bool = False
 
 
 class _Present(Frozen, frozen=True):

@@ -60,7 +60,7 @@ class Score(Method, frozen=True, tag="score"):
         return [] if self.by_site else [Charge(multiplier)]
 
     def in_words(self, selection: Selection) -> Iterator[str]:
-        whose = ", also at this site alone, unmasked" * self.by_site
+        whose = ", also at this site alone with its rows of any classes, unmasked" * self.by_site
         yield f"how well a model predicts {self.label}{whose}. Nothing is trained"
         yield self.about
 

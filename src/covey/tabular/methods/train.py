@@ -133,7 +133,9 @@ class Train(Method, frozen=True, tag="train"):
             kind = {"mlp": "neural network"}.get(self.model.kind, f"{self.model.kind} model")
             yield f"the weights of a {kind} that predicts {self.label} from the other columns"
         yield "each column's mean and spread, or its categories, unless the question states them"
-        whose = ", also those of this site alone, unmasked" * self.by_site
+        whose = (
+            ", also those of this site alone with its rows of any classes, unmasked" * self.by_site
+        )
         if self.settings.folds:
             yield f"the model's scores on all {self.scored_in_words}{whose}"
         elif self.split.share:

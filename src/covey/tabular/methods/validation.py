@@ -99,7 +99,7 @@ class Validation:
                 found |= {"auc": msgspec.structs.replace(estimates.auc(counts), error=0)}
                 found |= estimates.calibration(line, sums)
         own = msgspec.to_builtins(found | self._from_sums(self._sums))
-        if self.network.classes and self.pool.party.is_at_hand:
+        if self.network.classes:  # none of which is small, or the site would be hidden
             own[_CLASSES] = np.bincount(self.y, minlength=self.network.classes).tolist()
         return own
 
