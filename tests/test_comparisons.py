@@ -180,8 +180,9 @@ def test_runs_on_a_table_show_every_key_that_differs(tmp_path):
         "held out": ["20%", "20%", "20.4%"],
         "min_cell": ["2", "3", "2"],
         "filter": ["x > -9", "x > -9", "x > -8"],
-        "l2": ["default", "default", "3"],
+        "l2": ["1", "1", "3"],
     }
+    assert cv.compare([runs["a"], run(seed=1)], mean=True).table["seeds"].tolist() == [2]
 
 
 def test_a_run_from_before_arguments_were_recorded_resumes_and_says_so(tmp_path):

@@ -13,7 +13,7 @@ from covey.report.charts import Chart, chart
 from covey.report.comparison_tables import Column, Target
 from covey.report.differences import abridged, unexplained
 from covey.report.pages import client_table, render, so_far, some_charts
-from covey.report.run_groups import RunGroup
+from covey.report.run_groups import RunGroup, is_named_by
 from covey.report.runs import RunReport, size, titled
 
 _HEADLINE_SCORES = 2
@@ -73,7 +73,7 @@ class Overview:
     def difference_tables(self) -> list[Table]:
         """They leave out a setting by which the runs are named."""
         brief = {name: abridged(texts) for name, texts in self.differences.items()}
-        brief = {name: x for name, x in brief.items() if x != [each.name for each in self.entries]}
+        brief = {n: x for n, x in brief.items() if not all(map(is_named_by, self.entries, x))}
         return [
             Table({"": names}, [*map(list, zip(*(brief[name] for name in names), strict=True))])
             for names in _evenly(list(brief))

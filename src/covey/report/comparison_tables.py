@@ -127,6 +127,8 @@ def at_best_round(runs: Sequence[RunReport], metrics: Sequence[str]) -> list[Col
 
     def value_of(name: str, run: RunReport) -> float:
         round = rounds[id(run)]
+        if round and run.is_of_table and name.startswith("test_"):
+            return _or_nan(run.last(name))  # since it ends by scoring the best round's trees
         return _or_nan(run.history[round - 1].get(name)) if round else math.nan
 
     def columns() -> Iterator[Column]:

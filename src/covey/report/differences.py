@@ -7,10 +7,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from covey.report.runs import RunReport
-from covey.tabular import spec
 
 ABSENT, DEFAULT, NOT_RECORDED = "none", "default", "not recorded"
-_KEYS = {*spec.ModelEntry.__struct_fields__, *spec.Train.__struct_fields__} - {"folds", "group"}
+_WITH_DEFAULTS = {"learning_rate", "hidden", "objective", "threshold", "validation"}  # of a table
 _BRIEF = 48  # characters of a setting that are shown whole beside others
 _OF_THE_DATA = {"partition", "clients", "seed"}
 _OF_THE_MODEL = {"model", "layers", "seed"}
@@ -31,7 +30,7 @@ def settings_in(run: RunReport) -> dict[str, str]:
 
 def setting_of(run: RunReport, settings: dict[str, str], name: str) -> str:
     is_known = run.settings.description.arguments or name in _OF_OLDER_RUNS
-    absent = DEFAULT if run.is_of_table and name in _KEYS else ABSENT
+    absent = DEFAULT if run.is_of_table and name in _WITH_DEFAULTS else ABSENT
     return settings.get(name, absent if is_known else NOT_RECORDED)
 
 
@@ -57,7 +56,7 @@ def _changes_code(names: set[str], run: RunReport) -> object:
 def _changes_rows(names: set[str], run: RunReport) -> object:
     """A seed deals rows out anew only by a partition. A table's hash is also of its summary."""
     if run.is_of_table:
-        return names - {"rounds", "versions"}
+        return names - {"rounds"}
     return names & (_OF_THE_DATA if "partition" in run.facts else {"partition", "clients"})
 
 

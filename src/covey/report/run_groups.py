@@ -55,6 +55,11 @@ class RunGroup:
             return Series(self.name, values.mean(1).tolist(), self.color, self.dashed, spreads)
 
 
+def is_named_by(group: RunGroup, text: str) -> bool:
+    """Whether its name has this call, such as an optimizer's, as one of its parts."""
+    return text.endswith(")") and f", {text}, " in f", {group.name}, "
+
+
 def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
     """A run that has no name gets one from what sets it apart, or else from its place."""
     labels = [", ".join(label) for label in _labels(list(map(settings_in, runs)))]

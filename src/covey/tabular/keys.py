@@ -19,6 +19,7 @@ def keys_of(question: Question, least: int) -> dict[str, str]:
     if isinstance(method, Train):
         keys |= _changed(method.model) | _changed(method.settings)
         keys |= {"positive": list(method.positive) or None, "held_out": None, "compress": None}
+        keys["l2"] = None if method.model.kind == "trees" else method.model.l2
         keys["held out"] = f"{100 * method.split.share:g}%"
     keys |= {"min_cell": least, "secure": rules.threshold or None}
     keys |= {"epsilon": rules.noise and rules.noise.epsilon}
