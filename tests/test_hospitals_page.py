@@ -1,18 +1,13 @@
 """The hospitals' first page works as it is typed, and its results are the pooled ones."""
 
-import os
-import re
-import signal
-import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from deployment import covey, free_port
-from helpers import ROOT
+from deployment import covey
+from pages import blocks_of, type_in
 from sklearn.metrics import roc_auc_score
 from statsmodels.duration.hazard_regression import PHReg
 
@@ -30,23 +25,10 @@ done
 
 def follow_the_page(folder, programs):
     """Runs the page's blocks in `folder`, with the `covey` and `python` that are in `programs`."""
-    page, blocks = (ROOT / "docs/hospitals.md").read_text(), {}
-    for kind, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
-        blocks[kind] = blocks.get(kind, "") + text + PAUSE * ("study propose" in text)
+    blocks = blocks_of("hospitals.md", {"study propose": PAUSE})
     (folder / "study.toml").write_text(blocks["toml"])
     (folder / "tables.py").write_text(blocks["python"])
-    script = blocks["sh"].replace("create fed", f"create fed --port {free_port()}")
-    with subprocess.Popen(
-        ["bash", "-ec", f"python tables.py\n{script}\nwait"],
-        cwd=folder,
-        env=os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"},
-        start_new_session=True,
-    ) as shell:
-        try:
-            assert shell.wait(600) == 0
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(shell.pid, signal.SIGKILL)
+    type_in(f"python tables.py\n{blocks['sh']}", folder, programs)
 
 
 def test_three_hospitals_get_a_first_table_a_cox_model_and_trees(tmp_path):

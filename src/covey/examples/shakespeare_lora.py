@@ -4,6 +4,9 @@
 `pip install torch transformers peft`.
 The variable SHAKESPEARE names Andrej Karpathy's "Tiny Shakespeare", which is input.txt by default.
 BASE_MODEL, ROUNDS, OUT and FREEZE_A=1 change the settings below. ROLES=4 keeps the longest four.
+
+With FEDERATION=FOLDER, it submits as that member, and trains into runs/sites on real sites' own
+text. Each site installs this file, and has data sets `train` and `test` whose loader is `read`.
 """
 
 import os
@@ -19,6 +22,7 @@ import covey as cv
 
 BASE_MODEL = os.environ.get("BASE_MODEL", "distilbert/distilgpt2")
 ROUNDS, FREEZE_A = int(os.environ.get("ROUNDS", 10)), os.environ.get("FREEZE_A") == "1"
+FEDERATION = os.environ.get("FEDERATION")
 LENGTH, BATCH, STEPS, IGNORED = 64, 4, 4, -100
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -74,17 +78,26 @@ def predict(weights, x):
     return torch.stack([loss_of(row, row) for row in x.split(1)])
 
 
-speeches, held_out = defaultdict(str), ""
-text = Path(os.environ.get("SHAKESPEARE", "input.txt")).read_text(encoding="utf-8")
-for number, speech in enumerate(text.strip().split("\n\n")):
-    if number % 100 == 0:
-        held_out += speech + "\n\n"
-    else:
-        speeches[speech.strip().partition(":")[0]] += speech + "\n\n"
-longest = sorted(speeches, key=lambda role: -len(speeches[role]))
-kept = longest[: int(os.environ.get("ROLES", len(longest)))]
-roles = cv.data.from_clients({role: rows_of(speeches[role]) for role in speeches if role in kept})
-full_rows = rows_of(held_out)[0][:-1]
+def read(path):
+    """A site's loader: the full rows of its own text file."""
+    rows = rows_of(path.read_text(encoding="utf-8"))[0][:-1]
+    return rows, rows
+
+
+def simulated():
+    """A client for each role, and every hundredth speech for the server to score."""
+    speeches, held_out = defaultdict(str), ""
+    text = Path(os.environ.get("SHAKESPEARE", "input.txt")).read_text(encoding="utf-8")
+    for number, speech in enumerate(text.strip().split("\n\n")):
+        if number % 100 == 0:
+            held_out += speech + "\n\n"
+        else:
+            speeches[speech.strip().partition(":")[0]] += speech + "\n\n"
+    longest = sorted(speeches, key=lambda role: -len(speeches[role]))
+    kept = longest[: int(os.environ.get("ROLES", len(longest)))]
+    roles = {role: rows_of(speeches[role]) for role in speeches if role in kept}
+    return cv.data.from_clients(roles), rows_of(held_out)[0][:-1]
+
 
 model = cv.models.from_python(
     adapter,
@@ -95,19 +108,35 @@ model = cv.models.from_python(
     loss=lambda by_row, _: by_row.mean(),
 )
 half = cv.aggregators.bfloat16()
-job = cv.Job(
-    cv.algorithms.fedavg(model, aggregator=half, download=half),
-    roles,
-    ROUNDS,
-    cohort=4,
-    test=(full_rows, full_rows),
-    metrics={"perplexity": lambda by_row, _: np.exp(by_row.mean())},
-    settings={"base model": BASE_MODEL, "rank": lora.r, "lora_alpha": lora.lora_alpha},
-)
+settings = {"base model": BASE_MODEL, "rank": lora.r, "lora_alpha": lora.lora_alpha}
+if FEDERATION or "COVEY_AT_SITE" in os.environ:  # which a site sets while it runs this file
+    like = rows_of("Any text will do to give the type of the rows.")
+    job = cv.Job(
+        cv.algorithms.fedavg(model, download=half),  # uploads in bfloat16 could not be masked
+        cv.data.at_sites("train", like),
+        ROUNDS,
+        test=cv.data.at_sites("test", like),
+        settings=settings,
+    )
+else:
+    roles, full_rows = simulated()
+    job = cv.Job(
+        cv.algorithms.fedavg(model, aggregator=half, download=half),
+        roles,
+        ROUNDS,
+        cohort=4,
+        test=(full_rows, full_rows),
+        metrics={"perplexity": lambda by_row, _: np.exp(by_row.mean())},
+        settings=settings,
+    )
 
 if __name__ == "__main__":
-    print(f"perplexity before: {predict({}, torch.tensor(full_rows)).mean().exp():.2f}")
-    run = cv.simulate(job, out := os.environ.get("OUT", "runs/lora"), on_round=print)
+    out = os.environ.get("OUT", "runs/sites" if FEDERATION else "runs/lora")
+    if FEDERATION:
+        run = cv.connect(FEDERATION).submit(job, title=f"LoRA for {BASE_MODEL}").wait(out)
+    else:
+        print(f"perplexity before: {predict({}, torch.tensor(full_rows)).mean().exp():.2f}")
+        run = cv.simulate(job, out, on_round=print)
     network.load_state_dict(run.weights, strict=False)
     network.save_pretrained(f"{out}/adapter")
-    print(f"perplexity after: {run.history[-1]['test_perplexity']:.2f}")
+    print(f"perplexity after: {np.exp(run.history[-1]['test_loss']):.2f}")

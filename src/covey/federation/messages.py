@@ -102,7 +102,7 @@ _CAUSES = {
         Cause.MALFORMED: "the job or the task is not valid, or needs a newer covey at the site",
         Cause.VERSIONS: "it lacks the version of JAX or PyTorch that can load the job's code",
         Cause.OPERATION: "the job's code has an operation that sites do not allow",
-        Cause.PYTHON: "the job needs Python code that its owner has not installed and allowed",
+        Cause.PYTHON: "it lacks the job's Python code or cannot load it, and its owner can see why",
         Cause.DATA_SET: "it has no such data set, or none for this submitter",
         Cause.ROW_TYPE: "its rows are not of the job's type",
         Cause.COLUMN: "it cannot serve one of the columns, and its owner can see which",
@@ -125,7 +125,7 @@ _CAUSES = {
 # Causes that are a site owner's choice and no fault, so their text omits "invalid plan".
 _CHOICES = {
     *(*UNDECIDED, Cause.DECLINED, Cause.QUORUM, Cause.BYTES, Cause.METRICS),
-    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET, Cause.COLUMN),
+    *(Cause.UNMASKED, Cause.UNPROTECTED, Cause.ROSTER, Cause.BUDGET, Cause.COLUMN, Cause.PYTHON),
 }
 
 

@@ -4,7 +4,7 @@ import functools
 import runpy
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from covey.federation.messages import Purpose
 from covey.ir.bodies import Body, Saved
 from covey.job.job import Job
 from covey.language.body_tracing import DeclaredFunction
-from covey.types import Placement
+from covey.types import CLIENTS, Placement
 
 
 def run_file(path: Path) -> dict[str, Any]:
@@ -34,14 +34,22 @@ def require_allowed(plan: Plan, placement: Placement, allowed: Mapping[str, Path
     """Raises if the plan needs Python code that has no allowed file. No code is run."""
     names = python_names(plan, placement)
     if missing := [name for name in names if name not in allowed]:
-        raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}")
+        advice = (
+            f'. To allow it, put the submitted file here, add `{missing[0]} = "FILE"` under '
+            "[python] in site.toml, and restart the site"
+        ) * (placement is CLIENTS)
+        raise CoveyError(f"it needs the Python code {', '.join(map(repr, missing))}{advice}")
     for name in names:
         if not allowed[name].is_file():
             raise CoveyError(f"{name!r} is to come from {allowed[name]}, which is missing")
 
 
 def supplied(
-    plan: Plan, placement: Placement, allowed: Mapping[str, Path], purpose: Purpose
+    plan: Plan,
+    placement: Placement,
+    allowed: Mapping[str, Path],
+    purpose: Purpose,
+    run: Callable[[Path], dict[str, Any]] = run_file,
 ) -> Plan:
     """A loaded plan, with the Python bodies at `placement` taken from the files that are allowed.
 
@@ -53,7 +61,7 @@ def supplied(
     @functools.cache
     def installed(path: Path) -> dict[Saved, list[Body]]:
         bodies = defaultdict(list)
-        for body in _bodies_in(run_file(path), purpose):
+        for body in _bodies_in(run(path), purpose):
             if not body.is_portable:
                 bodies[body.sendable().saved()].append(body)
         return bodies

@@ -16,8 +16,8 @@ from covey.data.lazy_data import LazyData, example_of, read_data
 from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure
 from covey.ir import trees
-from covey.job.installed import run_file
 from covey.site.orders import failing_as
+from covey.site.own_code import RunFile, naming_the_line, run_own
 from covey.site.settings import DataSet
 from covey.types import Struct, Tensor, Type
 from covey.types.analysis import leaves
@@ -39,27 +39,31 @@ def row_type(data_set: DataSet) -> Type:
 def check_rows(data_set: DataSet, wanted: Type) -> None:
     """Refuse unless the data set has the job's arrays: by name, count, dtype and shape."""
     if data_set.is_table:
-        advice = "A job in Python takes .npz and .npy files, and loaders."
+        advice = "A job in Python takes .npz and .npy files. Give any other a `loader`."
         raise Failure(
             Cause.ROW_TYPE, f"the job wants arrays, and {data_set.file} is a table. {advice}"
         )
     found = _in_form_of(wanted, row_type(data_set), data_set)
     if dict(leaves(found)) != dict(leaves(wanted)):
-        advice = " Choose and order a file's arrays with `fields`." * bool(data_set.file)
+        advice = " Choose and order a file's arrays with `fields`." * (not data_set.loader)
         if _shapes(found) == _shapes(wanted):
-            advice = f" Convert the arrays in {data_set.file or data_set.loader} with .astype."
+            advice = f" Convert the arrays in {data_set.loader or data_set.file} with .astype."
         raise Failure(Cause.ROW_TYPE, f"the job wants rows of {wanted}, and has {found}.{advice}")
 
 
-def read_rows(data_set: DataSet, wanted: Type, headers: Headers) -> Columns | LazyData:
+def read_rows(
+    data_set: DataSet, wanted: Type, headers: Headers, run: RunFile = run_own
+) -> Columns | LazyData:
     """A data set's rows. A loader's data set stays unread if it is lazy."""
     check_rows(data_set, wanted)
     with failing_as(Cause.UNREADABLE):
         if data_set.loader:
             file, _, function = data_set.loader.rpartition(":")
-            if not callable(load := run_file(Path(file)).get(function)):
+            if not callable(load := run(Path(file)).get(function)):
                 raise CoveyError(f"{file} defines no function `{function}`")
-            data = read_data(of_loader(load()), f"what {data_set.loader} gave")
+            with naming_the_line(Path(file)):
+                given = load(Path(data_set.file)) if data_set.file else load()
+            data = read_data(of_loader(given), f"what {data_set.loader} gave")
         else:
             with _opened(data_set) as arrays:
                 named = {name: arrays[name] for name in _names(data_set, arrays)}
@@ -78,7 +82,7 @@ def _in_form_of(wanted: Type, found: Type, data_set: DataSet) -> Type:
 
     A file's named arrays count as a tuple only if their order is beyond doubt.
     """
-    if not data_set.file or not isinstance(found, Struct):
+    if data_set.loader or not isinstance(found, Struct):
         return found
     if isinstance(wanted, Tensor) and len(found.parts) == 1:
         return found.parts[0]

@@ -47,13 +47,13 @@ class Engines:
     async def run(self, order: Order, scope: Scope) -> Result:
         self._kept = {job: engine for job, engine in self._kept.items() if job in order.running}
         if not (engine := self._kept.get(order.job)):
-            key = scope, tuple(map(_inode, self._files(scope)))
+            key = scope, tuple(map(_inode, _files(self._settings, scope)))
             if key not in self._all:
                 await self._close([k for k in self._all if k[0] == scope])
                 name = xxhash.xxh3_64_hexdigest(repr(key).encode())
                 own, limits = self._settings.state / _SCRATCH / name, self._settings.engine
-                start = functools.partial(self._start, scope, own)
-                self._all.setdefault(key, Supervisor(self._context, limits, own, start))
+                command = functools.partial(start, self._settings, scope, own)
+                self._all.setdefault(key, Supervisor(self._context, limits, own, command))
             engine = self._all[key]
         self._used[engine] = time.monotonic()
         result = await engine.run(order)
@@ -78,45 +78,48 @@ class Engines:
                 del self._all[key], self._used[engine]
                 await engine.close()
 
-    def _files(self, scope: Scope) -> list[Path]:
-        """The files of a scope's data sets, and the owner's code that it may run."""
-        data = [self._settings.data[name] for name in scope.data_sets]
-        paths = [each.file or each.loader_file for each in data if not each.url]
-        catalogs = (catalog_of(Path(each.file)) for each in data if each.file)
-        return [Path(path) for path in (*paths, *catalogs, *self._python(scope)) if path]
 
-    def _python(self, scope: Scope) -> list[str]:
-        loaders = (self._settings.data[name].loader_file for name in scope.data_sets)
-        return [*filter(None, loaders), *self._settings.python.values()] * (scope.kind == "plan")
+def _files(settings: SiteSettings, scope: Scope) -> list[Path]:
+    """The files of a scope's data sets, and the owner's code that it may run."""
+    data = [settings.data[name] for name in scope.data_sets]
+    paths = [path for each in data for path in (each.file, each.loader_file)]
+    catalogs = (catalog_of(Path(each.file)) for each in data if each.file)
+    return [Path(path) for path in (*paths, *catalogs, *_python(settings, scope)) if path]
 
-    def _start(self, scope: Scope, scratch: Path) -> tuple[list[str], dict[str, str]]:
-        """An engine's command and its environment, which has none of the site's passwords."""
-        settings, state = self._settings, self._settings.state
-        passwords = {each.password_env for each in settings.data.values()}
-        environment = dict(os.environ)
-        if not settings.engine.sandbox or sandbox.unavailable():
-            return [sys.executable, "-P", "-m", _MODULE], environment
-        for name in [n for n in environment if n in passwords or _SECRETS.search(n)]:
-            del environment[name]
-        writes = [scratch, *[state / RELEASES] * (scope.kind != "plan")]
-        snapshots = [
-            snapshots_of(state, name) for name in scope.data_sets if settings.data[name].url
-        ]
-        with explaining(state):
-            for folder in (*writes, *snapshots):
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-        # The owner's code may need what lies beside it.
-        own, beside = self._files(scope), [Path(file).parent for file in self._python(scope)]
-        more = [*beside, *map(Path, settings.engine.reads)] * bool(beside)
-        others = [each.file for each in settings.data.values() if each.file]
-        for file in filter(None, (each.sqlite_file for each in settings.data.values())):
-            others += [file + end for end in ("", "-wal", "-journal")]
-        barred = {*settings.secrets, state, *map(Path, others)} - set(own)
-        if cache := environment.get("JAX_COMPILATION_CACHE_DIR"):
-            writes.append(Path(cache))
-        access = sandbox.access_to([*own, *more], writes, barred)
-        access["reads"] += map(str, [*own, *snapshots])
-        return sandbox.command(access, _MODULE), environment | {"TMPDIR": str(scratch)}
+
+def _python(settings: SiteSettings, scope: Scope) -> list[str]:
+    loaders = (settings.data[name].loader_file for name in scope.data_sets)
+    return [*filter(None, loaders), *settings.python.values()] * (scope.kind == "plan")
+
+
+def start(
+    settings: SiteSettings, scope: Scope, scratch: Path, module: str = _MODULE
+) -> tuple[list[str], dict[str, str]]:
+    """An engine's command and its environment, which has none of the site's passwords."""
+    state = settings.state
+    passwords = {each.password_env for each in settings.data.values()}
+    environment = dict(os.environ)
+    if not settings.engine.sandbox or sandbox.unavailable():
+        return [sys.executable, "-P", "-m", module], environment
+    for name in [n for n in environment if n in passwords or _SECRETS.search(n)]:
+        del environment[name]
+    writes = [scratch, *[state / RELEASES] * (scope.kind != "plan")]
+    snapshots = [snapshots_of(state, name) for name in scope.data_sets if settings.data[name].url]
+    with explaining(state):
+        for folder in (*writes, *snapshots):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+    # The owner's code may need what lies beside it.
+    own, beside = _files(settings, scope), [Path(file).parent for file in _python(settings, scope)]
+    more = [*beside, *map(Path, settings.engine.reads)] * bool(beside)
+    others = [each.file for each in settings.data.values() if each.file]
+    for file in filter(None, (each.sqlite_file for each in settings.data.values())):
+        others += [file + end for end in ("", "-wal", "-journal")]
+    barred = {*settings.secrets, state, *map(Path, others)} - set(own)
+    if cache := environment.get("JAX_COMPILATION_CACHE_DIR"):
+        writes.append(Path(cache))
+    access = sandbox.access_to([*own, *more], writes, barred)
+    access["reads"] += map(str, [*own, *snapshots])
+    return sandbox.command(access, module), environment | {"TMPDIR": str(scratch)}
 
 
 def _inode(path: Path) -> int:

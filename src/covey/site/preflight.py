@@ -2,7 +2,10 @@
 
 import asyncio
 import datetime as dt
+import functools
 import shutil
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -12,15 +15,18 @@ import numpy as np
 
 from covey.data.lazy_data import LazyData
 from covey.errors import CoveyError, first_of
+from covey.federation import records
 from covey.federation.identity import Identity, fingerprint
 from covey.federation.link import Link
 from covey.federation.messages import Cause, Failure, Hello, Versions
 from covey.federation.records import printable
 from covey.site import memory, sandbox
 from covey.site.data_sets import read_rows, row_type
+from covey.site.engines import Scope, start
 from covey.site.forecast import asked_of, demands_of, of_table
 from covey.site.history import History, balance
-from covey.site.orders import failing_as
+from covey.site.orders import Context, failing_as
+from covey.site.own_code import RunFile, run_own
 from covey.site.questions import Asked
 from covey.site.settings import DataSet, SiteSettings
 from covey.site.tables import file_of, known_columns, notation_of
@@ -58,8 +64,14 @@ def preflight(
             False,
             'there is none. Under [data], add a line such as visits = "visits.csv".',
         )
-    for name in settings.data:
-        yield checked(settings, name)
+    loaders, run = {}, functools.cache(run_own)
+    for name, data_set in settings.data.items():
+        yield (check := checked(settings, name, run))
+        if data_set.loader and check[1]:
+            loaders[name] = data_set
+    run.cache_clear()
+    if loaders and is_wanted and not sandbox.unavailable():
+        yield _in_the_sandbox(settings, Context(site, loaders, {}, 0, 0))
     for title, name, asked in [*_offered(settings), *studies]:
         yield from _study(settings, site, title, name, asked)
     yield from _privacy(settings)
@@ -75,8 +87,23 @@ def preflight(
         )
 
 
-def checked(settings: SiteSettings, name: str) -> Check:
-    return (_table if settings.data[name].is_table else _arrays)(settings, name)
+def checked(settings: SiteSettings, name: str, run: RunFile = run_own) -> Check:
+    return _table(settings, name) if settings.data[name].is_table else _arrays(settings, name, run)
+
+
+def _in_the_sandbox(settings: SiteSettings, context: Context) -> Check:
+    """Run the loaders as an engine would, which can reach less than this process."""
+    with tempfile.TemporaryDirectory() as scratch:
+        scope = Scope("plan", tuple(context.data))
+        command, environment = start(settings, scope, Path(scratch), "covey.site.trial")
+        given = records.dumps(context)
+        done = subprocess.run(command, input=given, env=environment, capture_output=True)
+    if fault := done.stdout.decode().partition("\nTraceback")[0]:
+        return "loaders", False, fault
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return "loaders", False, f"the sandbox ended with the code {done.returncode}. {last}"
+    return "loaders", True, "they also run in the sandbox"
 
 
 def _offered(settings: SiteSettings) -> Iterator[tuple[str, str, Asked]]:
@@ -140,11 +167,11 @@ def _origin(data_set: DataSet) -> tuple[Path, str | None]:
     return Path(data_set.origin).resolve(), data_set.sheet or data_set.query
 
 
-def _arrays(settings: SiteSettings, name: str) -> Check:
+def _arrays(settings: SiteSettings, name: str, run: RunFile) -> Check:
     data_set, least = settings.data[name], settings.policy.min_rows
     try:
         row = row_type(data_set)
-        data = read_rows(data_set, row, {})
+        data = read_rows(data_set, row, {}, run)
         with failing_as(Cause.UNREADABLE):
             parts = data.in_parts() if isinstance(data, LazyData) else [data.arrays]
             floats = (x for part in parts for x in part if x.dtype.kind in "fc")

@@ -14,6 +14,7 @@ from covey.ir.random_rows import refuse_reused_draws
 from covey.site.data_sets import read_rows
 from covey.site.fingerprints import Fingerprint, changed, stored_at
 from covey.site.orders import Context, Workspace, failing_as
+from covey.site.own_code import RunFile
 from covey.site.policy import require_rows
 from covey.site.validation import ValidPart
 
@@ -35,6 +36,7 @@ def job_rows(
     purpose: Purpose,
     context: Context,
     used: int | None,
+    run: RunFile,
 ) -> JobRows:
     """Read a job's rows. Raises `Failure` if they differ from its earlier tasks'.
 
@@ -42,7 +44,7 @@ def job_rows(
     """
     data_set = context.data[name := part.review.data_set]
     own = stored_at(job.fingerprint(purpose), name)
-    data = read_rows(data_set, part.row, part.headers)
+    data = read_rows(data_set, part.row, part.headers, run)
     with failing_as(Cause.UNREADABLE):
         if isinstance(data, LazyData) and purpose == "train":
             refuse_reused_draws(part.plan.program)

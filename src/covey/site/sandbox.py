@@ -33,6 +33,9 @@ _REFUSED = (
 _IGNORED = "chmod fchmod fchmodat"
 # fchmodat2, setxattrat and removexattrat, which libseccomp 2.5 knows only by number.
 _NEWER = 452, 463, 466
+_INSIDE = "COVEY_SANDBOX"
+# Hugging Face's libraries would try the network, and fail on reading the user's token.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_TOKEN_PATH": os.devnull}
 _SIGNALS_FROM = 6  # the version of Landlock that keeps signals inside
 
 
@@ -59,6 +62,10 @@ def unavailable() -> str | None:
     except py_landlock.LandlockError:
         return "the kernel has no Landlock, which needs Linux 5.13 and must be enabled"
     return None
+
+
+def is_inside() -> bool:
+    return _INSIDE in os.environ
 
 
 def in_words(is_wanted: bool) -> str:
@@ -142,4 +149,5 @@ def enter(access: Access) -> None:
 
 if __name__ == "__main__":
     enter(json.loads(sys.argv[1]))
+    os.environ.update(_OFFLINE | {_INSIDE: "1"})
     os.execv(sys.executable, [sys.executable, "-P", "-m", sys.argv[2]])

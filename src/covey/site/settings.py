@@ -77,9 +77,9 @@ class Source(_Table, frozen=True):
 
 class DataSet(_Table, frozen=True):
     """An entry of [data]: a `file`, a database's `url` with a `query`, or a `loader`
-    ("file.py:function") with rows of type `row`.
+    ("file.py:function") with rows of type `row`. A loader is given the `file`, if there is one.
 
-    A file that is not NumPy's is a table. If `client` names one of its columns, the site uses only
+    Any other file but NumPy's is a table. If `client` names one of its columns, the site uses only
     the rows that have the site's name there. `columns` has all that it serves, by studies' names
     for them, and `where` chooses its rows, by its own names.
     """
@@ -104,7 +104,8 @@ class DataSet(_Table, frozen=True):
 
     @property
     def is_table(self) -> bool:
-        return bool(self.url or (self.file and not self.file.lower().endswith((".npz", ".npy"))))
+        is_arrays = self.loader or (self.file or "").lower().endswith((".npz", ".npy"))
+        return bool(self.url or (self.file and not is_arrays))
 
     @property
     def is_mapped(self) -> bool:
@@ -248,7 +249,7 @@ def read_settings(path: Path) -> SiteSettings:
 def _data_set(name: str, entry: str | DataSet) -> DataSet:
     entry = DataSet(file=entry) if isinstance(entry, str) else entry
     is_file = entry.file and not (entry.loader or entry.row)
-    is_loader = ":" in (entry.loader or "") and entry.row and not (entry.file or entry.fields)
+    is_loader = ":" in (entry.loader or "") and entry.row and not entry.fields
     if name in _File.__struct_fields__ and "://" in (entry.file or ""):
         raise ValueError(f"`{name}` is under [data]. Move it above the first heading.")
     if any([entry.url, entry.query, entry.password_env, entry.password_file]):

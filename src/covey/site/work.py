@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from covey.runtime.caches import CacheCleaner
 from covey.runtime.payloads import PayloadSpec, release_payloads, uploaded
 from covey.runtime.stages import StageRunner
 from covey.site.orders import Context, Order, Result, Workspace, failing_as
+from covey.site.own_code import run_own
 from covey.site.rows import JobRows, job_rows
 from covey.site.validation import ValidPart, validated
 from covey.types import CLIENTS, Tensor
@@ -100,6 +102,7 @@ class LoadedJob:
         self._parts = validated(offer, context)
         self._stages: dict[Purpose, list[StageRunner]] = {}
         self._rows: dict[Purpose, JobRows] = {}
+        self._defined: dict[Path, dict[str, Any]] = {}
 
     def carry_out(self, order: Order) -> Result:
         if order.task or order.is_approved:
@@ -109,6 +112,9 @@ class LoadedJob:
             with allocator.suited_to(max(traffic.bytes_down for traffic in exchanges)):
                 try:
                     return self._run(order.task, order.rows)
+                except Failure:
+                    self._defined.clear()  # so that a loader which is mended runs anew
+                    raise
                 finally:
                     release_payloads()
         reviews = {purpose: part.review for purpose, part in self._parts.items()}
@@ -120,8 +126,16 @@ class LoadedJob:
             if purpose not in self._stages:
                 with failing_as(Cause.PYTHON):
                     allowed = self._context.python_files
-                    plan = supplied(part.plan, CLIENTS, allowed, purpose)
+                    plan = supplied(part.plan, CLIENTS, allowed, purpose, self._run_file)
                 self._stages[purpose] = [StageRunner(exchange.task) for exchange in plan.exchanges]
+
+    def _run_file(self, path: Path) -> dict[str, Any]:
+        """A job's file runs once for training, scoring and loaders, since it may hold a model."""
+        if path not in self._context.python_files.values():
+            return run_own(path)
+        if path not in self._defined:
+            self._defined[path] = run_own(path)
+        return self._defined[path]
 
     def _run(self, task: Task, used: int | None) -> Result:
         part, is_test = self._parts[task.purpose], task.purpose != "train"
@@ -132,7 +146,7 @@ class LoadedJob:
         values |= self._remembered(part, task)
         if task.purpose not in self._rows:
             self._rows[task.purpose] = job_rows(
-                part, self._files, task.purpose, self._context, used
+                part, self._files, task.purpose, self._context, used, self._run_file
             )
         values[part.plan.round.rows] = (own := self._rows[task.purpose]).rows
         with failing_as(Cause.RAISED):
