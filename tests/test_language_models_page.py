@@ -10,12 +10,15 @@ import pytest
 import torch
 from bench import Bench
 from deployment import Deployment, covey
+from helpers import ROOT
 from pages import blocks_of, type_in
 
 import covey as cv
 from covey.federation.messages import Cause
-from covey.job.installed import run_file
+from covey.job.installed import python_names, run_file, supplied
 from covey.site import sandbox
+from covey.site.own_code import run_own
+from covey.types import CLIENTS
 
 SITES, BASE = ("north", "south"), "distilbert/distilgpt2"
 # The reader waits for the hash. Nothing from here on may need the submitter's text.
@@ -55,6 +58,18 @@ def test_two_sites_train_an_adapter_that_peft_loads(shared, tmp_path, monkeypatc
     assert np.exp(record["test_loss"]) == pytest.approx(after, rel=1e-3)
     with tuned.disable_adapter():
         assert after < 0.97 * perplexity(tuned)
+
+
+@pytest.mark.slow
+def test_a_site_also_has_the_code_of_the_simulated_job(shared, monkeypatch):
+    """A rehearsal needs this, since its sites run the script's other branch."""
+    monkeypatch.setenv("SHAKESPEARE", str(shared / "data/shakespeare/input.txt"))
+    monkeypatch.setenv("ROLES", "4")
+    script = ROOT / "src/covey/examples/shakespeare_lora.py"
+    plan = run_file(script)["job"].for_sites().plan
+    monkeypatch.setenv("SHAKESPEARE", "absent.txt")
+    assert python_names(plan, CLIENTS) == ["train"]
+    assert supplied(plan, CLIENTS, {"train": script}, "train", run_own) is not plan
 
 
 JOB = """
