@@ -343,6 +343,14 @@ def test_a_module_is_converted_only_for_a_run_that_repays_it(caplog, tmp_path):
     )
 
 
+def test_scoring_is_not_converted_where_compiling_each_size_of_batch_would_take_longer():
+    module = network(*(nn.Linear(6, 6) for _ in range(16)))
+    clients = cv.data.from_clients(datasets(*range(1, 17)))
+    algorithm = cv.algorithms.fedavg(cv.models.from_torch(module, F.cross_entropy), sgd(module))
+    _, scoring = cv.Job(algorithm, clients, 220, cohort=1, test=clients).plans
+    assert not all(body.is_traceable for body in scoring.program.bodies)
+
+
 def with_hook(module):
     optimizer = sgd(module)
     optimizer.register_step_post_hook(print)

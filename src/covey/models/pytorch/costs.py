@@ -26,7 +26,7 @@ _SAVED_AN_OPERATOR = 1e-4  # of the forward pass, with its part of the backward 
 _LOST_A_PRODUCT = 2.5e-11  # for each multiplication, at which PyTorch's kernels are quicker
 _TO_CONVERT = 2
 _TO_COMPILE_AN_OPERATOR = 0.05  # once for the run, and three times more for the proof
-_FOR_A_FURTHER_SIZE = 0.1  # of that: the proof tries each size of batch, but the run pads them
+_FOR_A_FURTHER_SIZE = 0.1  # of that: the proof tries each size of batch, but training pads them
 _PATIENCE = 10  # a longer wait for the first round must be repaid ten times over
 
 
@@ -44,7 +44,8 @@ class Cost:
     def pays(self, work: trials.Work, training: bool) -> bool:
         saved = self.operators * _SAVED_AN_OPERATOR - self.products * work.rows * _LOST_A_PRODUCT
         share = 1 if training else 1 / 3
-        passes = 4 + (work.sizes - 1) * _FOR_A_FURTHER_SIZE
+        unpadded = 0 if training else 1  # scoring compiles each size
+        passes = 4 + (work.sizes - 1) * (_FOR_A_FURTHER_SIZE + unpadded)
         compiling = _TO_CONVERT + share * self.operators * passes * _TO_COMPILE_AN_OPERATOR
         each = _SAVED_A_CLIENT + share * saved * work.steps
         if work.clients == math.inf:  # at real sites, where a converted module needs no PyTorch
