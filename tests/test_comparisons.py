@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 import re
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,7 @@ from reporting import assert_inert, page_in, private_run
 
 import covey as cv
 from covey.report.differences import abridged
+from covey.runs.settings import settings_of
 
 
 def line(folder, losses, seed=0, **options):
@@ -146,15 +148,18 @@ def test_runs_in_memory_are_named_by_what_differs_and_outlast_a_pickle(tmp_path)
 
 
 def test_what_no_setting_explains_is_said_to_differ():
-    def run(step=1, first=0, rows=(1, 2), **options):
+    def job(step=1, first=0, rows=(1, 2), **options):
         def train(weights, data):
             return weights + step, {"loss": 1.0}
 
         model = cv.models.from_python(np.full(1, first, "float32"), train)
         clients = cv.data.from_clients([[x] for x in rows])
-        return cv.simulate(cv.Job(cv.algorithms.fedavg(model), clients, 1, **options))
+        return cv.Job(cv.algorithms.fedavg(model), clients, 1, **options)
 
-    usual = run()
+    def run(**changes):
+        return replace(usual, _settings=settings_of(job(**changes), "simulation"))
+
+    usual = cv.simulate(job())
     for other, expected in [
         (run(), []),
         (run(step=2), ["code differs"]),
