@@ -19,8 +19,8 @@ test: .venv/installed
 test-all: .venv/scale
 	$(PYTEST) --all
 
-test-install:
-	$(PYTHON) tests/install.py $(or $(PYTHONS),python3.11 python3.13)
+test-install: .venv/installed
+	$(BIN)/python tests/install.py $(or $(PYTHONS),python3.11 python3.13)
 
 lint: .venv/installed docs
 	$(BIN)/ruff check .

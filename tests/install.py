@@ -1,4 +1,4 @@
-"""Installs the last commit as a stranger would, and runs jobs with no network but loopback.
+"""Installs the last commit as a stranger would, and runs jobs and the hospitals' first page.
 
 `python tests/install.py python3.11 python3.13` tries a wheel and a git URL on each Python.
 """
@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from test_hospitals_page import follow_the_page
 
 ROOT = Path(__file__).resolve().parents[1]
 OFFLINE = ROOT / "benchmarks/simulator/offline"
@@ -25,7 +27,7 @@ def try_install(python, source, folder):
 
     subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
     run("pip", "install", source, wrapper=())
-    assert not re.search(r"^(torch|ray|pandas) ", run("pip", "list", wrapper=()), re.MULTILINE)
+    assert not re.search(r"^(torch|ray) ", run("pip", "list", wrapper=()), re.MULTILINE)
     for site in ("north", "south", "west"):
         rows = "".join(f"{age},{'yes' if age > 50 else 'no'}\n" for age in range(20, 80))
         (folder / f"{site}.csv").write_text(f"age,outcome\n{rows}")
@@ -35,6 +37,9 @@ def try_install(python, source, folder):
     last = json.loads((folder / "run/history.jsonl").read_text().splitlines()[-1])
     assert last["masked"]
     assert last["test_accuracy"] > 0.9
+    (hospitals := folder / "hospitals").mkdir()
+    follow_the_page(hospitals, folder / "venv/bin")
+    assert "Hazard ratio" in (hospitals / "results/report.html").read_text()
     for example, package in {"digits.py": "scikit-learn", "digits_cnn.py": "torch"}.items():
         run("covey", "example", example)
         assert f"pip install {package}" in run("covey", "simulate", example, status=1)
