@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -12,8 +13,11 @@ import pytest
 import recipes
 import torch
 from helpers import ROOT
+from matplotlib import pyplot
 
 import covey as cv
+
+SWEEP = ROOT / "src/covey/examples/fashion_mnist_sweep.py"
 
 
 def test_heart_disease_gives_the_published_counts(shared, monkeypatch, capsys):
@@ -52,8 +56,9 @@ def test_lora_lowers_perplexity_and_peft_loads_the_adapter(freeze_a, shared, tmp
     assert record["bytes_up"] == pytest.approx(4 * 2 * size, rel=1e-3)
 
 
-@pytest.mark.slow
-def test_fashion_mnist_is_short_and_learns(tmp_path, monkeypatch):
+@pytest.fixture
+def fashion_mnist(tmp_path, monkeypatch):
+    """A working folder in which torchvision finds the images, and so downloads nothing."""
     images, raw = Path("/usr/share/datasets/fashion-mnist"), tmp_path / "data/FashionMNIST/raw"
     if not images.is_dir():
         pytest.skip("Debian's package dataset-fashion-mnist is not installed")
@@ -62,7 +67,31 @@ def test_fashion_mnist_is_short_and_learns(tmp_path, monkeypatch):
         (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "torchvision", recipes.torchvision())
+
+
+@pytest.mark.slow
+def test_fashion_mnist_is_short_and_learns(fashion_mnist):
     file = ROOT / "src/covey/examples/fashion_mnist.py"
     run = cv.simulate(runpy.run_path(str(file))["job"], on_round=lambda line: line["round"] == 10)
     assert run.history[-1]["test_accuracy"] > 0.6
     assert len(file.read_text().splitlines()) < 40
+
+
+def test_the_pytorch_page_quotes_the_sweep_as_it_is():
+    (quoted,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL)
+    assert SWEEP.read_text().endswith(quoted)
+
+
+@pytest.mark.slow
+def test_the_sweep_tells_three_algorithms_apart_and_draws_its_figures(fashion_mnist):
+    table = runpy.run_path(str(SWEEP))["comparison"].table
+    last = {
+        name: [cv.open_run(f"runs/fashion/{name}-{seed}").history[-1] for seed in range(3)]
+        for name in ("fedavg", "fedadam", "ditto")
+    }
+    scores = {name: [line["test_accuracy"] for line in lines] for name, lines in last.items()}
+    means = sorted(map(np.mean, scores.values()))
+    assert sorted(table["test_accuracy"]) == pytest.approx(means)
+    assert means[0] > 0.5
+    assert min(scores["ditto"]) > max(scores["fedavg"] + scores["fedadam"]) + 0.1
+    assert all(pyplot.imread(f"{name}.png").std() > 0.05 for name in ("accuracy", "partition"))
