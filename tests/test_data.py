@@ -118,6 +118,7 @@ def test_clients_do_not_change_with_the_arrays_that_they_came_from():
         (lambda: cv.data.iid(np.ones(3), 1).split(0.5, stratify=True), "labels="),
         (lambda: cv.data.iid(numbered(3), 1).split(0.5, stratify=[0, 1, 1]), "True or False"),
         (lambda: cv.data.iid(numbered(3), 1).split(0.5, unaugmented=numbered(4)), "has 4 rows"),
+        (lambda: cv.data.iid(np.ones(3), 3)[:2], "cannot be sliced"),
         (lambda: cv.data.iid(np.ones(3), 1).plot(), "labels="),
         (lambda: cv.data.dirichlet(numbered(0), 2, 1).plot(), "no rows to plot"),
         (lambda: cv.data.at_sites("rows", like=numbered(2)).plot(), "at the sites"),

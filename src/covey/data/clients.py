@@ -361,6 +361,8 @@ class Clients:
     def __getitem__(self, client: int | str) -> Any:
         """A client's arrays, by its position or its name."""
         self.require_at_hand()
+        if isinstance(client, slice):
+            raise mistake("clients cannot be sliced", "To train only some, name them in cohort=.")
         try:
             index = (
                 self.names.index(client) if isinstance(client, str) else range(len(self))[client]
