@@ -45,7 +45,7 @@ def test_a_run_shows_its_last_and_its_best_round_beside_each_curve(job):
     page = soup(cv.simulate(job))
     assert rows_in(page) == [
         ["", "round 4", "best round, 2", "by round"],
-        ["train_loss", "2", "0", "0 to 2"],
+        ["train_loss", "2", "0", "1 to 2"],
         [NAME, "6", "6", "6 to 6"],
     ]
     heights = [int(point.split(",")[1]) for point in page.polyline["points"].split()]
@@ -83,7 +83,11 @@ def test_a_kernel_shows_one_bar_that_ends_at_the_last_round(tmp_path):
         assert bar.text.strip() == f"round 4 of 4: train_loss 2  {NAME} 6"
         assert outputs("run = cv.simulate(job, progress=False)") == []
         ((_, plan),) = outputs("cv.explain(job)")
+        assert "for cv.sum (In[1]:7)" in plan["data"]["text/plain"]
         assert "\nExchange 1\n" in plan["data"]["text/plain"]
+        for _ in range(2):  # the first figure must leave the kernel able to show others
+            ((_, figure),) = outputs("cv.data.iid((np.ones(4), np.arange(4) % 2), 2).plot();")
+            assert "image/png" in figure["data"]
 
 
 def test_only_a_terminal_gets_a_bar_unless_lines_are_asked_for(job, capsys):

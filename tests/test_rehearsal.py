@@ -25,6 +25,8 @@ from helpers import (
 
 import covey as cv
 from covey.deploy.job_files import load_job
+from covey.deploy.pickled_jobs import write_job
+from covey.ir.storage import identity_hash
 
 HEAD = """
 import numpy as np, optax, covey as cv
@@ -181,6 +183,15 @@ def test_a_job_with_no_file_is_rehearsed_to_the_weights_of_its_simulation(name):
         assert_close(found, wanted)
         if "module" in names:
             names["module"].load_state_dict(found)
+
+
+def test_a_converted_module_with_random_transforms_is_copied_whole(tmp_path):
+    text = JOBS["random transforms"].replace("linear_model()", "model")
+    job = defined(PYTORCH.format(native=None) + text)[0].for_sites()
+    write_job(job, tmp_path / "job.py")
+    copy = load_job(tmp_path / "job.py")
+    assert identity_hash(copy.plan.program) == identity_hash(job.plan.program)
+    assert_close(copy.clients[1], job.clients[1])
 
 
 def test_python_that_cannot_be_copied_asks_for_a_file(tmp_path):

@@ -97,6 +97,7 @@ def test_the_same_way_from_python_calls_back_on_the_callers_thread(federation, t
     assert seen == [(line, threading.get_ident()) for line in run.history]
     assert (list(run.weights), "spread" in run.history[0]) == ([3, 3, 3], False)
     assert (tmp_path / "run/report.html").exists()
+    assert repr(job.status()) == f"Job {job.id} is finished, after 3 of 3 rounds"
     listed = connection.jobs().loc[job.id]
     assert (listed.title, listed.state, listed.done) == ("Counting", "finished", 3)
     assert list(connection.job(job.id.upper()).wait().weights) == [3, 3, 3]

@@ -6,6 +6,7 @@ import math
 import numbers
 import operator
 import os
+import sys
 import sysconfig
 import traceback
 import warnings
@@ -58,7 +59,15 @@ def user_line(error: BaseException | None = None) -> str:
     if found is None:
         return ""
     file, line = found
-    return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+    compiler: Any = getattr(notebook(), "compile", None)  # which names cells from IPython 8.5 on
+    cell = hasattr(compiler, "format_code_name") and compiler.format_code_name(file)
+    return f"{cell[1] if cell else file.removeprefix(os.getcwd() + os.sep)}:{line}"
+
+
+def notebook() -> Any:
+    """The IPython shell that runs this code, if it is a notebook's kernel."""
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    return shell if hasattr(shell, "kernel") else None
 
 
 def mistake(what: str, *advice: str, at: str | None = None) -> CoveyError:

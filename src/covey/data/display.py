@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from covey.federation.records import printable
+from covey.plotting import WIDTH, shown_figure
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,12 +20,11 @@ _DRAWN = 100  # labels in a heat map
 _TABLED = 12  # labels in a notebook's table
 _NO_MATH = "tex2jax_ignore mathjax_ignore"  # or a notebook typesets what dollar signs enclose
 _SLANTED: Any = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-_STYLE: Any = {"font.size": 9, "text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}
 
 
 def figure_of(counts: "pd.DataFrame", title: str, population: int) -> "Figure":
     """Each client's number of rows, above its mix of labels."""
-    from matplotlib import pyplot, ticker
+    from matplotlib import ticker
 
     sizes = counts.to_numpy().sum(1)
     shares = counts.div(sizes.clip(1), axis=0)
@@ -34,14 +34,14 @@ def figure_of(counts: "pd.DataFrame", title: str, population: int) -> "Figure":
         shares, sizes = shares.iloc[order], sizes[order]
         some = f" of the {population:,}" * (population > len(counts))
         what = f"{len(counts):,}{some} clients, in order of their commonest label"
-    with pyplot.rc_context(_STYLE):
-        figure = pyplot.figure(figsize=(6.7, 4.2), layout="constrained")
+
+    def draw(figure: "Figure") -> None:
+        figure.set_size_inches(WIDTH, 4.2)
         above, axes = figure.subplots(2, sharex=True, height_ratios=[1, 3.5])
         edges = np.arange(len(sizes) + 1) - 0.5
         above.stairs(sizes, edges, fill=True, color="0.45", linewidth=0)
         above.set(title=printable(title, 80), ylabel="Rows")
         above.yaxis.set_major_locator(ticker.MaxNLocator(3, integer=True))
-        above.spines[["top", "right"]].set_visible(False)
         above.tick_params(bottom=False)
         if shares.shape[1] <= _STACKED:
             _stack(axes, shares, edges)
@@ -54,7 +54,8 @@ def figure_of(counts: "pd.DataFrame", title: str, population: int) -> "Figure":
         for each in (above, axes) if names else ():
             for edge in edges[1:-1]:
                 each.axvline(edge, color="white", linewidth=1)
-    return figure
+
+    return shown_figure(draw)
 
 
 def _stack(axes: "Axes", shares: "pd.DataFrame", edges: Any) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from covey.deploy.study import Place, Study, study_of
 from covey.deploy.table_runs import TableRun, scores_in
 from covey.errors import CoveyError
+from covey.plotting import saved_figure
 from covey.report import render
-from covey.report.figures import saved_figure
 from covey.report.pages import REPORT
 from covey.report.results import Result, p_value, paragraph_on, section_of
 from covey.report.sections import Section

@@ -107,6 +107,8 @@ class Connection:
         from covey.deploy.questions import AtSites
 
         spec = (table := load_table(file, False, self._note)).spec
+        if spec.study and not spec.data.label:
+            raise CoveyError(f"{file} is a study. Offer it with `propose`, and not with `submit`.")
         if leave_out - {"by_client"}:
             raise CoveyError(
                 "a job on a table can leave out only by_client. For no scores, set held_out = 0."

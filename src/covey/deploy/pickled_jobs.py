@@ -43,6 +43,8 @@ def write_job(job: Job, file: Path) -> None:
     with files.replacing(pickle, sync=False) as target:
         try:
             _Pickler(target).dump(untraced)
+            target.flush()
+            _loaded(target.name)  # so that a fault shows here, and not only in the sites' logs
         except OSError:
             raise
         except Exception as error:
@@ -55,7 +57,12 @@ def write_job(job: Job, file: Path) -> None:
         target.write(_FILE.format(path=path, pickle=str(pickle)).encode())
 
 
-def read_job(pickle: str) -> Job:
+def _loaded(pickle: str) -> Job:
     with open(pickle, "rb") as file:
         job: Job = cloudpickle.load(file)
+    return job
+
+
+def read_job(pickle: str) -> Job:
+    job = _loaded(pickle)
     return job.rebuilt(job.algorithm, clients_by_purpose(job))

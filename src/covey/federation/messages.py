@@ -8,7 +8,16 @@ from typing import Annotated, Literal
 import msgspec
 
 from covey.errors import CoveyError
-from covey.federation.records import Count, JobId, Name, Positive, Record, Seconds, TaskId
+from covey.federation.records import (
+    Count,
+    JobId,
+    Name,
+    Positive,
+    Record,
+    Seconds,
+    TaskId,
+    printable,
+)
 from covey.wire import Secret
 
 PREFIX = "/v1"
@@ -306,6 +315,10 @@ class JobStatus(Record, frozen=True):
     state: JobState = JobState.RUNNING
     done: int = 0
     note: str = ""
+
+    def __repr__(self) -> str:
+        note = f": {printable(self.note, 1000)}" * bool(self.note)
+        return f"Job {self.id} is {self.state}, after {self.done:,} of {self.rounds:,} rounds{note}"
 
 
 class JobList(Record, frozen=True):

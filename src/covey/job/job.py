@@ -339,7 +339,8 @@ class Job:
 
     def _repr_html_(self) -> str:
         cohort = "a function" if callable(self.cohort) else self.cohort or "all"
-        facts = self.description.facts | {"cohort": cohort, "seed": self.seed} | self.settings
+        facts = self.description.arguments | {"partition": self.clients.partition or "as given"}
+        facts |= {"cohort": str(cohort), "seed": str(self.seed)} | self.settings
         return in_html(repr(self), facts, self.explanation)
 
     def first_state_of(self, client: str) -> list[Array]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from covey.errors import mistake, number_in
+from covey.plotting import shown_figure
 from covey.report import comparison_page, figures
 from covey.report.comparison_page import Overview
 from covey.report.comparison_tables import bytes_so_far, checked_score, target_of
@@ -134,7 +135,7 @@ class Comparison:
         values_of = functools.partial(RunReport.values, metric=score)
         curves = [entry.series(values_of) for entry in overview.entries]
         sent = [x.series(bytes_so_far).values for x in overview.entries] if by == "bytes" else None
-        return figures.shown_figure(lambda x: figures.draw_runs(x, curves, titled(score), sent))
+        return shown_figure(lambda x: figures.draw_runs(x, curves, titled(score), sent))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the comparison as one web page, with all scores, curves and settings.

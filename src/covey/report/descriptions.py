@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from covey.errors import CoveyError, first_of
-from covey.report.figures import Drawing, draw_balance, shown_figure
+from covey.plotting import Drawing, shown_figure
+from covey.report.figures import draw_balance
 from covey.report.fits import weights_for_paper
 from covey.report.group_tests import (
     FISHER,

@@ -1,55 +1,23 @@
 """Figures for a journal: forest plots, survival curves, the balance of groups, scores, runs."""
 
-import io
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from covey.federation.records import printable
+from covey.plotting import WIDTH
 from covey.report.charts import Series
 from covey.report.scores import Curve
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Drawing = Callable[["Figure"], None]
-
-_WIDTH = 6.7  # inches, as of a journal's page
-_STYLE: Any = {
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "text.parse_math": False,  # so that a user's $ stays text
-    "text.usetex": False,
-    "pdf.fonttype": 42,  # which embeds fonts as publishers ask
-}
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
 _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
 _DASHES = "-", "--", "-.", ":"
 _MARKERS = "os^Dv<>PX"
-
-
-def shown_figure(draw: Drawing) -> "Figure":
-    """A figure of pyplot's, which `plt.show` and a notebook display."""
-    from matplotlib import pyplot
-
-    with pyplot.rc_context(_STYLE):
-        draw(figure := pyplot.figure(layout="constrained"))
-    return figure
-
-
-def saved_figure(draw: Drawing, format: str) -> bytes:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
-        draw(figure := Figure(layout="constrained"))
-        figure.savefig(file := io.BytesIO(), format=format, dpi=300)
-    return file.getvalue()
 
 
 class Effect(NamedTuple):
@@ -68,7 +36,7 @@ def draw_forest(
 ) -> None:
     from matplotlib import ticker
 
-    figure.set_size_inches(_WIDTH, min(1.0 + 0.22 * len(effects), 100))
+    figure.set_size_inches(WIDTH, min(1.0 + 0.22 * len(effects), 100))
     axes, places = figure.subplots(), range(len(effects))
     for place, (_, estimate, low, high, _, weight) in enumerate(effects):
         if weight is None:
@@ -126,7 +94,7 @@ def draw_curves(
     has_steps: bool,
 ) -> None:
     """Points that are not all of a curve's steps are joined by straight lines."""
-    figure.set_size_inches(_WIDTH, 4.2 + (below := 0.2 * len(lines)))
+    figure.set_size_inches(WIDTH, 4.2 + (below := 0.2 * len(lines)))
     axes, table = figure.subplots(2, sharex=True, height_ratios=[3.6, below])
     drawn, names = [], list(map(_plain, lines))
     for place, line in enumerate(lines.values()):
@@ -159,7 +127,7 @@ def draw_curves(
 
 def draw_balance(figure: "Figure", differences: Mapping[str, Sequence[float | None]]) -> None:
     """Each column's standardised difference, before weighting and after."""
-    figure.set_size_inches(_WIDTH, min(1.3 + 0.22 * len(differences), 100))
+    figure.set_size_inches(WIDTH, min(1.3 + 0.22 * len(differences), 100))
     axes, places = figure.subplots(), range(len(differences))
     before, after = np.array([*differences.values()], float).T
     axes.plot(
@@ -175,7 +143,7 @@ def draw_balance(figure: "Figure", differences: Mapping[str, Sequence[float | No
 
 
 def draw_scores(figure: "Figure", curves: Sequence[Curve]) -> None:
-    figure.set_size_inches(_WIDTH, _WIDTH / len(curves) + 0.2)
+    figure.set_size_inches(WIDTH, WIDTH / len(curves) + 0.2)
     for axes, curve in zip(figure.subplots(1, len(curves)), curves, strict=True):
         axes.plot(*np.transpose(curve.reference), "--", color="grey", linewidth=0.7)
         style = {"color": _COLOURS[0], "linewidth": 1.2, "markersize": 3, "clip_on": False}
@@ -195,7 +163,7 @@ def draw_runs(
 
     names = [_plain(curve.label, 100) for curve in curves]
     across = max(min(100 // (max(map(len, names)) + 10), len(names), 4), 1)
-    figure.set_size_inches(_WIDTH, min(3.6 + 0.18 * -(-len(names) // across), 100))
+    figure.set_size_inches(WIDTH, min(3.6 + 0.18 * -(-len(names) // across), 100))
     axes, drawn = figure.subplots(), []
     for place, curve in enumerate(curves):
         y, colour = np.array(curve.values), _COLOURS[curve.color % len(_COLOURS)]

@@ -11,7 +11,8 @@ import pandas as pd
 from scipy import special
 
 from covey.errors import CoveyError
-from covey.report.figures import Drawing, Effect, draw_forest, shown_figure
+from covey.plotting import Drawing, shown_figure
+from covey.report.figures import Effect, draw_forest
 from covey.report.results import Result, TestResult, interval, p_value, require_alpha, table_of
 from covey.report.statistics import Table
 from covey.tabular import findings

@@ -9,7 +9,8 @@ import pandas as pd
 from scipy import special
 
 from covey.errors import CoveyError, first_of
-from covey.report.figures import Drawing, draw_forest, shown_figure
+from covey.plotting import Drawing, shown_figure
+from covey.report.figures import draw_forest
 from covey.report.fits import Estimates
 from covey.report.results import p_value, table_of
 from covey.report.statistics import Table

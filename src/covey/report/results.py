@@ -12,7 +12,7 @@ import pandas as pd
 from covey._version import __version__
 from covey.errors import CoveyError
 from covey.federation.records import printable
-from covey.report.figures import Drawing
+from covey.plotting import Drawing
 from covey.report.sections import Section
 from covey.report.statistics import DASH, Table, in_html
 from covey.report.word import in_word

@@ -4,7 +4,7 @@ import base64
 import functools
 from dataclasses import dataclass, field
 
-from covey.report.figures import Drawing, saved_figure
+from covey.plotting import Drawing, saved_figure
 from covey.report.statistics import Table
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from covey.report.figures import Drawing, Line, draw_curves, shown_figure
+from covey.plotting import Drawing, shown_figure
+from covey.report.figures import Line, draw_curves
 from covey.report.results import Result, TestResult, frame_of, on_bounds, p_value, table_of
 from covey.report.statistics import DASH, Table
 from covey.tabular import findings

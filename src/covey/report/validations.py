@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from covey.errors import CoveyError
+from covey.plotting import Drawing, shown_figure
 from covey.report import scores
-from covey.report.figures import Drawing, draw_scores, shown_figure
+from covey.report.figures import draw_scores
 from covey.report.results import Result, frame_of, table_of
 from covey.report.statistics import Table
 from covey.tabular.findings import Estimate, Flow, Scores

@@ -45,7 +45,7 @@ def _in_words(history: list[RoundRecord], scores: int) -> str:
 
 
 def _curve(history: list[RoundRecord], name: str) -> str:
-    """A line that is scaled from the score's lowest value to its highest, and those two."""
+    """A line that is scaled from the score's lowest value to its highest, with its two ends."""
     known = [(x["round"], x[name]) for x in history if type(x.get(name)) in (int, float)]
     if len(known) < 2:
         return ""
@@ -58,5 +58,5 @@ def _curve(history: list[RoundRecord], name: str) -> str:
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}" aria-hidden="true">'
         f'<polyline points="{points}" fill="none" stroke="currentColor"/></svg>'
-        f" <small>{rounded(name, low)} to {rounded(name, high)}</small>"
+        f" <small>{rounded(name, values[0])} to {rounded(name, values[-1])}</small>"
     )

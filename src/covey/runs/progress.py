@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.errors import mistake
+from covey.errors import mistake, notebook
 from covey.federation.records import printable
 
 Callback = Callable[[dict[str, Any]], Any]
@@ -49,8 +49,7 @@ UNSEEN = progress_of(None, False)
 
 def _display(progress: bool | None, rounds: int) -> AbstractContextManager[Callback]:
     if progress is not False:
-        ipython = sys.modules.get("IPython")
-        if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        if notebook():
             return _in_notebook(rounds)
         if sys.stdout and sys.stdout.isatty():
             return _on_terminal(rounds)

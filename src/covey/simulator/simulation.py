@@ -152,7 +152,9 @@ def simulate(
         1.5
     """
     if not isinstance(job, Job):
-        raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}")
+        advice = "For a job's file, run `covey simulate FILE`. For a table, use cv.Study."
+        is_file = isinstance(job, str | os.PathLike)
+        raise mistake(f"simulate takes a cv.Job, not a {type(job).__name__}", advice * is_file)
     following = progress_of(on_round, False if eager and progress is None else progress)
     if masking and (eager or not any(exchange.masked for exchange in job.plan.exchanges)):
         advice = "End the aggregator with cv.aggregators.secure, and leave `eager` out."

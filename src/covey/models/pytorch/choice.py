@@ -60,6 +60,10 @@ class Choice:
         self._causes: dict[Any, str] = {}
         self._told: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for a rehearsal's site tries the module anew, since exports cannot be loaded."""
+        return vars(self) | {"_seen": {}, "_proofs": {}, "_causes": {}}
+
     @property
     def positions(self) -> dict[int, int | None]:
         """By its id, the position among the trained ones of each of the user's own parameters."""
