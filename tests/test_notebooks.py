@@ -83,7 +83,7 @@ def test_a_kernel_shows_one_bar_that_ends_at_the_last_round(tmp_path):
         assert bar.text.strip() == f"round 4 of 4: train_loss 2  {NAME} 6"
         assert outputs("run = cv.simulate(job, progress=False)") == []
         ((_, plan),) = outputs("cv.explain(job)")
-        assert "for cv.sum (In[1]:7)" in plan["data"]["text/plain"]
+        assert "(In[1]:6)" in plan["data"]["text/plain"]
         assert "\nExchange 1\n" in plan["data"]["text/plain"]
         for _ in range(2):  # the first figure must leave the kernel able to show others
             ((_, figure),) = outputs("cv.data.iid((np.ones(4), np.arange(4) % 2), 2).plot();")

@@ -41,6 +41,7 @@ module[0].bias.requires_grad_(False)
 model = cv.models.from_torch(module, nn.functional.cross_entropy, native={native})
 algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), batch_size=4)
 """
+CONVERTED = "a converted module with random transforms"
 JOBS = {
     "fedavg in PyTorch": PYTORCH.format(native=False)
     + "job = cv.Job(algorithm, clients_of(8, 6), rounds=3, test=classification(9))",
@@ -61,6 +62,15 @@ optimizer = lambda round: torch.optim.AdamW(module.parameters(), 0.01 / round, e
 algorithm = cv.algorithms.fedprox(model, optimizer, batch_size=5, max_grad_norm=1)
 job = cv.Job(algorithm, train, 3, validation=held, test=items, score_every=2, best="validation_auc")
 """,
+    CONVERTED: PYTORCH.format(native=None)
+    + """
+class Noisy(torch.utils.data.TensorDataset):
+    def __getitem__(self, i):
+        x, y = super().__getitem__(i)
+        return x + torch.randn(5), y
+
+dataset = Noisy(*map(torch.from_numpy, classification(16)))
+job = cv.Job(algorithm, cv.data.iid(dataset, 1), rounds=2).for_sites()""",
     "a function with a state": """
 def train(weights, data, client, state):
     state["seen"] = [*state.get("seen", []), client]
@@ -138,7 +148,7 @@ def assert_agree(file, folder):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(JOBS, set(JOBS) - {"aggregators", "random transforms"})
+    "name", slow_except(JOBS, set(JOBS) - {"aggregators", "random transforms", CONVERTED})
 )
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
@@ -186,12 +196,11 @@ def test_a_job_with_no_file_is_rehearsed_to_the_weights_of_its_simulation(name):
 
 
 def test_a_converted_module_with_random_transforms_is_copied_whole(tmp_path):
-    text = JOBS["random transforms"].replace("linear_model()", "model")
-    job = defined(PYTORCH.format(native=None) + text)[0].for_sites()
+    job, _ = defined(JOBS[CONVERTED])
     write_job(job, tmp_path / "job.py")
     copy = load_job(tmp_path / "job.py")
     assert identity_hash(copy.plan.program) == identity_hash(job.plan.program)
-    assert_close(copy.clients[1], job.clients[1])
+    assert_close(copy.clients[0], job.clients[0])
 
 
 def test_python_that_cannot_be_copied_asks_for_a_file(tmp_path):

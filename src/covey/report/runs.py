@@ -206,7 +206,9 @@ class RunReport:
         facts |= {"secure sums": self.masking, "delta": job.get("delta")}
         facts["versions"] = [f"{name} {version}" for name, version in settings.versions.items()]
         listed = {n: v if isinstance(v, list) else [v] for n, v in facts.items()}
-        return {n: ", ".join(str(part) for part in parts if part) for n, parts in listed.items()}
+        # Ditto trains twice in a round, by default alike.
+        texts = {n: dict.fromkeys(map(str, filter(None, parts))) for n, parts in listed.items()}
+        return {name: ", ".join(parts) for name, parts in texts.items()}
 
     @property
     def is_unfinished(self) -> bool:

@@ -110,6 +110,11 @@ class ModuleTensors:
         if not self.params:
             raise mistake("this module has no parameter to train", "Is every one frozen?")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors of a pickled copy have other ids."""
+        vars(self).update(state)
+        self._first = {id(self._original[name]): first for name, first in self._stored_as.items()}
+
     def arranged(self, params: Any, buffers: Any) -> Any:
         stored = {**params, **buffers}
         return OrderedDict(
