@@ -19,9 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Most of the suite's time is spent compiling tiny programs, so the results are kept for this
-# process and its children.
+# process and its children, which include the workers of xdist.
 CACHE = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start covey anew

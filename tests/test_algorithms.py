@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, classification, linear, linear_model
+from helpers import assert_close, classification, linear, linear_model, slow_except
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression
 
@@ -198,7 +198,11 @@ def build(name):
     return getattr(algorithms, name)(normalised(), optax.sgd(0.2), **options)
 
 
-@pytest.mark.parametrize("name", [n for n in algorithms.__all__ if n.islower() and n != "dp_sgd"])
+NAMES = [name for name in algorithms.__all__ if name.islower() and name != "dp_sgd"]
+LIKE_FEDADAM = {"fedadagrad", "fedavgm", "fedyogi"}  # which differ only in the server's optimizer
+
+
+@pytest.mark.parametrize("name", slow_except(NAMES, {*NAMES} - LIKE_FEDADAM))
 def test_the_contract(name, tmp_path):
     """It learns beside an empty and a broken client, resumes, and agrees with the interpreter."""
     x, y = classification(12)

@@ -83,6 +83,13 @@ def test_an_algorithm_records_its_arguments():
     assert (found["server_optimizer"], found.get("optimizer")) == ("adam(learning_rate=0.1)", None)
 
 
+@pytest.mark.slow
+def test_dittos_second_training_is_no_difference_in_batches():
+    made = (cv.algorithms.fedavg, cv.algorithms.ditto)
+    jobs = (cv.Job(each(linear_model(), optax.sgd(0.1)), clients_of(4), 1) for each in made)
+    assert list(cv.compare(list(map(cv.simulate, jobs))).differences.columns) == ["algorithm"]
+
+
 def test_a_pytorch_job_records_its_layers_groups_and_scheduler():
     module = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.25), nn.Linear(3, 2, bias=False))
     model = cv.models.from_torch(module, nn.CrossEntropyLoss(label_smoothing=0.1))

@@ -179,6 +179,7 @@ def test_results_are_drawn_and_saved_from_python(tmp_path):
     ).text == "{:.2f} ({:.2f} to {:.2f})".format(*ratios)
 
 
+@pytest.mark.slow
 def test_the_tutorial_gives_the_stroke_trials_published_results(
     shared, tmp_path, monkeypatch, capsys
 ):

@@ -148,7 +148,7 @@ def assert_agree(file, folder):
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(JOBS, set(JOBS) - {"aggregators", "random transforms", CONVERTED})
+    "name", slow_except(JOBS, {"fedavg in PyTorch", "a function with a state", "two exchanges"})
 )
 def test_a_rehearsal_agrees_with_the_simulation(name, tmp_path):
     before = set(psutil.Process().children())
