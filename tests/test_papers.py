@@ -109,6 +109,10 @@ def test_every_method_gives_at_real_sites_what_it_gives_at_hand(sites, tmp_path)
     ):
         assert words in word.paragraphs[-1].text
         assert words in page
+    for words in ("rows, depending on the analysis, from 3 sites: 0, 1 and 2.", "For sites, the"):
+        assert words in page
+        assert any(words in each.text for each in word.paragraphs)
+    assert ("sent masked counts" in page, "could read every row" in page) == (True, False)
     cells = [[cell.text for cell in row.cells] for row in word.tables[0].rows]
     written = pd.read_csv(there / "first.table.csv", dtype=str, keep_default_na=False)
     assert cells == [list(written.columns), *written.to_numpy().tolist()]

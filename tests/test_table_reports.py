@@ -145,6 +145,23 @@ def test_without_the_sites_own_scores_it_tells_only_of_all_rows(tmp_path):
     assert [row[0] for row in rows_of(page, "sharing")[2:]] == ["RMSE"]
     assert "own scores" not in words(page, "seen")
     assert "R² of all rows together may be above" in words(page, "across")
+    assert "To get them, train with by_client = true" in words(page, "across")
+
+
+@pytest.mark.parametrize(
+    ("name", "estimate", "said"),
+    [
+        ("slope", (0.73, 0.5, 0.97), "too extreme: the calibration slope is 0.730 (0.500 to"),
+        ("slope", (1.5, 1.1, 1.9), "lie too close together"),
+        ("slope", (0.73, 0.4, 1.06), ""),
+        ("intercept", (0.3, 0.1, 0.5), "too low on average"),
+        ("intercept", (-0.3, -0.5, 0.1), ""),
+    ],
+)
+def test_the_opening_tells_of_a_calibration_that_is_clearly_off(run, name, estimate, said):
+    found = replace(run.scores, estimates={f"calibration_{name}": estimates.Estimate(*estimate)})
+    text = pages.in_words("table_scores.html", "outcome", found)
+    assert (said in text, "calibration" in text) == (True, bool(said))
 
 
 def test_a_pooled_auc_above_most_sites_own_is_explained(run):

@@ -8,19 +8,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from covey.deploy.questions import AtSites
 from covey.deploy.study import Place, Study, study_of
 from covey.deploy.table_runs import TableRun, scores_in
 from covey.errors import CoveyError
 from covey.plotting import saved_figure
-from covey.report import render
-from covey.report.pages import REPORT
-from covey.report.results import Result, p_value, paragraph_on, section_of
+from covey.report import RunReport, render
+from covey.report.pages import REPORT, in_words
+from covey.report.results import Result, condition_in_words, p_value, paragraph_on, section_of
+from covey.report.runs import listed
 from covey.report.sections import Section
 from covey.report.statistics import Statistics, Table, model_for_paper, tables_of_model
+from covey.report.studies import Asked
 from covey.report.word import in_word
 from covey.runs.folder import RunFolder
 from covey.runs.progress import UNSEEN, Progress
 from covey.runs.run import Run
+from covey.simulator.questions import AtHand
 from covey.tabular import spec
 from covey.tabular.composing import Composer
 from covey.tabular.question import METHODS, Question, with_count
@@ -138,11 +142,24 @@ def run_analyses(
 
     study, sections, results = analyses[0].table.spec.study, list[Section](), dict[str, Any]()
     assert study
+    asked = Asked(
+        "simulation"
+        if isinstance(place, AtHand)
+        else "sites"
+        if isinstance(place, AtSites)
+        else "rehearsal",
+        analyses[0].table.spec.privacy.epsilon,
+    )
     for each in analyses:
         try:
-            sections.append(section := _run(each, place, out, results))
+            sections.append(
+                section := _run(each, _Recording(place, each.name, asked), out, results)
+            )
         except CoveyError as error:
             sections.append(section := Section(each.name, refusal=str(error)))
+        if (selection := each.table.everything()).where:
+            rows = condition_in_words(selection.rows_in_words)
+            section.opening = f"{section.opening} The analysis keeps to {rows}.".strip()
         say(f"{each.name}: {section.refusal or section.headline}")
         for table in (*section.tables, *section.data):
             write(f"{each.name}.{table.name}.csv", table.in_csv())
@@ -150,16 +167,22 @@ def run_analyses(
             write(f"{each.name}.{name}.png", section.images[name])
             write(f"{each.name}.{name}.pdf", saved_figure(drawing, "pdf"))
         methods, done = paragraph_on([*results.values()]), zip(analyses, sections, strict=False)
-        write(REPORT, render("study.html", study=study, analyses=done, methods=methods))
-    write(WORD_REPORT, in_word(study.title, study.purpose, sections, methods))
+        opening = asked.opening(sections)
+        write(
+            REPORT,
+            render("study.html", study=study, opening=opening, analyses=done, methods=methods),
+        )
+    write(WORD_REPORT, in_word(study.title, study.purpose, sections, methods, opening))
     return sections
 
 
 @dataclass
-class _KeepingNotes:
-    """Answers as `place` does, and keeps the answer's notes for the report."""
+class _Recording:
+    """Answers the analysis `name` as `place` does, and keeps what the report tells of that."""
 
     place: Place
+    name: str
+    asked: Asked
     notes: list[str] = field(default_factory=list)
 
     def answer(
@@ -169,12 +192,18 @@ class _KeepingNotes:
         out: Path | None = None,
         progress: Progress = UNSEEN,
     ) -> Run:
+        asked, study = self.asked, self.place.study if isinstance(self.place, AtSites) else None
+        asked.sites = list(study.offer.parts["train"].sites if study else table.cells_for(question))
+        rules = table.rules(len(asked.sites), is_real=asked.place != "simulation")
+        asked.is_masked, asked.least = bool(rules.threshold), max(asked.least, rules.min_cell)
+        asked.methods[self.name] = question.method
         run = self.place.answer(table, question, out, progress)
+        asked.has_own_scores |= any(run.by_client.values())
         self.notes = run.history[0].get("notes", [])
         return run
 
 
-def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -> Section:
+def _run(analysis: Analysis, keeper: _Recording, out: Path, results: dict[str, Any]) -> Section:
     """Ask one analysis. `results` has the earlier ones' statistical results, and gains its own."""
 
     def earlier(name: str) -> Any:
@@ -182,7 +211,7 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
             raise CoveyError(f"it needs the analysis `{name}`, which has no result")
         return results[name]
 
-    name, keeper = analysis.name, _KeepingNotes(place)
+    name, asked = analysis.name, keeper.asked
     keys = analysis.keys | ({"out": out / name} if analysis.method == "train" else {})
     keys |= {"model": out / analysis.model} if analysis.model else {}
     if weights := analysis.weights:
@@ -190,8 +219,11 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
     match found := getattr(study_of(analysis.table, keeper), analysis.method)(**keys):
         case Result():
             section, results[name] = section_of(found, name), found
+            asked.rows.append(found.nobs)
         case Statistics():
             section = Section(name, found.headline, found.tables, notes=keeper.notes)
+            section.opening = f"This sums up {listed(found.summary.columns) or 'the table'}."
+            asked.rows.append(found.summary.rows)
         case TableRun():
             headline, tables = tables_of_model(RunFolder(keys["out"]))
             section = Section(name, headline, tables, notes=keeper.notes)
@@ -203,9 +235,17 @@ def _run(analysis: Analysis, place: Place, out: Path, results: dict[str, Any]) -
                     section.tables + tables[1:],
                     section.data + tables[:1],
                 )
+            model = RunReport.of(RunFolder(keys["out"]))
+            section.opening = f"{in_words('opening.html', 'done', model)} {section.opening}".strip()
+            if summary := model.settings.description.summary:
+                asked.rows.append(summary.rows + (summary.held_out or 0))
         case count:
             tables = [Table("count", ["rows"], [[count]])]
             section = Section(name, f"{count:,} rows", tables, notes=keeper.notes)
+            section.opening = f"The count is {section.headline}."
+            asked.rows.append(count)
+    if name in results:
+        asked.least = max(asked.least, results[name]._flow.least)
     if smaller := analysis.compare:
         try:
             statistic, p, df, _ = results[name].compare_lr_test(earlier(smaller))

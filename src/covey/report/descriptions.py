@@ -18,6 +18,7 @@ from covey.report.group_tests import (
     tests_of_means,
 )
 from covey.report.results import Result, frame_of, on_bounds, p_value, rounding, table_of
+from covey.report.runs import listed
 from covey.report.statistics import DASH, Table
 from covey.tabular import findings
 from covey.tabular.findings import OTHER, Described, Test
@@ -129,6 +130,11 @@ class Description(Result):
 
     def _headline(self) -> str:
         return f"A description of {self._rows_in_words}{self._by}"
+
+    def _opening(self) -> Iterator[str]:
+        by = self._method.by
+        groups = f", over all and for each value of {by.plain_name}" if by else ""
+        yield f"This describes {listed(self._found.columns)}{groups}."
 
     @property
     def _by(self) -> str:

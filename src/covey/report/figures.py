@@ -9,7 +9,7 @@ import numpy as np
 from covey.federation.records import printable
 from covey.plotting import WIDTH
 from covey.report.charts import Series
-from covey.report.scores import Curve
+from covey.report.scores import ON_COARSE, Curve
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -153,6 +153,8 @@ def draw_scores(figure: "Figure", curves: Sequence[Curve]) -> None:
         ends = 0, curve.limit
         axes.set(xlabel=curve.across, ylabel=curve.up, xlim=ends, ylim=ends, aspect="equal")
         axes.set_title(curve.title, loc="left", fontsize=9)
+    if any(curve.is_coarse for curve in curves):
+        figure.supxlabel(ON_COARSE, fontsize=8)
 
 
 def draw_runs(

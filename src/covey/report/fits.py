@@ -12,8 +12,19 @@ from scipy import special
 
 from covey.errors import CoveyError
 from covey.plotting import Drawing, shown_figure
+from covey.report.coefficients import comparisons_in, is_per_unit, label_of, on_units
 from covey.report.figures import Effect, draw_forest
-from covey.report.results import Result, TestResult, interval, p_value, require_alpha, table_of
+from covey.report.results import (
+    ON_CAUSES,
+    Result,
+    TestResult,
+    condition_in_words,
+    interval,
+    p_value,
+    require_alpha,
+    table_of,
+)
+from covey.report.runs import listed
 from covey.report.statistics import Table
 from covey.tabular import findings
 from covey.tabular.arguments import PropensityWeights, chosen
@@ -36,6 +47,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _RATIOS = {"binomial": "risk ratio", "poisson": "rate ratio"}
+_MOST_TOLD = 6  # associations that an opening spells out
 _ESTIMANDS = {
     "ate": "inverse probability weights for the average effect",
     "att": "weights for the effect in the treated",
@@ -56,6 +68,7 @@ class Estimates(Result):
     _question: Question
     _model: Regression
     _formula: Formula
+    _event: str
 
     @property
     def tvalues(self) -> "pd.Series[float]":
@@ -119,21 +132,77 @@ class Estimates(Result):
     @functools.cached_property
     def _labels(self) -> dict[str, str]:
         """Each coefficient as a paper would name it. A ratio has no intercept."""
-        found = {each.name: _label(self._formula, each) for each in self._formula.coefficients()}
+        found = {each.name: label_of(self._formula, each) for each in self._formula.coefficients()}
         shown = [name for name in self.params.index if name != INTERCEPT or not self._ratio]
         return {name: found[name] for name in shown or self.params.index}
 
-    def _model_in_words(self, event: str) -> str:
-        formula = self._formula
-        outcome = f"{formula.time} until {event}" if formula.time else event or formula.outcome
-        return f"{'weighted ' * bool(self._model.weights)}{self._model.title} of {outcome}"
+    def _figure_label(self, name: str) -> str:
+        (coefficient,) = (each for each in self._coefficients if each.name == name)
+        per_unit = ", per unit" * is_per_unit(self._formula, coefficient)
+        return self._labels.get(name, INTERCEPT) + per_unit
 
-    def _model_for_paper(self, event: str, strata: list[str]) -> str:
+    @functools.cached_property
+    def _coefficients(self) -> list[Coefficient]:
+        return self._formula.coefficients()
+
+    @property
+    def _on_units(self) -> str:
+        return " ".join(on_units(self._formula, self._ratio or "estimate"))
+
+    @property
+    def _outcome(self) -> str:
+        formula, event = self._formula, condition_in_words(self._event)
+        if formula.time:
+            return f"{formula.time} until {event}"
+        return f"whether {event}" if event else formula.outcome
+
+    def _opening(self) -> Iterator[str]:
+        columns = dict.fromkeys(each.plain_name for each in self._formula.variables)
+        if not columns:
+            yield f"This estimates the overall level of {self._outcome}."
+            return
+        each = ", each with the others held the same" * (len(columns) > 1)
+        verb = "go" if len(columns) > 1 else "goes"
+        yield f"This asks how {listed(columns)} {verb} with {self._outcome}{each}."
+        compared = comparisons_in(self._formula, self._question.selection)
+        compared = {name: words for name, words in compared.items() if name in self.params}
+        clear = [name for name in compared if self.pvalues[name] < 0.05]
+        for name in clear[:_MOST_TOLD]:
+            effect = self._effect("", self.params[name], self.bse[name]).text
+            yield (
+                f"With {compared[name]}, {self._direction(self.params[name])}: "
+                f"{self._ratio or 'estimate'} {effect.replace('(', '(95% CI ')}."
+            )
+        if clear[_MOST_TOLD:]:
+            yield f"The table has {len(clear) - _MOST_TOLD:,} more that are as clear."
+        if unclear := [words for name, words in compared.items() if name not in clear]:
+            yield (
+                f"The 95% intervals show no clear association with {listed(unclear, _MOST_TOLD)}, "
+                "which does not rule one out."
+            )
+        if self._labels.keys() - compared.keys() - {INTERCEPT}:
+            yield "Some terms in the table have a meaning only together with others."
+        yield ON_CAUSES
+
+    def _direction(self, estimate: float) -> str:
+        """Such as "the odds are higher"."""
+        is_falling = getattr(self._model, "link", "") == "inverse"
+        way = "higher" if (estimate > 0) != is_falling else "lower"
+        if self._formula.time:
+            return f"the event comes at a {way} rate"
+        if self._event:
+            return f"the odds are {way}" if self._ratio == "odds ratio" else f"the risk is {way}"
+        return f"the {'rate' if self._formula.offsets else 'mean'} is {way}"
+
+    def _model_in_words(self) -> str:
+        return f"{'weighted ' * bool(self._model.weights)}{self._model.title} of {self._outcome}"
+
+    def _model_for_paper(self, strata: list[str]) -> str:
         formula, model = self._formula, self._model
         terms = [
             " by ".join(formula.variables[i].label for i in term) for term in formula.terms if term
         ]
-        parts = [f"{self._model_in_words(event)}{' on ' * bool(terms)}{', '.join(terms)}"]
+        parts = [f"{self._model_in_words()}{' on ' * bool(terms)}{', '.join(terms)}"]
         parts += [f"with the offset {' + '.join(formula.offsets)}"] * bool(formula.offsets)
         if isinstance(model, Cox):
             strata = [*strata, *map(plain_name, formula.strata)]
@@ -144,7 +213,7 @@ class Estimates(Result):
         parts += [f"with {weights_for_paper(model.weights)}"] if model.weights else []
         parts += ["with sandwich (HC0) standard errors"] * (model.cov_type == "HC0")
         selection = self._question.selection
-        parts += [f"on {selection.rows_in_words}"] * bool(selection.where)
+        parts += [f"on {condition_in_words(selection.rows_in_words)}"] * bool(selection.where)
         return ", ".join(parts)
 
 
@@ -158,7 +227,7 @@ class Fit(Estimates):
     """
 
     def __init__(self, question: Question, found: findings.Fit, notes: list[str]) -> None:
-        self._question = question
+        self._question, self._event = question, found.event
         super().__init__(found.flow, notes)
         assert isinstance(question.method, Regression)
         self._found, self._model, self._formula = found, question.method, found.formula
@@ -184,7 +253,7 @@ class Fit(Estimates):
 
     def _headline(self) -> str:
         events = "" if self.events is None else f", with {self.events:,} events"
-        return f"A {self._model_in_words(self._found.event)}, on {self._rows_in_words}{events}"
+        return f"A {self._model_in_words()}, on {self._rows_in_words}{events}"
 
     def _measures(self) -> dict[str, float | None]:
         return {"log-likelihood": self.llf}
@@ -198,7 +267,7 @@ class Fit(Estimates):
             ]
             for name, label in self._labels.items()
         ]
-        yield Table("table", ["Term", self._axis, "p"], rows, "Estimates")
+        yield Table("table", ["Term", self._axis, "p"], rows, "Estimates", self._on_units)
         if not isinstance(self._model.weights, Propensity):  # which make these no likelihood
             yield Table("model", ["measure", "value"], [*self._measures().items()], "The model")
 
@@ -212,7 +281,7 @@ class Fit(Estimates):
     def _drawings(self) -> dict[str, Drawing]:
         variables = self._formula.variables
         effects = [
-            self._effect(self._labels[name], self.params[name], self.bse[name])
+            self._effect(self._figure_label(name), self.params[name], self.bse[name])
             for name, parts in self._formula.coefficients()
             if parts and not any(variables[place].spline for place, _ in parts)
         ]
@@ -225,7 +294,7 @@ class Fit(Estimates):
         return {"estimates": draw} if effects else {}
 
     def _methods(self) -> Iterator[str]:
-        yield f"We fitted a {self._model_for_paper(self._found.event, ['site'])}."
+        yield f"We fitted a {self._model_for_paper(['site'])}."
         yield "Regressions equal those of the pooled rows, and have Wald tests and 95% intervals."
 
 
@@ -408,18 +477,3 @@ def weights_for_paper(weights: str | Propensity) -> str:
     if not isinstance(weights, Propensity):
         return f"the weights {weights}"
     return f"{_ESTIMANDS[weights.estimand]} from a model of {weights.formula.in_words}"
-
-
-def _label(formula: Formula, coefficient: Coefficient) -> str:
-    parts = []
-    for place, part in coefficient.parts:
-        variable = formula.variables[place]
-        name, levels = variable.plain_name, variable.shown_levels
-        if not variable.levels:
-            parts.append(f"{name}, spline {part + 1}" if variable.spline else name)
-        elif f"{variable.label}[T." not in coefficient.name:
-            parts.append(f"{name}: {levels[part]}")
-        else:
-            reference = levels[variable.levels.index(variable.reference or "")]
-            parts.append(f"{name}: {levels[part]} vs {reference}")
-    return " \N{MULTIPLICATION SIGN} ".join(parts) or INTERCEPT

@@ -15,7 +15,6 @@ from covey.report.fits import Estimates
 from covey.report.results import p_value, table_of
 from covey.report.statistics import Table
 from covey.tabular import findings
-from covey.tabular.formulas.terms import INTERCEPT
 from covey.tabular.methods.regression import meta
 from covey.tabular.question import Question
 
@@ -46,7 +45,7 @@ class MetaAnalysis(Estimates):
             raise CoveyError(
                 "\n".join(["a meta-analysis needs two sites with a fit", *reasons[:5]])
             )
-        self._question = question
+        self._question, self._event = question, found.event
         super().__init__(found.flow, [*notes, *reasons])
         self.nobs = sum(found.rows.values())
         rows = [
@@ -95,7 +94,7 @@ class MetaAnalysis(Estimates):
             effects.append(
                 self._effect(label, pooled[name], pooled[f"{name}_error"])._replace(weight=None)
             )
-        title = f"{self._labels.get(term, INTERCEPT)} (I² = {pooled['i2']:.0%})"
+        title = f"{self._figure_label(term)} (I² = {pooled['i2']:.0%})"
         return functools.partial(
             draw_forest, effects=effects, axis=self._axis, is_ratio=bool(self._ratio), title=title
         )
@@ -105,9 +104,7 @@ class MetaAnalysis(Estimates):
 
     def _headline(self) -> str:
         sites = f"{len(self._found.rows):,} sites with {self.nobs:,} rows"
-        return (
-            f"A meta-analysis of each site's {self._model_in_words(self._found.event)}, at {sites}"
-        )
+        return f"A meta-analysis of each site's {self._model_in_words()}, at {sites}"
 
     def _tables(self) -> Iterator[Table]:
         rows, effects = [], self.effects.to_dict("index")
@@ -120,7 +117,14 @@ class MetaAnalysis(Estimates):
                 [label, each["sites"], *pooled, p_value(self.pvalues[name]), f"{each['i2']:.0%}"]
             )
         heading = ["Term", "Sites", "Fixed effect", "Random effects", "p", "I²"]
-        yield Table("table", heading, rows, self._axis, "The p-value is that of random effects.")
+        remark = f"The p-value is that of random effects. {self._on_units}".strip()
+        yield Table("table", heading, rows, self._axis, remark)
+
+    def _opening(self) -> Iterator[str]:
+        asked, *found = super()._opening()
+        yield asked
+        yield "Each site had its own fit, and these are combined with random effects."
+        yield from found
 
     def _flow_table(self) -> Table:
         table = super()._flow_table()
@@ -136,7 +140,7 @@ class MetaAnalysis(Estimates):
 
     def _methods(self) -> Iterator[str]:
         yield (
-            f"Each site fitted its own {self._model_for_paper(self._found.event, [])}. We "
+            f"Each site fitted its own {self._model_for_paper([])}. We "
             "combined the estimates by inverse variance, as a fixed effect and with DerSimonian "
             "and Laird's random effects."
         )

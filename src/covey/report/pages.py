@@ -21,6 +21,7 @@ from covey.report.runs import (
     duration,
     epsilon,
     is_number,
+    listed,
     number,
     size,
     titled,
@@ -87,6 +88,12 @@ def render(template: str, **values: Any) -> bytes:
     return _environment().get_template(template).render(values).encode(errors="replace")
 
 
+def in_words(template: str, macro: str, *values: Any, **named: Any) -> str:
+    """What a template's macro says, as plain text."""
+    said = getattr(_environment().get_template(template).module, macro)(*values, **named)
+    return Markup(said).striptags()
+
+
 def with_code(message: str) -> Markup:
     """A message in which what stood between backticks is set as code. All of it stays text."""
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
@@ -100,7 +107,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = number, epsilon, size, duration, titled, with_code
+    filters = number, epsilon, size, duration, titled, listed, with_code
     environment.filters |= {each.__name__: each for each in filters}
     environment.tests["number"] = is_number
     environment.globals |= {

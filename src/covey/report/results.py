@@ -3,6 +3,7 @@
 import abc
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from covey.tabular.findings import Flow, Test
 from covey.wire import files
 
 PathLike = str | os.PathLike[str]
+ON_CAUSES = "These are associations, which do not by themselves show a cause."
+_SIGNS = {"==": "is", "!=": "is not", ">=": "\u2265", "<=": "\u2264"}
 
 
 class TestResult(NamedTuple):
@@ -100,6 +103,10 @@ class Result(abc.ABC):
     def _headline(self) -> str: ...
 
     @abc.abstractmethod
+    def _opening(self) -> Iterator[str]:
+        """Plain sentences on what was asked, and on what the intervals support."""
+
+    @abc.abstractmethod
     def _tables(self) -> Iterator[Table]:
         """Those for a reader, with rounded numbers."""
 
@@ -132,7 +139,8 @@ class Result(abc.ABC):
 
 def section_of(result: Result, title: str) -> Section:
     tables, data = [*result._tables(), result._flow_table()], [*result._data()]
-    return Section(title, result._headline(), tables, data, result._drawings(), result.notes)
+    parts = result._headline(), tables, data, result._drawings(), [*result.notes]
+    return Section(title, *parts, opening=" ".join(result._opening()))
 
 
 def paragraph_on(results: Sequence[Result]) -> str:
@@ -194,6 +202,12 @@ def rounding(unit: float, least: int = 0) -> Callable[[float | None], str]:
 def interval(estimate: float, low: float, high: float, least: int = 2) -> str:
     written = rounding(high - low, least)
     return f"{written(estimate)} ({written(low)} to {written(high)})"
+
+
+def condition_in_words(text: str) -> str:
+    """With `is` for `==`, and so on. Quoted names and values stay as they are."""
+    quoted = r"""`[^`]*`|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+    return re.sub(f"{quoted}|[=!<>]=", lambda found: _SIGNS.get(found[0], found[0]), text)
 
 
 def p_value(p: float | None) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,14 @@ def titled(name: str) -> str:
     """A metric's name in words."""
     text = " ".join(_NAMES.get(word, word) for word in name.split("_"))
     return text[:1].upper() + text[1:]
+
+
+def listed(names: Iterable[str], most: int = 10) -> str:
+    """As in a sentence: "a, b and c"."""
+    parts = list(names)
+    if len(parts) > most:
+        parts[most:] = [f"{len(parts) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,10 @@ _NAMES = {
 }
 _AT_THRESHOLD = "sensitivity", "specificity", "ppv", "npv"
 _BY_SITE = "auc", "brier", "rmse", "r2", "calibration_slope", "calibration_intercept"
+ON_COARSE = "Points are merged, so this is coarser than the scores."
 _FEW_ROWS, _FEW_OF_A_CLASS = 30, 10  # below which normal intervals are too narrow
+_GROUPS = 10  # of a calibration curve, unless some are merged
+_VISIBLE = 0.005  # a gap between two areas that shows in their second decimal
 _DASH = "\N{EN DASH}"
 
 
@@ -42,6 +45,7 @@ class Curve(NamedTuple):
     remark: str
     bars: Sequence[tuple[float, float, float]] = ()
     limit: float = 1.0
+    is_coarse: bool = False
 
     def place(self, x: float, y: float) -> tuple[float, float]:
         """Where a page draws a point."""
@@ -143,6 +147,39 @@ def roc_points(found: Scores) -> Iterator[tuple[float, float, float, float]]:
             yield segment.threshold, hits / true[-1], 1 - misses / false[-1], hits / (hits + misses)
 
 
+def _coarse_area(found: Scores) -> float | None:
+    """The area under the ROC curve as it is drawn, if merged points have cost it detail.
+
+    This reads only what is shown anyway, so it tells of no count. Tied predictions also give few
+    points, but those lose no area.
+    """
+    auc, points = found.estimates.get("auc"), [*roc_points(found)]
+    if not (points and auc and auc.value is not None):
+        return None
+    up, across = np.array([(0, 0), *((x[1], 1 - x[2]) for x in points)]).T
+    area = float(np.diff(across) @ (up[1:] + up[:-1]) / 2)
+    has_few_groups = found.least > 1 and len(found.calibration) < _GROUPS
+    return (
+        area if abs(area - auc.value) > auc.error + (1e-9 if has_few_groups else _VISIBLE) else None
+    )
+
+
+def notes_on(found: Scores) -> list[str]:
+    """The scores' own notes, after one on curves that are coarser than the scores."""
+    if (area := _coarse_area(found)) is None:
+        return found.notes
+    why = "neighbouring points are merged"
+    if found.least > 1:
+        few = f"fewer than {found.least} rows"
+        why += f" so that none, alone or with an earlier result, tells of {few}"
+    note = (
+        f"the curves are coarse, since {why}. The area under the drawn ROC curve is {area:.3f}. Go "
+        f"by the AUC of {found.estimates['auc'].value:.3f} and the other scores, which do not "
+        "depend on that merging"
+    )
+    return [note if curves_of(found) else f"there are no curves, since {why}", *found.notes]
+
+
 def curves_of(found: Scores) -> list[Curve]:
     if len(points := [*roc_points(found)]) < 2:
         return []
@@ -156,7 +193,7 @@ def curves_of(found: Scores) -> list[Curve]:
     limit = next(x for x in (0.02, 0.04, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0) if most <= x)
     ideal = [(0.0, 0.0), (limit, limit)]
     of_cuts = ["Threshold", "Sensitivity", "Specificity", "Precision"]
-    return [
+    curves = [
         Curve(
             "ROC curve",
             across="1 \N{MINUS SIGN} specificity",
@@ -190,3 +227,6 @@ def curves_of(found: Scores) -> list[Curve]:
             limit=limit,
         ),
     ]
+    if _coarse_area(found) is None:
+        return curves
+    return [x._replace(remark=f"{x.remark} {ON_COARSE}", is_coarse=True) for x in curves]

@@ -10,7 +10,10 @@ from covey.report.statistics import Table
 
 @dataclass
 class Section:
-    """`data` are tables that only go to CSV files. With a `refusal` it has no result."""
+    """`data` are tables that only go to CSV files. With a `refusal` it has no result.
+
+    `opening` says in plain sentences what was asked and found, and `headline` names the method.
+    """
 
     title: str
     headline: str = ""
@@ -19,6 +22,12 @@ class Section:
     drawings: dict[str, Drawing] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     refusal: str = ""
+    opening: str = ""
+
+    @property
+    def caption(self) -> str:
+        """The headline, unless the opening has said it."""
+        return "" if self.headline in self.opening else self.headline
 
     @functools.cached_property
     def images(self) -> dict[str, bytes]:

@@ -9,7 +9,16 @@ import pandas as pd
 
 from covey.plotting import Drawing, shown_figure
 from covey.report.figures import Line, draw_curves
-from covey.report.results import Result, TestResult, frame_of, on_bounds, p_value, table_of
+from covey.report.results import (
+    Result,
+    TestResult,
+    condition_in_words,
+    frame_of,
+    on_bounds,
+    p_value,
+    table_of,
+)
+from covey.report.runs import listed
 from covey.report.statistics import DASH, Table
 from covey.tabular import findings
 from covey.tabular.findings import Curve, Point
@@ -67,8 +76,25 @@ class SurvivalCurves(Result):
         return [by_time[time] for time in self._found.ticks]
 
     def _headline(self) -> str:
-        outcome = f"{self._formula.time} until {self._found.event}"
-        return f"Kaplan-Meier curves of {outcome}, on {self._rows_in_words}"
+        return f"Kaplan-Meier curves of {self._outcome}, on {self._rows_in_words}"
+
+    @property
+    def _outcome(self) -> str:
+        return f"{self._formula.time} until {condition_in_words(self._found.event)}"
+
+    def _opening(self) -> Iterator[str]:
+        by = listed(each.plain_name for each in self._formula.variables)
+        yield (
+            f"This shows the share of rows that are still without the event as time passes"
+            f"{', by ' * bool(by)}{by}. The time is {self._outcome}."
+        )
+        if test := self.logrank:
+            if max(test.bounds or [test.pvalue]) < 0.05:
+                yield "The groups differ by the log-rank test, which by itself shows no cause."
+            else:
+                yield "The log-rank test shows no clear difference, which does not rule one out."
+        if not self._found.is_whole:
+            yield "The curves are coarse, since they join only some times by straight lines."
 
     def _tables(self) -> Iterator[Table]:
         groups = self._found.groups

@@ -10,6 +10,7 @@ from covey.errors import CoveyError
 from covey.plotting import Drawing, shown_figure
 from covey.report import scores
 from covey.report.figures import draw_scores
+from covey.report.pages import in_words
 from covey.report.results import Result, frame_of, table_of
 from covey.report.statistics import Table
 from covey.tabular.findings import Estimate, Flow, Scores
@@ -26,7 +27,7 @@ class ModelScores(Result):
     def __init__(self, found: Scores, notes: list[str], model: str = "") -> None:
         self._found, self._model = found, model
         flow = Flow(found.sites, found.rows, least=found.least)
-        super().__init__(flow, [*notes, *found.notes])
+        super().__init__(flow, [*notes, *scores.notes_on(found)])
 
     def __getitem__(self, name: str) -> float | None:
         if name not in (known := self._found.estimates):
@@ -71,6 +72,11 @@ class ModelScores(Result):
 
     def _headline(self) -> str:
         return scores.headline_of(self._found)
+
+    def _opening(self) -> Iterator[str]:
+        if not self._model:
+            yield f"This asks how well a trained model predicts {self._found.label}."
+        yield in_words("table_scores.html", "outcome", self._found)
 
     def _flow_table(self) -> Table:
         return Table("flow", ["step", "rows"], [["Scored", self.nobs]], "Flow of rows")

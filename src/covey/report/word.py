@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey.federation.records import printable
@@ -12,7 +12,14 @@ from covey.report.statistics import Table
 _LONGEST = 10_000  # characters of a paragraph
 
 
-def in_word(title: str, purpose: str, sections: Sequence[Section], methods: str) -> bytes:
+def in_word(
+    title: str,
+    purpose: str,
+    sections: Sequence[Section],
+    methods: str,
+    opening: Mapping[str, str] | None = None,
+) -> bytes:
+    """`opening` has the first paragraphs, by their headings."""
     import docx
     from docx.shared import Inches
 
@@ -27,10 +34,14 @@ def in_word(title: str, purpose: str, sections: Sequence[Section], methods: str)
 
     write(title, "Title")
     write(purpose)
+    for heading, text in (opening or {}).items():
+        write(heading, "Heading 1")
+        write(text)
     for section in sections:
         write(section.title, "Heading 1")
+        write(section.opening)
         refusal = _quoted(section.refusal)
-        write(f"There is no result: {refusal}" if refusal else section.headline)
+        write(f"There is no result: {refusal}" if refusal else section.caption)
         for table in section.tables:
             write(table.title, "Caption")
             document.paragraphs[-1].paragraph_format.keep_with_next = True

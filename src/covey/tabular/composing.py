@@ -105,8 +105,9 @@ class Composer:
 
     def title_of(self, question: Question) -> str:
         title = self.spec.study.title if self.spec.study else self.path.name
-        is_the_job = isinstance(question.method, Train) and not self.spec.study
-        return title if is_the_job else f"{question.method.name} for {title}"
+        if isinstance(method := question.method, Train):
+            return f"{title}: predicting {method.label}" if self.spec.study else title
+        return f"{method.name} for {title}"
 
     def note(self, text: str) -> None:
         if text not in self.notes:
