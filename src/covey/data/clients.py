@@ -39,6 +39,7 @@ class Loader:
     counts, if known, and `function` is the user's own loading function, if there is one.
     `is_random` says that some client's data is lazy, and so may have random transforms. Unless the
     loader `redraws`, those are drawn alike each time. `collate` is the user's way to make a batch.
+    `transforms` is a hash of the code and numbers with which lazy data is read, if that is known.
     """
 
     load: Callable[[int], Any]
@@ -48,6 +49,7 @@ class Loader:
     is_random: bool = False
     redraws: bool = True
     collate: Any = None
+    transforms: str = ""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,7 @@ class Clients:
     partition: str = ""
     known_labels: Callable[[int], NDArray[Any]] | None = None  # a client's, without reading it
     remake: "Callable[[Any], Clients] | None" = None  # these clients, from other data
+    _seeds: tuple[int, ...] = ()  # of the partition and of each split, for a run's settings
 
     def require_at_hand(self) -> None:
         """Raises if the rows exist only at real sites."""
@@ -246,9 +249,10 @@ class Clients:
         else:
             out = self._twin(unaugmented)._part(held.for_twin(), True)
         call = f"{self.partition}.split({float(share)}{', stratify=True' * stratify})"
+        seeds = *self._seeds, seed
         return (
-            replace(rest, partition=self.partition and f"{call}[0]"),
-            replace(out, partition=self.partition and f"{call}[1]"),
+            replace(rest, partition=self.partition and f"{call}[0]", _seeds=seeds),
+            replace(out, partition=self.partition and f"{call}[1]", _seeds=seeds),
         )
 
     def _part(self, held: HeldOut, is_held: bool) -> "Clients":

@@ -15,6 +15,7 @@ from covey.data.columns import Columns
 from covey.data.datasets import spread
 from covey.data.lazy_data import PROBES, LazyData, example_of, holds_dataset
 from covey.data.table import Table
+from covey.describing.code import transforms_digest
 
 _SAMPLE = 256  # the rows on which models are tried, and which are compared when a run resumes
 
@@ -35,7 +36,8 @@ def dealing(data: LazyData, owners: NDArray[Any], names: Sequence[str], labels: 
         return kept[client] if client in kept else kept.setdefault(client, rows.kept())
 
     identity = xxhash.xxh3_128_hexdigest(owners.tobytes())
-    loader = Loader(load, identity, sizes, is_random=True, collate=data.collate)
+    code = transforms_digest([data.data])
+    loader = Loader(load, identity, sizes, is_random=True, collate=data.collate, transforms=code)
     if labels is None:
         sample = data.sample(_SAMPLE)
     else:
@@ -58,7 +60,9 @@ def listing(given: Sequence[Columns | LazyData], names: Sequence[str], like: Col
         digest.update(b"".join([b"%d " % len(data), *(array.tobytes() for array in arrays)]))
     sizes = np.array(list(map(len, given)))
     collate = next(data.collate for data in given if isinstance(data, LazyData))
-    loader = Loader(held.__getitem__, digest.hexdigest(), sizes, is_random=True, collate=collate)
+    code = transforms_digest(data.data for data in given if isinstance(data, LazyData))
+    load, identity = held.__getitem__, digest.hexdigest()
+    loader = Loader(load, identity, sizes, is_random=True, collate=collate, transforms=code)
     if collate:  # only rows that are padded alike can be joined
         shapes = [[array.shape[1:] for array in sample] for sample in samples]
         samples = [x for x, shape in zip(samples, shapes, strict=True) if shape == max(shapes)]

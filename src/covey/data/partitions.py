@@ -45,7 +45,7 @@ def iid(
     if clients > rows:
         raise mistake(f"cannot deal {rows} rows to {clients} clients", "Use fewer clients.")
     owners = _generator(seed).permutation(rows) % clients
-    return given.dealt(owners, range(clients), "iid()")
+    return given.dealt(owners, range(clients), "iid()", seed)
 
 
 def dirichlet(
@@ -91,7 +91,7 @@ def dirichlet(
             held += np.bincount(owners[members], minlength=clients)
             takers = np.flatnonzero(held * clients < len(classes))
     call = f"dirichlet(alpha={float(alpha)}{', balanced=True' * bool(balanced)})"
-    return given.dealt(owners, range(clients), call)
+    return given.dealt(owners, range(clients), call, seed)
 
 
 def shards(
@@ -130,7 +130,7 @@ def shards(
     order = np.lexsort((rng.permutation(rows), given.classes()))
     owners = np.empty(rows, np.int64)
     owners[order] = (rng.permutation(count) % clients)[np.arange(rows) * count // rows]
-    return given.dealt(owners, range(clients), f"shards(per_client={per_client})")
+    return given.dealt(owners, range(clients), f"shards(per_client={per_client})", seed)
 
 
 def quantity_skew(
@@ -173,7 +173,7 @@ def quantity_skew(
     more = _drawn_owners(rest, clients, _concentration(alpha), rng)
     owners = rng.permutation(np.r_[np.repeat(np.arange(clients), least), more])
     call = f"quantity_skew(alpha={float(alpha)}, min_rows={least})"
-    return given.dealt(owners, range(clients), call)
+    return given.dealt(owners, range(clients), call, seed)
 
 
 def by_key(data: Any, key: Any, *, labels: Any = None, collate: Collate = None) -> Clients:
@@ -230,7 +230,7 @@ class _Given:
             )
         return np.unique(self._labels, return_inverse=True)[1]
 
-    def dealt(self, owners: NDArray[Any], names: Iterable[Any], call: str) -> Clients:
+    def dealt(self, owners: NDArray[Any], names: Iterable[Any], call: str, *seeds: int) -> Clients:
         """The clients, of which number `owners[i]` has row `i`."""
         texts = list(map(str, names))
         clients = _dealt(self.columns, owners, texts, self._given)
@@ -239,7 +239,7 @@ class _Given:
             clients = replace(clients, known_labels=lambda i: labels.rows(i).columns[0])
         small = owners.astype(np.min_scalar_type(len(texts)))
         remake = functools.partial(_dealt_again, small, texts, *self._form)
-        return replace(clients, partition=call, remake=remake)
+        return replace(clients, partition=call, remake=remake, _seeds=seeds)
 
 
 def _dealt_again(

@@ -6,6 +6,7 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -68,6 +69,7 @@ _POLICY = {
     "unknown_sizes": True,
 }
 _LOADER = """\
+from dataclasses import replace
 from pathlib import Path
 
 from covey import wire
@@ -242,7 +244,7 @@ class Rehearsal(ExitStack):
         self._follow(signed, say, progress)
         if out:
             write_report(RunFolder(out))
-        return open_run(self._run_folder(id))
+        return replace(open_run(self._run_folder(id)), _is_rehearsed=True)
 
     def _make_folder(self) -> None:
         kept, scratch = files.sole_use(self._kept), _scratch(self._folder)

@@ -69,6 +69,7 @@ def _in_words(value: Any) -> str:
     if value is None or isinstance(value, bool | str):
         return repr(value)
     if isinstance(value, numbers.Real):
+        value = float(f"{value:.14g}") if isinstance(value, float) else value  # as for 0.1 * 0.1
         return str(value).removesuffix(".0")
     if isinstance(value, np.dtype):
         return value.name

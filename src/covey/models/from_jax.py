@@ -13,6 +13,7 @@ import numpy as np
 from covey.backends.jax.body import operations_in
 from covey.data.columns import rows_in
 from covey.describing.calls import in_words
+from covey.describing.code import code_digest
 from covey.describing.models import model_in_words
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
@@ -80,9 +81,10 @@ def from_jax(
         advice = "Parameters are floats. Put counters and tables in buffers=."
         raise mistake("cannot train these parameters", reason.splitlines()[0], advice)
     described = {"model": model_in_words(in_words(apply), params), "loss": in_words(loss)}
+    code = code_digest(apply=apply, loss=loss)
     if buffers is None:
         run = _Run(lambda p, b, x, *_: (apply(p, x), b), loss, apply)
-        return Model(params, (), run, loss, lambda p, b: p, described=described)
+        return Model(params, (), run, loss, lambda p, b: p, described=described, code=code)
 
     def with_buffers(params: Any, buffers: Any, x: Any, key: Array, training: bool) -> Any:
         structure = jax.tree.structure(buffers)  # first, since Equinox's state is good for one use
@@ -98,7 +100,7 @@ def from_jax(
 
     run = _Run(with_buffers, loss, apply)
     buffers = _copied(buffers, "buffers")
-    return Model(params, buffers, run, loss, lambda p, b: (p, b), described=described)
+    return Model(params, buffers, run, loss, lambda p, b: (p, b), described=described, code=code)
 
 
 class _Run:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from covey.backends.pytorch.tensors import from_tensor, to_tensor
+from covey.describing.code import code_digest
 from covey.describing.models import module_in_words
 from covey.errors import mistake, require_extra
 from covey.ir.trees import Array
@@ -136,4 +137,5 @@ def from_torch(
         described=module_in_words(module, loss, weights.params)
         | ({"autocast": str(autocast)} if autocast else {})
         | ({} if native is None else {"native": str(native)}),
+        code=code_digest(module=module, loss=loss),
     )

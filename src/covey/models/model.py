@@ -88,6 +88,7 @@ class Model:
     scoring: OwnScoring | None = None
     pytorch: Any = None  # the `Choice` of how a PyTorch module runs
     described: dict[str, str] = field(default_factory=dict)  # for a run's settings
+    code: str = ""  # a hash of the model's and the loss's own, by which runs are told apart
 
     def for_trials(self) -> "Model":
         """This model in a form that is quick to start, since it is never converted."""

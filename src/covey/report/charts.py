@@ -83,7 +83,7 @@ def chart(
     )
     values, reach = exact.clip(-_FARTHEST, _FARTHEST), spreads.clip(0, _FARTHEST)
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
-    is_log = bool(_LOSSES.search(title)) and 1 / _FARTHEST < low <= high / _LOG_FROM
+    is_log = has_log_scale(title, low, high)
     top = float(np.nanmax([values, values + reach]))
     if is_log:
         ticks = _log_ticks(low, top)
@@ -189,6 +189,10 @@ def _ticks(low: float, high: float) -> list[float]:
     return [
         n * step for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
     ]
+
+
+def has_log_scale(title: str, low: float, high: float) -> bool:
+    return bool(_LOSSES.search(title)) and 1 / _FARTHEST < low <= high / _LOG_FROM
 
 
 def _log_ticks(low: float, high: float) -> list[float]:

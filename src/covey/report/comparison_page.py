@@ -11,7 +11,7 @@ from covey.federation.records import printable
 from covey.report import comparison_tables as columns
 from covey.report.charts import Chart, chart
 from covey.report.comparison_tables import Column, Target
-from covey.report.differences import abridged, unexplained
+from covey.report.differences import abridged, differing_details, scored_rows_of, unexplained
 from covey.report.pages import client_table, render, so_far, some_charts
 from covey.report.run_groups import RunGroup, is_named_by
 from covey.report.runs import RunReport, size, titled
@@ -63,7 +63,9 @@ class Overview:
 
     @functools.cached_property
     def differences(self) -> dict[str, list[str]]:
-        return {name: x for name, x in self.settings.items() if len({*x}) > 1} | self.hashes
+        found = {name: x for name, x in self.settings.items() if len({*x}) > 1}
+        details = {n: [x.detail(n) for x in self.entries] for n in differing_details(self.runs)}
+        return found | {n: x for n, x in details.items() if len({*x}) > 1} | self.hashes
 
     @property
     def shared(self) -> dict[str, str]:
@@ -83,7 +85,8 @@ class Overview:
     def verdict(self) -> str:
         """What differs, in a sentence or two."""
         named = [name for name in self.differences if name not in self.hashes]
-        text = f"The runs differ in: {', '.join(named)}." * bool(named)
+        text = f"On record, the runs differ in: {', '.join(named)}." * bool(named)
+        text += " That may hide other differences in code or data." * bool(named)
         if self.hashes:
             text += f" The {' and the '.join(self.hashes)}, and nothing on record says how."
             text += " Runs with the same letter are alike in that."
@@ -136,17 +139,43 @@ class Overview:
         """How to read the summary."""
         notes = []
         if self.has_means:
-            seeds = ", ".join(dict.fromkeys(run.facts["seed"] for run in self.runs))
-            notes.append(f"Means over the seeds {seeds}, ± one standard deviation.")
+            seeds = [[run.facts["seed"] for run in entry.runs] for entry in self.entries]
+            which = f"the seeds {', '.join(seeds[0])}"
+            if len({*map(frozenset, seeds)}) > 1:
+                which = f"each line's own seeds ({'; '.join(map(', '.join, seeds))})"
+            notes += [f"Means over {which}, ± one standard deviation.", *self._not_compared]
         if self.target:
-            chosen = "The target is the best value that every run reaches. "
+            some = ", of those that ever improve" * self.target.is_of_some
+            chosen = f"The target is the best value that every run reaches{some}. "
             notes.append(f"{chosen * self.target.is_default}Bytes count both directions.")
         return notes
 
     @property
+    def _not_compared(self) -> list[str]:
+        """What the seeds of a mean may differ in, unseen."""
+        found: list[str] = []
+        for runs in ([run.settings for run in x.runs] for x in self.entries if len(x.runs) > 1):
+            is_same = len({str(x.job.get("data")) for x in runs}) == 1
+            if not is_same or any(x.rows is None for x in runs):
+                found.append("the values in their rows")
+                if not runs[0].description.preparation:
+                    found += ["how many rows they have" for x in runs if x.rows is None]
+                    found += ["their transforms" for x in runs if not x.transforms]
+        return [f"Not compared between seeds: {', '.join(dict.fromkeys(found))}."] * bool(found)
+
+    def _on_other_rows(self, purpose: str) -> list[str]:
+        """Says so if the lines' scores are not of the same rows. A mean's are all its seeds'."""
+        names: dict[frozenset[object], list[str]] = {}
+        for entry in self.entries:
+            if rows := frozenset(filter(None, (scored_rows_of(x, purpose) for x in entry.runs))):
+                names.setdefault(rows, []).append(entry.name)
+        sides = " against ".join(f"[{'; '.join(each)}]" for each in names.values())
+        return [f"the {purpose} scores are of different rows: {sides}"] * (len(names) > 1)
+
+    @property
     def cautions(self) -> list[str]:
-        """For each run whose figures are not those of its job's last round, why not."""
-        found = list(self.left_out)
+        """Why figures may not be comparable: they are of other rows, or not of the last round."""
+        found = [*self._on_other_rows("test"), *self._on_other_rows("validation"), *self.left_out]
         for name, run in ((x.name or each.name, x) for each in self.entries for x in each.runs):
             if why := run.history[-1].get("skipped"):
                 last = max((r["round"] for r in run.history if "skipped" not in r), default=0)

@@ -54,12 +54,16 @@ class Column:
 
 @dataclass(frozen=True)
 class Target:
-    """A `value` of a `score` to reach. With `is_default`, covey chose the value."""
+    """A `value` of a `score` to reach. With `is_default`, covey chose the value.
+
+    With `is_of_some`, it left out runs that never improve when it did so.
+    """
 
     score: str
     sign: int  # 1 if higher is better, and else -1
     value: float
     is_default: bool
+    is_of_some: bool = False
 
     @property
     def in_words(self) -> str:
@@ -91,7 +95,10 @@ def checked_score(score: Any, metrics: Sequence[str]) -> str:
 def target_of(
     runs: Sequence[RunReport], metrics: Sequence[str], score: str | None, value: float | None
 ) -> Target | None:
-    """By default, the first score that all runs have, at the best value that all of them reach."""
+    """By default, the first score that all runs have, at the best value that all of them reach.
+
+    A run that never improves has no say in that, unless none does.
+    """
     if score is None:
         shared = (m for m in metrics if all(m in run.metrics for run in runs) and direction_of(m))
         if (score := next(shared, None)) is None and value is None:
@@ -107,10 +114,18 @@ def target_of(
     sign = 1 if direction == "max:" else -1
     if value is not None:
         return Target(score, sign, value, is_default=False)
-    known = ([sign * x for x in run.values(score) if not math.isnan(x)] for run in runs)
-    worst = min(max(each) for each in known if each)
+    curves = [sign * np.array(run.values(score)) for run in runs]
+    curves = [each for each in curves if not np.isnan(each).all()]
+    lowest = min(map(np.nanmax, curves))
+    worst = min(map(np.nanmax, filter(_improves, curves)), default=lowest)
     digits = decimal.Context(3, decimal.ROUND_FLOOR).create_decimal(f"{worst:.7g}")
-    return Target(score, sign, sign * float(digits) + 0.0, is_default=True)
+    return Target(score, sign, sign * float(digits) + 0.0, True, bool(worst > lowest))
+
+
+def _improves(curve: Any) -> bool:
+    """Whether it ever rises above its first value. One that is scored only at its end may have."""
+    known = curve[~np.isnan(curve)]
+    return bool(known.max() > known[0] or (len(known) == 1 and not np.isnan(curve[-1])))
 
 
 def at_last_round(metric: str) -> Column:

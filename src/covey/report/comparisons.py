@@ -44,7 +44,7 @@ def compare(
             all runs have, of test, validation and training scores, such as `"test_accuracy"`. If a
             name does not tell whether higher is better, begin it with `max:` or `min:`.
         target: The value of `score` up to which rounds and bytes are counted. The default is the
-            best value that every run reaches, to three digits.
+            best value that every run reaches, to three digits, apart from runs that never improve.
 
     Returns:
         A `cv.Comparison`.

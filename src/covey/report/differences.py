@@ -9,6 +9,7 @@ from typing import NamedTuple
 from covey.report.runs import RunReport
 
 ABSENT, DEFAULT, NOT_RECORDED = "none", "default", "not recorded"
+ROWS, PARTITION_SEED = "training rows", "partition seed"
 _WITH_DEFAULTS = {"learning_rate", "hidden", "objective", "threshold", "validation"}  # of a table
 _BRIEF = 48  # characters of a setting that are shown whole beside others
 _OF_THE_DATA = {"partition", "clients", "seed"}
@@ -38,12 +39,42 @@ def code_of(run: RunReport) -> Hashable:
     return run.settings.code_of(len(run.history)), run.settings.schedule
 
 
+def details_of(run: RunReport) -> dict[str, str]:
+    """What is known of its data, which may move with the seed. What is not known is left out."""
+    rows, seeds = run.settings.rows, dict.fromkeys(run.settings.partition_seeds)
+    found = {ROWS: "" if rows is None else f"{rows:,}", PARTITION_SEED: " then ".join(seeds)}
+    return {name: text for name, text in found.items() if text}
+
+
+def differing_details(runs: Sequence[RunReport]) -> list[str]:
+    """The names of those that differ. A partition's seed that is always the job's says no more."""
+    details = list(map(details_of, runs))
+    names = [n for n in (ROWS, PARTITION_SEED) if len({x[n] for x in details if n in x}) > 1]
+    seeds = zip(details, (run.facts["seed"] for run in runs), strict=True)
+    is_the_jobs = all(each.get(PARTITION_SEED, seed) == seed for each, seed in seeds)
+    return [name for name in names if name == ROWS or not is_the_jobs]
+
+
+def scored_rows_of(run: RunReport, purpose: str) -> Hashable:
+    """What tells the rows of its "test" or "validation" scores from others, if it has any."""
+    if not run.is_of_table:
+        return run.settings.job.get(f"{purpose}_data")
+    summary = run.settings.description.summary
+    chosen = (run.facts.get(name) for name in ("filter", "held out", "clients", "seed"))
+    is_scored = any(name.startswith(f"{purpose}_") for name in run.metrics)
+    return is_scored and (*chosen, summary and summary.rows)
+
+
 class Hash(NamedTuple):
-    """`explains` tells whether these settings, which differ in a run, could change its hash."""
+    """`explains` tells whether these settings, which differ in a run, could change its hash.
+
+    The user's own `settings` may stand for anything, so they explain all but a hash `of_scores`.
+    """
 
     verdict: str
     of: Callable[[RunReport], Hashable]
     explains: Callable[[set[str], RunReport], object]
+    of_scores: bool = False
 
 
 def _changes_code(names: set[str], run: RunReport) -> object:
@@ -72,12 +103,22 @@ def _stored(key: str) -> Callable[[RunReport], Hashable]:
     return lambda run: str(run.settings.job.get(key) or "")
 
 
+_CODE = Hash("code differs", code_of, _changes_code)
+_MODEL = Hash(
+    "model's code differs",
+    lambda run: run.settings.model_code,
+    lambda names, _: names & {"model", "layers", "loss"},
+)
+_DATA = Hash("data differs", _stored("data"), _changes_rows)
+_TRANSFORMS = Hash("transforms differ", lambda run: run.settings.transforms, lambda *_: False)
 _HASHES = (
-    Hash("code differs", code_of, _changes_code),
+    _CODE,
+    _MODEL,
     Hash("keys differ", _stored("question"), lambda names, _: names - {"rounds"}),
-    Hash("data differs", _stored("data"), _changes_rows),
-    Hash("validation data differs", _stored("validation_data"), _changes_scored_rows),
-    Hash("test data differs", _stored("test_data"), _changes_scored_rows),
+    _DATA,
+    _TRANSFORMS,
+    Hash("validation data differs", _stored("validation_data"), _changes_scored_rows, True),
+    Hash("test data differs", _stored("test_data"), _changes_scored_rows, True),
     Hash(
         "first weights differ",
         lambda run: run.settings.first_weights,
@@ -94,25 +135,26 @@ _HASHES = (
 
 
 def unexplained(runs: Sequence[RunReport]) -> dict[str, list[str]]:
-    """By verdict, a letter for each run's hash, if two differ and no setting explains that.
-
-    The user's own `settings` may stand for anything, so a difference in them explains all.
-    """
+    """By verdict, a letter for each run's hash, if two differ and no setting explains that."""
     settings = list(map(settings_in, runs))
     hashes = {each: list(map(each.of, runs)) for each in _HASHES}
     left = {each: found for each, found in hashes.items() if len({*filter(None, found)}) > 1}
     found = set()
     for i, j in itertools.combinations(range(len(runs)), 2):
         a, b = runs[i], runs[j]
-        if a.settings.job["settings"] != b.settings.job["settings"]:
-            continue
+        have_own = a.settings.job["settings"] != b.settings.job["settings"]
         shared = settings[i].keys() & settings[j].keys()
         are_recorded = a.settings.description.arguments and b.settings.description.arguments
         names = {name for name, _ in settings[i].items() ^ settings[j].items()}
         names &= names if are_recorded else shared | _OF_OLDER_RUNS
-        for each, of in left.items():
-            if of[i] and of[j] and of[i] != of[j]:
-                found |= set() if each.explains(names, a) or each.explains(names, b) else {each}
+        differing = {x for x, of in left.items() if of[i] and of[j] and of[i] != of[j]}
+        own = {x for x in differing if x.of_scores or not have_own}
+        own = {x for x in own if not (x.explains(names, a) or x.explains(names, b))}
+        if _CODE in own or _CODE not in differing:  # so it is said already, or changes nothing
+            own.discard(_MODEL)
+        if _DATA in own and (_TRANSFORMS in own or differing_details([a, b])):
+            own.discard(_DATA)
+        found |= own
     return {each.verdict: _lettered(of) for each, of in left.items() if each in found}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from covey.federation.records import printable
 from covey.plotting import WIDTH
-from covey.report.charts import Series
+from covey.report.charts import Series, has_log_scale
 from covey.report.scores import ON_COARSE, Curve
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def draw_runs(
     else:
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     values = [x for curve in curves for x in curve.values if np.isfinite(x)]
-    if "loss" in score.lower().split() and values and 0 < 30 * min(values) < max(values):
+    if values and has_log_scale(score, min(values), max(values)):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")  # since the default is set as mathematics
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())

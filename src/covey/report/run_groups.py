@@ -13,8 +13,12 @@ from covey.errors import mistake
 from covey.report.charts import Series
 from covey.report.differences import (
     ABSENT,
+    NOT_RECORDED,
+    ROWS,
     abridged,
     code_of,
+    details_of,
+    differing_details,
     names_alone,
     setting_of,
     settings_in,
@@ -40,6 +44,9 @@ class RunGroup:
         pairs = zip(self.runs, self.settings, strict=True)
         return ", ".join(dict.fromkeys(setting_of(*pair, name) for pair in pairs))
 
+    def detail(self, name: str) -> str:
+        return ", ".join(dict.fromkeys(details_of(x).get(name, NOT_RECORDED) for x in self.runs))
+
     def mean(self, value_of: Callable[[RunReport], float]) -> tuple[float, float]:
         """The mean over the runs and the standard deviation. Each is NaN unless all have values."""
         values = list(map(value_of, self.runs))
@@ -62,7 +69,11 @@ def is_named_by(group: RunGroup, text: str) -> bool:
 
 def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
     """A run that has no name gets one from what sets it apart, or else from its place."""
-    labels = [", ".join(label) for label in _labels(list(map(settings_in, runs)))]
+    details = differing_details(runs)
+    known = [
+        settings_in(x) | {n: y for n, y in details_of(x).items() if n in details} for x in runs
+    ]
+    labels = [", ".join(label) for label in _labels(known)]
     names = [run.name or label for run, label in zip(runs, labels, strict=True)]
     return [
         RunGroup(name if names.count(name) == 1 else f"{name} ({at + 1})", [run], at)
@@ -71,21 +82,41 @@ def each_alone(runs: Sequence[RunReport]) -> list[RunGroup]:
 
 
 def over_seeds(runs: Sequence[RunReport]) -> list[RunGroup]:
-    """Group the runs that have the same settings and code, and name each by what sets it apart."""
-    groups = defaultdict[object, dict[str, RunReport]](dict)
+    """Group the runs that have the same settings, code, transforms and count of rows."""
+    groups: list[dict[str, RunReport]] = []
+    kinds = defaultdict[object, list[dict[str, RunReport]]](list)
     for run in runs:
         if run.is_unfinished and "epsilon" not in run.history[-1]:
             what = f"{run.name} has only {run.facts['rounds']} rounds, and would bias a mean"
             raise mistake(what, "Let it finish, or leave it out.")
-        group = groups[frozenset(_traits(run).items()), code_of(run)]
+        kind = kinds[frozenset(_traits(run).items()), code_of(run)]
+        group = next((x for x in kind if all(_has_data_like(run, y) for y in x.values())), {})
+        if not group:
+            kind.append(group)
+            groups.append(group)
         if (twin := group.setdefault(run.facts["seed"], run)) is not run:
-            hidden = " and ".join(unexplained([twin, run]))
+            details = [f"{x} differ{'s' * (x != ROWS)}" for x in differing_details([twin, run])]
+            hidden = " and ".join([*details, *unexplained([twin, run])])
             raise mistake(
                 f"{twin.name} and {run.name} have the same seed, and the same settings on record"
                 + f", though their {hidden}" * bool(hidden),
                 'Give each job its `seed`, and all else that differs as settings={"alpha": 0.5}.',
             )
-    return _named([list(group.values()) for group in groups.values()])
+    return _named([list(group.values()) for group in groups])
+
+
+def _has_data_like(a: RunReport, b: RunReport) -> bool:
+    """Whether all that is known of their data fits two seeds of one experiment."""
+    return len({a.settings.transforms, b.settings.transforms} - {""}) < 2 and _has_rows_like(a, b)
+
+
+def _has_rows_like(a: RunReport, b: RunReport) -> bool:
+    """A split rounds each client's share, so a seed may move the count by a row for each client."""
+    ours, theirs = a.settings, b.settings
+    if ours.rows is None or theirs.rows is None:
+        return True
+    splits = a.facts.get("partition", ".split(").count(".split(")  # the user's own may have one
+    return bool(abs(ours.rows - theirs.rows) <= min(splits * ours.job["clients"], ours.rows / 4))
 
 
 def _traits(run: RunReport) -> dict[str, str]:
@@ -98,10 +129,11 @@ def _named(groups: list[list[RunReport]]) -> list[RunGroup]:
 
     The first of them sets the colour and the rest the dashes, if they have at most two variants.
     """
-    plain = _labels([_traits(runs[0]) for runs in groups])
+    leaders = [runs[0] for runs in groups]
+    plain = _labels(list(map(_traits, leaders)))
     labels = [
-        label + [f"with the code of {runs[0].name}"] * (plain.count(label) > 1)
-        for label, runs in zip(plain, groups, strict=True)
+        label + _apart(run, [x for x, same in zip(leaders, plain, strict=True) if same == label])
+        for label, run in zip(plain, leaders, strict=True)
     ]
     firsts, rests = [*dict.fromkeys(x[0] for x in labels)], sorted({tuple(x[1:]) for x in labels})
     return [
@@ -110,6 +142,17 @@ def _named(groups: list[list[RunReport]]) -> list[RunGroup]:
         else RunGroup(", ".join(label), runs, number)
         for number, (runs, label) in enumerate(zip(groups, labels, strict=True))
     ]
+
+
+def _apart(run: RunReport, alike: list[RunReport]) -> list[str]:
+    """What sets it apart among runs that have the same settings."""
+    others = [each for each in alike if each is not run]
+    if not others:
+        return []
+    if not any(_has_rows_like(run, each) for each in others):
+        return [f"{run.settings.rows:,} {ROWS}"]
+    what = "code" if any(code_of(each) != code_of(run) for each in others) else "data"
+    return [f"with the {what} of {run.name}"]
 
 
 def _labels(settings: list[dict[str, str]]) -> list[list[str]]:

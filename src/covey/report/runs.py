@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from covey.describing.calls import in_words
 from covey.errors import mistake
 from covey.job.best import Best
 from covey.job.contract import DONE
@@ -121,9 +122,8 @@ class RunReport:
             raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
         about = replace(about, privacy=privacy, summary=summary, preparation=preparation)
         settings = replace(settings, description=about)
-        places = folder.path, folder.path.parent  # the latter for the model of a study
-        is_rehearsed = any((place / "rehearsal/coordinator.log").exists() for place in places)
-        return cls(name, settings, history, checkpoint.by_client, checkpoint.weights, is_rehearsed)
+        results = history, checkpoint.by_client, checkpoint.weights
+        return cls(name, settings, *results, folder.is_rehearsed)
 
     @classmethod
     def of_run(cls, run: Run, name: str = "") -> "RunReport":
@@ -135,7 +135,8 @@ class RunReport:
         preparation = msgspec.convert(about.preparation, Preparation | None)
         about = replace(about, summary=summary, preparation=preparation)
         settings = replace(settings, description=about)
-        return cls(name or about.title, settings, run.history, run.by_client, run.weights)
+        results = run.history, run.by_client, run.weights
+        return cls(name or about.title, settings, *results, run._is_rehearsed)
 
     @property
     def is_of_table(self) -> bool:
@@ -189,7 +190,7 @@ class RunReport:
         """The settings to show, by name. A user's that clashes with covey's is prefixed "own"."""
         facts = {name: text for name, text in self.standard_facts.items() if text}
         for name, value in self.settings.job["settings"].items():
-            text = str(value).removesuffix(".0" * isinstance(value, float)) or "''"
+            text = (in_words(value) if isinstance(value, float) else str(value)) or "''"
             if self.standard_facts.get(name) != text:
                 while name in facts or name in self.standard_facts:
                     name = f"own {name}"
@@ -200,7 +201,7 @@ class RunReport:
     def standard_facts(self) -> dict[str, str]:
         settings, job = self.settings, self.settings.job
         facts = {
-            "where": job.get("place"),
+            "where": "rehearsal" if self.is_rehearsed else job.get("place"),
             "rounds": f"{len(self.history):,}"
             + f" of {settings.rounds:,}" * (self.history[-1].get(DONE) is not True),
         }

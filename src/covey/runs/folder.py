@@ -180,6 +180,11 @@ class RunFolder:
             except CoveyError:  # some file systems have no links
                 write_model(checkpoint, self.path / BEST, self._metadata)
 
+    @property
+    def is_rehearsed(self) -> bool:
+        places = self.path, self.path.parent  # the latter for the model of a study
+        return any((place / "rehearsal/coordinator.log").exists() for place in places)
+
     def settings(self) -> RunSettings:
         try:
             fields = msgspec.json.decode(self._read(SETTINGS), type=RoundRecord)

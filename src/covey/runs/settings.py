@@ -119,6 +119,10 @@ class RunSettings(msgspec.Struct):
     digits for each round, which are a hash of the optimizer's settings in it. `first_weights` is a
     hash of the model's part of the first state. Where the hash of the job's program depends on
     those weights, as it does for a module that PyTorch runs, `code` is one that does not.
+
+    The rest only tell runs apart, and are empty where they are not known. `model_code` is a hash of
+    the model and the loss alone. `rows` counts the training rows, `transforms` is a hash of theirs,
+    and `partition_seeds` are those of the partition and of each split.
     """
 
     format: int
@@ -135,6 +139,10 @@ class RunSettings(msgspec.Struct):
     schedule: str = ""
     first_weights: str = ""
     code: str = ""
+    model_code: str = ""
+    rows: int | None = None
+    transforms: str = ""
+    partition_seeds: list[str] = []
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -229,7 +237,17 @@ def settings_of(
     schedule = "".join(_digest(settings)[:8] for settings in by_round)
     horizon = job.horizon if isinstance(job.horizon, int) else None
     more: Any = description, [], python, job.best, job.score_every, horizon, schedule, weights, code
+    more += (model.code if model else "",)
+    more += _of_the_rows(clients) if place == "simulation" else ()
     return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
+
+
+def _of_the_rows(clients: Clients) -> tuple[int | None, str, list[str]]:
+    """`rows`, `transforms` and `partition_seeds`, for which no client is loaded."""
+    loader = clients.loader
+    sizes = loader.sizes if loader else np.diff(clients.table.bounds)
+    transforms = loader.transforms if loader and (loader.is_random or loader.function) else "none"
+    return None if sizes is None else int(sizes.sum()), transforms, list(map(str, clients._seeds))
 
 
 def installed_versions() -> dict[str, str]:
