@@ -160,7 +160,7 @@ def test_a_partitions_seed_and_a_rehearsal_are_named():
     with pytest.raises(cv.CoveyError, match="though their partition seed differs"):
         cv.compare([a, b], mean=True)
     rehearsed = replace(with_(a, {"place": "sites"}), _is_rehearsed=True)
-    assert cv.compare([a, rehearsed]).differences["where"].tolist() == ["simulation", "rehearsal"]
+    assert cv.compare([a, rehearsed]).table.index.tolist() == ["simulation", "rehearsal"]
 
 
 def test_numbers_are_shown_without_the_error_of_their_arithmetic():

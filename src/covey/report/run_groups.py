@@ -167,5 +167,5 @@ def _labels(settings: list[dict[str, str]]) -> list[list[str]]:
 
 
 def _label(name: str, text: str) -> str:
-    is_plain = name in ("algorithm", "optimizer", "partition") and text != ABSENT
+    is_plain = name in ("where", "algorithm", "optimizer", "partition") and text != ABSENT
     return text if is_plain else f"{name} {text:.300}"
