@@ -82,12 +82,14 @@ def test_ten_questions_take_three_approvals_and_equal_those_at_hand(sites, at_ha
 
 
 @pytest.mark.slow
-def test_a_rehearsal_gives_the_same_answers_and_refuses_what_would_wait(at_hand):
+def test_a_rehearsal_gives_the_same_answers_and_refuses_what_would_wait(at_hand, tmp_path):
     with at_hand.rehearse() as rehearsed:
         assert_alike(ten_answers(rehearsed), ten_answers(at_hand))
         with pytest.raises(cv.CoveyError, match="could give those rows away"):
             rehearsed.where(f"missing(dose) or dose < {FRAME.dose.max()}").count()
         assert rehearsed.count() == 880
+        rehearsed.train("outcome", columns=["age"], out=tmp_path / "model")
+    assert "rehearsal on one machine" in (tmp_path / "model/report.html").read_text()
 
 
 @pytest.mark.parametrize(

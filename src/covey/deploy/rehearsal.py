@@ -243,6 +243,10 @@ class Rehearsal(ExitStack):
 
         self._follow(signed, say, progress)
         if out:
+            if not (log := out / "rehearsal/coordinator.log").exists():
+                with files.explaining(out):  # by this log, a report knows of the rehearsal
+                    log.parent.mkdir(exist_ok=True)
+                    shutil.copy(self._kept / log.name, log)
             write_report(RunFolder(out))
         return replace(open_run(self._run_folder(id)), _is_rehearsed=True)
 
