@@ -69,7 +69,6 @@ _POLICY = {
     "unknown_sizes": True,
 }
 _LOADER = """\
-from dataclasses import replace
 from pathlib import Path
 
 from covey import wire
