@@ -126,7 +126,7 @@ def rehearse(
         >>> clients = cv.data.iid((x, 2 * x), clients=1)  # the best weight is 2
         >>> model = cv.models.from_jax(0.0, lambda w, x: w * x, lambda out, y: (out - y) ** 2)
         >>> job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.25)), clients, rounds=2)
-        >>> print(cv.rehearse(job).weights)  # each round halves the distance from 2
+        >>> print(f"{cv.rehearse(job).weights:.3g}")  # each round halves the distance from 2
         1.5
     """
     options = {"over_selection": over_selection, "deadline": deadline, "wait": wait}
