@@ -68,7 +68,11 @@ def fedavg_milliseconds():
 
 
 MEASURES = [
-    ("share", "bytes down, when two helpers broadcast one vector", lambda: bytes_down(two_reports)),
+    (
+        "deduplicate",
+        "bytes down, when two helpers broadcast one vector",
+        lambda: bytes_down(two_reports),
+    ),
     ("prune", "bytes down, when a whole state is broadcast", lambda: bytes_down(whole_state)),
     ("schedule", "exchanges, for two means", lambda: len(job_of(two_reports).plan.exchanges)),
     ("fuse", "milliseconds a round, FedAvg on a linear model", fedavg_milliseconds),

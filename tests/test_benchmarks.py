@@ -1,6 +1,7 @@
 """The benchmarks are too slow to run here, but what they import must exist."""
 
 import ast
+import runpy
 
 import pytest
 from helpers import ROOT
@@ -30,3 +31,11 @@ def test_their_imports_from_each_other_exist():
     wanted = {(n.module, name.name) for n in imports if n.module in defined for name in n.names}
     assert wanted
     assert not {(module, name) for module, name in wanted if name not in defined[module]}
+
+
+def test_switching_a_pass_off_changes_what_its_benchmark_measures():
+    benchmark = runpy.run_path(str(ROOT / "benchmarks/compiler.py"))
+    for name, what, measure in benchmark["MEASURES"]:
+        with benchmark["switched_off"](name):
+            off = None if what.startswith("milliseconds") else measure()
+        assert off is None or off > measure()
