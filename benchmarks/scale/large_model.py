@@ -52,7 +52,8 @@ def main():
         command = [sys.executable, "-m", "covey", "rehearse", "job.py", "--out", "run"]
         peaks = watch(rehearsal := psutil.Popen(command, cwd=folder))
         if rehearsal.returncode:
-            sys.exit("the rehearsal failed")
+            logs = (log.read_text() for log in sorted(Path(folder).glob("run/rehearsal/**/*.log")))
+            sys.exit("\n".join(["The rehearsal failed. Its logs follow.", *logs]))
         print(f"{args.gib} GiB, {args.rounds} rounds: {time.perf_counter() - start:.0f} s")
         with safe_open(Path(folder) / "run" / "model.safetensors", "numpy") as saved:
             assert all(
