@@ -14,6 +14,7 @@ from resumable import make_job
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey as cv
+from covey.runs.folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -279,3 +280,9 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(cv.CoveyError, match="pip install tensorboard"):
         cv.simulate(make_job(), tmp_path, tensorboard=True)
+
+
+def test_a_run_inside_a_rehearsals_folder_is_no_rehearsal(tmp_path):
+    (tmp_path / "rehearsal").mkdir()
+    (tmp_path / "rehearsal/coordinator.log").touch()
+    assert [RunFolder(x).is_rehearsed for x in (tmp_path, tmp_path / "real")] == [True, False]

@@ -44,7 +44,7 @@ from covey.job.contract import plain
 from covey.job.installed import python_names
 from covey.job.job import Job
 from covey.report import write_report
-from covey.runs.folder import RunFolder
+from covey.runs.folder import REHEARSAL_LOG, RunFolder
 from covey.runs.progress import UNSEEN, Callback, Progress, progress_of
 from covey.runs.run import Run, open_run
 from covey.runs.settings import settings_of
@@ -242,10 +242,10 @@ class Rehearsal(ExitStack):
 
         self._follow(signed, say, progress)
         if out:
-            if not (log := out / "rehearsal/coordinator.log").exists():
-                with files.explaining(out):  # by this log, a report knows of the rehearsal
+            if not (log := out / REHEARSAL_LOG).exists():
+                with files.explaining(out):
                     log.parent.mkdir(exist_ok=True)
-                    shutil.copy(self._kept / log.name, log)
+                    shutil.copy(self._run.path / REHEARSAL_LOG, log)
             write_report(RunFolder(out))
         return replace(open_run(self._run_folder(id)), _is_rehearsed=True)
 
@@ -265,7 +265,7 @@ class Rehearsal(ExitStack):
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
         self._processes.start(
-            self._kept / "coordinator.log", "server", folder / "coordinator", *arguments
+            self._run.path / REHEARSAL_LOG, "server", folder / "coordinator", *arguments
         )
         for number, name in enumerate(names):
             self._states.append(state := self._kept / f"{number}-{quote(name, safe='')}")

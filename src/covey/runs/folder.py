@@ -28,6 +28,7 @@ _ODD_CODES = {"bool": "BOOL", "bfloat16": "BF16"}  # the others are as in F32, U
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
 LATEST, BEST = "model.safetensors", "best.safetensors"
 NOISE_KEY = "noise.key"
+REHEARSAL_LOG = "rehearsal/coordinator.log"  # by which a report knows of a rehearsal
 PREPARATION = "covey_preparation"  # in a model's metadata
 
 
@@ -182,8 +183,7 @@ class RunFolder:
 
     @property
     def is_rehearsed(self) -> bool:
-        places = self.path, self.path.parent  # the latter for the model of a study
-        return any((place / "rehearsal/coordinator.log").exists() for place in places)
+        return (self.path / REHEARSAL_LOG).exists()
 
     def settings(self) -> RunSettings:
         try:
