@@ -12,6 +12,7 @@ from covey.deploy.questions import AtSites
 from covey.deploy.study import Place, Study, study_of
 from covey.deploy.table_runs import TableRun, scores_in
 from covey.errors import CoveyError
+from covey.federation.client import require_new
 from covey.plotting import saved_figure
 from covey.report import RunReport, render
 from covey.report.pages import REPORT, in_words
@@ -133,8 +134,7 @@ def run_analyses(
     """Run each into the new folder `out`. One that is refused does not stop the others."""
     with files.explaining(out):
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
-            raise CoveyError(f"{out} is not empty, and is left as it is. Use a new folder.")
+    require_new(out)
 
     def write(name: str, content: bytes) -> None:
         with files.replacing(out / name) as file:

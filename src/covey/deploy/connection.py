@@ -11,11 +11,10 @@ import msgspec
 
 from covey.deploy import submitting
 from covey.deploy.job_files import is_toml, job_from, load_table
-from covey.deploy.submitting import Say, follow, linked, logged
+from covey.deploy.submitting import Say, follow, linked, logged, noting
 from covey.errors import CoveyError, mistake
 from covey.federation.identity import Identity, Role
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
-from covey.federation.records import printable
 from covey.runs.progress import Callback, progress_of
 
 if TYPE_CHECKING:  # so that a command which needs none of these starts quickly
@@ -106,7 +105,7 @@ class Connection:
     ) -> str:
         from covey.deploy.questions import AtSites
 
-        spec = (table := load_table(file, False, self._note)).spec
+        spec = (table := load_table(file, False, noting(self._say))).spec
         if spec.study and not spec.data.label:
             raise CoveyError(f"{file} is a study. Offer it with `propose`, and not with `submit`.")
         if leave_out - {"by_client"}:
@@ -129,7 +128,7 @@ class Connection:
         from covey.deploy.analyses import analyses_in
         from covey.deploy.questions import AtSites
 
-        if (table := load_table(Path(study), False, self._note)).spec.analysis:
+        if (table := load_table(Path(study), False, noting(self._say))).spec.analysis:
             analyses_in(table)  # so that a fault shows before any owner is asked
         return AtSites(self._member, say=self._say).propose(table)
 
@@ -172,9 +171,6 @@ class Connection:
         rows = [(s.name, _time(s.last_seen), s.versions.covey, s.data_sets) for s in known]
         names = ["site", "last_seen", "covey", "data_sets"]
         return pd.DataFrame(rows, columns=names).set_index("site").sort_index()
-
-    def _note(self, text: str) -> None:
-        self._say(f"note: {printable(text, 1000)}")
 
     def __repr__(self) -> str:
         return f"Connection as {self._name}"

@@ -29,6 +29,7 @@ from covey.deploy.submitting import (
     completed,
     follow,
     logged,
+    noting,
     terms_of,
     title_of,
     with_link,
@@ -39,7 +40,6 @@ from covey.federation import authority, client, identity, records
 from covey.federation.identity import Role, checked_name
 from covey.federation.messages import Purpose
 from covey.federation.offers import SignedOffer
-from covey.federation.records import printable
 from covey.job.contract import plain
 from covey.job.installed import python_names
 from covey.job.job import Job
@@ -152,7 +152,7 @@ def rehearsed(
         try:
             with Rehearsal(folder, quorum, options, say) as rehearsal:
                 if file and is_toml(file):
-                    table = load_table(file, True, lambda x: say(f"note: {printable(x, 1000)}"))
+                    table = load_table(file, True, noting(say))
                     rehearsal.answer(table, table.train(table.spec), folder, progress)
                 else:
                     rehearsal.train(job := job_from(given).for_sites(), file, progress)

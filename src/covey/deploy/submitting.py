@@ -13,7 +13,7 @@ from covey.errors import CoveyError, first_of
 from covey.federation.identity import Identity, Role
 from covey.federation.messages import JobState, JobStatus, Sites
 from covey.federation.offers import Terms
-from covey.federation.records import printable_lines
+from covey.federation.records import printable, printable_lines
 from covey.runs.progress import Progress, is_stop
 
 if TYPE_CHECKING:
@@ -31,6 +31,11 @@ _START = 10  # seconds, in which a coordinator can start
 
 def logged(text: str) -> None:
     logging.getLogger("covey").warning("%s", printable_lines(text))
+
+
+def noting(say: Say) -> Say:
+    """Says each text as a note, on one line."""
+    return lambda text: say(f"note: {printable(text, 1000)}")
 
 
 def submit(

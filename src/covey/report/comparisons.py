@@ -196,7 +196,7 @@ def _entries(runs: Any, mean: bool, notes: list[str]) -> list[RunGroup]:
     reports = [
         RunReport.of(RunFolder(each), str(each.relative_to(root)))
         if isinstance(each, Path)
-        else replace(RunReport.of_run(each), name=f"run {at}" * mean)
+        else RunReport.of_run(each, f"run {at}" * mean)
         for at, each in enumerate(sources.values(), 1)
     ]
     return over_seeds(reports) if mean else each_alone(reports)

@@ -96,6 +96,14 @@ class FailureRow:
     clients: Counter[str]
 
 
+def _typed(settings: RunSettings) -> RunSettings:
+    """With a table's summary and preparation in their own types, and not as they are stored."""
+    about = settings.description
+    summary = msgspec.convert(about.summary, Summary | None)
+    preparation = msgspec.convert(about.preparation, Preparation | None)
+    return replace(settings, description=replace(about, summary=summary, preparation=preparation))
+
+
 @dataclass(frozen=True)
 class RunReport:
     """A run folder's settings, history and weights, with what a page derives from them."""
@@ -116,27 +124,19 @@ class RunReport:
         about, delta = settings.description, settings.job["delta"]
         privacy, history = restated(about.privacy, delta, checkpoint, history)
         try:
-            summary = msgspec.convert(about.summary, Summary | None)
-            preparation = msgspec.convert(about.preparation, Preparation | None)
+            settings = _typed(replace(settings, description=replace(about, privacy=privacy)))
         except msgspec.ValidationError as error:
             raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
-        about = replace(about, privacy=privacy, summary=summary, preparation=preparation)
-        settings = replace(settings, description=about)
         results = history, checkpoint.by_client, checkpoint.weights
         return cls(name, settings, *results, folder.is_rehearsed)
 
     @classmethod
-    def of_run(cls, run: Run, name: str = "") -> "RunReport":
+    def of_run(cls, run: Run, name: str) -> "RunReport":
         """Of a run in memory, whether or not it has a folder."""
         if (settings := run._recorded()) is None or not run.history:
             raise mistake("this run has no rounds of training to show")
-        about = settings.description
-        summary = msgspec.convert(about.summary, Summary | None)
-        preparation = msgspec.convert(about.preparation, Preparation | None)
-        about = replace(about, summary=summary, preparation=preparation)
-        settings = replace(settings, description=about)
         results = run.history, run.by_client, run.weights
-        return cls(name or about.title, settings, *results, run._is_rehearsed)
+        return cls(name, _typed(settings), *results, run._is_rehearsed)
 
     @property
     def is_of_table(self) -> bool:
