@@ -145,6 +145,20 @@ def test_an_edit_to_a_module_that_runs_in_pytorch_is_refused(tmp_path):
         run(3, 2)
 
 
+def test_another_setting_of_a_librarys_layer_is_refused_though_its_repr_omits_it(tmp_path):
+    def run(rounds, norm_first):
+        torch.manual_seed(0)
+        layer = torch.nn.TransformerEncoderLayer(5, 1, 4, batch_first=True, norm_first=norm_first)
+        module = torch.nn.Sequential(torch.nn.Unflatten(1, (1, 5)), layer, torch.nn.Flatten())
+        model = cv.models.from_torch(module, torch.nn.CrossEntropyLoss(), native=True)
+        job = cv.Job(cv.algorithms.fedavg(model, optax.sgd(0.1)), clients_of(4), rounds)
+        return cv.simulate(job, tmp_path)
+
+    assert [len(run(rounds, False).history) for rounds in (1, 2)] == [1, 2]
+    with pytest.raises(cv.CoveyError, match=r"`module\.1\.norm_first`"):
+        run(3, True)
+
+
 def adding(read):
     def train(weights, data):
         return weights + np.float32(read()), {"loss": 0.0}

@@ -333,7 +333,8 @@ def _edited(stored: RunSettings, new: RunSettings) -> list[str] | None:
     A name that the record lacks is one that the run changes itself.
     """
     pythons = {each.versions.get("python", "").rpartition(".")[0] for each in (stored, new)}
-    if stored.python and (len(pythons) > 1 or not any(n.endswith("()") for n in stored.python)):
+    hashed_text = stored.versions.get("covey", "").startswith("0.1.")  # and not bytecode
+    if stored.python and (len(pythons) > 1 or hashed_text):
         return None
     differing = (n for n, digest in stored.python.items() if new.python.get(n, digest) != digest)
     return [f"`{name.removeprefix(DATA)}`" for name in differing]
