@@ -24,15 +24,14 @@ from covey.deploy import submitting
 from covey.deploy.connection import Connection
 from covey.deploy.submitting import follow, linked
 from covey.federation.messages import JobList, Sites
+from covey.federation.records import job_id
 
 if TYPE_CHECKING:
     from covey.federation.link import Link
 
 app = typer.Typer(help="Run jobs across a federation's sites.", no_args_is_help=True)
 
-JobIdArgument = Annotated[
-    str, typer.Argument(metavar="ID", help="The job's id.", callback=lambda id: id.lower()[:16])
-]
+JobIdArgument = Annotated[str, typer.Argument(metavar="ID", help="The job's id.", callback=job_id)]
 
 
 @app.command()

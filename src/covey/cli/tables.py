@@ -22,6 +22,7 @@ from covey.cli.common import (
 )
 from covey.deploy.job_files import load_table
 from covey.errors import CoveyError
+from covey.federation.records import job_id
 from covey.tabular.summary import Categories, Numbers, Summary, Texts
 from covey.wire import files
 
@@ -181,7 +182,7 @@ def _answer(
         from covey.deploy.questions import AtSites
 
         sites = AtSites(member, quorum, options, say)
-        id = survey.lower()[:16] if survey else sites.submit(table, question)
+        id = job_id(survey) if survey else sites.submit(table, question)
         say(f"Waiting for the sites. If this is stopped, go on with --survey {id}")
         return sites.result(id, table, question)
     if rehearse:

@@ -147,8 +147,7 @@ def run_analyses(
         if isinstance(place, AtHand)
         else "sites"
         if isinstance(place, AtSites)
-        else "rehearsal",
-        analyses[0].table.spec.privacy.epsilon,
+        else "rehearsal"
     )
     for each in analyses:
         try:

@@ -15,6 +15,7 @@ from covey.deploy.submitting import Say, follow, linked, logged, noting
 from covey.errors import CoveyError, mistake
 from covey.federation.identity import Identity, Role
 from covey.federation.messages import JobList, JobState, JobStatus, Sites
+from covey.federation.records import job_id
 from covey.runs.progress import Callback, progress_of
 
 if TYPE_CHECKING:  # so that a command which needs none of these starts quickly
@@ -140,7 +141,7 @@ class Connection:
         Args:
             id: Its id, or its whole hash.
         """
-        return SubmittedJob(self._member, id.strip().lower()[:16], self._say)
+        return SubmittedJob(self._member, job_id(id), self._say)
 
     def jobs(self) -> "pd.DataFrame":
         """Returns your jobs and studies by id, the latest last. An admin gets everyone's."""

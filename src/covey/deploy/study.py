@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from covey.deploy.submitting import logged
 from covey.deploy.table_runs import TableRun, model_of, scores_in, tell
 from covey.errors import CoveyError
+from covey.federation.records import job_id
 from covey.report.statistics import Statistics, Table, in_html
 from covey.runs.progress import UNSEEN, Callback, Progress, progress_of
 from covey.runs.run import Run
@@ -111,7 +112,7 @@ class Study:
         """
         from covey.deploy.questions import AtSites, OpenStudy
 
-        study = OpenStudy.of(folder := Path(member).absolute(), study_id.strip().lower()[:16])
+        study = OpenStudy.of(folder := Path(member).absolute(), job_id(study_id))
         about = study.offer.title, study.offer.parts["train"].data_set
         table = Composer.within(study.proposal, *about, tell)
         return study_of(table, AtSites(folder, options={"wait": wait}, study=study))

@@ -92,7 +92,7 @@ class SignedOffer(Record, frozen=True):
         return hashlib.sha256(self.content).hexdigest()
 
     def id(self) -> str:
-        return self.hash()[:16]
+        return records.job_id(self.hash())
 
     def offer(self) -> Offer:
         return records.read(self.content, Offer)

@@ -96,3 +96,8 @@ def _lists(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _lists(item) for key, item in value.items()}
     return list(map(_lists, value)) if isinstance(value, list | tuple) else value
+
+
+def job_id(text: str) -> JobId:
+    """A job's id, from its hash or from the id as a person has pasted it."""
+    return text.strip().lower()[:16]

@@ -3,13 +3,13 @@
 import base64
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from covey.job.best import direction_of
 from covey.report.runs import number
 from covey.tabular.expressions import Numbers
 from covey.tabular.numbers import in_csv
@@ -20,7 +20,6 @@ _MOST_POINTS = 800  # of a line
 _MOST_VALUES = 12_000  # of a chart, that can be pointed at and saved
 _FARTHEST = 1e150  # beyond which the span of a chart could overflow
 _LEAST_SPAN = 0.1  # of an axis, as a share of its largest value
-_LOSSES = re.compile(r"\b(loss|error|mae|mse|rmse|nll|perplexity)\b", re.IGNORECASE)
 _LOG_FROM = 20  # the ratio of the highest loss to the lowest
 _NEAR, _WIDER, _WIDEST = 1.5, 4.0, 14.0  # in the picture's units, for lines that coincide
 
@@ -192,7 +191,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def has_log_scale(title: str, low: float, high: float) -> bool:
-    return bool(_LOSSES.search(title)) and 1 / _FARTHEST < low <= high / _LOG_FROM
+    return direction_of(title) == "min:" and 1 / _FARTHEST < low <= high / _LOG_FROM
 
 
 def _log_ticks(low: float, high: float) -> list[float]:

@@ -19,7 +19,6 @@ class Asked:
     """
 
     place: Literal["simulation", "rehearsal", "sites"]
-    epsilon: float | None = None
     sites: list[str] = field(default_factory=list)
     is_masked: bool = False
     least: int = 0
@@ -36,7 +35,7 @@ class Asked:
         parts = [f"This report has {count:,} analys{'i' if count == 1 else 'e'}s: {names}."]
         if self.rows:
             ends = dict.fromkeys(f"{rows:,}" for rows in (min(self.rows), max(self.rows)))
-            rows = "about " * bool(self.epsilon) + " to ".join(ends)
+            rows = " to ".join(ends)
             varying = ", depending on the analysis," * (len(ends) > 1)
             kind = "simulated site" if self.place == "simulation" else "site"
             where = "" if self.place == "sites" else ", whose files were at hand"
@@ -52,10 +51,6 @@ class Asked:
     def _seen(self) -> str:
         masking = "simulated without masks" if self.place == "simulation" else "masked"
         trained = [each for each in self.methods.values() if isinstance(each, Train)]
-        noise = self.epsilon and (
-            f"Each result has noise for an epsilon of {self.epsilon:g}, and together they tell "
-            "more than any one. A model's own report says what its guarantee leaves out."
-        )
         return in_words(
             "opening.html",
             "visible",
@@ -67,5 +62,4 @@ class Asked:
             has_own_scores=self.has_own_scores,
             by_site=[name for name, each in self.methods.items() if each.by_site],
             least=self.least,
-            privacy=noise,
         )

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from covey.errors import CoveyError
 from covey.federation.database import Database
 from covey.federation.messages import UNDECIDED, Cause, Failure, Task
+from covey.federation.records import job_id
 from covey.privacy.accounting import Charge, epsilon_of
 from covey.site import record
 from covey.site.orders import Release
@@ -127,7 +128,7 @@ class History:
             )
         title = known["title"] if (known := self.job(hash)) else ""
         event: Any = "approved" if approved else "declined"
-        self.record.add(record.Entry(event, hash[:16], title=title, who=who, reason=reason))
+        self.record.add(record.Entry(event, job_id(hash), title=title, who=who, reason=reason))
         self._db.run(
             "REPLACE INTO decisions VALUES (?, ?, ?)", hash, approved, time.time(), sync=True
         )
