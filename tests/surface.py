@@ -134,7 +134,7 @@ def messages():
 async def federation(root):
     authority.create(root, ["localhost"], 1)
     with closing(Store(root)) as store, closing(History(root)):
-        server = _Server(Identity(root / "coordinator"), store, 1, {})
+        server = _Server(Identity(root / "coordinator"), store, 1, {}, False)
     found = [
         f"route {method} {path} for {role}"
         for method, path, roles, _ in server.routes

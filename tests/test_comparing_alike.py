@@ -159,7 +159,8 @@ def test_a_partitions_seed_and_a_rehearsal_are_named():
     assert cv.compare([a, b]).differences.to_dict("list") == {"partition seed": ["0", "5"]}
     with pytest.raises(cv.CoveyError, match="though their partition seed differs"):
         cv.compare([a, b], mean=True)
-    rehearsed = replace(with_(a, {"place": "sites"}), _is_rehearsed=True)
+    rehearsed = with_(a, {"place": "sites"})
+    rehearsed._settings.is_rehearsal = True
     assert cv.compare([a, rehearsed]).table.index.tolist() == ["simulation", "rehearsal"]
 
 

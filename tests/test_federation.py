@@ -73,7 +73,7 @@ def requests():
 def test_the_table_of_routes_is_whole(federation, tmp_path):
     async def routes():
         with contextlib.closing(Store(tmp_path)) as store:
-            return _Server(Identity(federation.root / "coordinator"), store, 1, {}).routes
+            return _Server(Identity(federation.root / "coordinator"), store, 1, {}, False).routes
 
     assert {f"{method} {path}" for method, path, *_ in asyncio.run(routes())} == set(ROUTES)
 

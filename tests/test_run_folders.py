@@ -10,11 +10,15 @@ import optax
 import pytest
 import safetensors.numpy
 from helpers import ROOT, assert_same_bits, classification, clients_of, linear_model, without_times
+from msgspec.structs import replace
 from resumable import make_job
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import covey as cv
 from covey.runs.folder import RunFolder
+from covey.runs.settings import continued
+
+OLD_RUN = ROOT / "tests/stored/1/run"
 
 
 @pytest.fixture(scope="module")
@@ -282,7 +286,19 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
         cv.simulate(make_job(), tmp_path, tensorboard=True)
 
 
-def test_a_run_inside_a_rehearsals_folder_is_no_rehearsal(tmp_path):
-    (tmp_path / "rehearsal").mkdir()
-    (tmp_path / "rehearsal/coordinator.log").touch()
-    assert [RunFolder(x).is_rehearsed for x in (tmp_path, tmp_path / "real")] == [True, False]
+def test_a_rehearsal_from_before_run_json_told_of_one_is_known_by_its_log(tmp_path):
+    folder = shutil.copytree(OLD_RUN, tmp_path / "run")
+    inside = shutil.copytree(OLD_RUN, folder / "real")
+    (folder / "rehearsal").mkdir()
+    (folder / "rehearsal/coordinator.log").touch()
+    assert [RunFolder(x).settings().is_rehearsal for x in (folder, inside)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "rounds", "expected"),
+    [(True, False, 12, True), (False, True, 12, True), (False, True, 10, False)],
+)
+def test_a_run_is_a_rehearsal_if_any_round_was(unbroken, first, then, rounds, expected):
+    stored = replace(RunFolder(unbroken).settings(), is_rehearsal=first)
+    new = replace(stored, rounds=rounds, is_rehearsal=then)
+    assert continued(stored, new, 10, "run").is_rehearsal is expected

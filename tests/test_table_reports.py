@@ -192,8 +192,9 @@ def test_who_could_see_what(run, place, masked, facts, true, false):
     about, job = run.settings.description, {"place": place.replace("rehearsal", "sites")}
     about = replace(about, facts=about.facts | facts)
     settings = replace(run.settings, job=run.settings.job | job, description=about)
+    settings = replace(settings, is_rehearsal=place == "rehearsal")
     last = run.history[-1] | ({} if masked is None else {"masked": masked})
-    changed = {"settings": settings, "history": [last], "is_rehearsed": place == "rehearsal"}
+    changed = {"settings": settings, "history": [last]}
     seen = words(shown(dataclasses.replace(run, **changed)), "seen")
     assert (true in seen, false in seen, "no guarantee" in seen) == (True, False, True)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -181,6 +182,9 @@ def test_four_hospitals_get_the_pooled_model_through_secure_sums(shared, tmp_pat
     print("covey", last["test_accuracy"], last["test_auc"], "pooled", accuracy, area)
     assert (last["masked"], last["clients"]) == (True, 4)
     assert (last["test_accuracy"], last["test_auc"]) == pytest.approx((accuracy, area), abs=0.002)
+    assert "round 1/25 " in out  # Newton's most, which is known only once the columns are
+    shutil.rmtree(tmp_path / "run/rehearsal")  # as in a copy for a colleague
+    assert covey("report", tmp_path / "run")[0] == 0
     page = opened(tmp_path / "run/report.html")
     assert rows_of(page, "site-scores")[0][:3] == ["Site", "Rows", "AUC"]
     assert [name.text for name in page.select("#sharing bdi")] == ["All together", *data["files"]]

@@ -257,12 +257,13 @@ def server(
     tunnels: Annotated[
         bool, typer.Option("--tunnels", help="Also serve members through proxies that end TLS.")
     ] = False,
+    rehearsal: Annotated[bool, typer.Option("--rehearsal", hidden=True)] = False,
 ) -> None:
     """Run a coordinator, and resume any jobs that it was running."""
     allowed = _named_files("--python", python)
     from covey.coordinator.server import serve
 
-    run_service(serve(folder, bind, port, rate, allowed, tunnels))
+    run_service(serve(folder, bind, port, rate, allowed, tunnels, rehearsal))
 
 
 def backup(

@@ -182,8 +182,10 @@ class Jobs:
         store: Store,
         monitor: Monitor,
         python: Mapping[str, Path],
+        is_rehearsal: bool,
     ) -> None:
         self.folder, self.authority = identity.folder, identity.authority
+        self.is_rehearsal = is_rehearsal
         self.dispatcher, self.store, self.monitor, self.python = dispatcher, store, monitor, python
         self.statuses = {status.id: status for status in store.jobs()}
         self.running: dict[str, JobRunner] = {}
@@ -348,6 +350,7 @@ class JobRunner:
         if (loaded := self._loaded()) is None:
             return
         (loop, settings), folder = loaded, RunFolder(self._jobs.run_folder(self._id))
+        settings = msgspec.structs.replace(settings, is_rehearsal=self._jobs.is_rehearsal)
         assert self._population
         with closing(self._population):
             report = (

@@ -42,10 +42,12 @@ async def serve(
     rate: float,
     python: Mapping[str, Path],
     has_tunnels: bool,
+    is_rehearsal: bool,
 ) -> None:
     """Run until cancelled. `port` defaults to the one that members dial.
 
     With `has_tunnels`, a connection needs no certificate to open a tunnel, inside which it does.
+    With `is_rehearsal`, each run records that its sites were only processes of one user.
     """
     identity = Identity(folder, Role.COORDINATOR)
     _allow_many_connections()
@@ -54,18 +56,23 @@ async def serve(
         shutil.rmtree(folder / "incoming", ignore_errors=True)
         with explaining(folder):
             (folder / "incoming").mkdir()
-        server = _Server(identity, store, rate, python)
+        server = _Server(identity, store, rate, python, is_rehearsal)
         await server.run(bind, port or URL(identity.member.address).port or 443, has_tunnels)
 
 
 class _Server:
     def __init__(
-        self, identity: Identity, store: Store, rate: float, python: Mapping[str, Path]
+        self,
+        identity: Identity,
+        store: Store,
+        rate: float,
+        python: Mapping[str, Path],
+        is_rehearsal: bool,
     ) -> None:
         self._identity, self._store, self._monitor = identity, store, Monitor()
         self._access = AccessControl(identity, store, self._monitor, rate)
         self._dispatcher = dispatcher = Dispatcher(store.sites(), self._access.bars)
-        self._jobs = jobs = Jobs(identity, dispatcher, store, self._monitor, python)
+        self._jobs = jobs = Jobs(identity, dispatcher, store, self._monitor, python, is_rehearsal)
         watchers = [Role.MONITOR, Role.ADMIN]
         self.routes: list[Endpoint] = [
             ("GET", "/hello", set(Role) - {Role.COORDINATOR}, self._hello),

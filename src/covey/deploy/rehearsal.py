@@ -6,7 +6,6 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -242,12 +241,8 @@ class Rehearsal(ExitStack):
 
         self._follow(signed, say, progress)
         if out:
-            if not (log := out / REHEARSAL_LOG).exists():
-                with files.explaining(out):
-                    log.parent.mkdir(exist_ok=True)
-                    shutil.copy(self._run.path / REHEARSAL_LOG, log)
             write_report(RunFolder(out))
-        return replace(open_run(self._run_folder(id)), _is_rehearsed=True)
+        return open_run(self._run_folder(id))
 
     def _make_folder(self) -> None:
         kept, scratch = files.sole_use(self._kept), _scratch(self._folder)
@@ -264,9 +259,8 @@ class Rehearsal(ExitStack):
         folder = self._folder
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
-        self._processes.start(
-            self._run.path / REHEARSAL_LOG, "server", folder / "coordinator", *arguments
-        )
+        command = "server", folder / "coordinator", "--rehearsal", *arguments
+        self._processes.start(self._run.path / REHEARSAL_LOG, *command)
         for number, name in enumerate(names):
             self._states.append(state := self._kept / f"{number}-{quote(name, safe='')}")
             state.mkdir(exist_ok=True)

@@ -5,7 +5,7 @@ import logging
 import queue
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -113,26 +113,25 @@ def follow(
     """
     from covey.federation import client
 
-    news, told = queue.SimpleQueue[JobStatus | dict[str, Any] | str | None](), set[str]()
+    news, told = queue.SimpleQueue[int | dict[str, Any] | str | None](), set[str]()
 
     async def watch(link: "Link") -> JobStatus:
-        news.put(await link.ask("GET", f"/jobs/{id}", JobStatus))
-        return await client.watch(link, id, news.put, news.put)
+        return await client.watch(link, id, news.put, news.put, news.put)
 
-    with _started(watching(with_link(member, watch))) as ending:
+    with _started(watching(with_link(member, watch))) as ending, ExitStack() as display:
         ending.add_done_callback(lambda _: news.put(None))
-        if not isinstance(status := news.get(), JobStatus):
-            return ending.result()  # which raises
-        with progress(status.rounds) as on_round:
-            for each in iter(news.get, None):
-                if isinstance(each, str):
-                    say(f"waiting: {each}")
-                elif isinstance(each, dict):
-                    for line in _troubles(each, told):
-                        say(line)
-                    if is_stop(on_round(each)):
-                        cancel(member, id)
-                        return linked(member, lambda x: x.ask("GET", f"/jobs/{id}", JobStatus))
+        for each in iter(news.get, None):
+            if isinstance(each, int):
+                display.close()
+                on_round = display.enter_context(progress(each))
+            elif isinstance(each, str):
+                say(f"waiting: {each}")
+            else:
+                for line in _troubles(each, told):
+                    say(line)
+                if is_stop(on_round(each)):
+                    cancel(member, id)
+                    return linked(member, lambda x: x.ask("GET", f"/jobs/{id}", JobStatus))
         status = ending.result()
     if status.state is JobState.CANCELLED:
         raise CoveyError(f"the job was cancelled after {status.done} rounds")

@@ -29,10 +29,18 @@ async def submit(link: Link, submission: Any) -> JobStatus:
 
 
 async def watch(
-    link: Link, job: str, on_round: Callable[[dict[str, Any]], None], on_note: Callable[[str], None]
+    link: Link,
+    job: str,
+    on_total: Callable[[int], None],
+    on_round: Callable[[dict[str, Any]], None],
+    on_note: Callable[[str], None],
 ) -> JobStatus:
-    """Follow a job to its end. `on_note` is called whenever its reason for waiting changes."""
-    offset, shown, note, start = 0, 0, "", time.monotonic()
+    """Follow a job to its end. `on_note` is called whenever its reason for waiting changes.
+
+    `on_total` gets the most rounds that it may have, before any of them. It gets them again if
+    they change, as when a table's columns have decided how its model is fitted.
+    """
+    offset, shown, total, note, start = 0, 0, 0, "", time.monotonic()
 
     async def look() -> tuple[JobStatus, bytes]:
         try:
@@ -53,6 +61,8 @@ async def watch(
 
     while True:
         status, text = await retrying(look, _TRIES)
+        if status.rounds != total:
+            on_total(total := status.rounds)
         for line in text.split(b"\n")[:-1]:
             offset, shown = offset + len(line) + 1, shown + 1
             on_round(msgspec.json.decode(line))

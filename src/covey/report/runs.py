@@ -113,7 +113,6 @@ class RunReport:
     history: list[RoundRecord]
     by_client: ByClient
     weights: Any
-    is_rehearsed: bool = False
 
     @classmethod
     def of(cls, folder: RunFolder, name: str = "") -> "RunReport":
@@ -127,16 +126,14 @@ class RunReport:
             settings = _typed(replace(settings, description=replace(about, privacy=privacy)))
         except msgspec.ValidationError as error:
             raise mistake(f"the settings in {folder.path} are damaged: {error}", at="") from None
-        results = history, checkpoint.by_client, checkpoint.weights
-        return cls(name, settings, *results, folder.is_rehearsed)
+        return cls(name, settings, history, checkpoint.by_client, checkpoint.weights)
 
     @classmethod
     def of_run(cls, run: Run, name: str) -> "RunReport":
         """Of a run in memory, whether or not it has a folder."""
         if (settings := run._recorded()) is None or not run.history:
             raise mistake("this run has no rounds of training to show")
-        results = run.history, run.by_client, run.weights
-        return cls(name, _typed(settings), *results, run._is_rehearsed)
+        return cls(name, _typed(settings), run.history, run.by_client, run.weights)
 
     @property
     def is_of_table(self) -> bool:
@@ -201,7 +198,7 @@ class RunReport:
     def standard_facts(self) -> dict[str, str]:
         settings, job = self.settings, self.settings.job
         facts = {
-            "where": "rehearsal" if self.is_rehearsed else job.get("place"),
+            "where": "rehearsal" if settings.is_rehearsal else job.get("place"),
             "rounds": f"{len(self.history):,}"
             + f" of {settings.rounds:,}" * (self.history[-1].get(DONE) is not True),
         }

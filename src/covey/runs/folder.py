@@ -28,7 +28,7 @@ _ODD_CODES = {"bool": "BOOL", "bfloat16": "BF16"}  # the others are as in F32, U
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
 LATEST, BEST = "model.safetensors", "best.safetensors"
 NOISE_KEY = "noise.key"
-REHEARSAL_LOG = "rehearsal/coordinator.log"  # by which a report knows of a rehearsal
+REHEARSAL_LOG = "rehearsal/coordinator.log"
 PREPARATION = "covey_preparation"  # in a model's metadata
 
 
@@ -181,15 +181,13 @@ class RunFolder:
             except CoveyError:  # some file systems have no links
                 write_model(checkpoint, self.path / BEST, self._metadata)
 
-    @property
-    def is_rehearsed(self) -> bool:
-        return (self.path / REHEARSAL_LOG).exists()
-
     def settings(self) -> RunSettings:
         try:
             fields = msgspec.json.decode(self._read(SETTINGS), type=RoundRecord)
             if isinstance(version := fields.get("format"), int) and version > FORMAT:
                 raise mistake(f"{self.path} has format {version}, and needs a newer covey")
+            # Before covey 0.9, a rehearsal left no other sign.
+            fields.setdefault("is_rehearsal", (self.path / REHEARSAL_LOG).exists())
             return msgspec.convert(fields, RunSettings)
         except msgspec.DecodeError as error:
             raise self._damaged(f"{SETTINGS} is missing or cannot be read: {error}") from None

@@ -61,7 +61,6 @@ class Run:
     best_weights: Any = None
     _preparation: Any = None  # of a table's model
     _settings: RunSettings | Callable[[], RunSettings] | None = None  # a function puts off hashing
-    _is_rehearsed: bool = False
 
     def weights_of(self, client: str) -> Any:
         """Returns a client's whole weights, which differ from `weights` under FedBN or Ditto.
@@ -140,7 +139,7 @@ def open_run(folder: str | os.PathLike[str]) -> Run:
     settings, best = RunFolder(folder).settings(), RunFolder(folder).best_weights(weights)
     best = trees.mapped(np.array, weights) if checkpoint.is_best else best
     more: Any = settings.job["settings"], None, settings.best, best
-    more += settings.description.preparation, settings, RunFolder(folder).is_rehearsed
+    more += settings.description.preparation, settings
     return Run(history, weights, state, states, checkpoint.by_client, *more)
 
 

@@ -122,7 +122,8 @@ class RunSettings(msgspec.Struct):
 
     The rest only tell runs apart, and are empty where they are not known. `model_code` is a hash of
     the model and the loss alone. `rows` counts the training rows, `transforms` is a hash of theirs,
-    and `partition_seeds` are those of the partition and of each split.
+    and `partition_seeds` are those of the partition and of each split. `is_rehearsal` is set if
+    any round ran at the sites of a rehearsal.
     """
 
     format: int
@@ -143,6 +144,7 @@ class RunSettings(msgspec.Struct):
     rows: int | None = None
     transforms: str = ""
     partition_seeds: list[str] = []
+    is_rehearsal: bool = False
 
     def __post_init__(self) -> None:
         privacy = self.description.privacy
@@ -295,7 +297,10 @@ def continued(
     past |= {"arguments": stored.description.arguments, "code": stored.code}
     python = new.python if edited or edited is None else stored.python
     earlier = [*stored.earlier, past] if is_other else stored.earlier
-    return msgspec.structs.replace(new, earlier=earlier, python=python, best=stored.best)
+    is_rehearsal = stored.is_rehearsal or (new.is_rehearsal and rounds < new.rounds)
+    return msgspec.structs.replace(
+        new, earlier=earlier, python=python, best=stored.best, is_rehearsal=is_rehearsal
+    )
 
 
 def _in_words(stored: Description, new: Description) -> tuple[dict[str, str], dict[str, str]]:
