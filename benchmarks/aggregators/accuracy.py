@@ -79,6 +79,13 @@ def plot(lines):
     figure.savefig(args.plot, metadata={"Date": None})
 
 
+def small():
+    print("\n| aggregator | LeNet's accuracy (range) |\n| --- | --- |")
+    for name, step in ({"none": None} | CODECS["compress"]).items():
+        accuracy, _ = measure(aggregator=step, small=True)
+        print(f"| `{name}` | {shown(accuracy)} |", flush=True)
+
+
 def robust():
     print("\n| aggregator | accuracy (range) when a fifth lie |\n| --- | --- |")
     for name, step in ROBUST.items():
@@ -87,10 +94,10 @@ def robust():
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["codecs", "robust"])
+parser.add_argument("parts", nargs="*", default=["codecs", "small", "robust"])
 parser.add_argument("--seeds", type=int, default=3)
 parser.add_argument("--plot", help="an SVG file to write, with matplotlib")
 args = parser.parse_args()
 warnings.simplefilter("ignore", cv.CoveyWarning)  # a ruined run has many
 for part in args.parts:
-    {"codecs": codecs, "robust": robust}[part]()
+    {"codecs": codecs, "small": small, "robust": robust}[part]()
