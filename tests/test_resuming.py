@@ -1,6 +1,7 @@
 """A resumed simulation keeps to its code and its noise, and leaves nothing of the user's behind."""
 
 import argparse
+import importlib.metadata
 import json
 import os
 import shutil
@@ -18,6 +19,8 @@ from helpers import ROOT, assert_same_bits, clients_of, linear_model
 
 import covey as cv
 from covey.aggregators import chain, clip, gaussian, secure
+from covey.report.runs import RunReport
+from covey.runs.folder import RunFolder
 
 JOB = """
 import numpy as np, covey as cv
@@ -157,6 +160,57 @@ def test_another_setting_of_a_librarys_layer_is_refused_though_its_repr_omits_it
     assert [len(run(rounds, False).history) for rounds in (1, 2)] == [1, 2]
     with pytest.raises(cv.CoveyError, match=r"`module\.1\.norm_first`"):
         run(3, True)
+
+
+def test_a_module_with_hooks_is_the_same_when_it_is_built_again(tmp_path):
+    def run(rounds, factor, seed=0, out=tmp_path):
+        torch.manual_seed(seed)
+        module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(5, 3))
+        module.register_forward_hook(lambda module, x, output: output * factor)
+        model = cv.models.from_torch(module, torch.nn.CrossEntropyLoss(), native=True)
+        algorithm = cv.algorithms.fedavg(model, optax.sgd(0.1), steps=2)
+        return cv.simulate(cv.Job(algorithm, clients_of(4), rounds, seed=seed), out)
+
+    assert [len(run(rounds, 1).history) for rounds in (1, 2)] == [1, 2]
+    with pytest.raises(cv.CoveyError, match="`factor`"):
+        run(3, 2)
+    assert cv.compare([tmp_path, run(2, 1, 1, None)], mean=True).table["seeds"].tolist() == [2]
+    facts = RunReport.of(RunFolder(tmp_path)).facts
+    assert (facts["steps"], "epochs" in facts) == ("2", False)
+    assert f"torch {importlib.metadata.version('torch')}" in facts["versions"]
+
+
+class Erasing(torch.utils.data.Dataset):
+    def __init__(self, root, share):
+        self.root, self.share = root, share
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, at):
+        return torch.ones(5) * (torch.rand(()) > self.share) * bool(self.root), at % 3
+
+
+def test_a_rare_transform_may_not_change_unseen_but_the_rows_may_move(tmp_path):
+    def run(rounds, root, share, **options):
+        algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1))
+        job = cv.Job(algorithm, cv.data.iid(Erasing(root, share), 2), rounds)
+        return len(cv.simulate(job, tmp_path, **options).history)
+
+    assert (run(1, "/scratch/1", 1e-6), run(2, "/scratch/2", 1e-6)) == (1, 2)
+    with pytest.raises(cv.CoveyError, match="Python: the data set or its transforms"):
+        run(3, "/scratch/2", 2e-6)
+    assert (run(3, "/scratch/2", 2e-6, accept_changes=True), run(4, "/a", 2e-6)) == (3, 4)
+
+
+def test_another_batch_size_is_named(tmp_path):
+    def run(size):
+        algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.1), batch_size=size)
+        cv.simulate(cv.Job(algorithm, clients_of(4), 1), tmp_path)
+
+    run(2)
+    with pytest.raises(cv.CoveyError, match="- batch_size: 2, now 3"):
+        run(3)
 
 
 def adding(read):

@@ -1,11 +1,12 @@
 """Hashes of a model's code and of a data set's transforms, which seeds of one experiment share.
 
-They are of code and of the numbers and texts that it reads, and never of weights or rows. They
-tell runs apart, and never decide whether one resumes.
+They are of code and of the numbers and texts that it reads, and never of weights, rows or the
+paths at which those are kept.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
@@ -83,7 +84,8 @@ def _settings_in(roots: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 is_read = not isinstance(holder, list | tuple | dict) or (
                     len(holder) <= _MOST_SETTINGS
                 )
-            if is_read and not _VARIES.search(path):
+            is_path = isinstance(value, PurePath) or (isinstance(value, str) and "/" in value)
+            if is_read and not is_path and not _VARIES.search(path):
                 yield path, closures.fingerprint(value)
         elif isinstance(value, CodeType) or callable(value):
             yield path, closures.fingerprint(value)

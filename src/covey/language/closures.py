@@ -10,6 +10,7 @@ import inspect
 import itertools
 import numbers
 import random
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -157,6 +158,9 @@ def _parts_of(path: str, value: Any) -> _Found | None:
     slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
     attributes |= {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
     attributes |= attributes.pop("_modules", {})
+    for name, hooks in attributes.items() if is_layer else ():
+        if "_hooks" in name and isinstance(hooks, dict):  # whose keys count all hooks ever made
+            attributes[name] = OrderedDict(enumerate(hooks.values()))
     return [*((f"{path}.{name}", part) for name, part in attributes.items()), (path, type(value))]
 
 

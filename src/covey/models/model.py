@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from covey.backends.pytorch.tensors import is_tensor
 from covey.data.columns import LABEL_NAMES, inputs_and_labels
 from covey.errors import CoveyError, mistake
 from covey.ir import trees
@@ -89,6 +90,11 @@ class Model:
     pytorch: Any = None  # the `Choice` of how a PyTorch module runs
     described: dict[str, str] = field(default_factory=dict)  # for a run's settings
     code: str = ""  # a hash of the model's and the loss's own, by which runs are told apart
+
+    @property
+    def has_tensors(self) -> bool:
+        """Whether the user's code is written in PyTorch."""
+        return bool(self.pytorch) or is_tensor(self.outward(np.zeros(0, np.float32)))
 
     def for_trials(self) -> "Model":
         """This model in a form that is quick to start, since it is never converted."""

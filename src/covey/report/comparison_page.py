@@ -144,6 +144,8 @@ class Overview:
             if len({*map(frozenset, seeds)}) > 1:
                 which = f"each line's own seeds ({'; '.join(map(', '.join, seeds))})"
             notes += [f"Means over {which}, ± one standard deviation.", *self._not_compared]
+        if any(name.endswith("_worst_decile") for run in self.runs for name in run.metrics):
+            notes.append("A score whose name ends in mean or worst decile is taken over clients.")
         if self.target:
             some = ", of those that ever improve" * self.target.is_of_some
             chosen = f"The target is the best value that every run reaches{some}. "

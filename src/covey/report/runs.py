@@ -206,6 +206,8 @@ class RunReport:
         facts |= settings.arguments_of(len(self.history))
         if not settings.description.preparation:
             facts |= {name.replace("_", " "): job.get(name) for name in _SHOWN_SETTINGS}
+            lengths = zip(job.get("epochs", ()), job.get("steps", ()), strict=False)
+            facts["epochs"] = [epochs for epochs, steps in lengths if not steps]
         facts["score every"] = settings.score_every > 1 and settings.score_every
         is_chosen = settings.best and ("validation_data" in job or self.is_of_table)
         facts["best round"] = is_chosen and Best(self.history, settings.best).round

@@ -28,7 +28,7 @@ _ODD_CODES = {"bool": "BOOL", "bfloat16": "BF16"}  # the others are as in F32, U
 SETTINGS, CHECKPOINT, HISTORY = "run.json", "checkpoint.covey", "history.jsonl"
 LATEST, BEST = "model.safetensors", "best.safetensors"
 NOISE_KEY = "noise.key"
-REHEARSAL_LOG = "rehearsal/coordinator.log"
+REHEARSAL_LOG = "rehearsal/coordinator.log"  # which also marks a rehearsal from before covey 0.9
 PREPARATION = "covey_preparation"  # in a model's metadata
 
 
@@ -186,7 +186,6 @@ class RunFolder:
             fields = msgspec.json.decode(self._read(SETTINGS), type=RoundRecord)
             if isinstance(version := fields.get("format"), int) and version > FORMAT:
                 raise mistake(f"{self.path} has format {version}, and needs a newer covey")
-            # Before covey 0.9, a rehearsal left no other sign.
             fields.setdefault("is_rehearsal", (self.path / REHEARSAL_LOG).exists())
             return msgspec.convert(fields, RunSettings)
         except msgspec.DecodeError as error:

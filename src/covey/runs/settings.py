@@ -32,7 +32,7 @@ SECRET_NOISE = (
     "secret_noise"  # in the record of a simulation whose noise did not come from its seed
 )
 _IN_WORDS = {
-    "data": "the clients' names or rows",
+    "data": "the clients' names or rows, or what their transforms make of those",
     "validation_data": "the validation data",
     "validation_program": "the code that validates the model",
     "test_data": "the test data",
@@ -45,7 +45,7 @@ _IN_WORDS = {
     "test_program": "the code that scores the model",
 }
 _CODE = ("program", "validation_program", "test_program")
-_TRACERS = ("covey", "jax", "jaxlib", "optax")  # whose versions decide what Python is traced to
+_TRACERS = ("covey", "jax", "jaxlib", "optax", "torch")  # which decide what Python is traced to
 
 
 def python_in(job: Job) -> dict[str, Any]:
@@ -120,10 +120,10 @@ class RunSettings(msgspec.Struct):
     hash of the model's part of the first state. Where the hash of the job's program depends on
     those weights, as it does for a module that PyTorch runs, `code` is one that does not.
 
-    The rest only tell runs apart, and are empty where they are not known. `model_code` is a hash of
-    the model and the loss alone. `rows` counts the training rows, `transforms` is a hash of theirs,
-    and `partition_seeds` are those of the partition and of each split. `is_rehearsal` is set if
-    any round ran at the sites of a rehearsal.
+    The rest tell runs apart, and are empty where they are not known. `model_code` is a hash of the
+    model and the loss alone. `rows` counts the training rows, `transforms` is a hash of theirs,
+    which counts as code on resuming, and `partition_seeds` are those of the partition and of each
+    split. `is_rehearsal` is set if any round ran at the sites of a rehearsal.
     """
 
     format: int
@@ -241,7 +241,8 @@ def settings_of(
     more: Any = description, [], python, job.best, job.score_every, horizon, schedule, weights, code
     more += (model.code if model else "",)
     more += _of_the_rows(clients) if place == "simulation" else ()
-    return RunSettings(FORMAT, job.rounds, job.patience, identity, installed_versions(), *more)
+    versions = installed_versions(*["torch"] * bool(model and model.has_tensors))
+    return RunSettings(FORMAT, job.rounds, job.patience, identity, versions, *more)
 
 
 def _of_the_rows(clients: Clients) -> tuple[int | None, str, list[str]]:
@@ -252,8 +253,9 @@ def _of_the_rows(clients: Clients) -> tuple[int | None, str, list[str]]:
     return None if sizes is None else int(sizes.sum()), transforms, list(map(str, clients._seeds))
 
 
-def installed_versions() -> dict[str, str]:
-    libraries = {name: importlib.metadata.version(name) for name in (*_TRACERS[1:], "numpy")}
+def installed_versions(*more: str) -> dict[str, str]:
+    names = "jax", "jaxlib", "optax", "numpy", *more
+    libraries = {name: importlib.metadata.version(name) for name in names}
     return {"covey": __version__, **libraries, "python": platform.python_version()}
 
 
@@ -268,8 +270,11 @@ def continued(
             f"{where} has kept its best round by {stored.best}, and this job asks for {new.best}",
             "The other rounds' weights are gone. Use another folder, or put `best` back.",
         )
-    differing, changed = _differing(stored.job, new.job), _differing(stored.versions, new.versions)
-    edited = _edited(stored, new)
+    differing, edited = _differing(stored.job, new.job), _edited(stored, new)
+    changed = [name for name, was in stored.versions.items() if new.versions.get(name, was) != was]
+    # The hash of the data has one draw of a few rows, which a rare transform may not touch.
+    if stored.transforms and new.transforms not in ("", stored.transforms) and not changed:
+        edited = [*(edited or ()), "the data set or its transforms"]
     if stored.schedule[: 8 * min(rounds, new.rounds)] != new.schedule[: 8 * rounds]:
         edited = [*(edited or ()), "the optimizer's schedule"]
     is_code_alone, is_retraced = set(differing) <= set(_CODE), bool(set(changed) & set(_TRACERS))
@@ -278,7 +283,7 @@ def continued(
         raise mistake(
             f"{where} holds a run of a different job, which is left as it is. These differ:",
             *_changes(*_in_words(stored.description, new.description), {}),
-            *_changes(stored.job, new.job, _IN_WORDS),
+            *_changes(_without_lists(stored.job), _without_lists(new.job), _IN_WORDS),
             *_changes(stored.job["settings"], new.job["settings"], {}),
             f"- in the job's Python: {first_of(edited)}" if edited else "",
             "Use another folder, or put the job back as it was.",
@@ -348,6 +353,12 @@ def _edited(stored: RunSettings, new: RunSettings) -> list[str] | None:
 def _changes(old: dict[str, Any], new: dict[str, Any], words: dict[str, str]) -> list[str]:
     names = (name for name in _differing(old, new) if name != "settings" or not words)
     return [f"- {words.get(n) or f'{n}: {old.get(n)}, now {new.get(n)}'}" for n in names]
+
+
+def _without_lists(job: dict[str, Any]) -> dict[str, Any]:
+    """A round may make batches more than once, and so has a list of each of their settings."""
+    listed = {name: job.get(name, ()) for name in ("batch_size", "epochs", "steps")}
+    return job | {name: " and ".join(map(str, each)) or None for name, each in listed.items()}
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
