@@ -38,10 +38,13 @@ def test_two_sites_train_an_adapter_that_peft_loads(shared, tmp_path, monkeypatc
     shutil.copy(shared / "data/shakespeare/input.txt", tmp_path)
     monkeypatch.setenv("ROUNDS", "1")
     monkeypatch.chdir(tmp_path)
-    blocks = blocks_of("language-models.md", {"FEDERATION=": PAUSE})
+    pauses = {"shakespeare_lora.py &": PAUSE, "kill $(jobs": "mv runs/sites/adapter saved\n"}
+    blocks = blocks_of("language-models.md", pauses)
     Path("site.toml").write_text(blocks["toml"])
     type_in(blocks["sh"].replace(" HASH;", " $HASH;"), tmp_path, Path(sys.executable).parent, 1200)
     assert Path("runs/lora/adapter/adapter_config.json").exists()
+    saved, made = (Path(x, "adapter_model.safetensors") for x in ("saved", "runs/sites/adapter"))
+    assert saved.read_bytes() == made.read_bytes()
     assert "Jobs run in a sandbox" in Path("north.log").read_text()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)

@@ -93,6 +93,15 @@ def test_each_rule_of_the_policy(federation, policy, cause, words):
     assert (found, words in review) == (cause, True)
 
 
+@pytest.mark.parametrize("quorum", [2, 3])
+def test_a_review_says_if_the_other_site_of_a_round_could_work_out_an_update(federation, quorum):
+    def change(offer):
+        return msgspec.structs.replace(offer, terms=Terms.of(quorum=quorum))
+
+    review = verdict(federation, summing(masking=False), change=change)[1]
+    assert ("the other site can work out this site's update" in review) == (quorum == 2)
+
+
 def test_a_policy_that_says_nothing_approves_nothing(federation):
     folder = federation.add_site("north")
     (folder / "site.toml").write_text("")
@@ -229,7 +238,8 @@ def test_python_code_runs_only_if_it_is_allowed_and_of_the_jobs_type(federation,
     )
     assert verdict(federation, job, settings={"python": {"act": "../other.py"}})[0] is Cause.PYTHON
     cause, review = verdict(federation, job, settings={"python": {"act": site_code.__file__}})
-    assert (cause, "runs this site's own Python code 'act'" in review) == (Cause.DONE, True)
+    words = f"runs this site's own Python code 'act', from {site_code.__file__}."
+    assert (cause, words in review) == (Cause.DONE, True)
 
 
 MARKING = """

@@ -223,7 +223,11 @@ class SubmittedJob:
 
         if out is not None:
             require_new(Path(out).expanduser())
-        follow(self._member, self.id, self._say, progress_of(on_round, progress))
+        try:
+            follow(self._member, self.id, self._say, progress_of(on_round, progress))
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"The job goes on. `job({self.id!r})` of a connection finds it.")
+            raise
         return self.download(out)
 
     def download(self, out: PathLike | None = None) -> "Run":

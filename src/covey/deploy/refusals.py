@@ -57,7 +57,7 @@ def _on_review(job: Job, offer: Offer, job_file: Path, site: str, policy: Policy
         parts = validated(offer, Context(site, data, {}, policy.min_rows, policy.min_cell))
     except Failure as failure:
         names = [name for plan in job.plans for name in python_names(plan, CLIENTS)]
-        yield failure.detail.reveal() + ", which an owner allows under [python]" * bool(names)
+        yield failure.detail.reveal()
         python = dict.fromkeys(names, str(job_file))
         try:
             parts = validated(offer, Context(site, data, python, policy.min_rows, policy.min_cell))

@@ -99,7 +99,7 @@ def in_words(review: Review, settings: SiteSettings) -> str:
     parts = review.parts.items()
     sections = {
         "Who asks": [f"{review.submitter}, who has signed the job."],
-        "Which data": [line for each in parts for line in _data(*each)],
+        "Which data": [line for each in parts for line in _data(*each, settings)],
         "What leaves": [*_leaving(review)],
         "Who can see it": [*_readers(review, settings), *about_noise(review, settings)],
         "How long": [*_duration(review)],
@@ -117,11 +117,12 @@ def in_sections(sections: Mapping[str, list[str]]) -> str:
     return "\n".join(printable(line, 2000) for line in lines)
 
 
-def _data(purpose: Purpose, part: PartReview) -> Iterator[str]:
+def _data(purpose: Purpose, part: PartReview, settings: SiteSettings) -> Iterator[str]:
     verb = "computes on" if purpose == "train" else "scores the model on"
     yield f"It {verb} the data set {part.data_set!r}."
-    if part.python:
-        yield f"It runs this site's own Python code {', '.join(map(repr, part.python))}."
+    for name in part.python:
+        where = f", from {settings.python[name]}" if name in settings.python else ""
+        yield f"It runs this site's own Python code {name!r}{where}."
 
 
 def _leaving(review: Review) -> Iterator[str]:
@@ -141,10 +142,10 @@ def _leaving(review: Review) -> Iterator[str]:
 def _readers(review: Review, settings: SiteSettings) -> Iterator[str]:
     train = review.parts.get("train")
     if thresholds := [traffic.threshold for traffic in review.exchanges if traffic.masked]:
-        least = min(thresholds)
-        yield f"This site masks its update, in sums over at least {least} sites."
-        if least < 3:
-            yield "In a sum over two sites, the other site can work out this site's update."
+        yield f"This site masks its update, in sums over at least {min(thresholds)} sites."
+    in_clear = [review.terms.quorum] if train and train.unmasked and len(train.sites) > 1 else []
+    if any(count < 3 for count in (*thresholds, *in_clear)):
+        yield "In a sum over two sites, the other site can work out this site's update."
     if not any(part.unmasked for part in review.parts.values()):
         which = ", and at which of its checks" * (not settings.policy.secure_threshold)
         yield (

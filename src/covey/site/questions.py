@@ -184,19 +184,19 @@ def _readers(asked: Asked, review: Review) -> Iterator[str]:
             f"totals over at least {threshold} sites, which include small counts that no "
             "result shows."
         )
-        if not _is_pooled(review):
-            yield "In a sum over two sites, the other site can work out this site's part."
     else:
         yield (
             "The coordinator sees this site's update: its own counts and sums, which "
             "are not masked."
         )
+    sites = review.parts["train"].sites
+    if len(sites) > 1 and (threshold or review.terms.quorum) < POOLED_FROM:
+        yield "In a sum over two sites, the other site can work out this site's part."
     if _is_by_site(asked):
         yield (
             f"The coordinator and {review.submitter} also see results of this site alone, such as "
             "its own scores or estimates."
         )
-    sites = review.parts["train"].sites
     yield (
         f"It names {len(sites):,} sites ({first_of([*map(repr, sites)])}), with a quorum of "
         f"{review.terms.quorum}."

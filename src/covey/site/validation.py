@@ -133,8 +133,8 @@ def _check_signature(plan: Plan, is_test: bool) -> None:
 
 def _about_opaque_code(min_cell: int, is_told: bool) -> list[str]:
     remarks = [
-        "The job is its author's own code, so this site cannot tell what the numbers mean. They "
-        "could describe single rows."
+        "The job is code and not a question about a table, so this site cannot tell what the "
+        "numbers mean. They could describe single rows."
     ]
     if min_cell > 1:
         remarks.append(
