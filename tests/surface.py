@@ -90,7 +90,7 @@ def names():
 def commands(command, name):
     yield name
     arguments = [p for p in command.params if p.param_type_name == "argument"]
-    for p in command.params:
+    for p in (p for p in command.params if not getattr(p, "hidden", False)):
         place = (
             f"argument {arguments.index(p)}"
             if p in arguments

@@ -49,7 +49,7 @@ def test_a_report_shows_the_run_and_names_stay_text(runs, tmp_path):
     opening = " ".join(page.select_one("#opening").text.split())
     first, last = (run.history[i]["test_accuracy"] for i in (0, -1))
     assert opening.startswith("3 simulated clients ran fedavg for 6 rounds. Some were left out")
-    assert f"Test accuracy ended at {last:.3f}, from {first:.3f}" in opening
+    assert f"Test accuracy ended at {last:.3f}, from {first:.3f} after round 1." in opening
     assert f"from {min(accuracies.values()):.3f} to {max(accuracies.values()):.3f}" in opening
     assert ["seed", "6"] in rows_of(page, "settings")
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB"))
@@ -133,3 +133,21 @@ def test_of_a_job_at_sites_it_says_what_the_coordinator_saw(runs):
     seen = BeautifulSoup(page_of(run), "html.parser").select_one("#seen").text
     assert all(x in seen for x in ("only totals", "anything else", "own scores went to the"))
     assert "no rows" not in seen  # which a job's own code could send
+    assert "each can work out" not in seen
+    run.history[-1].pop("masked")
+    run.settings.job["clients"] = 2
+    assert b"Of two sites, each can work out" in page_of(run)
+
+
+def test_the_traffic_of_scoring_is_counted_apart_and_a_cohort_is_named(tmp_path):
+    half = cv.aggregators.bfloat16()
+    algorithm = cv.algorithms.fedavg(linear_model(), optax.sgd(0.5), download=half)
+    job = cv.Job(algorithm, clients_of(4, 4, 4), 2, cohort=2, test=clients_of(4, 4, 4, 4))
+    weights, sent = 5 * 3 + 3, 5 * 8  # the rows, and a sum and a weight for each of two scores
+    for record in cv.simulate(job, tmp_path).history:
+        assert record["test_bytes_down"] == 4 * weights * 4  # in float32, to four clients
+        assert record["bytes_down"] == 2 * weights * 2
+        assert record["test_bytes_up"] == 4 * sent
+    page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+    assert f"{2 * 4 * weights * 4} bytes to the clients" in page.select_one("#summary").text
+    assert "for 2 rounds, with at most 2 of them in each." in page.select_one("#opening").text

@@ -85,14 +85,15 @@ def placeholder(argument):
 def commands(command, name):
     """The paragraphs on a command, and on each one below it."""
     below = getattr(command, "commands", {})
-    arguments = [placeholder(p) for p in command.params if p.param_type_name == "argument"]
-    options = ["[OPTIONS]"] * (len(arguments) < len(command.params))
+    params = [p for p in command.params if not getattr(p, "hidden", False)]
+    arguments = [placeholder(p) for p in params if p.param_type_name == "argument"]
+    options = ["[OPTIONS]"] * (len(arguments) < len(params))
     yield f"{'#' * max(2, len(name.split()))} {name}"
     yield f"```text\n{' '.join([name, *arguments, *options, *['COMMAND'] * bool(below)])}\n```"
     yield inspect.cleandoc(command.help or "")
-    if command.params:
+    if params:
         head = ["| argument | default | meaning |", "| --- | --- | --- |"]
-        yield "\n".join([*head, *map(described, command.params)])
+        yield "\n".join([*head, *map(described, params)])
     for part, each in below.items():
         yield from commands(each, f"{name} {part}")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import prometheus_client as prometheus
 
 from covey.runs.checkpoint import RoundRecord
+from covey.runs.history import bytes_to_score
 
 
 class Monitor:
@@ -33,7 +34,7 @@ class Monitor:
         self._clients.labels("yes").inc(record["clients"])
         self._clients.labels("no").inc(record["left_out"])
         for way in ("up", "down"):
-            self._bytes.labels(way).inc(record[f"bytes_{way}"])
+            self._bytes.labels(way).inc(record[f"bytes_{way}"] + bytes_to_score(record, way))
 
     def text(self) -> bytes:
         return prometheus.generate_latest(self._registry)

@@ -259,8 +259,8 @@ class Rehearsal(ExitStack):
         folder = self._folder
         issuer = authority.create(folder, ["127.0.0.1"], _free_port())
         (folder / "coordinator" / "runs").mkdir()
-        command = "server", folder / "coordinator", "--rehearsal", *arguments
-        self._processes.start(self._run.path / REHEARSAL_LOG, *command)
+        log = self._run.path / REHEARSAL_LOG
+        self._processes.start(log, "server", folder / "coordinator", "--rehearsal", *arguments)
         for number, name in enumerate(names):
             self._states.append(state := self._kept / f"{number}-{quote(name, safe='')}")
             state.mkdir(exist_ok=True)

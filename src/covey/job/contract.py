@@ -33,10 +33,11 @@ MEMORY = "aggregator"  # the key in either state for what aggregators remember
 
 DONE = "done"  # the key in the server's state, and in the history, of a run that has ended itself
 _NAMES = {SERVER: "state", CLIENTS: "client_state"}
+SCORING_BYTES = {way: (f"validation_bytes_{way}", f"test_bytes_{way}") for way in ("up", "down")}
 # What the round loop itself writes in a line of the history.
 _RESERVED = frozenset(
     {"round", "seconds", "clients", "bytes_up", "bytes_down", "left_out", "reasons", "skipped"}
-    | {"validation_left_out", "validation_reasons"}
+    | {"validation_left_out", "validation_reasons", *SCORING_BYTES["up"], *SCORING_BYTES["down"]}
     | {"test_left_out", "test_reasons", "epsilon", "masked", "clock", "staleness"}
 )
 

@@ -18,7 +18,7 @@ from covey.job.contract import DONE
 from covey.privacy.accounting import rounded_up
 from covey.runs.checkpoint import ByClient, RoundRecord, restated
 from covey.runs.folder import RunFolder
-from covey.runs.history import metrics_in
+from covey.runs.history import bytes_to_score, metrics_in
 from covey.runs.run import Run
 from covey.runs.settings import RunSettings
 from covey.tabular.findings import Scores
@@ -175,6 +175,13 @@ class RunReport:
 
     def total(self, field: str) -> float:
         return float(np.nansum(self.values(field)))
+
+    @property
+    def largest_cohort(self) -> float:
+        return float(np.add(self.values("clients"), self.values("left_out")).max())
+
+    def total_to_score(self, way: str) -> int:
+        return sum(bytes_to_score(record, way) for record in self.history)
 
     @property
     def masking(self) -> str:

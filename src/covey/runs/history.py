@@ -8,6 +8,7 @@ import msgspec
 
 from covey.errors import require_extra
 from covey.ir.outcome import Outcome, names_by_reason, reason_for, traceback_of
+from covey.job.contract import SCORING_BYTES
 from covey.job.sampling import DROPPED
 from covey.privacy.accounting import rounded_up
 from covey.runs.checkpoint import RoundRecord
@@ -26,12 +27,19 @@ _OF_THE_ROUND = {
     "left_out",
     "validation_left_out",
     "test_left_out",
+    *SCORING_BYTES["up"],
+    *SCORING_BYTES["down"],
 }
 
 
 def metrics_in(record: RoundRecord) -> dict[str, float]:
     """The numbers in a line that are about learning or privacy, and not about the round itself."""
     return {n: x for n, x in record.items() if n not in _OF_THE_ROUND and type(x) in (int, float)}
+
+
+def bytes_to_score(record: RoundRecord, way: str) -> int:
+    """What scoring at the clients sent "up" or "down", beyond the round's own bytes."""
+    return sum(record.get(name, 0) for name in SCORING_BYTES[way])
 
 
 def rounded(name: str, value: object) -> str:

@@ -294,8 +294,8 @@ def evaluate(
     A client with no test rows is skipped, and so is an undefined score. A client at which the model
     raises is left out, with a warning. A metric that raises is undefined at that client, with a
     warning, and is an error if it raises everywhere. In a job, each client's totals reach the
-    server, and are not counted in `bytes_up` or `bytes_down`. At real sites, `test_left_out` counts
-    the sites that gave no scores.
+    server. That traffic is `test_bytes_up` and `test_bytes_down`, apart from the round's own. At
+    real sites, `test_left_out` counts the sites that gave no scores.
 
     Args:
         job: The job that was run.
