@@ -149,7 +149,8 @@ class Overview:
         if self.target:
             some = ", of those that ever improve" * self.target.is_of_some
             chosen = f"The target is the best value that every run reaches{some}. "
-            notes.append(f"{chosen * self.target.is_default}Bytes count both directions.")
+            counted = "Bytes are those of training, in both directions."
+            notes.append(chosen * self.target.is_default + counted)
         return notes
 
     @property
