@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, Subset
 
 import covey as cv
 from covey.describing.calls import in_words
-from covey.describing.code import transforms_digest
+from covey.describing.code import code_digest, transforms_digest
 from covey.report.charts import has_log_scale
 from covey.runs.settings import settings_of
 
@@ -113,6 +113,13 @@ def test_another_optimizer_does_not_hide_another_model():
     assert list(cv.compare([a, b]).differences) == ["optimizer"]
     assert "may hide other differences" in repr(cv.compare([a, b]))
     assert list(cv.compare([a, c]).differences) == ["optimizer", "model's code differs"]
+
+
+def test_a_models_code_has_the_texts_that_look_like_paths():
+    def digest(name):
+        return code_digest(model=lambda x: (x, name))
+
+    assert digest("a/small") == digest("a/small") != digest("a/large")
 
 
 def test_a_module_has_the_same_code_under_every_seed():

@@ -1,7 +1,6 @@
 """Hashes of a model's code and of a data set's transforms, which seeds of one experiment share.
 
-They are of code and of the numbers and texts that it reads, and never of weights, rows or the
-paths at which those are kept.
+They are of code and of the numbers and texts that it reads, and never of weights or rows.
 """
 
 import re
@@ -24,19 +23,24 @@ _WRAPPED = "dataset", "datasets", "items"  # by a Subset, a ConcatDataset and co
 def code_digest(**roots: Any) -> str:
     """It is empty if it cannot be made, since a job must run whether or not it can be described."""
     try:
-        return _digest(text for _, text in _settings_in(roots))
+        return _digest(closures.fingerprint(value) for _, value in _settings_in(roots))
     except Exception:
         return ""
 
 
 def transforms_digest(datasets: Iterable[Any]) -> str:
-    """The same for data sets, whatever their number, their order and their rows."""
+    """The same for data sets, whatever their number, order and rows, and wherever they lie."""
     try:
         parts = (part for data in datasets for part in _parts_of(data))
         found = _settings_in({f"{at}:{name}": x for at, (name, x) in enumerate(parts)})
-        return _digest(sorted({f"{re.sub(r'^[0-9]+:', '', path)} {text}" for path, text in found}))
+        kept = ((re.sub("^[0-9]+:", "", path), x) for path, x in found if not _is_file_path(x))
+        return _digest(sorted({f"{path} {closures.fingerprint(x)}" for path, x in kept}))
     except Exception:
         return ""
+
+
+def _is_file_path(value: Any) -> bool:
+    return isinstance(value, PurePath) or (isinstance(value, str) and "/" in value)
 
 
 def _parts_of(data: Any) -> Iterator[tuple[str, Any]]:
@@ -69,7 +73,7 @@ def _is_of_rows(value: Any, data: Any) -> bool:
     return isinstance(value, range) or (type(value) is int and value == len(data))
 
 
-def _settings_in(roots: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _settings_in(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     reached = closures.reachable(roots)
     named = set[str]().union(*(closures.names_in(x) for _, x in reached if isinstance(x, CodeType)))
     holders = dict[str, Any]()
@@ -84,11 +88,10 @@ def _settings_in(roots: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 is_read = not isinstance(holder, list | tuple | dict) or (
                     len(holder) <= _MOST_SETTINGS
                 )
-            is_path = isinstance(value, PurePath) or (isinstance(value, str) and "/" in value)
-            if is_read and not is_path and not _VARIES.search(path):
-                yield path, closures.fingerprint(value)
+            if is_read and not _VARIES.search(path):
+                yield path, value
         elif isinstance(value, CodeType) or callable(value):
-            yield path, closures.fingerprint(value)
+            yield path, value
 
 
 def _digest(texts: Iterable[str]) -> str:
