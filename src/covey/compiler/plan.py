@@ -17,7 +17,7 @@ from covey.ir.intrinsics import REQUIRE, SECURE_SUM
 from covey.ir.program import Equation, Group, Program, Var
 from covey.privacy.rings import Summand
 from covey.types import Federated, Placement, Struct, Type
-from covey.types.analysis import leaves, tensors
+from covey.types.analysis import bytes_of, leaves, tensors
 
 SERVER, CLIENTS = Placement.SERVER, Placement.CLIENTS
 
@@ -207,6 +207,11 @@ class Exchange:
         aggregated = self.in_the_clear.aggregated
         gathered = _once(sent + aggregated + self.collected, without=self.arrival.outputs)
         return _once(gathered + self.requests)
+
+
+def known_bytes(vars: Iterable[Var]) -> int:
+    """The size of these variables' arrays, as far as their types fix it."""
+    return sum(bytes_of(var.type.member) or 0 for var in vars)
 
 
 def _once(vars: Iterable[Var], without: Iterable[Var] = ()) -> Group:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from covey.compiler.plan import Plan
+from covey.compiler.plan import Plan, known_bytes
 from covey.coordinator.dispatch import Dispatcher, Halted, JobContext
 from covey.coordinator.monitoring import Monitor
 from covey.coordinator.population import SitePopulation
@@ -44,7 +44,7 @@ from covey.runs.settings import RunSettings
 from covey.runtime.caches import CacheCleaner
 from covey.runtime.loop import Loop
 from covey.runtime.memory import physical_limit
-from covey.runtime.payloads import check_values, known_bytes
+from covey.runtime.payloads import check_values
 from covey.runtime.submission import Submission, read_plan, read_submission
 from covey.tabular.question import Proposal, Question
 from covey.tabular.rounds import STEPS

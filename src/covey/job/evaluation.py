@@ -14,7 +14,7 @@ from covey import types
 from covey.algorithms import Training
 from covey.algorithms.algorithm import Algorithm
 from covey.compiler import compile_program
-from covey.compiler.plan import Plan
+from covey.compiler.plan import Plan, known_bytes
 from covey.data import Clients, datasets
 from covey.data.columns import Columns, read_columns, reading
 from covey.data.generators import Generators
@@ -31,7 +31,7 @@ from covey.language import Value
 from covey.language.tracing import trace
 from covey.models import trials
 from covey.types import CLIENTS, SERVER, Federated, Tensor, Type
-from covey.types.analysis import bytes_of, tensors, with_leaves
+from covey.types.analysis import tensors, with_leaves
 
 _BATCH_AT_SERVER = 500
 _BATCH_AT_CLIENTS = 16  # each size up to this may need compiling
@@ -247,7 +247,7 @@ class AtClients(Evaluator):
             f"{self.purpose}_reasons": names_by_reason(failures),
         }
         scores = dict(zip(self.names, values, strict=True)) | {BY_CLIENT: each}
-        sent = sum(bytes_of(var.type.member) or 0 for var in self.plan.program.outputs)
+        sent = known_bytes(self.plan.program.outputs)
         scores[f"{self.purpose}_bytes_up"] = sent * (len(self.clients) - len(outcome.left_out))
         scores[f"{self.purpose}_bytes_down"] = outcome.bytes_down
         return scores | (missing if outcome.left_out else {})

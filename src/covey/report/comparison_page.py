@@ -12,7 +12,7 @@ from covey.report import comparison_tables as columns
 from covey.report.charts import Chart, chart
 from covey.report.comparison_tables import Column, Target
 from covey.report.differences import abridged, differing_details, scored_rows_of, unexplained
-from covey.report.pages import client_table, render, so_far, some_charts
+from covey.report.pages import client_table, is_of_clients, render, so_far, some_charts
 from covey.report.run_groups import RunGroup, is_named_by
 from covey.report.runs import RunReport, size, titled
 
@@ -144,7 +144,8 @@ class Overview:
             if len({*map(frozenset, seeds)}) > 1:
                 which = f"each line's own seeds ({'; '.join(map(', '.join, seeds))})"
             notes += [f"Means over {which}, ± one standard deviation.", *self._not_compared]
-        if any(name.endswith("_worst_decile") for run in self.runs for name in run.metrics):
+        recorded = {name for run in self.runs for name in run.metrics}
+        if any(is_of_clients(name, recorded) for name in recorded):
             notes.append("A score whose name ends in mean or worst decile is taken over clients.")
         if self.target:
             some = ", of those that ever improve" * self.target.is_of_some

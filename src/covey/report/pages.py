@@ -139,14 +139,14 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
     """A chart for each metric. Variants of one score, such as train and test loss, share one."""
     left = dict.fromkeys(in_order(run.metrics))
     recorded = {name for record in run.history for name in record}
-    for metric in sorted(left, key=lambda name: _is_of_clients(name, recorded)):
+    for metric in sorted(left, key=lambda name: is_of_clients(name, recorded)):
         if metric not in left:
             continue
         kind, _, score = metric.partition("_")
         kinds = {metric: ("", 0, False)}
         if kind in ("test", "validation", "train") and score:
             forms = _CURVES | (_OF_A_TABLE if run.is_of_table else {})
-            forms |= _OF_CLIENTS if _is_of_clients(f"test_{score}_mean", recorded) else {}
+            forms |= _OF_CLIENTS if is_of_clients(f"test_{score}_mean", recorded) else {}
             named = {form.format(score): curve for form, curve in forms.items()}
             kinds = {name: curve for name, curve in named.items() if name in left}
         else:
@@ -158,7 +158,7 @@ def _curves(run: RunReport) -> Iterator[Chart | None]:
         yield None if is_final else chart(titled(score), series)
 
 
-def _is_of_clients(metric: str, recorded: set[str]) -> bool:
+def is_of_clients(metric: str, recorded: set[str]) -> bool:
     """Whether `metric` is the mean or the worst decile of the clients' scores."""
     pooled = re.sub("_(mean|worst_decile)$", "", metric)
     return pooled != metric and {pooled, f"{pooled}_mean", f"{pooled}_worst_decile"} <= recorded

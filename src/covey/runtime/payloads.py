@@ -1,7 +1,7 @@
 """The arrays of an exchange in a file, checked against the plan's types on the way in and out."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from covey import types, wire
 from covey.compiler.plan import Plan
 from covey.errors import CoveyError
 from covey.ir import trees
-from covey.ir.program import Group, Var
+from covey.ir.program import Group
 from covey.types import Tensor, Type
 from covey.types.analysis import bytes_of, tensors
 from covey.wire import files, layout
@@ -78,11 +78,6 @@ def release_payloads() -> None:
 
 def bytes_in(payload: Payload) -> int:
     return sum(array.nbytes for array in jax.tree.leaves(payload.values))
-
-
-def known_bytes(vars: Iterable[Var]) -> int:
-    """The size of these variables' arrays, as far as their types fix it."""
-    return sum(bytes_of(var.type.member) or 0 for var in vars)
 
 
 def uploaded(plan: Plan, number: int, is_test: bool) -> Group:

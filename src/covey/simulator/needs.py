@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from covey import numerics
 from covey.compiler.fold import Fold
+from covey.compiler.plan import known_bytes
 from covey.errors import mistake, warn
 from covey.ir import allocator
 from covey.job.job import Job
 from covey.runtime.memory import memory
-from covey.runtime.payloads import known_bytes
 
 _COLLECTED_COPIES = 5  # as they arrive, stacked, in JAX, and two more to sort or compare them
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from covey import numerics
 from covey.compiler.fold import Fold
-from covey.compiler.plan import Exchange
+from covey.compiler.plan import Exchange, known_bytes
 from covey.data.clients import Unloaded
 from covey.data.table import Rows
 from covey.errors import whole_number
@@ -22,7 +22,6 @@ from covey.ir.bodies import cause_of
 from covey.ir.precision import full_precision
 from covey.ir.program import Group, Values
 from covey.ir.random_rows import RandomRows
-from covey.runtime.payloads import known_bytes
 from covey.runtime.stages import StageRunner
 from covey.simulator import chunks, fused
 from covey.simulator.caching import as_here

@@ -10,7 +10,7 @@ import numpy as np
 from covey import wire
 from covey.analytics.pools import MIN_CELL
 from covey.compiler.flows import Proof, Unit, prove, timing_leaks, unmasked
-from covey.compiler.plan import Plan, Stage
+from covey.compiler.plan import Plan, Stage, known_bytes
 from covey.data.columns import Headers
 from covey.errors import CoveyError
 from covey.federation.messages import Cause, Failure, Purpose
@@ -25,7 +25,7 @@ from covey.job.installed import python_names, require_allowed
 from covey.models.client_state import with_name
 from covey.privacy.accounting import Charge, unknown_to_a_client
 from covey.privacy.rings import masked_bytes
-from covey.runtime.payloads import PayloadSpec, check_values, known_bytes, uploaded
+from covey.runtime.payloads import PayloadSpec, check_values, uploaded
 from covey.runtime.submission import read_plan
 from covey.site.data_sets import check_rows
 from covey.site.orders import Context, Metric, MetricKind, PartReview, Release, Traffic, failing_as
